@@ -1,0 +1,29 @@
+"""The kernels fill the buffers they are given, and return whether everything was finite."""
+
+from numpy import ndarray
+
+def instruction_sets() -> tuple[str, ...]: ...
+def all_finite(instruction_set: str, dtype: int, values: ndarray, /) -> bool: ...
+def decode(
+    instruction_set: str,
+    bits: int,
+    columns: int,
+    tile_columns: int,
+    codes: ndarray,
+    scales: ndarray,
+    values: ndarray,
+    /,
+) -> bool: ...
+def quantize(
+    instruction_set: str,
+    grid: int,
+    bits: int,
+    group_size: int,
+    dtype: int,
+    scale_dtype: int,
+    weights: ndarray,
+    words: ndarray,
+    scales: ndarray,
+    biases: ndarray,
+    /,
+) -> bool: ...

@@ -1,0 +1,94 @@
+"""The compiled kernels in native/. They release the GIL and start no threads."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from . import _native
+from .interface import (
+    FLOAT16,
+    FLOAT32,
+    FLOATS,
+    MICROSCALED_GROUP_SIZE,
+    Grid,
+    NotFiniteError,
+    Packed,
+    check_arguments,
+    check_float,
+)
+
+INSTRUCTION_SETS = _native.instruction_sets()
+"""Those that this processor has. All give the same bytes."""
+FASTEST = INSTRUCTION_SETS[0]
+
+_E8M0 = np.dtype(np.uint8)
+_DTYPES = (*FLOATS, _E8M0)  # numbered as in native/kernels.h
+
+
+@dataclass(frozen=True)
+class CpuBackend:
+    instruction_set: str = FASTEST
+
+    def affine(self, weights: np.ndarray, bits: int, group_size: int, scale_dtype: np.dtype) -> Packed:
+        check_float(scale_dtype)
+        return self._quantize(weights, Grid.AFFINE, bits, group_size, np.dtype(scale_dtype))
+
+    def microscaled(self, weights: np.ndarray, bits: int) -> Packed:
+        return self._quantize(weights, Grid.MICROSCALED, bits, MICROSCALED_GROUP_SIZE, _E8M0)
+
+    def symmetric(self, weights: np.ndarray, bits: int, group_size: int) -> Packed:
+        return self._quantize(weights, Grid.SYMMETRIC, bits, group_size, FLOAT16)
+
+    def _quantize(self, weights: np.ndarray, grid: Grid, bits: int, group_size: int, scale_dtype: np.dtype) -> Packed:
+        check_arguments(weights, grid, bits, group_size)
+        rows, columns = weights.shape
+        words = np.empty((rows, columns * bits // 32), np.uint32)
+        scales = np.empty((rows, columns // group_size), scale_dtype)
+        biases = np.empty(scales.shape if grid is Grid.AFFINE else 0, scale_dtype)
+        dtypes = _DTYPES.index(weights.dtype), _DTYPES.index(scale_dtype)
+        buffers = _bytes(weights), words, _bytes(scales), _bytes(biases)
+        if not _native.quantize(self.instruction_set, grid, bits, group_size, *dtypes, *buffers):
+            require_finite(weights)
+            raise overflow_error(scale_dtype)
+        return Packed(words, scales, biases if grid is Grid.AFFINE else None)
+
+
+def decode(
+    codes: np.ndarray, bits: int, scales: np.ndarray, tile_columns: int, *, instruction_set: str = FASTEST
+) -> np.ndarray:
+    """FP8 (e4m3fn) or FP4 (e2m1, low nibble first) codes times their scales, as float32 [rows, cols].
+
+    `codes` is uint8 [rows, cols * bits / 8], and `scales` is float32 [rows, ceil(cols / tile_columns)].
+    """
+    if bits not in (4, 8) or codes.dtype != np.uint8 or codes.ndim != 2:
+        raise ValueError(f"expected 4- or 8-bit codes in a uint8 matrix, not {bits} bits, {codes.dtype} {codes.shape}")
+    rows, columns = len(codes), codes.shape[1] * 8 // bits
+    if tile_columns < 1 or scales.dtype != FLOAT32 or scales.shape != (rows, -(-columns // tile_columns)):
+        raise ValueError(
+            f"expected a float32 scale for each {tile_columns} columns of {(rows, columns)}, "
+            f"not {scales.dtype} {scales.shape}"
+        )
+    values = np.empty((rows, columns), FLOAT32)
+    if not _native.decode(instruction_set, bits, columns, tile_columns, _bytes(codes), _bytes(scales), values):
+        raise NotFiniteError(f"the FP{bits} weights decode to NaN or infinity")
+    return values
+
+
+def all_finite(array: np.ndarray, *, instruction_set: str = FASTEST) -> bool:
+    """Whether an array of bfloat16, float16 or float32 is free of NaN and infinity."""
+    check_float(array.dtype)
+    return _native.all_finite(instruction_set, _DTYPES.index(array.dtype), _bytes(array))
+
+
+def require_finite(weights: np.ndarray) -> None:
+    if not all_finite(weights):
+        raise NotFiniteError("the weights hold NaN or infinity")
+
+
+def overflow_error(scale_dtype: np.dtype) -> NotFiniteError:
+    return NotFiniteError(f"the weights are too large for scales in {scale_dtype}")
+
+
+def _bytes(array: np.ndarray) -> np.ndarray:
+    """The buffer protocol has no bfloat16. A contiguous array is not copied."""
+    return array.ravel().view(np.uint8)

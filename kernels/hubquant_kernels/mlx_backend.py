@@ -1,0 +1,44 @@
+"""The grids on MLX."""
+
+import mlx.core as mx
+import numpy as np
+
+from .array_backend import ArrayBackend
+from .grids import GRIDS
+from .interface import BFLOAT16, Grid
+
+
+class MlxBackend(ArrayBackend):
+    xp = mx
+
+    def __init__(self, device: str | None = None) -> None:
+        self.device = _find_device(device)
+
+    def compute(self, groups: np.ndarray, grid: Grid, bits: int) -> list[np.ndarray]:
+        # A stream belongs to the thread that made it, so every array is made and evaluated within this call.
+        with mx.stream(self.device):
+            if groups.dtype == BFLOAT16:
+                array = mx.array(groups.view(np.uint16)).view(mx.bfloat16).astype(mx.float32)
+            else:
+                array = mx.array(groups).astype(mx.float32)
+            # mx.quantize is not used for mxfp4 and mxfp8: below 2^-127 its scale wraps around to a huge one.
+            results = (
+                mx.quantize(array, groups.shape[1], bits) if grid is Grid.AFFINE else GRIDS[grid](self, array, bits)
+            )
+            mx.eval(*results)
+            return [np.array(result) for result in results]
+
+    def cast(self, array: mx.array, dtype: mx.Dtype) -> mx.array:
+        return array.astype(dtype)
+
+    def extremes(self, groups: mx.array) -> tuple[mx.array, mx.array]:
+        return groups.min(1, keepdims=True), groups.max(1, keepdims=True)
+
+
+def _find_device(name: str | None) -> mx.Device:
+    has_gpu = mx.is_available(mx.Device(mx.gpu))
+    if name not in (None, "cpu", "gpu"):
+        raise ValueError(f"the mlx backend has no device {name!r}; choose cpu or gpu")
+    if name == "gpu" and not has_gpu:
+        raise ValueError("mlx finds no device 'gpu' on this machine; it finds cpu")
+    return mx.Device(mx.gpu if has_gpu and name != "cpu" else mx.cpu)

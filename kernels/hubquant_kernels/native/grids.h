@@ -1,0 +1,62 @@
+/* How a group's range becomes its scale, and a weight its code. grids.py states the same rules over whole arrays. */
+#pragma once
+
+#include "floats.h"
+
+/* One group in each lane. */
+typedef struct {
+    Floats scale, bias;              /* what the codes are computed against */
+    Words stored_scale, stored_bias; /* the bits that go into the file */
+    Ints overflow;
+} Fit;
+
+/* MLX's rule: the end of the range that is farther from zero is the bias, and the step is adjusted so that zero is
+   on the grid too. The codes are computed before scale and bias are rounded for storage. */
+INLINE Fit fit_affine(Floats low, Floats high, int bits, Dtype dtype) {
+    Ints from_low = absolute(low) > absolute(high);
+    Floats anchor = choose(from_low, low, high);
+    Floats step = maximum((high - low) / (float)((1 << bits) - 1), splat(1e-7f));
+    Floats steps_to_zero = round_even(absolute(anchor) / step);
+    step = choose(steps_to_zero > 0, absolute(anchor) / steps_to_zero, step);
+
+    Floats scale = choose(from_low, step, -step), bias = choose(steps_to_zero > 0, anchor, splat(0));
+    Words stored_scale = to_dtype(scale, dtype), stored_bias = to_dtype(bias, dtype);
+    Ints overflow = not_finite(from_dtype(stored_scale, dtype)) | not_finite(from_dtype(stored_bias, dtype));
+    return (Fit){scale, bias, stored_scale, stored_bias, overflow};
+}
+
+/* AutoRound's full range: the weight of largest magnitude takes the most negative code, whatever its sign. */
+INLINE Fit fit_symmetric(Floats low, Floats high, int bits) {
+    Floats peak = choose(absolute(low) > absolute(high), low, high);
+    Floats step = maximum(absolute(peak) / (float)(1 << (bits - 1)), splat(1e-5f));
+    Words stored = to_dtype(choose(peak > 0, -step, step), FP16);
+    Floats scale = from_dtype(stored, FP16);
+    return (Fit){.scale = scale, .stored_scale = stored, .overflow = not_finite(scale)};
+}
+
+/* The least power of two that clips nothing, down to 2^-127. `scale` holds its reciprocal, which is never subnormal. */
+INLINE Fit fit_microscaled(Floats low, Floats high, Format format) {
+    Floats needed = maximum(absolute(low), absolute(high)) / format.largest;
+    Words exponent = ((Words)needed + 0x7fffff) >> 23 & (Words)(needed > 0x1p-127f);
+    return (Fit){.scale = (Floats)((254 - exponent) << 23), .stored_scale = exponent};
+}
+
+INLINE Fit fit_grid(Floats low, Floats high, Grid grid, int bits, Dtype scale_dtype) {
+    if (grid == AFFINE) return fit_affine(low, high, bits, scale_dtype);
+    if (grid == SYMMETRIC) return fit_symmetric(low, high, bits);
+    return bits == 4 ? fit_microscaled(low, high, E2M1) : fit_microscaled(low, high, E4M3);
+}
+
+/* x + zero, rounded half to even and clamped to `bits`. NaN, from 0 / 0 in a huge constant group, gives code 0. */
+INLINE Words to_integer(Floats x, int bits, int zero) {
+    Floats clamped = minimum(maximum(x, splat(-zero)), splat((1 << bits) - 1 - zero));
+    /* This sum has the rounded integer in its low bits. zero is even, so it does not move the ties. */
+    return (Words)(clamped + (0x1.8p23f + zero)) & 255;
+}
+
+INLINE Words encode(Floats weights, float scale, float bias, Grid grid, int bits) {
+    if (grid == AFFINE) return to_integer((weights - bias) / scale, bits, 0);
+    if (grid == SYMMETRIC) return to_integer(weights / scale, bits, 1 << (bits - 1));
+    /* MLX keeps the sign of -0 in FP8 but not in FP4. Adding 0 drops it. */
+    return bits == 4 ? to_format(weights * scale + 0.0f, E2M1) : to_format(weights * scale, E4M3);
+}

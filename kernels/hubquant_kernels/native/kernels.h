@@ -1,0 +1,45 @@
+/* What module.c may call. target.h implements it once for each instruction set. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "The kernels assume a little-endian processor."
+#endif
+
+/* Numbered as in cpu.py and interface.py. */
+typedef enum { BF16, FP16, FP32, E8M0 } Dtype;
+typedef enum { AFFINE, SYMMETRIC, MICROSCALED } Grid;
+
+enum { MAX_GROUP_SIZE = 128 };
+
+static inline size_t size_of(Dtype dtype) { return dtype == FP32 ? 4 : dtype == E8M0 ? 1 : 2; }
+
+/* Rows do not appear: they hold whole groups, and a group fills whole words. */
+typedef struct {
+    Grid grid;
+    Dtype dtype, scale_dtype;
+    int bits;
+    size_t group_size, groups;
+    const uint8_t *weights;
+    uint8_t *words, *scales, *biases;
+} Quantization;
+
+typedef struct {
+    int bits;
+    size_t rows, columns, tile_columns;
+    const uint8_t *codes, *scales;
+    uint8_t *values;
+} Decoding;
+
+/* Each function returns whether all that it read and wrote was finite. No pointer needs to be aligned. */
+typedef struct {
+    const char *name;
+    bool (*quantize)(Quantization job);
+    bool (*decode)(Decoding job);
+    bool (*all_finite)(const uint8_t *values, size_t count, Dtype dtype);
+} Kernels;
+
+extern const Kernels avx512_kernels, avx2_kernels, portable_kernels;

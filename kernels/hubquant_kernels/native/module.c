@@ -1,0 +1,146 @@
+/* The Python entry points. They check every size, pick the instruction set by name, and release the GIL. */
+#include <Python.h>
+#include <string.h>
+
+#include "kernels.h"
+
+/* What this processor can run, fastest first. Written once, on import. */
+static const Kernels *supported[3];
+static int supported_count;
+
+static void detect(void) {
+    int count = 0;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+        supported[count++] = &avx512_kernels;
+    if (__builtin_cpu_supports("avx2")) supported[count++] = &avx2_kernels;
+#endif
+    supported[count++] = &portable_kernels;
+    supported_count = count;
+}
+
+/* An "O&" converter from an instruction set's name to its kernels. */
+static int to_kernels(PyObject *name, void *kernels) {
+    for (int i = 0; i < supported_count && PyUnicode_Check(name); i++)
+        if (PyUnicode_CompareWithASCIIString(name, supported[i]->name) == 0) {
+            *(const Kernels **)kernels = supported[i];
+            return 1;
+        }
+    PyErr_Format(PyExc_ValueError, "this processor has no instruction set %R", name);
+    return 0;
+}
+
+static bool require(bool condition, const char *message) {
+    if (!condition) PyErr_SetString(PyExc_ValueError, message);
+    return condition;
+}
+
+static bool holds(const Py_buffer *buffer, size_t count, size_t size) {
+    size_t total;
+    return !__builtin_mul_overflow(count, size, &total) && total == (size_t)buffer->len;
+}
+
+static bool is_float(int dtype) { return dtype == BF16 || dtype == FP16 || dtype == FP32; }
+
+static bool is_scheme(int grid, int bits, int group_size, int scale_dtype) {
+    if (bits < 2 || bits > 8 || (group_size != 32 && group_size != 64 && group_size != MAX_GROUP_SIZE)) return false;
+    if (grid == MICROSCALED) return (bits == 4 || bits == 8) && scale_dtype == E8M0;
+    return grid == SYMMETRIC ? scale_dtype == FP16 : grid == AFFINE && is_float(scale_dtype);
+}
+
+static PyObject *finish(bool valid, bool finite, Py_buffer **buffers) {
+    while (*buffers) PyBuffer_Release(*buffers++);
+    return valid ? PyBool_FromLong(finite) : NULL;
+}
+
+static PyObject *quantize(PyObject *Py_UNUSED(module), PyObject *args) {
+    const Kernels *kernels;
+    int grid, bits, group_size, dtype, scale_dtype;
+    Py_buffer weights, words, scales, biases;
+    if (!PyArg_ParseTuple(args, "O&iiiiiy*w*w*w*", to_kernels, &kernels, &grid, &bits, &group_size, &dtype,
+                          &scale_dtype, &weights, &words, &scales, &biases))
+        return NULL;
+
+    bool finite = false;
+    bool valid = require(is_float(dtype) && is_scheme(grid, bits, group_size, scale_dtype), "unsupported scheme");
+    size_t groups = valid ? weights.len / (group_size * size_of(dtype)) : 0;
+    valid = valid && require(holds(&weights, groups, group_size * size_of(dtype)) &&
+                             holds(&words, groups, group_size * bits / 8) &&
+                             holds(&scales, groups, size_of(scale_dtype)) &&
+                             holds(&biases, grid == AFFINE ? groups : 0, size_of(scale_dtype)),
+                             "buffer sizes do not match");
+    if (valid) {
+        Py_BEGIN_ALLOW_THREADS
+        finite = kernels->quantize((Quantization){grid, dtype, scale_dtype, bits, group_size, groups,
+                                                  weights.buf, words.buf, scales.buf, biases.buf});
+        Py_END_ALLOW_THREADS
+    }
+    return finish(valid, finite, (Py_buffer *[]){&weights, &words, &scales, &biases, NULL});
+}
+
+static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *args) {
+    const Kernels *kernels;
+    int bits;
+    Py_ssize_t columns, tile_columns;
+    Py_buffer codes, scales, values;
+    if (!PyArg_ParseTuple(args, "O&inny*y*w*", to_kernels, &kernels, &bits, &columns, &tile_columns, &codes, &scales,
+                          &values))
+        return NULL;
+
+    bool finite = false;
+    bool valid = require(columns > 0 && tile_columns > 0 &&
+                         (bits == 8 || (bits == 4 && columns % 2 == 0 && tile_columns % 2 == 0)),
+                         "codes must have 4 or 8 bits, and rows and tiles must fill whole bytes");
+    size_t rows = valid ? values.len / sizeof(float) / columns : 0;
+    valid = valid && require(holds(&values, rows * columns, sizeof(float)) &&
+                             holds(&codes, rows, columns / (8 / bits)) &&
+                             holds(&scales, rows * ((columns - 1) / tile_columns + 1), sizeof(float)),
+                             "buffer sizes do not match");
+    if (valid) {
+        Py_BEGIN_ALLOW_THREADS
+        finite = kernels->decode((Decoding){bits, rows, columns, tile_columns, codes.buf, scales.buf, values.buf});
+        Py_END_ALLOW_THREADS
+    }
+    return finish(valid, finite, (Py_buffer *[]){&codes, &scales, &values, NULL});
+}
+
+static PyObject *all_finite(PyObject *Py_UNUSED(module), PyObject *args) {
+    const Kernels *kernels;
+    int dtype;
+    Py_buffer values;
+    if (!PyArg_ParseTuple(args, "O&iy*", to_kernels, &kernels, &dtype, &values)) return NULL;
+
+    bool finite = false;
+    bool valid = require(is_float(dtype) && values.len % size_of(dtype) == 0, "not a buffer of floats");
+    if (valid) {
+        Py_BEGIN_ALLOW_THREADS
+        finite = kernels->all_finite(values.buf, values.len / size_of(dtype), dtype);
+        Py_END_ALLOW_THREADS
+    }
+    return finish(valid, finite, (Py_buffer *[]){&values, NULL});
+}
+
+static PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    PyObject *names = PyTuple_New(supported_count);
+    for (int i = 0; names && i < supported_count; i++) {
+        PyObject *name = PyUnicode_FromString(supported[i]->name);
+        if (!name || PyTuple_SetItem(names, i, name) < 0) Py_CLEAR(names);
+    }
+    return names;
+}
+
+static PyMethodDef methods[] = {
+    {"quantize", quantize, METH_VARARGS, NULL},
+    {"decode", decode, METH_VARARGS, NULL},
+    {"all_finite", all_finite, METH_VARARGS, NULL},
+    {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "hubquant_kernels._native", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    detect();
+    return PyModuleDef_Init(&definition);
+}

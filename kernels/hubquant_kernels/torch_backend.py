@@ -1,0 +1,46 @@
+"""The grids on any torch device."""
+
+import re
+
+import numpy as np
+import torch
+
+from .array_backend import ArrayBackend
+from .grids import GRIDS
+from .interface import BFLOAT16, Grid
+
+
+class TorchBackend(ArrayBackend):
+    xp = torch
+
+    def __init__(self, device: str | None = None) -> None:
+        self.device = _find_device(device)
+
+    def compute(self, groups: np.ndarray, grid: Grid, bits: int) -> list[np.ndarray]:
+        # torch takes neither read-only memory nor numpy's bfloat16.
+        groups = np.require(groups, requirements=["C", "A", "W"])
+        if groups.dtype == BFLOAT16:
+            tensor = torch.from_numpy(groups.view(np.int16)).view(torch.bfloat16)
+        else:
+            tensor = torch.from_numpy(groups)
+        return [result.cpu().numpy() for result in GRIDS[grid](self, tensor.to(self.device).float(), bits)]
+
+    def cast(self, array: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return array.to(dtype)
+
+    def extremes(self, groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return groups.amin(1, keepdim=True), groups.amax(1, keepdim=True)
+
+
+def _find_device(name: str | None) -> torch.device:
+    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    if name is None:
+        return torch.device(present[0])
+    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
+        raise ValueError(f"the torch backend has no device {name!r}; choose cpu, cuda, cuda:N or mps")
+    # A bare "cuda" would mean each thread's own current device.
+    device = "cuda:0" if name == "cuda" else name
+    if device not in present:
+        raise ValueError(f"torch finds no device {name!r} on this machine; it finds {', '.join(present)}")
+    return torch.device(device)
