@@ -1,0 +1,1 @@
+"""Fixtures and independent judges for the tests. Nothing here imports hubquant."""

@@ -1,0 +1,266 @@
+"""The routes of the loopback Hub. Each takes the hub, the request and the groups of its pattern."""
+
+import base64
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import parse_qs, unquote
+
+from support.hub_cards import card_errors, card_metadata
+from support.hub_store import Blob, HubError, Repo, etag, is_lfs, store_bytes, tree_entries
+
+WRITE_TOKEN = "hf_loopback_write"
+READ_TOKEN = "hf_loopback_read"
+ROLES = {WRITE_TOKEN: "write", READ_TOKEN: "read"}
+USER, ORG = "me", "team"
+GITATTRIBUTES = b"*.safetensors filter=lfs diff=lfs merge=lfs -text\n"
+
+
+@dataclass
+class Request:
+    token: str | None
+    query: dict
+    range: str | None
+    body: bytes | Blob  # an LFS upload is already on disk
+
+    def json(self):
+        return json.loads(self.body)
+
+    def flag(self, name):
+        return self.query.get(name, [""])[0].lower() in ("1", "true")
+
+
+@dataclass
+class Reply:
+    json: object = None
+    status: int = 200
+    headers: dict = field(default_factory=dict)
+    file: Path | None = None
+    span: range | None = None
+
+
+def dispatch(hub, method, path, request):
+    if request.token is not None and request.token not in ROLES:
+        raise HubError(401, "Invalid credentials in Authorization header")
+    for methods, pattern, route in ROUTES:
+        if method in methods.split() and (match := re.fullmatch(pattern, path)):
+            return route(hub, request, *(group and unquote(group) for group in match.groups()))
+    raise HubError(404, f"No route for {method} {path}")
+
+
+def _owns(request, repo_id):
+    return request.token is not None and repo_id.split("/")[0] in (USER, ORG)
+
+
+def _role(request):
+    if request.token is None:
+        raise HubError(401, "Invalid username or password.")
+    return ROLES[request.token]
+
+
+def _check_write(request, repo_id):
+    if _role(request) != "write" or not _owns(request, repo_id):
+        raise HubError(403, f"You don't have the rights to write to {repo_id}")
+
+
+def _visible(hub, request, repo_id):
+    repo = hub.repos.get(repo_id)
+    if repo is None or (repo.private and not _owns(request, repo_id)):
+        raise HubError(404 if request.token else 401, "Repository not found", "RepoNotFound")
+    return repo
+
+
+def _readable(hub, request, repo_id):
+    repo = _visible(hub, request, repo_id)
+    if repo.gated and not (request.token and repo.granted):
+        raise HubError(403 if request.token else 401, f"Access to model {repo_id} is restricted", "GatedRepo")
+    return repo
+
+
+def _writable(hub, request, repo_id):
+    repo = _visible(hub, request, repo_id)
+    _check_write(request, repo_id)
+    return repo
+
+
+def whoami(hub, request):
+    auth = {"type": "access_token", "accessToken": {"displayName": "tests", "role": _role(request)}}
+    orgs = [{"type": "org", "name": ORG, "roleInOrg": "write"}]
+    return Reply({"type": "user", "name": USER, "orgs": orgs, "auth": auth})
+
+
+def auth_check(hub, request, repo_id, write):
+    (_writable if write else _readable)(hub, request, repo_id)
+    return Reply({})
+
+
+def create_repo(hub, request):
+    body = request.json()
+    repo_id = f"{body.get('organization') or USER}/{body['name']}"
+    _check_write(request, repo_id)
+    url = f"{hub.url}/{repo_id}"
+    if repo_id in hub.repos:
+        return Reply({"error": "You already created this model repo", "url": url}, 409)
+    repo = hub.repos[repo_id] = Repo(repo_id, private=body.get("visibility") == "private")
+    repo.commit({".gitattributes": store_bytes(hub.storage, GITATTRIBUTES)}, "initial commit")
+    return Reply({"url": url, "name": repo_id})
+
+
+def settings(hub, request, repo_id):
+    repo, body = _writable(hub, request, repo_id), request.json()
+    if "visibility" in body:
+        repo.private = body["visibility"] == "private"
+    repo.gated = body.get("gated", repo.gated)
+    return Reply(body)
+
+
+def create_branch(hub, request, repo_id, branch):
+    repo = _writable(hub, request, repo_id)
+    if branch in repo.branches:
+        raise HubError(409, f"Reference already exists: {branch}")
+    repo.branches[branch] = list(repo.history(request.json().get("startingPoint", "main")))
+    return Reply({})
+
+
+def model_info(hub, request, repo_id, revision):
+    repo = _visible(hub, request, repo_id)
+    commit = repo.at(revision or "main")
+    siblings = [_sibling(entry, request.flag("blobs")) for entry in tree_entries(commit) if entry["type"] == "file"]
+    info = {"id": repo_id, "sha": commit.sha, "private": repo.private, "gated": repo.gated, "siblings": siblings}
+    card = commit.files["README.md"].path.read_text("utf-8", "replace") if "README.md" in commit.files else ""
+    if not card_errors(card) and (metadata := card_metadata(card)):
+        info["cardData"] = metadata
+        info |= {key: metadata[key] for key in ("pipeline_tag", "library_name", "tags") if key in metadata}
+    return Reply(info)
+
+
+def _sibling(entry, with_sizes):
+    sibling = {"rfilename": entry["path"]}
+    if with_sizes:
+        sibling |= {"size": entry["size"], "blobId": entry["oid"]}
+        if lfs := entry.get("lfs"):
+            sibling["lfs"] = {"sha256": lfs["oid"], "size": lfs["size"], "pointerSize": lfs["pointerSize"]}
+    return sibling
+
+
+def tree(hub, request, repo_id, revision, folder):
+    prefix = f"{folder}/" if folder else ""
+    entries = [e for e in tree_entries(_visible(hub, request, repo_id).at(revision)) if e["path"].startswith(prefix)]
+    if folder and not entries:
+        raise HubError(404, f"{folder} does not exist on {revision}", "EntryNotFound")
+    return Reply([e for e in entries if request.flag("recursive") or "/" not in e["path"].removeprefix(prefix)])
+
+
+def paths_info(hub, request, repo_id, revision):
+    paths = parse_qs(request.body.decode()).get("paths", [])
+    return Reply([e for e in tree_entries(_visible(hub, request, repo_id).at(revision)) if e["path"] in paths])
+
+
+def resolve(hub, request, repo_id, revision, path):
+    commit = _readable(hub, request, repo_id).at(revision)
+    headers = {"X-Repo-Commit": commit.sha}
+    if path not in commit.files:
+        raise HubError(404, "Entry not found", "EntryNotFound", headers)
+    blob = commit.files[path]
+    headers |= {"ETag": f'"{etag(path, blob)}"', "Accept-Ranges": "bytes"}
+    if request.range is None or hub.ignore_ranges:
+        return Reply(headers=headers, file=blob.path, span=range(blob.size))
+    span = _span(request.range, blob.size)
+    headers["Content-Range"] = f"bytes {span[0]}-{span[-1]}/{blob.size}"
+    return Reply(status=206, headers=headers, file=blob.path, span=span)
+
+
+def _span(header, size):
+    span = None
+    if match := re.fullmatch(r"bytes=(\d+)-(\d*)", header):
+        span = range(int(match[1]), min(int(match[2] or size) + 1, size))
+    elif match := re.fullmatch(r"bytes=-(\d+)", header):
+        span = range(max(size - int(match[1]), 0), size)
+    if not span:
+        raise HubError(416, "Range not satisfiable", headers={"Content-Range": f"bytes */{size}"})
+    return span
+
+
+def preupload(hub, request, repo_id, revision):
+    present = _writable(hub, request, repo_id).at(revision).files
+    files = []
+    for file in request.json()["files"]:
+        path, mode = file["path"], "lfs" if is_lfs(file["path"], file["size"]) else "regular"
+        known = {"oid": etag(path, present[path])} if path in present else {}
+        files.append({"path": path, "uploadMode": mode, "shouldIgnore": False, **known})
+    return Reply({"files": files})
+
+
+def lfs_batch(hub, request, repo_id):
+    _writable(hub, request, repo_id)
+    objects = request.json()["objects"]
+    for item in objects:
+        if item["oid"] not in hub.lfs:
+            item["actions"] = {"upload": {"href": f"{hub.url}/lfs/{item['oid']}"}}
+    return Reply({"transfer": "basic", "objects": objects})
+
+
+def lfs_put(hub, request, oid):
+    if request.body.sha256 != oid:
+        raise HubError(400, f"The content's SHA-256 is {request.body.sha256}, not {oid}")
+    hub.lfs[oid] = request.body
+    return Reply({})
+
+
+def validate_yaml(hub, request):
+    errors = card_errors(request.json()["content"])
+    return Reply({"errors": [{"message": error} for error in errors], "warnings": []}, 400 if errors else 200)
+
+
+def commit(hub, request, repo_id, branch):
+    repo = _writable(hub, request, repo_id)
+    if branch not in repo.branches:
+        raise HubError(404, f"Invalid branch: {branch}", "RevisionNotFound")
+    header, *operations = map(json.loads, request.body.splitlines())
+    head = repo.at(branch)
+    if not head.sha.startswith(header["value"].get("parentCommit", "")):
+        raise HubError(412, "A commit has happened since. Please refresh and try again.")
+    files = dict(head.files)
+    for operation in operations:
+        _apply(hub, files, operation["key"], operation["value"])
+    sha = repo.commit(files, header["value"]["summary"], branch)
+    return Reply({"success": True, "commitOid": sha, "commitUrl": f"{hub.url}/{repo_id}/commit/{sha}"})
+
+
+def _apply(hub, files, kind, value):
+    path = value["path"]
+    if kind == "file":
+        files[path] = store_bytes(hub.storage, base64.b64decode(value["content"]))
+    elif kind == "lfsFile":
+        blob = hub.lfs.get(value["oid"])
+        if blob is None or value.get("size", blob.size) != blob.size:
+            raise HubError(400, f"The LFS pointer of {path} points to a file that does not exist")
+        files[path] = blob
+    else:
+        folder = path.rstrip("/") + "/"
+        doomed = [name for name in files if (name.startswith(folder) if kind == "deletedFolder" else name == path)]
+        if not doomed:
+            raise HubError(404, f"A file with this name doesn't exist: {path}", "EntryNotFound")
+        for name in doomed:
+            del files[name]
+
+
+REPO = r"([^/]+/[^/]+)"
+API = rf"/api/models/{REPO}"
+ROUTES = (
+    ("GET", r"/api/whoami-v2", whoami),
+    ("POST", r"/api/repos/create", create_repo),
+    ("POST", r"/api/validate-yaml", validate_yaml),
+    ("GET", rf"{API}(?:/revision/([^/]+))?", model_info),
+    ("GET", rf"{API}/auth-check(/write)?", auth_check),
+    ("GET", rf"{API}/tree/([^/]+)(?:/(.*))?", tree),
+    ("PUT", rf"{API}/settings", settings),
+    ("POST", rf"{API}/branch/([^/]+)", create_branch),
+    ("POST", rf"{API}/paths-info/([^/]+)", paths_info),
+    ("POST", rf"{API}/preupload/([^/]+)", preupload),
+    ("POST", rf"{API}/commit/([^/]+)", commit),
+    ("POST", rf"/{REPO}\.git/info/lfs/objects/batch", lfs_batch),
+    ("PUT", r"/lfs/([0-9a-f]{64})", lfs_put),
+    ("GET HEAD", rf"/{REPO}/resolve/([^/]+)/(.+)", resolve),
+)
