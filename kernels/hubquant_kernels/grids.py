@@ -1,7 +1,7 @@
 """The rules of native/grids.h, in the array operations that torch and mlx share.
 
-Each grid takes float32 groups [count, group_size]. It returns their packed bytes, a column of scales and, if it has
-them, a column of biases.
+Each grid takes weights [groups, group_size] and computes in float32. It returns their packed bytes, a column of scales
+and, if it has them, a column of biases.
 """
 
 from typing import Any, Protocol
@@ -18,7 +18,8 @@ _ELEMENT_FORMATS = {4: (1, 1, 6.0), 8: (3, 7, 448.0)}
 class Library(Protocol):
     """An array module, and the operations that torch and mlx spell differently."""
 
-    xp: Any
+    @property
+    def xp(self) -> Any: ...
 
     def cast(self, array: Array, dtype: Any) -> Array: ...
 
@@ -26,8 +27,9 @@ class Library(Protocol):
         """Columns of the least and the greatest value in each group."""
 
 
-def affine(library: Library, groups: Array, bits: int) -> tuple[Array, ...]:
+def affine(library: Library, weights: Array, bits: int) -> tuple[Array, ...]:
     xp, top = library.xp, (1 << bits) - 1
+    groups = library.cast(weights, xp.float32)
     low, high = library.extremes(groups)
     from_low = abs(low) > abs(high)
     anchor = xp.where(from_low, low, high)
@@ -41,8 +43,9 @@ def affine(library: Library, groups: Array, bits: int) -> tuple[Array, ...]:
     return _pack(library, codes, bits), scales, biases
 
 
-def symmetric(library: Library, groups: Array, bits: int) -> tuple[Array, ...]:
+def symmetric(library: Library, weights: Array, bits: int) -> tuple[Array, ...]:
     xp, zero = library.xp, 1 << (bits - 1)
+    groups = library.cast(weights, xp.float32)
     low, high = library.extremes(groups)
     peak = xp.where(abs(low) > abs(high), low, high)
     step = xp.clip(abs(peak) / zero, 1e-5, None)
@@ -51,13 +54,15 @@ def symmetric(library: Library, groups: Array, bits: int) -> tuple[Array, ...]:
     return _pack(library, codes, bits), scales
 
 
-def microscaled(library: Library, groups: Array, bits: int) -> tuple[Array, ...]:
+def microscaled(library: Library, weights: Array, bits: int) -> tuple[Array, ...]:
     xp = library.xp
     mantissa_bits, bias, largest = _ELEMENT_FORMATS[bits]
+    groups = library.cast(weights, xp.float32)
     low, high = library.extremes(groups)
     needed = _divide(xp, xp.maximum(abs(low), abs(high)), largest)
+    needed = library.cast(library.cast(needed, weights.dtype), xp.float32)
     scales = xp.where(needed > 2.0**-127, (needed.view(xp.int32) + 0x7FFFFF) >> 23, 0)
-    values = groups * ((254 - scales) << 23).view(xp.float32)
+    values = xp.clip(groups * xp.where(needed > 0, ((254 - scales) << 23).view(xp.float32), 1.0), -largest, largest)
 
     # Subnormal elements are spaced like those of the lowest exponent. Codes count steps, so a carry needs no care.
     lowest = 128 - bias

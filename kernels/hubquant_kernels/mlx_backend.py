@@ -17,14 +17,13 @@ class MlxBackend(ArrayBackend):
     def compute(self, groups: np.ndarray, grid: Grid, bits: int) -> list[np.ndarray]:
         # A stream belongs to the thread that made it, so every array is made and evaluated within this call.
         with mx.stream(self.device):
-            if groups.dtype == BFLOAT16:
-                array = mx.array(groups.view(np.uint16)).view(mx.bfloat16).astype(mx.float32)
+            array = mx.array(groups.view(np.uint16)).view(mx.bfloat16) if groups.dtype == BFLOAT16 else mx.array(groups)
+            if grid is Grid.AFFINE:
+                # From float32, so that the scales are rounded only once, to the dtype that the caller wants.
+                results = tuple(mx.quantize(array.astype(mx.float32), groups.shape[1], bits))
             else:
-                array = mx.array(groups).astype(mx.float32)
-            # mx.quantize is not used for mxfp4 and mxfp8: below 2^-127 its scale wraps around to a huge one.
-            results = (
-                mx.quantize(array, groups.shape[1], bits) if grid is Grid.AFFINE else GRIDS[grid](self, array, bits)
-            )
+                # Not mx.quantize for mxfp4 and mxfp8: below 2^-127 its scale wraps around to a huge one.
+                results = GRIDS[grid](self, array, bits)
             mx.eval(*results)
             return [np.array(result) for result in results]
 

@@ -23,7 +23,7 @@ class TorchBackend(ArrayBackend):
             tensor = torch.from_numpy(groups.view(np.int16)).view(torch.bfloat16)
         else:
             tensor = torch.from_numpy(groups)
-        return [result.cpu().numpy() for result in GRIDS[grid](self, tensor.to(self.device).float(), bits)]
+        return [result.cpu().numpy() for result in GRIDS[grid](self, tensor.to(self.device), bits)]
 
     def cast(self, array: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return array.to(dtype)

@@ -41,8 +41,9 @@ def _grouped_codes(packed: Packed, bits: int, group_size: int) -> np.ndarray:
     stream = packed.words.ravel().view(np.uint8).reshape(-1, bits)
     eights = np.zeros((len(stream), 8), np.uint8)
     eights[:, :bits] = stream
-    codes = (eights.view("<u8") >> np.arange(0, 8 * bits, bits, dtype=np.uint64)).astype(np.uint8)
-    return (codes & ((1 << bits) - 1)).reshape(rows, groups, group_size)
+    codes: np.ndarray = (eights.view("<u8") >> np.arange(0, 8 * bits, bits, dtype=np.uint64)).astype(np.uint8)
+    codes &= (1 << bits) - 1
+    return codes.reshape(rows, groups, group_size)
 
 
 def _rows(groups: np.ndarray) -> np.ndarray:

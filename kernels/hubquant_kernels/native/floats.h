@@ -32,9 +32,9 @@ INLINE Floats from_format(Words code, Format format) {
     return (Floats)((Words)value | (code << (32 - format.bits) & SIGN) | ((Words)(value > format.largest) & EXPONENT));
 }
 
-/* Rounds half to even. x must round to a number that the format has, or to the one after its largest. */
-INLINE Words to_format(Floats x, Format format) {
-    Floats magnitude = absolute(x);
+/* Rounds half to even. Magnitudes saturate at `limit`. */
+INLINE Words to_format(Floats x, Format format, float limit) {
+    Floats magnitude = minimum(absolute(x), splat(limit));
     Words normal = shift_rounding((Words)magnitude - ((uint32_t)(127 - format.bias) << 23), 23 - format.mantissa_bits);
     /* The last place of this float32 is worth one subnormal step. */
     Floats carrier = power_of_two(24 - format.bias - format.mantissa_bits);
@@ -49,7 +49,7 @@ INLINE Floats from_dtype(Words code, Dtype dtype) {
 
 /* Overflow gives infinity. */
 INLINE Words to_dtype(Floats x, Dtype dtype) {
-    if (dtype == FP16) return to_format(maximum(minimum(x, splat(65536)), splat(-65536)), E5M10);
+    if (dtype == FP16) return to_format(x, E5M10, 0x1p16f); /* 2^16 would have the code that infinity has */
     return dtype == BF16 ? shift_rounding((Words)x, 16) : (Words)x;
 }
 

@@ -34,17 +34,19 @@ INLINE Fit fit_symmetric(Floats low, Floats high, int bits) {
     return (Fit){.scale = scale, .stored_scale = stored, .overflow = not_finite(scale)};
 }
 
-/* The least power of two that clips nothing, down to 2^-127. `scale` holds its reciprocal, which is never subnormal. */
-INLINE Fit fit_microscaled(Floats low, Floats high, Format format) {
-    Floats needed = maximum(absolute(low), absolute(high)) / format.largest;
+/* The scale that would clip nothing, rounded up to a power of two. `scale` holds its reciprocal. As in MLX, it is first
+   rounded to the weights' dtype, and the weights are left unscaled if that gives 0. It stops at 2^-127, where MLX's
+   wraps around. */
+INLINE Fit fit_microscaled(Floats low, Floats high, Format format, Dtype dtype) {
+    Floats needed = from_dtype(to_dtype(maximum(absolute(low), absolute(high)) / format.largest, dtype), dtype);
     Words exponent = ((Words)needed + 0x7fffff) >> 23 & (Words)(needed > 0x1p-127f);
-    return (Fit){.scale = (Floats)((254 - exponent) << 23), .stored_scale = exponent};
+    return (Fit){.scale = choose(needed > 0, (Floats)((254 - exponent) << 23), splat(1)), .stored_scale = exponent};
 }
 
-INLINE Fit fit_grid(Floats low, Floats high, Grid grid, int bits, Dtype scale_dtype) {
-    if (grid == AFFINE) return fit_affine(low, high, bits, scale_dtype);
-    if (grid == SYMMETRIC) return fit_symmetric(low, high, bits);
-    return bits == 4 ? fit_microscaled(low, high, E2M1) : fit_microscaled(low, high, E4M3);
+INLINE Fit fit_grid(Floats low, Floats high, Quantization job) {
+    if (job.grid == AFFINE) return fit_affine(low, high, job.bits, job.scale_dtype);
+    if (job.grid == SYMMETRIC) return fit_symmetric(low, high, job.bits);
+    return fit_microscaled(low, high, job.bits == 4 ? E2M1 : E4M3, job.dtype);
 }
 
 /* x + zero, rounded half to even and clamped to `bits`. NaN, from 0 / 0 in a huge constant group, gives code 0. */
@@ -58,5 +60,6 @@ INLINE Words encode(Floats weights, float scale, float bias, Grid grid, int bits
     if (grid == AFFINE) return to_integer((weights - bias) / scale, bits, 0);
     if (grid == SYMMETRIC) return to_integer(weights / scale, bits, 1 << (bits - 1));
     /* MLX keeps the sign of -0 in FP8 but not in FP4. Adding 0 drops it. */
-    return bits == 4 ? to_format(weights * scale + 0.0f, E2M1) : to_format(weights * scale, E4M3);
+    return bits == 4 ? to_format(weights * scale + 0.0f, E2M1, E2M1.largest)
+                     : to_format(weights * scale, E4M3, E4M3.largest);
 }

@@ -71,7 +71,7 @@ static bool quantize(Quantization job) {
         else if (job.dtype == FP16) bad |= read_tile(from, FP16, job.group_size, values, low, high);
         else bad |= read_tile(from, FP32, job.group_size, values, low, high);
 
-        Fit fit = fit_grid(low[0], high[0], job.grid, job.bits, job.scale_dtype);
+        Fit fit = fit_grid(low[0], high[0], job);
         bad |= fit.overflow;
 
         if (job.grid == AFFINE) pack_tile(values, &fit, AFFINE, job.bits, job.group_size, packed);
