@@ -11,6 +11,7 @@
 #define TARGET avx512
 #define LANES 16
 #define X86(operation) _mm512_##operation
+#define X86_HALF(operation) _mm256_##operation
 #include "target.h"
 
 #ifdef __clang__

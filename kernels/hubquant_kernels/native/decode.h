@@ -3,9 +3,28 @@
 
 #include "floats.h"
 
-INLINE Floats load_elements(const uint8_t *from, int bits) {
-    return bits == 8 ? from_format(load_bytes(from), E4M3) : from_format(load_nibbles(from), E2M1);
+/* With a 0 put in front of its exponent, an FP8 number is a float16 that is 2^8 times too small. */
+INLINE Floats load_fp8(const uint8_t *from) {
+    Shorts halves = load_signed_bytes(from) << 7 & 0xbfff;
+    /* Only NaN, all ones, carries into that bit, which makes it a NaN in float16 too. */
+    return from_halves(halves | ((halves + 0x80) & 0x4000)) * 0x1p8f;
 }
+
+/* On x86 a register holds the table of all the numbers, or of all the magnitudes. */
+INLINE Floats load_fp4(const uint8_t *from) {
+    Words codes = load_nibbles(from);
+#if LANES == 16
+    Floats numbers = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+    return _mm512_permutexvar_ps((__m512i)codes, numbers);
+#elif LANES == 8
+    Floats magnitudes = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+    return (Floats)((Words)_mm256_permutevar8x32_ps(magnitudes, (__m256i)codes) | codes >> 3 << 31);
+#else
+    return from_format(codes, E2M1);
+#endif
+}
+
+INLINE Floats load_elements(const uint8_t *from, int bits) { return bits == 8 ? load_fp8(from) : load_fp4(from); }
 
 /* Checking the products is enough: a NaN code or a scale that is not finite spoils every product that it enters. */
 INLINE bool decode_width(Decoding job, int bits) {

@@ -1,6 +1,10 @@
-/* Conversions between float32 and the narrow formats. They use no tables, and the formats' subnormals never become
-   float32 subnormals on the way, which many processors handle a hundred times more slowly. */
+/* Conversions between float32 and the narrow formats. Their subnormals never become float32 subnormals on the way,
+   which many processors handle far more slowly. */
 #pragma once
+
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
 
 #include "vectors.h"
 
@@ -43,6 +47,16 @@ INLINE Words to_format(Floats x, Format format, float limit) {
     return code | ((Words)x & SIGN) >> (32 - format.bits);
 }
 
+INLINE Floats from_halves(Shorts halves) {
+#if defined(X86)
+    return X86(cvtph_ps)((VECTOR(long long, LANES / 4))halves);
+#elif defined(__aarch64__)
+    return vcvt_f32_f16((float16x4_t)halves);
+#else
+    return from_format(__builtin_convertvector(halves, Words), E5M10);
+#endif
+}
+
 INLINE Floats from_dtype(Words code, Dtype dtype) {
     return dtype == FP16 ? from_format(code, E5M10) : (Floats)(dtype == BF16 ? code << 16 : code);
 }
@@ -54,6 +68,7 @@ INLINE Words to_dtype(Floats x, Dtype dtype) {
 }
 
 INLINE Floats load_floats(const uint8_t *from, Dtype dtype) {
+    if (dtype == FP16) return from_halves(LOAD(Shorts, from));
     return from_dtype(dtype == FP32 ? LOAD(Words, from) : load_shorts(from), dtype);
 }
 

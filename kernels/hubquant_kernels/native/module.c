@@ -14,6 +14,7 @@ static void detect(void) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
         supported[count++] = &avx512_kernels;
+    /* Older compilers cannot ask for F16C, but every processor with AVX2 has it. */
     if (__builtin_cpu_supports("avx2")) supported[count++] = &avx2_kernels;
 #endif
     supported[count++] = &portable_kernels;

@@ -14,7 +14,7 @@ typedef VECTOR(int32_t, LANES) Ints;
 typedef VECTOR(uint32_t, LANES) Words;
 typedef VECTOR(uint64_t, LANES / 2) Pairs;
 typedef VECTOR(uint16_t, LANES) Shorts;
-typedef VECTOR(uint8_t, LANES) Bytes;
+typedef VECTOR(int8_t, LANES) Bytes;
 typedef VECTOR(uint8_t, LANES / 2) HalfBytes;
 
 #define LOAD(Type, from) ({ Type loaded; memcpy(&loaded, from, sizeof loaded); loaded; })
@@ -32,7 +32,7 @@ INLINE bool any(Ints mask) {
     return found != 0;
 }
 
-/* minimum and maximum return b if a is NaN. WIDEN zero-extends each element of a narrow vector in memory. */
+/* minimum and maximum return b if a is NaN. WIDEN extends each element of a narrow vector in memory. */
 #ifdef X86 /* GCC takes several instructions for each of the generic forms. */
 INLINE Floats minimum(Floats a, Floats b) { return X86(min_ps)(a, b); }
 INLINE Floats maximum(Floats a, Floats b) { return X86(max_ps)(a, b); }
@@ -43,18 +43,18 @@ INLINE Floats maximum(Floats a, Floats b) { return X86(max_ps)(a, b); }
         memcpy(&scalar, from, sizeof(Narrow) < 8 ? sizeof(Narrow) : 8);        \
         narrow[0] = scalar;                                                    \
     } else memcpy(&narrow, from, sizeof narrow);                               \
-    (Wide)X86(instruction)(narrow); })
+    (Wide)instruction(narrow); })
 #else
 INLINE Floats minimum(Floats a, Floats b) { return choose(a < b, a, b); }
 INLINE Floats maximum(Floats a, Floats b) { return choose(a > b, a, b); }
 #define WIDEN(Wide, Narrow, from, instruction) __builtin_convertvector(LOAD(Narrow, from), Wide)
 #endif
 
-INLINE Words load_shorts(const uint8_t *from) { return WIDEN(Words, Shorts, from, cvtepu16_epi32); }
-INLINE Words load_bytes(const uint8_t *from) { return WIDEN(Words, Bytes, from, cvtepu8_epi32); }
+INLINE Words load_shorts(const uint8_t *from) { return WIDEN(Words, Shorts, from, X86(cvtepu16_epi32)); }
+INLINE Shorts load_signed_bytes(const uint8_t *from) { return WIDEN(Shorts, Bytes, from, X86_HALF(cvtepi8_epi16)); }
 
 INLINE Words load_nibbles(const uint8_t *from) {
-    Pairs bytes = WIDEN(Pairs, HalfBytes, from, cvtepu8_epi64);
+    Pairs bytes = WIDEN(Pairs, HalfBytes, from, X86(cvtepu8_epi64));
     return (Words)(bytes | bytes << 28) & 15;
 }
 
