@@ -1,11 +1,16 @@
 """The grids on MLX."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import mlx.core as mx
 import numpy as np
 
 from .array_backend import ArrayBackend
 from .grids import GRIDS
 from .interface import BFLOAT16, Grid
+
+# MLX starts a worker for each thread that calls it, and never ends one. So the callers, which come and go, share these.
+_THREADS = ThreadPoolExecutor(thread_name_prefix="mlx")
 
 
 class MlxBackend(ArrayBackend):
@@ -15,6 +20,9 @@ class MlxBackend(ArrayBackend):
         self.device = _find_device(device)
 
     def compute(self, groups: np.ndarray, grid: Grid, bits: int) -> list[np.ndarray]:
+        return _THREADS.submit(self._compute, groups, grid, bits).result()
+
+    def _compute(self, groups: np.ndarray, grid: Grid, bits: int) -> list[np.ndarray]:
         # A stream belongs to the thread that made it, so every array is made and evaluated within this call.
         with mx.stream(self.device):
             array = mx.array(groups.view(np.uint16)).view(mx.bfloat16) if groups.dtype == BFLOAT16 else mx.array(groups)
