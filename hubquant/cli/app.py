@@ -1,0 +1,189 @@
+"""The commands, and how their failures end the process."""
+
+import errno
+import json
+import os
+import signal
+import sys
+import traceback
+from dataclasses import asdict
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+import hubquant
+from hubquant.cli import display
+from hubquant.cli import options as opt
+from hubquant.cli.progress import TerminalProgress
+from hubquant.errors import HubquantError, InputError
+
+app = typer.Typer(
+    name="hubquant",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+plugins_app = typer.Typer(invoke_without_command=True)
+app.add_typer(plugins_app, name="plugins")
+
+
+@app.callback()
+def root(debug: Annotated[bool, typer.Option("--debug", help="Add the traceback to an error.")] = False) -> None:
+    """Turn a Hugging Face model into a mixed-precision quantized one, verify it, write its card and publish it."""
+
+
+@app.command()
+def convert(
+    source: opt.Source,
+    preset: opt.Preset = None,
+    size: opt.Size = None,
+    overrides: opt.Set = None,
+    group_size: opt.GroupSize = None,
+    drop: opt.Drop = None,
+    revision: opt.Revision = None,
+    shard_size: opt.ShardSize = None,
+    output: opt.Output = None,
+    push: opt.Push = False,
+    repo: opt.Repo = None,
+    private: opt.Private = False,
+    public: opt.Public = False,
+    force: opt.Force = False,
+    as_json: opt.Json = False,
+    backend: opt.Backend = "auto",
+    device: opt.Device = None,
+    threads: opt.Threads = None,
+    max_memory: opt.MaxMemory = None,
+) -> None:
+    """Quantize a model, verify it, write its card and, with --push, publish it."""
+    result = hubquant.convert(
+        source,
+        preset=preset,
+        size=size,
+        set=overrides,
+        group_size=group_size,
+        drop=drop,
+        revision=revision,
+        shard_size=shard_size,
+        output=output,
+        push=push,
+        repo=repo,
+        private=_visibility(private, public),
+        force=force,
+        backend=backend,
+        device=device,
+        threads=threads,
+        max_memory=max_memory,
+        progress=TerminalProgress(),
+    )
+    _print_json(result.to_dict()) if as_json else display.conversion(result)
+
+
+@app.command()
+def plan(
+    source: opt.Source,
+    preset: opt.Preset = None,
+    size: opt.Size = None,
+    overrides: opt.Set = None,
+    group_size: opt.GroupSize = None,
+    drop: opt.Drop = None,
+    revision: opt.Revision = None,
+    shard_size: opt.ShardSize = None,
+    as_json: opt.Json = False,
+) -> None:
+    """Show what convert would write, and what it needs. Reads headers only."""
+    report = hubquant.plan(
+        source,
+        preset=preset,
+        size=size,
+        set=overrides,
+        group_size=group_size,
+        drop=drop,
+        revision=revision,
+        shard_size=shard_size,
+        progress=TerminalProgress(),
+    )
+    _print_json(report.to_dict()) if as_json else display.plan(report)
+
+
+@app.command()
+def verify(folder: opt.Folder, source: opt.Reference = None, as_json: opt.Json = False) -> None:
+    """Check that a converted folder is whole and unchanged."""
+    report = hubquant.verify(folder, source=source, progress=TerminalProgress())
+    _print_json(report.to_dict()) if as_json else display.verification(report)
+
+
+@app.command()
+def push(
+    folder: opt.Folder,
+    repo: opt.Repo = None,
+    private: opt.Private = False,
+    public: opt.Public = False,
+    force: opt.Force = False,
+    as_json: opt.Json = False,
+) -> None:
+    """Publish a converted folder, and its drafter, to the Hub."""
+    visibility = _visibility(private, public)
+    published = hubquant.push(folder, repo=repo, private=visibility, force=force, progress=TerminalProgress())
+    _print_json({"published": [asdict(each) for each in published]}) if as_json else display.published(published)
+
+
+@plugins_app.callback()
+def plugins(context: typer.Context, as_json: opt.Json = False) -> None:
+    """Show the installed plugins."""
+    if not context.invoked_subcommand:
+        list_plugins(as_json)
+
+
+@plugins_app.command("list")
+def list_plugins(as_json: opt.Json = False) -> None:
+    """Show which plugin provides each model type."""
+    from hubquant.registry import load_plugins
+
+    registry = load_plugins()
+    for failure in registry.failures:
+        TerminalProgress().warn(failure)
+    rows = registry.describe()
+    _print_json({"plugins": rows}) if as_json else display.plugins(rows)
+
+
+def _visibility(private: bool, public: bool) -> bool | None:
+    if private and public:
+        raise InputError("--private and --public contradict each other. Give only one.")
+    return private if private or public else None
+
+
+def _print_json(value: dict[str, Any]) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a stopped job cleans up too.
+    try:
+        app([word for word in arguments if word != "--debug"], prog_name="hubquant")  # It may stand anywhere.
+    except SystemExit as exit:
+        if exit.code == 130:  # typer turns Ctrl-C into this.
+            _fail("Interrupted. Nothing was left half written; run the command again.", 130, arguments)
+        raise
+    except HubquantError as error:
+        _fail(str(error), error.exit_status, arguments)
+    except OSError as error:
+        place = f" ({error.filename})" if error.filename else ""
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            _fail(f"The disk is full{place}. Free some space, or choose another disk with -o.", 2, arguments)
+        cause = os.strerror(error.errno) if error.errno else str(error)
+        _fail(f"{cause}{place}.", 2 if error.filename else 1, arguments)
+    except Exception as error:
+        _fail(
+            f"Unexpected {error!r}. Please report it, with the output of the same command with --debug.", 1, arguments
+        )
+
+
+def _fail(message: str, status: int, arguments: list[str]) -> NoReturn:
+    if "--debug" in arguments:
+        traceback.print_exc()
+    TerminalProgress().error(message)
+    if "--json" in arguments:
+        _print_json({"ok": False, "error": message})
+    sys.exit(status)

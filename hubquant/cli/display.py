@@ -1,0 +1,125 @@
+"""Results, for people."""
+
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from hubquant.cli.progress import make_console, printable
+from hubquant.values.reports import ArtifactReport, Conversion, PlanReport, Published, VerifyReport
+from hubquant.values.text import format_size, some
+
+_WIDTH_STYLES = {"2": "red", "3": "yellow", "4": "green", "5": "cyan", "6": "blue", "8": "magenta", "·": "dim"}
+
+
+def plan(report: PlanReport) -> None:
+    console, source = make_console(), report.source
+    commit = f" at {source.commit[:7]}" if source.commit else ""
+    _line(f"{source.title}{commit} ({report.model_type}, {format_size(report.source_bytes)}) → {report.name}", "bold")
+    for artifact in report.artifacts:
+        _line(f"\n{_title(artifact)}: {_figures(artifact)}\n", "bold")
+        rows = (
+            (row.role, f"{row.parameters:,}", _schemes(row.schemes), format_size(row.weight_bytes))
+            for row in artifact.roles
+        )
+        _table(("role", "weights>", "bits/group × tensors", "size>"), rows)
+        _line("\nBits by layer (f: float, ·: not in that layer)")
+        for line in artifact.bit_map:
+            console.print(_coloured(line))
+    _line("")
+    _dropped(report)
+    download = f", and {format_size(report.download_bytes)} in the Hub cache" if report.download_bytes else ""
+    shards = sum(len(artifact.shards) for artifact in report.artifacts)
+    _line(f"Output  {report.weight_bytes:,} bytes of weights in {shards} file{'s' * (shards > 1)}")
+    _line(f"Memory  up to {format_size(report.memory_bytes)}")
+    _line(f"Disk    {format_size(report.disk_bytes)}{download}")
+
+
+def conversion(result: Conversion) -> None:
+    from hubquant_cards import generate_command
+
+    _line(f"\nWrote {result.output} in {result.seconds:.1f} s", "bold green")
+    for artifact in result.plan.artifacts:
+        _line(f"{_title(artifact)}: {_figures(artifact)}")
+    _dropped(result.plan)
+    verification(result.verification)
+    published(result.published)
+
+    folder, first, last = str(result.output), result.plan.artifacts[0], result.plan.artifacts[-1]
+    _line("\nNext:", "bold")
+    if not first.folder:
+        _line(f"  {generate_command(first.runtimes[0], folder)}")
+    if last.folder:
+        model = "MAIN_MODEL" if first.folder else folder
+        _line(f"  {generate_command(last.runtimes[0], model, '--draft-model', str(result.output / last.folder))}")
+    if not result.published:
+        _line(f"  hubquant push {shlex.quote(folder)}")
+
+
+def verification(report: VerifyReport) -> None:
+    compared = f", and sampled rows of {report.compared:,} weights match the source" if report.compared else ""
+    _line(f"Verified: config, index and all {report.tensors:,} checksums agree{compared}.")
+    for note in report.notes:
+        _line(note, "yellow")
+
+
+def published(repos: Iterable[Published]) -> None:
+    for repo in repos:
+        _line(f"Published {repo.url} ({'private' if repo.private else 'public'}, commit {repo.commit[:7]})")
+
+
+def plugins(described: Iterable[Mapping[str, Any]]) -> None:
+    def types(plugin: Mapping[str, Any]) -> str:
+        lost = [f"{kind} (overridden by {winner})" for kind, winner in plugin["overridden"].items()]
+        return ", ".join([*plugin["model_types"], *lost])
+
+    rows = ((plugin["name"], f"{plugin['package']} {plugin['version']}", types(plugin)) for plugin in described)
+    _table(("plugin", "package", "model types"), rows)
+
+
+def _line(text: str, style: str = "") -> None:
+    make_console().print(printable(text), style=style)
+
+
+def _title(artifact: ArtifactReport) -> str:
+    return f"Drafter ({artifact.folder}/)" if artifact.folder else "Model"
+
+
+def _figures(artifact: ArtifactReport) -> str:
+    return (
+        f"{artifact.bpw:.3f} bpw, {artifact.disk_bpw:.3f} on disk, {format_size(artifact.weight_bytes)}, "
+        f"for {' or '.join(artifact.runtimes)}"
+    )
+
+
+def _schemes(schemes: Mapping[str, int]) -> str:
+    return ", ".join(f"{scheme} × {count}" for scheme, count in schemes.items())
+
+
+def _dropped(report: PlanReport) -> None:
+    for reason, names in report.dropped.items():
+        _line(f"Dropped ({reason}): {some(names, 2)}")
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """A heading that ends in `>` is aligned to the right."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading.rstrip(">"), justify="right" if heading.endswith(">") else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    make_console().print(table, soft_wrap=False)
+
+
+def _coloured(line: str) -> Text:
+    """Colour the cells of a bit map's row. Its rulers, which end a name with `*`, have none."""
+    text = Text(line)
+    if "*" in line:
+        text.stylize("bold")
+        return text
+    for position in range(line.rindex(" ") + 1, len(line)):
+        text.stylize(_WIDTH_STYLES.get(line[position], ""), position, position + 1)
+    return text

@@ -1,0 +1,1 @@
+"""The commands, as functions. Each runs the stages in order."""

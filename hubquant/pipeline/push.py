@@ -1,0 +1,60 @@
+"""Publishing a finished folder. The Hub's client is slow to import, so only a push imports it."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hubquant.errors import HubquantError
+from hubquant.pipeline.plan import Location
+from hubquant.pipeline.verify import check_outputs
+from hubquant.progress import Progress
+from hubquant.sources.store import read_file
+from hubquant.values.files import CARD
+from hubquant.values.manifest import Manifest
+from hubquant.values.reports import Published
+from hubquant.values.text import format_size
+from hubquant.verification.integrity import open_outputs
+
+if TYPE_CHECKING:
+    from hubquant.publishing.targets import Target
+
+
+def push(
+    folder: Location,
+    *,
+    repo: str | None = None,
+    private: bool | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> list[Published]:
+    """Verify a converted folder and publish it, to the repos that `convert(push=True)` would have made."""
+    path, progress = Path(folder).expanduser(), progress or Progress()
+    outputs = open_outputs(path)
+    check_outputs(outputs, None, None, progress)
+    cards = [(each.manifest, read_file(each.folder, CARD).decode("utf-8-sig", errors="replace")) for each in outputs]
+    return publish_all(open_targets(cards, repo, private, force), path, progress)
+
+
+def open_targets(
+    artifacts: Sequence[tuple[Manifest, str]], repo: str | None, private: bool | None, force: bool
+) -> list["Target"]:
+    from hubquant.publishing.targets import prepare_targets
+
+    return prepare_targets(artifacts, repo, private, force)
+
+
+def publish_all(targets: Sequence["Target"], folder: Path, progress: Progress) -> list[Published]:
+    """The drafter goes first, so that the main card never links to nothing."""
+    published = []
+    for target in reversed(targets):
+        from hubquant.publishing.commit import publish
+
+        output = next(each for each in open_outputs(folder) if each.manifest.artifact == target.manifest.artifact)
+        progress.say(f"Uploading {format_size(output.weight_bytes)} to {target.repo}")
+        try:
+            published.append(publish(target, output.folder.path, list(output.manifest.files)))
+        except HubquantError as error:
+            again = shlex.join(["hubquant", "push", str(folder), *target.flags])
+            raise type(error)(f"{error} The model is safe in {folder}. To publish it, run: {again}") from error
+    return published

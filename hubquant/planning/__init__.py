@@ -1,0 +1,1 @@
+"""From headers and choices to a plan. Every function here is pure."""

@@ -1,0 +1,180 @@
+"""Holds a source's headers against its architecture's table, so that every tensor gets exactly one fate."""
+
+import fnmatch
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any, TypeVar
+
+from hubquant.errors import InputError
+from hubquant.values.architecture import Architecture
+from hubquant.values.dtypes import FLOATS
+from hubquant.values.entries import Checkpoint, Dropped, Entry, Kept, Linear, Module, Part, Shape, Stored
+from hubquant.values.plan import Piece, Tensor, Weight
+from hubquant.values.text import some
+
+T = TypeVar("T")
+_PARTS = tuple(part.value for part in Part)
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """`dropped` and `copies` are as in `Plan`."""
+
+    architecture: Architecture
+    checkpoint: Checkpoint
+    weights: tuple[Weight, ...]
+    dropped: Mapping[str, tuple[str, ...]]
+    copies: Mapping[str, str]
+
+
+def take_inventory(
+    architecture: Architecture,
+    config: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    files: Set[str],
+    drop: Sequence[str] = (),
+) -> Inventory:
+    checkpoint = Checkpoint(config, tensors.keys(), files)
+    tables = {Part.TEXT: architecture.text, Part.VISION: architecture.vision, Part.MTP: architecture.mtp}
+    entries = from_config(lambda: {part: list(table(checkpoint)) for part, table in tables.items()})
+    finder = _Finder(architecture, tensors, [entry for table in entries.values() for entry in table])
+    unwanted = _matching(drop, tensors)
+
+    weights: list[Weight] = []
+    fates: dict[str, str] = {}  # Why each dropped tensor is dropped.
+    for part, table in entries.items():
+        wanted = [entry for entry in table if not isinstance(entry, Dropped)]
+        present = {name for entry in wanted for name in finder.names(entry) if name in tensors}
+        if part in drop or (present and present <= unwanted):
+            fates |= dict.fromkeys(present, "left out by --drop")
+        elif needed := sorted(present & unwanted):
+            raise InputError(f"--drop matches {some(needed)}, which the model cannot load without. Narrow the pattern.")
+        elif present or part is Part.TEXT:
+            weights += [finder.find(entry, part) for entry in wanted]
+    if not any(weight.part is Part.TEXT for weight in weights):
+        raise InputError("--drop leaves nothing to convert. Drop less.")
+
+    rest = tensors.keys() - {piece.tensor for weight in weights for piece in weight.pieces} - fates.keys()
+    fates |= dict.fromkeys(rest & unwanted, "left out by --drop")
+    originals = {weight.id: weight.pieces[0].tensor for weight in weights}
+    copies = {}
+    for rule in (entry for table in entries.values() for entry in table if isinstance(entry, Dropped)):
+        for name in fnmatch.filter(rest - fates.keys(), rule.pattern):
+            fates[name] = rule.reason
+            if rule.copy_of in originals:
+                copies[name] = originals[rule.copy_of]
+    if unknown := sorted(rest - fates.keys()):
+        raise InputError(
+            f"The {config['model_type']} architecture, as config.json sizes it, has no place for {some(unknown)}. "
+            f"If the model works without, leave such tensors out: --drop '{unknown[0]}' (globs work too)."
+        )
+    dropped = {reason: tuple(sorted(n for n in fates if fates[n] == reason)) for reason in sorted(set(fates.values()))}
+    return Inventory(architecture, checkpoint, tuple(weights), dropped, copies)
+
+
+def from_config(build: Callable[[], T]) -> T:
+    """Run a plugin's code, which reads the config as if it were sound."""
+    try:
+        return build()
+    except KeyError as error:
+        raise InputError(f"config.json lacks the key {error}. Restore it from the model's repo.") from error
+    except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError) as error:
+        raise InputError(f"config.json has a value of the wrong kind ({error}). Restore it from its repo.") from error
+
+
+def _matching(drop: Sequence[str], tensors: Mapping[str, Tensor]) -> set[str]:
+    matched: set[str] = set()
+    for pattern in (pattern for pattern in drop if pattern not in _PARTS):
+        if not (names := fnmatch.filter(tensors, pattern)):
+            raise InputError(f"--drop {pattern!r} matches no tensor. Give vision, mtp or a glob over tensor names.")
+        matched.update(names)
+    return matched
+
+
+class _Finder:
+    """Finds entries in a source that has either the release's layout or MLX's."""
+
+    def __init__(self, architecture: Architecture, tensors: Mapping[str, Tensor], entries: Sequence[Entry]) -> None:
+        self.architecture, self.tensors = architecture, tensors
+        # Names decide this once for the whole source. Shapes then only confirm it, so no norm is shifted on a guess.
+        self.from_mlx = any(
+            architecture.mlx_name(entry.name) != entry.name and f"{architecture.mlx_name(entry.name)}.weight" in tensors
+            for entry in entries
+            if isinstance(entry, Linear)
+        )
+        sizes: Counter[str] = Counter()
+        for entry in entries:
+            ordinary = isinstance(entry, Linear) or (isinstance(entry, Kept) and not entry.precise)
+            if ordinary and (name := next(filter(tensors.__contains__, self.names(entry)), None)):
+                sizes[tensors[name].dtype] += prod(tensors[name].shape)
+        # One dtype for all: a single wider norm or scale would turn MLX's activations into float32.
+        self.dtype = max(FLOATS, key=lambda dtype: sizes[dtype])
+
+    def names(self, entry: Entry) -> Iterator[str]:
+        """Every tensor that might hold the entry."""
+        if not isinstance(entry, Dropped):
+            for stored in self._ways(entry):
+                yield from _expanded(stored, entry.shape)
+
+    def find(self, entry: Linear | Kept, part: Part) -> Weight:
+        ways = self._ways(entry)
+        stored = next((way for way in ways if any(n in self.tensors for n in _expanded(way, entry.shape))), ways[0])
+        found = [self._tensor(name, stored.shape) for name in _expanded(stored, entry.shape)]
+        name = self.architecture.mlx_name(entry.name)
+        if isinstance(entry, Kept):
+            tensor = found[0]
+            dtype = self.dtype if tensor.dtype in FLOATS and not entry.precise else tensor.dtype
+            if tensor.dtype not in FLOATS and not entry.precise:
+                raise _not_float(tensor)
+            weight = Weight(entry.name, name, part, _mlx_shape(entry), dtype, (Piece(tensor.name, 0, tensor.rows),))
+            return weight if self.from_mlx else replace(weight, shift=entry.mlx_shift, axes=entry.mlx_axes)
+
+        if odd := next((tensor for tensor in found if tensor.dtype not in FLOATS), None):
+            raise _not_float(odd)
+        share = found[0].rows * len(found) // prod(entry.shape[:-2])
+        rows = entry.shape[-1 if stored.transposed else -2]
+        pieces = tuple(
+            Piece(tensor.name, start, start + rows)
+            for tensor in found
+            for start in range(stored.first_row, tensor.rows, share)
+        )
+        layer = next((int(word) for word in entry.name.split(".") if word.isdigit()), None)
+        module = Module(entry.name, entry.role, part, layer, prod(entry.shape))
+        axes = (1, 0) if stored.transposed else ()
+        return Weight(entry.name, name, part, entry.shape, self.dtype, pieces, module, axes=axes)
+
+    def _ways(self, entry: Linear | Kept) -> tuple[Stored, ...]:
+        suffix = ".weight" if isinstance(entry, Linear) else ""
+        release = (entry.stored if isinstance(entry, Linear) else ()) or (Stored(entry.name + suffix, entry.shape),)
+        if self.from_mlx:
+            return (Stored(self.architecture.mlx_name(entry.name) + suffix, _mlx_shape(entry)),)
+        return release
+
+    def _tensor(self, name: str, shape: Shape) -> Tensor:
+        if not (tensor := self.tensors.get(name)):
+            raise InputError(f"The tensor {name} is missing. Check that config.json and all shards are of one model.")
+        if tensor.shape != shape or not all(shape):
+            raise InputError(
+                f"{name} in {tensor.file} has the shape {list(tensor.shape)}, and config.json implies {list(shape)}. "
+                "Check that both are of one model."
+            )
+        return tensor
+
+
+def _expanded(stored: Stored, shape: Shape) -> Iterable[str]:
+    before, each, after = stored.name.partition("{expert}")
+    return (f"{before}{expert}{after}" for expert in range(shape[0])) if each else (stored.name,)
+
+
+def _mlx_shape(entry: Linear | Kept) -> Shape:
+    axes = entry.mlx_axes if isinstance(entry, Kept) else ()
+    return tuple(entry.shape[axis] for axis in axes) or entry.shape
+
+
+def _not_float(tensor: Tensor) -> InputError:
+    return InputError(
+        f"{tensor.name} in {tensor.file} is stored as {tensor.dtype}, which hubquant cannot convert. "
+        "Use the model's bf16, fp16 or fp32 release."
+    )

@@ -1,0 +1,85 @@
+"""A plan's figures, table and bit map, for the terminal and the card alike."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from hubquant.values.choices import FLOAT
+from hubquant.values.entries import Part
+from hubquant.values.plan import Artifact, Job, Plan, Scheme
+from hubquant.values.reports import ArtifactReport, Packing, RoleReport
+
+
+def packings(plan: Plan) -> dict[str, Packing]:
+    return {job.weight.label: _packing(job.scheme) for job in plan.jobs if job.scheme}
+
+
+def summarize(artifact: Artifact) -> ArtifactReport:
+    jobs = list(artifact.jobs)
+    model = [job for job in jobs if job.weight.part is not Part.VISION]
+    packed = [(job.weight.module, job.scheme.bits) for job in model if job.scheme and job.weight.module]
+    # The drafter has no counted module, and its mean is over all that is packed.
+    counted = [(module, bits) for module, bits in packed if module.counted] or packed
+    size = sum(module.size for module, _ in counted)
+    return ArtifactReport(
+        folder=artifact.folder,
+        runtimes=list(artifact.runtimes),
+        vision=len(model) < len(jobs),
+        bpw=sum(module.size * bits for module, bits in counted) / size if size else float(FLOAT),
+        disk_bpw=8 * sum(job.nbytes for job in model) / sum(job.weight.size for job in model),
+        weight_bytes=artifact.nbytes,
+        shards={shard.file: shard.nbytes for shard in artifact.shards},
+        roles=_roles(jobs),
+        bit_map=_bit_map(jobs),
+    )
+
+
+def _packing(scheme: Scheme) -> Packing:
+    packing = Packing(bits=scheme.bits, group_size=scheme.group_size)
+    if scheme.mode != "affine":
+        packing["mode"] = scheme.mode
+    return packing
+
+
+def _roles(jobs: Sequence[Job]) -> list[RoleReport]:
+    by_role = defaultdict(list)
+    for job in sorted(jobs, key=lambda job: job.weight.module is None):
+        weight = job.weight
+        role = "vision" if weight.part is Part.VISION else weight.module.role.value if weight.module else "other"
+        by_role[role].append(job)
+    return [
+        RoleReport(
+            role,
+            dict(sorted(Counter(map(_describe, members)).items())),
+            sum(job.weight.size for job in members),
+            sum(job.nbytes for job in members),
+        )
+        for role, members in by_role.items()
+    ]
+
+
+def _describe(job: Job) -> str:
+    if not job.scheme:
+        return job.weight.dtype.lower()
+    return f"{job.scheme.bits}-bit/{job.scheme.group_size}" if job.scheme.mode == "affine" else job.scheme.mode
+
+
+def _bit_map(jobs: Sequence[Job]) -> list[str]:
+    """A row for each kind of module and a column for each layer. A cell is a width, or `f` for float."""
+    cells: dict[str, dict[str, dict[int, str]]] = defaultdict(lambda: defaultdict(dict))
+    unlayered = {}
+    for job in jobs:
+        if module := job.weight.module:
+            cell = str(job.scheme.bits) if job.scheme else "f"
+            prefix, found, kind = job.weight.label.partition(f".{module.layer}.")
+            if found and module.layer is not None:
+                cells[f"{prefix}.*"][f"  .{kind}"][module.layer] = cell
+            else:
+                unlayered[job.weight.label] = cell
+    rows = []
+    for prefix, kinds in cells.items():
+        depth = max(layer for layers in kinds.values() for layer in layers) + 1
+        rows.append((prefix, "".join(f"{layer:<10}" for layer in range(0, depth, 10)).rstrip()))
+        rows += [(kind, "".join(by_layer.get(n, "·") for n in range(depth))) for kind, by_layer in kinds.items()]
+    rows += unlayered.items()
+    width = max((len(name) for name, _ in rows), default=0)
+    return [f"{name:<{width}}  {text}" for name, text in rows]

@@ -1,0 +1,1 @@
+"""Publishes artifacts to the Hub."""

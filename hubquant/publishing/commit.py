@@ -1,0 +1,39 @@
+"""Publishes one artifact in one commit."""
+
+from copy import copy
+from pathlib import Path
+
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
+
+from hubquant import hub
+from hubquant.publishing.targets import Target, current_files
+from hubquant.values.files import CARD, MANIFEST, is_model_file
+from hubquant.values.reports import Published
+
+
+def publish(target: Target, folder: Path, files: list[str]) -> Published:
+    api, repo = HfApi(), target.repo
+    contents: dict[str, Path | bytes] = {file: folder / file for file in (*files, MANIFEST)}
+    contents[CARD] = target.card.encode()
+    additions = [CommitOperationAdd(file, content) for file, content in contents.items()]
+
+    def is_private() -> bool:
+        return bool(hub.call(lambda: api.model_info(repo, timeout=hub.TIMEOUT), repo).private)
+
+    def commit() -> str:
+        # Each try starts from the head, because a commit that timed out may have landed; then nothing is left to do.
+        head = current_files(target)
+        outdated = [CommitOperationDelete(file) for file in head.files if is_model_file(file) and file not in contents]
+        # Copies share their hashes, but forget earlier uploads, which the Hub may have discarded.
+        operations: list[CommitOperation] = [*map(copy, additions), *outdated]
+        message = f"Quantize {target.manifest.source.title} with hubquant"
+        return str(api.create_commit(repo, operations, commit_message=message, parent_commit=head.commit).oid)
+
+    # Close a repo before the weights arrive, and open it only after.
+    private = is_private()
+    if target.private and not private:
+        hub.call(lambda: api.update_repo_settings(repo, private=True), repo)
+    sha = hub.call(commit, repo)
+    if target.private is False and private:
+        hub.call(lambda: api.update_repo_settings(repo, private=False), repo)
+    return Published(repo, f"{api.endpoint}/{repo}", sha, private if target.private is None else target.private)

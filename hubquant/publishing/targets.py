@@ -1,0 +1,126 @@
+"""Settles where each artifact goes, and proves before any long work that it can go there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from huggingface_hub import HfApi, ModelCard, get_token
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+from yaml import YAMLError
+
+from hubquant import hub
+from hubquant.errors import HubquantError, InputError
+from hubquant.sources.hub_repo import HubRepo
+from hubquant.sources.store import read_file
+from hubquant.values.files import CARD, DRAFTER, MANIFEST
+from hubquant.values.manifest import Manifest
+from hubquant.values.reports import Origin
+from hubquant.values.text import some
+from hubquant_cards import with_repos
+
+
+@dataclass(frozen=True)
+class Target:
+    """`private` is what the repo must be; None leaves it as it is."""
+
+    repo: str
+    manifest: Manifest
+    card: str
+    private: bool | None
+    force: bool
+
+    @property
+    def flags(self) -> list[str]:
+        """Those that make `hubquant push` choose this target."""
+        main = self.repo.removesuffix(f"-{DRAFTER}") if self.manifest.is_drafter else self.repo
+        visibility = {True: ["--private"], False: ["--public"], None: []}[self.private]
+        return ["--repo", main, *visibility, *["--force"] * self.force]
+
+
+def prepare_targets(
+    artifacts: Sequence[tuple[Manifest, str]], repo: str | None, private: bool | None, force: bool
+) -> list[Target]:
+    """Takes each artifact's manifest and card. Creates the repos, since only then can write access be checked."""
+    api, first = HfApi(), artifacts[0][0]
+    main = _main_repo(api, first.name if repo is None else repo)
+    drafter = f"{main}-{DRAFTER}"
+    guarded = private is None and _is_restricted(api, first.source)
+    targets = [
+        Target(drafter if m.is_drafter else main, m, with_repos(card, m.name, main, drafter), private, force)
+        for m, card in artifacts
+    ]
+    for target in targets:
+        _check_name(target.repo)
+        _check_card(target)
+        if target.repo.lower() == str(first.source.repo).lower():
+            raise InputError(f"{target.repo} is the source itself. Choose another repo with --repo.")
+        if hub.call(partial(api.repo_exists, target.repo), target.repo):
+            _check_existing(target, guarded)
+    for target in targets:
+        _create(api, target.repo, guarded or bool(private))
+    return targets
+
+
+def current_files(target: Target) -> HubRepo:
+    """The repo at its head, if we may write over it."""
+    repo = HubRepo(target.repo, None)
+    ours = MANIFEST in repo.files and target.manifest.replaces(read_file(repo, MANIFEST))
+    if repo.files and not ours and not target.force:
+        raise InputError(
+            f"{target.repo} holds something else ({some(repo.files)}). Choose another repo with --repo, "
+            "or add --force to replace the model files in it."
+        )
+    return repo
+
+
+def _main_repo(api: HfApi, name: str) -> str:
+    _check_name(name)
+    if not get_token():
+        raise InputError(f"Pushing needs a token with write access. {hub.LOG_IN}.")
+    user = hub.call(api.whoami, "your token")
+    if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
+        raise InputError(f"Your token can only read, and pushing needs write access. {hub.LOG_IN}, with a write token.")
+    return name if "/" in name else f"{user['name']}/{name}"
+
+
+def _check_name(repo: str) -> None:
+    try:
+        validate_repo_id(repo)
+    except HFValidationError as error:
+        raise InputError(f"{repo!r} cannot name a repo. Give another with --repo. {error}") from error
+
+
+def _check_card(target: Target) -> None:
+    """The client would find a bad card only after the upload."""
+    try:
+        hub.call(lambda: ModelCard(target.card).validate(), target.repo)
+    except (ValueError, YAMLError) as error:
+        raise InputError(
+            f"The Hub rejects the card's metadata: {error}. Convert without --push, mend {CARD} in the output "
+            "folder, and run `hubquant push`."
+        ) from error
+
+
+def _is_restricted(api: HfApi, source: Origin) -> bool:
+    """A source from the Hub cache does not say. If the Hub does not either, private is the safe guess."""
+    if source.restricted is not None or not (repo := source.repo):
+        return bool(source.restricted)
+    try:
+        info = hub.call(lambda: api.model_info(repo, timeout=hub.TIMEOUT), repo)
+    except HubquantError:
+        return True
+    return bool(info.private or info.gated)
+
+
+def _check_existing(target: Target, guarded: bool) -> None:
+    if not current_files(target).origin.restricted and guarded:
+        raise InputError(
+            f"The source is private or gated, and {target.repo} is public. Add --private to make the repo private, "
+            "or --public if the source's terms let you publish it."
+        )
+
+
+def _create(api: HfApi, repo: str, private: bool) -> None:
+    hub.call(lambda: api.create_repo(repo, private=private, exist_ok=True), repo)
+    hub.call(lambda: api.auth_check(repo, write=True), repo)

@@ -1,0 +1,1 @@
+"""Checkpoints to read from: a folder, or a Hub repo pinned to one commit."""

@@ -1,0 +1,60 @@
+"""The files of a local folder."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from hubquant.errors import InputError
+from hubquant.progress import Progress
+from hubquant.values.reports import Origin
+
+_CACHE_PATH = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})")
+_DEPTH = 3  # Deep enough for chat templates and licences, and quick in a folder that is no model.
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.files = _list_files(path)
+
+    @property
+    def origin(self) -> Origin:
+        resolved = self.path.resolve()
+        if cached := _CACHE_PATH.fullmatch(resolved.as_posix()):
+            return Origin(cached[2], f"{cached[1]}/{cached[2]}", cached[3], restricted=None)
+        return Origin(Path(os.path.abspath(self.path)).name)  # noqa: PTH100  (the name as typed, not a link's target)
+
+    def read(self, file: str, offset: int, length: int) -> np.ndarray:
+        return read_range(self.path / file, offset, length)
+
+    def is_local(self, file: str) -> bool:
+        return True
+
+    def fetch(self, files: Iterable[str], progress: Progress) -> None:
+        """Everything is here already."""
+
+
+def read_range(path: Path, offset: int, length: int) -> np.ndarray:
+    """Reads, where mapping would count every page of the source against the process's memory."""
+    data = np.empty(length, np.uint8)
+    with path.open("rb") as file:
+        file.seek(offset)
+        if file.readinto(data.data) != length:
+            raise InputError(f"{path.name} became shorter while it was read. Wait until nothing writes to it.")
+    return data
+
+
+def _list_files(root: Path, prefix: str = "") -> dict[str, int]:
+    """Sizes by relative path. Hidden files are left out, among them the `._*` files of macOS."""
+    files = {}
+    for entry in sorted((root / prefix).iterdir()):
+        if entry.name.startswith("."):
+            continue
+        if entry.is_file():
+            files[prefix + entry.name] = entry.stat().st_size
+        elif entry.is_dir() and prefix.count("/") + 1 < _DEPTH and os.access(entry, os.R_OK | os.X_OK):
+            files |= _list_files(root, f"{prefix}{entry.name}/")
+    return files

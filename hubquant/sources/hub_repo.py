@@ -1,0 +1,91 @@
+"""The files of a Hub repo at one commit."""
+
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import HfApi, RepoFile, constants, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, validate_repo_id
+
+from hubquant import hub
+from hubquant.errors import HubquantError, InputError
+from hubquant.progress import Progress
+from hubquant.sources.folder import read_range
+from hubquant.values.files import CONFIG
+from hubquant.values.reports import Origin
+from hubquant.values.text import format_size
+
+
+class HubRepo:
+    """Reads a file from the Hub cache if it is there, and otherwise by range."""
+
+    def __init__(self, repo: str, revision: str | None) -> None:
+        try:
+            validate_repo_id(repo)
+        except HFValidationError as error:
+            raise InputError(f"{repo!r} is neither a folder nor a Hub id such as org/model.") from error
+        api = HfApi()
+        info = hub.call(lambda: api.model_info(repo, revision=revision, timeout=hub.TIMEOUT), repo)
+        # The Hub resolves old names and other capitals; the card needs the real id.
+        self.repo, self.commit = info.id, str(info.sha)
+        if info.gated:
+            hub.call(lambda: api.auth_check(self.repo), repo)
+        tree = hub.call(lambda: list(api.list_repo_tree(self.repo, revision=self.commit, recursive=True)), repo)
+        self.files = {
+            entry.path: entry.size
+            for entry in tree
+            if isinstance(entry, RepoFile) and not any(part.startswith(".") for part in entry.path.split("/"))
+        }
+        self.origin = Origin(self.repo.split("/")[-1], self.repo, self.commit, bool(info.private or info.gated))
+        self.path = Path(constants.HF_HUB_CACHE)
+        self._cached: dict[str, Path | None] = {}
+
+    def is_local(self, file: str) -> bool:
+        return self._local_path(file) is not None
+
+    def read(self, file: str, offset: int, length: int) -> np.ndarray:
+        if path := self._local_path(file):
+            return read_range(path, offset, length)
+        data = hub.call(lambda: self._get(file, offset, length), self.repo) if length else b""
+        return np.frombuffer(data, np.uint8)
+
+    def fetch(self, files: Iterable[str], progress: Progress) -> None:
+        missing = [file for file in sorted(files) if not self.is_local(file)]
+        for number, file in enumerate(missing, 1):
+            progress.say(f"Downloading {file} ({format_size(self.files[file])}, {number} of {len(missing)})")
+            # Forced, because a damaged copy may be in the cache.
+            download = partial(hf_hub_download, self.repo, file, revision=self.commit, force_download=True)
+            self._cached[file] = Path(hub.call(download, self.repo))
+
+    def _local_path(self, file: str) -> Path | None:
+        if file not in self._cached:
+            found = try_to_load_from_cache(self.repo, file, revision=self.commit)
+            whole = isinstance(found, str) and Path(found).stat().st_size == self.files[file]
+            self._cached[file] = Path(str(found)) if whole else None
+        return self._cached[file]
+
+    def _get(self, file: str, offset: int, length: int) -> bytes:
+        span = f"{offset}-{offset + length - 1}"
+        headers = build_hf_headers() | {"Range": f"bytes={span}", "Accept-Encoding": "identity"}
+        url = hf_hub_url(self.repo, file, revision=self.commit)
+        with get_session().stream("GET", url, headers=headers, timeout=hub.TIMEOUT, follow_redirects=True) as reply:
+            hf_raise_for_status(reply)
+            if length != self.files[file] and not reply.headers.get("Content-Range", "").startswith(f"bytes {span}/"):
+                raise HubquantError(
+                    f"The server ignored a request for a range of {file}. Run `hf download {self.repo}` first."
+                )
+            data = reply.read()
+        if len(data) != length:
+            raise ConnectionError(f"{len(data)} of {length} bytes of {file} arrived")
+        return data
+
+
+def cached_snapshot(repo: str, revision: str | None) -> Path | None:
+    """The repo's folder in the Hub cache, if there is one."""
+    try:
+        found = try_to_load_from_cache(repo, CONFIG, revision=revision)
+    except HFValidationError:
+        return None
+    return Path(found).parent if isinstance(found, str) else None

@@ -1,0 +1,60 @@
+"""Finds a checkpoint's shards and reads their headers."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import PurePosixPath
+
+from hubquant.errors import InputError
+from hubquant.sources.store import Store, read_file
+from hubquant.values.files import INDEX, SINGLE_SHARD, is_shard
+from hubquant.values.json_text import parse_object
+from hubquant.values.plan import Tensor
+from hubquant.values.safetensors import read_header
+from hubquant.values.text import some
+
+_UNREADABLE = (
+    ("adapter_", "only an adapter", "Merge it into its base model, and convert the result."),
+    (".gguf", "only GGUF weights", "Convert the model that they were made from."),
+    (".bin .pt .pth .ckpt", "only pickled weights", "Loading those can run code. Save the model as safetensors."),
+)
+
+
+def find_shards(store: Store) -> tuple[list[str], dict[str, str]]:
+    """The checkpoint's shards, and what its index (if any) says they hold."""
+    if INDEX not in store.files:
+        return _unindexed_shards(store), {}
+    weight_map = parse_object(read_file(store, INDEX), INDEX).get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict) or not all(isinstance(f, str) for f in weight_map.values()):
+        raise InputError(f"{INDEX} has no weight_map from tensors to files. Download it again.")
+    shards = {file: PurePosixPath(file) for file in sorted(set(weight_map.values()))}
+    for file, path in shards.items():
+        if path.is_absolute() or ".." in path.parts or "\\" in file:
+            raise InputError(f"{INDEX} points outside the model's folder, at {file}. Use a source that you trust.")
+    if missing := [file for file, path in shards.items() if str(path) not in store.files]:
+        raise InputError(f"{INDEX} names shards that are missing: {some(missing)}. Download them.")
+    return sorted({str(path) for path in shards.values()}), weight_map
+
+
+def read_tensors(store: Store, shards: list[str]) -> dict[str, Tensor]:
+    def header(file: str) -> list[Tensor]:
+        return read_header(file, store.files[file], lambda offset, length: store.read(file, offset, length).tobytes())
+
+    tensors: dict[str, Tensor] = {}
+    with ThreadPoolExecutor(1 if all(map(store.is_local, shards)) else 8) as pool:
+        for found in pool.map(header, shards):
+            for tensor in found:
+                if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
+                    raise InputError(
+                        f"{tensor.name} is in both {first.file} and {tensor.file}. Remove the shard that is stale."
+                    )
+    return tensors
+
+
+def _unindexed_shards(store: Store) -> list[str]:
+    if SINGLE_SHARD in store.files:
+        return [SINGLE_SHARD]
+    if shards := [file for file in store.files if is_shard(file)]:
+        return shards
+    for marks, fault, remedy in _UNREADABLE:
+        if found := [file for file in store.files if file.startswith(marks) or file.endswith(tuple(marks.split()))]:
+            raise InputError(f"{store.origin.title} holds {fault} ({some(found)}). {remedy}")
+    raise InputError(f"{store.origin.title} has neither {SINGLE_SHARD} nor {INDEX}. Give a model with its weights.")

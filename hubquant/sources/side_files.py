@@ -1,0 +1,52 @@
+"""What travels with the weights: tokenizer, templates, licence, and the facts in the source's card."""
+
+import codecs
+import re
+from typing import Any
+
+import yaml
+
+from hubquant.sources.store import Store, read_file
+from hubquant.values.files import CARD, is_side_file
+from hubquant.values.json_text import refuse_lfs_pointer
+
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)
+_CARRIED = ("license", "license_name", "license_link", "language")
+
+
+def card_metadata(store: Store) -> dict[str, Any]:
+    """The metadata of the source's card. A broken card has none."""
+    text = read_file(store, CARD).decode("utf-8-sig", errors="replace") if CARD in store.files else ""
+    match = _FRONT_MATTER.match(text)
+    try:
+        # BaseLoader leaves every value as text. Otherwise Norwegian, `no`, would be False.
+        metadata = yaml.load(match[1], yaml.BaseLoader) if match else None
+    except (yaml.YAMLError, RecursionError):
+        return {}
+    return metadata if isinstance(metadata, dict) else {}
+
+
+def carried_metadata(metadata: dict[str, Any]) -> dict[str, str | list[str]]:
+    """The fields that stay true of a quantized copy. Scores do not."""
+
+    def is_text(value: Any) -> bool:
+        items = value if isinstance(value, list) else [value]
+        return bool(items) and all(isinstance(item, str) and item not in ("", "null", "~") for item in items)
+
+    return {key: metadata[key] for key in _CARRIED if is_text(metadata.get(key))}
+
+
+def side_file_names(store: Store, license_link: object) -> list[str]:
+    """A card's licence link may name a file of the repo."""
+    linked = str(license_link).removeprefix("./")
+    is_text = linked.endswith((".md", ".txt", ".pdf", ".html")) and linked != CARD
+    return [file for file in store.files if is_side_file(file) or (file == linked and is_text)]
+
+
+def read_side_file(store: Store, file: str) -> bytes:
+    """The file as it is, but for a BOM before JSON, on which the loaders fail or silently skip the file."""
+    data = read_file(store, file)
+    refuse_lfs_pointer(data, file)
+    if file.endswith(".json") and data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace").encode()
+    return data.removeprefix(codecs.BOM_UTF8) if file.endswith(".json") else data

@@ -1,0 +1,62 @@
+"""Turns what the user typed into the place that holds the files."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Protocol
+from urllib.parse import unquote
+
+import numpy as np
+
+from hubquant.errors import InputError
+from hubquant.progress import Progress
+from hubquant.sources.folder import Folder
+from hubquant.values.reports import Origin
+
+_HUB_URL = re.compile(
+    r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/([^/?#]+/[^/?#]+?)(?:\.git)?"
+    r"(?:/(?:tree|blob|resolve|commit)/([^/?#]+)[^?#]*)?/?(?:[?#].*)?"
+)
+
+
+class Store(Protocol):
+    path: Path  # Where its files lie, or would after `fetch`.
+    files: dict[str, int]  # Sizes by relative path.
+
+    @property
+    def origin(self) -> Origin: ...
+
+    def read(self, file: str, offset: int, length: int) -> np.ndarray: ...
+
+    def is_local(self, file: str) -> bool: ...
+
+    def fetch(self, files: Iterable[str], progress: Progress) -> None: ...
+
+
+def read_file(store: Store, file: str) -> bytes:
+    return store.read(file, 0, store.files[file]).tobytes()
+
+
+def open_store(location: str | os.PathLike[str], revision: str | None = None) -> Store:
+    text = os.fspath(location)
+    path = Path(os.path.expanduser(text))  # noqa: PTH111  (pathlib raises for an unknown user)
+    if text and path.is_dir():
+        folder = Folder(path)
+        if revision not in (None, folder.origin.commit):
+            raise InputError(f"--revision applies to Hub repos, and {text} is a folder. Leave it out.")
+        return folder
+    if path.is_file():
+        raise InputError(f"{text} is a file. Give the folder that holds config.json and the .safetensors files.")
+    if url := _HUB_URL.fullmatch(text.strip()):
+        text, revision = url[1], revision or (url[2] and unquote(url[2]))
+    elif not isinstance(location, str) or text.startswith((".", "/", "~")):
+        raise InputError(f"The folder {text} does not exist. Give a model's folder, or a Hub id such as org/model.")
+
+    from huggingface_hub import is_offline_mode
+
+    from hubquant.sources.hub_repo import HubRepo, cached_snapshot
+
+    if is_offline_mode() and (snapshot := cached_snapshot(text, revision)):
+        return Folder(snapshot)
+    return HubRepo(text, revision)

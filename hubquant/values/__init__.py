@@ -1,0 +1,1 @@
+"""Plain values that every stage shares. Nothing here reads a file or the network."""

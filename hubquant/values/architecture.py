@@ -1,0 +1,50 @@
+"""The base class of every architecture."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from hubquant.values.bit_rule import structural_bits
+from hubquant.values.entries import Checkpoint, Entry, Module, Role
+
+
+class Architecture:
+    """Describes one family of models. A subclass needs `model_types` and `text`; the rest has defaults."""
+
+    model_types: tuple[str, ...] = ()
+    mlx_runtimes: tuple[str, ...] = ("mlx-lm",)
+
+    def text(self, checkpoint: Checkpoint) -> Iterable[Entry]:
+        """The text model's tensors, in the order in which a token meets them."""
+        raise NotImplementedError
+
+    def vision(self, checkpoint: Checkpoint) -> Iterable[Entry]:
+        """The vision tower's tensors. A source may lack all of them, but not some."""
+        return ()
+
+    def mtp(self, checkpoint: Checkpoint) -> Iterable[Entry]:
+        """The drafter's tensors. A source may lack all of them, but not some."""
+        return ()
+
+    def bits(self, modules: Sequence[Module], bpw: float, widths: Sequence[int]) -> Mapping[str, int]:
+        """One of `widths` for each of the text model's linear modules, by name, with a mean that just reaches `bpw`."""
+        return structural_bits(modules, bpw, widths)
+
+    def own_bits(self, module: Module, width: int) -> int:
+        """The width of a module that bpw does not count (an embedding, or the drafter's) in a model of that width."""
+        return 8 if module.role in (Role.ROUTER, Role.GATE, Role.PROJECTION) else max(width, 4)
+
+    def mlx_name(self, name: str) -> str:
+        """What MLX calls an entry."""
+        return name.replace(".experts.", ".switch_mlp.")
+
+    def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """The main model's config for MLX, without its quantization settings."""
+        return dict(checkpoint.config)
+
+    def mlx_notes(self, checkpoint: Checkpoint) -> Iterable[str]:
+        """Warnings, for the plan and the card, about what MLX's loaders do differently with this model."""
+        return ()
+
+    def mlx_drafter_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """The drafter's config for MLX. Needed only beside `mtp`."""
+        raise NotImplementedError

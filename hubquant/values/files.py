@@ -1,0 +1,56 @@
+"""The files of a model folder, by name."""
+
+from fnmatch import fnmatchcase
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+SINGLE_SHARD = "model.safetensors"
+CARD = "README.md"
+MANIFEST = "hubquant.json"
+DRAFTER = "mtp"  # The drafter's subfolder, and the suffix of its repo.
+
+# Side files are listed, not inferred, because they get published: a training folder also holds logs and secrets.
+_RUNTIME_FILES = (
+    "*tokenizer*.json",
+    "*token*.model*",
+    "spiece.model",
+    "sentencepiece*.model",
+    "*.tiktoken",
+    "tekken.json",
+    "vocab.*",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "*token_map.json",
+    "chat_template*",
+    "generation_config.json",
+    "*processor_config.json",
+)
+_LEGAL_FILES = ("*license*", "*licence*", "*notice*", "copying*", "*use_policy*", "*use-policy*")
+
+
+def _matches(path: str, patterns: tuple[str, ...]) -> bool:
+    return "/" not in path and any(fnmatchcase(path.lower(), pattern) for pattern in patterns)
+
+
+def _is_runtime_file(path: str) -> bool:
+    folder, _, name = path.rpartition("/")
+    is_template = name.endswith(".jinja") and (not folder or "template" in folder)
+    return is_template or _matches(path, _RUNTIME_FILES)
+
+
+def is_side_file(path: str) -> bool:
+    """Whether a source's file travels with the weights."""
+    if path.endswith((".py", ".safetensors")):
+        return False
+    return _is_runtime_file(path) or _matches(path, _LEGAL_FILES) or path.lower().startswith("licenses/")
+
+
+def is_shard(path: str) -> bool:
+    """Whether mlx-lm would load this file. It ignores the index, so a stale shard corrupts the model."""
+    return _matches(path, ("model*.safetensors",))
+
+
+def is_model_file(path: str) -> bool:
+    """Whether a loader would read this file, so that it cannot stay beside a new model."""
+    return path in (CONFIG, INDEX, MANIFEST) or is_shard(path) or _is_runtime_file(path)

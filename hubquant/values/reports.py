@@ -1,0 +1,116 @@
+"""What the commands return. `--json` prints the same fields."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a source came from. `restricted` says that it is private or gated, and is None where that is unknown."""
+
+    name: str
+    repo: str | None = None
+    commit: str | None = None
+    restricted: bool | None = False
+    metadata: dict[str, str | list[str]] = field(default_factory=dict)
+
+    @property
+    def title(self) -> str:
+        return self.repo or self.name
+
+
+class Packing(TypedDict):
+    bits: int
+    group_size: int
+    mode: NotRequired[str]  # Only where it is not the format's usual grid.
+
+
+@dataclass(frozen=True)
+class RoleReport:
+    """`schemes` counts the role's modules by how they are stored."""
+
+    role: str
+    schemes: dict[str, int]
+    parameters: int
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class ArtifactReport:
+    """One loadable folder. `bit_map` is lines of text, with a column for each layer."""
+
+    folder: str
+    runtimes: list[str]
+    vision: bool
+    bpw: float
+    disk_bpw: float
+    weight_bytes: int
+    shards: dict[str, int]
+    roles: list[RoleReport]
+    bit_map: list[str]
+
+
+@dataclass(frozen=True)
+class PlanReport:
+    """`bpw` and `disk_bpw` are the first artifact's. `weight_bytes` sums all artifacts."""
+
+    name: str
+    source: Origin
+    model_type: str
+    format: str
+    source_bytes: int
+    bpw: float
+    disk_bpw: float
+    weight_bytes: int
+    artifacts: list[ArtifactReport]
+    modules: dict[str, Packing]
+    dropped: dict[str, list[str]]
+    notes: list[str]
+    memory_bytes: int
+    disk_bytes: int
+    download_bytes: int
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class VerifyReport:
+    """`compared` counts the weights of which rows were compared with the source."""
+
+    tensors: int
+    weight_bytes: int
+    compared: int
+    notes: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"ok": True, **asdict(self)}
+
+
+@dataclass(frozen=True)
+class Published:
+    repo: str
+    url: str
+    commit: str
+    private: bool
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """`published` lists the repos in the order in which they were pushed, so the main model is last."""
+
+    output: Path
+    plan: PlanReport
+    verification: VerifyReport
+    published: list[Published]
+    seconds: float
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "output": str(self.output),
+            "seconds": self.seconds,
+            "verification": self.verification.to_dict(),
+            "published": [asdict(repo) for repo in self.published],
+            **self.plan.to_dict(),
+        }

@@ -1,0 +1,33 @@
+"""Sizes and lists as people write them."""
+
+import re
+from collections.abc import Iterable
+from fractions import Fraction
+
+from hubquant.errors import InputError
+
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
+
+
+def parse_size(value: str | int, option: str) -> int:
+    """Bytes in a size such as `40GB` (powers of 1000) or `5GiB` (powers of 1024)."""
+    if match := _SIZE.fullmatch(str(value).strip()):
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        if size := int(Fraction(number) * (1024 if binary else 1000) ** power):
+            return size
+    raise InputError(f"{option} {value!r} is not a size. Write a positive number and a unit, such as 40GB or 1.5GiB.")
+
+
+def format_size(size: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.2f} {unit}"
+    return f"{size:.0f} B"
+
+
+def some(names: Iterable[object], limit: int = 3) -> str:
+    """The first few names, and how many more there are."""
+    listed = [str(name) for name in names]
+    more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + more

@@ -1,0 +1,117 @@
+"""Checks a folder against itself: manifest, index, config and shards must tell one story."""
+
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from hubquant.errors import InputError, VerificationError
+from hubquant.formats import FORMATS, Format
+from hubquant.sources.folder import Folder
+from hubquant.sources.shards import find_shards, read_tensors
+from hubquant.sources.store import read_file
+from hubquant.values.checksum import start_checksum
+from hubquant.values.files import CONFIG, DRAFTER, INDEX, MANIFEST, is_shard
+from hubquant.values.json_text import parse_object
+from hubquant.values.manifest import Manifest, parse_manifest
+from hubquant.values.plan import Tensor
+
+_CHUNK = 1 << 20
+_FAULTS_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Output:
+    """An artifact on disk."""
+
+    folder: Folder
+    manifest: Manifest
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.manifest.settings["format"]]
+
+    @property
+    def shards(self) -> list[str]:
+        return [file for file in self.manifest.files if is_shard(file)]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(self.manifest.files[file] for file in self.shards)
+
+
+def open_outputs(path: Path) -> list[Output]:
+    """The artifacts in a folder, the main model first."""
+    outputs = [
+        Output(Folder(folder), parse_manifest((folder / MANIFEST).read_bytes(), str(folder / MANIFEST)))
+        for folder in (path, path / DRAFTER)
+        if (folder / MANIFEST).is_file()
+    ]
+    if not outputs or ((path / CONFIG).exists() and not (path / MANIFEST).is_file()):
+        fault = f"has no {MANIFEST}" if path.is_dir() else "is not a folder"
+        raise InputError(f"{path} {fault}. Give a folder that `hubquant convert` has finished.")
+    if any(output.manifest.settings.get("format") not in FORMATS for output in outputs):
+        raise InputError(f"{path} is in a format that this hubquant does not know. Update hubquant.")
+    return outputs
+
+
+def check_integrity(output: Output, threads: int, advance: Callable[[int], None]) -> dict[str, Tensor]:
+    """Returns the artifact's tensors."""
+    folder, manifest = output.folder, output.manifest
+    fail_on(output, _file_faults(output))
+    try:
+        tensors = read_tensors(folder, output.shards)
+        _, weight_map = find_shards(folder)
+        config = parse_object(read_file(folder, CONFIG), CONFIG)
+        faults = output.format.config_faults(config, tensors)
+    except InputError as error:
+        faults = [str(error)]
+    except (KeyError, TypeError, AttributeError) as error:
+        faults = [f"the quantization settings in {CONFIG} are damaged ({error!r})"]
+    fail_on(output, faults)
+
+    faults += [f"{name} is missing" for name in manifest.tensors if name not in tensors]
+    faults += [f"{name} was not written by the conversion" for name in tensors if name not in manifest.tensors]
+    places = {name: tensor.file for name, tensor in tensors.items()}
+    faults += [f"{INDEX} is wrong about {n}" for n in sorted({n for n, _ in places.items() ^ weight_map.items()})]
+    fail_on(output, faults)
+
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            sums = pool.map(lambda tensor: _checksum(folder, tensor), tensors.values())
+            for tensor, checksum in zip(tensors.values(), sums, strict=True):
+                if checksum != manifest.tensors[tensor.name]:
+                    faults.append(f"{tensor.name} in {tensor.file} is not what was written")
+                advance(tensor.nbytes)
+        finally:
+            pool.shutdown(cancel_futures=True)
+    fail_on(output, faults)
+    advance(output.weight_bytes - sum(tensor.nbytes for tensor in tensors.values()))
+    return tensors
+
+
+def fail_on(output: Output, faults: Iterable[str]) -> None:
+    if found := list(faults):
+        more = [f"and {len(found) - _FAULTS_SHOWN} more"] if len(found) > _FAULTS_SHOWN else []
+        lines = "".join(f"\n  {fault}" for fault in found[:_FAULTS_SHOWN] + more)
+        raise VerificationError(f"{output.folder.path} is not sound. Download or convert it again.{lines}")
+
+
+def _file_faults(output: Output) -> list[str]:
+    """Only shards are held to their size, since people do mend a chat template or a card."""
+    present: Mapping[str, int] = output.folder.files
+    faults = [f"{file} is missing" for file in output.manifest.files if file not in present]
+    for file in filter(is_shard, present):
+        if file not in output.manifest.files:
+            faults.append(f"{file} is not part of the model, and a loader would read it")
+        elif present[file] != (size := output.manifest.files[file]):
+            change = "truncated" if present[file] < size else "changed"
+            faults.append(f"{file} was {change}: it has {present[file]:,} bytes instead of {size:,}")
+    return faults
+
+
+def _checksum(folder: Folder, tensor: Tensor) -> str:
+    checksum = start_checksum(tensor)
+    for start in range(0, tensor.nbytes, _CHUNK):
+        checksum.update(folder.read(tensor.file, tensor.offset + start, min(_CHUNK, tensor.nbytes - start)).data)
+    return checksum.hexdigest()

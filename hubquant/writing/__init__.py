@@ -1,0 +1,1 @@
+"""Carries a plan out: blocks of rows go from the source through the kernels into shards."""

@@ -1,0 +1,104 @@
+"""Guards the output folder. Work is done in a hidden subfolder, and moved into place once it is verified."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from hubquant.errors import InputError
+from hubquant.sources.folder import Folder
+from hubquant.values.files import CARD, CONFIG, DRAFTER, MANIFEST, is_model_file
+from hubquant.values.manifest import Manifest
+from hubquant.values.text import some
+
+_STAGING = ".hubquant-partial"
+
+
+def check_output(output: Path, source: Path, manifests: Mapping[str, Manifest], force: bool) -> None:
+    """`manifests` describes what is to be written, by artifact folder."""
+    for name, manifest in manifests.items():
+        folder = output / name
+        if blocker := next((path for path in (folder, *folder.parents) if path.is_file()), None):
+            raise InputError(f"{blocker} is a file, so {folder} cannot be a folder. Choose another with -o.")
+        if folder.resolve() == source.resolve():
+            raise InputError(f"{folder} is the source itself. Choose another folder with -o.")
+        # A run that was killed while it moved its files has left its manifest behind, as that moves last.
+        records = (folder / MANIFEST, output / _STAGING / name / MANIFEST)
+        if force or not folder.exists() or any(r.is_file() and manifest.replaces(r.read_bytes()) for r in records):
+            continue
+        held = [path for path in folder.iterdir() if not path.name.startswith(".") and not _is_drafter(path)]
+        if held:
+            raise InputError(
+                f"{folder} holds something else ({some(sorted(path.name for path in held))}). Choose another "
+                "folder with -o, or add --force to replace the model files in it."
+            )
+
+
+@contextmanager
+def staged(output: Path) -> Iterator[Path]:
+    """An empty folder to write in. If the block fails, the output folder is left as it was found."""
+    created = [path for path in (output, *output.parents) if not path.exists()]
+    staging = output / _STAGING
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        with _locked(output):
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir()
+            try:
+                yield staging
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+    except PermissionError as error:
+        raise InputError(f"{error.filename} is not accessible. Check its permissions, or use another -o.") from error
+    finally:
+        for path in created:
+            with suppress(OSError):
+                path.rmdir()
+
+
+def install(staging: Path, output: Path, manifests: Mapping[str, Manifest]) -> None:
+    """Move the artifacts into place, the main model last."""
+    drafter = output / DRAFTER
+    if DRAFTER not in manifests and _is_drafter(drafter):
+        _remove_model(drafter)
+        (drafter / CARD).unlink(missing_ok=True)
+        with suppress(OSError):
+            drafter.rmdir()
+    for name in sorted(manifests, reverse=True):
+        folder = output / name
+        folder.mkdir(exist_ok=True)
+        _remove_model(folder)
+        for file in sorted(Folder(staging / name).files, key=_is_marker):
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (staging / name / file).replace(folder / file)
+
+
+def _is_drafter(folder: Path) -> bool:
+    return folder.name == DRAFTER and (folder / MANIFEST).is_file()
+
+
+def _is_marker(file: str) -> tuple[bool, bool]:
+    """Loaders start from the config and hubquant from the manifest. These come last and go first."""
+    return file == MANIFEST, file == CONFIG
+
+
+def _remove_model(folder: Path) -> None:
+    for file in sorted(filter(is_model_file, Folder(folder).files), key=_is_marker, reverse=True):
+        (folder / file).unlink()
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another run is writing to {folder}. Wait for it, or choose another -o.") from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        yield
+    finally:
+        os.close(descriptor)

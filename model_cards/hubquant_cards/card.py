@@ -1,0 +1,78 @@
+"""Fills the card's template."""
+
+import re
+from collections.abc import Mapping
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+import yaml
+
+from hubquant_cards.usage import generate_command, repeat_command
+
+
+def render_card(manifest: Mapping[str, Any]) -> str:
+    environment = jinja2.Environment(
+        undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
+    )
+    environment.filters |= {"text": _text, "code": _code, "size": _size, "count": _count}
+    template = environment.from_string(files(__package__).joinpath("card.md.jinja").read_text(encoding="utf-8"))
+    artifacts = {artifact["folder"] or "main": artifact for artifact in manifest["plan"]["artifacts"]}
+    this = artifacts[manifest["artifact"]]
+    model, drafter = _placeholders(manifest["name"])
+    body = template.render(
+        **manifest,
+        this=this,
+        main=artifacts.get("main"),
+        drafter=artifacts.get("mtp"),
+        model_path=model,
+        drafter_path=drafter,
+        generate=generate_command,
+        repeat=repeat_command(manifest["source"], manifest["settings"]),
+    )
+    return f"---\n{yaml.safe_dump(_metadata(manifest, this), sort_keys=False)}---\n\n{body}"
+
+
+def with_repos(card: str, name: str, model_repo: str, drafter_repo: str) -> str:
+    """The card as it is published: its commands name the repos. Whatever the user has edited stays."""
+    model, drafter = _placeholders(name)
+    return card.replace(drafter, drafter_repo).replace(model, model_repo)
+
+
+def _placeholders(name: str) -> tuple[str, str]:
+    return f"path/to/{name}", f"path/to/{name}/mtp"
+
+
+def _metadata(manifest: Mapping[str, Any], artifact: Mapping[str, Any]) -> dict[str, Any]:
+    source, format = manifest["source"], manifest["settings"]["format"]
+    metadata = {"base_model": source["repo"], "base_model_relation": "quantized"} if source["repo"] else {}
+    metadata |= {**source["metadata"], "library_name": format}
+    tags = [format, "quantized", "hubquant"]
+    if manifest["artifact"] == "mtp":
+        tags += ["mtp", "speculative-decoding"]  # It has no pipeline: alone, it cannot generate.
+    else:
+        metadata["pipeline_tag"] = "image-text-to-text" if artifact["vision"] else "text-generation"
+    return metadata | {"tags": tags}
+
+
+def _text(value: object) -> str:
+    """Words from the source, made unable to act as Markdown or HTML."""
+    line = " ".join(str(value).split())
+    return re.sub(r"[\\`*\[\]<>&|#!~$]|(?<![a-zA-Z0-9])_|_(?![a-zA-Z0-9])", lambda mark: f"&#{ord(mark[0])};", line)
+
+
+def _code(value: object) -> str:
+    """A line that cannot end the code block around it."""
+    return re.sub(r"[\r\n]+", " ", str(value))
+
+
+def _size(size: int) -> str:
+    return _scaled(size, ((1e9, " GB"), (1e6, " MB"), (1e3, " kB"))) or f"{size} B"
+
+
+def _count(count: int) -> str:
+    return _scaled(count, ((1e9, " B"), (1e6, " M"))) or f"{count:,}"
+
+
+def _scaled(number: int, units: tuple[tuple[float, str], ...]) -> str | None:
+    return next((f"{number / scale:.2f}{unit}" for scale, unit in units if number >= scale), None)

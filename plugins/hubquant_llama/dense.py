@@ -1,0 +1,112 @@
+"""Llama, and the dense families that differ from it by a line or two."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from hubquant.plugin import Architecture, Checkpoint, Dropped, Entry, InputError, Kept, Linear, Role
+from hubquant_llama.parts import Config, linear, mlp
+
+
+class Llama(Architecture):
+    model_types: tuple[str, ...] = ("llama", "mistral", "granite")
+    # What transformers assumes where a config is silent. mlx-lm assumes other values, or none, so they are written out.
+    defaults: Config = {"rope_theta": 10000.0, "rms_norm_eps": 1e-6, "attention_bias": False, "mlp_bias": False}
+    mlx_ignores: tuple[str, ...] = ()  # Settings for which mlx-lm builds this family's layers in the wrong shape.
+    norm_shift = 0.0
+
+    def text(self, checkpoint: Checkpoint) -> Iterator[Entry]:
+        config, model = self.settings(checkpoint), self.prefix(checkpoint)
+        table = (config["vocab_size"], config["hidden_size"])
+        yield Linear(f"{model}.embed_tokens", Role.EMBEDDING, table)
+        for layer in range(config["num_hidden_layers"]):
+            yield from self.layer(config, f"{model}.layers.{layer}", layer)
+        yield self.norm(f"{model}.norm", config["hidden_size"])
+        if config["tie_word_embeddings"]:
+            yield Dropped("*lm_head.weight", "the head is tied to the embedding", copy_of=f"{model}.embed_tokens")
+        else:
+            yield Linear("lm_head", Role.HEAD, table)
+        yield Dropped("*.rotary_emb.inv_freq", "computed from the config at load time")
+
+    def prefix(self, checkpoint: Checkpoint) -> str:
+        return "model"
+
+    def settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """The text model's config, with nothing left to a default."""
+        config = {key: value for key, value in checkpoint.text_config.items() if value is not None}
+        # transformers 5 keeps these in `rope_parameters`. mlx-lm looks at the top, or silently uses 10000.
+        rope = dict(config.get("rope_parameters", {}))
+        config |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        if rope.get("rope_type", rope.get("type", "default")) != "default":
+            config.setdefault("rope_scaling", rope)
+        derived = {
+            "head_dim": config["hidden_size"] // config["num_attention_heads"],
+            "num_key_value_heads": config["num_attention_heads"],
+            "tie_word_embeddings": checkpoint.config.get(
+                "tie_word_embeddings", not any(name.endswith("lm_head.weight") for name in checkpoint.tensors)
+            ),
+        }
+        return {**checkpoint.text_config, **derived, **self.defaults, **config}
+
+    def layer(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
+        yield self.norm(f"{prefix}.input_layernorm", config["hidden_size"])
+        yield from self.attention(config, prefix, layer)
+        yield self.norm(f"{prefix}.post_attention_layernorm", config["hidden_size"])
+        yield from self.feed_forward(config, prefix, layer)
+
+    def norm(self, name: str, width: int) -> Kept:
+        return Kept(f"{name}.weight", (width,), mlx_shift=self.norm_shift)
+
+    def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
+        hidden, inner = config["hidden_size"], config["num_attention_heads"] * config["head_dim"]
+        keys = config["num_key_value_heads"] * config["head_dim"]
+        shapes = {"q": (self.query_rows(inner), hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, inner)}
+        for letter, shape in shapes.items():
+            yield from linear(
+                f"{prefix}.self_attn.{letter}_proj", Role.ATTENTION, *shape, self.has_bias(config, letter)
+            )
+
+    def query_rows(self, inner: int) -> int:
+        return inner
+
+    def has_bias(self, config: Config, letter: str) -> bool:
+        return bool(config["attention_bias"])
+
+    def feed_forward(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
+        sizes = config["hidden_size"], config["intermediate_size"]
+        return mlp(f"{prefix}.mlp", Role.FEED_FORWARD, *sizes, bias=config.get("mlp_bias", False))
+
+    def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        config = self.settings(checkpoint)
+        plain = {"head_dim": config["hidden_size"] // config["num_attention_heads"], "attention_bias": False}
+        for key in self.mlx_ignores:
+            if config[key] != plain[key]:
+                raise InputError(
+                    f"config.json sets {key} to {config[key]}, which mlx-lm cannot load for {config['model_type']}."
+                )
+        return config
+
+    def mlx_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
+        config = checkpoint.text_config
+        window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
+        if window and window < config.get("max_position_embeddings", 0):
+            yield f"mlx-lm ignores sliding_window, so beyond {window} tokens it attends to more than the source did."
+
+
+class Qwen2(Llama):
+    model_types = ("qwen2",)
+    defaults: Config = {"rope_theta": 10000.0, "rms_norm_eps": 1e-6}
+    mlx_ignores = ("head_dim",)
+
+    def has_bias(self, config: Config, letter: str) -> bool:
+        return letter != "o"
+
+
+class Qwen3(Llama):
+    model_types: tuple[str, ...] = ("qwen3",)
+    defaults: Config = {"rope_theta": 10000.0, "rms_norm_eps": 1e-6, "attention_bias": False}
+    mlx_ignores: tuple[str, ...] = ("attention_bias",)
+
+    def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
+        yield from super().attention(config, prefix, layer)
+        yield self.norm(f"{prefix}.self_attn.q_norm", config["head_dim"])
+        yield self.norm(f"{prefix}.self_attn.k_norm", config["head_dim"])

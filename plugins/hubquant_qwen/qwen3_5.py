@@ -1,0 +1,68 @@
+"""Qwen3.5, dense and MoE: Qwen3-Next with unfused delta-net inputs and a vision tower."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from hubquant.plugin import Checkpoint, Entry, Kept
+from hubquant_llama import Config
+from hubquant_qwen.qwen3_next import Qwen3Next
+
+_MLX_PREFIXES = {
+    "model.language_model.visual.": "vision_tower.",
+    "model.visual.": "vision_tower.",
+    "model.language_model.": "language_model.model.",
+    "model.": "language_model.model.",
+    "lm_head": "language_model.lm_head",
+}
+
+
+class Qwen35(Qwen3Next):
+    model_types = ("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text")
+
+    def prefix(self, checkpoint: Checkpoint) -> str:
+        return "model" if "model.embed_tokens.weight" in checkpoint.tensors else "model.language_model"
+
+    def delta_inputs(self, qkv: int, values: int, heads: int) -> dict[str, int]:
+        return {"qkv": qkv, "z": values, "b": heads, "a": heads}
+
+    def vision(self, checkpoint: Checkpoint) -> Iterator[Entry]:
+        if config := checkpoint.config.get("vision_config"):
+            # Some fine-tunes were saved with the tower inside the language model.
+            nested = "model.language_model.visual.pos_embed.weight" in checkpoint.tensors
+            yield from _tower(config, "model.language_model.visual" if nested else "model.visual")
+
+    def mlx_name(self, name: str) -> str:
+        prefix = next((prefix for prefix in _MLX_PREFIXES if name.startswith(prefix)), "")
+        return super().mlx_name(_MLX_PREFIXES.get(prefix, "") + name.removeprefix(prefix))
+
+    def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        text = self.settings(checkpoint)
+        outer = checkpoint.config if "text_config" in checkpoint.config else {}
+        return {
+            **outer,
+            "model_type": checkpoint.config["model_type"].removesuffix("_text"),  # mlx-lm knows no `_text` type.
+            "text_config": text,
+            "tie_word_embeddings": text["tie_word_embeddings"],
+        }
+
+
+def _tower(config: Config, tower: str) -> Iterator[Entry]:
+    def with_bias(name: str, *shape: int, mlx_axes: tuple[int, ...] = ()) -> Iterator[Entry]:
+        yield Kept(f"{tower}.{name}.weight", shape, mlx_axes=mlx_axes)
+        yield Kept(f"{tower}.{name}.bias", shape[:1])
+
+    hidden, inner, patch = config["hidden_size"], config["intermediate_size"], config["patch_size"]
+    merged = hidden * config["spatial_merge_size"] ** 2
+    kernel = (config["in_channels"], config["temporal_patch_size"], patch, patch)
+    yield from with_bias("patch_embed.proj", hidden, *kernel, mlx_axes=(0, 2, 3, 4, 1))
+    yield Kept(f"{tower}.pos_embed.weight", (config["num_position_embeddings"], hidden))
+    for block in range(config["depth"]):
+        yield from with_bias(f"blocks.{block}.norm1", hidden)
+        yield from with_bias(f"blocks.{block}.attn.qkv", 3 * hidden, hidden)
+        yield from with_bias(f"blocks.{block}.attn.proj", hidden, hidden)
+        yield from with_bias(f"blocks.{block}.norm2", hidden)
+        yield from with_bias(f"blocks.{block}.mlp.linear_fc1", inner, hidden)
+        yield from with_bias(f"blocks.{block}.mlp.linear_fc2", hidden, inner)
+    yield from with_bias("merger.norm", hidden)
+    yield from with_bias("merger.linear_fc1", merged, merged)
+    yield from with_bias("merger.linear_fc2", config["out_hidden_size"], merged)

@@ -1,0 +1,91 @@
+"""Qwen3-Next: gated delta nets, gated attention, a shared expert and an MTP head."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from hubquant.plugin import Checkpoint, Dropped, Entry, InputError, Kept, Linear, Role
+from hubquant_llama import Config, Qwen3Moe, mlp
+
+
+class Qwen3Next(Qwen3Moe):
+    model_types: tuple[str, ...] = ("qwen3_next",)
+    mlx_runtimes = ("mlx-lm", "mlx-vlm")
+    defaults: Config = {**Qwen3Moe.defaults, "norm_topk_prob": True, "partial_rotary_factor": 0.25}
+    mlx_ignores = ()
+    norm_shift = 1.0  # The release multiplies by 1 + weight, and MLX by the weight.
+
+    def settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        config = super().settings(checkpoint)
+        # transformers reads `layer_types` and MLX the interval, so they must say the same.
+        kinds = config.get("layer_types") or []
+        interval = kinds.index("full_attention") + 1 if "full_attention" in kinds else len(kinds) + 1
+        config["full_attention_interval"] = interval if kinds else config.get("full_attention_interval", 4)
+        if any((kind == "full_attention") != ((layer + 1) % interval == 0) for layer, kind in enumerate(kinds)):
+            raise InputError("MLX needs full attention at a regular interval, and layer_types in config.json has none.")
+        return config
+
+    def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
+        if (layer + 1) % config["full_attention_interval"] == 0:
+            return super().attention(config, prefix, layer)
+        return self.delta_net(config, f"{prefix}.linear_attn")
+
+    def query_rows(self, inner: int) -> int:
+        return 2 * inner  # Each head's query is followed by its output gate.
+
+    def delta_net(self, config: Config, net: str) -> Iterator[Entry]:
+        hidden, heads = config["hidden_size"], config["linear_num_value_heads"]
+        keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
+        values = heads * config["linear_value_head_dim"]
+        for name, rows in self.delta_inputs(2 * keys + values, values, heads).items():
+            yield Linear(f"{net}.in_proj_{name}", Role.LINEAR_ATTENTION, (rows, hidden))
+        # mlx-lm shifts the norms itself unless this axis has moved, so the two changes go together.
+        yield Kept(f"{net}.conv1d.weight", (2 * keys + values, 1, config["linear_conv_kernel_dim"]), mlx_axes=(0, 2, 1))
+        yield Kept(f"{net}.dt_bias", (heads,))
+        yield Kept(f"{net}.A_log", (heads,), precise=True)
+        yield Kept(f"{net}.norm.weight", (config["linear_value_head_dim"],), precise=True)
+        yield Linear(f"{net}.out_proj", Role.LINEAR_ATTENTION, (hidden, values))
+
+    def delta_inputs(self, qkv: int, values: int, heads: int) -> dict[str, int]:
+        return {"qkvz": qkv + values, "ba": 2 * heads}
+
+    def mixture(self, config: Config, block: str) -> Iterator[Entry]:
+        hidden = config["hidden_size"]
+        yield from super().mixture(config, block)
+        yield from mlp(f"{block}.shared_expert", Role.SHARED_EXPERT, hidden, config["shared_expert_intermediate_size"])
+        yield Linear(f"{block}.shared_expert_gate", Role.GATE, (1, hidden))
+
+    def mtp(self, checkpoint: Checkpoint) -> Iterator[Entry]:
+        if any(".switch_mlp." in name or name.startswith("language_model.") for name in checkpoint.tensors):
+            yield Dropped("*mtp.*", "an MLX folder does not say whether its drafter's norms were shifted")
+            return
+        config = self.drafter_settings(checkpoint) | {"full_attention_interval": 1}
+        hidden = config["hidden_size"]
+        yield self.norm("mtp.pre_fc_norm_embedding", hidden)
+        yield self.norm("mtp.pre_fc_norm_hidden", hidden)
+        yield Linear("mtp.fc", Role.PROJECTION, (hidden, 2 * hidden))
+        for layer in range(config["mtp_num_hidden_layers"]):
+            yield from self.layer(config, f"mtp.layers.{layer}", layer)
+        yield self.norm("mtp.norm", hidden)
+
+    def drafter_settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        config = self.settings(checkpoint)
+        layers = {name.split(".")[2] for name in checkpoint.tensors if name.startswith("mtp.layers.")}
+        # The drafter runs on Qwen3.5's layers, whose rotation has three axes. Text uses only the first.
+        rotary = int(config["head_dim"] * config["partial_rotary_factor"])
+        rope = {"rope_type": "default", "mrope_section": [rotary // 2, 0, 0]}
+        rope |= {key: config[key] for key in ("rope_theta", "partial_rotary_factor")}
+        rope |= config.get("rope_scaling") or {}
+        rope |= config.get("rope_parameters") or {}
+        return config | {"rope_parameters": rope, "mtp_num_hidden_layers": len(layers) or 1}
+
+    def mlx_name(self, name: str) -> str:
+        return super().mlx_name(name).removeprefix("mtp.")
+
+    def mlx_drafter_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        config = self.drafter_settings(checkpoint)
+        return {
+            "model_type": "qwen3_5_mtp",
+            "text_config": config,
+            "block_size": config["mtp_num_hidden_layers"] + 2,
+            "tie_word_embeddings": config["tie_word_embeddings"],
+        }
