@@ -49,8 +49,11 @@ class Format(ABC):
         """What can load the artifact that holds `jobs`, with the best choice first."""
 
     @abstractmethod
-    def config_faults(self, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[str]:
-        """Where a written config disagrees with the written tensors."""
+    def declared(self, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Mapping[str, Scheme | None]:
+        """How a loader would read each module that the config or the tensors say is packed.
+
+        It is None where the two disagree.
+        """
 
     def job(self, weight: Weight, scheme: Scheme | None) -> Job:
         if scheme:

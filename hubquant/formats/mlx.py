@@ -64,19 +64,15 @@ class Mlx(Format):
     def runtimes(self, architecture: Architecture, jobs: Sequence[Job]) -> tuple[str, ...]:
         return ("mlx-vlm",) if jobs[0].weight.part is Part.MTP else architecture.mlx_runtimes
 
-    def config_faults(self, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[str]:
-        entries = {name: entry for name, entry in config.get("quantization", {}).items() if isinstance(entry, dict)}
-        packed = {name.removesuffix(".scales") for name in tensors if name.endswith(".scales")}
-        faults = [f"{name} is packed, and the config has no entry for it" for name in sorted(packed - entries.keys())]
-        for name, entry in entries.items():
+    def declared(self, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Mapping[str, Scheme | None]:
+        def fitting(name: str, scheme: Scheme) -> Scheme | None:
             words, scales = tensors.get(f"{name}.weight"), tensors.get(f"{name}.scales")
-            if not words or not scales:
-                faults.append(f"the config has an entry for {name}, which is not packed")
-            elif words.columns * 32 != scales.columns * entry["group_size"] * entry["bits"] or (
-                (entry.get("mode", "affine") == "affine") != (f"{name}.biases" in tensors)
-            ):
-                faults.append(f"the config's entry for {name} does not fit its tensors")
-        return faults
+            fits = words and scales and words.columns * 32 == scales.columns * scheme.group_size * scheme.bits
+            return scheme if fits else None
+
+        packed = dict.fromkeys(name.removesuffix(".scales") for name in tensors if name.endswith(".scales"))
+        entries = config.get("quantization", {}).items()
+        return packed | {name: fitting(name, Scheme(**entry)) for name, entry in entries if isinstance(entry, dict)}
 
 
 def _cleaned(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from hubquant.registry import Plugin, load_plugins
 from hubquant.sources.side_files import card_metadata, carried_metadata, side_file_names
 from hubquant.sources.source import Source, open_source
 from hubquant.values.choices import Choices, Options, parse_choices
+from hubquant.values.files import CONFIG, INDEX
 from hubquant.values.manifest import Manifest
 from hubquant.values.plan import Plan
 from hubquant.values.reports import Origin, PlanReport
@@ -65,6 +66,7 @@ def prepare(location: Location, revision: str | None, choices: Choices, progress
     store, origin = source.store, _origin(source)
     side_files = side_file_names(store, origin.metadata.get("license_link"))
     needed = {source.tensors[name].file for name in plan.source_tensors} | {*side_files}
+    needed |= {CONFIG, INDEX} & store.files.keys()  # With these, the cache holds a source that `verify` can open.
     downloads = {file for file in needed if not store.is_local(file)}
     notes = [*source.notes, *plan.notes]
     if not any("token" in file or file.startswith(("vocab", "tekken")) for file in side_files):

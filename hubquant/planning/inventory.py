@@ -20,7 +20,7 @@ _PARTS = tuple(part.value for part in Part)
 
 @dataclass(frozen=True)
 class Inventory:
-    """`dropped` and `copies` are as in `Plan`."""
+    """`checkpoint` lacks the dropped tensors. `dropped` and `copies` are as in `Plan`."""
 
     architecture: Architecture
     checkpoint: Checkpoint
@@ -71,6 +71,7 @@ def take_inventory(
             f"If the model works without, leave such tensors out: --drop '{unknown[0]}' (globs work too)."
         )
     dropped = {reason: tuple(sorted(n for n in fates if fates[n] == reason)) for reason in sorted(set(fates.values()))}
+    checkpoint = replace(checkpoint, tensors=tensors.keys() - fates.keys())
     return Inventory(architecture, checkpoint, tuple(weights), dropped, copies)
 
 
@@ -120,7 +121,9 @@ class _Finder:
 
     def find(self, entry: Linear | Kept, part: Part) -> Weight:
         ways = self._ways(entry)
-        stored = next((way for way in ways if any(n in self.tensors for n in _expanded(way, entry.shape))), ways[0])
+        stored = next((way for way in ways if any(n in self.tensors for n in _expanded(way, entry.shape))), None)
+        if not stored:
+            raise _missing(" or ".join(way.name.replace("{expert}", "0") for way in ways))
         found = [self._tensor(name, stored.shape) for name in _expanded(stored, entry.shape)]
         name = self.architecture.mlx_name(entry.name)
         if isinstance(entry, Kept):
@@ -154,7 +157,7 @@ class _Finder:
 
     def _tensor(self, name: str, shape: Shape) -> Tensor:
         if not (tensor := self.tensors.get(name)):
-            raise InputError(f"The tensor {name} is missing. Check that config.json and all shards are of one model.")
+            raise _missing(name)
         if tensor.shape != shape or not all(shape):
             raise InputError(
                 f"{name} in {tensor.file} has the shape {list(tensor.shape)}, and config.json implies {list(shape)}. "
@@ -171,6 +174,10 @@ def _expanded(stored: Stored, shape: Shape) -> Iterable[str]:
 def _mlx_shape(entry: Linear | Kept) -> Shape:
     axes = entry.mlx_axes if isinstance(entry, Kept) else ()
     return tuple(entry.shape[axis] for axis in axes) or entry.shape
+
+
+def _missing(name: str) -> InputError:
+    return InputError(f"The tensor {name} is missing. Check that config.json and all shards are of one model.")
 
 
 def _not_float(tensor: Tensor) -> InputError:

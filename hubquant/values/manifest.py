@@ -6,6 +6,7 @@ from typing import Any
 from hubquant.errors import InputError
 from hubquant.values.files import DRAFTER
 from hubquant.values.json_text import dump_object, parse_object
+from hubquant.values.plan import Scheme
 from hubquant.values.reports import Origin
 
 FORMAT_VERSION = 1
@@ -31,6 +32,13 @@ class Manifest:
     @property
     def is_drafter(self) -> bool:
         return self.artifact == DRAFTER
+
+    @property
+    def schemes(self) -> dict[str, Scheme]:
+        """This artifact's packed modules, by the format's name."""
+        prefix = f"{DRAFTER}."
+        modules = self.plan["modules"].items()
+        return {n.removeprefix(prefix): Scheme(**v) for n, v in modules if n.startswith(prefix) == self.is_drafter}
 
     def replaces(self, data: bytes) -> bool:
         """Whether `data` is the manifest of an earlier conversion of the same thing, which may be overwritten."""

@@ -63,7 +63,9 @@ def check_integrity(output: Output, threads: int, advance: Callable[[int], None]
         tensors = read_tensors(folder, output.shards)
         _, weight_map = find_shards(folder)
         config = parse_object(read_file(folder, CONFIG), CONFIG)
-        faults = output.format.config_faults(config, tensors)
+        declared = output.format.declared(config, tensors)
+        differing = {name for name, _ in declared.items() ^ manifest.schemes.items()}
+        faults = [f"{CONFIG}, the tensors and the plan disagree about {name}" for name in sorted(differing)]
     except InputError as error:
         faults = [str(error)]
     except (KeyError, TypeError, AttributeError) as error:

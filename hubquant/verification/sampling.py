@@ -19,9 +19,9 @@ def compare_with_source(
     output: Output, tensors: Mapping[str, Tensor], source: Source, weights: Iterable[Weight]
 ) -> int:
     """Returns how many weights were sampled."""
-    format, modules = output.format, output.manifest.plan["modules"]
+    format, schemes = output.format, output.manifest.schemes
     jobs = [
-        format.job(weight, Scheme(**modules[weight.label]) if weight.label in modules else None)
+        format.job(weight, schemes.get(weight.name))
         for weight in weights
         if (format.folder(weight.part) == "") != output.manifest.is_drafter
     ]

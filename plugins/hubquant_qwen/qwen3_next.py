@@ -81,6 +81,10 @@ class Qwen3Next(Qwen3Moe):
     def mlx_name(self, name: str) -> str:
         return super().mlx_name(name).removeprefix("mtp.")
 
+    def mlx_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
+        if checkpoint.config["model_type"] == "qwen3_next" and "mtp.fc.weight" in checkpoint.tensors:
+            yield "mlx-vlm 0.8.6 loads Qwen3-Next's drafter, but cannot yet decode with it. --drop mtp leaves it out."
+
     def mlx_drafter_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         config = self.drafter_settings(checkpoint)
         return {

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO := SmolLM2-135M-Instruct-4bit-mlx
+NATIVE := $(shell find kernels -name '*.c' -o -name '*.h')
+
+.PHONY: demo test check
+
+demo: .venv/installed
+	$(BIN)/hubquant plan HuggingFaceTB/SmolLM2-135M-Instruct
+	$(BIN)/hubquant convert HuggingFaceTB/SmolLM2-135M-Instruct -o $(DEMO)
+	$(BIN)/mlx_lm.generate --model $(DEMO) --prompt 'What is the capital of France?' --max-tokens 20
+
+test: .venv/installed-dev
+	$(BIN)/pytest -q
+
+check: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml setup.py $(NATIVE) | $(BIN)/python
+	$(BIN)/pip install -q -e '.[mlx]'
+	touch $@
+
+# mlx-vlm's own requirements bring audio, video and server stacks that loading a model does not need.
+.venv/installed-dev: requirements-dev.txt .venv/installed
+	$(BIN)/pip install -q -r requirements-dev.txt
+	$(BIN)/pip install -q --no-deps mlx-vlm==0.8.6
+	touch $@

@@ -1,0 +1,111 @@
+"""Every test talks to a Hub on loopback. The client reads its settings at import, so they are made first."""
+
+import contextlib
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from support.hub import WRITE_TOKEN, Hub
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+USER_ENVIRONMENT = dict(os.environ)
+_HOME = Path(tempfile.mkdtemp(prefix="hubquant-tests-"))
+_HUB = Hub(_HOME / "server")
+assert "huggingface_hub.constants" not in sys.modules, "the client would talk to the real Hub"
+os.environ.pop("HF_HUB_OFFLINE", None)
+os.environ.update(
+    HF_ENDPOINT=_HUB.url,
+    HF_TOKEN=WRITE_TOKEN,
+    HF_HOME=str(_HOME / "client"),
+    HF_HUB_CACHE=str(_HOME / "client" / "hub"),
+    HF_HUB_DISABLE_XET="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+)
+
+
+def pytest_unconfigure():
+    _HUB.close()
+    shutil.rmtree(_HOME, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_fresh_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """An empty Hub and an empty cache, with retries that do not wait."""
+    _HUB.reset()
+    shutil.rmtree(os.environ["HF_HUB_CACHE"], ignore_errors=True)
+    monkeypatch.setattr("hubquant.hub.RETRY_WAITS", (0, 0, 0))
+    return _HUB
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    """Writes a tiny checkpoint of a kind, and returns its folder."""
+    from support.tiny import write_tiny
+
+    return lambda kind="llama", name="tiny", **settings: write_tiny(tmp_path / name, kind, **settings)
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """Returns a real model's folder in the user's own cache. Only this download leaves loopback."""
+
+    def download(repo):
+        patterns = ["*.json", "model*.safetensors", "merges.txt", "README.md"]
+        script = f"import huggingface_hub as h; print(h.snapshot_download({repo!r}, allow_patterns={patterns}))"
+        done = subprocess.run([sys.executable, "-c", script], env=USER_ENVIRONMENT, capture_output=True, text=True)
+        if done.returncode:
+            pytest.skip(f"{repo} could not be downloaded: {done.stderr.strip().splitlines()[-1]}")
+        return Path(done.stdout.strip())
+
+    return download
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+    def refused(self, *words, status=2):
+        """Assert that the command failed with one message, which holds all the words."""
+        assert self.status == status, self.err
+        assert self.err.count("error: ") == 1 and "Traceback" not in self.err, self.err
+        message = self.err.partition("error: ")[2]
+        assert [word for word in words if word not in message] == [], message
+
+
+@pytest.fixture
+def cli(monkeypatch):
+    """Runs the command line in this process."""
+    from hubquant.cli import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["hubquant", *map(str, arguments)])
+        monkeypatch.setattr("signal.signal", lambda *_: None)
+        out, err = io.StringIO(), io.StringIO()
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as exit:
+            main()
+        return Outcome(exit.value.code or 0, out.getvalue(), err.getvalue())
+
+    return run
