@@ -19,7 +19,8 @@ Force = Annotated[bool, typer.Option("--force", help="Replace the model in a fol
 Reference = Annotated[str | None, _option("Options", "SOURCE", "Compare sampled rows with this source.", "--source")]
 
 Preset = Annotated[
-    str | None, _option("Choices", "P", "A mean width such as 2.5bpw, or one width such as 4bit (the default).")
+    str | None,
+    _option("Choices", "P", "A mean width (2.5bpw), one width (4bit, the default), mxfp4, mxfp8 or lossless."),
 ]
 Size = Annotated[str | None, _option("Choices", "SIZE", "The best plan within this size, such as 40GB.", "--size")]
 Set = Annotated[
@@ -28,7 +29,8 @@ Set = Annotated[
 ]
 GroupSize = Annotated[int | None, _option("Choices", "N", "Weights that share a scale: 32, 64 (the default) or 128.")]
 Drop = Annotated[
-    list[str] | None, _option("Choices", "WHAT", "Leave out vision, mtp, or tensors that a glob names. Repeatable.")
+    list[str] | None,
+    _option("Choices", "WHAT", "Leave out vision, mtp, text, or tensors that a glob names. Repeatable."),
 ]
 Revision = Annotated[str | None, _option("Choices", "R", "A branch, tag or commit of a Hub source.")]
 ShardSize = Annotated[str | None, _option("Choices", "SIZE", "The size of a weight file. Default: 5GiB.")]

@@ -18,6 +18,7 @@ class Format(ABC):
     name: str
     widths: tuple[int, ...]
     group_size: int
+    microscaling: bool  # Whether it can hold MXFP4 and MXFP8.
     header_metadata: Mapping[str, str]
 
     @abstractmethod

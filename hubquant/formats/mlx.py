@@ -13,7 +13,7 @@ from hubquant.values.dtypes import CONFIG_NAMES, DTYPES
 from hubquant.values.entries import Checkpoint, Part
 from hubquant.values.files import DRAFTER
 from hubquant.values.plan import Job, Scheme, Tensor, Weight
-from hubquant_kernels import Backend, Packed, unpack_affine
+from hubquant_kernels import Backend, Packed, unpack_affine, unpack_microscaled
 
 # These describe the source's storage, or name code that is not copied.
 _SOURCE_ONLY_KEYS = ("quantization", "quantization_config", "auto_map", "model_file", "_name_or_path")
@@ -23,6 +23,7 @@ class Mlx(Format):
     name = "mlx"
     widths = (2, 3, 4, 5, 6, 8)
     group_size = 64
+    microscaling = True
     header_metadata = {"format": "mlx"}
 
     def folder(self, part: Part) -> str:
@@ -31,20 +32,24 @@ class Mlx(Format):
 
     def tensors(self, weight: Weight, scheme: Scheme) -> tuple[Tensor, ...]:
         groups = (*weight.shape[:-1], weight.columns // scheme.group_size)
-        return (
-            Tensor(f"{weight.name}.weight", "U32", (*weight.shape[:-1], weight.columns * scheme.bits // 32)),
-            Tensor(f"{weight.name}.scales", weight.dtype, groups),
-            Tensor(f"{weight.name}.biases", weight.dtype, groups),
-        )
+        words = Tensor(f"{weight.name}.weight", "U32", (*weight.shape[:-1], weight.columns * scheme.bits // 32))
+        if scheme.mode != "affine":
+            return words, Tensor(f"{weight.name}.scales", "U8", groups)
+        return words, *(Tensor(f"{weight.name}.{kind}", weight.dtype, groups) for kind in ("scales", "biases"))
 
     def pack(self, backend: Backend, rows: np.ndarray, job: Job) -> tuple[np.ndarray, ...]:
         assert job.scheme
-        packed = backend.affine(rows, job.scheme.bits, job.scheme.group_size, DTYPES[job.weight.dtype])
+        if job.scheme.mode == "affine":
+            packed = backend.affine(rows, job.scheme.bits, job.scheme.group_size, DTYPES[job.weight.dtype])
+        else:
+            packed = backend.microscaled(rows, job.scheme.bits)
         return tuple(array for array in (packed.words, packed.scales, packed.biases) if array is not None)
 
     def unpack(self, read: RowReader, job: Job, start: int, stop: int) -> np.ndarray:
         assert job.scheme
         packed = Packed(*(read(tensor, start, stop) for tensor in job.tensors))
+        if job.scheme.mode != "affine":
+            return unpack_microscaled(packed, job.scheme.bits)
         return unpack_affine(packed, job.scheme.bits, job.scheme.group_size)
 
     def config(self, architecture: Architecture, checkpoint: Checkpoint, jobs: Sequence[Job]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from hubquant.registry import Plugin, load_plugins
 from hubquant.sources.side_files import card_metadata, carried_metadata, side_file_names
 from hubquant.sources.source import Source, open_source
 from hubquant.values.choices import Choices, Options, parse_choices
+from hubquant.values.entries import Part
 from hubquant.values.files import CONFIG, INDEX
 from hubquant.values.manifest import Manifest
 from hubquant.values.plan import Plan
@@ -59,17 +60,19 @@ def plan(
 
 
 def prepare(location: Location, revision: str | None, choices: Choices, progress: Progress) -> Planned:
-    source = open_source(location, revision)
+    source = open_source(location, revision, whole=Part.TEXT not in choices.drop)
     plugin, inventory = inspect_source(source, choices.drop, progress)
     plan = make_plan(inventory, FORMATS["mlx"], choices)
 
     store, origin = source.store, _origin(source)
     side_files = side_file_names(store, origin.metadata.get("license_link"))
-    needed = {source.tensors[name].file for name in plan.source_tensors} | {*side_files}
+    needed = {file for name in plan.source_tensors for file in source.tensors[name].files} | {*side_files}
     needed |= {CONFIG, INDEX} & store.files.keys()  # With these, the cache holds a source that `verify` can open.
     downloads = {file for file in needed if not store.is_local(file)}
     notes = [*source.notes, *plan.notes]
-    if not any("token" in file or file.startswith(("vocab", "tekken")) for file in side_files):
+    if not plan.artifacts[0].folder and not any(
+        "token" in file or file.startswith(("vocab", "tekken")) for file in side_files
+    ):
         notes.append("The source has no tokenizer files, so the output cannot generate text until you add them.")
     for note in notes:
         progress.warn(note)
@@ -103,7 +106,8 @@ def inspect_source(source: Source, drop: tuple[str, ...], progress: Progress) ->
         progress.warn(failure)
     plugin = registry.provider(source.config)
     architecture = plugin.architectures[source.config["model_type"]]
-    return plugin, take_inventory(architecture, source.config, source.tensors, source.store.files.keys(), drop)
+    files = source.store.files.keys()
+    return plugin, take_inventory(architecture, source.config, source.tensors, source.absent, files, drop)
 
 
 def _origin(source: Source) -> Origin:

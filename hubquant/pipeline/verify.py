@@ -8,6 +8,7 @@ from hubquant.pipeline.plan import Location, inspect_source
 from hubquant.planning.inventory import Inventory
 from hubquant.progress import Progress
 from hubquant.sources.source import Source, open_source
+from hubquant.values.entries import Part
 from hubquant.values.files import DRAFTER
 from hubquant.values.reports import Origin, VerifyReport
 from hubquant.verification.integrity import Output, check_integrity, open_outputs
@@ -21,8 +22,9 @@ def verify(folder: Location, *, source: Location | None = None, progress: Progre
     outputs = open_outputs(Path(folder).expanduser())
     manifest = outputs[0].manifest
     reference = None
-    if opened := _reference(source, manifest.source):
-        _, inventory = inspect_source(opened, tuple(manifest.settings.get("drop", ())), progress)
+    drop = tuple(manifest.settings.get("drop", ()))
+    if opened := _reference(source, manifest.source, whole=Part.TEXT not in drop):
+        _, inventory = inspect_source(opened, drop, progress)
         reference = opened, inventory
     return check_outputs(outputs, reference, None, progress)
 
@@ -46,16 +48,16 @@ def check_outputs(
     return VerifyReport(count, total, compared, notes)
 
 
-def _reference(location: Location | None, origin: Origin) -> Source | None:
+def _reference(location: Location | None, origin: Origin, whole: bool) -> Source | None:
     if location is not None:
         # The recorded commit, not whatever the branch holds today.
         pinned = location == origin.repo and not Path(location).is_dir()
-        return open_source(location, origin.commit if pinned else None)
+        return open_source(location, origin.commit if pinned else None, whole)
     if not origin.repo:
         return None
     from hubquant.sources.hub_repo import cached_snapshot
 
     try:
-        return open_source(snapshot) if (snapshot := cached_snapshot(origin.repo, origin.commit)) else None
+        return open_source(snapshot, whole=whole) if (snapshot := cached_snapshot(origin.repo, origin.commit)) else None
     except InputError:  # The cache holds only a part of it.
         return None

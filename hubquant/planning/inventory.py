@@ -11,11 +11,16 @@ from hubquant.errors import InputError
 from hubquant.values.architecture import Architecture
 from hubquant.values.dtypes import FLOATS
 from hubquant.values.entries import Checkpoint, Dropped, Entry, Kept, Linear, Module, Part, Shape, Stored
-from hubquant.values.plan import Piece, Tensor, Weight
+from hubquant.values.plan import Piece, Scaled, Scheme, SourceTensor, Weight
 from hubquant.values.text import some
 
 T = TypeVar("T")
 _PARTS = tuple(part.value for part in Part)
+_ACTIVATION_SCALES = tuple(
+    Dropped(f"*.{name}_scale", "scales for FP8 activations, which the output does not use")
+    for name in ("input", "activation", "k", "v")
+)
+_DECODABLE = (*FLOATS, "FP8", "FP4")
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Inventory:
 
     architecture: Architecture
     checkpoint: Checkpoint
+    tensors: Mapping[str, SourceTensor]
     weights: tuple[Weight, ...]
     dropped: Mapping[str, tuple[str, ...]]
     copies: Mapping[str, str]
@@ -32,35 +38,41 @@ class Inventory:
 def take_inventory(
     architecture: Architecture,
     config: Mapping[str, Any],
-    tensors: Mapping[str, Tensor],
+    tensors: Mapping[str, SourceTensor],
+    absent: Mapping[str, str],
     files: Set[str],
     drop: Sequence[str] = (),
 ) -> Inventory:
-    checkpoint = Checkpoint(config, tensors.keys(), files)
+    """`absent` has the tensors whose shards are not at hand, which is no fault if they are dropped."""
+    checkpoint = Checkpoint(config, tensors.keys() | absent.keys(), files)
     tables = {Part.TEXT: architecture.text, Part.VISION: architecture.vision, Part.MTP: architecture.mtp}
     entries = from_config(lambda: {part: list(table(checkpoint)) for part, table in tables.items()})
     finder = _Finder(architecture, tensors, [entry for table in entries.values() for entry in table])
-    unwanted = _matching(drop, tensors)
+    unwanted = _matching(drop, checkpoint.tensors)
+    left_out = {*drop, Part.VISION} if Part.TEXT in drop else drop
 
     weights: list[Weight] = []
     fates: dict[str, str] = {}  # Why each dropped tensor is dropped.
     for part, table in entries.items():
         wanted = [entry for entry in table if not isinstance(entry, Dropped)]
-        present = {name for entry in wanted for name in finder.names(entry) if name in tensors}
-        if part in drop or (present and present <= unwanted):
+        present = {name for entry in wanted for name in finder.names(entry) if name in checkpoint.tensors}
+        if part in left_out or (present and present <= unwanted):
             fates |= dict.fromkeys(present, "left out by --drop")
         elif needed := sorted(present & unwanted):
             raise InputError(f"--drop matches {some(needed)}, which the model cannot load without. Narrow the pattern.")
+        elif shards := sorted({absent[name] for name in present & absent.keys()}):
+            raise InputError(f"The {part} model needs shards that are missing: {some(shards)}. Download them.")
         elif present or part is Part.TEXT:
             weights += [finder.find(entry, part) for entry in wanted]
-    if not any(weight.part is Part.TEXT for weight in weights):
-        raise InputError("--drop leaves nothing to convert. Drop less.")
+    if all(weight.part is Part.VISION for weight in weights):
+        raise InputError("--drop leaves nothing to convert: the source has no drafter that can be converted alone.")
 
     rest = tensors.keys() - {piece.tensor for weight in weights for piece in weight.pieces} - fates.keys()
     fates |= dict.fromkeys(rest & unwanted, "left out by --drop")
     originals = {weight.id: weight.pieces[0].tensor for weight in weights}
     copies = {}
-    for rule in (entry for table in entries.values() for entry in table if isinstance(entry, Dropped)):
+    rules = [entry for table in entries.values() for entry in table if isinstance(entry, Dropped)]
+    for rule in (*rules, *_ACTIVATION_SCALES):
         for name in fnmatch.filter(rest - fates.keys(), rule.pattern):
             fates[name] = rule.reason
             if rule.copy_of in originals:
@@ -72,7 +84,7 @@ def take_inventory(
         )
     dropped = {reason: tuple(sorted(n for n in fates if fates[n] == reason)) for reason in sorted(set(fates.values()))}
     checkpoint = replace(checkpoint, tensors=tensors.keys() - fates.keys())
-    return Inventory(architecture, checkpoint, tuple(weights), dropped, copies)
+    return Inventory(architecture, checkpoint, tensors, tuple(weights), dropped, copies)
 
 
 def from_config(build: Callable[[], T]) -> T:
@@ -85,11 +97,13 @@ def from_config(build: Callable[[], T]) -> T:
         raise InputError(f"config.json has a value of the wrong kind ({error}). Restore it from its repo.") from error
 
 
-def _matching(drop: Sequence[str], tensors: Mapping[str, Tensor]) -> set[str]:
+def _matching(drop: Sequence[str], tensors: Set[str]) -> set[str]:
     matched: set[str] = set()
     for pattern in (pattern for pattern in drop if pattern not in _PARTS):
         if not (names := fnmatch.filter(tensors, pattern)):
-            raise InputError(f"--drop {pattern!r} matches no tensor. Give vision, mtp or a glob over tensor names.")
+            raise InputError(
+                f"--drop {pattern!r} matches no tensor. Give vision, mtp, text or a glob over tensor names."
+            )
         matched.update(names)
     return matched
 
@@ -97,7 +111,9 @@ def _matching(drop: Sequence[str], tensors: Mapping[str, Tensor]) -> set[str]:
 class _Finder:
     """Finds entries in a source that has either the release's layout or MLX's."""
 
-    def __init__(self, architecture: Architecture, tensors: Mapping[str, Tensor], entries: Sequence[Entry]) -> None:
+    def __init__(
+        self, architecture: Architecture, tensors: Mapping[str, SourceTensor], entries: Sequence[Entry]
+    ) -> None:
         self.architecture, self.tensors = architecture, tensors
         # Names decide this once for the whole source. Shapes then only confirm it, so no norm is shifted on a guess.
         self.from_mlx = any(
@@ -124,18 +140,15 @@ class _Finder:
         stored = next((way for way in ways if any(n in self.tensors for n in _expanded(way, entry.shape))), None)
         if not stored:
             raise _missing(" or ".join(way.name.replace("{expert}", "0") for way in ways))
-        found = [self._tensor(name, stored.shape) for name in _expanded(stored, entry.shape)]
+        precise = isinstance(entry, Kept) and entry.precise
+        found = [self._tensor(name, stored.shape, precise) for name in _expanded(stored, entry.shape)]
         name = self.architecture.mlx_name(entry.name)
         if isinstance(entry, Kept):
             tensor = found[0]
-            dtype = self.dtype if tensor.dtype in FLOATS and not entry.precise else tensor.dtype
-            if tensor.dtype not in FLOATS and not entry.precise:
-                raise _not_float(tensor)
+            dtype = tensor.dtype if entry.precise and not isinstance(tensor, Scaled) else self.dtype
             weight = Weight(entry.name, name, part, _mlx_shape(entry), dtype, (Piece(tensor.name, 0, tensor.rows),))
             return weight if self.from_mlx else replace(weight, shift=entry.mlx_shift, axes=entry.mlx_axes)
 
-        if odd := next((tensor for tensor in found if tensor.dtype not in FLOATS), None):
-            raise _not_float(odd)
         share = found[0].rows * len(found) // prod(entry.shape[:-2])
         rows = entry.shape[-1 if stored.transposed else -2]
         pieces = tuple(
@@ -146,7 +159,9 @@ class _Finder:
         layer = next((int(word) for word in entry.name.split(".") if word.isdigit()), None)
         module = Module(entry.name, entry.role, part, layer, prod(entry.shape))
         axes = (1, 0) if stored.transposed else ()
-        return Weight(entry.name, name, part, entry.shape, self.dtype, pieces, module, axes=axes)
+        widths = {tensor.bits if isinstance(tensor, Scaled) and tensor.repackable else 0 for tensor in found}
+        native = Scheme.microscaled(min(widths)) if widths in ({4}, {8}) and not axes else None
+        return Weight(entry.name, name, part, entry.shape, self.dtype, pieces, module, axes=axes, native=native)
 
     def _ways(self, entry: Linear | Kept) -> tuple[Stored, ...]:
         suffix = ".weight" if isinstance(entry, Linear) else ""
@@ -155,9 +170,11 @@ class _Finder:
             return (Stored(self.architecture.mlx_name(entry.name) + suffix, _mlx_shape(entry)),)
         return release
 
-    def _tensor(self, name: str, shape: Shape) -> Tensor:
+    def _tensor(self, name: str, shape: Shape, may_be_integers: bool) -> SourceTensor:
         if not (tensor := self.tensors.get(name)):
             raise _missing(name)
+        if tensor.dtype not in (*_DECODABLE, *(("I32", "I64") if may_be_integers else ())):
+            raise _undecodable(tensor)
         if tensor.shape != shape or not all(shape):
             raise InputError(
                 f"{name} in {tensor.file} has the shape {list(tensor.shape)}, and config.json implies {list(shape)}. "
@@ -180,8 +197,8 @@ def _missing(name: str) -> InputError:
     return InputError(f"The tensor {name} is missing. Check that config.json and all shards are of one model.")
 
 
-def _not_float(tensor: Tensor) -> InputError:
-    return InputError(
-        f"{tensor.name} in {tensor.file} is stored as {tensor.dtype}, which hubquant cannot convert. "
-        "Use the model's bf16, fp16 or fp32 release."
-    )
+def _undecodable(tensor: SourceTensor) -> InputError:
+    stored = f"{tensor.name} in {tensor.file} is stored as {tensor.dtype}"
+    if tensor.dtype in ("F8_E4M3", "I8"):
+        return InputError(f"{stored}, and its scale is missing. Download the model again.")
+    return InputError(f"{stored}, a storage that hubquant does not know. Use the model's bf16, FP8 or MXFP4 release.")

@@ -9,22 +9,50 @@ from hubquant.formats import Format
 from hubquant.planning.inventory import Inventory
 from hubquant.values.choices import FLOAT, GROUP_SIZES, Choices
 from hubquant.values.entries import Module, Part, Role
-from hubquant.values.plan import Scheme, Weight
+from hubquant.values.plan import Scaled, Scheme, Weight
 from hubquant.values.text import some
 
 Schemes = dict[str, Scheme]  # By weight id. A weight without one stays float.
+_PRECISE = (Role.ROUTER, Role.GATE)
 
 
 def choose_schemes(inventory: Inventory, format: Format, choices: Choices) -> Schemes:
     """`choices` has a `bpw` or a `bits` here; the planner turns a size into a bpw."""
     groups = _group_sizes(inventory.weights, choices.group_size or format.group_size)
     modules = [weight.module for weight in inventory.weights if weight.module and weight.id in groups]
+    if choices.microscaled and not format.microscaling:
+        raise InputError(f"--preset {choices.label} is not possible in the {format.name} format. {_offer(format)}")
     if not modules:
         raise InputError("No module of this model has a width that groups of 32 divide, so nothing can be quantized.")
+
+    def scheme(name: str, width: int) -> Scheme | None:
+        return None if width == FLOAT else Scheme(width, groups[name])
+
     bits = _preset_bits(inventory, format, choices, modules)
+    schemes = {name: scheme(name, width) for name, width in bits.items()}
+    if choices.microscaled and choices.bits in (4, 8):
+        at_width = (m.name for m in modules if bits[m.name] == choices.bits and m.role not in _PRECISE)
+        schemes |= dict.fromkeys(at_width, Scheme.microscaled(choices.bits))
+    if format.microscaling:
+        schemes |= {w.id: w.native for w in inventory.weights if _repacks_for_free(format, w, schemes.get(w.id))}
     for pattern, width in choices.overrides:
-        bits |= dict.fromkeys(_overridden(inventory, format, pattern, width, groups), width)
-    return {name: Scheme(width, groups[name]) for name, width in bits.items() if width != FLOAT}
+        schemes |= {name: scheme(name, width) for name in _overridden(inventory, format, pattern, width, groups)}
+    return {name: scheme for name, scheme in schemes.items() if scheme}
+
+
+def _repacks_for_free(format: Format, weight: Weight, scheme: Scheme | None) -> bool:
+    """Rounding FP4 to affine 4-bit, or FP8 to 8-bit, would be both larger and worse than keeping the codes."""
+    return bool(weight.native) and format.job(weight, weight.native).nbytes <= format.job(weight, scheme).nbytes
+
+
+def _check_lossless(inventory: Inventory) -> None:
+    for weight in inventory.weights:
+        for tensor in (inventory.tensors[piece.tensor] for piece in weight.pieces):
+            if isinstance(tensor, Scaled) and not tensor.exact:
+                raise InputError(
+                    f"--preset lossless is not possible: {tensor.name} has {tensor.scale.dtype} scales, and only "
+                    "power-of-two (E8M0) scales can be repacked without loss. --preset 8bit comes closest."
+                )
 
 
 def group_notes(inventory: Inventory, schemes: Schemes, group_size: int) -> list[str]:
@@ -33,7 +61,8 @@ def group_notes(inventory: Inventory, schemes: Schemes, group_size: int) -> list
     affected: dict[tuple[int, int | None], list[str]] = defaultdict(list)
     for weight in inventory.weights:
         group = groups.get(weight.id)
-        if weight.module and group != group_size and (group is None or weight.id in schemes):
+        scheme = schemes.get(weight.id)
+        if weight.module and group != group_size and (group is None or (scheme and scheme.mode == "affine")):
             affected[weight.columns, group].append(weight.label)
     return [
         f"Groups of {group_size} do not divide a width of {columns}, so these modules "
@@ -59,12 +88,14 @@ def _preset_bits(inventory: Inventory, format: Format, choices: Choices, modules
         wanted = architecture.own_bits(module, width)
         return min(width for width in (*widths, FLOAT) if width >= wanted)
 
+    if choices.microscaled and choices.bits == FLOAT:
+        _check_lossless(inventory)
+        return {module.name: FLOAT for module in modules}
     if choices.bpw is None:
         if choices.bits not in widths:
             raise InputError(f"--preset {choices.label} is not possible. {_offer(format)}")
-        precise = (Role.ROUTER, Role.GATE)
         return {
-            m.name: own_bits(m, choices.bits) if m.part is Part.MTP else 8 if m.role in precise else choices.bits
+            m.name: own_bits(m, choices.bits) if m.part is Part.MTP else 8 if m.role in _PRECISE else choices.bits
             for m in modules
         }
     if not widths[0] <= choices.bpw <= widths[-1]:
@@ -84,7 +115,7 @@ def _overridden(inventory: Inventory, format: Format, pattern: str, width: int, 
 
     matched = [weight for weight in inventory.weights if matches(weight)]
     if not matched:
-        example = [weight.label for weight in inventory.weights if weight.module and weight.part is Part.TEXT][1:2]
+        example = [weight.label for weight in inventory.weights if weight.module][1:2]
         raise InputError(
             f"--set {pattern!r} matches no module. It is a glob over whole names, such as {some(example)}, "
             "so it may need a leading *. `hubquant plan` prints the names."

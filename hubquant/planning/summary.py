@@ -60,7 +60,9 @@ def _roles(jobs: Sequence[Job]) -> list[RoleReport]:
 def _describe(job: Job) -> str:
     if not job.scheme:
         return job.weight.dtype.lower()
-    return f"{job.scheme.bits}-bit/{job.scheme.group_size}" if job.scheme.mode == "affine" else job.scheme.mode
+    if job.scheme.mode.startswith("mx"):
+        return f"{job.scheme.mode} (lossless)" if job.repacked else job.scheme.mode
+    return f"{job.scheme.bits}-bit/{job.scheme.group_size}"
 
 
 def _bit_map(jobs: Sequence[Job]) -> list[str]:

@@ -29,8 +29,6 @@ def find_shards(store: Store) -> tuple[list[str], dict[str, str]]:
     for file, path in shards.items():
         if path.is_absolute() or ".." in path.parts or "\\" in file:
             raise InputError(f"{INDEX} points outside the model's folder, at {file}. Use a source that you trust.")
-    if missing := [file for file, path in shards.items() if str(path) not in store.files]:
-        raise InputError(f"{INDEX} names shards that are missing: {some(missing)}. Download them.")
     return sorted({str(path) for path in shards.values()}), weight_map
 
 

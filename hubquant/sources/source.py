@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from hubquant.errors import InputError
+from hubquant.sources.scaled import decode_rows, pair_scales, repack_rows
 from hubquant.sources.shards import find_shards, read_tensors
-from hubquant.sources.store import Store, open_store, read_file
-from hubquant.values.dtypes import DTYPES
+from hubquant.sources.store import Store, open_store, read_file, read_rows
 from hubquant.values.files import CONFIG, INDEX, is_shard
 from hubquant.values.json_text import parse_object
-from hubquant.values.plan import Tensor, Weight
+from hubquant.values.plan import Scaled, SourceTensor, Tensor, Weight
 from hubquant.values.text import some
 
 _INTEGER_CODES = (".qweight", ".scales", ".weight_packed")
@@ -23,16 +23,27 @@ _INTEGER_CODES = (".qweight", ".scales", ".weight_packed")
 class Source:
     store: Store
     config: Mapping[str, Any]
-    tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, SourceTensor]
+    absent: Mapping[str, str]  # The shard of each tensor that is not at hand.
     notes: tuple[str, ...]
 
     def rows(self, name: str, start: int, stop: int) -> np.ndarray:
-        return read_rows(self.store, self.tensors[name], start, stop)
+        """FP8 and FP4 come decoded, in float32."""
+        tensor = self.tensors[name]
+        if isinstance(tensor, Scaled):
+            return decode_rows(self.store, tensor, start, stop)
+        return read_rows(self.store, tensor, start, stop)
+
+    def repacked_rows(self, weight: Weight, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """Rows of a weight in its `native` scheme."""
+        piece, first = weight.locate(start)
+        tensor = self.tensors[piece.tensor]
+        assert isinstance(tensor, Scaled)
+        return repack_rows(self.store, tensor, piece.start + first, piece.start + first + stop - start)
 
     def weight_rows(self, weight: Weight, start: int, stop: int) -> np.ndarray:
         """Rows of a weight as the output has them, but unquantized. They must lie within one of its pieces."""
-        index, first = divmod(start, weight.piece_rows)
-        piece = weight.pieces[index]
+        piece, first = weight.locate(start)
         if weight.axes:
             shape = np.take(weight.shape[-len(weight.axes) :], np.argsort(weight.axes))
             whole = self.rows(*piece).reshape(shape).transpose(weight.axes).reshape(-1, weight.columns)
@@ -42,30 +53,26 @@ class Source:
         return rows.astype(np.float32) + weight.shift if weight.shift else rows
 
 
-def read_rows(store: Store, tensor: Tensor, start: int, stop: int) -> np.ndarray:
-    """A tensor's rows run along its last axis, whatever its rank."""
-    dtype = DTYPES[tensor.dtype]
-    width = tensor.columns * dtype.itemsize
-    data = store.read(tensor.file, tensor.offset + start * width, (stop - start) * width)
-    return data.view(dtype).reshape(stop - start, tensor.columns)
-
-
-def open_source(location: str | os.PathLike[str], revision: str | None = None) -> Source:
-    """Reads headers only."""
+def open_source(location: str | os.PathLike[str], revision: str | None = None, whole: bool = True) -> Source:
+    """Reads headers only. Unless it must be `whole`, shards may be missing, and are known by the index alone."""
     store = open_store(location, revision)
     shards, indexed = find_shards(store)
     if CONFIG not in store.files:
         raise InputError(f"{store.origin.title} has no {CONFIG}. Copy it from the model's repo.")
     config = parse_object(read_file(store, CONFIG), CONFIG)
-    tensors = read_tensors(store, shards)
-    if absent := [f"{name} (in {file})" for name, file in indexed.items() if name not in tensors]:
-        raise InputError(f"{INDEX} names tensors that are missing: {some(absent)}. Download the model again.")
+    missing = [file for file in shards if file not in store.files]
+    if missing and whole:
+        raise InputError(f"{INDEX} names shards that are missing: {some(missing)}. Download them.")
+    tensors = read_tensors(store, [file for file in shards if file not in missing])
+    absent = {name: file for name, file in indexed.items() if name not in tensors}
+    if lost := [f"{name} (in {file})" for name, file in absent.items() if file not in missing]:
+        raise InputError(f"{INDEX} names tensors that are missing: {some(lost)}. Download the model again.")
     _refuse_integer_codes(config, tensors)
     stale = [file for file in store.files if is_shard(file) and file not in shards]
     notes = (
         [f"Ignored as stale, because {INDEX if indexed else shards[0]} is the model: {some(stale)}."] if stale else []
     )
-    return Source(store, config, tensors, tuple(notes))
+    return Source(store, config, pair_scales(tensors, config), absent, tuple(notes))
 
 
 def _refuse_integer_codes(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:

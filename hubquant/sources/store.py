@@ -12,6 +12,8 @@ import numpy as np
 from hubquant.errors import InputError
 from hubquant.progress import Progress
 from hubquant.sources.folder import Folder
+from hubquant.values.dtypes import DTYPES
+from hubquant.values.plan import Tensor
 from hubquant.values.reports import Origin
 
 _HUB_URL = re.compile(
@@ -36,6 +38,14 @@ class Store(Protocol):
 
 def read_file(store: Store, file: str) -> bytes:
     return store.read(file, 0, store.files[file]).tobytes()
+
+
+def read_rows(store: Store, tensor: Tensor, start: int, stop: int) -> np.ndarray:
+    """A tensor's rows run along its last axis, whatever its rank."""
+    dtype = DTYPES[tensor.dtype]
+    width = tensor.columns * dtype.itemsize
+    data = store.read(tensor.file, tensor.offset + start * width, (stop - start) * width)
+    return data.view(dtype).reshape(stop - start, tensor.columns)
 
 
 def open_store(location: str | os.PathLike[str], revision: str | None = None) -> Store:

@@ -30,7 +30,7 @@ class Architecture:
         return structural_bits(modules, bpw, widths)
 
     def own_bits(self, module: Module, width: int) -> int:
-        """The width of a module that bpw does not count (an embedding, or the drafter's) in a model of that width."""
+        """The width of a module that bpw does not count (embedding, table, drafter) in a model of that width."""
         return 8 if module.role in (Role.ROUTER, Role.GATE, Role.PROJECTION) else max(width, 4)
 
     def mlx_name(self, name: str) -> str:

@@ -11,6 +11,7 @@ from hubquant.values.text import parse_size
 GROUP_SIZES = (32, 64, 128)
 DEFAULT_SHARD_SIZE = 5 << 30
 FLOAT = 16  # The width that means "not quantized".
+_NAMED_PRESETS = {"mxfp4": 4, "mxfp8": 8, "lossless": FLOAT}
 
 
 class Options(TypedDict, total=False):
@@ -26,12 +27,16 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Choices:
-    """Exactly one of `bpw`, `bits` and `size` is set. `label` says which, in a form fit for a repo's name."""
+    """Exactly one of `bpw`, `bits` and `size` is set. `label` says which, in a form fit for a repo's name.
+
+    `microscaled` asks for MXFP4 or MXFP8 codes of `bits`. With `bits` of FLOAT, the preset is `lossless`.
+    """
 
     label: str = "4bit"
     bpw: float | None = None
     bits: int | None = None
     size: int | None = None
+    microscaled: bool = False
     overrides: tuple[tuple[str, int], ...] = ()
     group_size: int | None = None
     drop: tuple[str, ...] = ()
@@ -82,8 +87,11 @@ def _parse_target(preset: str | None, size: str | int | None) -> dict[str, Any]:
         return {"bpw": float(match[1]), "label": f"{float(match[1]):.14g}bpw"}
     if match := re.fullmatch(r"(\d{1,3})[ -]?bits?", word, re.ASCII):
         return {"bits": int(match[1]), "label": f"{int(match[1])}bit"}
+    if word in _NAMED_PRESETS:
+        return {"bits": _NAMED_PRESETS[word], "microscaled": True, "label": word}
     raise InputError(
-        f"--preset {preset!r} is not a preset. Use a mean width such as 2.5bpw, or one width such as 4bit."
+        f"--preset {preset!r} is not a preset. Use a mean width such as 2.5bpw, one width such as 4bit, "
+        f"or one of {', '.join(_NAMED_PRESETS)}."
     )
 
 

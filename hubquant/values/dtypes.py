@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 
 FLOATS = ("BF16", "F16", "F32")
+MX_GROUP = 32  # Weights that share an exponent in MXFP4 and MXFP8.
 CONFIG_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 DTYPES: dict[str, np.dtype] = {

@@ -25,6 +25,9 @@ class Role(StrEnum):
     GATE = "gate"
     PROJECTION = "projection"
     HEAD = "head"
+    INDEXER = "indexer"
+    TABLE = "lookup table"
+    MARKOV_HEAD = "Markov head"
 
 
 @dataclass(frozen=True)
@@ -107,4 +110,4 @@ class Module:
     @property
     def counted(self) -> bool:
         """Whether a bpw figure includes it."""
-        return self.part is Part.TEXT and self.role is not Role.EMBEDDING
+        return self.part is Part.TEXT and self.role not in (Role.EMBEDDING, Role.TABLE)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
-from hubquant.values.dtypes import DTYPES
+from hubquant.values.dtypes import DTYPES, FLOATS, MX_GROUP
 from hubquant.values.entries import Module, Part, Shape
 from hubquant.values.files import DRAFTER
 
@@ -32,6 +32,77 @@ class Tensor:
     def columns(self) -> int:
         return self.shape[-1] if self.shape else 1
 
+    @property
+    def files(self) -> tuple[str, ...]:
+        return (self.file,)
+
+
+@dataclass(frozen=True, slots=True)
+class Scaled:
+    """A source tensor stored as FP8 or FP4 codes, with a scale for each tile of (rows, columns)."""
+
+    codes: Tensor
+    scale: Tensor
+    bits: int
+    tile: tuple[int, int]
+
+    @property
+    def name(self) -> str:
+        return self.codes.name
+
+    @property
+    def dtype(self) -> str:
+        return f"FP{self.bits}"
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.codes.shape[:-1], self.columns)
+
+    @property
+    def file(self) -> str:
+        return self.codes.file
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scale.nbytes
+
+    @property
+    def rows(self) -> int:
+        return self.codes.rows
+
+    @property
+    def columns(self) -> int:
+        return self.codes.columns * 8 // self.bits
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return self.codes.file, self.scale.file
+
+    @property
+    def exact(self) -> bool:
+        """Whether its scales are powers of two, so that bf16 holds its values exactly."""
+        return self.scale.dtype not in FLOATS
+
+    @property
+    def repackable(self) -> bool:
+        return self.exact and self.tile[1] % MX_GROUP == 0 and self.columns % MX_GROUP == 0
+
+
+SourceTensor = Tensor | Scaled
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a module is packed. A weight that stays float has no scheme."""
+
+    bits: int
+    group_size: int
+    mode: str = "affine"
+
+    @staticmethod
+    def microscaled(bits: int) -> "Scheme":
+        return Scheme(bits, MX_GROUP, f"mxfp{bits}")
+
 
 class Piece(NamedTuple):
     """A range of rows in a source tensor."""
@@ -47,6 +118,7 @@ class Weight:
 
     `id` is the architecture's name for it and `name` the format's. Its rows are those of its equally long `pieces`,
     each with its axes put in the order `axes` and `shift` added. `dtype` is what it is stored in if it is not packed.
+    `native` is the scheme, if any, that takes the source's codes as they are.
     """
 
     id: str
@@ -58,6 +130,7 @@ class Weight:
     module: Module | None = None
     shift: float = 0.0
     axes: Shape = ()
+    native: Scheme | None = None
 
     @property
     def size(self) -> int:
@@ -71,20 +144,16 @@ class Weight:
     def piece_rows(self) -> int:
         return prod(self.shape[:-1]) // len(self.pieces)
 
+    def locate(self, row: int) -> tuple[Piece, int]:
+        """The piece that holds a row, and the row's number in it."""
+        index, within = divmod(row, self.piece_rows)
+        return self.pieces[index], within
+
     @property
     def label(self) -> str:
         """The name that users see. It tells the drafter's weights from the main model's."""
         prefix = f"{DRAFTER}." if self.part is Part.MTP else ""
         return prefix + self.name.removeprefix(prefix)
-
-
-@dataclass(frozen=True)
-class Scheme:
-    """How a module is packed. A weight that stays float has no scheme."""
-
-    bits: int
-    group_size: int
-    mode: str = "affine"
 
 
 @dataclass(frozen=True)
@@ -98,6 +167,10 @@ class Job:
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
+
+    @property
+    def repacked(self) -> bool:
+        return self.scheme is not None and self.scheme == self.weight.native
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from hubquant.sources.source import Source, read_rows
+from hubquant.sources.source import Source
+from hubquant.sources.store import read_rows
 from hubquant.values.dtypes import DTYPES
 from hubquant.values.plan import Job, Scheme, Tensor, Weight
 from hubquant.verification.integrity import Output, fail_on
@@ -42,12 +43,14 @@ def _row_faults(output: Output, source: Source, job: Job, chance: random.Random)
     count = weight.piece_rows * len(weight.pieces)
     for row in sorted({0, chance.randrange(count), count - 1}):
         original = source.weight_rows(weight, row, row + 1)
-        if job.scheme:
+        if job.repacked:
+            sound = np.array_equal(original, output.format.unpack(read, job, row, row + 1))
+        elif job.scheme:
             sound = _within_rounding(original, output.format.unpack(read, job, row, row + 1), job.scheme)
         else:
             sound = read(job.tensors[0], row, row + 1).tobytes() == original.astype(DTYPES[weight.dtype]).tobytes()
         if not sound:
-            yield f"{weight.label} differs from the source's {weight.pieces[row // weight.piece_rows].tensor}"
+            yield f"{weight.label} differs from the source's {weight.locate(row)[0].tensor}"
             return
 
 
@@ -55,7 +58,10 @@ def _within_rounding(original: np.ndarray, restored: np.ndarray, scheme: Scheme)
     """The bound comes from the source alone, so that a wrong scale cannot excuse itself."""
     groups = original.astype(np.float32).reshape(-1, scheme.group_size)
     low, high = groups.min(axis=1), groups.max(axis=1)
-    step = (high - low) / (2**scheme.bits - 1)
-    # Putting zero on the grid can cost the far end a whole step. The rest is for scales stored in 16 bits.
-    bound = 1.05 * step + np.maximum(-low, high) / 64 + 2e-5
+    largest = np.maximum(-low, high)
+    if scheme.mode == "affine":
+        # Putting zero on the grid can cost the far end a whole step. The rest is for scales stored in 16 bits.
+        bound = 1.05 * (high - low) / (2**scheme.bits - 1) + largest / 64 + 2e-5
+    else:
+        bound = largest / {4: 3.9, 8: 15}[scheme.bits] + 2e-5  # Half of the widest gap between two of its values.
     return bool((np.abs(restored.reshape(groups.shape) - groups).max(axis=1) <= bound).all())

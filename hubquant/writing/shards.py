@@ -70,6 +70,8 @@ class ShardWriter:
         job, start, stop = block
         weight = job.weight
         try:
+            if job.repacked:
+                return block, self.source.repacked_rows(weight, start, stop)
             rows = self.source.weight_rows(weight, start, stop)
             if job.scheme:
                 return block, self.format.pack(self.backend, rows, job)
@@ -79,7 +81,7 @@ class ShardWriter:
                 raise NotFiniteError
             return block, (rows,)
         except NotFiniteError as error:
-            tensor = self.source.tensors[weight.pieces[start // weight.piece_rows].tensor]
+            tensor = self.source.tensors[weight.locate(start)[0].tensor]
             raise InputError(
                 f"{tensor.name} in {tensor.file} holds NaN or infinity, or a value too large for {weight.dtype}. "
                 "Download the source again; if that does not help, the model is damaged."

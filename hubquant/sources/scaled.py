@@ -1,0 +1,108 @@
+"""FP8 and FP4 tensors: pairs each with its scales, from dtypes and shapes alone, and reads them by row."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from hubquant.errors import InputError
+from hubquant.sources.store import Store, read_rows
+from hubquant.values.dtypes import FLOATS, MX_GROUP
+from hubquant.values.plan import Scaled, SourceTensor, Tensor
+from hubquant_kernels import decode
+
+_EXPONENT_DTYPES = ("F8_E8M0", "U8")
+_USUAL_TILES = ((128, 128), (32, 32), (1, MX_GROUP), (1, 128))
+# An E8M0 byte b stands for 2^(b - 127), and 255 for NaN.
+_POWERS = np.append(np.exp2(np.arange(-127.0, 128.0)), np.nan).astype(np.float32)
+
+
+def pair_scales(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, SourceTensor]:
+    """The tensors, with each pair of codes and scales as one. What has no scale is left for the planner to refuse."""
+    tiles = (*_declared_tile(config), *_USUAL_TILES)
+    paired: dict[str, SourceTensor] = dict(tensors)
+    for name, codes in tensors.items():
+        if codes.dtype in ("F8_E4M3", "I8", "U8") and len(codes.shape) >= 2:
+            for scale in (f"{name.removesuffix('.weight')}.scale", f"{name}_scale_inv", f"{name}_scale"):
+                if scale in paired:
+                    paired[name] = _scaled(codes, tensors[scale], tiles)
+                    del paired[scale]
+                    break
+    return paired
+
+
+def decode_rows(store: Store, tensor: Scaled, start: int, stop: int) -> np.ndarray:
+    codes, scales = read_rows(store, tensor.codes, start, stop), _scale_rows(store, tensor, start, stop)
+    scales = _POWERS[scales] if tensor.scale.dtype in _EXPONENT_DTYPES else scales.astype(np.float32)
+    if not np.isfinite(scales).all():
+        raise _not_a_number(tensor.scale)
+    return decode(codes, tensor.bits, scales, tensor.tile[1])
+
+
+def repack_rows(store: Store, tensor: Scaled, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+    """The same values in the MX layout: the codes as words, and an exponent for each 32 of them."""
+    codes, scales = read_rows(store, tensor.codes, start, stop), _scale_rows(store, tensor, start, stop)
+    if scales.max() == 255:
+        raise _not_a_number(tensor.scale)
+    if tensor.bits == 8 and (codes.max() == 0xFF or codes.view(np.int8).max() == 0x7F):
+        raise _not_a_number(tensor.codes)
+    repeated = np.repeat(scales, tensor.tile[1] // MX_GROUP, axis=1)[:, : tensor.columns // MX_GROUP]
+    return codes.view(np.uint32), np.ascontiguousarray(repeated)
+
+
+def _declared_tile(config: Mapping[str, Any]) -> list[tuple[int, int]]:
+    settings = config.get("quantization_config")
+    match settings.get("weight_block_size") if isinstance(settings, dict) else None:
+        case [int(rows), int(columns)] if rows > 0 and columns > 0:
+            return [(rows, columns)]
+    return []
+
+
+def _scaled(codes: Tensor, scale: Tensor, tiles: tuple[tuple[int, int], ...]) -> Scaled:
+    bits = 8 if codes.dtype == "F8_E4M3" else 4
+    # Bytes with other scales are not FP4, but int8 or NVFP4.
+    if scale.dtype not in (*_EXPONENT_DTYPES, *(FLOATS if bits == 8 else ())):
+        raise InputError(
+            f"{codes.name} in {codes.file} is already quantized in a storage that hubquant does not know "
+            f"({codes.dtype} with {scale.dtype} scales). Use the model's bf16, FP8 or MXFP4 release."
+        )
+    *stack, rows, columns = codes.shape
+    columns = columns * 8 // bits
+    if bits == 4:
+        tiles = ((1, MX_GROUP),)
+    shapes = {(*stack, -(-rows // tile[0]), -(-columns // tile[1])): tile for tile in reversed(tiles)}
+    if bits == 8:
+        per_row = dict.fromkeys([(*stack, rows), (*stack, rows, 1)], (1, columns))
+        per_matrix = dict.fromkeys([(), (1,), (*stack,), (*stack, 1), (*stack, 1, 1)], (rows, columns))
+        if len(tiles) > len(_USUAL_TILES):  # The config declares tiles, so a 1 x 1 grid of them has been cut short.
+            del per_matrix[*stack, 1, 1]
+        shapes = per_matrix | per_row | shapes
+    if scale.shape not in shapes or not rows * columns:
+        raise InputError(
+            f"{scale.name} in {scale.file} has the shape {list(scale.shape)}, which fits no tile, row or whole of "
+            f"{codes.name} {[*stack, rows, columns]}. Download the model again."
+        )
+    return Scaled(codes, scale, bits, shapes[scale.shape])
+
+
+def _scale_rows(store: Store, tensor: Scaled, start: int, stop: int) -> np.ndarray:
+    """A row of scales for each row of codes."""
+    (tile_rows, tile_columns), rows = tensor.tile, tensor.shape[-2]
+    across, size = -(-tensor.columns // tile_columns), prod(tensor.scale.shape)
+    grid = Tensor(
+        tensor.scale.name, tensor.scale.dtype, (size // across, across), tensor.scale.file, tensor.scale.offset
+    )
+    if tile_rows == 1 and grid.rows == tensor.rows:
+        return read_rows(store, grid, start, stop)
+    matrix, row = np.divmod(np.arange(start, stop), rows)
+    index = (matrix * -(-rows // tile_rows) + row // tile_rows) % grid.rows  # One scale may serve a whole stack.
+    rows_of_scales: np.ndarray = read_rows(store, grid, int(index[0]), int(index[-1]) + 1)[index - index[0]]
+    return rows_of_scales
+
+
+def _not_a_number(tensor: Tensor) -> InputError:
+    return InputError(
+        f"{tensor.name} in {tensor.file} holds NaN or infinity. "
+        "Download the source again; if that does not help, the model is damaged."
+    )
