@@ -27,7 +27,16 @@ Set = Annotated[
     list[str] | None,
     _option("Choices", "PATTERN=BITS", "A width, or float, for the modules that a glob names. Repeatable.", "--set"),
 ]
-GroupSize = Annotated[int | None, _option("Choices", "N", "Weights that share a scale: 32, 64 (the default) or 128.")]
+Format = Annotated[str | None, _option("Choices", "F", "mlx, gptq or auto-round. Default: the recipe's, or mlx.")]
+Recipe = Annotated[
+    str | None, _option("Choices", "FILE", "Widths by module, from a recipe, a config.json, a folder or a Hub id.")
+]
+Export = Annotated[
+    str | None, _option("Options", "DIALECT", "Print the plan as a recipe: optiq, auto-round, gptq or modules.")
+]
+GroupSize = Annotated[
+    int | None, _option("Choices", "N", "Weights that share a scale: 32, 64 or 128. Default: 64 for mlx, else 128.")
+]
 Drop = Annotated[
     list[str] | None,
     _option("Choices", "WHAT", "Leave out vision, mtp, text, or tensors that a glob names. Repeatable."),

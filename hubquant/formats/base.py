@@ -1,53 +1,94 @@
 """What the host asks of a format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from hubquant.errors import InputError
+from hubquant.formats.runtimes import RUNTIMES, Runtime, must_stay_float
 from hubquant.values.architecture import Architecture
+from hubquant.values.dtypes import CONFIG_NAMES
 from hubquant.values.entries import Checkpoint, Part
-from hubquant.values.plan import Job, Scheme, Tensor, Weight
+from hubquant.values.plan import Job, Scheme, Schemes, Tensor, Weight
 from hubquant_kernels import Backend
 
+Arrays = tuple[np.ndarray, ...]
 RowReader = Callable[[Tensor, int, int], np.ndarray]
+# These describe the source's storage, or name code that is not copied.
+_SOURCE_ONLY_KEYS = ("quantization", "quantization_config", "auto_map", "model_file", "_name_or_path")
 
 
 class Format(ABC):
     name: str
     widths: tuple[int, ...]
     group_size: int
-    microscaling: bool  # Whether it can hold MXFP4 and MXFP8.
     header_metadata: Mapping[str, str]
+    microscaling = False  # It can hold MXFP4 and MXFP8.
+    served = False  # Servers load it. Presets then keep to their ways: fused modules share a scheme, the head is float.
+    transposed = False  # A module is stored by column, so it can be written only once all of it is packed.
+    settings_file: str | None = None  # Gets a copy of the config's `quantization_config`.
 
-    @abstractmethod
     def folder(self, part: Part) -> str:
         """The artifact that holds a part."""
+        return ""
+
+    def runtimes(self, architecture: Architecture, folder: str = "") -> list[Runtime]:
+        """Those that know the family, with the main loader first."""
+        return [runtime for runtime in RUNTIMES[self.name] if runtime.name in architecture.runtimes]
+
+    def check_family(self, architecture: Architecture, model_type: str) -> None:
+        if RUNTIMES[self.name][0].name not in architecture.runtimes:
+            others = [name for name, runtimes in RUNTIMES.items() if runtimes[0].name in architecture.runtimes]
+            raise InputError(
+                f"{RUNTIMES[self.name][0].name} cannot load {model_type} in the {self.name} format. "
+                f"Use --format {' or '.join(others) or 'mlx'}."
+            )
+
+    def must_stay_float(self, architecture: Architecture, weight: Weight) -> str | None:
+        """Why this format cannot hold the module packed, if it cannot."""
+        return must_stay_float(self.runtimes(architecture)[0], architecture, weight)
+
+    def notes(self, architecture: Architecture, checkpoint: Checkpoint) -> list[str]:
+        """What users of this model should know of the format's loaders."""
+        return []
+
+    def split(self, weight: Weight) -> Sequence[Weight]:
+        """The weight as the format's modules."""
+        return (weight,)
+
+    def job(self, weight: Weight, scheme: Scheme | None) -> Job:
+        if scheme:
+            return Job(weight, scheme, self.tensors(weight, scheme))
+        name = f"{weight.name}.weight" if weight.module else weight.name
+        return Job(weight, None, (Tensor(name, weight.dtype, weight.shape),))
+
+    def assemble(self, job: Job, blocks: Iterable[Arrays]) -> Iterable[Arrays]:
+        """From what `pack` gave for each block to what is appended to each of the job's tensors."""
+        return blocks
 
     @abstractmethod
     def tensors(self, weight: Weight, scheme: Scheme) -> tuple[Tensor, ...]:
         """The tensors that hold a packed module."""
 
     @abstractmethod
-    def pack(self, backend: Backend, rows: np.ndarray, job: Job) -> tuple[np.ndarray, ...]:
-        """What a block of a module's rows adds to each of its tensors."""
+    def pack(self, backend: Backend, rows: np.ndarray, job: Job) -> Arrays:
+        """Rounds a block of a module's rows."""
 
     @abstractmethod
-    def unpack(self, read: RowReader, job: Job, start: int, stop: int) -> np.ndarray:
+    def unpack(self, read: RowReader, job: Job, rows: Sequence[int]) -> np.ndarray:
         """The values that a loader gets for these rows of a packed module."""
 
     @abstractmethod
-    def config(self, architecture: Architecture, checkpoint: Checkpoint, jobs: Sequence[Job]) -> dict[str, Any]:
-        """The config.json of the artifact that holds `jobs`."""
+    def rounding_bound(self, low: np.ndarray, high: np.ndarray, scheme: Scheme) -> np.ndarray:
+        """How far rounding can move a weight, in groups with these extremes."""
 
     @abstractmethod
-    def notes(self, architecture: Architecture, checkpoint: Checkpoint) -> list[str]:
-        """What users of this model should know of the format's loaders."""
-
-    @abstractmethod
-    def runtimes(self, architecture: Architecture, jobs: Sequence[Job]) -> tuple[str, ...]:
-        """What can load the artifact that holds `jobs`, with the best choice first."""
+    def config(
+        self, architecture: Architecture, checkpoint: Checkpoint, weights: Sequence[Weight], schemes: Schemes
+    ) -> dict[str, Any]:
+        """The config.json of the artifact that holds `weights`."""
 
     @abstractmethod
     def declared(self, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Mapping[str, Scheme | None]:
@@ -56,8 +97,11 @@ class Format(ABC):
         It is None where the two disagree.
         """
 
-    def job(self, weight: Weight, scheme: Scheme | None) -> Job:
-        if scheme:
-            return Job(weight, scheme, self.tensors(weight, scheme))
-        name = f"{weight.name}.weight" if weight.module else weight.name
-        return Job(weight, None, (Tensor(name, weight.dtype, weight.shape),))
+
+def cleaned_config(config: Mapping[str, Any], weights: Sequence[Weight]) -> dict[str, Any]:
+    """Without what was true of the source alone."""
+    dtype = next(weight.dtype for weight in weights if weight.module)
+    cleaned = {key: value for key, value in config.items() if key not in _SOURCE_ONLY_KEYS}
+    cleaned |= {key: CONFIG_NAMES[dtype] for key in ("dtype", "torch_dtype") if key in cleaned}
+    nested = [key for key, value in cleaned.items() if key.endswith("_config") and isinstance(value, Mapping)]
+    return cleaned | {key: cleaned_config(cleaned[key], weights) for key in nested}

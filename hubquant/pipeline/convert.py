@@ -12,7 +12,7 @@ from hubquant.pipeline.push import open_targets, publish_all
 from hubquant.pipeline.verify import check_outputs
 from hubquant.progress import Progress
 from hubquant.sources.side_files import read_side_file
-from hubquant.values.choices import Options, parse_choices
+from hubquant.values.choices import Options
 from hubquant.values.files import CARD
 from hubquant.values.manifest import Manifest
 from hubquant.values.reports import Conversion
@@ -44,10 +44,10 @@ def convert(
     started, progress = time.monotonic(), progress or Progress()
     if not push and (repo is not None or private is not None):
         raise InputError("--repo, --private and --public apply to a push. Add --push, or leave them out.")
-    choices, backend = parse_choices(options), pick_backend(backend, device)
+    backend = pick_backend(backend, device)
     kernels = open_backend(backend, device)
 
-    planned = prepare(source, revision, choices, progress)
+    planned = prepare(source, revision, options, progress)
     report, store = planned.report, planned.source.store
     manifests = planned.manifests(backend)
     cards = {name: render_card(asdict(manifest)) for name, manifest in manifests.items()}

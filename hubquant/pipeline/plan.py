@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from typing import Unpack
 
-from hubquant.formats import FORMATS
+from hubquant.formats import FORMATS, Format
 from hubquant.planning.inventory import Inventory, take_inventory
 from hubquant.planning.planner import make_plan
 from hubquant.planning.summary import packings, summarize
@@ -56,13 +56,14 @@ def plan(
     source: Location, *, revision: str | None = None, progress: Progress | None = None, **options: Unpack[Options]
 ) -> PlanReport:
     """Say exactly what `convert` would write. It reads no weights, also from the Hub."""
-    return prepare(source, revision, parse_choices(options), progress or Progress()).report
+    return prepare(source, revision, options, progress or Progress()).report
 
 
-def prepare(location: Location, revision: str | None, choices: Choices, progress: Progress) -> Planned:
+def prepare(location: Location, revision: str | None, options: Options, progress: Progress) -> Planned:
+    choices, format = parse_choices(options), FORMATS[options.get("format") or "mlx"]
     source = open_source(location, revision, whole=Part.TEXT not in choices.drop)
-    plugin, inventory = inspect_source(source, choices.drop, progress)
-    plan = make_plan(inventory, FORMATS["mlx"], choices)
+    plugin, inventory = inspect_source(source, format, choices.drop, progress)
+    plan = make_plan(inventory, format, choices, {})
 
     store, origin = source.store, _origin(source)
     side_files = side_file_names(store, origin.metadata.get("license_link"))
@@ -100,14 +101,17 @@ def prepare(location: Location, revision: str | None, choices: Choices, progress
     return Planned(source, plugin, choices, inventory, plan, side_files, downloads, report)
 
 
-def inspect_source(source: Source, drop: tuple[str, ...], progress: Progress) -> tuple[Plugin, Inventory]:
+def inspect_source(
+    source: Source, format: Format, drop: tuple[str, ...], progress: Progress
+) -> tuple[Plugin, Inventory]:
     registry = load_plugins()
     for failure in registry.failures:
         progress.warn(failure)
     plugin = registry.provider(source.config)
     architecture = plugin.architectures[source.config["model_type"]]
+    format.check_family(architecture, source.config["model_type"])
     files = source.store.files.keys()
-    return plugin, take_inventory(architecture, source.config, source.tensors, source.absent, files, drop)
+    return plugin, take_inventory(architecture, source.config, source.tensors, source.absent, files, format.name, drop)
 
 
 def _origin(source: Source) -> Origin:

@@ -24,7 +24,7 @@ def verify(folder: Location, *, source: Location | None = None, progress: Progre
     reference = None
     drop = tuple(manifest.settings.get("drop", ()))
     if opened := _reference(source, manifest.source, whole=Part.TEXT not in drop):
-        _, inventory = inspect_source(opened, drop, progress)
+        _, inventory = inspect_source(opened, outputs[0].format, drop, progress)
         reference = opened, inventory
     return check_outputs(outputs, reference, None, progress)
 

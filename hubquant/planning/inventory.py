@@ -41,13 +41,16 @@ def take_inventory(
     tensors: Mapping[str, SourceTensor],
     absent: Mapping[str, str],
     files: Set[str],
-    drop: Sequence[str] = (),
+    format: str,
+    drop: Sequence[str],
 ) -> Inventory:
     """`absent` has the tensors whose shards are not at hand, which is no fault if they are dropped."""
-    checkpoint = Checkpoint(config, tensors.keys() | absent.keys(), files)
+    checkpoint = Checkpoint(config, tensors.keys() | absent.keys(), files, format)
     tables = {Part.TEXT: architecture.text, Part.VISION: architecture.vision, Part.MTP: architecture.mtp}
     entries = from_config(lambda: {part: list(table(checkpoint)) for part, table in tables.items()})
-    finder = _Finder(architecture, tensors, [entry for table in entries.values() for entry in table])
+    finder = _Finder(architecture, tensors, [entry for table in entries.values() for entry in table], format)
+    if finder.from_mlx and format != "mlx":
+        raise InputError(f"The source is an MLX folder. For --format {format}, convert the release that it came from.")
     unwanted = _matching(drop, checkpoint.tensors)
     left_out = {*drop, Part.VISION} if Part.TEXT in drop else drop
 
@@ -112,9 +115,9 @@ class _Finder:
     """Finds entries in a source that has either the release's layout or MLX's."""
 
     def __init__(
-        self, architecture: Architecture, tensors: Mapping[str, SourceTensor], entries: Sequence[Entry]
+        self, architecture: Architecture, tensors: Mapping[str, SourceTensor], entries: Sequence[Entry], format: str
     ) -> None:
-        self.architecture, self.tensors = architecture, tensors
+        self.architecture, self.tensors, self.to_mlx = architecture, tensors, format == "mlx"
         # Names decide this once for the whole source. Shapes then only confirm it, so no norm is shifted on a guess.
         self.from_mlx = any(
             architecture.mlx_name(entry.name) != entry.name and f"{architecture.mlx_name(entry.name)}.weight" in tensors
@@ -142,12 +145,14 @@ class _Finder:
             raise _missing(" or ".join(way.name.replace("{expert}", "0") for way in ways))
         precise = isinstance(entry, Kept) and entry.precise
         found = [self._tensor(name, stored.shape, precise) for name in _expanded(stored, entry.shape)]
-        name = self.architecture.mlx_name(entry.name)
+        name = self.architecture.mlx_name(entry.name) if self.to_mlx else entry.name
         if isinstance(entry, Kept):
             tensor = found[0]
             dtype = tensor.dtype if entry.precise and not isinstance(tensor, Scaled) else self.dtype
-            weight = Weight(entry.name, name, part, _mlx_shape(entry), dtype, (Piece(tensor.name, 0, tensor.rows),))
-            return weight if self.from_mlx else replace(weight, shift=entry.mlx_shift, axes=entry.mlx_axes)
+            weight = Weight(entry.name, name, part, tensor.shape, dtype, (Piece(tensor.name, 0, tensor.rows),))
+            if self.to_mlx and not self.from_mlx:
+                return replace(weight, shape=_mlx_shape(entry), shift=entry.mlx_shift, axes=entry.mlx_axes)
+            return weight
 
         share = found[0].rows * len(found) // prod(entry.shape[:-2])
         rows = entry.shape[-1 if stored.transposed else -2]
@@ -161,7 +166,8 @@ class _Finder:
         axes = (1, 0) if stored.transposed else ()
         widths = {tensor.bits if isinstance(tensor, Scaled) and tensor.repackable else 0 for tensor in found}
         native = Scheme.microscaled(min(widths)) if widths in ({4}, {8}) and not axes else None
-        return Weight(entry.name, name, part, entry.shape, self.dtype, pieces, module, axes=axes, native=native)
+        each = next((way.name.removesuffix(".weight") for way in entry.stored if "{expert}" in way.name), "")
+        return Weight(entry.name, name, part, entry.shape, self.dtype, pieces, module, 0.0, axes, native, each)
 
     def _ways(self, entry: Linear | Kept) -> tuple[Stored, ...]:
         suffix = ".weight" if isinstance(entry, Linear) else ""

@@ -8,47 +8,52 @@ from itertools import pairwise
 
 from hubquant.errors import InputError
 from hubquant.formats import Format
+from hubquant.formats.runtimes import obstacles
 from hubquant.planning.inventory import Inventory, from_config
-from hubquant.planning.schemes import Schemes, choose_schemes, group_notes
+from hubquant.planning.schemes import Wishes, choose_schemes
 from hubquant.values.choices import Choices
 from hubquant.values.files import SINGLE_SHARD
-from hubquant.values.plan import Artifact, Job, Plan, Shard
+from hubquant.values.plan import Artifact, Job, Plan, Scheme, Schemes, Shard, Weight
 from hubquant.values.safetensors import lay_out
 from hubquant.values.text import format_size
 
 
-def make_plan(inventory: Inventory, format: Format, choices: Choices) -> Plan:
-    notes = from_config(partial(format.notes, inventory.architecture, inventory.checkpoint))
+def make_plan(inventory: Inventory, format: Format, choices: Choices, recipe: Wishes) -> Plan:
+    architecture, checkpoint = inventory.architecture, inventory.checkpoint
+    notes = from_config(partial(format.notes, architecture, checkpoint))
     if choices.size:
-        choices = replace(choices, bpw=_largest_bpw(inventory, format, choices, choices.size))
+        choices = replace(choices, bpw=_largest_bpw(inventory, format, choices, recipe, choices.size))
         if choices.bpw == format.widths[-1]:
             notes.append(f"--size {choices.label} is more than the widest plan needs, so that plan is used.")
-    schemes = choose_schemes(inventory, format, choices)
-    notes += group_notes(inventory, schemes, choices.group_size or format.group_size)
-    artifacts = tuple(
-        Artifact(
-            folder,
-            from_config(partial(format.config, inventory.architecture, inventory.checkpoint, jobs)),
-            _shards(format, jobs, choices.shard_size),
-            format.runtimes(inventory.architecture, jobs),
+    schemes, changes = choose_schemes(inventory, format, choices, recipe)
+
+    artifacts = []
+    for folder, weights in _by_folder(inventory, format).items():
+        runtimes = format.runtimes(architecture, folder)
+        artifacts.append(
+            Artifact(
+                folder,
+                from_config(partial(format.config, architecture, checkpoint, weights, schemes)),
+                _shards(format, weights, schemes, choices.shard_size),
+                {each.name: "; ".join(obstacles(each, architecture, weights, schemes)) for each in runtimes},
+                tuple(each.name for each in runtimes if not each.tested),
+            )
         )
-        for folder, jobs in _jobs_by_folder(inventory, format, schemes).items()
-    )
-    return Plan(format.name, artifacts, inventory.dropped, inventory.copies, tuple(notes))
+    return Plan(format.name, schemes, tuple(artifacts), inventory.dropped, inventory.copies, (*notes, *changes))
 
 
-def _jobs_by_folder(inventory: Inventory, format: Format, schemes: Schemes) -> dict[str, list[Job]]:
-    jobs = defaultdict(list)
+def _by_folder(inventory: Inventory, format: Format) -> dict[str, list[Weight]]:
+    weights = defaultdict(list)
     for weight in inventory.weights:
-        jobs[format.folder(weight.part)].append(format.job(weight, schemes.get(weight.id)))
-    return jobs
+        weights[format.folder(weight.part)].append(weight)
+    return weights
 
 
-def _shards(format: Format, jobs: Sequence[Job], limit: int) -> tuple[Shard, ...]:
+def _shards(format: Format, weights: Sequence[Weight], schemes: Schemes, limit: int) -> tuple[Shard, ...]:
     """A module's tensors share a shard, so one that is larger than the limit gets a shard of its own."""
     batches: list[list[Job]] = [[]]
     used = 0
-    for job in jobs:
+    for job in (format.job(module, schemes.get(weight.id)) for weight in weights for module in format.split(weight)):
         size = job.nbytes + sum(len(tensor.name) + 128 for tensor in job.tensors)  # With room in the header.
         if batches[-1] and used + size > limit:
             batches.append([])
@@ -64,11 +69,15 @@ def _shards(format: Format, jobs: Sequence[Job], limit: int) -> tuple[Shard, ...
     return tuple(shards)
 
 
-def _largest_bpw(inventory: Inventory, format: Format, choices: Choices, ceiling: int) -> float:
+def _largest_bpw(inventory: Inventory, format: Format, choices: Choices, recipe: Wishes, ceiling: int) -> float:
+    weights = next(iter(_by_folder(inventory, format).values()))
+    known: dict[tuple[Scheme, ...], int] = {}
+
     def size(bpw: float) -> int:
-        schemes = choose_schemes(inventory, format, replace(choices, bpw=bpw))
-        jobs = next(iter(_jobs_by_folder(inventory, format, schemes).values()))
-        return sum(shard.nbytes for shard in _shards(format, jobs, choices.shard_size))
+        schemes, _ = choose_schemes(inventory, format, replace(choices, bpw=bpw), recipe)
+        if (key := tuple(schemes.values())) not in known:
+            known[key] = sum(shard.nbytes for shard in _shards(format, weights, schemes, choices.shard_size))
+        return known[key]
 
     widths = format.widths
     if size(widths[-1]) <= ceiling:
@@ -81,10 +90,8 @@ def _largest_bpw(inventory: Inventory, format: Format, choices: Choices, ceiling
                 low, high = (middle, high) if size(middle) <= ceiling else (low, middle)
             return low
     smallest, largest = size(widths[0]), size(widths[-1])
-    hint = (
-        " Larger groups (--group-size 128) make it smaller." if (choices.group_size or format.group_size) < 128 else ""
-    )
+    has_room = (choices.group_size or format.group_size) < 128
     raise InputError(
-        f"--size {choices.label} cannot be reached. This model takes from {format_size(smallest)} "
-        f"({smallest} bytes) to {format_size(largest)}.{hint}"
+        f"--size {choices.label} cannot be reached. This model takes from {format_size(smallest)} ({smallest} bytes) "
+        f"to {format_size(largest)}.{' Larger groups (--group-size 128) make it smaller.' * has_room}"
     )

@@ -2,6 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
 
 from hubquant.values.choices import FLOAT
 from hubquant.values.entries import Part
@@ -14,15 +16,18 @@ def packings(plan: Plan) -> dict[str, Packing]:
 
 
 def summarize(artifact: Artifact) -> ArtifactReport:
-    jobs = list(artifact.jobs)
+    jobs = [_merged(list(parts)) for _, parts in groupby(artifact.jobs, key=lambda job: job.weight.id)]
     model = [job for job in jobs if job.weight.part is not Part.VISION]
     packed = [(job.weight.module, job.scheme.bits) for job in model if job.scheme and job.weight.module]
     # The drafter has no counted module, and its mean is over all that is packed.
     counted = [(module, bits) for module, bits in packed if module.counted] or packed
     size = sum(module.size for module, _ in counted)
+    loaders = [name for name, reason in artifact.obstacles.items() if not reason]
     return ArtifactReport(
         folder=artifact.folder,
-        runtimes=list(artifact.runtimes),
+        runtimes=loaders,
+        untested_runtimes=[name for name in loaders if name in artifact.untested],
+        unfit_runtimes={name: reason for name, reason in artifact.obstacles.items() if reason},
         vision=len(model) < len(jobs),
         bpw=sum(module.size * bits for module, bits in counted) / size if size else float(FLOAT),
         disk_bpw=8 * sum(job.nbytes for job in model) / sum(job.weight.size for job in model),
@@ -31,6 +36,14 @@ def summarize(artifact: Artifact) -> ArtifactReport:
         roles=_roles(jobs),
         bit_map=_bit_map(jobs),
     )
+
+
+def _merged(jobs: Sequence[Job]) -> Job:
+    """A stack of experts as one job again, where the format has split it."""
+    if len(jobs) == 1:
+        return jobs[0]
+    weight = replace(jobs[0].weight, name=jobs[0].weight.id, shape=(len(jobs), *jobs[0].weight.shape))
+    return Job(weight, jobs[0].scheme, tuple(tensor for job in jobs for tensor in job.tensors))
 
 
 def _packing(scheme: Scheme) -> Packing:

@@ -11,7 +11,10 @@ class Architecture:
     """Describes one family of models. A subclass needs `model_types` and `text`; the rest has defaults."""
 
     model_types: tuple[str, ...] = ()
-    mlx_runtimes: tuple[str, ...] = ("mlx-lm",)
+    # The runtimes that know the family, each with globs for the modules that it cannot take packed.
+    runtimes: Mapping[str, tuple[str, ...]] = {"mlx-lm": ()}
+    # Sibling projections that servers run as one matrix, under that matrix's name.
+    fused: Mapping[str, tuple[str, ...]] = {}
 
     def text(self, checkpoint: Checkpoint) -> Iterable[Entry]:
         """The text model's tensors, in the order in which a token meets them."""

@@ -1,5 +1,6 @@
 """What the user asks for: the options as typed, and their checked form."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ class Options(TypedDict, total=False):
     group_size: int | None
     drop: Iterable[str] | None
     shard_size: str | int | None
+    format: str | None
+    recipe: str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)

@@ -32,11 +32,15 @@ class Role(StrEnum):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """What an architecture may know of a source: its config, and the names of its tensors and files."""
+    """What an architecture may know of a source: its config, and the names of its tensors and files.
+
+    `format` is the one that it is being converted to.
+    """
 
     config: Mapping[str, Any]
     tensors: Set[str]
     files: Set[str]
+    format: str = "mlx"
 
     @property
     def text_config(self) -> Mapping[str, Any]:

@@ -7,6 +7,7 @@ INDEX = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
 CARD = "README.md"
 MANIFEST = "hubquant.json"
+SETTINGS_FILES = ("quantize_config.json", "quantization_config.json")  # GPTQModel's and AutoRound's.
 DRAFTER = "mtp"  # The drafter's subfolder, and the suffix of its repo.
 
 # Side files are listed, not inferred, because they get published: a training folder also holds logs and secrets.
@@ -53,4 +54,4 @@ def is_shard(path: str) -> bool:
 
 def is_model_file(path: str) -> bool:
     """Whether a loader would read this file, so that it cannot stay beside a new model."""
-    return path in (CONFIG, INDEX, MANIFEST) or is_shard(path) or _is_runtime_file(path)
+    return path in (CONFIG, INDEX, MANIFEST, *SETTINGS_FILES) or is_shard(path) or _is_runtime_file(path)

@@ -104,6 +104,9 @@ class Scheme:
         return Scheme(bits, MX_GROUP, f"mxfp{bits}")
 
 
+Schemes = Mapping[str, Scheme]  # By weight id.
+
+
 class Piece(NamedTuple):
     """A range of rows in a source tensor."""
 
@@ -118,7 +121,8 @@ class Weight:
 
     `id` is the architecture's name for it and `name` the format's. Its rows are those of its equally long `pieces`,
     each with its axes put in the order `axes` and `shift` added. `dtype` is what it is stored in if it is not packed.
-    `native` is the scheme, if any, that takes the source's codes as they are.
+    `native` is the scheme, if any, that takes the source's codes as they are. For a stack of experts, `each` is
+    the name of one, with `{expert}` for its number.
     """
 
     id: str
@@ -131,6 +135,7 @@ class Weight:
     shift: float = 0.0
     axes: Shape = ()
     native: Scheme | None = None
+    each: str = ""
 
     @property
     def size(self) -> int:
@@ -143,6 +148,11 @@ class Weight:
     @property
     def piece_rows(self) -> int:
         return prod(self.shape[:-1]) // len(self.pieces)
+
+    @property
+    def torch_names(self) -> list[str]:
+        """Its name, or the names of its experts."""
+        return [self.each.replace("{expert}", str(n)) for n in range(self.shape[0])] if self.each else [self.name]
 
     def locate(self, row: int) -> tuple[Piece, int]:
         """The piece that holds a row, and the row's number in it."""
@@ -186,12 +196,16 @@ class Shard:
 
 @dataclass(frozen=True)
 class Artifact:
-    """One loadable folder. `folder` is relative to the output folder, and empty for the main model."""
+    """One loadable folder. `folder` is relative to the output folder, and empty for the main model.
+
+    `obstacles` has, for each runtime that knows the family, why it cannot load this artifact, or nothing if it can.
+    """
 
     folder: str
     config: Mapping[str, Any]
     shards: tuple[Shard, ...]
-    runtimes: tuple[str, ...]
+    obstacles: Mapping[str, str]
+    untested: tuple[str, ...]
 
     @property
     def jobs(self) -> Iterator[Job]:
@@ -207,6 +221,7 @@ class Plan:
     """`dropped` maps a reason to source tensors. `copies` maps a dropped tensor to the one that it must equal."""
 
     format: str
+    schemes: Schemes
     artifacts: tuple[Artifact, ...]
     dropped: Mapping[str, tuple[str, ...]]
     copies: Mapping[str, str]

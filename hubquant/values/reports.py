@@ -38,10 +38,16 @@ class RoleReport:
 
 @dataclass(frozen=True)
 class ArtifactReport:
-    """One loadable folder. `bit_map` is lines of text, with a column for each layer."""
+    """One loadable folder. `bit_map` is lines of text, with a column for each layer.
+
+    `runtimes` can load it. Those of them in `untested_runtimes` are judged from their source code, not run in our
+    tests. `unfit_runtimes` gives the reason for each one that cannot.
+    """
 
     folder: str
     runtimes: list[str]
+    untested_runtimes: list[str]
+    unfit_runtimes: dict[str, str]
     vision: bool
     bpw: float
     disk_bpw: float

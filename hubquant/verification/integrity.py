@@ -66,9 +66,14 @@ def check_integrity(output: Output, threads: int, advance: Callable[[int], None]
         declared = output.format.declared(config, tensors)
         differing = {name for name, _ in declared.items() ^ manifest.schemes.items()}
         faults = [f"{CONFIG}, the tensors and the plan disagree about {name}" for name in sorted(differing)]
+        # GPTQModel believes its own file, and the other loaders the config.
+        if (file := output.format.settings_file) and parse_object(read_file(folder, file), file) != config[
+            "quantization_config"
+        ]:
+            faults.append(f"{file} and {CONFIG} disagree")
     except InputError as error:
         faults = [str(error)]
-    except (KeyError, TypeError, AttributeError) as error:
+    except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
         faults = [f"the quantization settings in {CONFIG} are damaged ({error!r})"]
     fail_on(output, faults)
 

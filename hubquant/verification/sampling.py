@@ -10,9 +10,10 @@ import numpy as np
 from hubquant.sources.source import Source
 from hubquant.sources.store import read_rows
 from hubquant.values.dtypes import DTYPES
-from hubquant.values.plan import Job, Scheme, Tensor, Weight
+from hubquant.values.plan import Job, Tensor, Weight
 from hubquant.verification.integrity import Output, fail_on
 
+_SMALLEST_STEP = 2e-5  # Grids have a floor, and float16 scales lose precision near it.
 _REMOTE_WEIGHTS = 24  # Each sample from the Hub is a request, and requests are rationed.
 
 
@@ -22,9 +23,10 @@ def compare_with_source(
     """Returns how many weights were sampled."""
     format, schemes = output.format, output.manifest.schemes
     jobs = [
-        format.job(weight, schemes.get(weight.name))
+        format.job(module, schemes.get(module.name))
         for weight in weights
         if (format.folder(weight.part) == "") != output.manifest.is_drafter
+        for module in format.split(weight)
     ]
     expected = {(tensor.name, tensor.dtype, tensor.shape) for job in jobs for tensor in job.tensors}
     differing = expected ^ {(tensor.name, tensor.dtype, tensor.shape) for tensor in tensors.values()}
@@ -41,27 +43,16 @@ def compare_with_source(
 def _row_faults(output: Output, source: Source, job: Job, chance: random.Random) -> Iterator[str]:
     read, weight = partial(read_rows, output.folder), job.weight
     count = weight.piece_rows * len(weight.pieces)
-    for row in sorted({0, chance.randrange(count), count - 1}):
-        original = source.weight_rows(weight, row, row + 1)
-        if job.repacked:
-            sound = np.array_equal(original, output.format.unpack(read, job, row, row + 1))
-        elif job.scheme:
-            sound = _within_rounding(original, output.format.unpack(read, job, row, row + 1), job.scheme)
-        else:
-            sound = read(job.tensors[0], row, row + 1).tobytes() == original.astype(DTYPES[weight.dtype]).tobytes()
-        if not sound:
-            yield f"{weight.label} differs from the source's {weight.locate(row)[0].tensor}"
-            return
-
-
-def _within_rounding(original: np.ndarray, restored: np.ndarray, scheme: Scheme) -> bool:
-    """The bound comes from the source alone, so that a wrong scale cannot excuse itself."""
-    groups = original.astype(np.float32).reshape(-1, scheme.group_size)
-    low, high = groups.min(axis=1), groups.max(axis=1)
-    largest = np.maximum(-low, high)
-    if scheme.mode == "affine":
-        # Putting zero on the grid can cost the far end a whole step. The rest is for scales stored in 16 bits.
-        bound = 1.05 * (high - low) / (2**scheme.bits - 1) + largest / 64 + 2e-5
+    rows = sorted({0, chance.randrange(count), count - 1})
+    original = np.concatenate([source.weight_rows(weight, row, row + 1) for row in rows])
+    if not job.scheme:
+        stored = np.concatenate([read(job.tensors[0], row, row + 1) for row in rows])
+        sound = (stored.view(np.uint8) == original.astype(DTYPES[weight.dtype]).view(np.uint8)).all(axis=1)
     else:
-        bound = largest / {4: 3.9, 8: 15}[scheme.bits] + 2e-5  # Half of the widest gap between two of its values.
-    return bool((np.abs(restored.reshape(groups.shape) - groups).max(axis=1) <= bound).all())
+        groups = original.astype(np.float32).reshape(len(rows), -1, job.scheme.group_size)
+        errors = np.abs(output.format.unpack(read, job, rows).reshape(groups.shape) - groups).max(axis=2)
+        # The bound comes from the source alone, so that a wrong scale cannot excuse itself.
+        bound = output.format.rounding_bound(groups.min(axis=2), groups.max(axis=2), job.scheme) + _SMALLEST_STEP
+        sound = (errors <= (0 if job.repacked else bound)).all(axis=1)
+    if not sound.all():
+        yield f"{weight.label} differs from the source's {weight.locate(rows[sound.argmin()])[0].tensor}"

@@ -33,6 +33,8 @@ def write_artifact(
         "weight_map": dict(sorted((tensor.name, tensor.file) for job in artifact.jobs for tensor in job.tensors)),
     }
     files = {**side_files, INDEX: dump_object(index), CONFIG: dump_object(dict(artifact.config))}
+    if name := writer.format.settings_file:
+        files[name] = dump_object(artifact.config["quantization_config"])
     sizes = {shard.file: shard.nbytes for shard in artifact.shards} | {name: len(data) for name, data in files.items()}
     files[MANIFEST] = replace(manifest, files=sizes, tensors=checksums).to_bytes()
     for name, data in files.items():

@@ -12,15 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from hubquant.errors import InputError
-from hubquant.formats import Format
+from hubquant.formats.base import Arrays, Format
 from hubquant.sources.source import Source
 from hubquant.values.checksum import start_checksum
 from hubquant.values.dtypes import DTYPES, FLOATS
 from hubquant.values.plan import Job, Shard
 from hubquant.writing.resources import BLOCK_WEIGHTS
 from hubquant_kernels import Backend, NotFiniteError, all_finite
-
-Arrays = tuple[np.ndarray, ...]
 
 
 class Block(NamedTuple):
@@ -44,7 +42,8 @@ class ShardWriter:
             for job, results in groupby(self._computed(pool, _blocks(shard.jobs)), key=lambda result: result[0].job):
                 ends = [tensor.offset for tensor in job.tensors]
                 sums = [start_checksum(tensor) for tensor in job.tensors]
-                for _, arrays in results:
+                blocks = (arrays for _, arrays in results)
+                for arrays in self.format.assemble(job, blocks) if job.scheme else blocks:
                     for number, array in enumerate(arrays):
                         data = array.reshape(-1).view(np.uint8).data
                         sums[number].update(data)

@@ -1,6 +1,6 @@
 """Llama, and the dense families that differ from it by a line or two."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hubquant.plugin import Architecture, Checkpoint, Dropped, Entry, InputError, Kept, Linear, Role
@@ -9,6 +9,11 @@ from hubquant_llama.parts import Config, linear, mlp
 
 class Llama(Architecture):
     model_types: tuple[str, ...] = ("llama", "mistral", "granite")
+    runtimes: Mapping[str, tuple[str, ...]] = {"mlx-lm": (), "GPTQModel": (), "transformers": (), "vLLM": ()}
+    fused: Mapping[str, tuple[str, ...]] = {
+        "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+        "gate_up_proj": ("gate_proj", "up_proj"),
+    }
     # What transformers assumes where a config is silent. mlx-lm assumes other values, or none, so they are written out.
     defaults: Config = {"rope_theta": 10000.0, "rms_norm_eps": 1e-6, "attention_bias": False, "mlp_bias": False}
     mlx_ignores: tuple[str, ...] = ()  # Settings for which mlx-lm builds this family's layers in the wrong shape.

@@ -10,6 +10,7 @@ from hubquant_llama.parts import Config, experts
 
 class GraniteMoe(Llama):
     model_types = ("granitemoe",)
+    runtimes = {**Llama.runtimes, "GPTQModel": ("*.experts.*",)}
 
     def feed_forward(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         block, count, hidden = f"{prefix}.block_sparse_moe", config["num_local_experts"], config["hidden_size"]

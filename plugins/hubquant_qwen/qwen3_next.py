@@ -9,7 +9,8 @@ from hubquant_llama import Config, Qwen3Moe, mlp
 
 class Qwen3Next(Qwen3Moe):
     model_types: tuple[str, ...] = ("qwen3_next",)
-    mlx_runtimes = ("mlx-lm", "mlx-vlm")
+    runtimes = {**Qwen3Moe.runtimes, "mlx-vlm": (), "GPTQModel": ("*.in_proj_a", "*.in_proj_b", "*.in_proj_ba")}
+    fused = {**Qwen3Moe.fused, "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"), "in_proj_ba": ("in_proj_b", "in_proj_a")}
     defaults: Config = {**Qwen3Moe.defaults, "norm_topk_prob": True, "partial_rotary_factor": 0.25}
     mlx_ignores = ()
     norm_shift = 1.0  # The release multiplies by 1 + weight, and MLX by the weight.

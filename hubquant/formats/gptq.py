@@ -1,0 +1,124 @@
+"""The GPTQ and AutoRound formats. They share their tensors, but for `g_idx`, and differ in their configs."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hubquant.errors import InputError
+from hubquant.formats.base import Arrays, Format, RowReader, cleaned_config
+from hubquant.recipes.matching import declared_schemes
+from hubquant.recipes.torch_rules import auto_round_settings, gptq_settings
+from hubquant.values.architecture import Architecture
+from hubquant.values.dtypes import DTYPES
+from hubquant.values.entries import Checkpoint, Part, Role
+from hubquant.values.plan import Job, Scheme, Schemes, Tensor, Weight
+from hubquant_kernels import Backend, Packed, unpack_symmetric
+
+_READ_BYTES = 1 << 22
+
+
+class Gptq(Format):
+    name = "gptq"
+    widths = (2, 3, 4, 8)
+    group_size = 128
+    header_metadata = {"format": "pt"}
+    served = transposed = True
+    settings_file = "quantize_config.json"
+    settings = staticmethod(gptq_settings)
+
+    def must_stay_float(self, architecture: Architecture, weight: Weight) -> str | None:
+        if weight.part is not Part.TEXT:
+            return f"the {self.name} format keeps the drafter as it is"
+        return super().must_stay_float(architecture, weight)
+
+    def split(self, weight: Weight) -> Sequence[Weight]:
+        """Experts are stored one by one, also in float: the loaders would fill a fused tensor's place with noise."""
+        if not weight.each:
+            return (weight,)
+        return [
+            replace(weight, name=name, each="", shape=weight.shape[1:], pieces=(piece,))
+            for name, piece in zip(weight.torch_names, weight.pieces, strict=True)
+        ]
+
+    def tensors(self, weight: Weight, scheme: Scheme) -> tuple[Tensor, ...]:
+        outputs, inputs = weight.shape
+        groups = inputs // scheme.group_size
+        return (
+            Tensor(f"{weight.name}.qweight", "I32", (inputs * scheme.bits // 32, outputs)),
+            Tensor(f"{weight.name}.scales", "F16", (groups, outputs)),
+            Tensor(f"{weight.name}.qzeros", "I32", (groups, outputs * scheme.bits // 32)),
+            # transformers leaves this buffer uninitialised if it is missing.
+            Tensor(f"{weight.name}.g_idx", "I32", (inputs,)),
+        )
+
+    def pack(self, backend: Backend, rows: np.ndarray, job: Job) -> Arrays:
+        assert job.scheme
+        packed = backend.symmetric(rows, job.scheme.bits, job.scheme.group_size)
+        return np.ascontiguousarray(packed.words.T).view(np.int32), np.ascontiguousarray(packed.scales.T)
+
+    def assemble(self, job: Job, blocks: Iterable[Arrays]) -> Iterator[Arrays]:
+        assert job.scheme
+        words, scales, zeros = (np.empty(tensor.shape, DTYPES[tensor.dtype]) for tensor in job.tensors[:3])
+        done = 0
+        for block in blocks:
+            span = slice(done, done := done + block[0].shape[1])
+            words[:, span], scales[:, span] = block
+        zeros.reshape(-1, job.scheme.bits)[:] = _zero_words(job.scheme.bits)
+        groups = np.arange(job.weight.columns, dtype=np.int32) // job.scheme.group_size
+        yield (words, scales, zeros, groups)[: len(job.tensors)]
+
+    def unpack(self, read: RowReader, job: Job, rows: Sequence[int]) -> np.ndarray:
+        assert job.scheme
+        words, scales = (_columns(read, tensor, rows) for tensor in job.tensors[:2])
+        return unpack_symmetric(Packed(words.view(np.uint32), scales), job.scheme.bits, job.scheme.group_size)
+
+    def rounding_bound(self, low: np.ndarray, high: np.ndarray, scheme: Scheme) -> np.ndarray:
+        # The grid is a step short on the side opposite to the largest weight.
+        return np.asarray(np.maximum(-low, high) * (1.01 / 2 ** (scheme.bits - 1) + 1 / 512))
+
+    def config(
+        self, architecture: Architecture, checkpoint: Checkpoint, weights: Sequence[Weight], schemes: Schemes
+    ) -> dict[str, Any]:
+        if not schemes:
+            raise InputError(f"These choices leave nothing packed, which the {self.name} format cannot describe.")
+        tied = not any(weight.module and weight.module.role is Role.HEAD for weight in weights)
+        return cleaned_config(checkpoint.config, weights) | {
+            "tie_word_embeddings": tied,
+            "quantization_config": self.settings(weights, schemes, architecture.fused),
+        }
+
+    def declared(self, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Mapping[str, Scheme | None]:
+        stored: dict[str, Scheme | None] = {}
+        for name, tensor in tensors.items():
+            module, _, kind = name.rpartition(".")
+            if kind == "qweight":
+                bits = 32 * tensors[f"{module}.qzeros"].columns // tensor.columns
+                stored[module] = Scheme(bits, tensor.rows * 32 // bits // tensors[f"{module}.scales"].rows)
+            elif kind == "weight" and len(tensor.shape) == 2:
+                stored[module] = None
+        said = declared_schemes(config["quantization_config"], list(stored))
+        return {n: scheme if scheme == said[n] else None for n, scheme in stored.items() if scheme or said[n]}
+
+
+class AutoRound(Gptq):
+    name = "auto-round"
+    settings_file = "quantization_config.json"
+    settings = staticmethod(auto_round_settings)
+
+    def tensors(self, weight: Weight, scheme: Scheme) -> tuple[Tensor, ...]:
+        return super().tensors(weight, scheme)[:3]
+
+
+def _zero_words(bits: int) -> np.ndarray:
+    """32 symmetric zero points. Both formats store a zero point less one."""
+    stream = sum(2 ** (bits - 1) - 1 << bits * position for position in range(32))
+    return np.frombuffer(stream.to_bytes(4 * bits, "little"), np.int32)
+
+
+def _columns(read: RowReader, tensor: Tensor, columns: Sequence[int]) -> np.ndarray:
+    """Some columns of a stored tensor, as rows."""
+    step = max(1, _READ_BYTES * tensor.rows // tensor.nbytes)
+    bands = [read(tensor, start, min(start + step, tensor.rows))[:, columns] for start in range(0, tensor.rows, step)]
+    return np.ascontiguousarray(np.concatenate(bands).T)

@@ -1,0 +1,91 @@
+"""Finds the names that each rule matches, within a limit of time."""
+
+import re
+import time
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any
+
+import regex
+
+from hubquant.errors import InputError
+from hubquant.recipes.dialects import parse_recipe
+from hubquant.recipes.recipe import Match, Recipe, Rule
+from hubquant.values.plan import Scheme
+
+SECONDS_PER_REGEX = 1.0  # Real ones take milliseconds on the largest models.
+SECONDS_PER_RECIPE = 20.0
+_MOST_REPEATS = 10_000  # Counted repeats are unrolled as a regex is compiled, before any time limit applies.
+_LITERAL = re.compile(r"\^?((?:\w|\\?\.)+)\$")
+_EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+(?=\.)")
+
+
+class Names:
+    """The names of a model's modules, in one tool's spelling."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.all = dict.fromkeys(names)
+        # A layer may have 256 experts. A regex that has no number for them needs to see only the first.
+        self.alike: dict[str, list[str]] = {}
+        for name in names:
+            self.alike.setdefault(_EXPERT_NUMBER.sub("0", name), []).append(name)
+        self.deadline = time.process_time() + SECONDS_PER_RECIPE
+
+    def is_exact(self, rule: Rule) -> bool:
+        return rule.match is Match.EXACT or (rule.match is Match.ANYWHERE and rule.pattern in self.all)
+
+    def matched_by(self, rule: Rule) -> list[str]:
+        literal = _LITERAL.fullmatch(rule.pattern) if rule.match is Match.START else None
+        if literal or self.is_exact(rule):
+            name = literal[1].replace("\\", "") if literal else rule.pattern
+            return [name] if name in self.all else []
+        compiled = _compile(rule)
+        find = compiled.match if rule.match is Match.START else compiled.search
+        numbered = re.search(r"experts.*(\d|\\d[^+*])", rule.pattern)
+        deadline = min(time.process_time() + SECONDS_PER_REGEX, self.deadline)
+        matched = []
+        try:
+            for first, members in self.alike.items():
+                if (left := deadline - time.process_time()) <= 0:
+                    raise TimeoutError
+                if numbered:
+                    matched += [name for name in members if find(name, timeout=left / len(members) + 0.01)]
+                elif find(first, timeout=left):
+                    matched += members
+        except TimeoutError:
+            raise InputError(
+                f"The regex in the key {rule.key!r} takes too long: the limit is {SECONDS_PER_REGEX:g} s for one and "
+                f"{SECONDS_PER_RECIPE:g} s for all. Remove repeats within repeats, or name the modules."
+            ) from None
+        return matched
+
+
+def winners(recipe: Recipe, names: Names, matches: Mapping[Rule, list[str]]) -> dict[str, Rule]:
+    """The rule that governs each name that has one."""
+    ordered = sorted(recipe.rules, key=lambda rule: not names.is_exact(rule))
+    return {name: rule for rule in reversed(ordered) for name in matches[rule]}
+
+
+def in_blocks(recipe: Recipe, name: str) -> bool:
+    """Whether the base setting of a GPTQ or AutoRound recipe reaches a linear module."""
+    if recipe.blocks:
+        return name.startswith(recipe.blocks)
+    return bool(re.search(r"\.\d+\.", name)) or (name == "lm_head" and recipe.content.get("lm_head") is True)
+
+
+def declared_schemes(settings: Mapping[str, Any], modules: Sequence[str]) -> dict[str, Scheme | None]:
+    """What the loader of a GPTQ or AutoRound config makes of each module."""
+    recipe, names = parse_recipe(settings), Names(modules)
+    if not recipe:
+        raise InputError("The config has no quantization settings.")
+    ruled = winners(recipe, names, {rule: names.matched_by(rule) for rule in recipe.rules})
+    return {n: ruled[n].scheme if n in ruled else recipe.base if in_blocks(recipe, n) else None for n in modules}
+
+
+def _compile(rule: Rule) -> "regex.Pattern[str]":
+    try:
+        if prod(int(count) or 1 for count in re.findall(r"\{(\d+)", rule.pattern)) > _MOST_REPEATS:
+            raise ValueError(f"it repeats more than {_MOST_REPEATS:,} times")
+        return regex.compile(rule.pattern)
+    except (regex.error, ValueError, RecursionError, OverflowError) as error:
+        raise InputError(f"The key {rule.key!r} is not a valid regex: {error}. Mend it.") from error

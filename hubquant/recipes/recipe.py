@@ -1,0 +1,43 @@
+"""A recipe, in one shape for all dialects."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from hubquant.values.plan import Scheme
+
+
+class Match(Enum):
+    EXACT = auto()
+    START = auto()  # A regex, anchored at the start of a name.
+    ANYWHERE = auto()  # The name of a module if there is one of that name, and otherwise a regex found anywhere.
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`key` is as the file has it. A `scheme` of None means float."""
+
+    key: str
+    pattern: str
+    match: Match
+    scheme: Scheme | None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Of the `rules` that match a module, an exact one wins, and then the first.
+
+    `base` is for modules that no rule names, within `blocks` (name prefixes) if there are any. `calibration` is the
+    method that the recipe asks for. `content` is the object that all this was read from.
+    """
+
+    dialect: str
+    format: str
+    rules: tuple[Rule, ...]
+    base: Scheme | None = None
+    blocks: tuple[str, ...] = ()
+    calibration: str | None = None
+    notes: tuple[str, ...] = ()
+    content: Mapping[str, Any] = field(default_factory=dict)
+    title: str = ""
