@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hubquant.errors import InputError
-from hubquant.formats.runtimes import RUNTIMES, Runtime, must_stay_float
+from hubquant.formats.runtimes import RUNTIMES, Runtime, formats_for, must_stay_float
 from hubquant.values.architecture import Architecture
 from hubquant.values.dtypes import CONFIG_NAMES
 from hubquant.values.entries import Checkpoint, Part
@@ -39,8 +39,7 @@ class Format(ABC):
         return [runtime for runtime in RUNTIMES[self.name] if runtime.name in architecture.runtimes]
 
     def check_family(self, architecture: Architecture, model_type: str) -> None:
-        if RUNTIMES[self.name][0].name not in architecture.runtimes:
-            others = [name for name, runtimes in RUNTIMES.items() if runtimes[0].name in architecture.runtimes]
+        if self.name not in (others := formats_for(architecture)):
             raise InputError(
                 f"{RUNTIMES[self.name][0].name} cannot load {model_type} in the {self.name} format. "
                 f"Use --format {' or '.join(others) or 'mlx'}."

@@ -53,12 +53,23 @@ RUNTIMES = {
 }
 
 
+def formats_for(architecture: Architecture) -> list[str]:
+    """The formats whose main loader knows the family. For MLX, either of its loaders will do."""
+    return [
+        format
+        for format, runtimes in RUNTIMES.items()
+        if any(runtime.name in architecture.runtimes for runtime in (runtimes if format == "mlx" else runtimes[:1]))
+    ]
+
+
+def is_barred(runtime: Runtime, architecture: Architecture, module: str) -> bool:
+    """Whether the architecture says that the runtime cannot take the module of this id packed."""
+    return any(fnmatchcase(module, pattern) for pattern in architecture.runtimes.get(runtime.name, ()))
+
+
 def must_stay_float(runtime: Runtime, architecture: Architecture, weight: Weight) -> str | None:
     """Why the runtime cannot take this module packed, if it cannot."""
-    patterns = architecture.runtimes.get(runtime.name, ())
-    if (weight.module and weight.module.role in runtime.float_roles) or any(
-        fnmatchcase(weight.id, p) for p in patterns
-    ):
+    if (weight.module and weight.module.role in runtime.float_roles) or is_barred(runtime, architecture, weight.id):
         return f"{runtime.name} does not load them packed"
     if any(side % runtime.multiple for side in weight.shape[-2:]):
         return f"{runtime.name} needs both sides to be multiples of {runtime.multiple}"
@@ -78,7 +89,7 @@ def obstacles(
     if len(used) > 1 and not runtime.mixed:
         yield "it ignores per-module rules, and this model mixes widths or group sizes"
     if not runtime.experts and any(weight.each for weight in weights):
-        yield "it loads this format's experts as random weights"
+        yield "it does not know this format's experts, and may fill them with random weights"
     if refused := [weight.label for weight in packed if must_stay_float(runtime, architecture, weight)]:
         yield f"it does not load {some(refused, 1)} packed"
     if not runtime.mixed and _differs_by_layer(weights, schemes):

@@ -4,6 +4,7 @@ import fnmatch
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from typing import Any, TypeVar
 
@@ -87,6 +88,9 @@ def take_inventory(
         )
     dropped = {reason: tuple(sorted(n for n in fates if fates[n] == reason)) for reason in sorted(set(fates.values()))}
     checkpoint = replace(checkpoint, tensors=tensors.keys() - fates.keys())
+    if format != "mlx":  # Only now, because a model without its tower may have other names.
+        rename = partial(architecture.torch_name, checkpoint)
+        weights = [replace(w, name=rename(w.name), each=w.each and rename(w.each)) for w in weights]
     return Inventory(architecture, checkpoint, tensors, tuple(weights), dropped, copies)
 
 

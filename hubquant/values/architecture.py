@@ -36,6 +36,17 @@ class Architecture:
         """The width of a module that bpw does not count (embedding, table, drafter) in a model of that width."""
         return 8 if module.role in (Role.ROUTER, Role.GATE, Role.PROJECTION) else max(width, 4)
 
+    def torch_name(self, checkpoint: Checkpoint, name: str) -> str:
+        """What the GPTQ and AutoRound formats call an entry, or one of its experts.
+
+        It is the name in transformers' live model, because their loaders do not apply the usual renamings.
+        """
+        return name
+
+    def torch_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """The config for the GPTQ and AutoRound formats, without its quantization settings."""
+        return dict(checkpoint.config)
+
     def mlx_name(self, name: str) -> str:
         """What MLX calls an entry."""
         return name.replace(".experts.", ".switch_mlp.")

@@ -1,16 +1,20 @@
 """Llama-shaped mixtures of experts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hubquant.plugin import Checkpoint, Entry, Linear, Role
 from hubquant_llama.dense import Llama, Qwen3
 from hubquant_llama.parts import Config, experts
 
+# For the families whose experts transformers renames. Its names are written, and vLLM looks for the release's.
+_WITHOUT_VLLM = {name: barred for name, barred in Llama.runtimes.items() if name != "vLLM"}
+_MIXTRAL_NAMES = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
 
 class GraniteMoe(Llama):
     model_types = ("granitemoe",)
-    runtimes = {**Llama.runtimes, "GPTQModel": ("*.experts.*",)}
+    runtimes = {**_WITHOUT_VLLM, "GPTQModel": ("*.experts.*",)}  # It looks for them under names that no longer exist.
 
     def feed_forward(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         block, count, hidden = f"{prefix}.block_sparse_moe", config["num_local_experts"], config["hidden_size"]
@@ -18,9 +22,13 @@ class GraniteMoe(Llama):
         fused = ("input_linear.weight", "output_linear.weight")
         yield from experts(block, count, hidden, config["intermediate_size"], fused=fused)
 
+    def torch_name(self, checkpoint: Checkpoint, name: str) -> str:
+        return name.replace(".router.layer", ".router")
+
 
 class Mixtral(Llama):
     model_types = ("mixtral",)
+    runtimes = _WITHOUT_VLLM
     defaults: Config = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "attention_bias": False}
     mlx_ignores = ("head_dim",)
 
@@ -29,9 +37,17 @@ class Mixtral(Llama):
         yield Linear(f"{block}.gate", Role.ROUTER, (count, hidden))
         yield from experts(block, count, hidden, config["intermediate_size"], names=("w1", "w3", "w2"))
 
+    def torch_name(self, checkpoint: Checkpoint, name: str) -> str:
+        return ".".join(_MIXTRAL_NAMES.get(word, word) for word in name.split("."))
+
 
 class Qwen3Moe(Qwen3):
     model_types: tuple[str, ...] = ("qwen3_moe",)
+    # GPTQModel does not expect the dense layers that `mlp_only_layers` and `decoder_sparse_step` put among the others.
+    runtimes: Mapping[str, tuple[str, ...]] = {
+        **Qwen3.runtimes,
+        "GPTQModel": ("*.mlp.gate_proj", "*.mlp.up_proj", "*.mlp.down_proj"),
+    }
     defaults: Config = {**Qwen3.defaults, "decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": False}
 
     def settings(self, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -14,10 +14,12 @@ _MLX_PREFIXES = {
     "model.": "language_model.model.",
     "lm_head": "language_model.lm_head",
 }
+_SHARED_KEYS = ("dtype", "bos_token_id", "eos_token_id", "pad_token_id")  # A multimodal config may have them on top.
 
 
 class Qwen35(Qwen3Next):
     model_types = ("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text")
+    runtimes = {**Qwen3Next.runtimes, "GPTQModel": ("*.in_proj_a", "*.in_proj_b")}
 
     def prefix(self, checkpoint: Checkpoint) -> str:
         return "model" if "model.embed_tokens.weight" in checkpoint.tensors else "model.language_model"
@@ -30,6 +32,22 @@ class Qwen35(Qwen3Next):
             # Some fine-tunes were saved with the tower inside the language model.
             nested = "model.language_model.visual.pos_embed.weight" in checkpoint.tensors
             yield from _tower(config, "model.language_model.visual" if nested else "model.visual")
+
+    def torch_name(self, checkpoint: Checkpoint, name: str) -> str:
+        name = name.replace("model.language_model.", "model.", 1)
+        if _has_tower(checkpoint) and name.startswith("model.") and not name.startswith("model.visual."):
+            return name.replace("model.", "model.language_model.", 1)
+        return name
+
+    def torch_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """The multimodal class always builds a tower, so a model without one must be of the text-only class."""
+        if _has_tower(checkpoint):
+            return dict(checkpoint.config)
+        family = checkpoint.config["model_type"].removesuffix("_text")
+        model_class = "Qwen3_5MoeForCausalLM" if family.endswith("_moe") else "Qwen3_5ForCausalLM"
+        shared = {key: value for key, value in checkpoint.config.items() if key.endswith(_SHARED_KEYS)}
+        text = {key: value for key, value in checkpoint.text_config.items() if value is not None or key not in shared}
+        return shared | text | {"model_type": f"{family}_text", "architectures": [model_class]}
 
     def mlx_name(self, name: str) -> str:
         prefix = next((prefix for prefix in _MLX_PREFIXES if name.startswith(prefix)), "")
@@ -44,6 +62,10 @@ class Qwen35(Qwen3Next):
             "text_config": text,
             "tie_word_embeddings": text["tie_word_embeddings"],
         }
+
+
+def _has_tower(checkpoint: Checkpoint) -> bool:
+    return any(f"{model}.visual.pos_embed.weight" in checkpoint.tensors for model in ("model", "model.language_model"))
 
 
 def _tower(config: Config, tower: str) -> Iterator[Entry]:

@@ -1,6 +1,6 @@
 """Qwen3-Next: gated delta nets, gated attention, a shared expert and an MTP head."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hubquant.plugin import Checkpoint, Dropped, Entry, InputError, Kept, Linear, Role
@@ -9,7 +9,11 @@ from hubquant_llama import Config, Qwen3Moe, mlp
 
 class Qwen3Next(Qwen3Moe):
     model_types: tuple[str, ...] = ("qwen3_next",)
-    runtimes = {**Qwen3Moe.runtimes, "mlx-vlm": (), "GPTQModel": ("*.in_proj_a", "*.in_proj_b", "*.in_proj_ba")}
+    runtimes: Mapping[str, tuple[str, ...]] = {
+        **Qwen3Moe.runtimes,
+        "mlx-vlm": (),
+        "GPTQModel": (*Qwen3Moe.runtimes["GPTQModel"], "*.in_proj_ba"),
+    }
     fused = {**Qwen3Moe.fused, "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"), "in_proj_ba": ("in_proj_b", "in_proj_a")}
     defaults: Config = {**Qwen3Moe.defaults, "norm_topk_prob": True, "partial_rotary_factor": 0.25}
     mlx_ignores = ()
@@ -21,12 +25,14 @@ class Qwen3Next(Qwen3Moe):
         kinds = config.get("layer_types") or []
         interval = kinds.index("full_attention") + 1 if "full_attention" in kinds else len(kinds) + 1
         config["full_attention_interval"] = interval if kinds else config.get("full_attention_interval", 4)
-        if any((kind == "full_attention") != ((layer + 1) % interval == 0) for layer, kind in enumerate(kinds)):
+        regular = all((kind == "full_attention") == ((layer + 1) % interval == 0) for layer, kind in enumerate(kinds))
+        if checkpoint.format == "mlx" and not regular:
             raise InputError("MLX needs full attention at a regular interval, and layer_types in config.json has none.")
         return config
 
     def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
-        if (layer + 1) % config["full_attention_interval"] == 0:
+        kinds = config.get("layer_types")
+        if kinds[layer] == "full_attention" if kinds else (layer + 1) % config["full_attention_interval"] == 0:
             return super().attention(config, prefix, layer)
         return self.delta_net(config, f"{prefix}.linear_attn")
 
@@ -59,7 +65,7 @@ class Qwen3Next(Qwen3Moe):
         if any(".switch_mlp." in name or name.startswith("language_model.") for name in checkpoint.tensors):
             yield Dropped("*mtp.*", "an MLX folder does not say whether its drafter's norms were shifted")
             return
-        config = self.drafter_settings(checkpoint) | {"full_attention_interval": 1}
+        config = self.drafter_settings(checkpoint) | {"full_attention_interval": 1, "layer_types": None}
         hidden = config["hidden_size"]
         yield self.norm("mtp.pre_fc_norm_embedding", hidden)
         yield self.norm("mtp.pre_fc_norm_hidden", hidden)

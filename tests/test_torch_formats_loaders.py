@@ -1,0 +1,116 @@
+"""GPTQModel and transformers load what the plan says that they load, and compute what its codes stand for."""
+
+import pytest
+
+import hubquant
+from support.outputs import read_json
+from support.tiny import KINDS, read_tensors
+from support.torch_judges import Loaders, distance, reference_logits
+
+FORMATS = ("gptq", "auto-round")
+BOTH = ["GPTQModel", "transformers"]
+DENSE = ("llama", "mistral", "qwen2", "qwen3", "granite", "qwen3_5", "qwen3_5_text")
+
+
+@pytest.fixture(scope="module")
+def loaders(tmp_path_factory):
+    """A process for each format, because GPTQModel and AutoRound replace the same classes of transformers."""
+    started = {format: Loaders(tmp_path_factory.mktemp("loaders") / "log") for format in FORMATS}
+    yield started
+    for each in started.values():
+        each.close()
+
+
+@pytest.fixture
+def judge(loaders):
+    """Converts, and tries each runtime that the result calls tested. Returns their names and the output."""
+
+    def run(source, format, **choices):
+        artifact = hubquant.plan(source, format=format, **choices).artifacts[0]
+        output = hubquant.convert(source, format=format, **choices).output
+        reference = reference_logits(source, output)
+        runtimes = [name for name in artifact.runtimes if name not in artifact.untested_runtimes]
+        assert runtimes
+        for runtime in runtimes:
+            loaded = loaders[format].run(runtime, output)
+            assert (loaded["missing"], loaded["unexpected"]) == ([], []), runtime
+            # Rounding to 4 bits moves these logits by 0.15 or more.
+            assert distance(loaded["logits"], reference) < 0.05, runtime
+        return runtimes, output
+
+    return run
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_family_loads_with_mixed_widths_and_groups(tiny, judge, kind, format):
+    widths = ["*.0.*=3", "*.1.*=4", "*.q_proj=8", "*.k_proj=2", "*.0.*.o_proj=float"]
+    if kind.startswith(("qwen3_5", "qwen3_next")):
+        widths[-1] = "*.0.*.out_proj=float"
+    if (kind, format) != ("granitemoe", "gptq"):
+        widths += ["*.0.*.up_proj=8", "*.1.*.gate_proj=float"]
+    # Groups of 128 do not divide a down projection's inputs, so those get 64.
+    _, output = judge(tiny(kind), format, preset="3.5bpw", group_size=128, set=widths)
+    schemes = read_json(output / "hubquant.json")["plan"]["modules"].values()
+    assert {scheme["bits"] for scheme in schemes} == {2, 3, 4, 8}
+    assert len({scheme["group_size"] for scheme in schemes}) == 2 or (kind, format) == ("granitemoe", "gptq")
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("qwen3_5_moe-per-expert", "qwen3_5_moe_text")])
+def test_transformers_loads_uniform_gptq_of_dense_families(tiny, judge, kind):
+    assert judge(tiny(kind), "gptq")[0] == (BOTH if kind in DENSE else ["GPTQModel"])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("bits", "group_size"), [(2, 32), (3, 64), (8, 32)])
+def test_each_width_loads_alone(tiny, judge, format, bits, group_size):
+    assert "transformers" in judge(tiny(), format, preset=f"{bits}bit", group_size=group_size)[0]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("settings", "choices"),
+    [({}, {"set": ["*.o_proj=float"]}), ({"intermediate_size": 80}, {})],
+    ids=["chosen", "awkward shape"],
+)
+def test_a_module_that_is_float_in_every_layer_loads_in_transformers(tiny, judge, format, settings, choices):
+    assert "transformers" in judge(tiny(**settings), format, **choices)[0]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_packed_head_loads(tiny, judge, format, bits):
+    _, output = judge(tiny(), format, set=[f"lm_head={bits}"])
+    assert "lm_head.qweight" in read_tensors(output)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_dense_layers_among_experts_load(tiny, judge, format):
+    judge(tiny("qwen3_moe", mlp_only_layers=[0]), format)
+
+
+def test_delta_net_gates_of_real_width_load_packed_in_transformers(tiny, judge):
+    source = tiny("qwen3_5_text", linear_num_value_heads=32, linear_value_head_dim=8)
+    assert "model.layers.0.linear_attn.in_proj_a.qweight" in read_tensors(judge(source, "auto-round")[1])
+    assert not any("in_proj_a" in name for name in hubquant.plan(source, format="gptq").modules)
+
+
+def test_full_attention_may_come_at_any_layer(tiny, judge):
+    layers = ["full_attention", "linear_attention", "linear_attention", "full_attention"]
+    judge(tiny("qwen3_5_text", layer_types=layers), "auto-round")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe"])
+def test_without_its_tower_a_model_loads_as_text_only(tiny, judge, kind, format):
+    _, output = judge(tiny(kind), format, preset="3.5bpw", drop=["vision"])
+    assert read_json(output / "config.json")["model_type"] == f"{kind}_text"
+
+
+@pytest.mark.parametrize(("format", "runtimes"), [("gptq", BOTH), ("auto-round", ["transformers"])])
+def test_a_real_model_generates(real_model, loaders, format, runtimes):
+    output = hubquant.convert(real_model("HuggingFaceTB/SmolLM2-135M-Instruct"), format=format, output="out").output
+    for runtime in runtimes:
+        loaded = loaders[format].run(runtime, output, "Paris is the capital of")
+        assert (loaded["missing"], loaded["unexpected"]) == ([], [])
+        assert "France" in loaded["text"], runtime
