@@ -95,6 +95,7 @@ def plan(
     drop: opt.Drop = None,
     revision: opt.Revision = None,
     shard_size: opt.ShardSize = None,
+    export: opt.Export = None,
     as_json: opt.Json = False,
 ) -> None:
     """Show what convert would write, and what it needs. Reads headers only."""
@@ -109,9 +110,14 @@ def plan(
         drop=drop,
         revision=revision,
         shard_size=shard_size,
+        export=export,
         progress=TerminalProgress(),
     )
-    _print_json(report.to_dict()) if as_json else display.plan(report)
+    if not (export or as_json):
+        return display.plan(report)
+    for note in report.notes:
+        TerminalProgress().warn(note)
+    _print_json(report.exported or report.to_dict())
 
 
 @app.command()

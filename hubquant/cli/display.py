@@ -30,7 +30,9 @@ def plan(report: PlanReport) -> None:
         for line in artifact.bit_map:
             console.print(_coloured(line))
     _line("")
-    _dropped(report)
+    for note in report.notes:
+        _line(f"warning: {note}", "yellow")
+    _remarks(report)
     download = f", and {format_size(report.download_bytes)} in the Hub cache" if report.download_bytes else ""
     shards = sum(len(artifact.shards) for artifact in report.artifacts)
     _line(f"Output  {report.weight_bytes:,} bytes of weights in {shards} file{'s' * (shards > 1)}")
@@ -44,7 +46,7 @@ def conversion(result: Conversion) -> None:
     _line(f"\nWrote {result.output} in {result.seconds:.1f} s", "bold green")
     for artifact in result.plan.artifacts:
         _line(f"{_title(artifact)}: {_figures(artifact)}")
-    _dropped(result.plan)
+    _remarks(result.plan)
     verification(result.verification)
     published(result.published)
 
@@ -89,9 +91,12 @@ def _title(artifact: ArtifactReport) -> str:
 
 
 def _figures(artifact: ArtifactReport) -> str:
+    runtimes = [
+        name + " (untested: by its source code)" * (name in artifact.untested_runtimes) for name in artifact.runtimes
+    ]
     return (
         f"{artifact.bpw:.3f} bpw, {artifact.disk_bpw:.3f} on disk, {format_size(artifact.weight_bytes)}, "
-        f"for {' or '.join(artifact.runtimes)}"
+        f"for {' or '.join(runtimes)}"
     )
 
 
@@ -99,7 +104,9 @@ def _schemes(schemes: Mapping[str, int]) -> str:
     return ", ".join(f"{scheme} × {count}" for scheme, count in schemes.items())
 
 
-def _dropped(report: PlanReport) -> None:
+def _remarks(report: PlanReport) -> None:
+    for runtime, reason in report.artifacts[0].unfit_runtimes.items():
+        _line(f"{runtime} cannot load this: {reason}.")
     for reason, names in report.dropped.items():
         _line(f"Dropped ({reason}): {some(names, 2)}")
 

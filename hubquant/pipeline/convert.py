@@ -9,9 +9,10 @@ from hubquant.errors import InputError
 from hubquant.formats import FORMATS
 from hubquant.pipeline.plan import Location, Planned, prepare
 from hubquant.pipeline.push import open_targets, publish_all
+from hubquant.pipeline.report import downloads
 from hubquant.pipeline.verify import check_outputs
 from hubquant.progress import Progress
-from hubquant.sources.side_files import read_side_file
+from hubquant.sources.side_files import read_side_file, side_file_names
 from hubquant.values.choices import Options
 from hubquant.values.files import CARD
 from hubquant.values.manifest import Manifest
@@ -19,7 +20,7 @@ from hubquant.values.reports import Conversion
 from hubquant.verification.integrity import open_outputs
 from hubquant.writing.artifact import write_artifact
 from hubquant.writing.output_folder import check_output, install, staged
-from hubquant.writing.resources import check_disk, open_backend, pick_backend, pick_threads
+from hubquant.writing.resources import bytes_held, check_disk, open_backend, pick_backend, pick_threads
 from hubquant.writing.shards import ShardWriter, check_copies
 from hubquant_cards import render_card
 
@@ -49,21 +50,26 @@ def convert(
 
     planned = prepare(source, revision, options, progress)
     report, store = planned.report, planned.source.store
+    for note in report.notes:
+        progress.warn(note)
     manifests = planned.manifests(backend)
     cards = {name: render_card(asdict(manifest)) for name, manifest in manifests.items()}
 
     # Whatever can be refused is refused here, before any long work.
     folder = Path(report.name if output is None else output).expanduser()
-    threads = pick_threads(backend, threads, max_memory, len(planned.source.tensors))
+    format = FORMATS[report.format]
+    threads = pick_threads(backend, threads, max_memory, bytes_held(planned.plan, format, len(planned.source.tensors)))
     check_output(folder, store.path, manifests, force)
     check_disk([(folder, report.disk_bytes), (store.path, report.download_bytes)])
     with staged(folder) as staging:
         targets = open_targets([(manifests[n], cards[n]) for n in manifests], repo, private, force) if push else []
 
-        store.fetch(planned.downloads, progress)
-        writer = ShardWriter(planned.source, FORMATS[report.format], kernels, threads)
+        store.fetch(downloads(planned.source, planned.plan, report.source), progress)
+        writer = ShardWriter(planned.source, format, kernels, threads)
         _write(planned, writer, staging, manifests, cards, progress)
-        verification = check_outputs(open_outputs(staging), (planned.source, planned.inventory), threads, progress)
+        verification = check_outputs(
+            open_outputs(staging), lambda _: (planned.source, planned.inventory), threads, progress
+        )
         install(staging, folder, manifests)
 
         published = publish_all(targets, folder, progress)
@@ -79,7 +85,8 @@ def _write(
     progress: Progress,
 ) -> None:
     check_copies(planned.source, planned.plan.copies)
-    side_files = {file: read_side_file(planned.source.store, file) for file in planned.side_files}
+    store = planned.source.store
+    side_files = {file: read_side_file(store, file) for file in side_file_names(store, planned.report.source)}
     with progress.stage(f"Quantizing {planned.report.source.title}", planned.report.weight_bytes) as advance:
         for artifact in planned.plan.artifacts:
             name = artifact.folder

@@ -31,7 +31,7 @@ def push(
     """Verify a converted folder and publish it, to the repos that `convert(push=True)` would have made."""
     path, progress = Path(folder).expanduser(), progress or Progress()
     outputs = open_outputs(path)
-    check_outputs(outputs, None, None, progress)
+    check_outputs(outputs, lambda _: None, None, progress)
     cards = [(each.manifest, read_file(each.folder, CARD).decode("utf-8-sig", errors="replace")) for each in outputs]
     return publish_all(open_targets(cards, repo, private, force), path, progress)
 

@@ -1,6 +1,6 @@
 """Verification of a folder, by itself and against its source."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from hubquant.errors import InputError
@@ -15,22 +15,24 @@ from hubquant.verification.integrity import Output, check_integrity, open_output
 from hubquant.verification.sampling import compare_with_source
 from hubquant.writing.resources import pick_threads
 
+Reference = tuple[Source, Inventory]
+
 
 def verify(folder: Location, *, source: Location | None = None, progress: Progress | None = None) -> VerifyReport:
     """Raise `VerificationError` unless the folder is sound. The source defaults to its copy in the Hub cache."""
     progress = progress or Progress()
-    outputs = open_outputs(Path(folder).expanduser())
-    manifest = outputs[0].manifest
-    reference = None
-    drop = tuple(manifest.settings.get("drop", ()))
-    if opened := _reference(source, manifest.source, whole=Part.TEXT not in drop):
-        _, inventory = inspect_source(opened, outputs[0].format, drop, progress)
-        reference = opened, inventory
-    return check_outputs(outputs, reference, None, progress)
+
+    def reference(output: Output) -> Reference | None:
+        # By artifact, because a drafter may have been added by a run of its own.
+        drop = tuple(output.manifest.settings.get("drop", ()))
+        opened = _open_reference(source, output.manifest.source, whole=Part.TEXT not in drop)
+        return (opened, inspect_source(opened, output.format, drop, progress)[1]) if opened else None
+
+    return check_outputs(open_outputs(Path(folder).expanduser()), reference, None, progress)
 
 
 def check_outputs(
-    outputs: Sequence[Output], reference: tuple[Source, Inventory] | None, threads: int | None, progress: Progress
+    outputs: Sequence[Output], reference: Callable[[Output], Reference | None], threads: int | None, progress: Progress
 ) -> VerifyReport:
     count = compared = 0
     total = sum(output.weight_bytes for output in outputs)
@@ -38,17 +40,15 @@ def check_outputs(
         for output in outputs:
             tensors = check_integrity(output, pick_threads("cpu", threads, None, 0), advance)
             count += len(tensors)
-            if reference:
-                compared += compare_with_source(output, tensors, reference[0], reference[1].weights)
-    notes = (
-        [] if reference else ["The source is not at hand, so no rows were compared with it. Give --source for that."]
-    )
+            if found := reference(output):
+                compared += compare_with_source(output, tensors, found[0], found[1].weights)
+    notes = [] if compared else ["The source is not at hand, so no rows were compared with it. Give --source for that."]
     if not outputs[-1].manifest.is_drafter and len(outputs[0].manifest.plan.get("artifacts", ())) > 1:
         notes.append(f"This model's drafter is not in its {DRAFTER}/ subfolder, and was not checked.")
     return VerifyReport(count, total, compared, notes)
 
 
-def _reference(location: Location | None, origin: Origin, whole: bool) -> Source | None:
+def _open_reference(location: Location | None, origin: Origin, whole: bool) -> Source | None:
     if location is not None:
         # The recorded commit, not whatever the branch holds today.
         pinned = location == origin.repo and not Path(location).is_dir()

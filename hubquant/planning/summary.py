@@ -7,17 +7,17 @@ from itertools import groupby
 
 from hubquant.values.choices import FLOAT
 from hubquant.values.entries import Part
-from hubquant.values.plan import Artifact, Job, Plan, Scheme
+from hubquant.values.plan import Artifact, Job, Plan
 from hubquant.values.reports import ArtifactReport, Packing, RoleReport
 
 
 def packings(plan: Plan) -> dict[str, Packing]:
-    return {job.weight.label: _packing(job.scheme) for job in plan.jobs if job.scheme}
+    return {job.weight.label: job.scheme.packing for job in plan.jobs if job.scheme}
 
 
 def summarize(artifact: Artifact) -> ArtifactReport:
     jobs = [_merged(list(parts)) for _, parts in groupby(artifact.jobs, key=lambda job: job.weight.id)]
-    model = [job for job in jobs if job.weight.part is not Part.VISION]
+    model = [job for job in jobs if job.weight.part is jobs[0].weight.part]
     packed = [(job.weight.module, job.scheme.bits) for job in model if job.scheme and job.weight.module]
     # The drafter has no counted module, and its mean is over all that is packed.
     counted = [(module, bits) for module, bits in packed if module.counted] or packed
@@ -28,13 +28,13 @@ def summarize(artifact: Artifact) -> ArtifactReport:
         runtimes=loaders,
         untested_runtimes=[name for name in loaders if name in artifact.untested],
         unfit_runtimes={name: reason for name, reason in artifact.obstacles.items() if reason},
-        vision=len(model) < len(jobs),
+        vision=any(job.weight.part is Part.VISION for job in jobs),
         bpw=sum(module.size * bits for module, bits in counted) / size if size else float(FLOAT),
         disk_bpw=8 * sum(job.nbytes for job in model) / sum(job.weight.size for job in model),
         weight_bytes=artifact.nbytes,
         shards={shard.file: shard.nbytes for shard in artifact.shards},
         roles=_roles(jobs),
-        bit_map=_bit_map(jobs),
+        bit_map=_bit_map(model),
     )
 
 
@@ -46,19 +46,12 @@ def _merged(jobs: Sequence[Job]) -> Job:
     return Job(weight, jobs[0].scheme, tuple(tensor for job in jobs for tensor in job.tensors))
 
 
-def _packing(scheme: Scheme) -> Packing:
-    packing = Packing(bits=scheme.bits, group_size=scheme.group_size)
-    if scheme.mode != "affine":
-        packing["mode"] = scheme.mode
-    return packing
-
-
 def _roles(jobs: Sequence[Job]) -> list[RoleReport]:
     by_role = defaultdict(list)
-    for job in sorted(jobs, key=lambda job: job.weight.module is None):
-        weight = job.weight
-        role = "vision" if weight.part is Part.VISION else weight.module.role.value if weight.module else "other"
-        by_role[role].append(job)
+    lead = jobs[0].weight.part
+    for job in sorted(jobs, key=lambda job: (job.weight.part is not lead, job.weight.module is None)):
+        part, module = job.weight.part, job.weight.module
+        by_role[part.value if part is not lead else module.role.value if module else "other"].append(job)
     return [
         RoleReport(
             role,

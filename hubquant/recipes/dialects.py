@@ -52,7 +52,11 @@ class _Reader:
     def optiq(self, content: Object) -> Recipe:
         rules = self._exact(_object(content, "per_layer"), {"group_size": 64})
         # OptiQ does not list the embedding, and gives it the plan's highest width.
-        widest = max((rule.scheme for rule in rules if rule.scheme), key=lambda scheme: scheme.bits, default=None)
+        widest = max(
+            (rule.scheme for rule in rules if rule.scheme),
+            key=lambda scheme: (scheme.bits, scheme.group_size),
+            default=None,
+        )
         return Recipe("optiq", "mlx", rules, widest)
 
     def modules(self, content: Object) -> Recipe:
@@ -69,7 +73,14 @@ class _Reader:
         if content["format_version"] not in range(1, FORMAT_VERSION + 1):
             raise InputError(f'"format_version" is {content["format_version"]!r}. Update hubquant to read it.')
         rules = self._exact(_object(_object(content, "plan"), "modules"), {})
-        return Recipe("hubquant", str(_object(content, "settings").get("format", "mlx")), rules)
+        settings = _object(content, "settings")
+        format = str(settings.get("format", "mlx"))
+        options = {"drop": _names(settings, "drop"), "shard_size": settings.get("shard_size")}
+        label = re.search(rf"-([\w.]+)-{re.escape(format)}$", str(content.get("name")))
+        artifacts = content["plan"].get("artifacts")
+        if not isinstance(artifacts, list) or not all(isinstance(artifact, dict) for artifact in artifacts):
+            raise InputError('"artifacts" must be a list of objects.')
+        return Recipe("hubquant", format, rules, options=options, label=label[1] if label else None)
 
     def gptq(self, content: Object) -> Recipe:
         defaults = {"bits": 4} | _defaults(content, 128)
@@ -84,7 +95,8 @@ class _Reader:
         ]
         rules.sort(key=lambda rule: rule.scheme is not None)  # In GPTQModel, any `-:` rule wins.
         calibration = None if _object(content, "meta").get("method") == "rtn" else "gptq"
-        return Recipe("gptq", "gptq", tuple(rules), self._scheme("the top level", content, defaults), (), calibration)
+        base, only = self._scheme("the top level", content, defaults), _names(content, "modules_in_block_to_quantize")
+        return Recipe("gptq", "gptq", tuple(rules), base, calibration=calibration, only=only)
 
     def auto_round(self, content: Object) -> Recipe:
         defaults = {"bits": 4} | _defaults(content, 128)
@@ -101,7 +113,10 @@ class _Reader:
         return Recipe("auto-round", "auto-round", tuple(rules), base, blocks, calibration)
 
     def _exact(self, entries: Object, defaults: Object) -> tuple[Rule, ...]:
-        return tuple(Rule(k, k.strip(), Match.EXACT, self._scheme(k, entry, defaults)) for k, entry in entries.items())
+        return tuple(
+            Rule(k, k.strip().removesuffix(".weight"), Match.EXACT, self._scheme(k, entry, defaults))
+            for k, entry in entries.items()
+        )
 
     def _scheme(self, key: str, entry: object, defaults: Object) -> Scheme | None:
         if entry is False:

@@ -17,7 +17,7 @@ SECONDS_PER_REGEX = 1.0  # Real ones take milliseconds on the largest models.
 SECONDS_PER_RECIPE = 20.0
 _MOST_REPEATS = 10_000  # Counted repeats are unrolled as a regex is compiled, before any time limit applies.
 _LITERAL = re.compile(r"\^?((?:\w|\\?\.)+)\$")
-_EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+(?=\.)")
+_EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+")
 
 
 class Names:
@@ -29,6 +29,7 @@ class Names:
         self.alike: dict[str, list[str]] = {}
         for name in names:
             self.alike.setdefault(_EXPERT_NUMBER.sub("0", name), []).append(name)
+        self.text = "\n".join(self.alike)
         self.deadline = time.process_time() + SECONDS_PER_RECIPE
 
     def is_exact(self, rule: Rule) -> bool:
@@ -39,6 +40,8 @@ class Names:
         if literal or self.is_exact(rule):
             name = literal[1].replace("\\", "") if literal else rule.pattern
             return [name] if name in self.all else []
+        if re.fullmatch(r"[\w.]+", rule.pattern) and _EXPERT_NUMBER.sub("0", rule.pattern) not in self.text:
+            return []  # A plain name from another model. There may be tens of thousands.
         compiled = _compile(rule)
         find = compiled.match if rule.match is Match.START else compiled.search
         numbered = re.search(r"experts.*(\d|\\d[^+*])", rule.pattern)
@@ -60,7 +63,7 @@ class Names:
         return matched
 
 
-def winners(recipe: Recipe, names: Names, matches: Mapping[Rule, list[str]]) -> dict[str, Rule]:
+def winners(recipe: Recipe, names: Names, matches: Mapping[Rule, Sequence[str]]) -> dict[str, Rule]:
     """The rule that governs each name that has one."""
     ordered = sorted(recipe.rules, key=lambda rule: not names.is_exact(rule))
     return {name: rule for rule in reversed(ordered) for name in matches[rule]}

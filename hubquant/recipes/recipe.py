@@ -29,7 +29,8 @@ class Recipe:
     """Of the `rules` that match a module, an exact one wins, and then the first.
 
     `base` is for modules that no rule names, within `blocks` (name prefixes) if there are any. `calibration` is the
-    method that the recipe asks for. `content` is the object that all this was read from.
+    method that the recipe asks for. `content` is the object that all this was read from. If `only` has names, the
+    others in a block stay float. Our own manifest also brings `options` and the `label` of its preset.
     """
 
     dialect: str
@@ -41,3 +42,6 @@ class Recipe:
     notes: tuple[str, ...] = ()
     content: Mapping[str, Any] = field(default_factory=dict)
     title: str = ""
+    only: tuple[str, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    label: str | None = None

@@ -9,6 +9,7 @@ import yaml
 from hubquant.sources.store import Store, read_file
 from hubquant.values.files import CARD, is_side_file
 from hubquant.values.json_text import refuse_lfs_pointer
+from hubquant.values.reports import Origin
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)
 _CARRIED = ("license", "license_name", "license_link", "language")
@@ -36,9 +37,9 @@ def carried_metadata(metadata: dict[str, Any]) -> dict[str, str | list[str]]:
     return {key: metadata[key] for key in _CARRIED if is_text(metadata.get(key))}
 
 
-def side_file_names(store: Store, license_link: object) -> list[str]:
+def side_file_names(store: Store, origin: Origin) -> list[str]:
     """A card's licence link may name a file of the repo."""
-    linked = str(license_link).removeprefix("./")
+    linked = str(origin.metadata.get("license_link")).removeprefix("./")
     is_text = linked.endswith((".md", ".txt", ".pdf", ".html")) and linked != CARD
     return [file for file in store.files if is_side_file(file) or (file == linked and is_text)]
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from hubquant.values.dtypes import DTYPES, FLOATS, MX_GROUP
 from hubquant.values.entries import Module, Part, Shape
 from hubquant.values.files import DRAFTER
+from hubquant.values.reports import Packing
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +99,13 @@ class Scheme:
     bits: int
     group_size: int
     mode: str = "affine"
+
+    @property
+    def packing(self) -> Packing:
+        packing = Packing(bits=self.bits, group_size=self.group_size)
+        if self.mode != "affine":
+            packing["mode"] = self.mode
+        return packing
 
     @staticmethod
     def microscaled(bits: int) -> "Scheme":

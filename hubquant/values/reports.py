@@ -59,7 +59,10 @@ class ArtifactReport:
 
 @dataclass(frozen=True)
 class PlanReport:
-    """`bpw` and `disk_bpw` are the first artifact's. `weight_bytes` sums all artifacts."""
+    """`bpw` and `disk_bpw` are the first artifact's. `weight_bytes` sums all artifacts.
+
+    `exported` is the plan as a recipe, if one was asked for.
+    """
 
     name: str
     source: Origin
@@ -76,6 +79,7 @@ class PlanReport:
     memory_bytes: int
     disk_bytes: int
     download_bytes: int
+    exported: dict[str, Any] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

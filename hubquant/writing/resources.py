@@ -9,6 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from hubquant.errors import InputError
+from hubquant.formats import Format
+from hubquant.values.plan import Plan
 from hubquant.values.text import format_size, parse_size
 from hubquant_kernels import BACKENDS, Backend, load_backend
 
@@ -42,12 +44,18 @@ def open_backend(name: str, device: str | None) -> Backend:
         raise InputError(f"--device: {error}") from error
 
 
-def memory_needed(backend: str, threads: int, tensors: int) -> int:
+def bytes_held(plan: Plan, format: Format, source_tensors: int) -> int:
+    """The memory that depends on the model: its headers and, in a transposed format, its largest packed module."""
+    buffered = max((job.nbytes for job in plan.jobs if job.scheme and format.transposed), default=0)
+    return buffered + _BYTES_PER_TENSOR * (source_tensors + 2 * sum(len(job.tensors) for job in plan.jobs))
+
+
+def memory_needed(backend: str, threads: int, held: int) -> int:
     base, per_thread = _MEMORY[backend]
-    return (base + per_thread * threads) * 10**6 + tensors * _BYTES_PER_TENSOR
+    return (base + per_thread * threads) * 10**6 + held
 
 
-def pick_threads(backend: str, threads: int | None, max_memory: str | int | None, tensors: int) -> int:
+def pick_threads(backend: str, threads: int | None, max_memory: str | int | None, held: int) -> int:
     """As many as were asked for, or as there are cores, less what does not fit the memory."""
     if threads is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -56,9 +64,9 @@ def pick_threads(backend: str, threads: int | None, max_memory: str | int | None
         raise InputError(f"--threads {threads} is not possible. Use 1 or more.")
     if max_memory is None:
         return threads
-    spare = parse_size(max_memory, "--max-memory") - memory_needed(backend, 0, tensors)
+    spare = parse_size(max_memory, "--max-memory") - memory_needed(backend, 0, held)
     if (fitting := spare // (_MEMORY[backend][1] * 10**6)) < 1:
-        least = format_size(memory_needed(backend, 1, tensors) + 10**4)
+        least = format_size(memory_needed(backend, 1, held) + 10**4)
         raise InputError(
             f"--max-memory {max_memory} is too little. With the {backend} backend, allow at least {least}."
         )

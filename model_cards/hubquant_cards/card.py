@@ -8,7 +8,9 @@ from typing import Any
 import jinja2
 import yaml
 
-from hubquant_cards.usage import generate_command, repeat_command
+from hubquant_cards.usage import generate_command, python_lines, repeat_command
+
+_FORMAT_TITLES = {"mlx": "for MLX", "gptq": "in the GPTQ format", "auto-round": "in the AutoRound format"}
 
 
 def render_card(manifest: Mapping[str, Any]) -> str:
@@ -28,7 +30,9 @@ def render_card(manifest: Mapping[str, Any]) -> str:
         model_path=model,
         drafter_path=drafter,
         generate=generate_command,
-        repeat=repeat_command(manifest["source"], manifest["settings"]),
+        repeat=repeat_command(manifest["source"], manifest["settings"], model if "main" in artifacts else drafter),
+        python_lines=python_lines,
+        format_title=_FORMAT_TITLES[manifest["settings"]["format"]],
     )
     return f"---\n{yaml.safe_dump(_metadata(manifest, this), sort_keys=False)}---\n\n{body}"
 
@@ -46,7 +50,8 @@ def _placeholders(name: str) -> tuple[str, str]:
 def _metadata(manifest: Mapping[str, Any], artifact: Mapping[str, Any]) -> dict[str, Any]:
     source, format = manifest["source"], manifest["settings"]["format"]
     metadata = {"base_model": source["repo"], "base_model_relation": "quantized"} if source["repo"] else {}
-    metadata |= {**source["metadata"], "library_name": format}
+    library = "mlx" if format == "mlx" else "transformers" if "transformers" in artifact["runtimes"] else "gptqmodel"
+    metadata |= {**source["metadata"], "library_name": library}
     tags = [format, "quantized", "hubquant"]
     if manifest["artifact"] == "mtp":
         tags += ["mtp", "speculative-decoding"]  # It has no pipeline: alone, it cannot generate.

@@ -1,22 +1,45 @@
 """The commands that a card, and the end of a conversion, give."""
 
+import json
 import shlex
 from collections.abc import Mapping
 from typing import Any
 
 _PROMPT = "Why is the sky blue?"
+_DEFAULTS = (("method", "rtn"), ("format", "mlx"), ("backend", "cpu"))
+_PYTHON = {
+    "GPTQModel": (
+        "from gptqmodel import GPTQModel",
+        "model = GPTQModel.load({model})",
+        "print(model.tokenizer.decode(model.generate({prompt}, max_new_tokens=40)[0]))",
+    ),
+    "transformers": (
+        "from transformers import pipeline",
+        'generate = pipeline("text-generation", model={model})',
+        'print(generate({prompt}, max_new_tokens=40)[0]["generated_text"])',
+    ),
+}
+
+
+def python_lines(runtime: str, model: str) -> list[str]:
+    """A program that makes the model speak, for a runtime that has no command to do it."""
+    return [line.format(model=json.dumps(model), prompt=json.dumps(_PROMPT)) for line in _PYTHON.get(runtime, ())]
 
 
 def generate_command(runtime: str, model: str, *extra: str) -> str:
+    if lines := python_lines(runtime, model):
+        return shlex.join(["python", "-c", "; ".join(lines)])
     return shlex.join([f"{runtime.replace('-', '_')}.generate", "--model", model, *extra, "--prompt", _PROMPT])
 
 
-def repeat_command(source: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
+def repeat_command(source: Mapping[str, Any], settings: Mapping[str, Any], this_model: str) -> str:
     words = ["hubquant", "convert", source["repo"] or f"path/to/{source['name']}"]
     if source["commit"]:
         words += ["--revision", source["commit"]]
+    if "recipe" in settings:  # The recipe's file may be gone, but the model's own manifest is one too.
+        settings = {"recipe": this_model, "backend": settings["backend"]}
     for key, value in settings.items():
-        if (key, value) not in (("method", "rtn"), ("format", "mlx"), ("backend", "cpu")):
+        if (key, value) not in _DEFAULTS:
             for item in value if isinstance(value, list) else [value]:
                 words += [f"--{key.replace('_', '-')}", str(item)]
     return shlex.join(words)

@@ -1,0 +1,70 @@
+"""Describes a plan: its figures, its name, and what it needs of this machine."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hubquant.formats import FORMATS
+from hubquant.planning.summary import packings, summarize
+from hubquant.sources.side_files import card_metadata, carried_metadata, side_file_names
+from hubquant.sources.source import Source
+from hubquant.values.files import CONFIG, INDEX
+from hubquant.values.plan import Plan
+from hubquant.values.reports import Origin, PlanReport
+from hubquant.writing.resources import bytes_held, memory_needed, pick_backend, pick_threads
+
+# Room for an artifact's config, index, card and manifest, which grow with its tensors.
+_SMALL_FILES, _SMALL_FILES_PER_TENSOR = 1 << 20, 400
+
+
+def describe(source: Source, plan: Plan, label: str | None, notes: Sequence[str]) -> PlanReport:
+    """`label` stands for the preset in the output's name. Without one, the mean width does."""
+    store, origin = source.store, _origin(source)
+    side_files = side_file_names(store, origin)
+    if not plan.artifacts[0].folder and not any("token" in f or f.startswith(("vocab", "tekken")) for f in side_files):
+        notes = [*notes, "The source has no tokenizer files, so the output cannot generate text until you add them."]
+
+    artifacts = [summarize(artifact) for artifact in plan.artifacts]
+    bpw, weight_bytes = artifacts[0].bpw, sum(artifact.weight_bytes for artifact in artifacts)
+    label = label or (f"{bpw:g}bit" if bpw.is_integer() else f"{round(bpw, 2):g}bpw")
+    small_files = len(artifacts) * (_SMALL_FILES + sum(store.files[file] for file in side_files))
+    backend, held = pick_backend("auto", None), bytes_held(plan, FORMATS[plan.format], len(source.tensors))
+    return PlanReport(
+        name=f"{_slug(origin.name)}-{label}-{plan.format}",
+        source=origin,
+        model_type=source.config["model_type"],
+        format=plan.format,
+        source_bytes=sum(tensor.nbytes for tensor in source.tensors.values()),
+        bpw=bpw,
+        disk_bpw=artifacts[0].disk_bpw,
+        weight_bytes=weight_bytes,
+        artifacts=artifacts,
+        modules=packings(plan),
+        dropped={reason: list(names) for reason, names in plan.dropped.items()},
+        notes=list(notes),
+        memory_bytes=memory_needed(backend, pick_threads(backend, None, None, held), held),
+        disk_bytes=weight_bytes + small_files + _SMALL_FILES_PER_TENSOR * sum(len(job.tensors) for job in plan.jobs),
+        download_bytes=sum(store.files[file] for file in downloads(source, plan, origin)),
+    )
+
+
+def downloads(source: Source, plan: Plan, origin: Origin) -> set[str]:
+    """The files that a conversion reads and this machine lacks."""
+    store = source.store
+    needed = {file for name in plan.source_tensors for file in source.tensors[name].files}
+    needed |= {CONFIG, INDEX} & store.files.keys()  # With these, the cache holds a source that `verify` can open.
+    return {file for file in (*needed, *side_file_names(store, origin)) if not store.is_local(file)}
+
+
+def _origin(source: Source) -> Origin:
+    origin, metadata = source.store.origin, card_metadata(source.store)
+    # A folder has no settings to ask, but a gated model's card keeps the gate's wording.
+    gated_copy = not origin.repo and any(str(key).startswith("extra_gated") for key in metadata)
+    return replace(origin, restricted=gated_copy or origin.restricted, metadata=carried_metadata(metadata))
+
+
+def _slug(name: str) -> str:
+    """A folder's name may hold characters that a repo's cannot."""
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    return re.sub(r"-+", "-", re.sub(r"[^\w.]|\.{2,}", "-", plain))[:64].strip("-.") or "model"
