@@ -1,0 +1,60 @@
+"""DeepSeek V3: Llama with latent attention and a mixture of experts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from hubquant.plugin import Checkpoint, Dropped, Entry, InputError, Kept, Linear, Role, Stored
+from hubquant_deepseek.bit_rules import DeepSeekBits
+from hubquant_llama import Config, Llama, experts, mlp
+
+# mlx-lm computes with these values, whatever the config says.
+_MLX_ASSUMES = {"rope_interleave": True, "tie_word_embeddings": False}
+
+
+class DeepSeekV3(DeepSeekBits, Llama):
+    model_types: tuple[str, ...] = ("deepseek_v3",)
+    runtimes = {"mlx-lm": (), "mlx-vlm": ()}
+    defaults: Config = {"rope_theta": 10000.0, "rms_norm_eps": 1e-6, "moe_layer_freq": 1}
+
+    def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
+        block, hidden, heads = f"{prefix}.self_attn", config["hidden_size"], config["num_attention_heads"]
+        plain, rotary, values = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
+        queries, latent = heads * (plain + rotary), config["kv_lora_rank"]
+        if rank := config["q_lora_rank"]:
+            yield Linear(f"{block}.q_a_proj", Role.ATTENTION, (rank, hidden))
+            yield self.norm(f"{block}.q_a_layernorm", rank)
+            yield Linear(f"{block}.q_b_proj", Role.ATTENTION, (queries, rank))
+        else:
+            yield Linear(f"{block}.q_proj", Role.ATTENTION, (queries, hidden))
+        yield Linear(f"{block}.kv_a_proj_with_mqa", Role.ATTENTION, (latent + rotary, hidden))
+        yield self.norm(f"{block}.kv_a_layernorm", latent)
+        # MLX attends in the latent space. Given kv_b_proj whole, it would split it and round it a second time.
+        fused = (f"{block}.kv_b_proj.weight", (heads * (plain + values), latent))
+        yield Linear(f"{block}.embed_q", Role.ATTENTION, (heads, latent, plain), (Stored(*fused, transposed=True),))
+        yield Linear(f"{block}.unembed_out", Role.ATTENTION, (heads, values, latent), (Stored(*fused, plain),))
+        yield Linear(f"{block}.o_proj", Role.ATTENTION, (hidden, heads * values))
+
+    def feed_forward(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
+        if layer < config["first_k_dense_replace"] or layer % config["moe_layer_freq"]:
+            yield from super().feed_forward(config, prefix, layer)
+            return
+        block, count = f"{prefix}.mlp", config["n_routed_experts"]
+        hidden, inner = config["hidden_size"], config["moe_intermediate_size"]
+        yield Kept(f"{block}.gate.weight", (count, hidden))  # A bare array in MLX, which cannot be quantized.
+        yield Kept(f"{block}.gate.e_score_correction_bias", (count,), precise=True)
+        yield from experts(block, count, hidden, inner)
+        if shared := config["n_shared_experts"]:
+            yield from mlp(f"{block}.shared_experts", Role.SHARED_EXPERT, hidden, shared * inner)
+
+    def mtp(self, checkpoint: Checkpoint) -> Iterator[Entry]:
+        # Known by its input projection. Going by number would also drop real layers that the config miscounts.
+        for name in checkpoint.tensors:
+            if name.endswith(".eh_proj.weight"):
+                yield Dropped(name.replace("eh_proj.weight", "*"), "no MLX loader can run DeepSeek V3's MTP layer")
+
+    def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        config = self.settings(checkpoint)
+        for key, assumed in _MLX_ASSUMES.items():
+            if config.get(key, assumed) != assumed:
+                raise InputError(f"config.json sets {key} to {config[key]}, which mlx-lm cannot run for deepseek_v3.")
+        return config | {"num_nextn_predict_layers": 0}
