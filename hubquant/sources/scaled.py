@@ -1,6 +1,6 @@
 """FP8 and FP4 tensors: pairs each with its scales, from dtypes and shapes alone, and reads them by row."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from math import prod
 from typing import Any
 
@@ -18,17 +18,23 @@ _USUAL_TILES = ((128, 128), (32, 32), (1, MX_GROUP), (1, 128))
 _POWERS = np.append(np.exp2(np.arange(-127.0, 128.0)), np.nan).astype(np.float32)
 
 
-def pair_scales(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, SourceTensor]:
-    """The tensors, with each pair of codes and scales as one. What has no scale is left for the planner to refuse."""
+def pair_scales(
+    tensors: Mapping[str, Tensor], config: Mapping[str, Any], absent: Iterable[str] = ()
+) -> dict[str, SourceTensor]:
+    """The tensors, with each pair of codes and scales as one. What has no scale is left for the planner to refuse.
+
+    The scales of `absent` tensors, whose shards are not at hand, are left out.
+    """
     tiles = (*_declared_tile(config), *_USUAL_TILES)
     paired: dict[str, SourceTensor] = dict(tensors)
     for name, codes in tensors.items():
-        if codes.dtype in ("F8_E4M3", "I8", "U8") and len(codes.shape) >= 2:
-            for scale in (f"{name.removesuffix('.weight')}.scale", f"{name}_scale_inv", f"{name}_scale"):
-                if scale in paired:
-                    paired[name] = _scaled(codes, tensors[scale], tiles)
-                    del paired[scale]
-                    break
+        is_codes = codes.dtype in ("F8_E4M3", "I8", "U8") and len(codes.shape) >= 2
+        if is_codes and (scale := _scale_name(name, paired)):
+            paired[name] = _scaled(codes, tensors[scale], tiles)
+            del paired[scale]
+    for name in absent:
+        if scale := _scale_name(name, paired):
+            del paired[scale]
     return paired
 
 
@@ -37,7 +43,7 @@ def decode_rows(store: Store, tensor: Scaled, start: int, stop: int) -> np.ndarr
     scales = _POWERS[scales] if tensor.scale.dtype in _EXPONENT_DTYPES else scales.astype(np.float32)
     if not np.isfinite(scales).all():
         raise _not_a_number(tensor.scale)
-    return decode(codes, tensor.bits, scales, tensor.tile[1])
+    return decode(codes.view(np.uint8), tensor.bits, scales, tensor.tile[1])  # Headers call FP4 pairs I8.
 
 
 def repack_rows(store: Store, tensor: Scaled, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
@@ -49,6 +55,11 @@ def repack_rows(store: Store, tensor: Scaled, start: int, stop: int) -> tuple[np
         raise _not_a_number(tensor.codes)
     repeated = np.repeat(scales, tensor.tile[1] // MX_GROUP, axis=1)[:, : tensor.columns // MX_GROUP]
     return codes.view(np.uint32), np.ascontiguousarray(repeated)
+
+
+def _scale_name(codes: str, names: Container[str]) -> str | None:
+    spellings = (f"{codes.removesuffix('.weight')}.scale", f"{codes}_scale_inv", f"{codes}_scale")
+    return next((name for name in spellings if name in names), None)
 
 
 def _declared_tile(config: Mapping[str, Any]) -> list[tuple[int, int]]:
