@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from hubquant_kernels import decode
+from hubquant_kernels import decode, pack_codes, search_affine, search_symmetric, unpack_codes
 from hubquant_kernels.cpu import FASTEST, INSTRUCTION_SETS, CpuBackend
 from hubquant_kernels.interface import BFLOAT16, FLOAT16, FLOAT32, GROUP_SIZES, WIDTHS, Grid
 
@@ -72,6 +72,14 @@ def main() -> None:
         report(f"affine 4-bit, group 64, {dtype}", affine, weights.astype(dtype), bits=4, group_size=64)
     for bits in WIDTHS[Grid.SYMMETRIC]:
         report(f"symmetric {bits}-bit, group 128", partial(backend.symmetric, bits=bits, group_size=128), weights)
+    importance = np.random.default_rng(1).lognormal(size=COLUMNS).astype(FLOAT32)
+    search = {"importance": importance, "bits": 4, "instruction_set": instruction_set}
+    searched_affine = partial(search_affine, group_size=64, scale_dtype=BFLOAT16, **search)
+    report("search affine 4-bit, group 64", searched_affine, weights)
+    report("search symmetric 4-bit, group 128", partial(search_symmetric, group_size=128, **search), weights)
+    words = affine(weights, bits=3).words
+    report("pack 3-bit codes", partial(pack_codes, bits=3), unpack_codes(words, 3))
+    report("unpack 3-bit codes", partial(unpack_codes, bits=3), words)
     for bits, tile in ((4, 32), (8, 128)):
         report(f"mxfp{bits}", partial(backend.microscaled, bits=bits), weights, mode=f"mxfp{bits}")
         codes = backend.microscaled(weights, bits).words.view(np.uint8)

@@ -1,7 +1,8 @@
 """Quantization kernels: numpy arrays in, numpy arrays out."""
 
 from .backends import BACKENDS, load_backend
-from .cpu import all_finite, decode
+from .codes import pack_codes, unpack_codes
+from .cpu import all_finite, decode, search_affine, search_symmetric
 from .interface import Backend, NotFiniteError, Packed
 from .unpack import unpack_affine, unpack_microscaled, unpack_symmetric
 
@@ -13,7 +14,11 @@ __all__ = [
     "all_finite",
     "decode",
     "load_backend",
+    "pack_codes",
+    "search_affine",
+    "search_symmetric",
     "unpack_affine",
+    "unpack_codes",
     "unpack_microscaled",
     "unpack_symmetric",
 ]

@@ -1,4 +1,4 @@
-"""The kernels fill the buffers they are given, and return whether everything was finite."""
+"""The kernels fill the buffers they are given, and return whether everything was finite, or fitted its bits."""
 
 from numpy import ndarray
 
@@ -25,5 +25,8 @@ def quantize(
     words: ndarray,
     scales: ndarray,
     biases: ndarray,
+    importance: ndarray = ...,
     /,
 ) -> bool: ...
+def pack_codes(bits: int, codes: ndarray, words: ndarray, /) -> bool: ...
+def unpack_codes(bits: int, words: ndarray, codes: ndarray, /) -> bool: ...

@@ -23,6 +23,7 @@ FASTEST = INSTRUCTION_SETS[0]
 
 _E8M0 = np.dtype(np.uint8)
 _DTYPES = (*FLOATS, _E8M0)  # numbered as in native/kernels.h
+_MAX_LANES = 16  # as in native/kernels.h
 
 
 @dataclass(frozen=True)
@@ -39,18 +40,56 @@ class CpuBackend:
     def symmetric(self, weights: np.ndarray, bits: int, group_size: int) -> Packed:
         return self._quantize(weights, Grid.SYMMETRIC, bits, group_size, FLOAT16)
 
-    def _quantize(self, weights: np.ndarray, grid: Grid, bits: int, group_size: int, scale_dtype: np.dtype) -> Packed:
+    def _quantize(
+        self,
+        weights: np.ndarray,
+        grid: Grid,
+        bits: int,
+        group_size: int,
+        scale_dtype: np.dtype,
+        importance: np.ndarray | None = None,
+    ) -> Packed:
         check_arguments(weights, grid, bits, group_size)
         rows, columns = weights.shape
         words = np.empty((rows, columns * bits // 32), np.uint32)
         scales = np.empty((rows, columns // group_size), scale_dtype)
         biases = np.empty(scales.shape if grid is Grid.AFFINE else 0, scale_dtype)
         dtypes = _DTYPES.index(weights.dtype), _DTYPES.index(scale_dtype)
-        buffers = _bytes(weights), words, _bytes(scales), _bytes(biases)
+        buffers = [_bytes(weights), words, _bytes(scales), _bytes(biases)]
+        if importance is not None:
+            _check_importance(importance, columns)
+            if weights.size:
+                buffers.append(_importance_table(importance, group_size))
         if not _native.quantize(self.instruction_set, grid, bits, group_size, *dtypes, *buffers):
             require_finite(weights)
             raise overflow_error(scale_dtype)
         return Packed(words, scales, biases if grid is Grid.AFFINE else None)
+
+
+def search_affine(
+    weights: np.ndarray,
+    importance: np.ndarray,
+    bits: int,
+    group_size: int,
+    scale_dtype: np.dtype,
+    *,
+    instruction_set: str = FASTEST,
+) -> Packed:
+    """The affine grid, with each group's scale and bias searched for the least sum of importance * error^2.
+
+    `importance` is float32 [cols] and not negative. Where it is 0 for a whole group, the columns count equally.
+    By that sum, no group comes out worse than from `Backend.affine`. Zero need not be on the grid.
+    """
+    check_float(scale_dtype)
+    backend = CpuBackend(instruction_set)
+    return backend._quantize(weights, Grid.AFFINE, bits, group_size, np.dtype(scale_dtype), importance)
+
+
+def search_symmetric(
+    weights: np.ndarray, importance: np.ndarray, bits: int, group_size: int, *, instruction_set: str = FASTEST
+) -> Packed:
+    """As `search_affine`, for the grid of `Backend.symmetric`. Scales have either sign, and a size of 1e-5 or more."""
+    return CpuBackend(instruction_set)._quantize(weights, Grid.SYMMETRIC, bits, group_size, FLOAT16, importance)
 
 
 def decode(
@@ -87,6 +126,26 @@ def require_finite(weights: np.ndarray) -> None:
 
 def overflow_error(scale_dtype: np.dtype) -> NotFiniteError:
     return NotFiniteError(f"the weights are too large for scales in {scale_dtype}")
+
+
+def _check_importance(importance: np.ndarray, columns: int) -> None:
+    if importance.dtype != FLOAT32 or importance.shape != (columns,):
+        raise ValueError(
+            f"expected a float32 importance for each of {columns} columns, not {importance.dtype} {importance.shape}"
+        )
+    if not all_finite(importance):
+        raise NotFiniteError("the importance holds NaN or infinity")
+    if (importance < 0).any():
+        raise ValueError(f"the importance must not be negative, but holds {importance.min()}")
+
+
+def _importance_table(importance: np.ndarray, group_size: int) -> np.ndarray:
+    """Relative to the largest in each group, and laid out as native/kernels.h describes."""
+    groups = importance.reshape(-1, group_size)
+    peaks = groups.max(axis=1, keepdims=True)
+    relative = np.divide(groups, peaks, out=np.ones_like(groups), where=peaks > 0)
+    relative[relative < 2.0**-60] = 0  # these would lead to subnormal products, which are slow
+    return _bytes(relative[np.arange(len(groups) + _MAX_LANES) % len(groups)].T)
 
 
 def _bytes(array: np.ndarray) -> np.ndarray:

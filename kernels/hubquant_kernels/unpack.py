@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 
+from .codes import unpack_codes
 from .interface import MICROSCALED_GROUP_SIZE, Packed
 
 _BYTES = np.arange(256, dtype=np.uint8)
@@ -23,13 +24,18 @@ def unpack_affine(packed: Packed, bits: int, group_size: int) -> np.ndarray:
 
 
 def unpack_microscaled(packed: Packed, bits: int) -> np.ndarray:
-    elements = _ELEMENTS[bits].take(_grouped_codes(packed, bits, MICROSCALED_GROUP_SIZE))
-    return _rows(elements * _POWERS_OF_TWO.take(packed.scales)[..., None])
+    # Not take(), which would first copy all the codes to 64-bit integers.
+    values = _ELEMENTS[bits][_grouped_codes(packed, bits, MICROSCALED_GROUP_SIZE)]
+    values *= _POWERS_OF_TWO.take(packed.scales)[..., None]
+    return _rows(values)
 
 
 def unpack_symmetric(packed: Packed, bits: int, group_size: int) -> np.ndarray:
-    signed = _grouped_codes(packed, bits, group_size).astype(np.float32) - (1 << (bits - 1))
-    return _rows(signed * packed.scales.astype(np.float32)[..., None])
+    codes = _grouped_codes(packed, bits, group_size)
+    codes -= 1 << (bits - 1)  # wraps around to the signed code
+    values = codes.view(np.int8).astype(np.float32)
+    values *= packed.scales.astype(np.float32)[..., None]
+    return _rows(values)
 
 
 def _grouped_codes(packed: Packed, bits: int, group_size: int) -> np.ndarray:
@@ -37,13 +43,7 @@ def _grouped_codes(packed: Packed, bits: int, group_size: int) -> np.ndarray:
     rows, groups = packed.scales.shape
     if packed.words.shape != (rows, groups * group_size * bits // 32):
         raise ValueError(f"{packed.words.shape} words are not {rows, groups} groups of {group_size} at {bits} bits")
-    # Eight codes fill `bits` whole bytes, and so fit one 64-bit integer.
-    stream = packed.words.ravel().view(np.uint8).reshape(-1, bits)
-    eights = np.zeros((len(stream), 8), np.uint8)
-    eights[:, :bits] = stream
-    codes: np.ndarray = (eights.view("<u8") >> np.arange(0, 8 * bits, bits, dtype=np.uint64)).astype(np.uint8)
-    codes &= (1 << bits) - 1
-    return codes.reshape(rows, groups, group_size)
+    return unpack_codes(packed.words.view(np.uint32), bits).reshape(rows, groups, group_size)
 
 
 def _rows(groups: np.ndarray) -> np.ndarray:

@@ -3,6 +3,9 @@
 
 #include "floats.h"
 
+#define MIN_AFFINE_STEP 1e-7f
+#define MIN_SYMMETRIC_STEP 1e-5f
+
 /* One group in each lane. */
 typedef struct {
     Floats scale, bias;              /* what the codes are computed against */
@@ -15,7 +18,7 @@ typedef struct {
 INLINE Fit fit_affine(Floats low, Floats high, int bits, Dtype dtype) {
     Ints from_low = absolute(low) > absolute(high);
     Floats anchor = choose(from_low, low, high);
-    Floats step = maximum((high - low) / (float)((1 << bits) - 1), splat(1e-7f));
+    Floats step = maximum((high - low) / (float)((1 << bits) - 1), splat(MIN_AFFINE_STEP));
     Floats steps_to_zero = round_even(absolute(anchor) / step);
     step = choose(steps_to_zero > 0, absolute(anchor) / steps_to_zero, step);
 
@@ -28,7 +31,7 @@ INLINE Fit fit_affine(Floats low, Floats high, int bits, Dtype dtype) {
 /* AutoRound's full range: the weight of largest magnitude takes the most negative code, whatever its sign. */
 INLINE Fit fit_symmetric(Floats low, Floats high, int bits) {
     Floats peak = choose(absolute(low) > absolute(high), low, high);
-    Floats step = maximum(absolute(peak) / (float)(1 << (bits - 1)), splat(1e-5f));
+    Floats step = maximum(absolute(peak) / (float)(1 << (bits - 1)), splat(MIN_SYMMETRIC_STEP));
     Words stored = to_dtype(choose(peak > 0, -step, step), FP16);
     Floats scale = from_dtype(stored, FP16);
     return (Fit){.scale = scale, .stored_scale = stored, .overflow = not_finite(scale)};

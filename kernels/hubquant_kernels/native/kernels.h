@@ -13,7 +13,7 @@
 typedef enum { BF16, FP16, FP32, E8M0 } Dtype;
 typedef enum { AFFINE, SYMMETRIC, MICROSCALED } Grid;
 
-enum { MAX_GROUP_SIZE = 128 };
+enum { MAX_GROUP_SIZE = 128, MAX_LANES = 16 };
 
 static inline size_t size_of(Dtype dtype) { return dtype == FP32 ? 4 : dtype == E8M0 ? 1 : 2; }
 
@@ -25,6 +25,10 @@ typedef struct {
     size_t group_size, groups;
     const uint8_t *weights;
     uint8_t *words, *scales, *biases;
+    /* For a search, else NULL: float32 [group_size, row_groups + MAX_LANES]. Column g is for group g % row_groups of a
+       row, so any tile finds its groups side by side. */
+    const uint8_t *importance;
+    size_t row_groups;
 } Quantization;
 
 typedef struct {
@@ -43,3 +47,7 @@ typedef struct {
 } Kernels;
 
 extern const Kernels avx512_kernels, avx2_kernels, portable_kernels;
+
+/* `count` codes must fill whole bytes. pack_codes returns whether every code fitted its bits. */
+bool pack_codes(const uint8_t *codes, size_t count, int bits, uint8_t *stream);
+void unpack_codes(const uint8_t *stream, size_t count, int bits, uint8_t *codes);

@@ -58,9 +58,9 @@ static PyObject *finish(bool valid, bool finite, Py_buffer **buffers) {
 static PyObject *quantize(PyObject *Py_UNUSED(module), PyObject *args) {
     const Kernels *kernels;
     int grid, bits, group_size, dtype, scale_dtype;
-    Py_buffer weights, words, scales, biases;
-    if (!PyArg_ParseTuple(args, "O&iiiiiy*w*w*w*", to_kernels, &kernels, &grid, &bits, &group_size, &dtype,
-                          &scale_dtype, &weights, &words, &scales, &biases))
+    Py_buffer weights, words, scales, biases, importance = {0};
+    if (!PyArg_ParseTuple(args, "O&iiiiiy*w*w*w*|y*", to_kernels, &kernels, &grid, &bits, &group_size, &dtype,
+                          &scale_dtype, &weights, &words, &scales, &biases, &importance))
         return NULL;
 
     bool finite = false;
@@ -71,13 +71,19 @@ static PyObject *quantize(PyObject *Py_UNUSED(module), PyObject *args) {
                              holds(&scales, groups, size_of(scale_dtype)) &&
                              holds(&biases, grid == AFFINE ? groups : 0, size_of(scale_dtype)),
                              "buffer sizes do not match");
+    size_t table_columns = valid ? importance.len / (group_size * sizeof(float)) : 0;
+    if (valid && importance.obj)
+        valid = require(grid != MICROSCALED, "unsupported scheme") &&
+                require(table_columns > MAX_LANES && holds(&importance, table_columns, group_size * sizeof(float)),
+                        "buffer sizes do not match");
     if (valid) {
         Py_BEGIN_ALLOW_THREADS
         finite = kernels->quantize((Quantization){grid, dtype, scale_dtype, bits, group_size, groups,
-                                                  weights.buf, words.buf, scales.buf, biases.buf});
+                                                  weights.buf, words.buf, scales.buf, biases.buf,
+                                                  importance.buf, table_columns - MAX_LANES});
         Py_END_ALLOW_THREADS
     }
-    return finish(valid, finite, (Py_buffer *[]){&weights, &words, &scales, &biases, NULL});
+    return finish(valid, finite, (Py_buffer *[]){&weights, &words, &scales, &biases, &importance, NULL});
 }
 
 static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -122,6 +128,39 @@ static PyObject *all_finite(PyObject *Py_UNUSED(module), PyObject *args) {
     return finish(valid, finite, (Py_buffer *[]){&values, NULL});
 }
 
+static bool require_stream(const Py_buffer *words, const Py_buffer *codes, int bits) {
+    return require(bits >= 1 && bits <= 8, "codes must have 1 to 8 bits") &&
+           require((size_t)codes->len * bits == (size_t)words->len * 8, "buffer sizes do not match");
+}
+
+static PyObject *pack(PyObject *Py_UNUSED(module), PyObject *args) {
+    int bits;
+    Py_buffer codes, words;
+    if (!PyArg_ParseTuple(args, "iy*w*", &bits, &codes, &words)) return NULL;
+
+    bool fitted = false, valid = require_stream(&words, &codes, bits);
+    if (valid) {
+        Py_BEGIN_ALLOW_THREADS
+        fitted = pack_codes(codes.buf, codes.len, bits, words.buf);
+        Py_END_ALLOW_THREADS
+    }
+    return finish(valid, fitted, (Py_buffer *[]){&codes, &words, NULL});
+}
+
+static PyObject *unpack(PyObject *Py_UNUSED(module), PyObject *args) {
+    int bits;
+    Py_buffer words, codes;
+    if (!PyArg_ParseTuple(args, "iy*w*", &bits, &words, &codes)) return NULL;
+
+    bool valid = require_stream(&words, &codes, bits);
+    if (valid) {
+        Py_BEGIN_ALLOW_THREADS
+        unpack_codes(words.buf, codes.len, bits, codes.buf);
+        Py_END_ALLOW_THREADS
+    }
+    return finish(valid, true, (Py_buffer *[]){&words, &codes, NULL});
+}
+
 static PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     PyObject *names = PyTuple_New(supported_count);
     for (int i = 0; names && i < supported_count; i++) {
@@ -135,6 +174,8 @@ static PyMethodDef methods[] = {
     {"quantize", quantize, METH_VARARGS, NULL},
     {"decode", decode, METH_VARARGS, NULL},
     {"all_finite", all_finite, METH_VARARGS, NULL},
+    {"pack_codes", pack, METH_VARARGS, NULL},
+    {"unpack_codes", unpack, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

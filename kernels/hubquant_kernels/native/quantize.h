@@ -2,7 +2,7 @@
    stay in the first-level cache between finding their range and encoding them, so memory is read once. */
 #pragma once
 
-#include "grids.h"
+#include "search.h"
 
 enum { MAX_TILE = LANES * MAX_GROUP_SIZE };
 
@@ -73,6 +73,7 @@ static bool quantize(Quantization job) {
 
         Fit fit = fit_grid(low[0], high[0], job);
         bad |= fit.overflow;
+        if (job.importance) fit = search(values, first, low[0], high[0], fit, job);
 
         if (job.grid == AFFINE) pack_tile(values, &fit, AFFINE, job.bits, job.group_size, packed);
         else if (job.grid == SYMMETRIC) pack_tile(values, &fit, SYMMETRIC, job.bits, job.group_size, packed);

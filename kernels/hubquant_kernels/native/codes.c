@@ -1,0 +1,61 @@
+/* Codes, one to a byte, to and from a bit stream. Eight codes fill `bits` whole bytes and fit one 64-bit integer, so
+   this needs no instruction set of its own. It shares nothing with quantize.h, so that the readers can check that. */
+#include <string.h>
+
+#include "kernels.h"
+
+#define EACH_8 0x0101010101010101u
+#define EACH_16 0x0001000100010001u
+#define EACH_32 0x0000000100000001u
+
+/* The low `width` bits of each field. */
+static inline uint64_t low_bits(uint64_t each, int width) { return (each << width) - each; }
+
+/* Each line closes the gap between neighbouring fields. */
+static inline uint64_t squeeze(uint64_t x, int bits) {
+    x = (x & low_bits(EACH_16, 8)) | (x >> 8 & low_bits(EACH_16, 8)) << bits;
+    x = (x & low_bits(EACH_32, 16)) | (x >> 16 & low_bits(EACH_32, 16)) << 2 * bits;
+    return (x & low_bits(1, 32)) | x >> 32 << 4 * bits;
+}
+
+/* The inverse. It ignores what lies above the eight codes. */
+static inline uint64_t spread(uint64_t x, int bits) {
+    x = (x & low_bits(1, 4 * bits)) | (x >> 4 * bits & low_bits(1, 4 * bits)) << 32;
+    x = (x & low_bits(EACH_32, 2 * bits)) | (x >> 2 * bits & low_bits(EACH_32, 2 * bits)) << 16;
+    return (x & low_bits(EACH_16, bits)) | (x >> bits & low_bits(EACH_16, bits)) << 8;
+}
+
+/* Both directions move eight bytes at a time while the stream has that many left, which it has for 64 codes. */
+bool pack_codes(const uint8_t *codes, size_t count, int bits, uint8_t *stream) {
+    uint64_t seen = 0;
+    for (uint64_t eight; count >= 64; count -= 8, codes += 8, stream += bits) {
+        memcpy(&eight, codes, 8);
+        seen |= eight;
+        eight = squeeze(eight, bits);
+        memcpy(stream, &eight, 8);
+    }
+    for (size_t i = 0; i < count; i += 8) {
+        size_t left = count - i < 8 ? count - i : 8;
+        uint64_t eight = 0;
+        memcpy(&eight, codes + i, left);
+        seen |= eight;
+        eight = squeeze(eight, bits);
+        memcpy(stream + i / 8 * bits, &eight, left * bits / 8);
+    }
+    return !(seen & ~low_bits(EACH_8, bits));
+}
+
+void unpack_codes(const uint8_t *stream, size_t count, int bits, uint8_t *codes) {
+    for (uint64_t eight; count >= 64; count -= 8, codes += 8, stream += bits) {
+        memcpy(&eight, stream, 8);
+        eight = spread(eight, bits);
+        memcpy(codes, &eight, 8);
+    }
+    for (size_t i = 0; i < count; i += 8) {
+        size_t left = count - i < 8 ? count - i : 8;
+        uint64_t eight = 0;
+        memcpy(&eight, stream + i / 8 * bits, left * bits / 8);
+        eight = spread(eight, bits);
+        memcpy(codes + i, &eight, left);
+    }
+}

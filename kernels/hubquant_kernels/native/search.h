@@ -1,0 +1,174 @@
+/* The search for the grid with the least importance-weighted squared error. It works on a transposed tile, with one
+   group in each lane, so that every sum is taken in the same order whatever the width of a vector. */
+#pragma once
+
+#include "grids.h"
+
+/* Vector i holds weight i of each group, and that weight's importance. */
+typedef struct {
+    Floats weights[MAX_GROUP_SIZE], importance[MAX_GROUP_SIZE];
+    Floats total, mean; /* the sum of the importance, and the weighted mean of the weights */
+    Floats per_unit;    /* errors are counted in steps of the plain grid, so that their squares stay in range */
+} Tile;
+
+/* Scale and bias are always numbers that their dtype can hold. */
+typedef struct {
+    Floats scale, bias, error;
+} Trial;
+
+/* How far a candidate moves the low and the high end of the range inwards, in steps. */
+static const float AFFINE_MOVES[][2] = {
+    {0, 0},       {-0.25, 0.15}, {0.15, -0.25}, {0.3, 0.3},  {0, 0.5},    {0.5, 0},    {0.6, 0.6},
+    {0.25, 0.85}, {0.85, 0.25},  {-0.1, 1.2},   {1.2, -0.1}, {0.55, 1.5}, {1.5, 0.55}, {1.05, 1.05},
+};
+
+/* How many steps beyond the last code a candidate puts the largest weight. The first ones put it on the long side of
+   the grid, as plain rounding does, and the rest on the short side. */
+static const float SYMMETRIC_MOVES[] = {0, -0.5, -0.25, 0.25, 0.5, 0.8, 1.15, 1.6, 2.2, -0.2, 0.15, 0.5, 0.9, 1.5};
+enum { LONG_SIDE_MOVES = 9, MOVES = 14, REFINEMENTS = 2 };
+
+INLINE void transpose(Floats *square) {
+#pragma GCC unroll 4
+    for (int round = 1; round < LANES; round *= 2) {
+        Floats next[LANES];
+        for (int i = 0; i < LANES / 2; i++) {
+            next[i] = EVENS(square[2 * i], square[2 * i + 1]);
+            next[i + LANES / 2] = ODDS(square[2 * i], square[2 * i + 1]);
+        }
+        for (int i = 0; i < LANES; i++) square[i] = next[i];
+    }
+}
+
+INLINE void fill_tile(Tile *tile, const Floats *values, size_t first, Quantization job) {
+    size_t vectors = job.group_size / LANES;
+    for (size_t i = 0; i < vectors; i++) {
+        for (int group = 0; group < LANES; group++) tile->weights[i * LANES + group] = values[group * vectors + i];
+        transpose(tile->weights + i * LANES);
+    }
+    const uint8_t *from = job.importance + first % job.row_groups * sizeof(float);
+    Floats total = {0}, moment = {0};
+    for (size_t i = 0; i < job.group_size; i++, from += (job.row_groups + MAX_LANES) * sizeof(float)) {
+        Floats importance = tile->importance[i] = LOAD(Floats, from);
+        total += importance;
+        moment += importance * tile->weights[i];
+    }
+    tile->total = total;
+    tile->mean = moment / total;
+}
+
+INLINE Floats as_stored(Floats x, Dtype dtype) { return from_dtype(to_dtype(x, dtype), dtype); }
+
+/* The nearest scale that can be stored and is no smaller than plain rounding allows. */
+INLINE Floats as_scale(Floats x, Grid grid, Dtype dtype) {
+    Floats step = maximum(absolute(x), splat(grid == AFFINE ? MIN_AFFINE_STEP : MIN_SYMMETRIC_STEP));
+    return as_stored(choose(x < 0, -step, step), dtype);
+}
+
+INLINE Floats nearest_code(Floats x, Floats least, Floats most) {
+    return minimum(maximum(x, least), most) + 0x1.8p23f - 0x1.8p23f;
+}
+
+/* A trial that overflowed has an error of NaN or infinity, and so never wins. */
+INLINE void keep_better(Trial *best, Trial trial) {
+    Ints better = trial.error < best->error;
+    best->scale = choose(better, trial.scale, best->scale);
+    best->bias = choose(better, trial.bias, best->bias);
+    best->error = choose(better, trial.error, best->error);
+}
+
+/* Tries a grid, and the least-squares refit to its codes. The sums are over what rounding missed, and count codes
+   from the one nearest the mean: sums over the weights themselves would cancel when a few columns dominate. */
+INLINE void try_grid(const Tile *tile, Floats scale, Floats bias, Grid grid, Quantization job, Trial *best) {
+    float top = (1 << job.bits) - 1;
+    Floats inverse = 1 / scale, centre = splat(1 << (job.bits - 1)), origin = {0};
+    if (grid == AFFINE) {
+        centre = nearest_code((tile->mean - bias) * inverse, splat(0), splat(top));
+        origin = centre * scale + bias;
+    }
+    /* Weighted sums of the products of c, a code, and m, what it misses. */
+    Floats least = -centre, most = top - centre, c = {0}, m = {0}, cc = {0}, cm = {0}, mm = {0};
+    for (size_t i = 0; i < job.group_size; i++) {
+        Floats exact = (tile->weights[i] - origin) * inverse, code = nearest_code(exact, least, most);
+        Floats miss = exact - code;
+        Floats weighted_code = tile->importance[i] * code, weighted_miss = tile->importance[i] * miss;
+        c += weighted_code;
+        m += weighted_miss;
+        cc += weighted_code * code;
+        cm += weighted_code * miss;
+        mm += weighted_miss * miss;
+    }
+    Floats units = scale * tile->per_unit * (scale * tile->per_unit);
+    keep_better(best, (Trial){scale, bias, mm * units});
+
+    /* If all that matters shares one code, the scale is free, and stays as it is. */
+    Floats spread = grid == AFFINE ? cc - c * c / tile->total : cc;
+    Floats stretch = choose(spread > 0, (grid == AFFINE ? cm - c * m / tile->total : cm) / spread, splat(0));
+    stretch = minimum(maximum(stretch, splat(-0.5f)), splat(0.5f));
+    Trial refit = {.scale = as_scale(scale + scale * stretch, grid, job.scale_dtype)};
+    stretch = (refit.scale - scale) * inverse;
+    Floats error = mm + stretch * (stretch * cc - 2 * cm);
+    if (grid == AFFINE) {
+        /* The bias is fitted after the scale is rounded, and so makes up for some of that. */
+        Floats pull = m - stretch * c;
+        refit.bias = as_stored(bias + (pull / tile->total - stretch * centre) * scale, job.scale_dtype);
+        Floats shift = (refit.bias - bias) * inverse + stretch * centre;
+        error += shift * (shift * tile->total - 2 * pull);
+    }
+    refit.error = error * units;
+    keep_better(best, refit);
+}
+
+/* The error of the very codes that would be stored, as a reader would restore them. */
+INLINE Floats measure(const Tile *tile, Trial trial, Grid grid, Quantization job) {
+    Floats least = splat(grid == AFFINE ? 0 : -(1 << (job.bits - 1))), most = least + (float)((1 << job.bits) - 1);
+    Floats error = {0};
+    for (size_t i = 0; i < job.group_size; i++) {
+        Floats code = nearest_code((tile->weights[i] - trial.bias) / trial.scale, least, most);
+        Floats miss = (code * trial.scale + trial.bias - tile->weights[i]) * tile->per_unit;
+        error += tile->importance[i] * miss * miss;
+    }
+    return error;
+}
+
+/* Improves on `fit`, plain rounding's grid for the tile that starts at group `first`. */
+INLINE Fit search_grid(const Floats *values, size_t first, Floats low, Floats high, Fit fit, Grid grid,
+                       Quantization job) {
+    Dtype dtype = job.scale_dtype;
+    Trial plain = {.scale = from_dtype(fit.stored_scale, dtype), .bias = from_dtype(fit.stored_bias, dtype)};
+    plain.scale = choose(plain.scale == 0, as_scale(splat(0), grid, dtype), plain.scale); /* a huge constant group */
+    Tile tile;
+    fill_tile(&tile, values, first, job);
+    tile.per_unit = 1 / plain.scale;
+    plain.error = measure(&tile, plain, grid, job);
+
+    /* The fewer the steps, the more of the range each is worth. */
+    float reach = job.bits == 2 ? 0.65f : job.bits == 3 ? 0.9f : 1.1f, top = (1 << job.bits) - 1;
+    float zero = 1 << (job.bits - 1);
+    Floats step = (high - low) / top, peak = choose(absolute(low) > absolute(high), low, high);
+    Trial best = plain;
+    for (int i = 0; i < MOVES + REFINEMENTS; i++) {
+        Floats scale = best.scale, bias = best.bias;
+        if (i < MOVES && grid == AFFINE) {
+            float up = reach * AFFINE_MOVES[i][0], down = reach * AFFINE_MOVES[i][1];
+            scale = as_scale(step * (1 - (up + down) / top), grid, dtype);
+            /* Adding 0 drops the sign of -0, which depends on the order in which the range was found. */
+            bias = as_stored(low + step * up + 0.0f, dtype);
+        } else if (i < MOVES) {
+            float beyond = reach * SYMMETRIC_MOVES[i];
+            scale = as_scale(peak / (i < LONG_SIDE_MOVES ? -zero - beyond : zero - 1 + beyond), grid, dtype);
+        }
+        try_grid(&tile, scale, bias, grid, job, &best);
+    }
+
+    /* The trials' errors are estimates, so the winner must beat plain rounding once more. */
+    best.error = measure(&tile, best, grid, job);
+    keep_better(&plain, best);
+    return (Fit){plain.scale, plain.bias, to_dtype(plain.scale, dtype), to_dtype(plain.bias, dtype), fit.overflow};
+}
+
+/* Not inlined, so that plain rounding does not pay for its registers and stack. */
+static __attribute__((noinline)) Fit search(const Floats *values, size_t first, Floats low, Floats high, Fit fit,
+                                            Quantization job) {
+    return job.grid == AFFINE ? search_grid(values, first, low, high, fit, AFFINE, job)
+                              : search_grid(values, first, low, high, fit, SYMMETRIC, job);
+}
