@@ -104,6 +104,16 @@ def test_verify_follows_renamed_modules_to_their_source(tiny, cli, kind, drop):
     cli("verify", output, "--source", tiny(kind, "other", seed=1)).refused("differs", status=1)
 
 
+@pytest.mark.parametrize(("kind", "drop"), [("mixtral", []), ("qwen3_5_moe-per-expert", ["vision"])])
+def test_recipes_reach_experts_that_the_format_renames(tiny, cli, tmp_path, kind, drop):
+    source, choices = tiny(kind), {"format": "auto-round", "drop": drop}
+    result = hubquant.convert(source, set=["*.1.*.experts.*=8"], **choices)
+    exported = cli("plan", source, "--set", "*.1.*.experts.*=8", "--set", "lm_head=float", "--export", "auto-round")
+    (tmp_path / "recipe.json").write_text(exported.out)
+    for recipe in (tmp_path / "recipe.json", result.output / "hubquant.json", result.output / "config.json"):
+        assert hubquant.plan(source, recipe=recipe, **choices).modules == result.plan.modules, recipe.name
+
+
 @pytest.mark.parametrize("fault", [lambda rows: rows[::-1].copy(), lambda rows: rows * 0])
 def test_a_faulty_kernel_ends_the_conversion(tiny, cli, monkeypatch, fault):
     from hubquant.formats.gptq import Gptq
@@ -149,6 +159,19 @@ def test_a_runtime_that_cannot_load_the_output_is_named_with_its_reason(tiny, ki
     assert artifact.unfit_runtimes.keys() == unfit.keys()
     assert all(words in artifact.unfit_runtimes[name] for name, words in unfit.items())
     assert artifact.untested_runtimes == ([] if "vLLM" in unfit else ["vLLM"])
+
+
+@either_format
+def test_a_matrix_that_the_architecture_keeps_is_declared_float(tiny, cli, monkeypatch, format):
+    from hubquant.plugin import Kept
+    from hubquant_llama import Llama
+
+    text = Llama.text
+    kept = Kept(f"{UP}.weight", (448, 128))
+    monkeypatch.setattr(
+        Llama, "text", lambda *given: [kept if getattr(e, "name", "") == UP else e for e in text(*given)]
+    )
+    assert cli("verify", hubquant.convert(tiny(), format=format).output).status == 0
 
 
 def test_a_model_that_stays_mostly_float_is_pointed_to_the_other_format(tiny):

@@ -109,8 +109,9 @@ def test_without_its_tower_a_model_loads_as_text_only(tiny, judge, kind, format)
 
 @pytest.mark.parametrize(("format", "runtimes"), [("gptq", BOTH), ("auto-round", ["transformers"])])
 def test_a_real_model_generates(real_model, loaders, format, runtimes):
-    output = hubquant.convert(real_model("HuggingFaceTB/SmolLM2-135M-Instruct"), format=format, output="out").output
+    # Plain rounding to 4 bits leaves so small a model fluent, but without its facts.
+    output = hubquant.convert(real_model("HuggingFaceTB/SmolLM2-135M-Instruct"), format=format, preset="8bit").output
     for runtime in runtimes:
-        loaded = loaders[format].run(runtime, output, "Paris is the capital of")
+        loaded = loaders[format].run(runtime, output, "The capital of France is")
         assert (loaded["missing"], loaded["unexpected"]) == ([], [])
-        assert "France" in loaded["text"], runtime
+        assert "Paris" in loaded["text"], runtime

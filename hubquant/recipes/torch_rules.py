@@ -22,6 +22,7 @@ def gptq_settings(weights: Sequence[Weight], schemes: Schemes, fused: Mapping[st
     base = _base(blocks, schemes)
     # Float rules come first, because vLLM takes the first match. AutoRound skips rules that have no prefix.
     floats: dict[str, Any] = {f"-:.*{word}.*": {} for word in _float_parts(weights, schemes)}
+    floats |= {rf"-:.*\.{re.escape(_tail(name))}$": {} for name in _kept_matrices(weights)}
     packed = {}
     for name, members in fused_units([*blocks, *head], fused).items():
         agree = len({schemes.get(member.id) for member in members}) == 1
@@ -57,6 +58,7 @@ def auto_round_settings(
     blocks, head = _blocks(weights), _packed_head(weights, schemes)
     base = _base(blocks, schemes)
     extra: dict[str, Any] = {f".*{word}.*": _FLOAT for word in _float_parts(weights, schemes)}
+    extra |= dict.fromkeys(_kept_matrices(weights), _FLOAT)
     for name, members in fused_units([*blocks, *head], fused).items():
         for member in members:
             scheme = schemes.get(member.id)
@@ -81,6 +83,12 @@ def auto_round_settings(
 
 def _blocks(weights: Sequence[Weight]) -> list[Weight]:
     return [w for w in weights if w.part is Part.TEXT and w.module and w.module.counted and w.module.layer is not None]
+
+
+def _kept_matrices(weights: Sequence[Weight]) -> list[str]:
+    """What no choice can pack, but a reader may take for a linear module of a block."""
+    kept = (w.name for w in weights if w.part is Part.TEXT and not w.module and len(w.shape) == 2)
+    return [name.removesuffix(".weight") for name in kept if re.search(r"\.\d+\..*\.weight$", name)]
 
 
 def _packed_head(weights: Sequence[Weight], schemes: Schemes) -> list[Weight]:

@@ -49,9 +49,9 @@ class Qwen35(Qwen3Next):
         text = {key: value for key, value in checkpoint.text_config.items() if value is not None or key not in shared}
         return shared | text | {"model_type": f"{family}_text", "architectures": [model_class]}
 
-    def mlx_name(self, name: str) -> str:
+    def mlx_name(self, checkpoint: Checkpoint, name: str) -> str:
         prefix = next((prefix for prefix in _MLX_PREFIXES if name.startswith(prefix)), "")
-        return super().mlx_name(_MLX_PREFIXES.get(prefix, "") + name.removeprefix(prefix))
+        return super().mlx_name(checkpoint, _MLX_PREFIXES.get(prefix, "") + name.removeprefix(prefix))
 
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         text = self.settings(checkpoint)

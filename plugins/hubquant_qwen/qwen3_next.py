@@ -65,7 +65,7 @@ class Qwen3Next(Qwen3Moe):
         if any(".switch_mlp." in name or name.startswith("language_model.") for name in checkpoint.tensors):
             yield Dropped("*mtp.*", "an MLX folder does not say whether its drafter's norms were shifted")
             return
-        config = self.drafter_settings(checkpoint) | {"full_attention_interval": 1, "layer_types": None}
+        config: Config = self.drafter_settings(checkpoint) | {"full_attention_interval": 1, "layer_types": None}
         hidden = config["hidden_size"]
         yield self.norm("mtp.pre_fc_norm_embedding", hidden)
         yield self.norm("mtp.pre_fc_norm_hidden", hidden)
@@ -85,8 +85,8 @@ class Qwen3Next(Qwen3Moe):
         rope |= config.get("rope_parameters") or {}
         return config | {"rope_parameters": rope, "mtp_num_hidden_layers": len(layers) or 1}
 
-    def mlx_name(self, name: str) -> str:
-        return super().mlx_name(name).removeprefix("mtp.")
+    def mlx_name(self, checkpoint: Checkpoint, name: str) -> str:
+        return super().mlx_name(checkpoint, name).removeprefix("mtp.")
 
     def mlx_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
         if checkpoint.config["model_type"] == "qwen3_next" and "mtp.fc.weight" in checkpoint.tensors:
