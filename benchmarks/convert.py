@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+
 from measure import GRANITE, HUBQUANT, SHARED, Run, download, run
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 
 from hubquant.errors import HubquantError, InputError, VerificationError
 from hubquant.progress import Progress
-from hubquant.values.reports import Conversion, PlanReport, Published, VerifyReport
+from hubquant.values.reports import Conversion, Evaluation, PlanReport, Published, VerifyReport
 
 __all__ = [
     "Conversion",
+    "Evaluation",
     "HubquantError",
     "InputError",
     "PlanReport",
@@ -17,6 +18,7 @@ __all__ = [
     "VerificationError",
     "VerifyReport",
     "convert",
+    "evaluate",
     "plan",
     "push",
     "verify",
@@ -24,6 +26,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from hubquant.pipeline.convert import convert
+    from hubquant.pipeline.evaluate import evaluate
     from hubquant.pipeline.plan import plan
     from hubquant.pipeline.push import push
     from hubquant.pipeline.verify import verify
@@ -31,6 +34,6 @@ else:
 
     def __getattr__(name):
         """Import each command on first use, so that `--help` and plugins do not pay for numpy."""
-        if name in ("convert", "plan", "push", "verify"):
+        if name in ("convert", "evaluate", "plan", "push", "verify"):
             return getattr(import_module(f"hubquant.pipeline.{name}"), name)
         raise AttributeError(f"module 'hubquant' has no attribute {name!r}")

@@ -14,6 +14,6 @@ class Progress:
         """The result will differ from what the user may expect."""
 
     @contextmanager
-    def stage(self, title: str, total: int) -> Iterator[Callable[[int], None]]:
-        """Work through `total` bytes. The run calls the yielded function with each amount that it finishes."""
+    def stage(self, title: str, total: int, unit: str = "bytes") -> Iterator[Callable[[int], None]]:
+        """Work through `total` bytes or layers. The run calls the yielded function with each amount it finishes."""
         yield lambda amount: None

@@ -29,6 +29,7 @@ os.environ.update(
     HF_TOKEN=WRITE_TOKEN,
     HF_HOME=str(_HOME / "client"),
     HF_HUB_CACHE=str(_HOME / "client" / "hub"),
+    HUBQUANT_CACHE=str(_HOME / "measurements"),
     HF_HUB_DISABLE_XET="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
 )

@@ -105,7 +105,7 @@ def test_a_second_run_on_a_folder_is_refused_while_the_first_lives(tiny):
     source = tiny()
 
     class Rival(hubquant.Progress):
-        def stage(self, title, total):
+        def stage(self, title, total, unit="bytes"):
             with pytest.raises(hubquant.InputError, match="Another run"):
                 hubquant.convert(source, output="out")
             return super().stage(title, total)

@@ -76,14 +76,14 @@ def test_gptq_rules_match_from_the_start_and_any_float_rule_wins(sources):
     assert (bits[Q], bits[K], bits["model.layers.1.self_attn.v_proj"]) == (8, 3, 4)
     assert not {UP, "lm_head", "model.embed_tokens"} & bits.keys()
     assert says(report, "match nothing", "v_proj") and says(report, "v_proj needs a leading .*")
-    assert says(report, "conflict", "+:.*q_proj wins over") and says(report, "asks for calibration (gptq)")
+    assert says(report, "conflict", "+:.*q_proj wins over") and report.method == "gptq"
 
 
 def test_auto_round_rules_match_anywhere_and_an_exact_name_wins(sources):
     rules = {"q_proj": {"bits": 8}, Q: {"bits": 2}, "_proj": {"bits": 3}, "lm_head": {"bits": 8}}
     report = hubquant.plan(sources["llama"], recipe=saved(auto_round(rules, iters=0)))
     assert [widths(report)[name] for name in (Q, Q.replace("0", "1"), K, "lm_head")] == [2, 8, 3, 8]
-    assert report.format == "auto-round" and not says(report, "calibration")
+    assert report.format == "auto-round" and report.method == "rtn"
     narrow = hubquant.plan(sources["llama"], recipe=saved(auto_round({}, block_name_to_quantize="model.layers.1")))
     assert {name.split(".")[2] for name in narrow.modules} == {"1"}
 

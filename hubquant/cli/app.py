@@ -7,6 +7,7 @@ import signal
 import sys
 import traceback
 from dataclasses import asdict
+from itertools import pairwise
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -16,6 +17,7 @@ from hubquant.cli import display
 from hubquant.cli import options as opt
 from hubquant.cli.progress import TerminalProgress
 from hubquant.errors import HubquantError, InputError
+from hubquant.values.method import EVALUATED_WINDOWS, Method
 
 app = typer.Typer(
     name="hubquant",
@@ -45,6 +47,14 @@ def convert(
     drop: opt.Drop = None,
     revision: opt.Revision = None,
     shard_size: opt.ShardSize = None,
+    method: opt.Method = None,
+    measure: opt.Measure = False,
+    calibration: opt.Calibration = None,
+    samples: opt.Samples = None,
+    seq_len: opt.SeqLen = None,
+    iters: opt.Iters = None,
+    batch_size: opt.BatchSize = None,
+    evaluation: opt.Eval = None,
     output: opt.Output = None,
     push: opt.Push = False,
     repo: opt.Repo = None,
@@ -69,6 +79,14 @@ def convert(
         drop=drop,
         revision=revision,
         shard_size=shard_size,
+        method=method,
+        measure=measure,
+        calibration=calibration,
+        samples=samples,
+        seq_len=seq_len,
+        iters=iters,
+        batch_size=batch_size,
+        eval=evaluation or evaluation is not None,
         output=output,
         push=push,
         repo=repo,
@@ -95,10 +113,17 @@ def plan(
     drop: opt.Drop = None,
     revision: opt.Revision = None,
     shard_size: opt.ShardSize = None,
+    method: opt.Method = None,
+    measure: opt.Measure = False,
+    calibration: opt.Calibration = None,
+    samples: opt.Samples = None,
+    seq_len: opt.SeqLen = None,
+    iters: opt.Iters = None,
+    batch_size: opt.BatchSize = None,
     export: opt.Export = None,
     as_json: opt.Json = False,
 ) -> None:
-    """Show what convert would write, and what it needs. Reads headers only."""
+    """Show what convert would write, and what it needs. Reads headers only, unless it must --measure."""
     report = hubquant.plan(
         source,
         preset=preset,
@@ -110,6 +135,13 @@ def plan(
         drop=drop,
         revision=revision,
         shard_size=shard_size,
+        method=method,
+        measure=measure,
+        calibration=calibration,
+        samples=samples,
+        seq_len=seq_len,
+        iters=iters,
+        batch_size=batch_size,
         export=export,
         progress=TerminalProgress(),
     )
@@ -125,6 +157,23 @@ def verify(folder: opt.Folder, source: opt.Reference = None, as_json: opt.Json =
     """Check that a converted folder is whole and unchanged."""
     report = hubquant.verify(folder, source=source, progress=TerminalProgress())
     _print_json(report.to_dict()) if as_json else display.verification(report)
+
+
+@app.command("eval")
+def evaluate(
+    folder: opt.Folder,
+    source: opt.Reference = None,
+    text: opt.Text = None,
+    samples: opt.Windows = EVALUATED_WINDOWS,
+    seq_len: opt.WindowLength = Method.seq_len,
+    device: opt.Device = None,
+    as_json: opt.Json = False,
+) -> None:
+    """Measure how far a converted folder is from its source, and put the figures on its card."""
+    result = hubquant.evaluate(
+        folder, source=source, text=text, samples=samples, seq_len=seq_len, device=device, progress=TerminalProgress()
+    )
+    _print_json(result.to_dict()) if as_json else display.evaluation(result)
 
 
 @app.command()
@@ -175,7 +224,7 @@ def main() -> None:
     arguments = sys.argv[1:]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a stopped job cleans up too.
     try:
-        app([word for word in arguments if word != "--debug"], prog_name="hubquant")  # It may stand anywhere.
+        app(_for_typer(arguments), prog_name="hubquant")
     except SystemExit as exit:
         if exit.code == 130:  # typer turns Ctrl-C into this.
             _fail("Interrupted. Nothing was left half written; run the command again.", 130, arguments)
@@ -192,6 +241,14 @@ def main() -> None:
         _fail(
             f"Unexpected {error!r}. Please report it, with the output of the same command with --debug.", 1, arguments
         )
+
+
+def _for_typer(arguments: list[str]) -> list[str]:
+    """It knows neither a flag that may stand anywhere, nor one whose value is optional."""
+    words = [word for word in arguments if word != "--debug"]
+    return [
+        "--eval=" if word == "--eval" and after.startswith("-") else word for word, after in pairwise([*words, "-"])
+    ]
 
 
 def _fail(message: str, status: int, arguments: list[str]) -> NoReturn:

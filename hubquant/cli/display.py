@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hubquant.cli.progress import make_console, printable
-from hubquant.values.reports import ArtifactReport, Conversion, PlanReport, Published, VerifyReport
+from hubquant.values.reports import ArtifactReport, Conversion, Evaluation, PlanReport, Published, VerifyReport
 from hubquant.values.text import format_size, some
 
 _WIDTH_STYLES = {"2": "red", "3": "yellow", "4": "green", "5": "cyan", "6": "blue", "8": "magenta", "·": "dim"}
@@ -36,6 +36,7 @@ def plan(report: PlanReport) -> None:
     download = f", and {format_size(report.download_bytes)} in the Hub cache" if report.download_bytes else ""
     shards = sum(len(artifact.shards) for artifact in report.artifacts)
     _line(f"Output  {report.weight_bytes:,} bytes of weights in {shards} file{'s' * (shards > 1)}")
+    _line(f"Method  {report.method}")
     _line(f"Memory  up to {format_size(report.memory_bytes)}")
     _line(f"Disk    {format_size(report.disk_bytes)}{download}")
 
@@ -48,6 +49,8 @@ def conversion(result: Conversion) -> None:
         _line(f"{_title(artifact)}: {_figures(artifact)}")
     _remarks(result.plan)
     verification(result.verification)
+    if result.evaluation:
+        evaluation(result.evaluation)
     published(result.published)
 
     folder, first, last = str(result.output), result.plan.artifacts[0], result.plan.artifacts[-1]
@@ -65,6 +68,18 @@ def verification(report: VerifyReport) -> None:
     compared = f", and sampled rows of {report.compared:,} weights match the source" if report.compared else ""
     _line(f"Verified: config, index and all {report.tensors:,} checksums agree{compared}.")
     for note in report.notes:
+        _line(note, "yellow")
+
+
+def evaluation(result: Evaluation) -> None:
+    _line(f"On {result.windows} × {result.seq_len} tokens of {result.text}, with standard errors:")
+    _line(f"  KL divergence    {result.kl:.4f} ± {result.kl_error:.4f}")
+    _line(
+        f"  Perplexity       {result.perplexity:.2f} ± {result.perplexity_error:.2f} "
+        f"(source: {result.source_perplexity:.2f} ± {result.source_perplexity_error:.2f})"
+    )
+    _line(f"  Top-1 agreement  {result.top1_agreement:.1%} ± {result.top1_agreement_error:.1%}")
+    for note in result.notes:
         _line(note, "yellow")
 
 

@@ -16,7 +16,7 @@ Output = Annotated[
     str | None, _option("Options", "DIR", "Where to write. Default: ./<model>-<preset>-<format>.", "--output", "-o")
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace the model in a folder or repo that holds another.")]
-Reference = Annotated[str | None, _option("Options", "SOURCE", "Compare sampled rows with this source.", "--source")]
+Reference = Annotated[str | None, _option("Options", "SOURCE", "The model that the folder was made from.", "--source")]
 
 Preset = Annotated[
     str | None,
@@ -43,6 +43,27 @@ Drop = Annotated[
 ]
 Revision = Annotated[str | None, _option("Choices", "R", "A branch, tag or commit of a Hub source.")]
 ShardSize = Annotated[str | None, _option("Choices", "SIZE", "The size of a weight file. Default: 5GiB.")]
+
+Method = Annotated[
+    str | None, _option("Quality", "M", "rtn, imatrix, gptq or autoround. Default: the recipe's, or rtn (no data).")
+]
+Measure = Annotated[
+    bool, _option("Quality", None, "Choose widths by their measured cost, in the same bytes.", "--measure")
+]
+Calibration = Annotated[
+    str | None, _option("Quality", "TEXT", "A text or JSON Lines file, or a Hub dataset. Default: the bundled text.")
+]
+Samples = Annotated[int | None, _option("Quality", "N", "Calibration samples. Default: 128.")]
+SeqLen = Annotated[int | None, _option("Quality", "N", "Tokens in a sample. Default: 512.")]
+Iters = Annotated[int | None, _option("Quality", "N", "autoround's steps for each layer. Default: 200.")]
+BatchSize = Annotated[int | None, _option("Quality", "N", "Samples in one of autoround's steps. Default: 8.")]
+Eval = Annotated[str | None, _option("Quality", "[TEXT]", "Measure the loss, and put it on the card.", "--eval")]
+Text = Annotated[
+    str | None,
+    _option("Options", "TEXT", "A text or JSON Lines file, or a Hub dataset. Default: the bundled text.", "--text"),
+]
+Windows = Annotated[int, typer.Option("--samples", metavar="N", help="The most windows of text to use.")]
+WindowLength = Annotated[int, typer.Option("--seq-len", metavar="N", help="Tokens in a window.")]
 
 Push = Annotated[bool, _option("Publishing", None, "Publish the result to the Hub.", "--push")]
 Repo = Annotated[str | None, _option("Publishing", "ID", "Default: <you>/<model>-<preset>-<format>.")]

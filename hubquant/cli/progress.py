@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from hubquant.progress import Progress
-from hubquant.values.text import format_size
+from hubquant.values.text import format_duration, format_size
 
 _SECONDS_BETWEEN_LINES = 10.0
 
@@ -39,27 +39,27 @@ class TerminalProgress(Progress):
         self.console.print(Text.assemble(("error: ", "bold red"), printable(message)))
 
     @contextmanager
-    def stage(self, title: str, total: int) -> Iterator[Callable[[int], None]]:
-        with (self._bar if sys.stderr.isatty() else self._lines)(printable(title), total) as advance:
+    def stage(self, title: str, total: int, unit: str = "bytes") -> Iterator[Callable[[int], None]]:
+        with (self._bar if sys.stderr.isatty() else self._lines)(printable(title), total, unit) as advance:
             yield advance
 
     @contextmanager
-    def _bar(self, title: str, total: int) -> Iterator[Callable[[int], None]]:
+    def _bar(self, title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
         from rich import progress
 
+        in_bytes = (progress.DownloadColumn(), progress.TransferSpeedColumn())
         columns = (
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
-            progress.DownloadColumn(),
-            progress.TransferSpeedColumn(),
+            *(in_bytes if unit == "bytes" else (progress.MofNCompleteColumn(), progress.TextColumn(unit))),
             progress.TimeRemainingColumn(elapsed_when_finished=True),
         )
-        with progress.Progress(*columns, console=Console(stderr=True)) as bar:
+        with progress.Progress(*columns, console=Console(stderr=True), speed_estimate_period=3600) as bar:
             task = bar.add_task(title, total=total)
             yield lambda amount: bar.advance(task, amount)
 
     @contextmanager
-    def _lines(self, title: str, total: int) -> Iterator[Callable[[int], None]]:
+    def _lines(self, title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
         started = shown = time.monotonic()
         done = 0
 
@@ -68,10 +68,9 @@ class TerminalProgress(Progress):
             done += amount
             if done and (now := time.monotonic()) - shown >= _SECONDS_BETWEEN_LINES:
                 shown, rate = now, done / (now - started)
-                minutes, seconds = divmod(round((total - done) / rate), 60)
-                self.say(f"{title}: {done / total:.0%}, {format_size(rate)}/s, {minutes} min {seconds} s left")
+                state = f"{done / total:.0%}, {format_size(rate)}/s" if unit == "bytes" else f"{done} of {total} {unit}"
+                self.say(f"{title}: {state}, {format_duration((total - done) / rate)} left")
 
-        self.say(f"{title}: {format_size(total)} to go")
+        self.say(f"{title}: {format_size(total) if unit == 'bytes' else f'{total} {unit}'} to go")
         yield advance
-        elapsed = time.monotonic() - started
-        self.say(f"{title}: done in {elapsed:.1f} s, {format_size(total / max(elapsed, 1e-6))}/s")
+        self.say(f"{title}: done in {time.monotonic() - started:.1f} s")

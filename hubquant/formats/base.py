@@ -12,10 +12,10 @@ from hubquant.values.architecture import Architecture
 from hubquant.values.dtypes import CONFIG_NAMES
 from hubquant.values.entries import Checkpoint, Part
 from hubquant.values.plan import Job, Scheme, Schemes, Tensor, Weight
-from hubquant_kernels import Backend
+from hubquant_kernels import Backend, Packed
 
 Arrays = tuple[np.ndarray, ...]
-RowReader = Callable[[Tensor, int, int], np.ndarray]
+RowReader = Callable[[Tensor, Sequence[int]], np.ndarray]
 # These describe the source's storage, or name code that is not copied.
 _SOURCE_ONLY_KEYS = ("quantization", "quantization_config", "auto_map", "model_file", "_name_or_path")
 
@@ -28,6 +28,7 @@ class Format(ABC):
     microscaling = False  # It can hold MXFP4 and MXFP8.
     served = False  # Servers load it. Presets then keep to their ways: fused modules share a scheme, the head is float.
     transposed = False  # A module is stored by column, so it can be written only once all of it is packed.
+    symmetric = False  # Its grid has no bias of its own.
     settings_file: str | None = None  # Gets a copy of the config's `quantization_config`.
 
     def folder(self, part: Part) -> str:
@@ -64,7 +65,7 @@ class Format(ABC):
         return Job(weight, None, (Tensor(name, weight.dtype, weight.shape),))
 
     def assemble(self, job: Job, blocks: Iterable[Arrays]) -> Iterable[Arrays]:
-        """From what `pack` gave for each block to what is appended to each of the job's tensors."""
+        """From what `arrange` gave for each block to what is appended to each of the job's tensors."""
         return blocks
 
     @abstractmethod
@@ -72,8 +73,12 @@ class Format(ABC):
         """The tensors that hold a packed module."""
 
     @abstractmethod
-    def pack(self, backend: Backend, rows: np.ndarray, job: Job) -> Arrays:
-        """Rounds a block of a module's rows."""
+    def pack(self, backend: Backend, rows: np.ndarray, job: Job) -> Packed:
+        """Rounds a block of a module's rows plainly."""
+
+    @abstractmethod
+    def arrange(self, packed: Packed) -> Arrays:
+        """A block of rounded rows, in the order of its bytes in the file."""
 
     @abstractmethod
     def unpack(self, read: RowReader, job: Job, rows: Sequence[int]) -> np.ndarray:

@@ -26,13 +26,15 @@ class Gptq(Format):
     widths = (2, 3, 4, 8)
     group_size = 128
     header_metadata = {"format": "pt"}
-    served = transposed = True
+    served = transposed = symmetric = True
     settings_file = "quantize_config.json"
     settings = staticmethod(gptq_settings)
 
     def must_stay_float(self, architecture: Architecture, weight: Weight) -> str | None:
         if weight.part is not Part.TEXT:
             return f"the {self.name} format keeps the drafter as it is"
+        if len(weight.shape) > 2 and not weight.each:
+            return f"the {self.name} format packs no stack of matrices but experts"
         return super().must_stay_float(architecture, weight)
 
     def notes(self, architecture: Architecture, checkpoint: Checkpoint) -> list[str]:
@@ -47,8 +49,10 @@ class Gptq(Format):
 
     def split(self, weight: Weight) -> Sequence[Weight]:
         """Experts are stored one by one, also in float: the loaders would fill a fused tensor's place with noise."""
-        if not weight.each:
+        if not weight.module:
             return (weight,)
+        if not weight.each:  # Any other stack lies end to end, as in the releases.
+            return (replace(weight, shape=(weight.size // weight.columns, weight.columns)),)
         return [
             replace(weight, name=name, each="", shape=weight.shape[1:], pieces=(piece,))
             for name, piece in zip(weight.torch_names, weight.pieces, strict=True)
@@ -65,9 +69,11 @@ class Gptq(Format):
             Tensor(f"{weight.name}.g_idx", "I32", (inputs,)),
         )
 
-    def pack(self, backend: Backend, rows: np.ndarray, job: Job) -> Arrays:
+    def pack(self, backend: Backend, rows: np.ndarray, job: Job) -> Packed:
         assert job.scheme
-        packed = backend.symmetric(rows, job.scheme.bits, job.scheme.group_size)
+        return backend.symmetric(rows, job.scheme.bits, job.scheme.group_size)
+
+    def arrange(self, packed: Packed) -> Arrays:
         return np.ascontiguousarray(packed.words.T).view(np.int32), np.ascontiguousarray(packed.scales.T)
 
     def assemble(self, job: Job, blocks: Iterable[Arrays]) -> Iterator[Arrays]:
@@ -131,6 +137,6 @@ def _zero_words(bits: int) -> np.ndarray:
 
 def _columns(read: RowReader, tensor: Tensor, columns: Sequence[int]) -> np.ndarray:
     """Some columns of a stored tensor, as rows."""
-    step = max(1, _READ_BYTES * tensor.rows // tensor.nbytes)
-    bands = [read(tensor, start, min(start + step, tensor.rows))[:, columns] for start in range(0, tensor.rows, step)]
+    rows, step = range(tensor.rows), max(1, _READ_BYTES * tensor.rows // tensor.nbytes)
+    bands = [read(tensor, rows[start : start + step]).take(columns, axis=1) for start in rows[::step]]
     return np.ascontiguousarray(np.concatenate(bands).T)

@@ -45,17 +45,18 @@ class Mlx(Format):
             return words, Tensor(f"{weight.name}.scales", "U8", groups)
         return words, *(Tensor(f"{weight.name}.{kind}", weight.dtype, groups) for kind in ("scales", "biases"))
 
-    def pack(self, backend: Backend, rows: np.ndarray, job: Job) -> Arrays:
+    def pack(self, backend: Backend, rows: np.ndarray, job: Job) -> Packed:
         assert job.scheme
         if job.scheme.mode == "affine":
-            packed = backend.affine(rows, job.scheme.bits, job.scheme.group_size, DTYPES[job.weight.dtype])
-        else:
-            packed = backend.microscaled(rows, job.scheme.bits)
+            return backend.affine(rows, job.scheme.bits, job.scheme.group_size, DTYPES[job.weight.dtype])
+        return backend.microscaled(rows, job.scheme.bits)
+
+    def arrange(self, packed: Packed) -> Arrays:
         return tuple(array for array in (packed.words, packed.scales, packed.biases) if array is not None)
 
     def unpack(self, read: RowReader, job: Job, rows: Sequence[int]) -> np.ndarray:
         assert job.scheme
-        packed = Packed(*(np.concatenate([read(tensor, row, row + 1) for row in rows]) for tensor in job.tensors))
+        packed = Packed(*(read(tensor, rows) for tensor in job.tensors))
         if job.scheme.mode != "affine":
             return unpack_microscaled(packed, job.scheme.bits)
         return unpack_affine(packed, job.scheme.bits, job.scheme.group_size)

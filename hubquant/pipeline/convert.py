@@ -1,28 +1,28 @@
 """The main job."""
 
 import time
-from dataclasses import asdict
 from pathlib import Path
 from typing import Unpack
 
 from hubquant.errors import InputError
-from hubquant.formats import FORMATS
-from hubquant.pipeline.plan import Location, Planned, prepare
+from hubquant.pipeline.evaluate import Evaluator
+from hubquant.pipeline.plan import Location, prepare
+from hubquant.pipeline.planned import Planned
 from hubquant.pipeline.push import open_targets, publish_all
 from hubquant.pipeline.report import downloads
+from hubquant.pipeline.running import Calibrator, open_session
 from hubquant.pipeline.verify import check_outputs
 from hubquant.progress import Progress
-from hubquant.sources.side_files import read_side_file, side_file_names
+from hubquant.sources.side_files import read_side_files
 from hubquant.values.choices import Options
 from hubquant.values.files import CARD
-from hubquant.values.manifest import Manifest
 from hubquant.values.reports import Conversion
+from hubquant.values.text import format_size, parse_size
 from hubquant.verification.integrity import open_outputs
-from hubquant.writing.artifact import write_artifact
+from hubquant.writing.artifact import card_files, write_artifact
 from hubquant.writing.output_folder import check_output, install, staged
 from hubquant.writing.resources import bytes_held, check_disk, open_backend, pick_backend, pick_threads
 from hubquant.writing.shards import ShardWriter, check_copies
-from hubquant_cards import render_card
 
 
 def convert(
@@ -33,6 +33,7 @@ def convert(
     push: bool = False,
     repo: str | None = None,
     private: bool | None = None,
+    eval: bool | Location = False,
     force: bool = False,
     backend: str = "auto",
     device: str | None = None,
@@ -47,48 +48,59 @@ def convert(
         raise InputError("--repo, --private and --public apply to a push. Add --push, or leave them out.")
     backend = pick_backend(backend, device)
     kernels = open_backend(backend, device)
-
     planned = prepare(source, revision, options, progress)
-    report, store = planned.report, planned.source.store
-    for note in report.notes:
-        progress.warn(note)
-    manifests = planned.manifests(backend)
-    cards = {name: render_card(asdict(manifest)) for name, manifest in manifests.items()}
+    opened, inventory, format = planned.source, planned.inventory, planned.format
 
     # Whatever can be refused is refused here, before any long work.
-    folder = Path(report.name if output is None else output).expanduser()
-    format = FORMATS[report.format]
-    threads = pick_threads(backend, threads, max_memory, bytes_held(planned.plan, format, len(planned.source.tensors)))
-    check_output(folder, store.path, manifests, force)
-    check_disk([(folder, report.disk_bytes), (store.path, report.download_bytes)])
-    with staged(folder) as staging:
-        targets = open_targets([(manifests[n], cards[n]) for n in manifests], repo, private, force) if push else []
+    folder = Path(planned.report.name if output is None else output).expanduser()
+    threads = pick_threads(backend, threads, max_memory, bytes_held(planned.plan, format, len(opened.tensors)))
+    check_output(folder, opened.store.path, planned.manifests(backend), force)
+    calibrator = evaluator = None
+    if planned.method.calibrated or eval:
+        session = open_session(opened, inventory, device, threads, progress)
+        calibrator, planned = Calibrator.open(session, planned) if planned.method.calibrated else (None, planned)
+        evaluator = Evaluator.open(session, None if eval is True else eval, planned.measurements) if eval else None
+    check_disk([(folder, planned.report.disk_bytes), (opened.store.path, planned.report.download_bytes)])
+    warned = _warn(planned, max_memory, progress)
 
-        store.fetch(downloads(planned.source, planned.plan, report.source), progress)
-        writer = ShardWriter(planned.source, format, kernels, threads)
-        _write(planned, writer, staging, manifests, cards, progress)
-        verification = check_outputs(
-            open_outputs(staging), lambda _: (planned.source, planned.inventory), threads, progress
+    with staged(folder) as (staging, scratch):
+        drafts = (
+            [(manifest, card_files(manifest)[CARD].decode()) for manifest in planned.manifests(backend).values()]
+            if push
+            else []
         )
-        install(staging, folder, manifests)
+        targets = open_targets(drafts, repo, private, force) if push else []
 
+        opened.store.fetch(downloads(opened, planned.plan.source_tensors, planned.report.source), progress)
+        check_copies(opened, planned.plan.copies)
+        planned = calibrator.measure(planned, scratch) if calibrator and planned.method.measure else planned
+        codes, planned = calibrator.calibrate(planned, scratch) if calibrator else (None, planned)
+        _write(planned, ShardWriter(opened, format, kernels, threads, codes), staging, backend, progress)
+        outputs = open_outputs(staging)
+        verification = check_outputs(outputs, lambda _: (opened, inventory), threads, progress)
+        evaluation = evaluator.run(outputs[0], scratch) if evaluator else None
+        install(staging, folder, [artifact.folder for artifact in planned.plan.artifacts])
+
+        for note in planned.report.notes:
+            if note not in warned:
+                progress.warn(note)
         published = publish_all(targets, folder, progress)
-    return Conversion(folder, report, verification, published, time.monotonic() - started)
+    return Conversion(folder, planned.report, verification, evaluation, published, time.monotonic() - started)
 
 
-def _write(
-    planned: Planned,
-    writer: ShardWriter,
-    folder: Path,
-    manifests: dict[str, Manifest],
-    cards: dict[str, str],
-    progress: Progress,
-) -> None:
-    check_copies(planned.source, planned.plan.copies)
-    store = planned.source.store
-    side_files = {file: read_side_file(store, file) for file in side_file_names(store, planned.report.source)}
-    with progress.stage(f"Quantizing {planned.report.source.title}", planned.report.weight_bytes) as advance:
-        for artifact in planned.plan.artifacts:
-            name = artifact.folder
-            files = side_files | {CARD: cards[name].encode()}
-            write_artifact(artifact, folder / name, writer, files, manifests[name], advance)
+def _warn(planned: Planned, max_memory: str | int | None, progress: Progress) -> list[str]:
+    notes, needed = list(planned.report.notes), planned.report.memory_bytes
+    if planned.method.calibrated and max_memory and needed > parse_size(max_memory, "--max-memory"):
+        notes.append(f"One layer of this model may take {format_size(needed)}, which is more than --max-memory.")
+    for note in notes:
+        progress.warn(note)
+    return notes
+
+
+def _write(planned: Planned, writer: ShardWriter, folder: Path, backend: str, progress: Progress) -> None:
+    report, manifests = planned.report, planned.manifests(backend)
+    side_files = read_side_files(planned.source.store, report.source)
+    verb = "Writing" if planned.method.calibrated else "Quantizing"
+    with progress.stage(f"{verb} {report.source.title}", report.weight_bytes) as advance:
+        for artifact in planned.artifacts:
+            write_artifact(artifact, folder / artifact.folder, writer, side_files, manifests[artifact.folder], advance)

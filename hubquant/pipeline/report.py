@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from hubquant.formats import FORMATS
@@ -18,7 +18,7 @@ from hubquant.writing.resources import bytes_held, memory_needed, pick_backend, 
 _SMALL_FILES, _SMALL_FILES_PER_TENSOR = 1 << 20, 400
 
 
-def describe(source: Source, plan: Plan, label: str | None, notes: Sequence[str]) -> PlanReport:
+def describe(source: Source, plan: Plan, method: str, label: str | None, notes: Sequence[str]) -> PlanReport:
     """`label` stands for the preset in the output's name. Without one, the mean width does."""
     store, origin = source.store, _origin(source)
     side_files = side_file_names(store, origin)
@@ -35,6 +35,7 @@ def describe(source: Source, plan: Plan, label: str | None, notes: Sequence[str]
         source=origin,
         model_type=source.config["model_type"],
         format=plan.format,
+        method=method,
         source_bytes=sum(tensor.nbytes for tensor in source.tensors.values()),
         bpw=bpw,
         disk_bpw=artifacts[0].disk_bpw,
@@ -45,14 +46,14 @@ def describe(source: Source, plan: Plan, label: str | None, notes: Sequence[str]
         notes=list(notes),
         memory_bytes=memory_needed(backend, pick_threads(backend, None, None, held), held),
         disk_bytes=weight_bytes + small_files + _SMALL_FILES_PER_TENSOR * sum(len(job.tensors) for job in plan.jobs),
-        download_bytes=sum(store.files[file] for file in downloads(source, plan, origin)),
+        download_bytes=sum(store.files[file] for file in downloads(source, plan.source_tensors, origin)),
     )
 
 
-def downloads(source: Source, plan: Plan, origin: Origin) -> set[str]:
+def downloads(source: Source, tensors: Set[str], origin: Origin) -> set[str]:
     """The files that a conversion reads and this machine lacks."""
     store = source.store
-    needed = {file for name in plan.source_tensors for file in source.tensors[name].files}
+    needed = {file for name in tensors for file in source.tensors[name].files}
     needed |= {CONFIG, INDEX} & store.files.keys()  # With these, the cache holds a source that `verify` can open.
     return {file for file in (*needed, *side_file_names(store, origin)) if not store.is_local(file)}
 

@@ -25,7 +25,7 @@ def verify(folder: Location, *, source: Location | None = None, progress: Progre
     def reference(output: Output) -> Reference | None:
         # By artifact, because a drafter may have been added by a run of its own.
         drop = tuple(output.manifest.settings.get("drop", ()))
-        opened = _open_reference(source, output.manifest.source, whole=Part.TEXT not in drop)
+        opened = open_reference(source, output.manifest.source, whole=Part.TEXT not in drop)
         return (opened, inspect_source(opened, output.format, drop, progress)[1]) if opened else None
 
     return check_outputs(open_outputs(Path(folder).expanduser()), reference, None, progress)
@@ -48,7 +48,7 @@ def check_outputs(
     return VerifyReport(count, total, compared, notes)
 
 
-def _open_reference(location: Location | None, origin: Origin, whole: bool) -> Source | None:
+def open_reference(location: Location | None, origin: Origin, whole: bool) -> Source | None:
     if location is not None:
         # The recorded commit, not whatever the branch holds today.
         pinned = location == origin.repo and not Path(location).is_dir()

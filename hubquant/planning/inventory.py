@@ -49,7 +49,7 @@ def take_inventory(
     checkpoint = Checkpoint(config, tensors.keys() | absent.keys(), files, format)
     tables = {Part.TEXT: architecture.text, Part.VISION: architecture.vision, Part.MTP: architecture.mtp}
     entries = from_config(lambda: {part: list(table(checkpoint)) for part, table in tables.items()})
-    finder = _Finder(architecture, tensors, [entry for table in entries.values() for entry in table], format)
+    finder = _Finder(architecture, checkpoint, tensors, [entry for table in entries.values() for entry in table])
     if finder.from_mlx and format != "mlx":
         raise InputError(f"The source is an MLX folder. For --format {format}, convert the release that it came from.")
     unwanted = _matching(drop, checkpoint.tensors)
@@ -119,12 +119,17 @@ class _Finder:
     """Finds entries in a source that has either the release's layout or MLX's."""
 
     def __init__(
-        self, architecture: Architecture, tensors: Mapping[str, SourceTensor], entries: Sequence[Entry], format: str
+        self,
+        architecture: Architecture,
+        checkpoint: Checkpoint,
+        tensors: Mapping[str, SourceTensor],
+        entries: Sequence[Entry],
     ) -> None:
-        self.architecture, self.tensors, self.to_mlx = architecture, tensors, format == "mlx"
+        self.tensors, self.to_mlx = tensors, checkpoint.format == "mlx"
+        self.mlx_name = partial(architecture.mlx_name, checkpoint)
         # Names decide this once for the whole source. Shapes then only confirm it, so no norm is shifted on a guess.
         self.from_mlx = any(
-            architecture.mlx_name(entry.name) != entry.name and f"{architecture.mlx_name(entry.name)}.weight" in tensors
+            self.mlx_name(entry.name) != entry.name and f"{self.mlx_name(entry.name)}.weight" in tensors
             for entry in entries
             if isinstance(entry, Linear)
         )
@@ -149,7 +154,7 @@ class _Finder:
             raise _missing(" or ".join(way.name.replace("{expert}", "0") for way in ways))
         precise = isinstance(entry, Kept) and entry.precise
         found = [self._tensor(name, stored.shape, precise) for name in _expanded(stored, entry.shape)]
-        name = self.architecture.mlx_name(entry.name) if self.to_mlx else entry.name
+        name = self.mlx_name(entry.name) if self.to_mlx else entry.name
         if isinstance(entry, Kept):
             tensor = found[0]
             dtype = tensor.dtype if entry.precise and not isinstance(tensor, Scaled) else self.dtype
@@ -177,7 +182,7 @@ class _Finder:
         suffix = ".weight" if isinstance(entry, Linear) else ""
         release = (entry.stored if isinstance(entry, Linear) else ()) or (Stored(entry.name + suffix, entry.shape),)
         if self.from_mlx:
-            return (Stored(self.architecture.mlx_name(entry.name) + suffix, _mlx_shape(entry)),)
+            return (Stored(self.mlx_name(entry.name) + suffix, _mlx_shape(entry)),)
         return release
 
     def _tensor(self, name: str, shape: Shape, may_be_integers: bool) -> SourceTensor:

@@ -12,7 +12,7 @@ from hubquant.values.entries import Module, Part, Role
 from hubquant.values.plan import Scaled, Scheme, Weight
 from hubquant.values.sharing import fused_units
 
-_PRECISE = (Role.ROUTER, Role.GATE)
+PRECISE = (Role.ROUTER, Role.GATE)
 
 
 def preset_schemes(
@@ -24,12 +24,12 @@ def preset_schemes(
         _check_lossless(inventory)
         return {weight.id: weight.native for weight in packable}
 
-    units = _units(inventory, format, packable)
-    bits = _widths(inventory.architecture, format, choices, list(units))
+    shared = units(inventory, format, packable)
+    bits = _widths(inventory.architecture, format, choices, list(shared))
     schemes: dict[str, Scheme | None] = {}
-    for module, members in units.items():
+    for module, members in shared.items():
         width = bits[module.name]
-        if choices.microscaled and width == choices.bits and module.role not in _PRECISE:
+        if choices.microscaled and width == choices.bits and module.role not in PRECISE:
             scheme = Scheme.microscaled(width)
         else:
             # If the members' widths allow different groups, all take the smallest.
@@ -50,7 +50,7 @@ def offer(format: Format) -> str:
     return f"The {format.name} format has widths of {', '.join(map(str, format.widths))} bits."
 
 
-def _units(inventory: Inventory, format: Format, packable: Sequence[Weight]) -> dict[Module, list[Weight]]:
+def units(inventory: Inventory, format: Format, packable: Sequence[Weight]) -> dict[Module, list[Weight]]:
     """The modules that get a width each. A bit rule sees those that must share a scheme as one."""
     if not format.served:
         return {weight.module: [weight] for weight in packable if weight.module}
@@ -65,23 +65,21 @@ def _units(inventory: Inventory, format: Format, packable: Sequence[Weight]) -> 
 def _widths(architecture: Architecture, format: Format, choices: Choices, modules: Sequence[Module]) -> dict[str, int]:
     widths = format.widths
 
-    def own_bits(module: Module, width: int) -> int:
-        wanted = architecture.own_bits(module, width)
-        return min(width for width in (*widths, FLOAT) if width >= wanted)
+    def own_bits(which: Sequence[Module], width: int) -> dict[str, int]:
+        wanted = architecture.own_bits(which, width)
+        return {name: min(width for width in (*widths, FLOAT) if width >= bits) for name, bits in wanted.items()}
 
     if choices.bpw is None:
         if choices.bits not in widths:
             raise InputError(f"--preset {choices.label} is not possible. {offer(format)}")
-        return {
-            m.name: own_bits(m, choices.bits) if m.part is Part.MTP else 8 if m.role in _PRECISE else choices.bits
-            for m in modules
-        }
+        uniform = {module.name: 8 if module.role in PRECISE else choices.bits for module in modules}
+        return uniform | own_bits([module for module in modules if module.part is Part.MTP], choices.bits)
     if not widths[0] <= choices.bpw <= widths[-1]:
         raise InputError(f"--preset {choices.label} cannot be reached. Choose from {widths[0]}bpw to {widths[-1]}bpw.")
     ceiling = min(width for width in widths if width >= choices.bpw)
     counted = [module for module in modules if module.counted]
     bits = dict(architecture.bits(counted, choices.bpw, widths)) if counted else {}
-    return bits | {module.name: own_bits(module, ceiling) for module in modules if not module.counted}
+    return bits | own_bits([module for module in modules if not module.counted], ceiling)
 
 
 def _repacks_for_free(format: Format, weight: Weight, scheme: Scheme | None) -> bool:

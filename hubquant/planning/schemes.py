@@ -48,6 +48,10 @@ def choose_schemes(inventory: Inventory, format: Format, choices: Choices, recip
     return schemes, [f"{change}: {some(names, 2)}." for change, names in changes.items()]
 
 
+def overridden_ids(inventory: Inventory, format: Format, choices: Choices) -> set[str]:
+    return {w.id for pattern, _ in choices.overrides for w in _overridden(inventory, format, pattern, FLOAT, set())}
+
+
 def _nearest(format: Format, weight: Weight, wish: Scheme, limit: str | None) -> tuple[Scheme | None, str | None]:
     """What the format can hold of a wish, and what was changed."""
     if limit:

@@ -35,6 +35,7 @@ def summarize(artifact: Artifact) -> ArtifactReport:
         shards={shard.file: shard.nbytes for shard in artifact.shards},
         roles=_roles(jobs),
         bit_map=_bit_map(model),
+        bits_by_layer=_bits_by_layer(model),
     )
 
 
@@ -69,6 +70,15 @@ def _describe(job: Job) -> str:
     if job.scheme.mode.startswith("mx"):
         return f"{job.scheme.mode} (lossless)" if job.repacked else job.scheme.mode
     return f"{job.scheme.bits}-bit/{job.scheme.group_size}"
+
+
+def _bits_by_layer(jobs: Sequence[Job]) -> list[float]:
+    """On disk."""
+    layers = defaultdict(list)
+    for job in jobs:
+        if job.weight.module and job.weight.module.layer is not None:
+            layers[job.weight.module.layer].append(job)
+    return [round(8 * sum(j.nbytes for j in each) / sum(j.weight.size for j in each), 3) for each in layers.values()]
 
 
 def _bit_map(jobs: Sequence[Job]) -> list[str]:

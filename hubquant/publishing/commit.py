@@ -14,7 +14,7 @@ from hubquant.values.reports import Published
 def publish(target: Target, folder: Path, files: list[str]) -> Published:
     api, repo = HfApi(), target.repo
     contents: dict[str, Path | bytes] = {file: folder / file for file in (*files, MANIFEST)}
-    contents[CARD] = target.card.encode()
+    contents[CARD] = target.card((folder / CARD).read_bytes().decode("utf-8-sig", errors="replace")).encode()
     additions = [CommitOperationAdd(file, content) for file, content in contents.items()]
 
     def is_private() -> bool:

@@ -24,18 +24,23 @@ from hubquant_cards import with_repos
 class Target:
     """`private` is what the repo must be; None leaves it as it is."""
 
-    repo: str
+    main_repo: str
     manifest: Manifest
-    card: str
     private: bool | None
     force: bool
 
     @property
+    def repo(self) -> str:
+        return f"{self.main_repo}-{DRAFTER}" if self.manifest.is_drafter else self.main_repo
+
+    def card(self, text: str) -> str:
+        return with_repos(text, self.manifest.name, self.main_repo, f"{self.main_repo}-{DRAFTER}")
+
+    @property
     def flags(self) -> list[str]:
         """Those that make `hubquant push` choose this target."""
-        main = self.repo.removesuffix(f"-{DRAFTER}") if self.manifest.is_drafter else self.repo
         visibility = {True: ["--private"], False: ["--public"], None: []}[self.private]
-        return ["--repo", main, *visibility, *["--force"] * self.force]
+        return ["--repo", self.main_repo, *visibility, *["--force"] * self.force]
 
 
 def prepare_targets(
@@ -44,15 +49,11 @@ def prepare_targets(
     """Takes each artifact's manifest and card. Creates the repos, since only then can write access be checked."""
     api, first = HfApi(), artifacts[0][0]
     main = _main_repo(api, first.name if repo is None else repo)
-    drafter = f"{main}-{DRAFTER}"
     guarded = private is None and _is_restricted(api, first.source)
-    targets = [
-        Target(drafter if m.is_drafter else main, m, with_repos(card, m.name, main, drafter), private, force)
-        for m, card in artifacts
-    ]
-    for target in targets:
+    targets = [Target(main, manifest, private, force) for manifest, _ in artifacts]
+    for target, (_, card) in zip(targets, artifacts, strict=True):
         _check_name(target.repo)
-        _check_card(target)
+        _check_card(target, card)
         if target.repo.lower() == str(first.source.repo).lower():
             raise InputError(f"{target.repo} is the source itself. Choose another repo with --repo.")
         if hub.call(partial(api.repo_exists, target.repo), target.repo):
@@ -91,10 +92,10 @@ def _check_name(repo: str) -> None:
         raise InputError(f"{repo!r} cannot name a repo. Give another with --repo. {error}") from error
 
 
-def _check_card(target: Target) -> None:
+def _check_card(target: Target, card: str) -> None:
     """The client would find a bad card only after the upload."""
     try:
-        hub.call(lambda: ModelCard(target.card).validate(), target.repo)
+        hub.call(lambda: ModelCard(target.card(card)).validate(), target.repo)
     except (ValueError, YAMLError) as error:
         raise InputError(
             f"The Hub rejects the card's metadata: {error}. Convert without --push, mend {CARD} in the output "

@@ -9,7 +9,7 @@ from hubquant.recipes.matching import Names, in_blocks, winners
 from hubquant.recipes.recipe import Recipe, Rule
 from hubquant.recipes.review import refuse_another_model, review
 from hubquant.values.architecture import Architecture
-from hubquant.values.entries import Part, Role
+from hubquant.values.entries import Checkpoint, Part, Role
 from hubquant.values.files import DRAFTER
 from hubquant.values.plan import Scheme, Weight
 from hubquant.values.text import some
@@ -25,9 +25,11 @@ class Applied:
     notes: tuple[str, ...]
 
 
-def apply_recipe(recipe: Recipe, architecture: Architecture, weights: Sequence[Weight]) -> Applied:
-    spellings = {weight.id: _spellings(recipe, architecture, weight) for weight in weights}
-    owners = {name: weight for weight in reversed(weights) for name in spellings[weight.id]}
+def apply_recipe(
+    recipe: Recipe, architecture: Architecture, checkpoint: Checkpoint, weights: Sequence[Weight]
+) -> Applied:
+    spellings = {weight.id: _spellings(recipe, architecture, checkpoint, weight) for weight in weights}
+    owners = {name: weight for weight in reversed(weights) for each in spellings[weight.id] for name in sorted(each)}
     names = Names([*reversed(owners)])
     matches = {rule: names.matched_by(rule) for rule in recipe.rules}
     refuse_another_model(recipe, matches, owners)
@@ -46,7 +48,11 @@ def apply_recipe(recipe: Recipe, architecture: Architecture, weights: Sequence[W
     for weight in modules:
         rules = ruled.get(weight.id, {})
         if recipe.dialect in _TORCH_DIALECTS:
-            asked = {_torch_wish(recipe, architecture, weight, name, rules.get(name)) for name in spellings[weight.id]}
+            # Of a matrix's spellings, the one counts that a rule names, or else that lies in the recipe's blocks.
+            chosen = (
+                max(sorted(each), key=lambda n: (n in rules, in_blocks(recipe, n))) for each in spellings[weight.id]
+            )
+            asked = {_torch_wish(recipe, architecture, weight, name, rules.get(name)) for name in chosen}
         else:
             asked = {rule.scheme for rule in rules.values()} or {recipe.base}
             unlisted += [weight.label] * bool(not rules and weight.module and weight.module.counted)
@@ -63,18 +69,21 @@ def apply_recipe(recipe: Recipe, architecture: Architecture, weights: Sequence[W
     return Applied(wishes, tuple(notes))
 
 
-def _spellings(recipe: Recipe, architecture: Architecture, weight: Weight) -> list[str]:
-    """The names by which this dialect may call the weight."""
-    in_checkpoint = replace(weight, name=weight.id.removesuffix(".weight")).torch_names
+def _spellings(recipe: Recipe, architecture: Architecture, checkpoint: Checkpoint, weight: Weight) -> list[set[str]]:
+    """The names by which this dialect may call the weight, or each of its experts."""
+    name = weight.id.removesuffix(".weight")
+    stored = [piece.tensor.removesuffix(".weight") for piece in weight.pieces]
+    matrices = [{name, architecture.torch_name(checkpoint, name)}]
+    if weight.each:
+        live = replace(weight, each=architecture.torch_name(checkpoint, weight.each)).torch_names
+        matrices = [{name, other} if len(set(stored)) > 1 else {name} for name, other in zip(live, stored, strict=True)]
+    elif len(stored) == 1 and weight.pieces[0].start == 0:
+        matrices[0].add(stored[0])  # A release may spell it in its own way.
     if recipe.dialect in _TORCH_DIALECTS:
-        return in_checkpoint
-    in_mlx = architecture.mlx_name(weight.id)
-    spellings = [weight.id, weight.name, in_mlx, *([f"{DRAFTER}.{in_mlx}"] if weight.part is Part.MTP else [])]
-    if weight.shape[:-2] == () and weight.pieces[0].start == 0:
-        spellings.append(weight.pieces[0].tensor)  # A release may spell it in its own way.
-    if recipe.format != "mlx":
-        spellings += [*in_checkpoint, *weight.torch_names]
-    return [name.removesuffix(".weight") for name in spellings]
+        return matrices
+    in_mlx = architecture.mlx_name(checkpoint, weight.id).removesuffix(".weight")
+    whole = {name, in_mlx, *([f"{DRAFTER}.{in_mlx}"] if weight.part is Part.MTP else [])}
+    return [whole] if weight.each and recipe.format == "mlx" else [whole, *matrices]
 
 
 def _parts(recipe: Recipe, matched: Sequence[tuple[Rule, Weight]]) -> set[Part]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from hubquant.errors import InputError
+from hubquant.recipes.methods import read_auto_round_method, read_gptq_method, read_our_method
 from hubquant.recipes.recipe import Match, Recipe, Rule
 from hubquant.values.choices import GROUP_SIZES
 from hubquant.values.manifest import FORMAT_VERSION
@@ -80,7 +81,16 @@ class _Reader:
         artifacts = content["plan"].get("artifacts")
         if not isinstance(artifacts, list) or not all(isinstance(artifact, dict) for artifact in artifacts):
             raise InputError('"artifacts" must be a list of objects.')
-        return Recipe("hubquant", format, rules, options=options, label=label[1] if label else None)
+        if "calibration" in settings:
+            self.notes[f"The recipe was calibrated on {settings['calibration']}. --calibration names that text."] = None
+        return Recipe(
+            "hubquant",
+            format,
+            rules,
+            method=read_our_method(settings),
+            options=options,
+            label=label[1] if label else None,
+        )
 
     def gptq(self, content: Object) -> Recipe:
         defaults = {"bits": 4} | _defaults(content, 128)
@@ -94,9 +104,9 @@ class _Reader:
             for key, entry in _object(content, "dynamic").items()
         ]
         rules.sort(key=lambda rule: rule.scheme is not None)  # In GPTQModel, any `-:` rule wins.
-        calibration = None if _object(content, "meta").get("method") == "rtn" else "gptq"
+        method = read_gptq_method(content, _object(content, "meta"))
         base, only = self._scheme("the top level", content, defaults), _names(content, "modules_in_block_to_quantize")
-        return Recipe("gptq", "gptq", tuple(rules), base, calibration=calibration, only=only)
+        return Recipe("gptq", "gptq", tuple(rules), base, method=method, only=only)
 
     def auto_round(self, content: Object) -> Recipe:
         defaults = {"bits": 4} | _defaults(content, 128)
@@ -108,9 +118,9 @@ class _Reader:
             Rule(name, re.escape(name), Match.ANYWHERE, None) for name in _names(content, "modules_to_not_convert")
         ]
         blocks = _names(content, "block_name_to_quantize") or _names(content, "to_quant_block_names")
-        calibration = None if content.get("iters") in (0, "0") else "autoround"
+        method = read_auto_round_method(content, _object(content, "meta"))
         base = self._scheme("the top level", content, defaults)
-        return Recipe("auto-round", "auto-round", tuple(rules), base, blocks, calibration)
+        return Recipe("auto-round", "auto-round", tuple(rules), base, blocks, method)
 
     def _exact(self, entries: Object, defaults: Object) -> tuple[Rule, ...]:
         return tuple(

@@ -1,8 +1,9 @@
 """Writes a plan's schemes as a recipe."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from hubquant.errors import InputError
@@ -12,7 +13,7 @@ from hubquant.recipes.recipe import Recipe
 from hubquant.recipes.torch_rules import auto_round_settings, gptq_settings
 from hubquant.values.architecture import Architecture
 from hubquant.values.choices import FLOAT
-from hubquant.values.entries import Part, Role
+from hubquant.values.entries import Checkpoint, Part, Role
 from hubquant.values.plan import Scheme, Schemes, Weight
 from hubquant.values.text import some
 
@@ -22,6 +23,7 @@ DIALECTS = ("optiq", "auto-round", "gptq", "modules")
 def export_recipe(
     dialect: str,
     architecture: Architecture,
+    checkpoint: Checkpoint,
     weights: Sequence[Weight],
     schemes: Schemes,
     about: dict[str, Any],
@@ -35,35 +37,38 @@ def export_recipe(
         raise InputError(f"--export {dialect} describes the {part} model, of which this plan packs nothing.")
 
     if dialect == "optiq":
-        content = _optiq(architecture, modules, schemes, about, imported)
+        content = _optiq(partial(architecture.mlx_name, checkpoint), modules, schemes, about, imported)
     elif dialect == "modules":
         content = _modules(modules, schemes)
     else:
         write = gptq_settings if dialect == "gptq" else auto_round_settings
-        content = write([replace(weight, name=weight.id) for weight in weights], schemes, architecture.fused)
+        live = partial(architecture.torch_name, checkpoint)
+        content = write(
+            [replace(w, name=live(w.id), each=w.each and live(w.each)) for w in weights], schemes, architecture.fused
+        )
 
     recipe = parse_recipe(content)
     assert recipe
-    wishes = apply_recipe(recipe, architecture, weights).wishes
+    wishes = apply_recipe(recipe, architecture, checkpoint, weights).wishes
     lost = [w.label for w in modules if wishes.get(w.id) != schemes.get(w.id) and w.columns % 32 == 0]
     return content, [f"The {dialect} dialect cannot express the plan for {some(lost)}."] if lost else []
 
 
 def _optiq(
-    architecture: Architecture,
+    mlx_name: Callable[[str], str],
     modules: Sequence[Weight],
     schemes: Schemes,
     about: dict[str, Any],
     imported: Recipe | None,
 ) -> dict[str, Any]:
     counted = [weight for weight in reversed(modules) if weight.module and weight.module.counted]
-    per_layer = {architecture.mlx_name(w.id): _entry(schemes.get(w.id)) for w in counted if w.columns % 32 == 0}
+    per_layer = {mlx_name(w.id): _entry(schemes.get(w.id)) for w in counted if w.columns % 32 == 0}
     packed = [(schemes[weight.id], weight.size) for weight in counted if weight.id in schemes]
     # Its readers give an embedding the highest width, so one is listed only where it has another.
     widest = max((scheme for scheme, _ in packed), key=lambda scheme: (scheme.bits, scheme.group_size), default=None)
     for weight in modules:
         if weight.module and not weight.module.counted and schemes.get(weight.id) != widest:
-            per_layer[architecture.mlx_name(weight.id)] = _entry(schemes.get(weight.id))
+            per_layer[mlx_name(weight.id)] = _entry(schemes.get(weight.id))
     if imported and imported.dialect == "optiq" and imported.content["per_layer"] == per_layer:
         return dict(imported.content)  # Its order and its account of itself still hold.
 

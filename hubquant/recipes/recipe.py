@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
+from hubquant.values.method import Method
 from hubquant.values.plan import Scheme
 
 
@@ -28,8 +29,8 @@ class Rule:
 class Recipe:
     """Of the `rules` that match a module, an exact one wins, and then the first.
 
-    `base` is for modules that no rule names, within `blocks` (name prefixes) if there are any. `calibration` is the
-    method that the recipe asks for. `content` is the object that all this was read from. If `only` has names, the
+    `base` is for modules that no rule names, within `blocks` (name prefixes) if there are any.
+    `content` is the object that all this was read from. If `only` has names, the
     others in a block stay float. Our own manifest also brings `options` and the `label` of its preset.
     """
 
@@ -38,7 +39,7 @@ class Recipe:
     rules: tuple[Rule, ...]
     base: Scheme | None = None
     blocks: tuple[str, ...] = ()
-    calibration: str | None = None
+    method: Method = field(default_factory=Method)
     notes: tuple[str, ...] = ()
     content: Mapping[str, Any] = field(default_factory=dict)
     title: str = ""

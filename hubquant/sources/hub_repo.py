@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from huggingface_hub import HfApi, RepoFile, constants, hf_hub_download, hf_hub_url, try_to_load_from_cache
@@ -21,18 +22,19 @@ from hubquant.values.text import format_size
 class HubRepo:
     """Reads a file from the Hub cache if it is there, and otherwise by range."""
 
-    def __init__(self, repo: str, revision: str | None) -> None:
+    def __init__(self, repo: str, revision: str | None, kind: str = "model") -> None:
         try:
             validate_repo_id(repo)
         except HFValidationError as error:
             raise InputError(f"{repo!r} is neither a folder nor a Hub id such as org/model.") from error
         api = HfApi()
-        info = hub.call(lambda: api.model_info(repo, revision=revision, timeout=hub.TIMEOUT), repo)
+        info = hub.call(lambda: api.repo_info(repo, repo_type=kind, revision=revision, timeout=hub.TIMEOUT), repo)
         # The Hub resolves old names and other capitals; the card needs the real id.
         self.repo, self.commit = info.id, str(info.sha)
+        self._at: dict[str, Any] = {"repo_type": kind, "revision": self.commit}
         if info.gated:
-            hub.call(lambda: api.auth_check(self.repo), repo)
-        tree = hub.call(lambda: list(api.list_repo_tree(self.repo, revision=self.commit, recursive=True)), repo)
+            hub.call(lambda: api.auth_check(self.repo, repo_type=kind), repo)
+        tree = hub.call(lambda: list(api.list_repo_tree(self.repo, recursive=True, **self._at)), repo)
         self.files = {
             entry.path: entry.size
             for entry in tree
@@ -43,10 +45,10 @@ class HubRepo:
         self._cached: dict[str, Path | None] = {}
 
     def is_local(self, file: str) -> bool:
-        return self._local_path(file) is not None
+        return self.local_path(file) is not None
 
     def read(self, file: str, offset: int, length: int) -> np.ndarray:
-        if path := self._local_path(file):
+        if path := self.local_path(file):
             return read_range(path, offset, length)
         data = hub.call(lambda: self._get(file, offset, length), self.repo) if length else b""
         return np.frombuffer(data, np.uint8)
@@ -56,12 +58,12 @@ class HubRepo:
         for number, file in enumerate(missing, 1):
             progress.say(f"Downloading {file} ({format_size(self.files[file])}, {number} of {len(missing)})")
             # Forced, because a damaged copy may be in the cache.
-            download = partial(hf_hub_download, self.repo, file, revision=self.commit, force_download=True)
+            download = partial(hf_hub_download, self.repo, file, force_download=True, **self._at)
             self._cached[file] = Path(hub.call(download, self.repo))
 
-    def _local_path(self, file: str) -> Path | None:
+    def local_path(self, file: str) -> Path | None:
         if file not in self._cached:
-            found = try_to_load_from_cache(self.repo, file, revision=self.commit)
+            found = try_to_load_from_cache(self.repo, file, **self._at)
             whole = isinstance(found, str) and Path(found).stat().st_size == self.files[file]
             self._cached[file] = Path(str(found)) if whole else None
         return self._cached[file]
@@ -69,7 +71,7 @@ class HubRepo:
     def _get(self, file: str, offset: int, length: int) -> bytes:
         span = f"{offset}-{offset + length - 1}"
         headers = build_hf_headers() | {"Range": f"bytes={span}", "Accept-Encoding": "identity"}
-        url = hf_hub_url(self.repo, file, revision=self.commit)
+        url = hf_hub_url(self.repo, file, **self._at)
         with get_session().stream("GET", url, headers=headers, timeout=hub.TIMEOUT, follow_redirects=True) as reply:
             hf_raise_for_status(reply)
             if length != self.files[file] and not reply.headers.get("Content-Range", "").startswith(f"bytes {span}/"):

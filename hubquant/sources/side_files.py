@@ -44,7 +44,11 @@ def side_file_names(store: Store, origin: Origin) -> list[str]:
     return [file for file in store.files if is_side_file(file) or (file == linked and is_text)]
 
 
-def read_side_file(store: Store, file: str) -> bytes:
+def read_side_files(store: Store, origin: Origin) -> dict[str, bytes]:
+    return {file: _read_side_file(store, file) for file in side_file_names(store, origin)}
+
+
+def _read_side_file(store: Store, file: str) -> bytes:
     """The file as it is, but for a BOM before JSON, on which the loaders fail or silently skip the file."""
     data = read_file(store, file)
     refuse_lfs_pointer(data, file)

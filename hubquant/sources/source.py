@@ -27,6 +27,15 @@ class Source:
     absent: Mapping[str, str]  # The shard of each tensor that is not at hand.
     notes: tuple[str, ...]
 
+    @property
+    def identity(self) -> object:
+        """Changes whenever the weights may have."""
+        if commit := self.store.origin.commit:
+            return commit
+        files = sorted({file for tensor in self.tensors.values() for file in tensor.files})
+        stats = [(self.store.path / file).stat() for file in files]
+        return self.config, [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
+
     def rows(self, name: str, start: int, stop: int) -> np.ndarray:
         """FP8 and FP4 come decoded, in float32."""
         tensor = self.tensors[name]
@@ -72,7 +81,7 @@ def open_source(location: str | os.PathLike[str], revision: str | None = None, w
     notes = (
         [f"Ignored as stale, because {INDEX if indexed else shards[0]} is the model: {some(stale)}."] if stale else []
     )
-    return Source(store, config, pair_scales(tensors, config), absent, tuple(notes))
+    return Source(store, config, pair_scales(tensors, config, absent), absent, tuple(notes))
 
 
 def _refuse_integer_codes(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:

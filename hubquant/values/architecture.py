@@ -32,9 +32,9 @@ class Architecture:
         """One of `widths` for each of the text model's linear modules, by name, with a mean that just reaches `bpw`."""
         return structural_bits(modules, bpw, widths)
 
-    def own_bits(self, module: Module, width: int) -> int:
-        """The width of a module that bpw does not count (embedding, table, drafter) in a model of that width."""
-        return 8 if module.role in (Role.ROUTER, Role.GATE, Role.PROJECTION) else max(width, 4)
+    def own_bits(self, modules: Sequence[Module], width: int) -> Mapping[str, int]:
+        """Widths for the modules that bpw does not count (embedding, tables, drafter), in a model of that width."""
+        return {m.name: 8 if m.role in (Role.ROUTER, Role.GATE, Role.PROJECTION) else max(width, 4) for m in modules}
 
     def torch_name(self, checkpoint: Checkpoint, name: str) -> str:
         """What the GPTQ and AutoRound formats call an entry, or one of its experts.
@@ -47,7 +47,7 @@ class Architecture:
         """The config for the GPTQ and AutoRound formats, without its quantization settings."""
         return dict(checkpoint.config)
 
-    def mlx_name(self, name: str) -> str:
+    def mlx_name(self, checkpoint: Checkpoint, name: str) -> str:
         """What MLX calls an entry."""
         return name.replace(".experts.", ".switch_mlp.")
 

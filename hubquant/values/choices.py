@@ -26,6 +26,13 @@ class Options(TypedDict, total=False):
     shard_size: str | int | None
     format: str | None
     recipe: str | os.PathLike[str] | None
+    method: str | None
+    measure: bool
+    calibration: str | os.PathLike[str] | None
+    samples: int | None
+    seq_len: int | None
+    iters: int | None
+    batch_size: int | None
 
 
 @dataclass(frozen=True)

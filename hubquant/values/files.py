@@ -6,6 +6,7 @@ CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
 CARD = "README.md"
+PLOT = "layers.svg"
 MANIFEST = "hubquant.json"
 SETTINGS_FILES = ("quantize_config.json", "quantization_config.json")  # GPTQModel's and AutoRound's.
 DRAFTER = "mtp"  # The drafter's subfolder, and the suffix of its repo.
@@ -53,5 +54,5 @@ def is_shard(path: str) -> bool:
 
 
 def is_model_file(path: str) -> bool:
-    """Whether a loader would read this file, so that it cannot stay beside a new model."""
-    return path in (CONFIG, INDEX, MANIFEST, *SETTINGS_FILES) or is_shard(path) or _is_runtime_file(path)
+    """Whether this file is a part of one model, so that it cannot stay beside another."""
+    return path in (CONFIG, INDEX, MANIFEST, PLOT, *SETTINGS_FILES) or is_shard(path) or _is_runtime_file(path)

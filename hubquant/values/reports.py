@@ -55,6 +55,7 @@ class ArtifactReport:
     shards: dict[str, int]
     roles: list[RoleReport]
     bit_map: list[str]
+    bits_by_layer: list[float]
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class PlanReport:
     source: Origin
     model_type: str
     format: str
+    method: str
     source_bytes: int
     bpw: float
     disk_bpw: float
@@ -99,6 +101,31 @@ class VerifyReport:
 
 
 @dataclass(frozen=True)
+class Evaluation:
+    """Each `_error` is a standard error over the windows. `kl` is in nats per token, from the source to the copy.
+
+    `drift_by_layer` is the relative distance between the two models' hidden states after each layer.
+    """
+
+    text: str
+    windows: int
+    seq_len: int
+    kl: float
+    kl_error: float
+    perplexity: float
+    perplexity_error: float
+    source_perplexity: float
+    source_perplexity_error: float
+    top1_agreement: float
+    top1_agreement_error: float
+    drift_by_layer: list[float]
+    notes: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
 class Published:
     repo: str
     url: str
@@ -113,6 +140,7 @@ class Conversion:
     output: Path
     plan: PlanReport
     verification: VerifyReport
+    evaluation: Evaluation | None
     published: list[Published]
     seconds: float
 
@@ -121,6 +149,7 @@ class Conversion:
             "output": str(self.output),
             "seconds": self.seconds,
             "verification": self.verification.to_dict(),
+            "evaluation": self.evaluation.to_dict() if self.evaluation else None,
             "published": [asdict(repo) for repo in self.published],
             **self.plan.to_dict(),
         }

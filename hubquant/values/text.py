@@ -26,6 +26,12 @@ def format_size(size: float) -> str:
     return f"{size:.0f} B"
 
 
+def format_duration(seconds: float) -> str:
+    if seconds >= 5400:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.0f} min" if seconds >= 90 else f"{max(seconds, 1):.0f} s"
+
+
 def some(names: Iterable[object], limit: int = 3) -> str:
     """The first few names, and how many more there are."""
     listed = [str(name) for name in names]

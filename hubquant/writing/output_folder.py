@@ -3,7 +3,7 @@
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from hubquant.values.manifest import Manifest
 from hubquant.values.text import some
 
 _STAGING = ".hubquant-partial"
+_SCRATCH = ".scratch"
 
 
 def check_output(output: Path, source: Path, manifests: Mapping[str, Manifest], force: bool) -> None:
@@ -37,17 +38,17 @@ def check_output(output: Path, source: Path, manifests: Mapping[str, Manifest], 
 
 
 @contextmanager
-def staged(output: Path) -> Iterator[Path]:
-    """An empty folder to write in. If the block fails, the output folder is left as it was found."""
+def staged(output: Path) -> Iterator[tuple[Path, Path]]:
+    """Empty folders for the result and for scratch files. If the block fails, the output is left as it was found."""
     created = [path for path in (output, *output.parents) if not path.exists()]
     staging = output / _STAGING
     try:
         output.mkdir(parents=True, exist_ok=True)
         with _locked(output):
             shutil.rmtree(staging, ignore_errors=True)
-            staging.mkdir()
+            (staging / _SCRATCH).mkdir(parents=True)
             try:
-                yield staging
+                yield staging, staging / _SCRATCH
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
     except PermissionError as error:
@@ -58,15 +59,15 @@ def staged(output: Path) -> Iterator[Path]:
                 path.rmdir()
 
 
-def install(staging: Path, output: Path, manifests: Mapping[str, Manifest]) -> None:
+def install(staging: Path, output: Path, folders: Sequence[str]) -> None:
     """Move the artifacts into place, the main model last."""
     drafter = output / DRAFTER
-    if DRAFTER not in manifests and _is_drafter(drafter):
+    if DRAFTER not in folders and _is_drafter(drafter):
         _remove_model(drafter)
         (drafter / CARD).unlink(missing_ok=True)
         with suppress(OSError):
             drafter.rmdir()
-    for name in sorted(manifests, reverse=True):
+    for name in sorted(folders, reverse=True):
         folder = output / name
         folder.mkdir(exist_ok=True)
         _remove_model(folder)

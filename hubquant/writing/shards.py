@@ -17,6 +17,7 @@ from hubquant.sources.source import Source
 from hubquant.values.checksum import start_checksum
 from hubquant.values.dtypes import DTYPES, FLOATS
 from hubquant.values.plan import Job, Shard
+from hubquant.writing.codes import CodeStore
 from hubquant.writing.resources import BLOCK_WEIGHTS
 from hubquant_kernels import Backend, NotFiniteError, all_finite
 
@@ -33,6 +34,7 @@ class ShardWriter:
     format: Format
     backend: Backend
     threads: int
+    codes: CodeStore | None = None
 
     def write(self, shard: Shard, folder: Path, advance: Callable[[int], None]) -> dict[str, str]:
         """Returns the checksums of the shard's tensors."""
@@ -71,9 +73,11 @@ class ShardWriter:
         try:
             if job.repacked:
                 return block, self.source.repacked_rows(weight, start, stop)
+            if self.codes and (packed := self.codes.rows(weight, start, stop)):
+                return block, self.format.arrange(packed)
             rows = self.source.weight_rows(weight, start, stop)
             if job.scheme:
-                return block, self.format.pack(self.backend, rows, job)
+                return block, self.format.arrange(self.format.pack(self.backend, rows, job))
             with np.errstate(over="ignore"):
                 rows = rows.astype(DTYPES[weight.dtype], copy=False)
             if weight.dtype in FLOATS and not all_finite(rows):

@@ -8,12 +8,14 @@ from typing import Any
 import jinja2
 import yaml
 
+from hubquant_cards.plot import bar_panels
 from hubquant_cards.usage import generate_command, python_lines, repeat_command
 
 _FORMAT_TITLES = {"mlx": "for MLX", "gptq": "in the GPTQ format", "auto-round": "in the AutoRound format"}
 
 
-def render_card(manifest: Mapping[str, Any]) -> str:
+def render_card(manifest: Mapping[str, Any], plot: str | None = None) -> str:
+    """`plot` names the file that holds what `render_plot` gave."""
     environment = jinja2.Environment(
         undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
     )
@@ -25,6 +27,7 @@ def render_card(manifest: Mapping[str, Any]) -> str:
     body = template.render(
         **manifest,
         this=this,
+        plot=plot,
         main=artifacts.get("main"),
         drafter=artifacts.get("mtp"),
         model_path=model,
@@ -35,6 +38,20 @@ def render_card(manifest: Mapping[str, Any]) -> str:
         format_title=_FORMAT_TITLES[manifest["settings"]["format"]],
     )
     return f"---\n{yaml.safe_dump(_metadata(manifest, this), sort_keys=False)}---\n\n{body}"
+
+
+def render_plot(manifest: Mapping[str, Any]) -> str | None:
+    """None if nothing was measured."""
+    measured, panels = manifest["measurements"], []
+    if "sensitivity_by_layer" in measured:
+        panels.append(
+            ("Sensitivity: the KL divergence that a layer would add at 4 bits", measured["sensitivity_by_layer"])
+        )
+    if "evaluation" in measured:
+        drift = measured["evaluation"]["drift_by_layer"]
+        panels.append(("Relative distance from the source's hidden states after each layer", drift))
+    bits = ("Bits per weight on disk, by layer", manifest["plan"]["artifacts"][0]["bits_by_layer"])
+    return bar_panels([bits, *panels]) if panels else None
 
 
 def with_repos(card: str, name: str, model_repo: str, drafter_repo: str) -> str:

@@ -6,6 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 _PROMPT = "Why is the sky blue?"
+_FLAGS = (
+    *("preset", "size", "recipe", "set", "group_size", "format", "drop", "shard_size", "backend"),
+    *("method", "calibration", "samples", "seq_len", "iters", "batch_size"),
+)
 _DEFAULTS = (("method", "rtn"), ("format", "mlx"), ("backend", "cpu"))
 _PYTHON = {
     "GPTQModel": (
@@ -37,9 +41,13 @@ def repeat_command(source: Mapping[str, Any], settings: Mapping[str, Any], this_
     if source["commit"]:
         words += ["--revision", source["commit"]]
     if "recipe" in settings:  # The recipe's file may be gone, but the model's own manifest is one too.
-        settings = {"recipe": this_model, "backend": settings["backend"]}
+        settings = {
+            "recipe": this_model,
+            **{key: settings[key] for key in ("calibration", "backend") if key in settings},
+        }
+    words += ["--measure"] * ("measure" in settings)
     for key, value in settings.items():
-        if (key, value) not in _DEFAULTS:
+        if key in _FLAGS and (key, value) not in _DEFAULTS:
             for item in value if isinstance(value, list) else [value]:
                 words += [f"--{key.replace('_', '-')}", str(item)]
     return shlex.join(words)

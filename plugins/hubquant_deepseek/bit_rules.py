@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 
 from hubquant.plugin import Architecture, Module, Part, Role, raise_until
-from hubquant_deepseek.drafters import ClassicName
 
 # `down` adds its error straight to the residual stream, and in sensitivity measurements `up` mattered more than `gate`.
 _PROJECTION_ORDER = ("down_proj", "up_proj", "gate_proj")
@@ -27,20 +26,23 @@ class DeepSeekBits(Architecture):
         steps = ((module, width) for group in (always_active, routed) for width in widths[1:] for module in group)
         return raise_until(modules, widths[0], steps, bpw)
 
-    def own_bits(self, module: Module, width: int) -> int:
-        if module.part is Part.MTP:
-            return _drafter_bits(module)
-        if module.role is Role.TABLE:
-            # Published trials of engram found 6 bits harmless and 4 bits slightly worse, and went no lower. The tables
-            # are a quarter of V4.1's weights, so only models below 4 bits take that loss.
-            return 4 if width < 4 else max(width, 6)
-        return 8  # The embedding is 0.2% of a release at most, so narrowing it would save nothing.
+    def own_bits(self, modules: Sequence[Module], width: int) -> Mapping[str, int]:
+        is_dspark = any(module.role is Role.MARKOV_HEAD for module in modules)
+        return {m.name: _drafter_bits(m, is_dspark) if m.part is Part.MTP else _table_bits(m, width) for m in modules}
 
 
-def _drafter_bits(module: Module) -> int:
+def _table_bits(module: Module, width: int) -> int:
+    if module.role is Role.EMBEDDING:
+        return 8  # It is 0.2% of a release at most, so narrowing it would save nothing.
+    # Published trials of engram found 6 bits harmless and 4 bits slightly worse, and went no lower. The tables are a
+    # quarter of V4.1's weights, so only models below 4 bits take that loss.
+    return 4 if width < 4 else max(width, 6)
+
+
+def _drafter_bits(module: Module, is_dspark: bool) -> int:
     """The source's own widths, whatever the model's: a rejected draft costs more time than its bytes are worth."""
     if module.role is Role.ROUTED_EXPERT:
         return 4
     # MXFP8 has more scales than the source's FP8. DSpark makes up for that by narrowing its bf16 Markov head. The
     # classic drafter has none, so its queries pay: their error only shifts attention scores.
-    return 6 if isinstance(module.name, ClassicName) and module.name.endswith(".wq_b") else 8
+    return 6 if not is_dspark and module.name.endswith(".wq_b") else 8

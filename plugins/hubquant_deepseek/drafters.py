@@ -2,17 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 from hubquant.plugin import Checkpoint, Dropped, Entry, Kept, Linear, Role, Stored
 from hubquant_llama import Config
 
 _STAGE = re.compile(r"mtp\.(\d+)\.")
 _MARKOV = {"embed": "markov_w1", "head": "markov_w2"}  # V4.1's spelling, and that of V4 and MLX.
-
-
-class ClassicName(str):
-    """Marks a name as the classic drafter's. DSpark's first stage has the same names, which MLX places elsewhere."""
 
 
 def stages(checkpoint: Checkpoint) -> list[int]:
@@ -22,14 +17,10 @@ def stages(checkpoint: Checkpoint) -> list[int]:
 
 def classic(config: Config, stage: str, body: Iterable[Entry]) -> Iterator[Entry]:
     hidden = config["hidden_size"]
-    inputs: list[Entry] = [
-        Kept(f"{stage}.enorm.weight", (hidden,)),
-        Linear(f"{stage}.e_proj", Role.PROJECTION, (hidden, hidden)),
-        Kept(f"{stage}.hnorm.weight", (hidden,)),
-        Linear(f"{stage}.h_proj", Role.PROJECTION, (hidden, hidden)),
-    ]
-    for entry in (*inputs, *body):
-        yield entry if isinstance(entry, Dropped) else replace(entry, name=ClassicName(entry.name))
+    for letter in "eh":  # The next token's embedding, and the model's hidden state.
+        yield Kept(f"{stage}.{letter}norm.weight", (hidden,))
+        yield Linear(f"{stage}.{letter}_proj", Role.PROJECTION, (hidden, hidden))
+    yield from body
 
 
 def dspark(config: Config, last_stage: str, body: Iterable[Entry]) -> Iterator[Entry]:
@@ -43,10 +34,10 @@ def dspark(config: Config, last_stage: str, body: Iterable[Entry]) -> Iterator[E
     yield Dropped("mtp.*.confidence_head.*", "mlx-vlm has no confidence head, and refuses a drafter with one")
 
 
-def place_in_drafter(name: str) -> str:
+def place_in_drafter(name: str, is_dspark: bool) -> str:
     """Where a tensor of `mtp.N` lies in mlx-vlm's drafter."""
     _, stage, rest = name.split(".", 2)
-    if isinstance(name, ClassicName):
+    if not is_dspark:
         return f"decoder.{rest}" if rest.removeprefix("hc_").startswith(("attn", "ffn")) else rest
     if rest.startswith("markov_head."):
         return f"markov_head.{_MARKOV[rest.partition('.')[2]]}"

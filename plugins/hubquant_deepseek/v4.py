@@ -102,14 +102,17 @@ class DeepSeekV4(DeepSeekBits):
         yield from drafters.dspark(config, last, body) if dspark else drafters.classic(config, last, body)
 
     def has_dspark(self, checkpoint: Checkpoint) -> bool:
-        return any(".markov_head." in name or ".main_proj." in name for name in checkpoint.tensors)
+        return any(f"mtp.0.{name}.weight" in checkpoint.tensors for name in ("main_proj", "main_norm"))
 
-    def mlx_name(self, name: str) -> str:
-        name = drafters.place_in_drafter(name) if name.startswith("mtp.") else self.place_in_model(name)
+    def mlx_name(self, checkpoint: Checkpoint, name: str) -> str:
+        if name.startswith("mtp."):
+            name = drafters.place_in_drafter(name, self.has_dspark(checkpoint))
+        else:
+            name = self.place_in_model(name)
         for old, new in self.mlx_renames.items():
             name = re.sub(old, new, name)
         name = re.sub(r"(?<=shared_experts\.)w\d", lambda match: _PROJECTIONS[match[0]], name)
-        return super().mlx_name(name)
+        return super().mlx_name(checkpoint, name)
 
     def place_in_model(self, name: str) -> str:
         if name == "head":

@@ -1,0 +1,1 @@
+"""Everything that runs the model: calibrated rounding, measuring and evaluation. Only this package imports torch."""

@@ -1,0 +1,40 @@
+"""The device that runs the model."""
+
+import time
+
+import torch
+import transformers
+
+from hubquant.errors import InputError
+
+
+def pick_device(name: str | None, threads: int) -> torch.device:
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(threads)
+    if name in (None, "gpu"):
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.empty(1, device=name).add(1).cpu().new_empty(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(
+            f"--device {name} is not available to torch. Use cpu, or one that it has, such as cuda:0."
+        ) from error
+
+
+def fastest_dtype(device: torch.device) -> torch.dtype:
+    """bf16 is several times as fast where the hardware has it, and several times as slow where it is emulated."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    return torch.bfloat16 if native else torch.float32
+
+
+def operations_per_second(device: torch.device, dtype: torch.dtype) -> float:
+    side = 768 if device.type == "cpu" else 4096
+    matrix, times = torch.ones(side, side, device=device, dtype=dtype), []
+    for _ in range(4):
+        started = time.perf_counter()
+        float((matrix @ matrix)[0, 0])
+        times.append(time.perf_counter() - started)
+    return 0.5 * 2 * side**3 / min(times)  # A real layer spends about half of its time outside matrix products.

@@ -1,0 +1,151 @@
+"""Takes a model through a calibrated method, layer by layer. Each layer sees the quantized layers before it."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from hubquant.calibration.activations import Activations
+from hubquant.calibration.autoround import Tunable, tune
+from hubquant.calibration.gptq import Factor, factorize, sweep
+from hubquant.calibration.grid import Grid, Rounded
+from hubquant.calibration.runner import Layer, Runner, Values, as_tensor
+from hubquant.calibration.statistics import Moments, observe, stages
+from hubquant.values.method import HESSIAN_BYTES, Method
+from hubquant.values.plan import Schemes, Weight
+from hubquant.values.text import some
+from hubquant.writing.codes import CodeStore
+
+_HEAD_BLOCK = 1 << 23  # Weights. The head's rows are independent, so it is rounded in blocks.
+
+
+@dataclass(frozen=True)
+class Calibration:
+    runner: Runner
+    values: Values
+    schemes: Schemes
+    symmetric: bool
+    method: Method
+    store: CodeStore
+    events: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def run(self, tokens: torch.Tensor, folder: Path, advance: Callable[[int], None]) -> list[str]:
+        """Fills the store, and returns a line for each kind of difficulty that it met."""
+        states = self.runner.states(folder, tokens, self.values)
+        exact = self.runner.states(folder, tokens, self.values) if self.method.name == "autoround" else None
+        for index in range(len(self.runner.layers)):
+            with self.runner.layer(index, self.values) as layer:
+                packed = [weight for weight in self.runner.by_layer[index] if self._is_rounded(weight)]
+                self.events["Rounded plainly, because the running model does not have them as modules"] += [
+                    weight.label for weight in packed if weight.id not in layer.linears
+                ]
+                if exact:
+                    layer.advance(exact)
+                if groups := stages(layer, [weight for weight in packed if weight.id in layer.linears], states[[0]]):
+                    if self.method.name == "gptq":
+                        self._gptq(layer, groups, states)
+                    else:
+                        self._search(layer, groups, states, exact)
+                layer.advance(states)
+            advance(1)
+        if self._is_rounded(self.runner.head):
+            self._head(states)
+        return [f"{event}: {some(dict.fromkeys(names), 2)}." for event, names in self.events.items() if names]
+
+    def _search(self, layer: Layer, groups: list[list[Weight]], states: Activations, exact: Activations | None) -> None:
+        """`imatrix`, and with the float model's `exact` outputs, AutoRound from there."""
+        watched = [(group[0], range(len(group[0].pieces))) for group in groups]
+        tunables = []
+        for group, found in zip(groups, observe(layer, watched, states, full=False), strict=True):
+            for weight in group:
+                for piece, moments in enumerate(found):
+                    matrix, grid = self._matrix(weight, piece), self._grid(weight)
+                    if not self._is_informed(weight, piece, moments, states):
+                        self._keep(layer, weight, piece, grid.plain(matrix))
+                    elif exact:
+                        start = grid.search(matrix, moments.importance)
+                        tunables.append((weight, piece, Tunable(layer.linears[weight.id][piece], matrix, start, grid)))
+                    else:
+                        self._keep(layer, weight, piece, grid.search(matrix, moments.importance))
+        if exact and tunables:
+            tune(layer, [tunable for _, _, tunable in tunables], states, exact, self.method)
+        for weight, piece, tunable in tunables:
+            self._keep(layer, weight, piece, tunable.rounded())
+
+    def _gptq(self, layer: Layer, groups: list[list[Weight]], states: Activations) -> None:
+        """In true sequential order: each group's inputs are taken after the groups before it were rounded."""
+        for group in groups:
+            count, step = len(group[0].pieces), max(1, HESSIAN_BYTES // (4 * group[0].columns ** 2))
+            for pieces in (range(start, min(start + step, count)) for start in range(0, count, step)):
+                (found,) = observe(layer, [(group[0], pieces)], states, full=True)
+                factors: dict[int, dict[int, Factor | None]] = {}  # The order of columns depends on the group size.
+                for weight in group:
+                    grid = self._grid(weight)
+                    if grid.group not in factors:
+                        each = zip(pieces, found, strict=True)
+                        factors[grid.group] = {p: self._factor(weight, p, moments, states) for p, moments in each}
+                    ready = {piece: factor for piece, factor in factors[grid.group].items() if factor}
+                    swept = sweep([self._matrix(weight, p) for p in ready], [*ready.values()], grid) if ready else []
+                    rounded = dict(zip(ready, swept, strict=True))
+                    for piece in pieces:
+                        self._keep(layer, weight, piece, rounded.get(piece) or grid.plain(self._matrix(weight, piece)))
+
+    def _head(self, states: Activations) -> None:
+        weight, grid = self.runner.head, self._grid(self.runner.head)
+        norm = self.runner.load_norm(self.values)
+        full = self.method.name != "imatrix"
+        moments = Moments.empty(weight.columns, full, states.device)
+        for batch in states.batches():
+            moments.add(norm(states[batch]))
+        informed = self._is_informed(weight, 0, moments, states)
+        factor = self._factor(weight, 0, moments, states) if full and informed else None
+        step = max(1, _HEAD_BLOCK // weight.columns)
+        for start in range(0, weight.piece_rows, step):
+            rows = as_tensor(self.values(weight, start, min(start + step, weight.piece_rows))).to(states.device)
+            if factor:
+                rounded = sweep([rows], [factor], grid)[0]
+            else:
+                rounded = grid.search(rows, moments.importance) if informed else grid.plain(rows)
+            self.store.add(weight, 0, grid.pack(rounded))
+
+    def _is_informed(self, weight: Weight, piece: int, moments: Moments, states: Activations) -> bool:
+        name = weight.label + f" (expert {piece})" * bool(weight.each)
+        if moments.tokens < max(1, self.method.fewest_tokens * states.count * states.shape[0]):
+            self.events[f"Rounded plainly, for seeing under {self.method.fewest_tokens:.1%} of the tokens"].append(name)
+            return False
+        if not moments.sums.isfinite().all():
+            self.events["Rounded plainly, because their inputs overflowed"].append(name)
+            return False
+        if not moments.importance.all():
+            self.events["Some input channels were dead, and kept their weights, in"].append(name)
+        return True
+
+    def _factor(self, weight: Weight, piece: int, moments: Moments, states: Activations) -> Factor | None:
+        if not self._is_informed(weight, piece, moments, states):
+            return None
+        factor = factorize(moments.sums, self._grid(weight).group, self.method)
+        if not factor:
+            self.events["Rounded plainly, because no damping mended their singular Hessian"].append(weight.label)
+        elif factor.damping > self.method.damping:
+            self.events["Damping was raised for the singular Hessian of"].append(weight.label)
+        elif moments.tokens < weight.columns:
+            self.events["Fewer tokens than inputs gave a singular Hessian, which damping mended, in"].append(
+                weight.label
+            )
+        return factor
+
+    def _is_rounded(self, weight: Weight) -> bool:
+        return weight.id in self.schemes and self.schemes[weight.id].mode == "affine"
+
+    def _grid(self, weight: Weight) -> Grid:
+        return Grid.of(weight, self.schemes[weight.id], self.symmetric)
+
+    def _matrix(self, weight: Weight, piece: int) -> torch.Tensor:
+        rows = self.values(weight, piece * weight.piece_rows, (piece + 1) * weight.piece_rows)
+        return as_tensor(rows).to(self.runner.device)
+
+    def _keep(self, layer: Layer, weight: Weight, piece: int, rounded: Rounded) -> None:
+        layer.linears[weight.id][piece].get_parameter("weight").data.copy_(rounded.values())
+        self.store.add(weight, piece, self._grid(weight).pack(rounded))

@@ -1,0 +1,82 @@
+"""Watches the inputs of a layer's linear modules."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import nn
+
+from hubquant.calibration.activations import Activations
+from hubquant.calibration.experts import Enough, Experts
+from hubquant.calibration.runner import Layer
+from hubquant.values.plan import Weight
+
+
+@dataclass
+class Moments:
+    """Sums over the tokens that reached a module: of x xᵀ (the Hessian), or only of its diagonal."""
+
+    sums: torch.Tensor
+    tokens: int = 0
+
+    @staticmethod
+    def empty(width: int, full: bool, device: torch.device) -> "Moments":
+        return Moments(torch.zeros((width, width) if full else (width,), device=device))
+
+    @property
+    def importance(self) -> torch.Tensor:
+        return self.sums.diagonal() if self.sums.ndim == 2 else self.sums
+
+    def add(self, inputs: torch.Tensor) -> None:
+        rows = inputs.flatten(0, -2)
+        # A bf16 product is summed in float32 and rounded once, which is far below what damping adds.
+        self.sums += rows.T @ rows if self.sums.ndim == 2 else rows.float().square().sum(0)
+        self.tokens += len(rows)
+
+
+def stages(layer: Layer, weights: Sequence[Weight], sample: torch.Tensor) -> list[list[Weight]]:
+    """The weights in the order in which the layer uses them, grouped where they have the same input."""
+    inputs: dict[object, tuple[torch.Tensor, list[Weight]]] = {}  # Holding the tensors keeps their addresses apart.
+
+    def note(weight: Weight, _: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
+        # Of a stack, the gate and up projections share each expert's tokens.
+        key = ("experts", weight.id.endswith("down_proj")) if weight.each else arguments[0].data_ptr()
+        if weight not in (members := inputs.setdefault(key, (arguments[0], []))[1]):
+            members.append(weight)
+
+    with ExitStack() as hooks, torch.no_grad():
+        for weight in weights:
+            for linear in layer.linears[weight.id]:
+                hooks.enter_context(linear.register_forward_pre_hook(partial(note, weight)))
+        layer(sample)
+    return [members for _, members in inputs.values()]
+
+
+def observe(
+    layer: Layer, watched: Sequence[tuple[Weight, range]], states: Activations, full: bool
+) -> list[list[Moments]]:
+    """The input moments of some matrices of each weight, from one pass that ends at the last weight."""
+    experts = next((module for module in layer.module.modules() if isinstance(module, Experts)), None)
+
+    def hook(moments: Moments | None, routed: bool, last: bool) -> Callable[..., None]:
+        def watch(_: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
+            if moments:  # An expert's error reaches the output in proportion to the router's weight.
+                moments.add(arguments[0] * experts.shares if routed and experts else arguments[0])
+            if last:
+                raise Enough
+
+        return watch
+
+    found = [[Moments.empty(weight.columns, full, states.device) for _ in pieces] for weight, pieces in watched]
+    with ExitStack() as hooks, torch.no_grad():
+        for (weight, pieces), each in zip(watched, found, strict=True):
+            for piece, linear in enumerate(layer.linears[weight.id]):
+                moments = each[piece - pieces.start] if piece in pieces else None
+                watch = hook(moments, bool(weight.each), last=weight is watched[-1][0])
+                hooks.enter_context(linear.register_forward_pre_hook(watch))
+        for batch in states.batches():
+            with suppress(Enough):
+                layer(states[batch])
+    return found

@@ -1,0 +1,84 @@
+"""A conversion that is planned, and all that is known of it so far."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any
+
+from hubquant.formats import Format
+from hubquant.pipeline.report import describe
+from hubquant.planning.inventory import Inventory
+from hubquant.planning.needs import estimate
+from hubquant.planning.schemes import Wishes
+from hubquant.recipes.methods import with_method
+from hubquant.recipes.recipe import Recipe
+from hubquant.registry import Plugin
+from hubquant.sources.source import Source
+from hubquant.values.choices import Choices
+from hubquant.values.manifest import Manifest
+from hubquant.values.method import Method
+from hubquant.values.plan import Artifact, Plan
+from hubquant.values.reports import PlanReport
+
+_NOT_RECORDED = ("name", "source", "method", "memory_bytes", "disk_bytes", "download_bytes", "exported")
+
+
+@dataclass(frozen=True)
+class Planned:
+    """`wishes` are the recipe's. `notes` are those that the plan itself does not have."""
+
+    source: Source
+    plugin: Plugin
+    inventory: Inventory
+    format: Format
+    choices: Choices
+    method: Method
+    recipe: Recipe | None
+    wishes: Wishes
+    plan: Plan
+    notes: tuple[str, ...]
+    measurements: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def report(self) -> PlanReport:
+        governed = next(weight.id for weight in self.inventory.weights if weight.module) in self.wishes
+        label = self.recipe.label if self.recipe and governed else self.choices.label
+        report = describe(self.source, self.plan, self.method.name, label, [*self.plan.notes, *self.notes])
+        if not self.method.calibrated:
+            return report
+        tasks = [self.method.name, *["measure"] * self.method.measure]
+        needs = [estimate(task, self.inventory, self.method) for task in tasks]
+        # The rounded layers wait on disk until the shards are written.
+        scratch = report.weight_bytes + max(each.disk for each in needs)
+        return replace(report, memory_bytes=max(each.memory for each in needs), disk_bytes=report.disk_bytes + scratch)
+
+    @property
+    def artifacts(self) -> list[Artifact]:
+        """The plan's, with configs that name the method."""
+        if not self.format.settings_file:
+            return list(self.plan.artifacts)
+        return [
+            replace(
+                a, config={**a.config, "quantization_config": with_method(a.config["quantization_config"], self.method)}
+            )
+            for a in self.plan.artifacts
+        ]
+
+    def manifests(self, backend: str) -> dict[str, Manifest]:
+        """By artifact folder, and as yet without files and checksums."""
+        settings: dict[str, Any] = {**self.choices.options(), "format": self.format.name, **self.method.settings()}
+        if self.recipe:
+            settings["recipe"] = {"name": self.recipe.title, "dialect": self.recipe.dialect}
+        settings["backend"] = backend
+        versions = {"hubquant": version("hubquant"), self.plugin.package: self.plugin.version}
+        libraries = [backend] * (backend != "cpu") + ["torch", "transformers"] * self.method.calibrated
+        versions |= {library: version(library) for library in libraries}
+        plan = {key: value for key, value in asdict(self.report).items() if key not in _NOT_RECORDED}
+        name, origin = self.report.name, self.report.source
+        return {
+            a.folder: Manifest(
+                name, a.folder or "main", origin, settings, plan, versions, {} if a.folder else {**self.measurements}
+            )
+            for a in self.plan.artifacts
+        }

@@ -1,0 +1,117 @@
+"""Chooses schemes from measured costs: the least loss within a budget of bytes."""
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+
+from hubquant.formats import Format
+from hubquant.planning.inventory import Inventory
+from hubquant.planning.planner import make_plan
+from hubquant.planning.presets import PRECISE, units
+from hubquant.planning.schemes import Wishes, overridden_ids
+from hubquant.values.choices import GROUP_SIZES, Choices
+from hubquant.values.entries import Part
+from hubquant.values.plan import Plan, Scheme, Weight
+
+Costs = Mapping[str, Mapping[Scheme, float]]  # By weight id, the loss that each scheme would add.
+
+
+class Option(NamedTuple):
+    nbytes: int
+    cost: float
+    scheme: Scheme
+
+
+def candidates(inventory: Inventory, format: Format) -> dict[str, list[Scheme]]:
+    """Every scheme that each module of the text model could have. One measurement of these serves every preset."""
+    return {
+        weight.id: [
+            Scheme(bits, group) for bits in format.widths for group in GROUP_SIZES if weight.columns % group == 0
+        ]
+        for weight in inventory.weights
+        if weight.module and weight.part is Part.TEXT and weight.columns % GROUP_SIZES[0] == 0
+    }
+
+
+def measured_plan(
+    inventory: Inventory, format: Format, choices: Choices, recipe: Wishes, rule: Plan, costs: Costs
+) -> Plan:
+    """A plan in no more bytes than the `rule`'s plan, or than `--size`. A recipe and `--set` keep what they chose."""
+    fixed = {*recipe, *overridden_ids(inventory, format, choices)}
+    open_units = _open_units(inventory, format, rule, costs, fixed)
+    options = [_options(format, choices, members, costs) for members in open_units]
+    ceiling = choices.size or rule.artifacts[0].nbytes
+    budget = ceiling - rule.artifacts[0].nbytes
+    budget += sum(_nbytes(format, weight, rule.schemes[weight.id]) for members in open_units for weight in members)
+    # The rest stays as the rule has it. A gradient cannot tell what it costs when a router picks another expert.
+    wishes = {**rule.schemes, **recipe}
+    while budget >= sum(min(option.nbytes for option in each) for each in options):
+        for members, scheme in zip(open_units, allocate(options, budget), strict=True):
+            wishes |= {weight.id: scheme for weight in members}
+        plan = make_plan(
+            inventory, format, replace(choices, size=None, bpw=None, bits=8), {**wishes, **_floats(inventory, wishes)}
+        )
+        if plan.artifacts[0].nbytes <= ceiling:
+            return replace(plan, notes=tuple(note for note in rule.notes if not note.startswith("Groups of")))
+        budget -= plan.artifacts[0].nbytes - ceiling  # Headers change a little with the plan.
+    return rule
+
+
+def allocate(options: Sequence[Sequence[Option]], budget: int) -> list[Scheme]:
+    """One option of each unit. All start at their smallest, and the steps that save most per byte are taken first."""
+    ladders = [_ladder(each) for each in options]
+    chosen = [ladder[0] for ladder in ladders]
+    spare = budget - sum(option.nbytes for option in chosen)
+    steps = [(unit, low, high) for unit, ladder in enumerate(ladders) for low, high in pairwise(ladder)]
+    for unit, low, high in sorted(steps, key=lambda step: _slope(step[1], step[2])):
+        if chosen[unit] is low and high.nbytes - low.nbytes <= spare:
+            chosen[unit], spare = high, spare - (high.nbytes - low.nbytes)
+    return [option.scheme for option in chosen]
+
+
+def _ladder(options: Sequence[Option]) -> list[Option]:
+    """The lower convex hull: each step costs bytes, and saves less per byte than the one before."""
+    ladder: list[Option] = []
+    for option in sorted(options, key=lambda option: option[:2]):
+        if not ladder or option.cost < ladder[-1].cost:
+            while len(ladder) > 1 and _slope(ladder[-1], option) <= _slope(ladder[-2], ladder[-1]):
+                ladder.pop()
+            ladder.append(option)
+    return ladder
+
+
+def _slope(low: Option, high: Option) -> float:
+    return (high.cost - low.cost) / (high.nbytes - low.nbytes)
+
+
+def _open_units(inventory: Inventory, format: Format, rule: Plan, costs: Costs, fixed: Set[str]) -> list[list[Weight]]:
+    packed = [weight for weight in inventory.weights if weight.id in rule.schemes]
+    return [
+        members
+        for module, members in units(inventory, format, packed).items()
+        if module.role not in PRECISE and all(weight.id in costs and weight.id not in fixed for weight in members)
+    ]
+
+
+def _options(format: Format, choices: Choices, members: Sequence[Weight], costs: Costs) -> list[Option]:
+    schemes = [s for s in costs[members[0].id] if s.bits in format.widths and all(s in costs[w.id] for w in members)]
+    if choices.group_size:
+        largest = max(scheme.group_size for scheme in schemes if scheme.group_size <= choices.group_size)
+        schemes = [scheme for scheme in schemes if scheme.group_size == largest]
+    options = [
+        Option(sum(_nbytes(format, w, scheme) for w in members), sum(costs[w.id][scheme] for w in members), scheme)
+        for scheme in schemes
+    ]
+    if format.microscaling and (native := members[0].native):
+        options.append(Option(_nbytes(format, members[0], native), 0.0, native))
+    return options
+
+
+def _nbytes(format: Format, weight: Weight, scheme: Scheme) -> int:
+    modules = format.split(weight)
+    return len(modules) * format.job(modules[0], scheme).nbytes
+
+
+def _floats(inventory: Inventory, wishes: Wishes) -> Wishes:
+    return {weight.id: None for weight in inventory.weights if weight.module and weight.id not in wishes}

@@ -1,0 +1,134 @@
+"""Text to calibrate or evaluate on: a text file, JSON Lines, or a Hub dataset."""
+
+import fnmatch
+import gzip
+import io
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from hubquant.errors import InputError
+from hubquant.progress import Progress
+from hubquant.values.text import some
+
+Document = str | list[dict[str, str]]  # Text, or the messages of a chat.
+_TEXT_KEYS = ("text", "content", "document")
+_CHAT_KEYS = ("messages", "conversations", "conversation")
+_ROLES = {"human": "user", "gpt": "assistant"}
+_DATA_FILE = re.compile(r".*\.(txt|jsonl|ndjson|json|parquet)(\.gz)?")
+_DATASET = re.compile(r"(?:(?:https?://)?(?:huggingface|hf)\.co/datasets/)?(\w[\w.-]*/[\w.-]+)/?(?::(.+))?")
+
+
+@dataclass(frozen=True)
+class Text:
+    """`title` names it without a path. `documents` is read only as far as it is needed."""
+
+    title: str
+    documents: Iterator[Document]
+    bundled: bool = False
+
+
+def open_text(location: str | os.PathLike[str] | None, purpose: str, progress: Progress) -> Text:
+    """`purpose` is `calibration` or `evaluation`. It picks the bundled text, or a dataset's split."""
+    if location is None:
+        bundled = Path(__file__).with_name("corpus") / f"{purpose}.jsonl"
+        return Text(f"hubquant's bundled {purpose} text (model-generated)", _read(bundled, bundled.name), True)
+    path = Path(os.path.expanduser(location))  # noqa: PTH111  (pathlib raises for an unknown user)
+    if path.is_file():
+        return Text(path.name, _read(path, path.name))
+    dataset = _DATASET.fullmatch(str(location))
+    if path.exists() or not dataset or _DATA_FILE.fullmatch(dataset[1]):
+        raise InputError(
+            f"{location} is not a file. Give a text file, a JSON Lines file or a Hub dataset such as org/name."
+        )
+    return Text(":".join(filter(None, dataset.groups())), _read_dataset(dataset[1], dataset[2], purpose, progress))
+
+
+def _read_dataset(name: str, pattern: str | None, purpose: str, progress: Progress) -> Iterator[Document]:
+    from hubquant.sources.hub_repo import HubRepo
+
+    repo = HubRepo(name, None, "dataset")
+    data = [file for file in repo.files if _DATA_FILE.fullmatch(file) and not file.startswith("dataset_info")]
+    if not (files := fnmatch.filter(data, f"*{pattern or ''}*")):
+        raise InputError(f"{name} has no text, JSON or Parquet file{f' that matches {pattern}' * bool(pattern)}.")
+    splits = ("train",) if purpose == "calibration" else ("test", "valid")
+    for file in sorted(files, key=lambda file: (not any(split in file for split in splits), file)):
+        repo.fetch([file], progress)
+        yield from _read(repo.local_path(file) or Path(), file)
+
+
+def _read(path: Path, name: str) -> Iterator[Document]:
+    if name.endswith(".parquet"):
+        yield from (_document(row, f"{name}, row {number}") for number, row in enumerate(_parquet_rows(path, name), 1))
+        return
+    lines = _lines(path, name)
+    number, first = next(((number, line) for number, line in lines if line.strip()), (0, ""))
+    if name.removesuffix(".gz").endswith(".json") and first.lstrip().startswith("["):
+        items = _parse("".join(chain([first], (line for _, line in lines))), name, number)
+        yield from (_document(item, f"{name}, item {position}") for position, item in enumerate(items, 1))
+    elif re.search(r"\.(jsonl?|ndjson)(\.gz)?$", name) or re.match(r'\s*\{\s*".*\}\s*$', first):
+        for position, line in chain([(number, first)], lines):
+            if line.strip():
+                yield _document(_parse(line.rstrip(), name, position), f"{name}, line {position}")
+    else:
+        yield from chain([first], (line for _, line in lines))
+
+
+def _lines(path: Path, name: str) -> Iterator[tuple[int, str]]:
+    number = 0
+    try:
+        with gzip.open(path) if name.endswith(".gz") else path.open("rb") as file:
+            encoding = json.detect_encoding(file.read(4))
+            file.seek(0)
+            for number, line in enumerate(io.TextIOWrapper(file, encoding, errors="surrogateescape"), 1):
+                if re.search("[\0\udc80-\udcff]", line):
+                    raise InputError(f"{name}, line {number}, is not UTF-8 or UTF-16 text. Save the file as UTF-8.")
+                yield number, line
+    except (UnicodeError, gzip.BadGzipFile, EOFError) as error:
+        raise InputError(f"{name} is damaged after line {number} ({error}). Save the file as UTF-8.") from error
+
+
+def _parse(text: str, name: str, first_line: int) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError) as error:
+        line = first_line + getattr(error, "lineno", 1) - 1
+        raise InputError(f"{name}, line {line}, is not valid JSON. Each line must be one object.") from error
+
+
+def _document(record: Any, place: str) -> Document:
+    """A record's text, which ends in a blank line, or its chat."""
+    if isinstance(record, dict):
+        fields = {str(key).lower(): value for key, value in record.items() if isinstance(value, str | list)}
+        known = [key for key in (*_CHAT_KEYS, *_TEXT_KEYS) if key in fields]
+        if not known and len(fields) != 1:
+            raise InputError(
+                f'{place}, has the fields {some(record) or "none"}. Call the one to use "text" or "messages".'
+            )
+        record = fields[(known or [*fields])[0]]
+    if isinstance(record, str):
+        return record.strip("\n") + "\n\n" if record.strip() else ""
+    try:
+        turns = [(turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))) for turn in record]
+    except (TypeError, AttributeError):
+        turns = []
+    if not turns or not all(isinstance(part, str) for turn in turns for part in turn):
+        raise InputError(f'{place}, is neither text nor a list of messages with a "role" and a "content". Mend it.')
+    return [{"role": _ROLES.get(role, role), "content": content} for role, content in turns]
+
+
+def _parquet_rows(path: Path, name: str) -> Iterator[dict[str, Any]]:
+    try:
+        from pyarrow import ArrowException, parquet
+    except ImportError as error:
+        raise InputError(f"Reading {name} needs pyarrow. Install hubquant with its [calibrate] extra.") from error
+    try:
+        for batch in parquet.ParquetFile(path).iter_batches(256):
+            yield from batch.to_pylist()
+    except ArrowException as error:
+        raise InputError(f"{name} is not a Parquet file ({error}). Download it again.") from error
