@@ -2,9 +2,9 @@
 
     python benchmarks/quality.py [peers] [smollm2] [granite] [bundled] [mlx-lm]
 
-Every output is dequantized by the tests' own readers and run whole in transformers, in float32. Calibration is the first
-32 windows of 512 tokens of WikiText-2's validation split. KL is over 4 windows of its test split, and of text of another
-kind: the Python language reference that comes with Python. All suites together take about 45 minutes on two cores.
+Every output is dequantized by the tests' own readers and run whole in transformers, in float32. Calibration is the
+first 32 windows of 512 tokens of WikiText-2's validation split. KL is over 4 windows of its test split, and of text of
+another kind: the language reference that comes with Python. All suites together take about 45 minutes on two cores.
 """
 
 import os

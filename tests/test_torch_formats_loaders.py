@@ -1,11 +1,14 @@
 """GPTQModel and transformers load what the plan says that they load, and compute what its codes stand for."""
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 import hubquant
 from support.outputs import read_json
 from support.tiny import KINDS, read_tensors
-from support.torch_judges import Loaders, distance, reference_logits
+from support.tiny_deepseek import write_deepseek
+from support.torch_judges import TOKENS, Loaders, distance, reference_logits
 
 FORMATS = ("gptq", "auto-round")
 BOTH = ["GPTQModel", "transformers"]
@@ -115,3 +118,17 @@ def test_a_real_model_generates(real_model, loaders, format, runtimes):
         loaded = loaders[format].run(runtime, output, "The capital of France is")
         assert (loaded["missing"], loaded["unexpected"]) == ([], [])
         assert "Paris" in loaded["text"], runtime
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("release", ["V3", "V4-Flash-0731"])
+def test_deepseek_loads_and_stays_close_to_its_source(tmp_path, loaders, release, format):
+    source = write_deepseek(tmp_path / "fp8", release, decoded=tmp_path / "decoded")
+    result = hubquant.convert(source, format=format, preset="8bit")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "decoded", dtype=torch.float32)
+    with torch.no_grad():
+        reference = model(torch.tensor(TOKENS)).logits[0]
+    (runtime,) = result.plan.artifacts[0].runtimes
+    loaded = loaders[format].run(runtime, result.output)
+    assert (loaded["missing"], loaded["unexpected"]) == ([], [])
+    assert distance(loaded["logits"], reference) < 0.05

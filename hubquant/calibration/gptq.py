@@ -12,6 +12,8 @@ import torch
 from hubquant.calibration.grid import Grid, Rounded
 from hubquant.values.method import Method
 
+_ROUNDING_MARGIN = 0.01  # Outweighs the error of bf16 products in channels far larger than the mean.
+
 
 @dataclass(frozen=True)
 class Factor:
@@ -36,7 +38,7 @@ def factorize(hessian: torch.Tensor, group: int, method: Method) -> Factor | Non
     while damping < 1:
         # A dead channel is left with the damping alone, and so is rounded plainly. Other text may wake it.
         damped = hessian[backwards][:, backwards]
-        damped.diagonal().add_(damping * mean)
+        damped.diagonal().mul_(1 + _ROUNDING_MARGIN).add_(damping * mean)
         lower, failed = torch.linalg.cholesky_ex(damped)
         if not failed and lower.isfinite().all():
             upper = lower.flip(0, 1)

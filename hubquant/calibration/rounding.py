@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,12 +13,14 @@ from hubquant.calibration.autoround import Tunable, tune
 from hubquant.calibration.gptq import Factor, factorize, sweep
 from hubquant.calibration.grid import Grid, Rounded
 from hubquant.calibration.runner import Layer, Runner, Values, as_tensor
-from hubquant.calibration.statistics import Moments, observe, stages
+from hubquant.calibration.statistics import Moments, observe, replayed, stages
+from hubquant.values.entries import Role
 from hubquant.values.method import HESSIAN_BYTES, Method
 from hubquant.values.plan import Schemes, Weight
 from hubquant.values.text import some
 from hubquant.writing.codes import CodeStore
 
+_ATTENTION = (Role.ATTENTION, Role.LINEAR_ATTENTION)
 _HEAD_BLOCK = 1 << 23  # Weights. The head's rows are independent, so it is rounded in blocks.
 
 
@@ -41,14 +44,11 @@ class Calibration:
                 self.events["Rounded plainly, because the running model does not have them as modules"] += [
                     weight.label for weight in packed if weight.id not in layer.linears
                 ]
-                if exact:
-                    layer.advance(exact)
-                if groups := stages(layer, [weight for weight in packed if weight.id in layer.linears], states[[0]]):
-                    if self.method.name == "gptq":
-                        self._gptq(layer, groups, states)
-                    else:
-                        self._search(layer, groups, states, exact)
-                layer.advance(states)
+                groups = stages(layer, [weight for weight in packed if weight.id in layer.linears], states[[0]])
+                if self.method.name == "gptq":
+                    self._gptq(layer, groups, states, self.runner.states(folder, tokens))
+                else:
+                    self._search(layer, groups, states, exact)
             advance(1)
         if self._is_rounded(self.runner.head):
             self._head(states)
@@ -56,6 +56,8 @@ class Calibration:
 
     def _search(self, layer: Layer, groups: list[list[Weight]], states: Activations, exact: Activations | None) -> None:
         """`imatrix`, and with the float model's `exact` outputs, AutoRound from there."""
+        if exact:
+            layer.advance(exact)
         watched = [(group[0], range(len(group[0].pieces))) for group in groups]
         tunables = []
         for group, found in zip(groups, observe(layer, watched, states, full=False), strict=True):
@@ -73,24 +75,40 @@ class Calibration:
             tune(layer, [tunable for _, _, tunable in tunables], states, exact, self.method)
         for weight, piece, tunable in tunables:
             self._keep(layer, weight, piece, tunable.rounded())
+        layer.advance(states)
 
-    def _gptq(self, layer: Layer, groups: list[list[Weight]], states: Activations) -> None:
+    def _gptq(self, layer: Layer, groups: list[list[Weight]], states: Activations, spare: Activations) -> None:
         """In true sequential order: each group's inputs are taken after the groups before it were rounded."""
-        for group in groups:
-            count, step = len(group[0].pieces), max(1, HESSIAN_BYTES // (4 * group[0].columns ** 2))
-            for pieces in (range(start, min(start + step, count)) for start in range(0, count, step)):
-                (found,) = observe(layer, [(group[0], pieces)], states, full=True)
-                factors: dict[int, dict[int, Factor | None]] = {}  # The order of columns depends on the group size.
-                for weight in group:
-                    grid = self._grid(weight)
-                    if grid.group not in factors:
-                        each = zip(pieces, found, strict=True)
-                        factors[grid.group] = {p: self._factor(weight, p, moments, states) for p, moments in each}
-                    ready = {piece: factor for piece, factor in factors[grid.group].items() if factor}
-                    swept = sweep([self._matrix(weight, p) for p in ready], [*ready.values()], grid) if ready else []
-                    rounded = dict(zip(ready, swept, strict=True))
-                    for piece in pieces:
-                        self._keep(layer, weight, piece, rounded.get(piece) or grid.plain(self._matrix(weight, piece)))
+        attention = [group for group in groups if group[0].module and group[0].module.role in _ATTENTION]
+        blocks = [
+            child
+            for child in layer.module.children()
+            if attention and layer.linears[attention[0][0].id][0] in child.modules()
+        ]
+        # Attention is the slowest part of a pass. Once it is rounded, later passes can reuse its output.
+        comes_first = groups[: len(attention)] == attention
+        with ExitStack() as stack:
+            for group in groups:
+                self._gptq_group(layer, group, states)
+                if attention and comes_first and group is attention[-1]:
+                    stack.enter_context(replayed(blocks[0], spare))
+            layer.advance(states)
+
+    def _gptq_group(self, layer: Layer, group: list[Weight], states: Activations) -> None:
+        count, step = len(group[0].pieces), max(1, HESSIAN_BYTES // (4 * group[0].columns ** 2))
+        for pieces in (range(start, min(start + step, count)) for start in range(0, count, step)):
+            (found,) = observe(layer, [(group[0], pieces)], states, full=True)
+            factors: dict[int, dict[int, Factor | None]] = {}  # The order of columns depends on the group size.
+            for weight in group:
+                grid = self._grid(weight)
+                if grid.group not in factors:
+                    each = zip(pieces, found, strict=True)
+                    factors[grid.group] = {p: self._factor(weight, p, moments, states) for p, moments in each}
+                ready = {piece: factor for piece, factor in factors[grid.group].items() if factor}
+                swept = sweep([self._matrix(weight, p) for p in ready], [*ready.values()], grid) if ready else []
+                rounded = dict(zip(ready, swept, strict=True))
+                for piece in pieces:
+                    self._keep(layer, weight, piece, rounded.get(piece) or grid.plain(self._matrix(weight, piece)))
 
     def _head(self, states: Activations) -> None:
         weight, grid = self.runner.head, self._grid(self.runner.head)

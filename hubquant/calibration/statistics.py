@@ -1,9 +1,11 @@
 """Watches the inputs of a layer's linear modules."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
+from typing import Any
 
 import torch
 from torch import nn
@@ -31,7 +33,6 @@ class Moments:
 
     def add(self, inputs: torch.Tensor) -> None:
         rows = inputs.flatten(0, -2)
-        # A bf16 product is summed in float32 and rounded once, which is far below what damping adds.
         self.sums += rows.T @ rows if self.sums.ndim == 2 else rows.float().square().sum(0)
         self.tokens += len(rows)
 
@@ -52,6 +53,27 @@ def stages(layer: Layer, weights: Sequence[Weight], sample: torch.Tensor) -> lis
                 hooks.enter_context(linear.register_forward_pre_hook(partial(note, weight)))
         layer(sample)
     return [members for _, members in inputs.values()]
+
+
+@contextmanager
+def replayed(block: nn.Module, memory: Activations) -> Iterator[None]:
+    """For a block whose weights are final: it runs in the next pass over the batches, and later passes reuse that."""
+    forward, batches, known = block.forward, cycle(memory.batches()), {}
+
+    def replay(*args: Any, **kwargs: Any) -> Any:
+        batch = next(batches)
+        if batch[0] not in known:
+            output = forward(*args, **kwargs)
+            known[batch[0]] = output[1:] if isinstance(output, tuple) else None
+            memory[batch] = output[0] if isinstance(output, tuple) else output
+        rest = known[batch[0]]
+        return memory[batch] if rest is None else (memory[batch], *rest)
+
+    block.forward = replay
+    try:
+        yield
+    finally:
+        del block.forward
 
 
 def observe(

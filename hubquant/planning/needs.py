@@ -42,7 +42,7 @@ def estimate(task: str, inventory: Inventory, method: Method) -> Needs:
     steps = method.iters * min(method.samples, method.batch_size * method.accumulation)
     operations = {
         "imatrix": 2 * tokens * per_token + 1500 * size,
-        "gptq": 4 * tokens * per_token + 12_000 * size,
+        "gptq": 3 * tokens * per_token + 12_000 * size,
         "autoround": 3 * (tokens + steps * method.seq_len) * per_token + 3000 * method.iters * size,
         "measure": tokens * (4 * per_token + 8 * embedding.size) + 4000 * size,
         "eval": 2 * tokens * (per_token + 2 * embedding.size) + 1000 * size,

@@ -43,7 +43,11 @@ def _merged(jobs: Sequence[Job]) -> Job:
     """A stack of experts as one job again, where the format has split it."""
     if len(jobs) == 1:
         return jobs[0]
-    weight = replace(jobs[0].weight, name=jobs[0].weight.id, shape=(len(jobs), *jobs[0].weight.shape))
+    weight = replace(
+        jobs[0].weight,
+        name=jobs[0].weight.name.replace(".experts.0.", ".experts."),
+        shape=(len(jobs), *jobs[0].weight.shape),
+    )
     return Job(weight, jobs[0].scheme, tuple(tensor for job in jobs for tensor in job.tensors))
 
 

@@ -76,7 +76,10 @@ def _spellings(recipe: Recipe, architecture: Architecture, checkpoint: Checkpoin
     matrices = [{name, architecture.torch_name(checkpoint, name)}]
     if weight.each:
         live = replace(weight, each=architecture.torch_name(checkpoint, weight.each)).torch_names
-        matrices = [{name, other} if len(set(stored)) > 1 else {name} for name, other in zip(live, stored, strict=True)]
+        parent, _, leaf = name.rpartition(".")
+        matrices = [{each, f"{parent}.{expert}.{leaf}"} for expert, each in enumerate(live)]
+        for spellings, tensor in zip(matrices, stored if len(set(stored)) > 1 else (), strict=False):
+            spellings.add(tensor)
     elif len(stored) == 1 and weight.pieces[0].start == 0:
         matrices[0].add(stored[0])  # A release may spell it in its own way.
     if recipe.dialect in _TORCH_DIALECTS:

@@ -9,12 +9,21 @@ from hubquant_llama import Config, Llama, experts, mlp
 
 # mlx-lm computes with these values, whatever the config says.
 _MLX_ASSUMES = {"rope_interleave": True, "tie_word_embeddings": False}
+_HALVES = (".embed_q", ".unembed_out")
 
 
 class DeepSeekV3(DeepSeekBits, Llama):
     model_types: tuple[str, ...] = ("deepseek_v3",)
-    runtimes = {"mlx-lm": (), "mlx-vlm": ()}
+    runtimes = {"mlx-lm": (), "mlx-vlm": (), "GPTQModel": (), "transformers": ()}
     defaults: Config = {"rope_theta": 10000.0, "rms_norm_eps": 1e-6, "moe_layer_freq": 1}
+
+    def text(self, checkpoint: Checkpoint) -> Iterator[Entry]:
+        for entry in super().text(checkpoint):
+            if checkpoint.format == "mlx" or not isinstance(entry, Linear) or not entry.name.endswith(_HALVES):
+                yield entry
+            elif entry.name.endswith(_HALVES[0]):  # Only MLX splits kv_b_proj.
+                whole = entry.stored[0]
+                yield Linear(whole.name.removesuffix(".weight"), entry.role, whole.shape)
 
     def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         block, hidden, heads = f"{prefix}.self_attn", config["hidden_size"], config["num_attention_heads"]
@@ -50,7 +59,10 @@ class DeepSeekV3(DeepSeekBits, Llama):
         # Known by its input projection. Going by number would also drop real layers that the config miscounts.
         for name in checkpoint.tensors:
             if name.endswith(".eh_proj.weight"):
-                yield Dropped(name.replace("eh_proj.weight", "*"), "no MLX loader can run DeepSeek V3's MTP layer")
+                yield Dropped(name.replace("eh_proj.weight", "*"), "no tested loader runs DeepSeek V3's MTP layer")
+
+    def torch_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        return {**checkpoint.config, "num_nextn_predict_layers": 0}
 
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         config = self.settings(checkpoint)

@@ -11,11 +11,31 @@ from hubquant_llama import Config, experts, mlp
 
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _INDEXED_RATIO = 4  # Layers of this compression ratio have an indexer, and their windows overlap.
+_COMPRESSION = ("*.compressor.*", "*.indexer.*")  # GPTQModel skips these, and transformers wants some in float32.
+# Patterns in a release's name and what transformers has in their place, in the order in which they apply.
+_TORCH_RENAMES = {
+    r"^embed$": "embed_tokens",
+    r"^hc_head_": "hc_head.hc_",
+    r"\.attn\.": ".self_attn.",
+    r"\.ffn\.": ".mlp.",
+    r"\.attn_norm": ".input_layernorm",
+    r"\.ffn_norm": ".post_attention_layernorm",
+    r"\.hc_(attn|ffn)_": r".\1_hc.",
+    r"\.attn_sink": ".sinks",
+    r"\.indexer(\.compressor)?\.": ".compressor.indexer.",
+    r"\.weights_proj": ".scorer.weights_proj",
+    r"\.norm\.": ".kv_norm.",
+    r"\.q_norm\.": ".q_a_norm.",
+    r"\.ape$": ".position_bias",
+    r"\.w([qo]_[ab]|kv|gate)$": r".\1_proj",
+    r"\.gate\.bias$": ".gate.e_score_correction_bias",
+    **{rf"\.{old}$": f".{new}" for old, new in _PROJECTIONS.items()},
+}
 
 
 class DeepSeekV4(DeepSeekBits):
     model_types: tuple[str, ...] = ("deepseek_v4",)
-    runtimes = {"mlx-vlm": ()}
+    runtimes: Mapping[str, tuple[str, ...]] = {"mlx-vlm": (), "GPTQModel": _COMPRESSION, "transformers": _COMPRESSION}
     # Patterns in a release's name and what mlx-vlm has in their place.
     mlx_renames: Mapping[str, str] = {
         r"hc_(attn|ffn)_": r"\1_hc.",
@@ -103,6 +123,16 @@ class DeepSeekV4(DeepSeekBits):
 
     def has_dspark(self, checkpoint: Checkpoint) -> bool:
         return any(f"mtp.0.{name}.weight" in checkpoint.tensors for name in ("main_proj", "main_norm"))
+
+    def torch_name(self, checkpoint: Checkpoint, name: str) -> str:
+        if name.startswith("mtp."):
+            return name
+        for old, new in _TORCH_RENAMES.items():
+            name = re.sub(old, new, name)
+        return "lm_head" if name == "head" else f"model.{name}"
+
+    def torch_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        return _without_storage(checkpoint.config)
 
     def mlx_name(self, checkpoint: Checkpoint, name: str) -> str:
         if name.startswith("mtp."):

@@ -10,6 +10,7 @@ from hubquant_llama import Config
 
 class DeepSeekV41(DeepSeekV4):
     model_types = ("deepseek_v41",)
+    runtimes = {"mlx-vlm": ()}  # transformers does not know V4.1.
     mlx_renames: Mapping[str, str] = {}
 
     def text(self, checkpoint: Checkpoint) -> Iterator[Entry]:

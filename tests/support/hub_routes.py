@@ -247,7 +247,7 @@ def _apply(hub, files, kind, value):
 
 
 REPO = r"([^/]+/[^/]+)"
-API = rf"/api/models/{REPO}"
+API = rf"/api/(?:models|datasets)/{REPO}"
 ROUTES = (
     ("GET", r"/api/whoami-v2", whoami),
     ("POST", r"/api/repos/create", create_repo),
@@ -262,5 +262,5 @@ ROUTES = (
     ("POST", rf"{API}/commit/([^/]+)", commit),
     ("POST", rf"/{REPO}\.git/info/lfs/objects/batch", lfs_batch),
     ("PUT", r"/lfs/([0-9a-f]{64})", lfs_put),
-    ("GET HEAD", rf"/{REPO}/resolve/([^/]+)/(.+)", resolve),
+    ("GET HEAD", rf"(?:/datasets)?/{REPO}/resolve/([^/]+)/(.+)", resolve),
 )

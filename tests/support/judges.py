@@ -41,7 +41,7 @@ def transformers_logits(source_folder, mlx_folder, tokens):
 
 def dequantized_model(source_folder, mlx_folder):
     """The source in transformers and float32, with each weight that the MLX folder quantizes replaced."""
-    model = _load_transformers(Path(source_folder))
+    model = load_in_transformers(Path(source_folder))
     parameters = {name: tensor.detach() for name, tensor in model.named_parameters(remove_duplicate=False)}
     for module, weight in _dequantized_weights(Path(mlx_folder)):
         target = _source_weight(parameters, module)
@@ -62,7 +62,7 @@ def _load_mlx(folder, loader):
     return load_model(folder, strict=True)
 
 
-def _load_transformers(folder):
+def load_in_transformers(folder):
     multimodal = "vision_config" in json.loads((folder / "config.json").read_text())
     auto = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
     model, report = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, local_files_only=True)

@@ -73,7 +73,12 @@ def dequantized(folder):
 
 
 def reference_logits(source, output):
-    """From the source's model in plain transformers, once each of its weights is replaced by the output's."""
+    with torch.no_grad():
+        return dequantized_model(source, output)(torch.tensor(TOKENS)).logits[0]
+
+
+def dequantized_model(source, output):
+    """The source's model in plain transformers, once each of its weights is replaced by the output's."""
     model = _auto_class(source).from_pretrained(source, dtype=torch.float32).eval()
     parameters = {_plain(name): tensor for name, tensor in model.state_dict().items()}
     for name, value in dequantized(output).items():
@@ -83,8 +88,7 @@ def reference_logits(source, output):
         # Two bits keep a correlation of about 0.85, and a tensor in the wrong place has none.
         assert torch.cosine_similarity(place.flatten(), value.flatten(), dim=0) > 0.7, name
         place.copy_(value)
-    with torch.no_grad():
-        return model(torch.tensor(TOKENS)).logits[0]
+    return model
 
 
 def distance(logits, reference):

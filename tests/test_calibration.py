@@ -1,0 +1,285 @@
+"""Calibrated methods, measured widths and evaluation, on tiny models."""
+
+import json
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+import hubquant
+from hubquant.calibration.gptq import factorize, sweep
+from hubquant.calibration.grid import Grid
+from hubquant.planning.allocation import Option, allocate
+from hubquant.values.method import Method
+from support import judges, torch_judges
+from support.outputs import edit_shard, read_json, weight_files
+from support.tiny import rewrite
+from support.tiny_deepseek import write_deepseek
+
+QUICK = {"samples": 8, "seq_len": 64}
+TUNING = {"iters": 12, "batch_size": 4}
+
+
+def prose(seed, words=900):
+    chance = np.random.default_rng(seed)
+    vocabulary = "the a of moon river stone reads eats under over seven green loud and but Paris x=1; ok.".split()
+    return " ".join(chance.choice(vocabulary, words))
+
+
+@pytest.fixture(autouse=True)
+def _texts(_in_a_fresh_folder):
+    Path("seen.txt").write_text(prose(0))
+    Path("unseen.txt").write_text(prose(1))
+
+
+def convert(source, method, **options):
+    settings = (
+        {"calibration": "seen.txt", **QUICK, **(TUNING if method == "autoround" else {})} if method != "rtn" else {}
+    )
+    return hubquant.convert(source, **{"output": method, "preset": "3bit", "method": method, **settings, **options})
+
+
+def evaluate(result, source):
+    return hubquant.evaluate(result.output, source=source, text="unseen.txt", samples=4, seq_len=64)
+
+
+def says(result, *words):
+    return any(all(word in note for word in words) for note in result.plan.notes)
+
+
+@pytest.mark.parametrize("format", ["mlx", "gptq", "auto-round"])
+def test_every_method_beats_plain_rounding_in_the_same_bytes_and_says_that_it_ran(tiny, format):
+    source = tiny()
+    results = {method: convert(source, method, format=format) for method in ("rtn", "imatrix", "gptq", "autoround")}
+    kl = {method: evaluate(result, source).kl for method, result in results.items()}
+    assert max(kl["gptq"], kl["autoround"]) < 0.85 * kl["imatrix"] and kl["imatrix"] < kl["rtn"]
+    assert len({result.plan.weight_bytes for result in results.values()}) == 1
+    for method, result in results.items():
+        card = (result.output / "README.md").read_text()
+        assert ("calibrated on 8 × 64 tokens of seen.txt" in card) == (method != "rtn") != ("Plain rounding" in card)
+        if format != "mlx":
+            assert read_json(result.output / "config.json")["quantization_config"]["meta"]["method"] == method
+
+
+@pytest.mark.parametrize(
+    ("kind", "format", "method"),
+    [
+        ("llama", "gptq", "autoround"),
+        ("qwen2", "mlx", "imatrix"),
+        ("granitemoe", "mlx", "gptq"),
+        ("mixtral", "auto-round", "gptq"),
+        ("qwen3_next", "mlx", "imatrix"),
+        ("qwen3_5", "mlx", "gptq"),
+        ("qwen3_5_moe", "auto-round", "autoround"),
+    ],
+)
+def test_evaluation_agrees_with_the_whole_model_in_transformers(tiny, monkeypatch, kind, format, method):
+    source = tiny(kind)
+    result = convert(source, method, format=format, preset="4bit")
+    monkeypatch.setattr("hubquant.calibration.evaluation.LOGIT_TOKENS", 25)
+    ours = evaluate(result, source)
+
+    ids = transformers.AutoTokenizer.from_pretrained(source)(prose(1))["input_ids"]
+    windows = torch.tensor(ids[: 4 * 64]).view(4, 64)
+    exact = judges.load_in_transformers(source)
+    quantized = (judges if format == "mlx" else torch_judges).dequantized_model(source, result.output)
+    with torch.no_grad():
+        p, q = (model(windows, use_cache=False).logits[:, :-1].log_softmax(-1) for model in (exact, quantized))
+    by_window = (p.exp() * (p - q)).sum(-1).mean(1).numpy()
+    assert ours.kl == pytest.approx(by_window.mean(), rel=1e-3)
+    assert ours.kl_error == pytest.approx(by_window.std(ddof=1) / 2, rel=1e-2)
+    assert ours.perplexity == pytest.approx((-q.gather(2, windows[:, 1:, None]).mean()).exp().item(), rel=1e-4)
+    assert ours.source_perplexity == pytest.approx((-p.gather(2, windows[:, 1:, None]).mean()).exp().item(), rel=1e-4)
+    assert ours.top1_agreement == pytest.approx((p.argmax(-1) == q.argmax(-1)).float().mean().item(), abs=0.005)
+    if format == "mlx":
+        assert (
+            judges.relative_error(
+                judges.mlx_logits(result.output, windows[0]), quantized(windows[:1]).logits[0].detach()
+            )
+            < 1e-4
+        )
+
+
+def test_the_sweep_is_textbook_gptq():
+    """Against the usual form with the inverse Hessian, given the same ranges."""
+    chance = torch.Generator().manual_seed(0)
+    inputs = torch.randn(400, 96, generator=chance) @ torch.randn(96, 96, generator=chance)
+    weights, hessian = torch.randn(16, 96, generator=chance), inputs.T @ inputs
+    factor = factorize(hessian, 32, Method())
+    (ours,) = sweep([weights], [factor], Grid(3, 32, False, "F32"))
+
+    order, damped = factor.order, hessian + torch.diag(0.01 * hessian.diagonal() + 0.05 * hessian.diagonal().mean())
+    assert (order.view(3, 32) // 32).unique(dim=1).shape == (3, 1) and order[0] == hessian.diagonal().argmax()
+    upper = torch.linalg.cholesky(torch.linalg.inv(damped[order][:, order].double()), upper=True)
+    left, codes = weights[:, order].double(), torch.zeros(16, 96)
+    for k, column in enumerate(order):
+        scale, bias = ours.scales[:, column // 32, 0], ours.biases[:, column // 32, 0]
+        codes[:, column] = ((left[:, k] - bias) / scale).round().clamp(0, 7)
+        left[:, k:] -= ((left[:, k] - codes[:, column] * scale - bias) / upper[k, k])[:, None] * upper[k, k:]
+    assert (codes == ours.codes.flatten(1)).float().mean() > 0.99
+
+
+def test_damping_rises_until_the_hessian_can_be_factored():
+    singular = torch.ones(32, 32) + 0.1 * (torch.ones(32, 32) - torch.eye(32))
+    assert factorize(singular, 32, Method()).damping == pytest.approx(0.1, abs=0.011)
+    assert factorize(-torch.eye(32), 32, Method()) is None
+
+
+@pytest.mark.parametrize("method", ["imatrix", "gptq", "autoround"])
+def test_idle_experts_dead_channels_and_singular_hessians_give_finite_output_and_a_line(tiny, method):
+    def starve(tensors):
+        tensors["model.layers.0.block_sparse_moe.gate.weight"].zero_()  # Every token picks the same experts.
+        tensors["model.layers.1.input_layernorm.weight"][:40] = 0
+        tensors["model.layers.0.input_layernorm.weight"].zero_()
+
+    source = tiny("mixtral")
+    rewrite(source, starve)
+    result = convert(source, method, samples=1)
+    assert says(result, "Rounded plainly", "expert") and says(result, "dead", "self_attn")
+    assert says(result, "singular Hessian") == (method != "imatrix")  # autoround leaves the head to GPTQ.
+    assert np.isfinite(judges.mlx_logits(result.output, range(9))).all()
+    assert "Rounded plainly" in (result.output / "README.md").read_text()
+
+
+@pytest.mark.parametrize("method", ["gptq", "autoround"])
+def test_the_manifest_and_the_cards_command_repeat_a_calibration(tiny, cli, method):
+    source = tiny("granitemoe", name="path/to/tiny")
+    first = convert(source, method).output
+    command = next(line for line in (first / "README.md").read_text().splitlines() if line.startswith("hubquant conv"))
+    assert cli(*shlex.split(command)[1:], "-o", "by-card").status == 0
+    hubquant.convert(source, output="by-recipe", recipe=first, calibration="seen.txt")
+    assert weight_files("by-card") == weight_files("by-recipe") == weight_files(first)
+    assert (first / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
+
+
+def test_taking_experts_in_turns_changes_nothing(tiny, monkeypatch):
+    source = tiny("qwen3_moe")
+    together = weight_files(convert(source, "gptq").output)
+    monkeypatch.setattr("hubquant.calibration.rounding.HESSIAN_BYTES", 1)
+    assert weight_files(convert(source, "gptq").output) == together
+
+
+def test_a_recipes_method_and_settings_become_the_defaults(tiny):
+    source = tiny()
+    recipe = {"quant_method": "auto-round", "bits": 4, "nsamples": 6, "batch_size": 2, "gradient_accumulate_steps": 3}
+    Path("r.json").write_text(json.dumps(recipe))
+    settings = read_json(hubquant.convert(source, recipe="r.json", iters=2, seq_len=32).output / "hubquant.json")[
+        "settings"
+    ]
+    assert settings.items() >= {"method": "autoround", "samples": 6, "batch_size": 2, "accumulation": 3}.items()
+    assert says(hubquant.convert(source, recipe="r.json", method="rtn"), "asks for calibration (autoround)")
+
+    meta = {"damp_percent": 0.2, "act_group_aware": False, "fallback": {"threshold": "2%"}}
+    Path("r.json").write_text(json.dumps({"quant_method": "gptq", "bits": 3, "meta": meta}))
+    settings = read_json(hubquant.convert(source, recipe="r.json", **QUICK).output / "hubquant.json")["settings"]
+    assert settings.items() >= {"method": "gptq", "damping": 0.2, "group_aware": False, "fewest_tokens": 0.02}.items()
+
+
+@pytest.mark.parametrize(("kind", "format"), [("granitemoe", "mlx"), ("qwen3_5", "mlx"), ("mixtral", "auto-round")])
+def test_measured_widths_lose_less_in_no_more_bytes(tiny, kind, format):
+    source, options = tiny(kind), {"preset": "2.5bpw", "format": format, "set": ["*.0.*up_proj=8"] * (format == "mlx")}
+    by_rule, measured = (
+        convert(source, "imatrix", **options),
+        convert(source, "imatrix", measure=True, output="m", **options),
+    )
+    assert 0.97 * by_rule.plan.weight_bytes < measured.plan.weight_bytes <= by_rule.plan.weight_bytes
+    assert evaluate(measured, source).kl < 0.9 * evaluate(by_rule, source).kl
+    assert measured.plan.artifacts[0].runtimes == by_rule.plan.artifacts[0].runtimes
+    assert sum(map(len, weight_files("m").values())) == measured.plan.weight_bytes
+    assert all(
+        v["bits"] == 8
+        for n, v in measured.plan.modules.items()
+        if format == "mlx" and "layers.0." in n and "up_proj" in n
+    )
+
+
+def test_a_ladder_of_presets_costs_one_measurement(tiny, cli):
+    source = tiny()
+    flags = ["--measure", "--calibration", "seen.txt", "--samples", 8, "--seq-len", 64]
+    first, second = cli("plan", source, "--size", "300kB", "--json", *flags), cli("convert", source, "--json", *flags)
+    assert "Measuring on 8 × 64 tokens should take about" in first.err and "cached" not in first.err
+    assert "cached" in second.err and "Measuring" not in second.err and "2 layers" in second.err
+    assert 290_000 < first.json["weight_bytes"] <= 300_000 and second.json["method"] == "imatrix"
+    assert "cached" not in cli("plan", tiny(seed=1), *flags).err
+
+
+@given(
+    st.lists(st.lists(st.tuples(st.integers(1, 99), st.floats(0, 9)), min_size=1, max_size=5), max_size=5),
+    st.integers(0, 300),
+)
+def test_allocation_keeps_to_its_budget_and_takes_the_best_when_it_can(units, spare):
+    options = [[Option(*pair, scheme=pair) for pair in unit] for unit in units]
+    budget = sum(min(unit)[0] for unit in units) + spare
+    assert sum(size for size, _ in allocate(options, budget)) <= budget
+    assert [cost for _, cost in allocate(options, 999)] == [min(cost for _, cost in unit) for unit in units]
+
+
+def test_an_fp8_source_is_calibrated_and_evaluated(tmp_path):
+    source = write_deepseek(tmp_path / "v3", "V3")
+    plain, calibrated = convert(source, "rtn"), convert(source, "gptq")
+    assert evaluate(calibrated, source).kl < evaluate(plain, source).kl
+    assert says(calibrated, "Rounded plainly", "embed_q")
+
+
+@pytest.mark.parametrize("flags", ["--method gptq", "--measure", "--eval"])
+def test_what_transformers_cannot_run_is_refused_at_once(tmp_path, cli, flags):
+    outcome = cli("convert", write_deepseek(tmp_path / "v41", "V4.1-Flash"), "-o", "out", *flags.split())
+    outcome.refused("transformers cannot run deepseek_v41", "--method rtn")
+    assert not Path("out").exists()
+
+
+def test_the_card_gets_the_figures_and_a_plot(tiny, cli, hub):
+    source = tiny()
+    result = cli("convert", source, "-o", "out", "--eval", "--push", "--json").json
+    card = hub.files("me/tiny-4bit-mlx")["README.md"].decode()
+    assert f"{result['evaluation']['kl']:.4f} ±" in card and "bundled evaluation text (model-generated)" in card
+    assert "](layers.svg)" in card and b"<svg" in hub.files("me/tiny-4bit-mlx")["layers.svg"]
+
+    again = cli("eval", "out", "--source", source, "--text", "unseen.txt", "--seq-len", 64, "--json").json
+    assert f"{again['kl']:.4f} ±" in Path("out/README.md").read_text() and cli("verify", "out").status == 0
+    Path("out/README.md").write_text("My own words.")
+    assert "was edited" in cli("eval", "out", "--source", source, "--samples", 2).out
+    assert Path("out/README.md").read_text() == "My own words."
+
+
+def test_nothing_is_evaluated_on_the_text_that_calibrated_it(tiny, cli):
+    source = tiny()
+    Path("short.txt").write_text("Some other start. " + prose(0)[: 8 * 64 - 20])
+    output = convert(source, "imatrix").output
+    cli("eval", output, "--source", source, "--text", "short.txt", "--seq-len", 64).refused("has calibrated this model")
+    Path("rest.txt").write_text(prose(0)[8 * 64 :])
+    kl = [hubquant.evaluate(output, source=source, text=t, samples=3, seq_len=64).kl for t in ("seen.txt", "rest.txt")]
+    assert kl[0] == kl[1]
+
+
+def test_evaluation_needs_the_right_source(tiny, cli):
+    output = hubquant.convert(tiny()).output
+    cli("eval", output).refused("--source")
+    cli("eval", output, "--source", tiny(name="other", seed=1)).refused("differs from the source", status=1)
+
+
+def test_verify_tells_a_calibrated_model_from_a_wrong_one(tiny, cli):
+    output = convert(tiny(), "gptq", preset="2bit").output
+    cli("verify", output, "--source", tiny(name="other", seed=1)).refused("differs from the source", status=1)
+    edit_shard(output / "model.safetensors", lambda _, data: data.reverse())
+    cli("verify", output).refused("not what was written", status=1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--method awq", "rtn, imatrix, gptq, autoround"),
+        ("--method rtn --measure", "--method imatrix"),
+        ("--method gptq --preset mxfp4", "no integer grid"),
+        ("--method gptq --samples 0", "1 or more"),
+        ("--method gptq --calibration absent.txt", "not a file"),
+        ("--method gptq --calibration seen.txt", "needs 65,536 tokens"),
+    ],
+)
+def test_an_impossible_calibration_is_refused(tiny, cli, flags, words):
+    cli("convert", tiny(), *flags.split()).refused(words)
