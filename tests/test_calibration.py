@@ -27,7 +27,26 @@ TUNING = {"iters": 12, "batch_size": 4}
 
 def prose(seed, words=900):
     chance = np.random.default_rng(seed)
-    vocabulary = "the a of moon river stone reads eats under over seven green loud and but Paris x=1; ok.".split()
+    vocabulary = [
+        "the",
+        "a",
+        "of",
+        "moon",
+        "river",
+        "stone",
+        "reads",
+        "eats",
+        "under",
+        "over",
+        "seven",
+        "green",
+        "loud",
+        "and",
+        "but",
+        "Paris",
+        "x=1;",
+        "ok.",
+    ]
     return " ".join(chance.choice(vocabulary, words))
 
 

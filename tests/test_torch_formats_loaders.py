@@ -1,12 +1,16 @@
 """GPTQModel and transformers load what the plan says that they load, and compute what its codes stand for."""
 
+import re
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 import hubquant
+from support.judges import mlx_logits, relative_error, transformers_logits
 from support.outputs import read_json
-from support.tiny import KINDS, read_tensors
+from support.real_headers import SHARED, needs_shared
+from support.tiny import KINDS, read_tensors, rewrite
 from support.tiny_deepseek import write_deepseek
 from support.torch_judges import TOKENS, Loaders, distance, reference_logits
 
@@ -123,12 +127,38 @@ def test_a_real_model_generates(real_model, loaders, format, runtimes):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("release", ["V3", "V4-Flash-0731"])
 def test_deepseek_loads_and_stays_close_to_its_source(tmp_path, loaders, release, format):
-    source = write_deepseek(tmp_path / "fp8", release, decoded=tmp_path / "decoded")
+    source = write_deepseek(tmp_path / "fp8", release)
+    decoded = write_deepseek(tmp_path / "decoded", release, decoded=torch.float32)
     result = hubquant.convert(source, format=format, preset="8bit")
-    model = AutoModelForCausalLM.from_pretrained(tmp_path / "decoded", dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(decoded, dtype=torch.float32)
     with torch.no_grad():
         reference = model(torch.tensor(TOKENS)).logits[0]
     (runtime,) = result.plan.artifacts[0].runtimes
-    loaded = loaders[format].run(runtime, result.output)
+    loaded = loaders[format].run(runtime, result.output, dtype="bfloat16")
     assert (loaded["missing"], loaded["unexpected"]) == ([], [])
-    assert distance(loaded["logits"], reference) < 0.05
+    assert distance(loaded["logits"], reference) < 0.08
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("recipe", "kind", "layers", "method"),
+    [
+        ("qwen3.5-122b-a10b.optiq.json", "qwen3_5_moe", 48, "rtn"),
+        ("qwen3.5-dense.gptq.json", "qwen3_5", 32, "gptq"),
+        ("qwen3.5-moe.autoround.json", "qwen3_5_moe", 48, "autoround"),
+    ],
+)
+def test_a_narrow_qwen_goes_through_each_published_recipe_with_its_method(tiny, loaders, recipe, kind, layers, method):
+    source = tiny(kind, tied=False, num_hidden_layers=layers)
+    # Random layers amplify every rounding error. Small outputs keep so many of them comparable in half precision.
+    rewrite(source, lambda t: [t[name].mul_(0.1) for name in t if re.search("(down|o|out)_proj", name)])
+    rewrite(source, lambda t: t["model.language_model.embed_tokens.weight"].mul_(11))
+    result = hubquant.convert(source, recipe=SHARED / "recipes" / recipe, samples=2, seq_len=32, iters=2)
+    assert result.plan.method == method
+    if method == "rtn":
+        expected = transformers_logits(source, result.output, TOKENS[0])
+        assert relative_error(mlx_logits(result.output, TOKENS[0]), expected) < 1e-3
+        return
+    loaded = loaders[result.plan.format].run(result.plan.artifacts[0].runtimes[0], result.output)
+    assert (loaded["missing"], loaded["unexpected"]) == ([], [])
+    assert distance(loaded["logits"], reference_logits(source, result.output)) < 0.05

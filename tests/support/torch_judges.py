@@ -41,9 +41,9 @@ class Loaders:
                 env=os.environ | settings | {"HF_HUB_OFFLINE": "1"},
             )
 
-    def run(self, runtime, folder, prompt=None):
+    def run(self, runtime, folder, prompt=None, dtype="float16"):
         """The `missing` and `unexpected` keys, and the `logits` for TOKENS or the `text` that follows the prompt."""
-        print(json.dumps([runtime, str(Path(folder).resolve()), prompt]), file=self.child.stdin, flush=True)
+        print(json.dumps([runtime, str(Path(folder).resolve()), prompt, dtype]), file=self.child.stdin, flush=True)
         line = self.child.stdout.readline()
         assert line, self.log.read_text()[-3000:]
         answer = json.loads(line)
@@ -163,10 +163,10 @@ def _load_in_gptqmodel(folder, dtype):
     return model, expected - stored, stored - expected
 
 
-def _answer(runtime, folder, prompt):
+def _answer(runtime, folder, prompt, dtype):
     load = {"transformers": _load_in_transformers, "GPTQModel": _load_in_gptqmodel}[runtime]
     # Text comes as users get it. For logits, bfloat16's own error would leave room for a fault to hide in.
-    model, missing, unexpected = load(folder, "auto" if prompt else torch.float16)
+    model, missing, unexpected = load(folder, "auto" if prompt else getattr(torch, dtype))
     answer = {"missing": sorted(missing), "unexpected": sorted(unexpected)}
     with torch.no_grad():
         if not prompt:
