@@ -15,3 +15,9 @@ class InputError(HubquantError):
 
 class VerificationError(HubquantError):
     """An output folder is not what was written, or not what its source gives."""
+
+
+def not_finite(tensor: str) -> InputError:
+    return InputError(
+        f"{tensor} holds NaN or infinity. Download the source again; if that does not help, the model is damaged."
+    )

@@ -22,32 +22,13 @@ from support.tiny import rewrite
 from support.tiny_deepseek import write_deepseek
 
 QUICK = {"samples": 8, "seq_len": 64}
+WORDS = "the a of moon river stone reads eats under over seven green loud and but Paris x=1; ok."
 TUNING = {"iters": 12, "batch_size": 4}
 
 
 def prose(seed, words=900):
     chance = np.random.default_rng(seed)
-    vocabulary = [
-        "the",
-        "a",
-        "of",
-        "moon",
-        "river",
-        "stone",
-        "reads",
-        "eats",
-        "under",
-        "over",
-        "seven",
-        "green",
-        "loud",
-        "and",
-        "but",
-        "Paris",
-        "x=1;",
-        "ok.",
-    ]
-    return " ".join(chance.choice(vocabulary, words))
+    return " ".join(chance.choice(WORDS.split(), words))
 
 
 @pytest.fixture(autouse=True)
@@ -271,6 +252,7 @@ def test_nothing_is_evaluated_on_the_text_that_calibrated_it(tiny, cli):
     Path("short.txt").write_text("Some other start. " + prose(0)[: 8 * 64 - 20])
     output = convert(source, "imatrix").output
     cli("eval", output, "--source", source, "--text", "short.txt", "--seq-len", 64).refused("has calibrated this model")
+    cli("eval", output, "--source", source, "--text", "seen.txt", "--seq-len", 12).refused("--seq-len 23 or more")
     Path("rest.txt").write_text(prose(0)[8 * 64 :])
     kl = [hubquant.evaluate(output, source=source, text=t, samples=3, seq_len=64).kl for t in ("seen.txt", "rest.txt")]
     assert kl[0] == kl[1]
@@ -302,3 +284,38 @@ def test_verify_tells_a_calibrated_model_from_a_wrong_one(tiny, cli):
 )
 def test_an_impossible_calibration_is_refused(tiny, cli, flags, words):
     cli("convert", tiny(), *flags.split()).refused(words)
+
+
+@pytest.mark.parametrize("preset", ["4bit", "8bit"])
+def test_a_short_tuning_is_no_worse_than_plain_rounding(tiny, preset):
+    source = tiny()
+    plain, tuned = convert(source, "rtn", preset=preset), convert(source, "autoround", preset=preset, iters=2)
+    assert evaluate(tuned, source).kl < evaluate(plain, source).kl
+
+
+def test_no_method_is_claimed_that_had_nothing_to_do(tiny):
+    result = convert(tiny(), "gptq", set=["*_proj=float", "lm_head=float"])
+    assert result.plan.method == "rtn" and "Plain rounding" in (result.output / "README.md").read_text()
+    result = convert(tiny("qwen3_5"), "imatrix", measure=True, set=["*=4"])
+    assert says(result, "nothing to choose") and "measured cost" not in (result.output / "README.md").read_text()
+    assert read_json(result.output / "mtp/hubquant.json")["settings"]["method"] == "rtn"
+    assert says(hubquant.convert(tiny("qwen3_5"), recipe=result.output), "seen.txt", "bundled text takes its place")
+
+
+@pytest.mark.parametrize("name", ["model.layers.1.mlp.up_proj.weight", "lm_head.weight"])
+@pytest.mark.parametrize("flags", ["--method gptq", "--measure"])
+def test_a_weight_that_is_not_finite_is_named(tiny, cli, name, flags):
+    source = tiny()
+    rewrite(source, lambda tensors: tensors[name][3, 3].fill_(float("nan")))
+    cli("convert", source, "--samples", 2, "--seq-len", 32, *flags.split()).refused(name, "NaN")
+
+
+def test_what_is_not_text_or_has_no_tokenizer_is_refused(tiny, cli):
+    source = tiny("qwen2")
+    Path("ids.jsonl").write_text('{"id": 1, "source": "web"}\n' * 99)
+    cli("convert", source, "--measure", "--calibration", "ids.jsonl", "--samples", 4, "--seq-len", 32).refused(
+        "same few"
+    )
+    for file in source.glob("tokenizer*"):
+        file.unlink()
+    cli("convert", source, "--measure").refused("tokenizer did not load")

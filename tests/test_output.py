@@ -51,6 +51,30 @@ def test_a_folder_that_holds_something_else_needs_force_and_keeps_its_other_file
 def test_another_models_output_is_something_else(tiny, cli):
     hubquant.convert(tiny(), output="out")
     cli("convert", tiny(name="other"), "-o", "out").refused("holds something else")
+    cli("convert", tiny(name="second-run/tiny", seed=1), "-o", "out").refused("holds something else")
+
+
+def test_a_model_and_a_drafter_share_a_folder_only_if_they_share_a_source(tiny, cli):
+    llama, qwen = tiny(), tiny("qwen3_5", name="qwen")
+    hubquant.convert(qwen, output="a", drop=["text"])
+    cli("convert", llama, "-o", "a").refused("mtp/hubquant.json")
+    hubquant.convert(llama, output="b")
+    cli("convert", qwen, "-o", "b", "--drop", "text").refused("holds something else")
+    hubquant.convert(qwen, output="c", drop=["mtp"])
+    hubquant.convert(qwen, output="c", drop=["text"])
+    assert len(weight_files("c")) == 2 and cli("verify", "c", "--source", qwen).status == 0
+
+
+def test_converting_again_keeps_the_users_files_and_card_but_not_the_last_models_licence(tiny, cli):
+    source = tiny()
+    (source / "LICENSE").write_text("Of the first model.")
+    output = hubquant.convert(source, output="out").output
+    for name in ("README.md", "vocab.py", "chat_template_notes.md", "mine.jinja"):
+        (output / name).write_text("mine")
+    assert "README.old.md" in cli("convert", tiny(name="other"), "-o", output, "--force").err
+    kept = sorted(file.name for file, data in snapshot(output).items() if data == b"mine")
+    assert kept == ["README.old.md", "chat_template_notes.md", "mine.jinja", "vocab.py"]
+    assert not (output / "LICENSE").exists()
 
 
 def test_converting_again_leaves_no_stale_shard_or_drafter(tiny):

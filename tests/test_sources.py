@@ -115,7 +115,8 @@ def test_a_half_converted_source_is_refused_and_not_guessed_at(tiny, refuses):
         (lambda config: config.update(model_type="gpt9"), ["gpt9", "llama", "qwen3_5_moe"]),
         (lambda config: config.pop("model_type"), ["no model_type"]),
         (lambda config: config.pop("hidden_size"), ["config.json", "hidden_size"]),
-        (lambda config: config.update(num_hidden_layers="two"), ["config.json", "wrong kind"]),
+        (lambda config: config.update(num_hidden_layers="two"), ["config.json", "num_hidden_layers"]),
+        (lambda config: config.update(hidden_act="gelu"), ["hidden_act", "mlx-lm"]),
         (lambda config: config.update(num_hidden_layers=1), ["model.layers.1.", "no place"]),
     ],
 )
@@ -155,6 +156,12 @@ def test_an_index_may_not_point_outside_its_folder(tiny, refuses, target):
     tiny(name="other")
     edit_json(source / INDEX, lambda index: index["weight_map"].update({UP: target}))
     refuses(source, "outside", target)
+
+
+def test_a_cut_tokenizer_is_refused(tiny, refuses):
+    source = tiny()
+    (source / "tokenizer.json").write_text((source / "tokenizer.json").read_text()[:200])
+    refuses(source, "tokenizer.json", "not valid JSON")
 
 
 def test_a_folder_that_does_not_exist_is_not_looked_for_on_the_hub(hub, refuses):

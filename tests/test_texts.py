@@ -37,6 +37,8 @@ def windows(location, tokenizer, purpose="calibration", count=8, length=64):
         ("no-suffix", LINES.replace("}\n", "}\r\n\r\n").encode("utf-16")),
         ("a.jsonl", LINES.replace('"text"', '"id": 1, "body"').encode("utf-8-sig")),
         ("a.jsonl", LINES.replace('"text"', '"url": "x", "Content"').encode()),
+        ("a.jsonl", b'{"id": 0, "text": null}\n' + LINES.encode()),
+        ("a.jsonl", json.dumps([{"text": text} for text in DOCUMENTS]).encode()),
         ("a.jsonl.gz", gzip.compress(LINES.encode())),
         ("a.json", json.dumps(DOCUMENTS, indent=1).encode()),
     ],
@@ -59,7 +61,12 @@ def test_a_bad_line_is_named(tokenizer, line):
 @pytest.mark.parametrize(
     "record",
     [
-        {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]},
+        {
+            "messages": [
+                {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+                {"role": "assistant", "content": "Ho"},
+            ]
+        },
         {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Ho"}]},
     ],
 )

@@ -54,12 +54,21 @@ def test_a_changed_tensor_is_named(tiny, cli, damage):
         (lambda f: edit_json(f / "config.json", lambda c: c["quantization"].pop(UP)), UP),
         (lambda f: edit_json(f / "config.json", lambda c: c.update(quantization=4)), "config.json"),
         (lambda f: (f / "config.json").write_text("{"), "config.json"),
+        (lambda f: edit_json(f / "config.json", lambda c: c.update(rope_theta=1)), "config.json is not what"),
+        (lambda f: (f / "tokenizer.json").write_text(""), "tokenizer.json"),
     ],
 )
 def test_files_that_disagree_are_named(tiny, cli, damage, words):
     output = hubquant.convert(tiny()).output
     damage(output)
     cli("verify", output).refused(words, status=1)
+
+
+def test_a_mended_template_is_pointed_out_and_passes(tiny):
+    output = hubquant.convert(tiny()).output
+    edit_json(output / "tokenizer_config.json", lambda config: config.update(chat_template="{{ messages }}"))
+    edit_json(output / "config.json", lambda _: None)  # Only its layout changes.
+    assert [note for note in hubquant.verify(output).notes if "edited" in note and "tokenizer_config" in note]
 
 
 def test_the_drafter_is_checked_too(tiny, cli):

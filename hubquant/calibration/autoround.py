@@ -11,6 +11,8 @@ from hubquant.calibration.grid import Grid, Rounded
 from hubquant.calibration.runner import Layer
 from hubquant.values.method import Method
 
+_FASTEST_RATE = 0.02  # A short run must not make up for its few steps with large ones: they would be mostly noise.
+
 
 class Tunable:
     """One matrix. It starts from a searched range, and learns a rounding offset and a stretch for each end."""
@@ -47,7 +49,10 @@ class Tunable:
         by_scale = codes.mul_(gradient).addcmul_(inside, position, value=-1).sum(-1, keepdim=True) / self.grid.top
         by_bias = gradient.sum(-1, keepdim=True) - inside.sum(-1, keepdim=True)
         by_stretch = torch.stack([by_bias - by_scale, by_scale]) * self.ends
-        self.stretch -= rate * (by_stretch.sum(0) if self.grid.symmetric else by_stretch).sign()
+        # On a finer grid, the same stretch would move a weight by more steps.
+        self.stretch -= (
+            min(1, 8 / (self.grid.top + 1)) * rate * (by_stretch.sum(0) if self.grid.symmetric else by_stretch).sign()
+        )
         self.offsets.addcmul_(inside.sign_(), scales.sign(), value=-rate)
 
 
@@ -69,6 +74,6 @@ def tune(layer: Layer, matrices: Sequence[Tunable], inputs: Activations, targets
             # tokens with huge activations would be all that counts.
             gradient = (output.detach() - target).div_(target.square().mean(-1, keepdim=True).add_(1e-12))
             output.backward(gradient.to(output.dtype))
-        # The rates sum to a half, so no weight moves further than to its other neighbour on the grid.
+        # The rates sum to a half at most, so no weight moves further than to its other neighbour on the grid.
         for matrix in matrices:
-            matrix.step((1 - step / method.iters) / (method.iters + 1))
+            matrix.step((1 - step / method.iters) * min(1 / (method.iters + 1), _FASTEST_RATE))

@@ -51,13 +51,14 @@ def compare(
     by_window = totals / (tokens.shape[1] - 1)
     source_loss, loss, top1, kl = by_window.mean(0).tolist()
     source_error, error, top1_error, kl_error = (by_window.std(0) / len(tokens) ** 0.5).tolist()
+    perplexity, source_perplexity = (math.exp(min(each, 600)) for each in (loss, source_loss))  # Stays a float.
     return {
         "kl": kl,
         "kl_error": kl_error,
-        "perplexity": math.exp(loss),
-        "perplexity_error": math.exp(loss) * error,
-        "source_perplexity": math.exp(source_loss),
-        "source_perplexity_error": math.exp(source_loss) * source_error,
+        "perplexity": perplexity,
+        "perplexity_error": perplexity * error,
+        "source_perplexity": source_perplexity,
+        "source_perplexity_error": source_perplexity * source_error,
         "top1_agreement": top1,
         "top1_agreement_error": top1_error,
         "drift_by_layer": drift,

@@ -43,7 +43,7 @@ def factorize(hessian: torch.Tensor, group: int, method: Method) -> Factor | Non
         if not failed and lower.isfinite().all():
             upper = lower.flip(0, 1)
             return Factor(order, upper / upper.diagonal(), upper.diagonal().square(), damping)
-        damping += method.damping_step
+        damping += max(method.damping_step, 0.001)
     return None
 
 

@@ -14,6 +14,7 @@ from hubquant.calibration.gptq import Factor, factorize, sweep
 from hubquant.calibration.grid import Grid, Rounded
 from hubquant.calibration.runner import Layer, Runner, Values, as_tensor
 from hubquant.calibration.statistics import Moments, observe, replayed, stages
+from hubquant.errors import not_finite
 from hubquant.values.entries import Role
 from hubquant.values.method import HESSIAN_BYTES, Method
 from hubquant.values.plan import Schemes, Weight
@@ -33,6 +34,7 @@ class Calibration:
     method: Method
     store: CodeStore
     events: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    calibrated: set[str] = field(default_factory=set)  # The weights, by id, that the text did inform.
 
     def run(self, tokens: torch.Tensor, folder: Path, advance: Callable[[int], None]) -> list[str]:
         """Fills the store, and returns a line for each kind of difficulty that it met."""
@@ -122,6 +124,8 @@ class Calibration:
         step = max(1, _HEAD_BLOCK // weight.columns)
         for start in range(0, weight.piece_rows, step):
             rows = as_tensor(self.values(weight, start, min(start + step, weight.piece_rows))).to(states.device)
+            if not rows.isfinite().all():
+                raise not_finite(weight.pieces[0].tensor)
             if factor:
                 rounded = sweep([rows], [factor], grid)[0]
             else:
@@ -138,6 +142,7 @@ class Calibration:
             return False
         if not moments.importance.all():
             self.events["Some input channels were dead, and kept their weights, in"].append(name)
+        self.calibrated.add(weight.id)
         return True
 
     def _factor(self, weight: Weight, piece: int, moments: Moments, states: Activations) -> Factor | None:

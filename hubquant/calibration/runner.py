@@ -15,10 +15,11 @@ from torch import nn
 
 from hubquant.calibration.activations import Activations
 from hubquant.calibration.experts import Enough, Experts
-from hubquant.errors import InputError
+from hubquant.errors import InputError, not_finite
 from hubquant.planning.inventory import Inventory
 from hubquant.values.entries import Part, Role
 from hubquant.values.plan import Weight
+from hubquant_kernels import all_finite
 
 Values = Callable[[Weight, int, int], np.ndarray]  # Rows of a weight, as `Source.weight_rows` gives them.
 _IN_LAYER = re.compile(r"\.layers\.(\d+)\.(.+)")
@@ -78,8 +79,8 @@ class Runner:
         except (KeyError, ValueError, AttributeError, TypeError, IndexError) as error:
             raise InputError(
                 f"transformers cannot run {inventory.checkpoint.config['model_type']} from these tensors, and "
-                "calibration, --measure and evaluation run the model. Plain rounding (--method rtn), recipes, "
-                "`plan` and `verify` all work for it."
+                "calibration (also a recipe's), --measure and evaluation run the model. With --method rtn, every "
+                "preset and recipe works for it, and so do `plan`, `verify` and `push`."
             ) from error
 
     def _build(self) -> None:
@@ -133,6 +134,8 @@ class Runner:
     def embed(self, tokens: torch.Tensor, values: Values) -> torch.Tensor:
         ids, positions = tokens.unique(return_inverse=True)
         rows = np.concatenate([values(self.embedding, row, row + 1) for row in ids.tolist()])
+        if not all_finite(rows):
+            raise not_finite(self.embedding.pieces[0].tensor)
         return as_tensor(rows)[positions].to(self.device, self.dtype)
 
     def enter(self, embedded: torch.Tensor) -> torch.Tensor:
@@ -202,6 +205,8 @@ def _fill(target: torch.Tensor, first: int, weight: Weight, piece: int, values: 
     step = weight.piece_rows if weight.axes else max(1, (1 << 20) // weight.columns)
     for start in range(0, weight.piece_rows, step):
         block = values(weight, offset + start, offset + min(start + step, weight.piece_rows))
+        if block.dtype.kind != "i" and not all_finite(block):
+            raise not_finite(weight.pieces[piece].tensor)
         if weight.axes:
             whole = block.reshape(weight.shape[-len(weight.axes) :]).transpose(np.argsort(weight.axes))
             block = whole.reshape(-1, rows.shape[1])

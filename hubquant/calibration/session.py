@@ -16,7 +16,7 @@ from hubquant.calibration.machine import fastest_dtype, operations_per_second, p
 from hubquant.calibration.rounding import Calibration
 from hubquant.calibration.runner import Runner, Values
 from hubquant.calibration.sensitivity import measure_costs
-from hubquant.calibration.tokens import load_tokenizer, read_windows, unseen
+from hubquant.calibration.tokens import load_tokenizer, read_windows, shortest_window, unseen
 from hubquant.errors import InputError
 from hubquant.planning.allocation import Costs
 from hubquant.planning.inventory import Inventory
@@ -30,6 +30,9 @@ from hubquant.values.plan import Scheme, Schemes
 from hubquant.values.reports import Evaluation
 from hubquant.values.text import format_duration, format_size
 from hubquant.writing.codes import CodeStore
+from hubquant_kernels import NotFiniteError
+
+_FEWEST_DISTINCT_TOKENS = 10
 
 
 class Session:
@@ -48,6 +51,8 @@ class Session:
                 f"Calibration needs {method.samples * length:,} tokens ({method.samples} samples of {length}), and "
                 f"{text.title} has {count} such samples. Give more text, or lower --samples or --seq-len."
             )
+        if len(windows.unique()) < min(_FEWEST_DISTINCT_TOKENS, windows.numel() // 8):
+            raise InputError(f'{text.title} repeats the same few tokens. If it has fields, call the right one "text".')
         if count < method.samples:
             notes.append(
                 f"The bundled text has {count} samples of {length} tokens, so {method.samples} became {count}."
@@ -57,6 +62,10 @@ class Session:
     def evaluation_windows(self, text: Text, count: int, length: int, seen: Mapping[str, Any] | None) -> torch.Tensor:
         """The first that are not in the calibration text, of which `seen` is the record."""
         windows, _ = self._windows(text, count + (seen["tokens"] // length + 2 if seen else 0), length)
+        if seen and windows.shape[1] < (least := shortest_window(seen["fingerprint"])):
+            raise InputError(
+                f"Shorter windows cannot be told from the calibration text. Use --seq-len {least} or more."
+            )
         fresh = unseen(windows, seen["fingerprint"])[:count] if seen else windows
         if len(fresh) < 2:  # An uncertainty needs two.
             fault = "has calibrated this model" if len(windows) > len(fresh) else "is too short"
@@ -83,11 +92,13 @@ class Session:
 
     def calibrate(
         self, windows: torch.Tensor, method: Method, schemes: Schemes, symmetric: bool, folder: Path
-    ) -> tuple[CodeStore, list[str]]:
+    ) -> tuple[CodeStore | None, list[str]]:
+        """There is no store if nothing could be calibrated."""
         store = CodeStore(folder)
         calibration = Calibration(self.runner, self.source.weight_rows, schemes, symmetric, method, store)
         with self._stage(method.name, f"Calibrating ({method.name})", self.runner, windows, method) as advance:
-            return store, calibration.run(windows, folder, advance)
+            notes = calibration.run(windows, folder, advance)
+        return store if calibration.calibrated else None, notes
 
     def evaluate(self, quantized: Values, windows: torch.Tensor, title: str, folder: Path) -> Evaluation:
         runner = Runner(self.inventory, self.device, torch.float32)
@@ -115,4 +126,7 @@ class Session:
             f"and {format_size(needs.memory)} of memory, on {self.device}"
         )
         with self.progress.stage(title, passes * len(runner.layers), "layers") as advance:
-            yield advance
+            try:
+                yield advance
+            except NotFiniteError as error:
+                raise InputError("A weight is too large for this format's 16-bit scales. Use --format mlx.") from error

@@ -27,6 +27,8 @@ def load_tokenizer(side_files: Mapping[str, bytes], config: Mapping[str, Any]) -
         try:
             described = transformers.AutoConfig.for_model(config["model_type"])
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=described, trust_remote_code=False)
+            if not tokenizer("a", add_special_tokens=False)["input_ids"]:  # Some classes load without their files.
+                raise ValueError("it has no vocabulary")
         except Exception as error:  # The tokenizers library raises nothing more specific.
             raise InputError(
                 f"The source's tokenizer did not load ({str(error).splitlines()[0]}), and running the model needs it. "
@@ -57,8 +59,13 @@ def read_windows(text: Text, tokenizer: Any, count: int, length: int) -> torch.T
 def fingerprint(windows: torch.Tensor) -> dict[str, Any]:
     """Hashes of one in `every` of the text's phrases. They recognise the text under any name, and do not reveal it."""
     every = min(64, windows.numel() // _MOST_MARKS + 1)
-    marks = np.unique(np.concatenate([_marks(window, every) for window in windows]))
+    marks = np.unique(_marks(windows.flatten(), every))
     return {"every": every, "marks": base64.b64encode(marks.astype("<u4").tobytes()).decode()}
+
+
+def shortest_window(seen: Mapping[str, Any]) -> int:
+    """A window of the text must be this long to be all but sure to hold a phrase with a mark."""
+    return _PHRASE + 7 * int(seen["every"])
 
 
 def unseen(windows: torch.Tensor, seen: Mapping[str, Any]) -> torch.Tensor:

@@ -228,6 +228,8 @@ def main() -> None:
     except SystemExit as exit:
         if exit.code == 130:  # typer turns Ctrl-C into this.
             _fail("Interrupted. Nothing was left half written; run the command again.", 130, arguments)
+        if exit.code and "--json" in arguments:  # It has printed its own message.
+            _print_json({"ok": False, "error": "The command line is wrong: see standard error."})
         raise
     except HubquantError as error:
         _fail(str(error), error.exit_status, arguments)

@@ -12,10 +12,13 @@ from hubquant.pipeline.push import open_targets, publish_all
 from hubquant.pipeline.report import downloads
 from hubquant.pipeline.running import Calibrator, open_session
 from hubquant.pipeline.verify import check_outputs
+from hubquant.planning.needs import estimate
 from hubquant.progress import Progress
 from hubquant.sources.side_files import read_side_files
 from hubquant.values.choices import Options
 from hubquant.values.files import CARD
+from hubquant.values.manifest import Manifest
+from hubquant.values.method import Method
 from hubquant.values.reports import Conversion
 from hubquant.values.text import format_size, parse_size
 from hubquant.verification.integrity import open_outputs
@@ -61,45 +64,47 @@ def convert(
         calibrator, planned = Calibrator.open(session, planned) if planned.method.calibrated else (None, planned)
         evaluator = Evaluator.open(session, None if eval is True else eval, planned.measurements) if eval else None
     check_disk([(folder, planned.report.disk_bytes), (opened.store.path, planned.report.download_bytes)])
-    warned = _warn(planned, max_memory, progress)
+    warned = _warn(planned, bool(eval), max_memory, progress)
+    opened.store.fetch(downloads(opened, set(), planned.report.source), progress)
+    side_files = read_side_files(opened.store, planned.report.source)
 
     with staged(folder) as (staging, scratch):
-        drafts = (
-            [(manifest, card_files(manifest)[CARD].decode()) for manifest in planned.manifests(backend).values()]
-            if push
-            else []
-        )
-        targets = open_targets(drafts, repo, private, force) if push else []
+        targets = open_targets(_drafts(planned, backend), repo, private, force, progress) if push else []
 
         opened.store.fetch(downloads(opened, planned.plan.source_tensors, planned.report.source), progress)
         check_copies(opened, planned.plan.copies)
         planned = calibrator.measure(planned, scratch) if calibrator and planned.method.measure else planned
         codes, planned = calibrator.calibrate(planned, scratch) if calibrator else (None, planned)
-        _write(planned, ShardWriter(opened, format, kernels, threads, codes), staging, backend, progress)
+        _write(planned, ShardWriter(opened, format, kernels, threads, codes), side_files, staging, backend, progress)
         outputs = open_outputs(staging)
         verification = check_outputs(outputs, lambda _: (opened, inventory), threads, progress)
         evaluation = evaluator.run(outputs[0], scratch) if evaluator else None
-        install(staging, folder, [artifact.folder for artifact in planned.plan.artifacts])
-
-        for note in planned.report.notes:
-            if note not in warned:
-                progress.warn(note)
+        moved = install(staging, folder, [artifact.folder for artifact in planned.plan.artifacts])
+        for note in (*(note for note in planned.report.notes if note not in warned), *moved):
+            progress.warn(note)
         published = publish_all(targets, folder, progress)
     return Conversion(folder, planned.report, verification, evaluation, published, time.monotonic() - started)
 
 
-def _warn(planned: Planned, max_memory: str | int | None, progress: Progress) -> list[str]:
-    notes, needed = list(planned.report.notes), planned.report.memory_bytes
-    if planned.method.calibrated and max_memory and needed > parse_size(max_memory, "--max-memory"):
-        notes.append(f"One layer of this model may take {format_size(needed)}, which is more than --max-memory.")
+def _drafts(planned: Planned, backend: str) -> list[tuple[Manifest, str]]:
+    return [(manifest, card_files(manifest)[CARD].decode()) for manifest in planned.manifests(backend).values()]
+
+
+def _warn(planned: Planned, evaluated: bool, max_memory: str | int | None, progress: Progress) -> list[str]:
+    notes, needed = list(planned.report.notes), planned.report.memory_bytes * planned.method.calibrated
+    if evaluated:
+        needed = max(needed, estimate("eval", planned.inventory, Method()).memory)
+    if max_memory and needed > parse_size(max_memory, "--max-memory"):
+        notes.append(f"One layer of this model, or its head, may take {format_size(needed)}: more than --max-memory.")
     for note in notes:
         progress.warn(note)
     return notes
 
 
-def _write(planned: Planned, writer: ShardWriter, folder: Path, backend: str, progress: Progress) -> None:
+def _write(
+    planned: Planned, writer: ShardWriter, side_files: dict[str, bytes], folder: Path, backend: str, progress: Progress
+) -> None:
     report, manifests = planned.report, planned.manifests(backend)
-    side_files = read_side_files(planned.source.store, report.source)
     verb = "Writing" if planned.method.calibrated else "Quantizing"
     with progress.stage(f"{verb} {report.source.title}", report.weight_bytes) as advance:
         for artifact in planned.artifacts:

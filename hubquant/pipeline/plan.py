@@ -12,6 +12,7 @@ from hubquant.formats import FORMATS, Format
 from hubquant.pipeline.planned import Planned
 from hubquant.pipeline.report import downloads
 from hubquant.pipeline.running import Calibrator, open_session
+from hubquant.planning.allocation import open_units
 from hubquant.planning.inventory import Inventory, take_inventory
 from hubquant.planning.planner import make_plan
 from hubquant.progress import Progress
@@ -19,9 +20,11 @@ from hubquant.recipes.applying import Applied, apply_recipe
 from hubquant.recipes.export import DIALECTS, export_recipe
 from hubquant.recipes.loading import load_recipe
 from hubquant.recipes.methods import with_method
+from hubquant.recipes.recipe import Recipe
 from hubquant.registry import Plugin, load_plugins
 from hubquant.sources.source import Source, open_source
-from hubquant.values.choices import Options, parse_choices
+from hubquant.sources.texts import is_dataset, open_text
+from hubquant.values.choices import Choices, Options, parse_choices
 from hubquant.values.entries import Part
 from hubquant.values.method import Method, parse_method
 from hubquant.values.reports import PlanReport
@@ -52,13 +55,8 @@ def prepare(location: Location, revision: str | None, options: Options, progress
     recipe = None if (named := options.get("recipe")) is None else load_recipe(named)
     given = {key: value for key, value in options.items() if value not in (None, [], ())}
     choices = parse_choices(cast(Options, {**(recipe.options if recipe else {}), **given}))
-    method, idle_flags = parse_method(options, recipe.method if recipe else Method())
+    method, method_notes = _method(options, recipe, choices, progress)
     format = _format(options.get("format") or (recipe.format if recipe else "mlx"))
-    if method.calibrated and (choices.microscaled or Part.TEXT in choices.drop):
-        fault = (
-            f"--preset {choices.label} has no integer grid" if choices.microscaled else "--drop text removes the model"
-        )
-        raise InputError(f"--method {method.name} has nothing to calibrate: {fault}. Use --method rtn.")
 
     source = open_source(location, revision, whole=Part.TEXT not in choices.drop)
     if "drop" not in given:  # A fine-tune need not have the stray tensors of the recipe's own source.
@@ -71,12 +69,33 @@ def prepare(location: Location, revision: str | None, options: Options, progress
     )
     plan = make_plan(inventory, format, choices, applied.wishes)
 
-    notes = [*source.notes, *applied.notes, *idle_flags]
-    if recipe and recipe.method.calibrated and method.name != recipe.method.name:
-        notes.append(
-            f"The recipe asks for calibration ({recipe.method.name}), and its widths are used with {method.name}."
-        )
+    notes = [*source.notes, *applied.notes, *method_notes]
+    if method.measure and not open_units(inventory, format, choices, applied.wishes, plan):
+        method = replace(method, measure=False)
+        notes.append("--measure has nothing to choose, because the recipe and --set fix every width.")
+    if method.calibrated and "transformers" not in inventory.architecture.runtimes:
+        notes.append("Calibration runs the model in transformers, which is not known to load this architecture.")
     return Planned(source, plugin, inventory, format, choices, method, recipe, applied.wishes, plan, tuple(notes))
+
+
+def _method(options: Options, recipe: Recipe | None, choices: Choices, progress: Progress) -> tuple[Method, list[str]]:
+    asked = recipe.method if recipe else Method()
+    method, notes = parse_method(options, asked)
+    if asked.calibrated and method.name != asked.name:
+        notes.append(f"The recipe asks for calibration ({asked.name}), and its widths are used with {method.name}.")
+    if not method.calibrated:
+        return method, notes
+    if choices.microscaled or Part.TEXT in choices.drop:
+        fault = (
+            f"--preset {choices.label} has no integer grid" if choices.microscaled else "--drop text removes the model"
+        )
+        raise InputError(f"--method {method.name} has nothing to calibrate: {fault}. Use --method rtn.")
+    # A recipe may name a Hub dataset. It must never make us read a local file.
+    if (text := asked.calibration) and not options.get("calibration") and not is_dataset(text):
+        method = replace(method, calibration=None)
+        notes.append(f"The recipe was calibrated on {text}. Without --calibration, the bundled text takes its place.")
+    open_text(method.calibration, "calibration", progress)  # Reads nothing, but refuses a file that is not there.
+    return method, notes
 
 
 def inspect_source(

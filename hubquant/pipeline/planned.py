@@ -67,18 +67,21 @@ class Planned:
 
     def manifests(self, backend: str) -> dict[str, Manifest]:
         """By artifact folder, and as yet without files and checksums."""
-        settings: dict[str, Any] = {**self.choices.options(), "format": self.format.name, **self.method.settings()}
-        if self.recipe:
-            settings["recipe"] = {"name": self.recipe.title, "dialect": self.recipe.dialect}
-        settings["backend"] = backend
         versions = {"hubquant": version("hubquant"), self.plugin.package: self.plugin.version}
         libraries = [backend] * (backend != "cpu") + ["torch", "transformers"] * self.method.calibrated
         versions |= {library: version(library) for library in libraries}
         plan = {key: value for key, value in asdict(self.report).items() if key not in _NOT_RECORDED}
-        name, origin = self.report.name, self.report.source
-        return {
-            a.folder: Manifest(
-                name, a.folder or "main", origin, settings, plan, versions, {} if a.folder else {**self.measurements}
-            )
-            for a in self.plan.artifacts
-        }
+        recipe = {"recipe": {"name": self.recipe.title, "dialect": self.recipe.dialect}} if self.recipe else {}
+
+        def manifest(folder: str) -> Manifest:
+            method, measured = (Method(), {}) if folder else (self.method, {**self.measurements})  # Drafters never run.
+            settings = {
+                **self.choices.options(),
+                "format": self.format.name,
+                **method.settings(),
+                **recipe,
+                "backend": backend,
+            }
+            return Manifest(self.report.name, folder or "main", self.report.source, settings, plan, versions, measured)
+
+        return {artifact.folder: manifest(artifact.folder) for artifact in self.plan.artifacts}

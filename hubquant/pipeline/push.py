@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from hubquant.errors import HubquantError
 from hubquant.pipeline.plan import Location
-from hubquant.pipeline.verify import check_outputs
+from hubquant.pipeline.verify import NO_SOURCE, check_outputs
 from hubquant.progress import Progress
 from hubquant.sources.store import read_file
 from hubquant.values.files import CARD
@@ -31,17 +31,19 @@ def push(
     """Verify a converted folder and publish it, to the repos that `convert(push=True)` would have made."""
     path, progress = Path(folder).expanduser(), progress or Progress()
     outputs = open_outputs(path)
-    check_outputs(outputs, lambda _: None, None, progress)
+    for note in check_outputs(outputs, lambda _: None, None, progress).notes:
+        if note != NO_SOURCE:
+            progress.warn(note)
     cards = [(each.manifest, read_file(each.folder, CARD).decode("utf-8-sig", errors="replace")) for each in outputs]
-    return publish_all(open_targets(cards, repo, private, force), path, progress)
+    return publish_all(open_targets(cards, repo, private, force, progress), path, progress)
 
 
 def open_targets(
-    artifacts: Sequence[tuple[Manifest, str]], repo: str | None, private: bool | None, force: bool
+    artifacts: Sequence[tuple[Manifest, str]], repo: str | None, private: bool | None, force: bool, progress: Progress
 ) -> list["Target"]:
     from hubquant.publishing.targets import prepare_targets
 
-    return prepare_targets(artifacts, repo, private, force)
+    return prepare_targets(artifacts, repo, private, force, progress)
 
 
 def publish_all(targets: Sequence["Target"], folder: Path, progress: Progress) -> list[Published]:

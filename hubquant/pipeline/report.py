@@ -62,7 +62,8 @@ def _origin(source: Source) -> Origin:
     origin, metadata = source.store.origin, card_metadata(source.store)
     # A folder has no settings to ask, but a gated model's card keeps the gate's wording.
     gated_copy = not origin.repo and any(str(key).startswith("extra_gated") for key in metadata)
-    return replace(origin, restricted=gated_copy or origin.restricted, metadata=carried_metadata(metadata))
+    restricted, fingerprint = gated_copy or origin.restricted, None if origin.repo else source.fingerprint()
+    return replace(origin, restricted=restricted, metadata=carried_metadata(metadata), fingerprint=fingerprint)
 
 
 def _slug(name: str) -> str:

@@ -56,6 +56,9 @@ class Calibrator:
         inventory, format = planned.inventory, planned.format
         costs = self.session.measure(self.windows, candidates(inventory, format), format.symmetric, folder)
         plan = measured_plan(inventory, format, planned.choices, planned.wishes, planned.plan, costs)
+        if not plan:
+            unmeasured = replace(planned, method=replace(planned.method, measure=False))
+            return _with(unmeasured, ["--measure found no other plan that fits these bytes."])
         by_layer: dict[int, float] = defaultdict(float)
         for weight in inventory.weights:
             if weight.id in costs and weight.module and weight.module.layer is not None:
@@ -63,9 +66,12 @@ class Calibrator:
                 by_layer[weight.module.layer] += next(cost for s, cost in costs[weight.id].items() if s.bits == 4)
         return _with(replace(planned, plan=plan), [], sensitivity_by_layer=[*by_layer.values()])
 
-    def calibrate(self, planned: Planned, folder: Path) -> tuple[CodeStore, Planned]:
+    def calibrate(self, planned: Planned, folder: Path) -> tuple[CodeStore | None, Planned]:
         schemes, symmetric = planned.plan.schemes, planned.format.symmetric
         store, notes = self.session.calibrate(self.windows, planned.method, schemes, symmetric, folder)
+        if not store:
+            notes.append(f"{planned.method.name} had no module to calibrate, so this is plain rounding.")
+            planned = replace(planned, method=replace(planned.method, name="rtn"), measurements={})
         return store, _with(planned, notes)
 
 

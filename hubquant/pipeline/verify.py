@@ -11,11 +11,12 @@ from hubquant.sources.source import Source, open_source
 from hubquant.values.entries import Part
 from hubquant.values.files import DRAFTER
 from hubquant.values.reports import Origin, VerifyReport
-from hubquant.verification.integrity import Output, check_integrity, open_outputs
+from hubquant.verification.integrity import Output, check_integrity, edited_files, open_outputs
 from hubquant.verification.sampling import compare_with_source
 from hubquant.writing.resources import pick_threads
 
 Reference = tuple[Source, Inventory]
+NO_SOURCE = "The source is not at hand, so no rows were compared with it. Give --source for that."
 
 
 def verify(folder: Location, *, source: Location | None = None, progress: Progress | None = None) -> VerifyReport:
@@ -35,16 +36,19 @@ def check_outputs(
     outputs: Sequence[Output], reference: Callable[[Output], Reference | None], threads: int | None, progress: Progress
 ) -> VerifyReport:
     count = compared = 0
+    notes: list[str] = []
     total = sum(output.weight_bytes for output in outputs)
     with progress.stage("Verifying", total) as advance:
         for output in outputs:
             tensors = check_integrity(output, pick_threads("cpu", threads, None, 0), advance)
             count += len(tensors)
+            notes += [f"{output.folder.path / file} was edited after the conversion." for file in edited_files(output)]
             if found := reference(output):
                 compared += compare_with_source(output, tensors, found[0], found[1].weights)
-    notes = [] if compared else ["The source is not at hand, so no rows were compared with it. Give --source for that."]
+    if not compared:
+        notes.append(NO_SOURCE)
     if not outputs[-1].manifest.is_drafter and len(outputs[0].manifest.plan.get("artifacts", ())) > 1:
-        notes.append(f"This model's drafter is not in its {DRAFTER}/ subfolder, and was not checked.")
+        notes.append(f"The card speaks of a drafter, which is not in this folder's {DRAFTER}/.")
     return VerifyReport(count, total, compared, notes)
 
 

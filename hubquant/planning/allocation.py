@@ -1,6 +1,6 @@
 """Chooses schemes from measured costs: the least loss within a budget of bytes."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -34,28 +34,40 @@ def candidates(inventory: Inventory, format: Format) -> dict[str, list[Scheme]]:
     }
 
 
+def open_units(
+    inventory: Inventory, format: Format, choices: Choices, recipe: Wishes, rule: Plan
+) -> list[list[Weight]]:
+    """The sets of modules that get a measured scheme each. A recipe and `--set` keep what they chose.
+
+    So do routers: a gradient cannot tell what it costs when one picks another expert.
+    """
+    fixed = {*recipe, *overridden_ids(inventory, format, choices)}
+    packed = [weight for weight in inventory.weights if weight.id in rule.schemes and weight.part is Part.TEXT]
+    return [
+        members
+        for module, members in units(inventory, format, packed).items()
+        if module.role not in PRECISE and not any(weight.id in fixed for weight in members)
+    ]
+
+
 def measured_plan(
     inventory: Inventory, format: Format, choices: Choices, recipe: Wishes, rule: Plan, costs: Costs
-) -> Plan:
-    """A plan in no more bytes than the `rule`'s plan, or than `--size`. A recipe and `--set` keep what they chose."""
-    fixed = {*recipe, *overridden_ids(inventory, format, choices)}
-    open_units = _open_units(inventory, format, rule, costs, fixed)
-    options = [_options(format, choices, members, costs) for members in open_units]
+) -> Plan | None:
+    """A plan in no more bytes than the `rule`'s plan, or than `--size`. None if those bytes leave no choice."""
+    free = [unit for unit in open_units(inventory, format, choices, recipe, rule) if all(w.id in costs for w in unit)]
+    options = [_options(format, choices, members, costs) for members in free]
     ceiling = choices.size or rule.artifacts[0].nbytes
     budget = ceiling - rule.artifacts[0].nbytes
-    budget += sum(_nbytes(format, weight, rule.schemes[weight.id]) for members in open_units for weight in members)
-    # The rest stays as the rule has it. A gradient cannot tell what it costs when a router picks another expert.
-    wishes = {**rule.schemes, **recipe}
-    while budget >= sum(min(option.nbytes for option in each) for each in options):
-        for members, scheme in zip(open_units, allocate(options, budget), strict=True):
+    budget += sum(_nbytes(format, weight, rule.schemes[weight.id]) for members in free for weight in members)
+    wishes = {weight.id: rule.schemes.get(weight.id) for weight in inventory.weights if weight.module}
+    while options and budget >= sum(min(option.nbytes for option in each) for each in options):
+        for members, scheme in zip(free, allocate(options, budget), strict=True):
             wishes |= {weight.id: scheme for weight in members}
-        plan = make_plan(
-            inventory, format, replace(choices, size=None, bpw=None, bits=8), {**wishes, **_floats(inventory, wishes)}
-        )
+        plan = make_plan(inventory, format, Choices(bits=8, shard_size=choices.shard_size), wishes)
         if plan.artifacts[0].nbytes <= ceiling:
             return replace(plan, notes=tuple(note for note in rule.notes if not note.startswith("Groups of")))
         budget -= plan.artifacts[0].nbytes - ceiling  # Headers change a little with the plan.
-    return rule
+    return None
 
 
 def allocate(options: Sequence[Sequence[Option]], budget: int) -> list[Scheme]:
@@ -85,15 +97,6 @@ def _slope(low: Option, high: Option) -> float:
     return (high.cost - low.cost) / (high.nbytes - low.nbytes)
 
 
-def _open_units(inventory: Inventory, format: Format, rule: Plan, costs: Costs, fixed: Set[str]) -> list[list[Weight]]:
-    packed = [weight for weight in inventory.weights if weight.id in rule.schemes]
-    return [
-        members
-        for module, members in units(inventory, format, packed).items()
-        if module.role not in PRECISE and all(weight.id in costs and weight.id not in fixed for weight in members)
-    ]
-
-
 def _options(format: Format, choices: Choices, members: Sequence[Weight], costs: Costs) -> list[Option]:
     schemes = [s for s in costs[members[0].id] if s.bits in format.widths and all(s in costs[w.id] for w in members)]
     if choices.group_size:
@@ -111,7 +114,3 @@ def _options(format: Format, choices: Choices, members: Sequence[Weight], costs:
 def _nbytes(format: Format, weight: Weight, scheme: Scheme) -> int:
     modules = format.split(weight)
     return len(modules) * format.job(modules[0], scheme).nbytes
-
-
-def _floats(inventory: Inventory, wishes: Wishes) -> Wishes:
-    return {weight.id: None for weight in inventory.weights if weight.module and weight.id not in wishes}

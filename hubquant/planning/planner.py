@@ -90,6 +90,8 @@ def _largest_bpw(inventory: Inventory, format: Format, choices: Choices, recipe:
                 low, high = (middle, high) if size(middle) <= ceiling else (low, middle)
             return low
     smallest, largest = size(widths[0]), size(widths[-1])
+    if smallest == largest:
+        raise InputError(f"--size {choices.label} cannot be reached: the recipe and --set fix {format_size(largest)}.")
     has_room = (choices.group_size or format.group_size) < 128
     raise InputError(
         f"--size {choices.label} cannot be reached. This model takes from {format_size(smallest)} ({smallest} bytes) "

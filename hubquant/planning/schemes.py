@@ -73,8 +73,9 @@ def _overridden(inventory: Inventory, format: Format, pattern: str, width: int, 
         raise InputError(f"--set '{pattern}={width}' is not possible. {offer(format)} Use 16 or float to keep floats.")
 
     def matches(weight: Weight) -> bool:
-        by_name = any(fnmatchcase(name.removesuffix(".weight"), pattern) for name in (weight.label, weight.id))
-        return by_name or all(fnmatchcase(name, pattern) for name in weight.torch_names)
+        glob = pattern.removesuffix(".weight")
+        by_name = any(fnmatchcase(name.removesuffix(".weight"), glob) for name in (weight.label, weight.id))
+        return by_name or all(fnmatchcase(name, glob) for name in weight.torch_names)
 
     matched = [weight for weight in inventory.weights if matches(weight)]
     if not matched:

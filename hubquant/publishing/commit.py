@@ -17,23 +17,17 @@ def publish(target: Target, folder: Path, files: list[str]) -> Published:
     contents[CARD] = target.card((folder / CARD).read_bytes().decode("utf-8-sig", errors="replace")).encode()
     additions = [CommitOperationAdd(file, content) for file, content in contents.items()]
 
-    def is_private() -> bool:
-        return bool(hub.call(lambda: api.model_info(repo, timeout=hub.TIMEOUT), repo).private)
-
     def commit() -> str:
         # Each try starts from the head, because a commit that timed out may have landed; then nothing is left to do.
-        head = current_files(target)
-        outdated = [CommitOperationDelete(file) for file in head.files if is_model_file(file) and file not in contents]
+        head, old = current_files(target)
+        theirs = (file for file in head.files if is_model_file(file) or (old and file in old.files))
+        outdated = [CommitOperationDelete(file) for file in theirs if file not in contents]
         # Copies share their hashes, but forget earlier uploads, which the Hub may have discarded.
         operations: list[CommitOperation] = [*map(copy, additions), *outdated]
         message = f"Quantize {target.manifest.source.title} with hubquant"
         return str(api.create_commit(repo, operations, commit_message=message, parent_commit=head.commit).oid)
 
-    # Close a repo before the weights arrive, and open it only after.
-    private = is_private()
-    if target.private and not private:
-        hub.call(lambda: api.update_repo_settings(repo, private=True), repo)
     sha = hub.call(commit, repo)
-    if target.private is False and private:
+    if opened := target.is_private and target.private is False:  # Only now that it is whole.
         hub.call(lambda: api.update_repo_settings(repo, private=False), repo)
-    return Published(repo, f"{api.endpoint}/{repo}", sha, private if target.private is None else target.private)
+    return Published(repo, f"{api.endpoint}/{repo}", sha, target.is_private and not opened)

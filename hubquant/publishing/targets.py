@@ -1,8 +1,7 @@
 """Settles where each artifact goes, and proves before any long work that it can go there."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 
 from huggingface_hub import HfApi, ModelCard, get_token
 from huggingface_hub.errors import HFValidationError
@@ -11,10 +10,11 @@ from yaml import YAMLError
 
 from hubquant import hub
 from hubquant.errors import HubquantError, InputError
+from hubquant.progress import Progress
 from hubquant.sources.hub_repo import HubRepo
 from hubquant.sources.store import read_file
 from hubquant.values.files import CARD, DRAFTER, MANIFEST
-from hubquant.values.manifest import Manifest
+from hubquant.values.manifest import Manifest, manifest_if_sound
 from hubquant.values.reports import Origin
 from hubquant.values.text import some
 from hubquant_cards import with_repos
@@ -22,12 +22,13 @@ from hubquant_cards import with_repos
 
 @dataclass(frozen=True)
 class Target:
-    """`private` is what the repo must be; None leaves it as it is."""
+    """`private` is what the user asked for, if anything. `is_private` is what the repo is before the push."""
 
     main_repo: str
     manifest: Manifest
     private: bool | None
     force: bool
+    is_private: bool = False
 
     @property
     def repo(self) -> str:
@@ -44,35 +45,41 @@ class Target:
 
 
 def prepare_targets(
-    artifacts: Sequence[tuple[Manifest, str]], repo: str | None, private: bool | None, force: bool
+    artifacts: Sequence[tuple[Manifest, str]], repo: str | None, private: bool | None, force: bool, progress: Progress
 ) -> list[Target]:
     """Takes each artifact's manifest and card. Creates the repos, since only then can write access be checked."""
     api, first = HfApi(), artifacts[0][0]
     main = _main_repo(api, first.name if repo is None else repo)
+    main = main.removesuffix(f"-{DRAFTER}") if first.is_drafter else main
     guarded = private is None and _is_restricted(api, first.source)
     targets = [Target(main, manifest, private, force) for manifest, _ in artifacts]
+    found: dict[str, bool] = {}  # Whether each repo that exists is private.
     for target, (_, card) in zip(targets, artifacts, strict=True):
         _check_name(target.repo)
         _check_card(target, card)
         if target.repo.lower() == str(first.source.repo).lower():
             raise InputError(f"{target.repo} is the source itself. Choose another repo with --repo.")
-        if hub.call(partial(api.repo_exists, target.repo), target.repo):
-            _check_existing(target, guarded)
-    for target in targets:
-        _create(api, target.repo, guarded or bool(private))
-    return targets
+        if _exists(api, target.repo):
+            found[target.repo] = _check_existing(target, guarded)
+    if found and len(targets) == 1 and not first.is_drafter and _exists(api, f"{main}-{DRAFTER}"):
+        progress.warn(f"This push has no drafter, so {main}-{DRAFTER} is left as it is.")
+    return [replace(t, is_private=_open(api, t, found.get(t.repo), guarded or bool(private))) for t in targets]
 
 
-def current_files(target: Target) -> HubRepo:
-    """The repo at its head, if we may write over it."""
+def current_files(target: Target) -> tuple[HubRepo, Manifest | None]:
+    """The repo at its head, if we may write over it, and the manifest in it."""
     repo = HubRepo(target.repo, None)
-    ours = MANIFEST in repo.files and target.manifest.replaces(read_file(repo, MANIFEST))
-    if repo.files and not ours and not target.force:
+    old = manifest_if_sound(read_file(repo, MANIFEST)) if MANIFEST in repo.files else None
+    if repo.files and not target.manifest.replaces(old) and not target.force:
         raise InputError(
             f"{target.repo} holds something else ({some(repo.files)}). Choose another repo with --repo, "
             "or add --force to replace the model files in it."
         )
-    return repo
+    return repo, old
+
+
+def _exists(api: HfApi, repo: str) -> bool:
+    return hub.call(lambda: api.repo_exists(repo), repo)
 
 
 def _main_repo(api: HfApi, name: str) -> str:
@@ -114,14 +121,22 @@ def _is_restricted(api: HfApi, source: Origin) -> bool:
     return bool(info.private or info.gated)
 
 
-def _check_existing(target: Target, guarded: bool) -> None:
-    if not current_files(target).origin.restricted and guarded:
+def _check_existing(target: Target, guarded: bool) -> bool:
+    """Returns whether the repo is private."""
+    repo, _ = current_files(target)
+    if guarded and repo.is_public and not repo.origin.restricted:
         raise InputError(
             f"The source is private or gated, and {target.repo} is public. Add --private to make the repo private, "
             "or --public if the source's terms let you publish it."
         )
+    return not repo.is_public
 
 
-def _create(api: HfApi, repo: str, private: bool) -> None:
+def _open(api: HfApi, target: Target, was_private: bool | None, private: bool) -> bool:
+    """Creates the repo if need be, and closes it before any weights arrive. Returns whether it is private."""
+    repo = target.repo
     hub.call(lambda: api.create_repo(repo, private=private, exist_ok=True), repo)
     hub.call(lambda: api.auth_check(repo, write=True), repo)
+    if target.private and was_private is False:
+        hub.call(lambda: api.update_repo_settings(repo, private=True), repo)
+    return private if was_private is None else was_private or bool(target.private)

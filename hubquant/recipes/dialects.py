@@ -81,8 +81,6 @@ class _Reader:
         artifacts = content["plan"].get("artifacts")
         if not isinstance(artifacts, list) or not all(isinstance(artifact, dict) for artifact in artifacts):
             raise InputError('"artifacts" must be a list of objects.')
-        if "calibration" in settings:
-            self.notes[f"The recipe was calibrated on {settings['calibration']}. --calibration names that text."] = None
         return Recipe(
             "hubquant",
             format,

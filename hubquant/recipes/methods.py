@@ -32,7 +32,8 @@ def read_auto_round_method(content: Mapping[str, Any], meta: Mapping[str, Any]) 
 
 def read_our_method(settings: Mapping[str, Any]) -> Method:
     keys = (*_GPTQ_KEYS.values(), *_AUTO_ROUND_KEYS.values(), "fewest_tokens")
-    return Method(_named(settings, "rtn"), **_read(settings, {key: key for key in keys}))
+    text = str(settings["calibration"]) if settings.get("calibration") else None
+    return Method(_named(settings, "rtn"), calibration=text, **_read(settings, {key: key for key in keys}))
 
 
 def with_method(settings: Mapping[str, Any], method: Method) -> dict[str, Any]:
@@ -64,7 +65,9 @@ def _read(settings: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any
             number = {"true": 1.0, "false": 0.0}.get(text, -1.0)
         if kind is int and not (number.is_integer() and 1 <= number <= 1e9):
             raise InputError(f'"{key}" is {settings[key]!r}. Use a whole number of 1 or more.')
-        if kind is not int and not 0 <= number <= 1:
-            raise InputError(f'"{key}" is {settings[key]!r}. Use {"true or false" if kind is bool else "0 to 1"}.')
+        if kind is not int and not (0 <= number < 1 or (kind is bool and number == 1)):
+            raise InputError(
+                f'"{key}" is {settings[key]!r}. Use {"true or false" if kind is bool else "a share below 1"}.'
+            )
         values[name] = kind(number)
     return values

@@ -31,6 +31,7 @@ class HubRepo:
         info = hub.call(lambda: api.repo_info(repo, repo_type=kind, revision=revision, timeout=hub.TIMEOUT), repo)
         # The Hub resolves old names and other capitals; the card needs the real id.
         self.repo, self.commit = info.id, str(info.sha)
+        self.is_public = not info.private
         self._at: dict[str, Any] = {"repo_type": kind, "revision": self.commit}
         if info.gated:
             hub.call(lambda: api.auth_check(self.repo, repo_type=kind), repo)

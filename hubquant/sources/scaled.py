@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from hubquant.errors import InputError
+from hubquant.errors import InputError, not_finite
 from hubquant.sources.store import Store, read_rows
 from hubquant.values.dtypes import FLOATS, MX_GROUP
 from hubquant.values.plan import Scaled, SourceTensor, Tensor
-from hubquant_kernels import decode
+from hubquant_kernels import NotFiniteError, decode
 
 _EXPONENT_DTYPES = ("F8_E8M0", "U8")
 _USUAL_TILES = ((128, 128), (32, 32), (1, MX_GROUP), (1, 128))
@@ -42,17 +42,20 @@ def decode_rows(store: Store, tensor: Scaled, start: int, stop: int) -> np.ndarr
     codes, scales = read_rows(store, tensor.codes, start, stop), _scale_rows(store, tensor, start, stop)
     scales = _POWERS[scales] if tensor.scale.dtype in _EXPONENT_DTYPES else scales.astype(np.float32)
     if not np.isfinite(scales).all():
-        raise _not_a_number(tensor.scale)
-    return decode(codes.view(np.uint8), tensor.bits, scales, tensor.tile[1])  # Headers call FP4 pairs I8.
+        raise not_finite(tensor.scale.name)
+    try:
+        return decode(codes.view(np.uint8), tensor.bits, scales, tensor.tile[1])  # Headers call FP4 pairs I8.
+    except NotFiniteError as error:
+        raise not_finite(tensor.name) from error
 
 
 def repack_rows(store: Store, tensor: Scaled, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
     """The same values in the MX layout: the codes as words, and an exponent for each 32 of them."""
     codes, scales = read_rows(store, tensor.codes, start, stop), _scale_rows(store, tensor, start, stop)
     if scales.max() == 255:
-        raise _not_a_number(tensor.scale)
+        raise not_finite(tensor.scale.name)
     if tensor.bits == 8 and (codes.max() == 0xFF or codes.view(np.int8).max() == 0x7F):
-        raise _not_a_number(tensor.codes)
+        raise not_finite(tensor.codes.name)
     repeated = np.repeat(scales, tensor.tile[1] // MX_GROUP, axis=1)[:, : tensor.columns // MX_GROUP]
     return codes.view(np.uint32), np.ascontiguousarray(repeated)
 
@@ -110,10 +113,3 @@ def _scale_rows(store: Store, tensor: Scaled, start: int, stop: int) -> np.ndarr
     index = (matrix * -(-rows // tile_rows) + row // tile_rows) % grid.rows  # One scale may serve a whole stack.
     rows_of_scales: np.ndarray = read_rows(store, grid, int(index[0]), int(index[-1]) + 1)[index - index[0]]
     return rows_of_scales
-
-
-def _not_a_number(tensor: Tensor) -> InputError:
-    return InputError(
-        f"{tensor.name} in {tensor.file} holds NaN or infinity. "
-        "Download the source again; if that does not help, the model is damaged."
-    )

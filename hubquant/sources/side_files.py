@@ -8,7 +8,7 @@ import yaml
 
 from hubquant.sources.store import Store, read_file
 from hubquant.values.files import CARD, is_side_file
-from hubquant.values.json_text import refuse_lfs_pointer
+from hubquant.values.json_text import parse_object, refuse_lfs_pointer
 from hubquant.values.reports import Origin
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)
@@ -53,5 +53,12 @@ def _read_side_file(store: Store, file: str) -> bytes:
     data = read_file(store, file)
     refuse_lfs_pointer(data, file)
     if file.endswith(".json") and data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace").encode()
+        data = data.decode("utf-16", errors="replace").encode()
+    # Parsing a large tokenizer would take more memory than the conversion, and a cut one ends in the wrong way.
+    if (
+        file.startswith("tokenizer")
+        and file.endswith(".json")
+        and (len(data) < 1 << 20 or data[-9:].rstrip()[-1:] != b"}")
+    ):
+        parse_object(data, file)
     return data.removeprefix(codecs.BOM_UTF8) if file.endswith(".json") else data

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from hubquant.errors import InputError
 from hubquant.sources.scaled import decode_rows, pair_scales, repack_rows
@@ -35,6 +36,13 @@ class Source:
         files = sorted({file for tensor in self.tensors.values() for file in tensor.files})
         stats = [(self.store.path / file).stat() for file in files]
         return self.config, [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
+
+    def fingerprint(self) -> str:
+        """A hash of the first bytes of some matrices."""
+        stored = (tensor.codes if isinstance(tensor, Scaled) else tensor for _, tensor in sorted(self.tensors.items()))
+        matrices = [tensor for tensor in stored if len(tensor.shape) > 1]
+        samples = (self.store.read(t.file, t.offset, min(t.nbytes, 256)) for t in matrices[:: len(matrices) // 64 + 1])
+        return xxhash.xxh3_64_hexdigest(b"".join(sample.tobytes() for sample in samples))
 
     def rows(self, name: str, start: int, stop: int) -> np.ndarray:
         """FP8 and FP4 come decoded, in float32."""

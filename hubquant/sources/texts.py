@@ -6,6 +6,7 @@ import io
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -41,12 +42,17 @@ def open_text(location: str | os.PathLike[str] | None, purpose: str, progress: P
     path = Path(os.path.expanduser(location))  # noqa: PTH111  (pathlib raises for an unknown user)
     if path.is_file():
         return Text(path.name, _read(path, path.name))
-    dataset = _DATASET.fullmatch(str(location))
-    if path.exists() or not dataset or _DATA_FILE.fullmatch(dataset[1]):
+    if not (dataset := is_dataset(str(location))):
         raise InputError(
             f"{location} is not a file. Give a text file, a JSON Lines file or a Hub dataset such as org/name."
         )
     return Text(":".join(filter(None, dataset.groups())), _read_dataset(dataset[1], dataset[2], purpose, progress))
+
+
+def is_dataset(location: str) -> re.Match[str] | None:
+    """The match has its id, and the part of it that is asked for."""
+    found = _DATASET.fullmatch(location)
+    return None if not found or _DATA_FILE.fullmatch(found[1]) or Path(location).exists() else found
 
 
 def _read_dataset(name: str, pattern: str | None, purpose: str, progress: Progress) -> Iterator[Document]:
@@ -68,10 +74,11 @@ def _read(path: Path, name: str) -> Iterator[Document]:
         return
     lines = _lines(path, name)
     number, first = next(((number, line) for number, line in lines if line.strip()), (0, ""))
-    if name.removesuffix(".gz").endswith(".json") and first.lstrip().startswith("["):
+    is_json = re.search(r"\.(jsonl?|ndjson)(\.gz)?$", name)
+    if is_json and re.match(r'\s*\[(?!\s*\{\s*"(role|from|content)")', first):  # A list, but not one chat's messages.
         items = _parse("".join(chain([first], (line for _, line in lines))), name, number)
         yield from (_document(item, f"{name}, item {position}") for position, item in enumerate(items, 1))
-    elif re.search(r"\.(jsonl?|ndjson)(\.gz)?$", name) or re.match(r'\s*\{\s*".*\}\s*$', first):
+    elif is_json or re.match(r'\s*\{\s*".*\}\s*$', first):
         for position, line in chain([(number, first)], lines):
             if line.strip():
                 yield _document(_parse(line.rstrip(), name, position), f"{name}, line {position}")
@@ -89,7 +96,7 @@ def _lines(path: Path, name: str) -> Iterator[tuple[int, str]]:
                 if re.search("[\0\udc80-\udcff]", line):
                     raise InputError(f"{name}, line {number}, is not UTF-8 or UTF-16 text. Save the file as UTF-8.")
                 yield number, line
-    except (UnicodeError, gzip.BadGzipFile, EOFError) as error:
+    except (UnicodeError, gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{name} is damaged after line {number} ({error}). Save the file as UTF-8.") from error
 
 
@@ -106,6 +113,8 @@ def _document(record: Any, place: str) -> Document:
     if isinstance(record, dict):
         fields = {str(key).lower(): value for key, value in record.items() if isinstance(value, str | list)}
         known = [key for key in (*_CHAT_KEYS, *_TEXT_KEYS) if key in fields]
+        if not known and any(record.get(key, "") is None for key in (*_CHAT_KEYS, *_TEXT_KEYS)):
+            return ""
         if not known and len(fields) != 1:
             raise InputError(
                 f'{place}, has the fields {some(record) or "none"}. Call the one to use "text" or "messages".'
@@ -114,12 +123,19 @@ def _document(record: Any, place: str) -> Document:
     if isinstance(record, str):
         return record.strip("\n") + "\n\n" if record.strip() else ""
     try:
-        turns = [(turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))) for turn in record]
+        turns = [
+            (turn.get("role", turn.get("from")), _content(turn.get("content", turn.get("value")))) for turn in record
+        ]
     except (TypeError, AttributeError):
         turns = []
     if not turns or not all(isinstance(part, str) for turn in turns for part in turn):
         raise InputError(f'{place}, is neither text nor a list of messages with a "role" and a "content". Mend it.')
     return [{"role": _ROLES.get(role, role), "content": content} for role, content in turns]
+
+
+def _content(content: Any) -> Any:
+    """A message's content may be a list of parts, of which those with text count."""
+    return "".join(part.get("text", "") for part in content) if isinstance(content, list) else content
 
 
 def _parquet_rows(path: Path, name: str) -> Iterator[dict[str, Any]]:

@@ -1,10 +1,21 @@
-"""The checksum of a tensor. It guards against accidents; SHA-256 would take longer than the conversion."""
+"""Checksums. They guard against accidents; SHA-256 would take longer than the conversion."""
+
+import json
 
 import xxhash
 
+from hubquant.values.files import CONFIG
+from hubquant.values.json_text import parse_object
 from hubquant.values.plan import Tensor
 
 
 def start_checksum(tensor: Tensor) -> xxhash.xxh3_64:
     """Feed it the tensor's bytes. It already covers the dtype and the shape, written as in `BF16[4, 64]`."""
     return xxhash.xxh3_64(f"{tensor.dtype}{list(tensor.shape)}".encode())
+
+
+def file_checksum(name: str, data: bytes) -> str:
+    """The config's is of its content, however it is laid out."""
+    if name == CONFIG:
+        data = json.dumps(parse_object(data, name), sort_keys=True).encode()
+    return xxhash.xxh3_64_hexdigest(data)

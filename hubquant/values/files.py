@@ -54,5 +54,7 @@ def is_shard(path: str) -> bool:
 
 
 def is_model_file(path: str) -> bool:
-    """Whether this file is a part of one model, so that it cannot stay beside another."""
-    return path in (CONFIG, INDEX, MANIFEST, PLOT, *SETTINGS_FILES) or is_shard(path) or _is_runtime_file(path)
+    """Whether a loader would read this file, so that it cannot stay beside another model."""
+    is_template = path == "chat_template.jinja" or fnmatchcase(path, "additional_chat_templates/*.jinja")
+    is_data = path.endswith((".json", ".txt", ".model", ".tiktoken")) and _matches(path, _RUNTIME_FILES)
+    return path in (CONFIG, INDEX, MANIFEST, *SETTINGS_FILES) or is_shard(path) or is_template or is_data

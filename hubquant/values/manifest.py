@@ -16,7 +16,8 @@ FORMAT_VERSION = 1
 class Manifest:
     """It holds no time, path or host name, so the same conversion gives the same file anywhere.
 
-    `plan` covers all artifacts of the conversion. `files` (sizes) and `tensors` (checksums) are this artifact's.
+    `plan` covers all artifacts of the conversion. This artifact's own are `files` (sizes), and the checksums of its
+    `tensors` and of the other files that a loader reads.
     """
 
     name: str
@@ -27,6 +28,7 @@ class Manifest:
     versions: dict[str, str]
     measurements: dict[str, Any] = field(default_factory=dict)
     files: dict[str, int] = field(default_factory=dict)
+    file_checksums: dict[str, str] = field(default_factory=dict)
     tensors: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -40,13 +42,10 @@ class Manifest:
         modules = self.plan["modules"].items()
         return {n.removeprefix(prefix): Scheme(**v) for n, v in modules if n.startswith(prefix) == self.is_drafter}
 
-    def replaces(self, data: bytes) -> bool:
-        """Whether `data` is the manifest of an earlier conversion of the same thing, which may be overwritten."""
-        try:
-            other = parse_manifest(data, "")
-        except InputError:
-            return False
-        return (other.source.title, other.artifact) == (self.source.title, self.artifact)
+    def replaces(self, other: "Manifest | None") -> bool:
+        """Whether `other` is an earlier conversion of the same thing, which may be overwritten."""
+        ours = self.source.title, self.source.fingerprint, self.artifact
+        return other is not None and (other.source.title, other.source.fingerprint, other.artifact) == ours
 
     def to_bytes(self) -> bytes:
         return dump_object({"format_version": FORMAT_VERSION, **asdict(self)})
@@ -62,6 +61,18 @@ def parse_manifest(data: bytes, file: str) -> Manifest:
         for name, value in values.items():
             if not isinstance(value, str if name in ("name", "artifact") else dict):
                 raise TypeError(f"{name} is of the wrong kind")
-        return Manifest(source=Origin(**values.pop("source")), **values)
-    except (KeyError, TypeError) as error:
+        manifest = Manifest(source=Origin(**values.pop("source")), **values)
+        texts = (manifest.settings["format"], manifest.settings["method"], *manifest.settings.get("drop", ()))
+        numbers = (*manifest.files.values(), *(scheme.bits for scheme in manifest.schemes.values()))
+        if not all(isinstance(text, str) for text in texts) or not all(isinstance(number, int) for number in numbers):
+            raise TypeError("a setting, a size or a width is of the wrong kind")
+        return manifest
+    except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{file} is damaged ({error!r}). Convert the model again.") from error
+
+
+def manifest_if_sound(data: bytes) -> Manifest | None:
+    try:
+        return parse_manifest(data, "")
+    except InputError:
+        return None

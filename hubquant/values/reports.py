@@ -7,13 +7,17 @@ from typing import Any, NotRequired, TypedDict
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a source came from. `restricted` says that it is private or gated, and is None where that is unknown."""
+    """Where a source came from. `restricted` says that it is private or gated, and is None where that is unknown.
+
+    A source without a repo has a `fingerprint` of sampled weights, because many folders are called `final`.
+    """
 
     name: str
     repo: str | None = None
     commit: str | None = None
     restricted: bool | None = False
     metadata: dict[str, str | list[str]] = field(default_factory=dict)
+    fingerprint: str | None = None
 
     @property
     def title(self) -> str:

@@ -10,7 +10,7 @@ from hubquant.formats import FORMATS, Format
 from hubquant.sources.folder import Folder
 from hubquant.sources.shards import find_shards, read_tensors
 from hubquant.sources.store import read_file
-from hubquant.values.checksum import start_checksum
+from hubquant.values.checksum import file_checksum, start_checksum
 from hubquant.values.files import CONFIG, DRAFTER, INDEX, MANIFEST, is_shard
 from hubquant.values.json_text import parse_object
 from hubquant.values.manifest import Manifest, parse_manifest
@@ -50,6 +50,8 @@ def open_outputs(path: Path) -> list[Output]:
     if not outputs or ((path / CONFIG).exists() and not (path / MANIFEST).is_file()):
         fault = f"has no {MANIFEST}" if path.is_dir() else "is not a folder"
         raise InputError(f"{path} {fault}. Give a folder that `hubquant convert` has finished.")
+    if len({output.manifest.source.title for output in outputs}) > 1:
+        raise InputError(f"{path / DRAFTER} is the drafter of another model than {path}. Move it out of that folder.")
     if any(output.manifest.settings.get("format") not in FORMATS for output in outputs):
         raise InputError(f"{path} is in a format that this hubquant does not know. Update hubquant.")
     return outputs
@@ -97,6 +99,21 @@ def check_integrity(output: Output, threads: int, advance: Callable[[int], None]
     return tensors
 
 
+def edited_files(output: Output) -> list[str]:
+    """People do mend a chat template or a tokenizer. That is no fault, unless the file is broken or is the config."""
+    edited, faults = [], []
+    for file, checksum in output.manifest.file_checksums.items():
+        if file_checksum(file, data := read_file(output.folder, file)) != checksum:
+            edited.append(file)
+            try:
+                if file.endswith(".json"):
+                    parse_object(data, file)
+            except InputError as error:
+                faults.append(str(error))
+    fail_on(output, faults + [f"{CONFIG} is not what was written"] * (CONFIG in edited))
+    return edited
+
+
 def fail_on(output: Output, faults: Iterable[str]) -> None:
     if found := list(faults):
         more = [f"and {len(found) - _FAULTS_SHOWN} more"] if len(found) > _FAULTS_SHOWN else []
@@ -105,7 +122,6 @@ def fail_on(output: Output, faults: Iterable[str]) -> None:
 
 
 def _file_faults(output: Output) -> list[str]:
-    """Only shards are held to their size, since people do mend a chat template or a card."""
     present: Mapping[str, int] = output.folder.files
     faults = [f"{file} is missing" for file in output.manifest.files if file not in present]
     for file in filter(is_shard, present):

@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from hubquant.values.checksum import file_checksum
 from hubquant.values.files import CARD, CONFIG, INDEX, MANIFEST, PLOT
 from hubquant.values.json_text import dump_object
 from hubquant.values.manifest import Manifest
@@ -43,7 +44,8 @@ def write_artifact(
     if name := writer.format.settings_file:
         files[name] = dump_object(artifact.config["quantization_config"])
     sizes = {shard.file: shard.nbytes for shard in artifact.shards} | {name: len(data) for name, data in files.items()}
-    files[MANIFEST] = replace(manifest, files=sizes, tensors=checksums).to_bytes()
+    sums = {name: file_checksum(name, data) for name, data in files.items() if name not in (CARD, PLOT)}
+    files[MANIFEST] = replace(manifest, files=sizes, file_checksums=sums, tensors=checksums).to_bytes()
     for name, data in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)

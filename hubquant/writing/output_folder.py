@@ -5,12 +5,13 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from hubquant.errors import InputError
 from hubquant.sources.folder import Folder
 from hubquant.values.files import CARD, CONFIG, DRAFTER, MANIFEST, is_model_file
-from hubquant.values.manifest import Manifest
+from hubquant.values.manifest import Manifest, manifest_if_sound
 from hubquant.values.text import some
 
 _STAGING = ".hubquant-partial"
@@ -26,14 +27,19 @@ def check_output(output: Path, source: Path, manifests: Mapping[str, Manifest], 
         if folder.resolve() == source.resolve():
             raise InputError(f"{folder} is the source itself. Choose another folder with -o.")
         # A run that was killed while it moved its files has left its manifest behind, as that moves last.
-        records = (folder / MANIFEST, output / _STAGING / name / MANIFEST)
-        if force or not folder.exists() or any(r.is_file() and manifest.replaces(r.read_bytes()) for r in records):
-            continue
-        held = [path for path in folder.iterdir() if not path.name.startswith(".") and not _is_drafter(path)]
-        if held:
+        ours = any(manifest.replaces(_manifest_in(path)) for path in (folder, output / _STAGING / name))
+        held = (
+            []
+            if ours or not folder.exists()
+            else [p for p in folder.iterdir() if p.name[0] != "." and not _is_drafter(p)]
+        )
+        # The model and its drafter may come from two runs, but not from two sources.
+        others = [output / other for other in ("", DRAFTER) if other not in manifests]
+        held += [p / MANIFEST for p in others if (m := _manifest_in(p)) and m.source.title != manifest.source.title]
+        if held and not force:
             raise InputError(
-                f"{folder} holds something else ({some(sorted(path.name for path in held))}). Choose another "
-                "folder with -o, or add --force to replace the model files in it."
+                f"{output} holds something else ({some(sorted(path.relative_to(output) for path in held))}). Choose "
+                "another folder with -o, or add --force to replace the model files in it."
             )
 
 
@@ -59,21 +65,25 @@ def staged(output: Path) -> Iterator[tuple[Path, Path]]:
                 path.rmdir()
 
 
-def install(staging: Path, output: Path, folders: Sequence[str]) -> None:
-    """Move the artifacts into place, the main model last."""
-    drafter = output / DRAFTER
+def install(staging: Path, output: Path, folders: Sequence[str]) -> list[str]:
+    """Move the artifacts into place, the main model last. Returns a note on each edited card that it has set aside."""
+    drafter, notes = output / DRAFTER, []
     if DRAFTER not in folders and _is_drafter(drafter):
-        _remove_model(drafter)
-        (drafter / CARD).unlink(missing_ok=True)
+        notes += _remove_model(drafter)
         with suppress(OSError):
             drafter.rmdir()
     for name in sorted(folders, reverse=True):
         folder = output / name
         folder.mkdir(exist_ok=True)
-        _remove_model(folder)
+        notes += _remove_model(folder)
         for file in sorted(Folder(staging / name).files, key=_is_marker):
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             (staging / name / file).replace(folder / file)
+    return notes
+
+
+def _manifest_in(folder: Path) -> Manifest | None:
+    return manifest_if_sound((folder / MANIFEST).read_bytes()) if (folder / MANIFEST).is_file() else None
 
 
 def _is_drafter(folder: Path) -> bool:
@@ -85,9 +95,19 @@ def _is_marker(file: str) -> tuple[bool, bool]:
     return file == MANIFEST, file == CONFIG
 
 
-def _remove_model(folder: Path) -> None:
-    for file in sorted(filter(is_model_file, Folder(folder).files), key=_is_marker, reverse=True):
+def _remove_model(folder: Path) -> list[str]:
+    """Removes what the last conversion wrote, and whatever else a loader would read."""
+    present, written = Folder(folder).files, old.files if (old := _manifest_in(folder)) else {}
+    notes = []
+    if CARD in present and present.pop(CARD) != written.get(CARD):
+        names = (folder / f"README.old{number or ''}.md" for number in count())
+        notes.append(f"The earlier card is kept as {(folder / CARD).rename(next(n for n in names if not n.exists()))}.")
+    (folder / CARD).unlink(missing_ok=True)
+    for file in sorted(
+        (file for file in present if file in written or is_model_file(file)), key=_is_marker, reverse=True
+    ):
         (folder / file).unlink()
+    return notes
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hubquant.errors import InputError
+from hubquant.errors import InputError, not_finite
 from hubquant.formats.base import Arrays, Format
 from hubquant.sources.source import Source
 from hubquant.values.checksum import start_checksum
@@ -84,10 +84,12 @@ class ShardWriter:
                 raise NotFiniteError
             return block, (rows,)
         except NotFiniteError as error:
-            tensor = self.source.tensors[weight.locate(start)[0].tensor]
+            tensor = weight.locate(start)[0].tensor
+            if not all_finite(self.source.weight_rows(weight, start, stop)):
+                raise not_finite(tensor) from error
             raise InputError(
-                f"{tensor.name} in {tensor.file} holds NaN or infinity, or a value too large for {weight.dtype}. "
-                "Download the source again; if that does not help, the model is damaged."
+                f"{tensor} has a value that is too large for this output's 16-bit floats. Leave it unquantized with "
+                f"--set '{weight.label}=float', or convert a bf16 release to --format mlx."
             ) from error
 
 

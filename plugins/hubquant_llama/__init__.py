@@ -1,7 +1,7 @@
 """Llama and the families that are shaped like it."""
 
 from hubquant.plugin import Architecture, hookimpl
-from hubquant_llama.dense import Llama, Qwen2, Qwen3
+from hubquant_llama.dense import Granite, Llama, Qwen2, Qwen3
 from hubquant_llama.moe import GraniteMoe, Mixtral, Qwen3Moe
 from hubquant_llama.parts import Config, experts, mlp
 
@@ -10,4 +10,4 @@ __all__ = ["Config", "Llama", "Qwen3", "Qwen3Moe", "experts", "mlp"]
 
 @hookimpl
 def hubquant_architectures() -> list[Architecture]:
-    return [Llama(), Qwen2(), Qwen3(), GraniteMoe(), Mixtral(), Qwen3Moe()]
+    return [Llama(), Granite(), Qwen2(), Qwen3(), GraniteMoe(), Mixtral(), Qwen3Moe()]

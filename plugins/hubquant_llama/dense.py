@@ -6,9 +6,12 @@ from typing import Any
 from hubquant.plugin import Architecture, Checkpoint, Dropped, Entry, InputError, Kept, Linear, Role
 from hubquant_llama.parts import Config, linear, mlp
 
+_FRACTIONS = ("rope_theta", "rms_norm_eps")
+_NUMBERS = (*_FRACTIONS, "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
+
 
 class Llama(Architecture):
-    model_types: tuple[str, ...] = ("llama", "mistral", "granite")
+    model_types: tuple[str, ...] = ("llama", "mistral")
     runtimes: Mapping[str, tuple[str, ...]] = {"mlx-lm": (), "GPTQModel": (), "transformers": (), "vLLM": ()}
     fused: Mapping[str, tuple[str, ...]] = {
         "qkv_proj": ("q_proj", "k_proj", "v_proj"),
@@ -17,6 +20,7 @@ class Llama(Architecture):
     # What transformers assumes where a config is silent. mlx-lm assumes other values, or none, so they are written out.
     defaults: Config = {"rope_theta": 10000.0, "rms_norm_eps": 1e-6, "attention_bias": False, "mlp_bias": False}
     mlx_ignores: tuple[str, ...] = ()  # Settings for which mlx-lm builds this family's layers in the wrong shape.
+    mlx_scales_rope = True
     norm_shift = 0.0
 
     def text(self, checkpoint: Checkpoint) -> Iterator[Entry]:
@@ -38,6 +42,9 @@ class Llama(Architecture):
     def settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """The text model's config, with nothing left to a default."""
         config = {key: value for key, value in checkpoint.text_config.items() if value is not None}
+        for key in _NUMBERS:
+            if not isinstance(config.get(key, 0), int | float if key in _FRACTIONS else int):
+                raise InputError(f"config.json has {config[key]!r} for {key}. Write it as a plain number.")
         # transformers 5 keeps these in `rope_parameters`. mlx-lm looks at the top, or silently uses 10000.
         rope = dict(config.get("rope_parameters", {}))
         config |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
@@ -83,18 +90,28 @@ class Llama(Architecture):
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         config = self.settings(checkpoint)
         plain = {"head_dim": config["hidden_size"] // config["num_attention_heads"], "attention_bias": False}
-        for key in self.mlx_ignores:
-            if config[key] != plain[key]:
+        for key in (*self.mlx_ignores, "hidden_act"):
+            if config.get(key, "silu") not in (plain.get(key), "silu", "swish"):
                 raise InputError(
-                    f"config.json sets {key} to {config[key]}, which mlx-lm cannot load for {config['model_type']}."
+                    f"config.json sets {key} to {config[key]}, which mlx-lm cannot run for {config['model_type']}."
                 )
         return config
 
     def mlx_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
         config = checkpoint.text_config
+        if not self.mlx_scales_rope and self.settings(checkpoint).get("rope_scaling"):
+            yield "mlx-lm ignores rope_scaling for this family, so it computes as the model does without it."
         window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
         if window and window < config.get("max_position_embeddings", 0):
             yield f"mlx-lm ignores sliding_window, so beyond {window} tokens it attends to more than the source did."
+
+
+class Granite(Llama):
+    model_types: tuple[str, ...] = ("granite",)
+    defaults: Config = {
+        **Llama.defaults,
+        **dict.fromkeys(("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"), 1.0),
+    }
 
 
 class Qwen2(Llama):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hubquant.plugin import Checkpoint, Entry, Linear, Role
-from hubquant_llama.dense import Llama, Qwen3
+from hubquant_llama.dense import Granite, Llama, Qwen3
 from hubquant_llama.parts import Config, experts
 
 # For the families whose experts transformers renames. Its names are written, and vLLM looks for the release's.
@@ -12,7 +12,7 @@ _WITHOUT_VLLM = {name: barred for name, barred in Llama.runtimes.items() if name
 _MIXTRAL_NAMES = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
-class GraniteMoe(Llama):
+class GraniteMoe(Granite):
     model_types = ("granitemoe",)
     runtimes = {**_WITHOUT_VLLM, "GPTQModel": ("*.experts.*",)}  # It looks for them under names that no longer exist.
 
@@ -31,6 +31,7 @@ class Mixtral(Llama):
     runtimes = _WITHOUT_VLLM
     defaults: Config = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "attention_bias": False}
     mlx_ignores = ("head_dim",)
+    mlx_scales_rope = False
 
     def feed_forward(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         block, count, hidden = f"{prefix}.block_sparse_moe", config["num_local_experts"], config["hidden_size"]
@@ -43,6 +44,7 @@ class Mixtral(Llama):
 
 class Qwen3Moe(Qwen3):
     model_types: tuple[str, ...] = ("qwen3_moe",)
+    mlx_scales_rope = False
     # GPTQModel does not expect the dense layers that `mlp_only_layers` and `decoder_sparse_step` put among the others.
     runtimes: Mapping[str, tuple[str, ...]] = {
         **Qwen3.runtimes,

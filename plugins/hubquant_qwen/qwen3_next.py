@@ -17,6 +17,7 @@ class Qwen3Next(Qwen3Moe):
     fused = {**Qwen3Moe.fused, "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"), "in_proj_ba": ("in_proj_b", "in_proj_a")}
     defaults: Config = {**Qwen3Moe.defaults, "norm_topk_prob": True, "partial_rotary_factor": 0.25}
     mlx_ignores = ()
+    mlx_scales_rope = True
     norm_shift = 1.0  # The release multiplies by 1 + weight, and MLX by the weight.
 
     def settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
