@@ -1,7 +1,11 @@
-"""Peak memory of calibration as depth, or the number of samples, grows tenfold. The weights are random."""
+"""Peak memory of calibration as depth, or the number of samples, grows tenfold. The weights are random.
+
+python benchmarks/calibration_memory.py [imatrix|gptq|autoround]
+"""
 
 import json
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -40,6 +44,6 @@ if __name__ == "__main__":
     for layers, samples in ((15, 4), (150, 4), (15, 40)):
         with tempfile.TemporaryDirectory() as scratch:
             size = write_model(source := Path(scratch) / "source", layers)
-            flags = ["--method", "gptq", "--samples", samples, "--max-memory", "2GB"]
+            flags = ["--method", sys.argv[1] if sys.argv[1:] else "gptq", "--samples", samples, "--max-memory", "2GB"]
             result = run([HUBQUANT, "convert", source, "-o", Path(scratch) / "output", *flags])
             print(f"{layers} layers ({size:.1f} GB), {samples} samples: {result}", flush=True)

@@ -16,7 +16,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 from convert import SAME_WIDTHS
 from measure import GRANITE, HUBQUANT, SHARED, SMOLLM2, download, run
@@ -122,6 +122,7 @@ class Judge:
 def main(suites: list[str]) -> None:
     known = {"peers": peers, "smollm2": smollm2, "granite": granite, "bundled": bundled, "mlx-lm": mlx_lm}
     judge = None
+    logging.disable_progress_bar()
     print("| Model | Made by | Size | KL, WikiText | KL, other text | Time, memory |\n|---|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= {"HUBQUANT_CACHE": scratch, "GPTQMODEL_CPU_WORKERS": "2"}

@@ -19,7 +19,8 @@ class Experts(nn.Module):
         self.gate_proj = nn.ModuleList(nn.Linear(hidden, inner, bias=False) for _ in range(count))
         self.up_proj = nn.ModuleList(nn.Linear(hidden, inner, bias=False) for _ in range(count))
         self.down_proj = nn.ModuleList(nn.Linear(inner, hidden, bias=False) for _ in range(count))
-        self.shares = torch.ones(())  # The router's weight for each token of the expert that is running.
+        # Of the expert that is running: how many tokens it has, and the router's weight for each (0 for padding).
+        self.tokens, self.shares = 0, torch.ones(())
 
     def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
         output, stopped = torch.zeros_like(hidden), False
@@ -27,8 +28,11 @@ class Experts(nn.Module):
         for expert, mine in enumerate(slots.split(chosen.flatten().bincount().tolist())):
             if not len(mine):
                 continue
-            tokens = mine // chosen.shape[1]
-            inputs, self.shares = hidden[tokens], shares.flatten()[mine, None].to(hidden.dtype)
+            # The CPU's matrix library keeps a megabyte for each shape that it meets, so padding keeps shapes few.
+            self.tokens, padding = len(mine), -len(mine) % max(16, 1 << max(0, len(mine).bit_length() - 4))
+            tokens = nn.functional.pad(mine // chosen.shape[1], (0, padding))
+            self.shares = nn.functional.pad(shares.flatten()[mine], (0, padding))[:, None].to(hidden.dtype)
+            inputs = hidden[tokens]
             try:
                 inner = self.activation(self.gate_proj[expert](inputs)) * self.up_proj[expert](inputs)
                 output.index_add_(0, tokens, self.down_proj[expert](inner) * self.shares)

@@ -31,10 +31,11 @@ class Moments:
     def importance(self) -> torch.Tensor:
         return self.sums.diagonal() if self.sums.ndim == 2 else self.sums
 
-    def add(self, inputs: torch.Tensor) -> None:
+    def add(self, inputs: torch.Tensor, tokens: int | None = None) -> None:
+        """`tokens` is needed where some rows are only padding."""
         rows = inputs.flatten(0, -2)
         self.sums += rows.T @ rows if self.sums.ndim == 2 else rows.float().square().sum(0)
-        self.tokens += len(rows)
+        self.tokens += tokens or len(rows)
 
 
 def stages(layer: Layer, weights: Sequence[Weight], sample: torch.Tensor) -> list[list[Weight]]:
@@ -84,8 +85,10 @@ def observe(
 
     def hook(moments: Moments | None, routed: bool, last: bool) -> Callable[..., None]:
         def watch(_: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
-            if moments:  # An expert's error reaches the output in proportion to the router's weight.
-                moments.add(arguments[0] * experts.shares if routed and experts else arguments[0])
+            if moments and routed and experts:  # Its error reaches the output in proportion to the router's weight.
+                moments.add(arguments[0] * experts.shares, experts.tokens)
+            elif moments:
+                moments.add(arguments[0])
             if last:
                 raise Enough
 
