@@ -1,0 +1,20 @@
+"""A folder that a release wrote must open, whole, in every later one. Never make these folders again."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import hubquant
+from hubquant.values.manifest import FORMAT_VERSION
+from support.outputs import read_json
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_folder_verifies_publishes_and_serves_as_a_recipe(tiny, hub, version):
+    folder = shutil.copytree(Path(__file__).with_name("released") / f"format-{version}", Path("stored"))
+    assert hubquant.verify(folder).tensors > 0
+    assert hubquant.push(folder)[0].repo == "me/tiny-2.5bpw-mlx"
+    assert hub.files("me/tiny-2.5bpw-mlx").keys() - {".gitattributes"} == {file.name for file in folder.iterdir()}
+    report = hubquant.plan(tiny(num_hidden_layers=1, hidden_size=64, intermediate_size=64, tied=True), recipe=folder)
+    assert report.modules == read_json(folder / "hubquant.json")["plan"]["modules"] and report.method == "imatrix"
