@@ -7,7 +7,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+import mlx.core as mx
 import numpy as np
+import xxhash
 
 from measure import GRANITE, HUBQUANT, SHARED, Run, download, run
 
@@ -33,6 +35,11 @@ mlx_lm.convert(sys.argv[1], sys.argv[2], quantize=True, quant_predicate=routers)
 """
 
 
+def digests(folder: Path) -> dict[str, str]:
+    tensors = mx.load(str(folder / "model.safetensors"))
+    return {name: xxhash.xxh3_64_hexdigest(np.array(array.view(mx.uint8))) for name, array in tensors.items()}
+
+
 def granite(scratch: Path) -> None:
     source, output = download(GRANITE), scratch / "output"
     run([HUBQUANT, "convert", source, "-o", output])  # Warms the page cache, for all alike.
@@ -44,12 +51,15 @@ def granite(scratch: Path) -> None:
         "plain I/O with fsync": [sys.executable, "-c", PLAIN_IO, source / "model.safetensors", output, size],
     }
     runs: dict[str, list[Run]] = {name: [] for name in commands}
+    ours_bytes = digests(output)
     for _ in range(ROUNDS):
         for name, command in commands.items():
             shutil.rmtree(output) if output.is_dir() else output.unlink()
             runs[name].append(run(command))
+            if name.endswith("same widths"):
+                assert digests(output) == ours_bytes, "mlx-lm's tensors are not ours"
     ours = statistics.median(each.seconds for each in runs["hubquant convert"])
-    print(f"Granite at 4 bits, median of {ROUNDS}")
+    print(f"Granite at 4 bits, median of {ROUNDS}. With the same widths, every tensor is identical.")
     for name, results in runs.items():
         times = sorted(each.seconds for each in results)
         median = Run(statistics.median(times), max(each.peak_bytes for each in results))

@@ -1,10 +1,10 @@
 """KL divergence against size and time, for our methods and the peers, on real weights.
 
-    python benchmarks/quality.py [peers] [smollm2] [granite] [bundled] [mlx-lm]
+    python benchmarks/quality.py [gptqmodel] [autoround] [bundled] [mlx_methods] [mlx_lm] [granite]
 
 Every output is dequantized by the tests' own readers and run whole in transformers, in float32. Calibration is the
 first 32 windows of 512 tokens of WikiText-2's validation split. KL is over 4 windows of its test split, and of text of
-another kind: the language reference that comes with Python. All suites together take about 45 minutes on two cores.
+another kind: the language reference that comes with Python. All suites together take about 35 minutes on two cores.
 """
 
 import os
@@ -18,7 +18,6 @@ from pydoc_data.topics import topics
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
-from convert import SAME_WIDTHS
 from measure import GRANITE, HUBQUANT, SHARED, SMOLLM2, download, run
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
@@ -53,19 +52,28 @@ def ours(source: str, flags: str, *more: object) -> Case:
     return source, f"hubquant `{flags}`", [*OURS, *flags.split(), *tuning, *more]
 
 
-def peers() -> Iterator[Case]:
-    """3 bits, symmetric, groups of 64, embedding and head in float, each in the peer's own format."""
+# The peers' suites are at 3 bits, symmetric, in groups of 64, with embedding and head in float, in the peer's format.
+def gptqmodel() -> Iterator[Case]:
     yield ours(SMOLLM2, "--preset 3bit --format gptq")
     yield SMOLLM2, "GPTQModel", [sys.executable, "-c", GPTQMODEL, "SOURCE", "OUTPUT", CALIBRATION]
     yield ours(SMOLLM2, "--preset 3bit --format gptq --method gptq", *WIKITEXT)
-    yield SMOLLM2, "AutoRound", [sys.executable, "-c", AUTOROUND, "SOURCE", "OUTPUT", CALIBRATION]
+
+
+def autoround() -> Iterator[Case]:
     yield ours(SMOLLM2, "--preset 3bit --format auto-round --method autoround", *WIKITEXT)
+    yield SMOLLM2, "AutoRound", [sys.executable, "-c", AUTOROUND, "SOURCE", "OUTPUT", CALIBRATION]
 
 
-def smollm2() -> Iterator[Case]:
-    yield ours(SMOLLM2, "--preset 3bit")
-    for flags in ("3bit --method imatrix", "3bit --method gptq", "3bit --method gptq --measure", "4bit --method gptq"):
-        yield ours(SMOLLM2, f"--preset {flags}", *WIKITEXT)
+def bundled() -> Iterator[Case]:
+    yield ours(SMOLLM2, "--preset 3bit --format gptq --method gptq", *WIKITEXT)
+    source, label, command = ours(SMOLLM2, "--preset 3bit --format gptq --method gptq", "--samples", 32)
+    yield source, f"{label}, bundled text", command
+
+
+def mlx_methods() -> Iterator[Case]:
+    """In MLX, where the embedding is packed too."""
+    for method in ("imatrix", "gptq"):
+        yield ours(SMOLLM2, f"--preset 3bit --method {method}", *WIKITEXT)
 
 
 def granite() -> Iterator[Case]:
@@ -73,24 +81,10 @@ def granite() -> Iterator[Case]:
     yield ours(GRANITE, "--preset 2.5bpw --method gptq --measure", *WIKITEXT)
 
 
-def bundled() -> Iterator[Case]:
-    """To be set against the same conversion in the smollm2 suite."""
-    source, label, command = ours(SMOLLM2, "--preset 3bit --method gptq", "--samples", 32)
-    yield source, f"{label}, bundled text", command
-
-
 def mlx_lm() -> Iterator[Case]:
     stock = [HUBQUANT.with_name("mlx_lm.convert"), "--hf-path", "SOURCE", "--mlx-path", "OUTPUT", "-q"]
     yield SMOLLM2, "mlx-lm", stock
     yield ours(SMOLLM2, "--preset 4bit")
-    yield (
-        GRANITE,
-        "mlx-lm, routers at 8 bits and the rest at 4",
-        [sys.executable, "-c", SAME_WIDTHS, "SOURCE", "OUTPUT"],
-    )
-    yield ours(GRANITE, "--preset 4bit")
-    yield GRANITE, "mlx-lm, whose own rule gives o_proj and down_proj 8 bits", stock
-    yield ours(GRANITE, "--preset 4bit --set *.o_proj=8 --set *.down_proj=8")
 
 
 class Judge:
@@ -120,7 +114,7 @@ class Judge:
 
 
 def main(suites: list[str]) -> None:
-    known = {"peers": peers, "smollm2": smollm2, "granite": granite, "bundled": bundled, "mlx-lm": mlx_lm}
+    known = {suite.__name__: suite for suite in (gptqmodel, autoround, bundled, mlx_methods, mlx_lm, granite)}
     judge = None
     logging.disable_progress_bar()
     print("| Model | Made by | Size | KL, WikiText | KL, other text | Time, memory |\n|---|---|--:|--:|--:|--:|")

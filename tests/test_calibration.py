@@ -110,7 +110,7 @@ def test_the_sweep_is_textbook_gptq():
     chance = torch.Generator().manual_seed(0)
     inputs = torch.randn(400, 96, generator=chance) @ torch.randn(96, 96, generator=chance)
     weights, hessian = torch.randn(16, 96, generator=chance), inputs.T @ inputs
-    factor = factorize(hessian, 32, Method())
+    factor = factorize(hessian, 9600, 32, Method())
     (ours,) = sweep([weights], [factor], Grid(3, 32, False, "F32"))
 
     order, damped = factor.order, hessian + torch.diag(0.01 * hessian.diagonal() + 0.05 * hessian.diagonal().mean())
@@ -126,8 +126,8 @@ def test_the_sweep_is_textbook_gptq():
 
 def test_damping_rises_until_the_hessian_can_be_factored():
     singular = torch.ones(32, 32) + 0.1 * (torch.ones(32, 32) - torch.eye(32))
-    assert factorize(singular, 32, Method()).damping == pytest.approx(0.1, abs=0.011)
-    assert factorize(-torch.eye(32), 32, Method()) is None
+    assert factorize(singular, 9600, 32, Method()).damping == pytest.approx(0.1, abs=0.011)
+    assert factorize(-torch.eye(32), 9600, 32, Method()) is None
 
 
 @pytest.mark.parametrize("method", ["imatrix", "gptq", "autoround"])

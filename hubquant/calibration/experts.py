@@ -38,6 +38,7 @@ class Experts(nn.Module):
                 output.index_add_(0, tokens, self.down_proj[expert](inner) * self.shares)
             except Enough:  # The other experts' hooks have yet to see their tokens.
                 stopped = True
+        self.shares = torch.ones(())  # Or it would keep this batch's graph alive.
         if stopped:
             raise Enough
         return output

@@ -25,7 +25,7 @@ class Factor:
     damping: float
 
 
-def factorize(hessian: torch.Tensor, group: int, method: Method) -> Factor | None:
+def factorize(hessian: torch.Tensor, tokens: int, group: int, method: Method) -> Factor | None:
     """None if no damping makes the Hessian positive definite."""
     diagonal = hessian.diagonal()
     order = torch.arange(len(diagonal), device=hessian.device)
@@ -34,11 +34,13 @@ def factorize(hessian: torch.Tensor, group: int, method: Method) -> Factor | Non
         within = order.view(-1, group).gather(1, groups.argsort(dim=1, descending=True, stable=True))
         order = within[groups.amax(1).argsort(descending=True, stable=True)].flatten()
     backwards = order.flip(0)
+    # With few tokens for each column, as an expert has, correlations are partly noise. Trust the diagonal more.
+    shrinkage = max(_ROUNDING_MARGIN, len(diagonal) / tokens)
     damping, mean = method.damping, diagonal.mean()
     while damping < 1:
         # A dead channel is left with the damping alone, and so is rounded plainly. Other text may wake it.
         damped = hessian[backwards][:, backwards]
-        damped.diagonal().mul_(1 + _ROUNDING_MARGIN).add_(damping * mean)
+        damped.diagonal().mul_(1 + shrinkage).add_(damping * mean)
         lower, failed = torch.linalg.cholesky_ex(damped)
         if not failed and lower.isfinite().all():
             upper = lower.flip(0, 1)

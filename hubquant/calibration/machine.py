@@ -1,5 +1,6 @@
 """The device that runs the model."""
 
+import ctypes
 import time
 
 import torch
@@ -38,3 +39,9 @@ def operations_per_second(device: torch.device, dtype: torch.dtype) -> float:
         float((matrix @ matrix)[0, 0])
         times.append(time.perf_counter() - started)
     return 0.5 * 2 * side**3 / min(times)  # A real layer spends about half of its time outside matrix products.
+
+
+def release_memory() -> None:
+    """glibc keeps freed pages that lie between live ones, which would make the process grow with every layer."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -148,7 +148,7 @@ class Calibration:
     def _factor(self, weight: Weight, piece: int, moments: Moments, states: Activations) -> Factor | None:
         if not self._is_informed(weight, piece, moments, states):
             return None
-        factor = factorize(moments.sums, self._grid(weight).group, self.method)
+        factor = factorize(moments.sums, moments.tokens, self._grid(weight).group, self.method)
         if not factor:
             self.events["Rounded plainly, because no damping mended their singular Hessian"].append(weight.label)
         elif factor.damping > self.method.damping:

@@ -15,6 +15,7 @@ from torch import nn
 
 from hubquant.calibration.activations import Activations
 from hubquant.calibration.experts import Enough, Experts
+from hubquant.calibration.machine import release_memory
 from hubquant.errors import InputError, not_finite
 from hubquant.planning.inventory import Inventory
 from hubquant.values.entries import Part, Role
@@ -167,6 +168,7 @@ class Runner:
         finally:
             module.requires_grad_(False).zero_grad()
             module.to("meta")
+            release_memory()
 
     def load_norm(self, values: Values) -> nn.Module:
         """The final norm. Its output is the head's input."""

@@ -37,17 +37,10 @@ def candidates(inventory: Inventory, format: Format) -> dict[str, list[Scheme]]:
 def open_units(
     inventory: Inventory, format: Format, choices: Choices, recipe: Wishes, rule: Plan
 ) -> list[list[Weight]]:
-    """The sets of modules that get a measured scheme each. A recipe and `--set` keep what they chose.
-
-    So do routers: a gradient cannot tell what it costs when one picks another expert.
-    """
+    """The sets of modules that get a measured scheme each. A recipe and `--set` keep what they chose."""
     fixed = {*recipe, *overridden_ids(inventory, format, choices)}
     packed = [weight for weight in inventory.weights if weight.id in rule.schemes and weight.part is Part.TEXT]
-    return [
-        members
-        for module, members in units(inventory, format, packed).items()
-        if module.role not in PRECISE and not any(weight.id in fixed for weight in members)
-    ]
+    return [members for members in units(inventory, format, packed).values() if not any(w.id in fixed for w in members)]
 
 
 def measured_plan(
@@ -99,6 +92,9 @@ def _slope(low: Option, high: Option) -> float:
 
 def _options(format: Format, choices: Choices, members: Sequence[Weight], costs: Costs) -> list[Option]:
     schemes = [s for s in costs[members[0].id] if s.bits in format.widths and all(s in costs[w.id] for w in members)]
+    if members[0].module and members[0].module.role in PRECISE:
+        # A gradient cannot tell what it costs when a router picks another expert. They are tiny, so they stay precise.
+        schemes = [scheme for scheme in schemes if scheme.bits == format.widths[-1]]
     if choices.group_size:
         largest = max(scheme.group_size for scheme in schemes if scheme.group_size <= choices.group_size)
         schemes = [scheme for scheme in schemes if scheme.group_size == largest]

@@ -45,7 +45,7 @@ def render_plot(manifest: Mapping[str, Any]) -> str | None:
     measured, panels = manifest["measurements"], []
     if "sensitivity_by_layer" in measured:
         panels.append(
-            ("Sensitivity: the KL divergence that a layer would add at 4 bits", measured["sensitivity_by_layer"])
+            ("Sensitivity: the estimated KL divergence that a layer adds at 4 bits", measured["sensitivity_by_layer"])
         )
     if "evaluation" in measured:
         drift = measured["evaluation"]["drift_by_layer"]
