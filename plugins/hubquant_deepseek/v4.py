@@ -122,7 +122,8 @@ class DeepSeekV4(DeepSeekBits):
         yield from drafters.dspark(config, last, body) if dspark else drafters.classic(config, last, body)
 
     def has_dspark(self, checkpoint: Checkpoint) -> bool:
-        return any(f"mtp.0.{name}.weight" in checkpoint.tensors for name in ("main_proj", "main_norm"))
+        """By its input projection, or by a later stage. It is asked for every name, so it must not scan them all."""
+        return any(f"mtp.{name}.weight" in checkpoint.tensors for name in ("0.main_proj", "1.attn_norm", "2.attn_norm"))
 
     def torch_name(self, checkpoint: Checkpoint, name: str) -> str:
         if name.startswith("mtp."):
