@@ -1,6 +1,6 @@
 """Prints the kernels' speed in million weights a second, on one and two threads, beside mx.quantize on the CPU.
 
-python benchmarks/kernels.py [--instruction-set NAME]
+python benchmarks/kernel_speed.py [--instruction-set NAME]
 """
 
 import argparse
