@@ -1,19 +1,18 @@
 """The commands, and how their failures end the process."""
 
 import errno
-import json
 import os
 import signal
 import sys
 import traceback
 from dataclasses import asdict
 from itertools import pairwise
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
 import hubquant
-from hubquant.cli import display
+from hubquant.cli import display, plugins
 from hubquant.cli import options as opt
 from hubquant.cli.progress import TerminalProgress
 from hubquant.errors import HubquantError, InputError
@@ -26,8 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-plugins_app = typer.Typer(invoke_without_command=True)
-app.add_typer(plugins_app, name="plugins")
+app.add_typer(plugins.app, name="plugins")
 
 
 @app.callback()
@@ -98,7 +96,7 @@ def convert(
         max_memory=max_memory,
         progress=TerminalProgress(),
     )
-    _print_json(result.to_dict()) if as_json else display.conversion(result)
+    display.as_json(result.to_dict()) if as_json else display.conversion(result)
 
 
 @app.command()
@@ -149,14 +147,14 @@ def plan(
         return display.plan(report)
     for note in report.notes:
         TerminalProgress().warn(note)
-    _print_json(report.exported or report.to_dict())
+    display.as_json(report.exported or report.to_dict())
 
 
 @app.command()
 def verify(folder: opt.Folder, source: opt.Reference = None, as_json: opt.Json = False) -> None:
     """Check that a converted folder is whole and unchanged."""
     report = hubquant.verify(folder, source=source, progress=TerminalProgress())
-    _print_json(report.to_dict()) if as_json else display.verification(report)
+    display.as_json(report.to_dict()) if as_json else display.verification(report)
 
 
 @app.command("eval")
@@ -173,7 +171,7 @@ def evaluate(
     result = hubquant.evaluate(
         folder, source=source, text=text, samples=samples, seq_len=seq_len, device=device, progress=TerminalProgress()
     )
-    _print_json(result.to_dict()) if as_json else display.evaluation(result)
+    display.as_json(result.to_dict()) if as_json else display.evaluation(result)
 
 
 @app.command()
@@ -188,36 +186,13 @@ def push(
     """Publish a converted folder, and its drafter, to the Hub."""
     visibility = _visibility(private, public)
     published = hubquant.push(folder, repo=repo, private=visibility, force=force, progress=TerminalProgress())
-    _print_json({"published": [asdict(each) for each in published]}) if as_json else display.published(published)
-
-
-@plugins_app.callback()
-def plugins(context: typer.Context, as_json: opt.Json = False) -> None:
-    """Show the installed plugins."""
-    if not context.invoked_subcommand:
-        list_plugins(as_json)
-
-
-@plugins_app.command("list")
-def list_plugins(as_json: opt.Json = False) -> None:
-    """Show which plugin provides each model type."""
-    from hubquant.registry import load_plugins
-
-    registry = load_plugins()
-    for failure in registry.failures:
-        TerminalProgress().warn(failure)
-    rows = registry.describe()
-    _print_json({"plugins": rows}) if as_json else display.plugins(rows)
+    display.as_json({"published": [asdict(each) for each in published]}) if as_json else display.published(published)
 
 
 def _visibility(private: bool, public: bool) -> bool | None:
     if private and public:
         raise InputError("--private and --public contradict each other. Give only one.")
     return private if private or public else None
-
-
-def _print_json(value: dict[str, Any]) -> None:
-    print(json.dumps(value, indent=2))
 
 
 def main() -> None:
@@ -229,7 +204,7 @@ def main() -> None:
         if exit.code == 130:  # typer turns Ctrl-C into this.
             _fail("Interrupted. Nothing was left half written; run the command again.", 130, arguments)
         if exit.code and "--json" in arguments:  # It has printed its own message.
-            _print_json({"ok": False, "error": "The command line is wrong: see standard error."})
+            display.as_json({"ok": False, "error": "The command line is wrong: see standard error."})
         raise
     except HubquantError as error:
         _fail(str(error), error.exit_status, arguments)
@@ -258,5 +233,5 @@ def _fail(message: str, status: int, arguments: list[str]) -> NoReturn:
         traceback.print_exc()
     TerminalProgress().error(message)
     if "--json" in arguments:
-        _print_json({"ok": False, "error": message})
+        display.as_json({"ok": False, "error": message})
     sys.exit(status)

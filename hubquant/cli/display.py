@@ -1,5 +1,6 @@
 """Results, for people."""
 
+import json
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -18,35 +19,35 @@ _WIDTH_STYLES = {"2": "red", "3": "yellow", "4": "green", "5": "cyan", "6": "blu
 def plan(report: PlanReport) -> None:
     console, source = make_console(), report.source
     commit = f" at {source.commit[:7]}" if source.commit else ""
-    _line(f"{source.title}{commit} ({report.model_type}, {format_size(report.source_bytes)}) → {report.name}", "bold")
+    line(f"{source.title}{commit} ({report.model_type}, {format_size(report.source_bytes)}) → {report.name}", "bold")
     for artifact in report.artifacts:
-        _line(f"\n{_title(artifact)}: {_figures(artifact)}\n", "bold")
+        line(f"\n{_title(artifact)}: {_figures(artifact)}\n", "bold")
         rows = (
             (row.role, f"{row.parameters:,}", _schemes(row.schemes), format_size(row.weight_bytes))
             for row in artifact.roles
         )
-        _table(("role", "weights>", "bits/group × tensors", "size>"), rows)
-        _line("\nBits by layer (f: float, ·: not in that layer)")
-        for line in artifact.bit_map:
-            console.print(_coloured(line))
-    _line("")
+        table(("role", "weights>", "bits/group × tensors", "size>"), rows)
+        line("\nBits by layer (f: float, ·: not in that layer)")
+        for row in artifact.bit_map:
+            console.print(_coloured(row))
+    line("")
     for note in report.notes:
-        _line(f"warning: {note}", "yellow")
+        line(f"warning: {note}", "yellow")
     _remarks(report)
     download = f", and {format_size(report.download_bytes)} in the Hub cache" if report.download_bytes else ""
     shards = sum(len(artifact.shards) for artifact in report.artifacts)
-    _line(f"Output  {report.weight_bytes:,} bytes of weights in {shards} file{'s' * (shards > 1)}")
-    _line(f"Method  {report.method}")
-    _line(f"Memory  up to {format_size(report.memory_bytes)}")
-    _line(f"Disk    {format_size(report.disk_bytes)}{download}")
+    line(f"Output  {report.weight_bytes:,} bytes of weights in {shards} file{'s' * (shards > 1)}")
+    line(f"Method  {report.method}")
+    line(f"Memory  up to {format_size(report.memory_bytes)}")
+    line(f"Disk    {format_size(report.disk_bytes)}{download}")
 
 
 def conversion(result: Conversion) -> None:
     from hubquant_cards import generate_command
 
-    _line(f"\nWrote {result.output} in {result.seconds:.1f} s", "bold green")
+    line(f"\nWrote {result.output} in {result.seconds:.1f} s", "bold green")
     for artifact in result.plan.artifacts:
-        _line(f"{_title(artifact)}: {_figures(artifact)}")
+        line(f"{_title(artifact)}: {_figures(artifact)}")
     _remarks(result.plan)
     verification(result.verification)
     if result.evaluation:
@@ -54,50 +55,45 @@ def conversion(result: Conversion) -> None:
     published(result.published)
 
     folder, first, last = str(result.output), result.plan.artifacts[0], result.plan.artifacts[-1]
-    _line("\nNext:", "bold")
+    line("\nNext:", "bold")
     if not first.folder:
-        _line(f"  {generate_command(first.runtimes[0], folder)}")
+        line(f"  {generate_command(first.runtimes[0], folder)}")
     if last.folder:
         model = "MAIN_MODEL" if first.folder else folder
-        _line(f"  {generate_command(last.runtimes[0], model, '--draft-model', str(result.output / last.folder))}")
+        line(f"  {generate_command(last.runtimes[0], model, '--draft-model', str(result.output / last.folder))}")
     if not result.published:
-        _line(f"  hubquant push {shlex.quote(folder)}")
+        line(f"  hubquant push {shlex.quote(folder)}")
 
 
 def verification(report: VerifyReport) -> None:
     compared = f", and sampled rows of {report.compared:,} weights match the source" if report.compared else ""
-    _line(f"Verified: config, index and all {report.tensors:,} checksums agree{compared}.")
+    line(f"Verified: config, index and all {report.tensors:,} checksums agree{compared}.")
     for note in report.notes:
-        _line(note, "yellow")
+        line(note, "yellow")
 
 
 def evaluation(result: Evaluation) -> None:
-    _line(f"On {result.windows} × {result.seq_len} tokens of {result.text}, with standard errors:")
-    _line(f"  KL divergence    {result.kl:.4f} ± {result.kl_error:.4f}")
-    _line(
+    line(f"On {result.windows} × {result.seq_len} tokens of {result.text}, with standard errors:")
+    line(f"  KL divergence    {result.kl:.4f} ± {result.kl_error:.4f}")
+    line(
         f"  Perplexity       {result.perplexity:.2f} ± {result.perplexity_error:.2f} "
         f"(source: {result.source_perplexity:.2f} ± {result.source_perplexity_error:.2f})"
     )
-    _line(f"  Top-1 agreement  {result.top1_agreement:.1%} ± {result.top1_agreement_error:.1%}")
+    line(f"  Top-1 agreement  {result.top1_agreement:.1%} ± {result.top1_agreement_error:.1%}")
     for note in result.notes:
-        _line(note, "yellow")
+        line(note, "yellow")
 
 
 def published(repos: Iterable[Published]) -> None:
     for repo in repos:
-        _line(f"Published {repo.url} ({'private' if repo.private else 'public'}, commit {repo.commit[:7]})")
+        line(f"Published {repo.url} ({'private' if repo.private else 'public'}, commit {repo.commit[:7]})")
 
 
-def plugins(described: Iterable[Mapping[str, Any]]) -> None:
-    def types(plugin: Mapping[str, Any]) -> str:
-        lost = [f"{kind} (overridden by {winner})" for kind, winner in plugin["overridden"].items()]
-        return ", ".join([*plugin["model_types"], *lost])
-
-    rows = ((plugin["name"], f"{plugin['package']} {plugin['version']}", types(plugin)) for plugin in described)
-    _table(("plugin", "package", "model types"), rows)
+def as_json(value: dict[str, Any]) -> None:
+    print(json.dumps(value, indent=2))
 
 
-def _line(text: str, style: str = "") -> None:
+def line(text: str, style: str = "") -> None:
     make_console().print(printable(text), style=style)
 
 
@@ -121,19 +117,19 @@ def _schemes(schemes: Mapping[str, int]) -> str:
 
 def _remarks(report: PlanReport) -> None:
     for runtime, reason in report.artifacts[0].unfit_runtimes.items():
-        _line(f"{runtime} cannot load this: {reason}.")
+        line(f"{runtime} cannot load this: {reason}.")
     for reason, names in report.dropped.items():
-        _line(f"Dropped ({reason}): {some(names, 2)}")
+        line(f"Dropped ({reason}): {some(names, 2)}")
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """A heading that ends in `>` is aligned to the right."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in headings:
-        table.add_column(heading.rstrip(">"), justify="right" if heading.endswith(">") else "left", overflow="fold")
+        grid.add_column(heading.rstrip(">"), justify="right" if heading.endswith(">") else "left", overflow="fold")
     for row in rows:
-        table.add_row(*row)
-    make_console().print(table, soft_wrap=False)
+        grid.add_row(*row)
+    make_console().print(grid, soft_wrap=False)
 
 
 def _coloured(line: str) -> Text:

@@ -19,13 +19,10 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.files = _list_files(path)
-
-    @property
-    def origin(self) -> Origin:
-        resolved = self.path.resolve()
-        if cached := _CACHE_PATH.fullmatch(resolved.as_posix()):
-            return Origin(cached[2], f"{cached[1]}/{cached[2]}", cached[3], restricted=None)
-        return Origin(Path(os.path.abspath(self.path)).name)  # noqa: PTH100  (the name as typed, not a link's target)
+        if cached := _CACHE_PATH.fullmatch(path.resolve().as_posix()):
+            self.origin = Origin(cached[2], f"{cached[1]}/{cached[2]}", cached[3], restricted=None)
+        else:
+            self.origin = Origin(Path(os.path.abspath(path)).name)  # noqa: PTH100  (as typed, not a link's target)
 
     def read(self, file: str, offset: int, length: int) -> np.ndarray:
         return read_range(self.path / file, offset, length)

@@ -1,6 +1,7 @@
 """FP8 and FP4 tensors: pairs each with its scales, from dtypes and shapes alone, and reads them by row."""
 
 from collections.abc import Container, Iterable, Mapping
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -100,16 +101,21 @@ def _scaled(codes: Tensor, scale: Tensor, tiles: tuple[tuple[int, int], ...]) ->
     return Scaled(codes, scale, bits, shapes[scale.shape])
 
 
+def scale_range(tensor: Scaled, start: int, stop: int) -> tuple[Tensor, int, int]:
+    """The scales as a matrix, and its rows that serve a range of rows of codes."""
+    across, size = -(-tensor.columns // tensor.tile[1]), prod(tensor.scale.shape)
+    grid = replace(tensor.scale, shape=(size // across, across))
+    return grid, _scale_row(tensor, grid, start), _scale_row(tensor, grid, stop - 1) + 1
+
+
+def _scale_row(tensor: Scaled, grid: Tensor, row: Any) -> Any:
+    """Takes a number, or an array of them."""
+    rows, tile_rows = tensor.shape[-2], tensor.tile[0]
+    return (row // rows * -(-rows // tile_rows) + row % rows // tile_rows) % grid.rows  # One may serve a whole stack.
+
+
 def _scale_rows(store: Store, tensor: Scaled, start: int, stop: int) -> np.ndarray:
     """A row of scales for each row of codes."""
-    (tile_rows, tile_columns), rows = tensor.tile, tensor.shape[-2]
-    across, size = -(-tensor.columns // tile_columns), prod(tensor.scale.shape)
-    grid = Tensor(
-        tensor.scale.name, tensor.scale.dtype, (size // across, across), tensor.scale.file, tensor.scale.offset
-    )
-    if tile_rows == 1 and grid.rows == tensor.rows:
-        return read_rows(store, grid, start, stop)
-    matrix, row = np.divmod(np.arange(start, stop), rows)
-    index = (matrix * -(-rows // tile_rows) + row // tile_rows) % grid.rows  # One scale may serve a whole stack.
-    rows_of_scales: np.ndarray = read_rows(store, grid, int(index[0]), int(index[-1]) + 1)[index - index[0]]
-    return rows_of_scales
+    grid, first, last = scale_range(tensor, start, stop)
+    scales = read_rows(store, grid, first, last)
+    return scales if len(scales) == stop - start else scales[_scale_row(tensor, grid, np.arange(start, stop)) - first]

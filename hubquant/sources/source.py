@@ -53,20 +53,18 @@ class Source:
 
     def repacked_rows(self, weight: Weight, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """Rows of a weight in its `native` scheme."""
-        piece, first = weight.locate(start)
+        piece = weight.source_rows(start, stop)
         tensor = self.tensors[piece.tensor]
         assert isinstance(tensor, Scaled)
-        return repack_rows(self.store, tensor, piece.start + first, piece.start + first + stop - start)
+        return repack_rows(self.store, tensor, piece.start, piece.stop)
 
     def weight_rows(self, weight: Weight, start: int, stop: int) -> np.ndarray:
         """Rows of a weight as the output has them, but unquantized. They must lie within one of its pieces."""
-        piece, first = weight.locate(start)
+        rows = self.rows(*weight.source_rows(start, stop))
         if weight.axes:
-            shape = np.take(weight.shape[-len(weight.axes) :], np.argsort(weight.axes))
-            whole = self.rows(*piece).reshape(shape).transpose(weight.axes).reshape(-1, weight.columns)
+            shape, first = np.take(weight.shape[-len(weight.axes) :], np.argsort(weight.axes)), weight.locate(start)[1]
+            whole = rows.reshape(shape).transpose(weight.axes).reshape(-1, weight.columns)
             rows = np.ascontiguousarray(whole[first : first + stop - start])
-        else:
-            rows = self.rows(piece.tensor, piece.start + first, piece.start + first + stop - start)
         return rows.astype(np.float32) + weight.shift if weight.shift else rows
 
 

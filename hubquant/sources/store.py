@@ -25,15 +25,15 @@ _HUB_URL = re.compile(
 class Store(Protocol):
     path: Path  # Where its files lie, or would after `fetch`.
     files: dict[str, int]  # Sizes by relative path.
-
-    @property
-    def origin(self) -> Origin: ...
+    origin: Origin
 
     def read(self, file: str, offset: int, length: int) -> np.ndarray: ...
 
     def is_local(self, file: str) -> bool: ...
 
-    def fetch(self, files: Iterable[str], progress: Progress) -> None: ...
+    def fetch(self, files: Iterable[str], progress: Progress) -> None:
+        """Bring whole files to this machine."""
+        return
 
 
 def read_file(store: Store, file: str) -> bytes:
@@ -41,11 +41,9 @@ def read_file(store: Store, file: str) -> bytes:
 
 
 def read_rows(store: Store, tensor: Tensor, start: int, stop: int) -> np.ndarray:
-    """A tensor's rows run along its last axis, whatever its rank."""
-    dtype = DTYPES[tensor.dtype]
-    width = tensor.columns * dtype.itemsize
-    data = store.read(tensor.file, tensor.offset + start * width, (stop - start) * width)
-    return data.view(dtype).reshape(stop - start, tensor.columns)
+    first, last = tensor.span(start, stop)
+    data = store.read(tensor.file, first, last - first)
+    return data.view(DTYPES[tensor.dtype]).reshape(stop - start, tensor.columns)
 
 
 def open_store(location: str | os.PathLike[str], revision: str | None = None) -> Store:

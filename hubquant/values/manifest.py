@@ -10,6 +10,7 @@ from hubquant.values.plan import Scheme
 from hubquant.values.reports import Origin
 
 FORMAT_VERSION = 1
+_OPTIONAL = ("mirror",)  # Left out of the file where they are empty.
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Manifest:
     files: dict[str, int] = field(default_factory=dict)
     file_checksums: dict[str, str] = field(default_factory=dict)
     tensors: dict[str, str] = field(default_factory=dict)
+    mirror: dict[str, Any] = field(default_factory=dict)  # What a mirror needs to tell whether its copy is up to date.
 
     @property
     def is_drafter(self) -> bool:
@@ -48,7 +50,8 @@ class Manifest:
         return other is not None and (other.source.title, other.source.fingerprint, other.artifact) == ours
 
     def to_bytes(self) -> bytes:
-        return dump_object({"format_version": FORMAT_VERSION, **asdict(self)})
+        record = {key: value for key, value in asdict(self).items() if value or key not in _OPTIONAL}
+        return dump_object({"format_version": FORMAT_VERSION, **record})
 
 
 def parse_manifest(data: bytes, file: str) -> Manifest:
@@ -57,6 +60,7 @@ def parse_manifest(data: bytes, file: str) -> Manifest:
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(f"{file} has format_version {version}, which is newer than this hubquant. Update hubquant.")
     try:
+        record = {key: {} for key in _OPTIONAL} | record
         values = {item.name: record[item.name] for item in fields(Manifest)}
         for name, value in values.items():
             if not isinstance(value, str if name in ("name", "artifact") else dict):

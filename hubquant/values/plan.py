@@ -37,6 +37,11 @@ class Tensor:
     def files(self) -> tuple[str, ...]:
         return (self.file,)
 
+    def span(self, start: int, stop: int) -> tuple[int, int]:
+        """Where a range of rows starts and stops in the file. Rows run along the last axis, whatever the rank."""
+        width = self.columns * DTYPES[self.dtype].itemsize
+        return self.offset + start * width, self.offset + stop * width
+
 
 @dataclass(frozen=True, slots=True)
 class Scaled:
@@ -166,6 +171,11 @@ class Weight:
         """The piece that holds a row, and the row's number in it."""
         index, within = divmod(row, self.piece_rows)
         return self.pieces[index], within
+
+    def source_rows(self, start: int, stop: int) -> Piece:
+        """What must be read for a range of rows, which must lie within one piece."""
+        piece, first = self.locate(start)
+        return piece if self.axes else Piece(piece.tensor, piece.start + first, piece.start + first + stop - start)
 
     @property
     def label(self) -> str:

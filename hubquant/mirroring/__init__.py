@@ -1,0 +1,1 @@
+"""Decides what a mirror has to do."""

@@ -1,0 +1,1 @@
+"""Checks of an architecture, for pytest."""

@@ -1,0 +1,38 @@
+"""Work that waits for the network or the disk. Its threads are daemons, so that Ctrl-C need not wait with them."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from threading import Thread
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def start(action: Callable[[], R]) -> Future[R]:
+    future: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(action())
+        except BaseException as error:
+            future.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    return future
+
+
+def ahead(function: Callable[[T], R], items: Iterable[T], count: int) -> Iterator[R]:
+    """Like `map`, with the next `count` results in the making."""
+    started: deque[Future[R]] = deque()
+    for item in items:
+        if len(started) < count:
+            started.append(start(partial(function, item)))
+            continue
+        started[0].result()
+        started.append(start(partial(function, item)))
+        yield started.popleft().result()
+    while started:
+        yield started.popleft().result()
