@@ -1,5 +1,8 @@
 """Expected failures. Each message names its cause and its remedy."""
 
+import shlex
+import sys
+
 
 class HubquantError(Exception):
     """A failure that is not the input's fault, such as a lost network."""
@@ -13,6 +16,18 @@ class InputError(HubquantError):
     exit_status = 2
 
 
+class UnsupportedError(InputError):
+    """A source that hubquant cannot convert, whatever the choices."""
+
+
+class Paused(HubquantError):
+    """The run's time is used up. A later one goes on where it stopped."""
+
+
+class Outdated(HubquantError):
+    """Shards that are already published no longer fit the plan."""
+
+
 class VerificationError(HubquantError):
     """An output folder is not what was written, or not what its source gives."""
 
@@ -21,3 +36,26 @@ def not_finite(tensor: str) -> InputError:
     return InputError(
         f"{tensor} holds NaN or infinity. Download the source again; if that does not help, the model is damaged."
     )
+
+
+def missing_extra(extra: str) -> str:
+    """The shell command that installs an extra into the running interpreter.
+
+    It names the extra's own requirements: hubquant is on no index, so its name would fetch a stranger's package.
+    """
+    from importlib.metadata import distributions
+    from importlib.util import find_spec
+
+    from packaging.requirements import Requirement
+
+    declared = [Requirement(line) for found in distributions(name="hubquant") for line in found.requires or ()]
+    wanted = {
+        str(requirement).partition(";")[0]
+        for requirement in declared
+        if (marker := requirement.marker) and marker.evaluate({"extra": extra}) and f'"{extra}"' in str(marker)
+    }
+    # uv makes environments without pip.
+    pip = [sys.executable, "-m", "pip", "install"]
+    install = pip if find_spec("pip") else ["uv", "pip", "install", "--python", sys.executable]
+    # Without metadata, hubquant is being run from its clone.
+    return shlex.join([*install, *(sorted(wanted) or [f".[{extra}]"])])

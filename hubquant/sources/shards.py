@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
 
-from hubquant.errors import InputError
+from hubquant.errors import InputError, UnsupportedError
 from hubquant.sources.store import Store, read_file
 from hubquant.values.files import INDEX, SINGLE_SHARD, is_shard
 from hubquant.values.json_text import parse_object
@@ -54,5 +54,7 @@ def _unindexed_shards(store: Store) -> list[str]:
         return shards
     for marks, fault, remedy in _UNREADABLE:
         if found := [file for file in store.files if file.startswith(marks) or file.endswith(tuple(marks.split()))]:
-            raise InputError(f"{store.origin.title} holds {fault} ({some(found)}). {remedy}")
-    raise InputError(f"{store.origin.title} has neither {SINGLE_SHARD} nor {INDEX}. Give a model with its weights.")
+            raise UnsupportedError(f"{store.origin.title} holds {fault} ({some(found)}). {remedy}")
+    raise UnsupportedError(
+        f"{store.origin.title} has neither {SINGLE_SHARD} nor {INDEX}. Give a model with its weights."
+    )
