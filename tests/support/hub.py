@@ -4,18 +4,16 @@ Set HF_ENDPOINT to `hub.url` and HF_HUB_DISABLE_XET=1 before the client is impor
 nothing here imports it. A request without a token is anonymous, and may read public, ungated repositories.
 """
 
-import contextlib
-import json
 import re
-import socket
 import threading
+from collections import Counter
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qs, unquote
+from urllib.parse import unquote
 
-from support.hub_routes import READ_TOKEN, WRITE_TOKEN, Reply, Request, dispatch
-from support.hub_store import HubError, Repo, chunks, is_lfs, store, store_bytes, store_file
+from support.hub_routes import READ_TOKEN, WRITE_TOKEN, Reply, dispatch, dispatch_elsewhere
+from support.hub_server import Link, Server
+from support.hub_store import HubError, Repo, is_lfs, store_bytes, store_file
 
 __all__ = ["READ_TOKEN", "WRITE_TOKEN", "Hub"]
 
@@ -26,9 +24,9 @@ RATE_LIMIT = {"RateLimit": '"api";r=0;t=0', "RateLimit-Policy": '"fixed window";
 class Fault:
     method: str
     path_regex: str
-    status: int | None
     times: int
-    after: bool
+    status: int | None = None
+    after: bool = False
 
 
 class Hub:
@@ -36,31 +34,39 @@ class Hub:
         self.storage = Path(storage_dir) / "blobs"
         self.storage.mkdir(parents=True, exist_ok=True)
         self.repos = {}
-        self.lfs = {}  # SHA-256 to blob; clear it to make pre-uploads expire
+        self.lfs = {}  # SHA-256 to blob
         self.log = []  # (method, path without the query, Range header or None)
-        self.ignore_ranges = False
-        self._faults = []
+        self.sent = Counter()  # a path, as in the log, to the bytes of file content served for it
+        self.elsewhere = []  # the headers of each request that a redirect led to the second server
+        self.uplink, self.downlink = Link(), Link()
+        self._faults, self._cuts = [], []
         self._lock = threading.Lock()
-        self._server = _Server(("127.0.0.1", 0), _Handler)
-        self._server.hub = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
-        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+        self.reset()
+        self._servers = Server(self, self._answer), Server(self, self._answer_elsewhere)
+        self.url, self.elsewhere_url = (server.url for server in self._servers)
 
     def close(self):
-        self._server.shutdown()
-        self._server.server_close()
-        for connection in list(self._server.connections):
-            with contextlib.suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
+        for server in self._servers:
+            server.close()
 
     def reset(self):
-        """Forget the repositories, their contents, the faults and the log."""
+        """Forget the repositories, their contents, the faults, the records and the settings."""
         with self._lock:
-            for collection in (self.repos, self.lfs, self.log, self._faults):
+            for collection in (self.repos, self.lfs, self.log, self.sent, self.elsewhere, self._faults, self._cuts):
                 collection.clear()
             self.ignore_ranges = False
+            self.redirect = False  # whether a GET of a large file is sent on to the second server
+            self.rate = None  # bytes per second, in each direction
+            self.before = None  # called with the method and the path, unlocked, before the hub answers
             for file in self.storage.iterdir():
                 file.unlink(missing_ok=True)
+
+    def forget_uploads(self):
+        """Let the uploads expire that no commit on any branch holds."""
+        with self._lock:
+            commits = [commit for repo in self.repos.values() for past in repo.branches.values() for commit in past]
+            for oid in self.lfs.keys() - {blob.sha256 for commit in commits for blob in commit.files.values()}:
+                del self.lfs[oid]
 
     def add_repo(self, id, files, private=False, gated=False, granted=True):
         """Commit `files` (a dict of bytes, or a folder) in place of what the repository holds; return the commit."""
@@ -84,33 +90,52 @@ class Hub:
         With `after`, the request takes effect first, like a commit that lands and still times out.
         """
         with self._lock:
-            self._faults.append(Fault(method, path_regex, status, times, after))
+            self._faults.append(Fault(method, path_regex, times, status, after))
+
+    def cut(self, path_regex, times=1):
+        """Let the next `times` successful replies to a matching GET announce their length and stop halfway."""
+        with self._lock:
+            self._cuts.append(Fault("GET", path_regex, times))
+
+    def count_sent(self, path, size):
+        with self._lock:
+            self.sent[path] += size
 
     def _answer(self, method, path, request):
         """The reply, or None to drop the connection."""
+        if before := self.before:
+            before(method, unquote(path))
         with self._lock:
             self.log.append((method, unquote(path), request.range))
-            fault = self._take_fault(method, unquote(path))
+            fault = _take(self._faults, method, path)
             if fault is None:
-                return self._perform(method, path, request)
+                return self._perform(dispatch, method, path, request)
             if fault.after:
-                self._perform(method, path, request)
+                self._perform(dispatch, method, path, request)
         if fault.status is None:
             return None
         return _error_reply(HubError(fault.status, "Injected fault", headers=RATE_LIMIT if fault.status == 429 else {}))
 
-    def _take_fault(self, method, path):
-        for fault in self._faults:
-            if fault.times > 0 and fault.method == method and re.search(fault.path_regex, path):
-                fault.times -= 1
-                return fault
-        return None
+    def _answer_elsewhere(self, method, path, request):
+        with self._lock:
+            self.elsewhere.append(request.headers)
+            return self._perform(dispatch_elsewhere, method, path, request)
 
-    def _perform(self, method, path, request):
+    def _perform(self, routes, method, path, request):
         try:
-            return dispatch(self, method, path, request)
+            reply = routes(self, method, path, request)
         except HubError as error:
             return _error_reply(error)
+        reply.cut = reply.status < 300 and _take(self._cuts, method, path) is not None
+        return reply
+
+
+def _take(faults, method, path):
+    for fault in faults:
+        if fault.times > 0 and fault.method == method and re.search(fault.path_regex, unquote(path)):
+            fault.times -= 1
+            return fault
+    return None
 
 
 def _error_reply(error):
@@ -118,56 +143,3 @@ def _error_reply(error):
     if error.code:
         headers["X-Error-Code"] = error.code
     return Reply({"error": str(error)}, error.status, headers)
-
-
-class _Server(ThreadingHTTPServer):
-    request_queue_size = 64  # the client opens many connections at once
-
-    def __init__(self, *args):
-        super().__init__(*args)
-        self.connections = set()
-
-
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True  # or each reply waits 40 ms between its headers and its body
-
-    def handle(self):
-        self.server.connections.add(self.connection)
-        # Clients hang up in mid-reply, for instance on seeing that a range was ignored.
-        with contextlib.suppress(ConnectionError):
-            super().handle()
-        self.server.connections.discard(self.connection)
-
-    def log_message(self, *args):
-        pass
-
-    def _serve(self):
-        hub = self.server.hub
-        path, _, query = self.path.partition("?")
-        size = int(self.headers.get("Content-Length", 0))
-        # Read even when the request is to fail, so that the connection stays usable.
-        is_upload = self.command == "PUT" and path.startswith("/lfs/")
-        body = store(hub.storage, self.rfile, size) if is_upload else b"".join(chunks(self.rfile, size))
-        token = self.headers.get("Authorization", "").removeprefix("Bearer ") or None
-        reply = hub._answer(self.command, path, Request(token, parse_qs(query), self.headers.get("Range"), body))
-        if reply is None:
-            self.close_connection = True
-        elif reply.file:
-            with reply.file.open("rb") as file:
-                file.seek(reply.span.start)
-                self._send(reply, "application/octet-stream", len(reply.span), chunks(file, len(reply.span)))
-        else:
-            content = json.dumps(reply.json, default=str).encode()
-            self._send(reply, "application/json", len(content), [content])
-
-    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = _serve
-
-    def _send(self, reply, content_type, size, content):
-        self.send_response(reply.status)
-        for name, value in {"Content-Type": content_type, "Content-Length": size, **reply.headers}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        if self.command != "HEAD":
-            for chunk in content:
-                self.wfile.write(chunk)

@@ -4,8 +4,10 @@ import base64
 import json
 import re
 from dataclasses import dataclass, field
+from email.message import Message
+from functools import partial
 from pathlib import Path
-from urllib.parse import parse_qs, unquote
+from urllib.parse import parse_qs, quote, unquote
 
 from support.hub_cards import card_errors, card_metadata
 from support.hub_store import Blob, HubError, Repo, etag, is_lfs, store_bytes, tree_entries
@@ -19,10 +21,17 @@ GITATTRIBUTES = b"*.safetensors filter=lfs diff=lfs merge=lfs -text\n"
 
 @dataclass
 class Request:
-    token: str | None
+    headers: Message  # its names ignore case
     query: dict
-    range: str | None
     body: bytes | Blob  # an LFS upload is already on disk
+
+    @property
+    def token(self):
+        return self.headers.get("Authorization", "").removeprefix("Bearer ") or None
+
+    @property
+    def range(self):
+        return self.headers.get("Range")
 
     def json(self):
         return json.loads(self.body)
@@ -38,15 +47,22 @@ class Reply:
     headers: dict = field(default_factory=dict)
     file: Path | None = None
     span: range | None = None
+    cut: bool = False
 
 
 def dispatch(hub, method, path, request):
     if request.token is not None and request.token not in ROLES:
         raise HubError(401, "Invalid credentials in Authorization header")
-    for methods, pattern, route in ROUTES:
-        if method in methods.split() and (match := re.fullmatch(pattern, path)):
+    for route_method, pattern, route in ROUTES:
+        if method == route_method and (match := re.fullmatch(pattern, path)):
             return route(hub, request, *(group and unquote(group) for group in match.groups()))
     raise HubError(404, f"No route for {method} {path}")
+
+
+def dispatch_elsewhere(hub, method, path, request):
+    """The second server asks for no token: its addresses come from the hub's redirects."""
+    repo_id, _, name = map(unquote, re.fullmatch(RESOLVE, path).groups())
+    return _content(hub, request, hub.repos[repo_id].at(request.query["commit"][0]).files[name], {})
 
 
 def _owns(request, repo_id):
@@ -123,6 +139,28 @@ def create_branch(hub, request, repo_id, branch):
     return Reply({})
 
 
+def delete_branch(hub, request, repo_id, branch):
+    repo = _writable(hub, request, repo_id)
+    if branch == "main":
+        raise HubError(403, "The main branch cannot be deleted")
+    if repo.branches.pop(branch, None) is None:
+        raise HubError(404, f"Invalid branch: {branch}", "RevisionNotFound")
+    return Reply({})
+
+
+def refs(hub, request, repo_id):
+    heads = {name: commits[-1].sha for name, commits in _visible(hub, request, repo_id).branches.items()}
+    branches = [{"name": name, "ref": f"refs/heads/{name}", "targetCommit": sha} for name, sha in heads.items()]
+    return Reply({"branches": branches, "converts": [], "tags": []})
+
+
+def list_models(hub, request):
+    """Newest first."""
+    prefix = "".join(f"{author}/" for author in request.query.get("author", []))
+    ids = [id for id, repo in hub.repos.items() if id.startswith(prefix) and (_owns(request, id) or not repo.private)]
+    return Reply([model_info(hub, request, id, None).json for id in reversed(ids)])
+
+
 def model_info(hub, request, repo_id, revision):
     repo = _visible(hub, request, repo_id)
     commit = repo.at(revision or "main")
@@ -157,13 +195,20 @@ def paths_info(hub, request, repo_id, revision):
     return Reply([e for e in tree_entries(_visible(hub, request, repo_id).at(revision)) if e["path"] in paths])
 
 
-def resolve(hub, request, repo_id, revision, path):
+def resolve(hub, request, repo_id, revision, path, is_head=False):
     commit = _readable(hub, request, repo_id).at(revision)
     headers = {"X-Repo-Commit": commit.sha}
     if path not in commit.files:
         raise HubError(404, "Entry not found", "EntryNotFound", headers)
     blob = commit.files[path]
     headers |= {"ETag": f'"{etag(path, blob)}"', "Accept-Ranges": "bytes"}
+    if hub.redirect and not is_head and is_lfs(path, blob.size):
+        location = f"{hub.elsewhere_url}/{repo_id}/resolve/{quote(revision, '')}/{quote(path)}?commit={commit.sha}"
+        return Reply(status=302, headers=headers | {"Location": location})
+    return _content(hub, request, blob, headers)
+
+
+def _content(hub, request, blob, headers):
     if request.range is None or hub.ignore_ranges:
         return Reply(headers=headers, file=blob.path, span=range(blob.size))
     span = _span(request.range, blob.size)
@@ -248,7 +293,9 @@ def _apply(hub, files, kind, value):
 
 REPO = r"([^/]+/[^/]+)"
 API = rf"/api/(?:models|datasets)/{REPO}"
+RESOLVE = rf"(?:/datasets)?/{REPO}/resolve/([^/]+)/(.+)"
 ROUTES = (
+    ("GET", r"/api/models", list_models),
     ("GET", r"/api/whoami-v2", whoami),
     ("POST", r"/api/repos/create", create_repo),
     ("POST", r"/api/validate-yaml", validate_yaml),
@@ -257,10 +304,13 @@ ROUTES = (
     ("GET", rf"{API}/tree/([^/]+)(?:/(.*))?", tree),
     ("PUT", rf"{API}/settings", settings),
     ("POST", rf"{API}/branch/([^/]+)", create_branch),
+    ("DELETE", rf"{API}/branch/([^/]+)", delete_branch),
+    ("GET", rf"{API}/refs", refs),
     ("POST", rf"{API}/paths-info/([^/]+)", paths_info),
     ("POST", rf"{API}/preupload/([^/]+)", preupload),
     ("POST", rf"{API}/commit/([^/]+)", commit),
     ("POST", rf"/{REPO}\.git/info/lfs/objects/batch", lfs_batch),
     ("PUT", r"/lfs/([0-9a-f]{64})", lfs_put),
-    ("GET HEAD", rf"(?:/datasets)?/{REPO}/resolve/([^/]+)/(.+)", resolve),
+    ("GET", RESOLVE, resolve),
+    ("HEAD", RESOLVE, partial(resolve, is_head=True)),
 )

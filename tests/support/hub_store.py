@@ -74,10 +74,12 @@ def store(folder, stream, size):
     """Copy `size` bytes to a file named after their hash, a chunk at a time."""
     sha256, git_id = hashlib.sha256(), hashlib.sha1(b"blob %d\0" % size)
     partial = folder / f"{uuid.uuid4().hex}.partial"
+    is_large = size >= LFS_SIZE  # git then holds only a pointer, so one hash of the content is enough
     with partial.open("wb") as file:
         for chunk in chunks(stream, size):
-            for write in (file.write, sha256.update, git_id.update):
-                write(chunk)
+            file.write(chunk)
+            sha256.update(chunk)
+            git_id.update(sha256.digest() if is_large else chunk)
     return Blob(partial.replace(folder / sha256.hexdigest()), size, sha256.hexdigest(), git_id.hexdigest())
 
 
