@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -11,16 +12,22 @@ from hubquant.values.method import BATCH_TOKENS
 
 
 class Activations:
-    """A window of hidden states for each sample, in a temporary file.
+    """A window of hidden states for each sample, in the file `place`, or in a temporary one if that is a folder.
 
     The system keeps the file in memory while there is room and spills it when there is not, so the process's own size
     does not depend on the number of samples. Reading it costs nothing beside running a layer.
     """
 
-    def __init__(self, folder: Path, count: int, shape: tuple[int, int], dtype: torch.dtype, device: torch.device):
-        self.count, self.shape, self.dtype, self.device = count, shape, dtype, device
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  (it lives as long as this object)
-        self._stride = shape[0] * shape[1] * dtype.itemsize
+    def __init__(self, place: Path, count: int, shape: tuple[int, int], dtype: torch.dtype, device: torch.device):
+        self.place, self.count, self.shape, self.dtype, self.device = place, count, shape, dtype, device
+        self._width = shape[1] * dtype.itemsize
+        self._stride = shape[0] * self._width
+        if place.is_dir():
+            with tempfile.TemporaryFile(dir=place) as file:
+                self._file = os.dup(file.fileno())
+        else:
+            self._file = os.open(place, os.O_RDWR | os.O_CREAT, 0o666)
+        weakref.finalize(self, os.close, self._file)
 
     def batches(self, samples: Sequence[int] | None = None) -> Iterator[Sequence[int]]:
         samples = range(self.count) if samples is None else samples
@@ -30,15 +37,19 @@ class Activations:
     def __getitem__(self, samples: Sequence[int]) -> torch.Tensor:
         states = torch.empty((len(samples), *self.shape), dtype=self.dtype)
         for window, sample in zip(states.view(torch.uint8).numpy(), samples, strict=True):
-            os.preadv(self._file.fileno(), [window.data], sample * self._stride)
+            os.preadv(self._file, [window.data], sample * self._stride)
         return states.to(self.device)
 
     def __setitem__(self, samples: Sequence[int], states: torch.Tensor) -> None:
-        windows = states.detach().to("cpu", self.dtype).contiguous().view(torch.uint8).numpy()
-        for window, sample in zip(windows, samples, strict=True):
-            self._file.seek(sample * self._stride)
-            self._file.write(window.data)
-        self._file.flush()
+        self._write((sample * self._stride for sample in samples), states)
 
-    def __del__(self) -> None:
-        self._file.close()
+    def set_tokens(self, positions: Iterable[int], states: torch.Tensor) -> None:
+        """`positions` count tokens through all samples."""
+        self._write((position * self._width for position in positions), states)
+
+    def _write(self, offsets: Iterable[int], states: torch.Tensor) -> None:
+        parts = states.detach().to("cpu", self.dtype).contiguous().view(torch.uint8).flatten(1).numpy()
+        for offset, part in zip(offsets, parts, strict=True):
+            written = 0
+            while written < len(part):  # A disk that fills up takes a part, and fails on the rest.
+                written += os.pwrite(self._file, part[written:].data, offset + written)

@@ -7,32 +7,33 @@ from typing import Any
 
 import torch
 
-from hubquant.calibration.runner import Runner, Values
+from hubquant.calibration.reading import Reader
+from hubquant.calibration.runner import Runner
 from hubquant.values.method import LOGIT_TOKENS
 
 
 @torch.no_grad()
 def compare(
     runner: Runner,
-    source: Values,
-    quantized: Values,
+    source: Reader,
+    quantized: Reader,
     tokens: torch.Tensor,
     folder: Path,
     advance: Callable[[int], None],
 ) -> dict[str, Any]:
     """The measured fields of an `Evaluation`. Each window's last position has no next token, and is left out."""
     both = (source, quantized)
-    exact, ours = states = [runner.states(folder, tokens, values) for values in both]
+    exact, ours = states = [runner.inputs(folder, tokens, reader) for reader in both]
     drift = []
     for index in range(len(runner.layers)):
-        for values, each in zip(both, states, strict=True):
-            with runner.layer(index, values) as layer:
-                layer.advance(each)
+        for reader, each in zip(both, states, strict=True):
+            with runner.layer(index, reader) as layer:
+                layer.advance(each, each)
         errors = [(ours[b] - exact[b]).square().sum(-1) / exact[b].square().sum(-1).add(1e-30) for b in exact.batches()]
         drift.append(float(torch.cat(errors).mean().sqrt()))
         advance(1)
 
-    heads = [runner.load_head(values) for values in both]
+    heads = [runner.load_head(reader) for reader in both]
     totals = torch.zeros(len(tokens), 4, dtype=torch.float64)
     for sample, window in enumerate(tokens.to(runner.device)):
         parts = (each[[sample]][:, :-1].split(LOGIT_TOKENS, dim=1) for each in states)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from hubquant.calibration.runner import as_tensor
+from hubquant.calibration.reading import as_tensor
 from hubquant.values.dtypes import CONFIG_NAMES, DTYPES
 from hubquant.values.plan import Scheme, Weight
 from hubquant_kernels import Packed, load_backend, pack_codes, search_affine, search_symmetric, unpack_codes

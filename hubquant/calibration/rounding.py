@@ -1,25 +1,24 @@
 """Takes a model through a calibrated method, layer by layer. Each layer sees the quantized layers before it."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from hubquant.calibration.activations import Activations
 from hubquant.calibration.autoround import Tunable, tune
+from hubquant.calibration.checkpoint import Checkpoint
 from hubquant.calibration.gptq import Factor, factorize, sweep
 from hubquant.calibration.grid import Grid, Rounded
-from hubquant.calibration.runner import Layer, Runner, Values, as_tensor
+from hubquant.calibration.reading import Reader, as_tensor
+from hubquant.calibration.runner import Layer, Runner
 from hubquant.calibration.statistics import Moments, observe, replayed, stages
 from hubquant.errors import not_finite
 from hubquant.values.entries import Role
 from hubquant.values.method import HESSIAN_BYTES, Method
 from hubquant.values.plan import Schemes, Weight
-from hubquant.values.text import some
-from hubquant.writing.codes import CodeStore
 
 _ATTENTION = (Role.ATTENTION, Role.LINEAR_ATTENTION)
 _HEAD_BLOCK = 1 << 23  # Weights. The head's rows are independent, so it is rounded in blocks.
@@ -28,44 +27,53 @@ _HEAD_BLOCK = 1 << 23  # Weights. The head's rows are independent, so it is roun
 @dataclass(frozen=True)
 class Calibration:
     runner: Runner
-    values: Values
+    reader: Reader
     schemes: Schemes
     symmetric: bool
     method: Method
-    store: CodeStore
-    events: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    calibrated: set[str] = field(default_factory=set)  # The weights, by id, that the text did inform.
+    tokens: torch.Tensor
+    checkpoint: Checkpoint
 
-    def run(self, tokens: torch.Tensor, folder: Path, advance: Callable[[int], None]) -> list[str]:
-        """Fills the store, and returns a line for each kind of difficulty that it met."""
-        states = self.runner.states(folder, tokens, self.values)
-        exact = self.runner.states(folder, tokens, self.values) if self.method.name == "autoround" else None
-        for index in range(len(self.runner.layers)):
-            with self.runner.layer(index, self.values) as layer:
-                packed = [weight for weight in self.runner.by_layer[index] if self._is_rounded(weight)]
-                self.events["Rounded plainly, because the running model does not have them as modules"] += [
-                    weight.label for weight in packed if weight.id not in layer.linears
-                ]
-                groups = stages(layer, [weight for weight in packed if weight.id in layer.linears], states[[0]])
-                if self.method.name == "gptq":
-                    self._gptq(layer, groups, states, self.runner.states(folder, tokens))
-                else:
-                    self._search(layer, groups, states, exact)
+    def run(self, advance: Callable[[int], None]) -> None:
+        """Takes the steps that the checkpoint lacks."""
+        runner, checkpoint = self.runner, self.checkpoint
+        states = [runner.states(file, self.tokens) for file in checkpoint.states]
+        states = states or [runner.inputs(checkpoint.folder, self.tokens, self.reader)]
+        for index in range(checkpoint.done, len(runner.layers)):
+            with runner.layer(index, self.reader) as layer:
+                states = self._layer(layer, states[0], states[-1])
+            checkpoint.finish_step([each.place for each in states])
             advance(1)
-        if self._is_rounded(self.runner.head):
-            self._head(states)
-        return [f"{event}: {some(dict.fromkeys(names), 2)}." for event, names in self.events.items() if names]
+        if self._is_rounded(runner.head):
+            self._head(states[0])
+        checkpoint.finish_step([])
+
+    def _layer(self, layer: Layer, states: Activations, exact: Activations) -> list[Activations]:
+        """The rounded layer's outputs. AutoRound also follows those of the float model, whose inputs are `exact`."""
+        packed = [weight for weight in self.runner.by_layer[layer.index] if self._is_rounded(weight)]
+        self.checkpoint.events["Rounded plainly, because the running model does not have them as modules"] += [
+            weight.label for weight in packed if weight.id not in layer.linears
+        ]
+        groups = stages(layer, [weight for weight in packed if weight.id in layer.linears], states[[0]])
+        outputs = self.runner.states(self.checkpoint.next_states("rounded"), self.tokens)
+        if self.method.name == "gptq":
+            self._gptq(layer, groups, states, outputs)
+            return [outputs]
+        if self.method.name == "imatrix":
+            self._search(layer, groups, states, None)
+            return [layer.advance(states, outputs)]
+        targets = layer.advance(exact, self.runner.states(self.checkpoint.next_states("exact"), self.tokens))
+        self._search(layer, groups, states, targets)
+        return [layer.advance(states, outputs), targets]
 
     def _search(self, layer: Layer, groups: list[list[Weight]], states: Activations, exact: Activations | None) -> None:
         """`imatrix`, and with the float model's `exact` outputs, AutoRound from there."""
-        if exact:
-            layer.advance(exact)
         watched = [(group[0], range(len(group[0].pieces))) for group in groups]
         tunables = []
         for group, found in zip(groups, observe(layer, watched, states, full=False), strict=True):
             for weight in group:
                 for piece, moments in enumerate(found):
-                    matrix, grid = self._matrix(weight, piece), self._grid(weight)
+                    matrix, grid = self._matrix(layer, weight, piece), self._grid(weight)
                     if not self._is_informed(weight, piece, moments, states):
                         self._keep(layer, weight, piece, grid.plain(matrix))
                     elif exact:
@@ -77,9 +85,8 @@ class Calibration:
             tune(layer, [tunable for _, _, tunable in tunables], states, exact, self.method)
         for weight, piece, tunable in tunables:
             self._keep(layer, weight, piece, tunable.rounded())
-        layer.advance(states)
 
-    def _gptq(self, layer: Layer, groups: list[list[Weight]], states: Activations, spare: Activations) -> None:
+    def _gptq(self, layer: Layer, groups: list[list[Weight]], states: Activations, outputs: Activations) -> None:
         """In true sequential order: each group's inputs are taken after the groups before it were rounded."""
         attention = [group for group in groups if group[0].module and group[0].module.role in _ATTENTION]
         blocks = [
@@ -93,8 +100,8 @@ class Calibration:
             for group in groups:
                 self._gptq_group(layer, group, states)
                 if attention and comes_first and group is attention[-1]:
-                    stack.enter_context(replayed(blocks[0], spare))
-            layer.advance(states)
+                    stack.enter_context(replayed(blocks[0], outputs))
+            layer.advance(states, outputs)
 
     def _gptq_group(self, layer: Layer, group: list[Weight], states: Activations) -> None:
         count, step = len(group[0].pieces), max(1, HESSIAN_BYTES // (4 * group[0].columns ** 2))
@@ -107,42 +114,42 @@ class Calibration:
                     each = zip(pieces, found, strict=True)
                     factors[grid.group] = {p: self._factor(weight, p, moments, states) for p, moments in each}
                 ready = {piece: factor for piece, factor in factors[grid.group].items() if factor}
-                swept = sweep([self._matrix(weight, p) for p in ready], [*ready.values()], grid) if ready else []
+                matrix = partial(self._matrix, layer, weight)
+                swept = sweep([*map(matrix, ready)], [*ready.values()], grid) if ready else []
                 rounded = dict(zip(ready, swept, strict=True))
                 for piece in pieces:
-                    self._keep(layer, weight, piece, rounded.get(piece) or grid.plain(self._matrix(weight, piece)))
+                    self._keep(layer, weight, piece, rounded.get(piece) or grid.plain(matrix(piece)))
 
     def _head(self, states: Activations) -> None:
         weight, grid = self.runner.head, self._grid(self.runner.head)
-        norm = self.runner.load_norm(self.values)
+        norm = self.runner.load_norm(self.reader)
         full = self.method.name != "imatrix"
         moments = Moments.empty(weight.columns, full, states.device)
         for batch in states.batches():
             moments.add(norm(states[batch]))
         informed = self._is_informed(weight, 0, moments, states)
         factor = self._factor(weight, 0, moments, states) if full and informed else None
-        step = max(1, _HEAD_BLOCK // weight.columns)
-        for start in range(0, weight.piece_rows, step):
-            rows = as_tensor(self.values(weight, start, min(start + step, weight.piece_rows))).to(states.device)
+        for _, block in self.reader.blocks(weight, _HEAD_BLOCK):
+            rows = as_tensor(block).to(states.device)
             if not rows.isfinite().all():
                 raise not_finite(weight.pieces[0].tensor)
             if factor:
                 rounded = sweep([rows], [factor], grid)[0]
             else:
                 rounded = grid.search(rows, moments.importance) if informed else grid.plain(rows)
-            self.store.add(weight, 0, grid.pack(rounded))
+            self.checkpoint.store.add(weight, 0, grid.pack(rounded))
 
     def _is_informed(self, weight: Weight, piece: int, moments: Moments, states: Activations) -> bool:
         name = weight.label + f" (expert {piece})" * bool(weight.each)
         if moments.tokens < max(1, self.method.fewest_tokens * states.count * states.shape[0]):
-            self.events[f"Rounded plainly, for seeing under {self.method.fewest_tokens:.1%} of the tokens"].append(name)
+            self._note(f"Rounded plainly, for seeing under {self.method.fewest_tokens:.1%} of the tokens", name)
             return False
         if not moments.sums.isfinite().all():
-            self.events["Rounded plainly, because their inputs overflowed"].append(name)
+            self._note("Rounded plainly, because their inputs overflowed", name)
             return False
         if not moments.importance.all():
-            self.events["Some input channels were dead, and kept their weights, in"].append(name)
-        self.calibrated.add(weight.id)
+            self._note("Some input channels were dead, and kept their weights, in", name)
+        self.checkpoint.calibrated.add(weight.id)
         return True
 
     def _factor(self, weight: Weight, piece: int, moments: Moments, states: Activations) -> Factor | None:
@@ -150,14 +157,15 @@ class Calibration:
             return None
         factor = factorize(moments.sums, moments.tokens, self._grid(weight).group, self.method)
         if not factor:
-            self.events["Rounded plainly, because no damping mended their singular Hessian"].append(weight.label)
+            self._note("Rounded plainly, because no damping mended their singular Hessian", weight.label)
         elif factor.damping > self.method.damping:
-            self.events["Damping was raised for the singular Hessian of"].append(weight.label)
+            self._note("Damping was raised for the singular Hessian of", weight.label)
         elif moments.tokens < weight.columns:
-            self.events["Fewer tokens than inputs gave a singular Hessian, which damping mended, in"].append(
-                weight.label
-            )
+            self._note("Fewer tokens than inputs gave a singular Hessian, which damping mended, in", weight.label)
         return factor
+
+    def _note(self, event: str, name: str) -> None:
+        self.checkpoint.events[event].append(name)
 
     def _is_rounded(self, weight: Weight) -> bool:
         return weight.id in self.schemes and self.schemes[weight.id].mode == "affine"
@@ -165,10 +173,10 @@ class Calibration:
     def _grid(self, weight: Weight) -> Grid:
         return Grid.of(weight, self.schemes[weight.id], self.symmetric)
 
-    def _matrix(self, weight: Weight, piece: int) -> torch.Tensor:
-        rows = self.values(weight, piece * weight.piece_rows, (piece + 1) * weight.piece_rows)
+    def _matrix(self, layer: Layer, weight: Weight, piece: int) -> torch.Tensor:
+        rows = layer.values(weight, piece * weight.piece_rows, (piece + 1) * weight.piece_rows)
         return as_tensor(rows).to(self.runner.device)
 
     def _keep(self, layer: Layer, weight: Weight, piece: int, rounded: Rounded) -> None:
         layer.linears[weight.id][piece].get_parameter("weight").data.copy_(rounded.values())
-        self.store.add(weight, piece, self._grid(weight).pack(rounded))
+        self.checkpoint.store.add(weight, piece, self._grid(weight).pack(rounded))

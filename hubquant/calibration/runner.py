@@ -16,35 +16,41 @@ from torch import nn
 from hubquant.calibration.activations import Activations
 from hubquant.calibration.experts import Enough, Experts
 from hubquant.calibration.machine import release_memory
+from hubquant.calibration.reading import Reader, Values, as_tensor
 from hubquant.errors import InputError, not_finite
 from hubquant.planning.inventory import Inventory
 from hubquant.values.entries import Part, Role
+from hubquant.values.method import BATCH_TOKENS
 from hubquant.values.plan import Weight
 from hubquant_kernels import all_finite
 
-Values = Callable[[Weight, int, int], np.ndarray]  # Rows of a weight, as `Source.weight_rows` gives them.
 _IN_LAYER = re.compile(r"\.layers\.(\d+)\.(.+)")
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A decoder layer with its weights in memory. `linears` has, by weight id, a module for each matrix of a weight."""
+    """A decoder layer with its weights in memory. `linears` has, by weight id, a module for each matrix of a weight.
+
+    `values` reads its weights as they were, at no cost in requests.
+    """
 
     index: int
     module: nn.Module
     linears: Mapping[str, Sequence[nn.Module]]
     arguments: Callable[[torch.Tensor], tuple[tuple[Any, ...], dict[str, Any]]]
+    values: Values
 
     def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
         args, kwargs = self.arguments(hidden)
         output = self.module(hidden, *args, **kwargs)
         return output[0] if isinstance(output, tuple) else output  # type: ignore[no-any-return]
 
-    def advance(self, states: Activations, into: Activations | None = None) -> None:
+    def advance(self, states: Activations, into: Activations) -> Activations:
         """Run every sample through the layer."""
         with torch.no_grad():
             for batch in states.batches():
-                (into or states)[batch] = self(states[batch])
+                into[batch] = self(states[batch])
+        return into
 
 
 class _StandIn(nn.Module):
@@ -61,7 +67,7 @@ class _StandIn(nn.Module):
 
 
 class Runner:
-    """The text model, built without weights. Each part gets them from a `Values` only while it is in use."""
+    """The text model, built without weights. Each part gets them from a `Reader` only while it is in use."""
 
     def __init__(self, inventory: Inventory, device: torch.device, dtype: torch.dtype) -> None:
         self.inventory, self.device, self.dtype = inventory, device, dtype
@@ -124,20 +130,28 @@ class Runner:
             return [(f"{self._live_name(weight.id)}.{expert}.weight", 0) for expert in range(weight.shape[0])]
         return [(self._live_name(piece.tensor), piece.start) for piece in weight.pieces]
 
-    def states(self, folder: Path, tokens: torch.Tensor, values: Values | None = None) -> Activations:
-        """Room for the hidden states of `tokens`. With `values`, it holds the first layer's input."""
-        states = Activations(folder, len(tokens), (tokens.shape[1], self.embedding.columns), self.dtype, self.device)
-        for batch in states.batches() if values else ():
-            assert values
-            states[batch] = self.enter(self.embed(tokens[list(batch)], values))
-        return states
+    def states(self, place: Path, tokens: torch.Tensor) -> Activations:
+        """Room for the hidden states of `tokens`."""
+        return Activations(place, len(tokens), (tokens.shape[1], self.embedding.columns), self.dtype, self.device)
 
-    def embed(self, tokens: torch.Tensor, values: Values) -> torch.Tensor:
-        ids, positions = tokens.unique(return_inverse=True)
-        rows = np.concatenate([values(self.embedding, row, row + 1) for row in ids.tolist()])
-        if not all_finite(rows):
-            raise not_finite(self.embedding.pieces[0].tensor)
-        return as_tensor(rows)[positions].to(self.device, self.dtype)
+    def embed(self, folder: Path, tokens: torch.Tensor, reader: Reader) -> Activations:
+        """In one pass over the embedding, whatever the order of the tokens."""
+        embedded, ids = self.states(folder, tokens), tokens.flatten().numpy()
+        for first, block in reader.blocks(self.embedding, stop=int(ids.max()) + 1):
+            found = np.flatnonzero((first <= ids) & (ids < first + len(block)))
+            for start in range(0, len(found), BATCH_TOKENS):
+                positions = found[start : start + BATCH_TOKENS]
+                if not all_finite(rows := block[ids[positions] - first]):
+                    raise not_finite(self.embedding.pieces[0].tensor)
+                embedded.set_tokens(positions.tolist(), as_tensor(rows))
+        return embedded
+
+    def inputs(self, folder: Path, tokens: torch.Tensor, reader: Reader) -> Activations:
+        """Those of the first layer."""
+        states = self.embed(folder, tokens, reader)
+        for batch in states.batches():
+            states[batch] = self.enter(states[batch])
+        return states
 
     def enter(self, embedded: torch.Tensor) -> torch.Tensor:
         """The first layer's input. The real forward pass makes it, and with it every layer's other arguments."""
@@ -148,12 +162,16 @@ class Runner:
         return self.stand_ins[0].call[0]
 
     @contextmanager
-    def layer(self, index: int, values: Values) -> Iterator[Layer]:
+    def layer(self, index: int, reader: Reader) -> Iterator[Layer]:
         def arguments(hidden: torch.Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
             if hidden.shape != self._traced:
                 self.enter(hidden.detach())
             return self.stand_ins[index].call[1:]
 
+        def values(weight: Weight, start: int, stop: int) -> np.ndarray:
+            return held[0](weight, start, stop)
+
+        held = [reader.holding(self.by_layer[index])]  # Emptied below, as callers' variables outlive the layer.
         module = self.layers[index].to_empty(device=self.device)
         try:
             tensors, linears = module.state_dict(), {}
@@ -164,22 +182,27 @@ class Runner:
                 if weight.module and all(tensors[name].shape == weight.shape[-2:] for name, _ in places):
                     linears[weight.id] = [module.get_submodule(name.removesuffix(".weight")) for name, _ in places]
             del tensors
-            yield Layer(index, module, linears, arguments)
+            yield Layer(index, module, linears, arguments, values)
         finally:
+            held.clear()
             module.requires_grad_(False).zero_grad()
             module.to("meta")
             release_memory()
 
-    def load_norm(self, values: Values) -> nn.Module:
+    def load_norm(self, reader: Reader) -> nn.Module:
         """The final norm. Its output is the head's input."""
+        values = reader.holding([self.final_norm])
         _fill(self.body.norm.to_empty(device=self.device).weight.data, 0, self.final_norm, 0, values)
         return self.body.norm  # type: ignore[no-any-return]
 
-    def load_head(self, values: Values) -> Callable[[torch.Tensor], torch.Tensor]:
+    def load_head(self, reader: Reader) -> Callable[[torch.Tensor], torch.Tensor]:
         """A function from the last layer's output to logits, through whatever scaling the model has."""
-        norm = self.load_norm(values).get_parameter("weight").clone()
+        norm = self.load_norm(reader).get_parameter("weight").clone()
         head = torch.empty(self.head.shape, device=self.device, dtype=self.dtype)
-        _fill(head, 0, self.head, 0, values)
+        for first, block in reader.blocks(self.head):
+            if not all_finite(block):
+                raise not_finite(self.head.pieces[0].tensor)
+            head[first : first + len(block)] = as_tensor(block)
 
         def logits(hidden: torch.Tensor) -> torch.Tensor:
             self.stand_ins[-1].result, self._traced = hidden, None
@@ -191,10 +214,6 @@ class Runner:
                 self.stand_ins[-1].result = None
 
         return logits
-
-
-def as_tensor(rows: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(rows.astype(np.float32))
 
 
 def _stop(*_: object) -> None:

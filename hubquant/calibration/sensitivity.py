@@ -13,7 +13,8 @@ import torch
 
 from hubquant.calibration.activations import Activations
 from hubquant.calibration.grid import Grid
-from hubquant.calibration.runner import Runner, Values, as_tensor
+from hubquant.calibration.reading import Reader, Values, as_tensor
+from hubquant.calibration.runner import Runner
 from hubquant.values.method import LOGIT_TOKENS
 from hubquant.values.plan import Scheme, Weight
 
@@ -32,7 +33,7 @@ class _Fisher:
 
 def measure_costs(
     runner: Runner,
-    values: Values,
+    reader: Reader,
     tokens: torch.Tensor,
     options: Mapping[str, Sequence[Scheme]],
     symmetric: bool,
@@ -42,35 +43,41 @@ def measure_costs(
     """By weight id, the KL divergence per token that each of its `options` would add."""
     chance = torch.Generator().manual_seed(0)
     costs: dict[str, list[float]] = {}
-    for weight, fishers in _fishers(runner, values, tokens, folder, chance, advance):
+    for weight, fishers, values in _fishers(runner, reader, tokens, folder, chance, advance):
         if weight.id in options:
             grids = [Grid.of(weight, scheme, symmetric) for scheme in options[weight.id]]
             found = sum(_costs(weight, piece, fisher, values, grids, chance) for piece, fisher in enumerate(fishers))
             # A tied embedding comes twice: as the head, and as itself.
             costs[weight.id] = (np.asarray(costs.get(weight.id, 0.0)) + found / (2 * tokens.numel())).tolist()
+        del values  # It may hold the whole head.
     return costs
 
 
 def _fishers(
     runner: Runner,
-    values: Values,
+    reader: Reader,
     tokens: torch.Tensor,
     folder: Path,
     chance: torch.Generator,
     advance: Callable[[int], None],
-) -> Iterator[tuple[Weight, list[_Fisher]]]:
-    inputs = [runner.states(folder, tokens, values)]
+) -> Iterator[tuple[Weight, list[_Fisher], Values]]:
+    """Each weight, with values that have it at hand."""
+    embedded, inputs = runner.embed(folder, tokens, reader), [runner.states(folder, tokens)]
+    for batch in embedded.batches():
+        inputs[0][batch] = runner.enter(embedded[batch])
     for index in range(len(runner.layers)):
         inputs.append(runner.states(folder, tokens))
-        with runner.layer(index, values) as layer:
+        with runner.layer(index, reader) as layer:
             layer.advance(inputs[-2], inputs[-1])
         advance(1)
 
     gradients = inputs.pop()
-    yield runner.head, [_through_head(runner, values, gradients, chance)]
+    values = reader.holding([runner.final_norm, runner.head])
+    yield runner.head, [_through_head(runner, Reader(values), gradients, chance)], values
+    del values
     for index in reversed(range(len(runner.layers))):
         states = inputs.pop()
-        with runner.layer(index, values) as layer:
+        with runner.layer(index, reader) as layer:
             weights = [weight for weight in runner.by_layer[index] if weight.id in layer.linears]
             found = {weight.id: [_Fisher.empty(weight) for _ in weight.pieces] for weight in weights}
             watched = [
@@ -89,21 +96,21 @@ def _fishers(
                         fisher.rows.add_(squares.sum(1).cpu())
                         fisher.columns.add_(squares.sum(0).cpu())
             del watched
-        yield from ((weight, found[weight.id]) for weight in weights)
+            yield from ((weight, found[weight.id], layer.values) for weight in weights)
         advance(1)
 
     fisher = _Fisher.empty(runner.embedding)
     for batch in gradients.batches():
-        embedded = runner.embed(tokens[list(batch)], values).requires_grad_(True)
-        squares = torch.autograd.grad(runner.enter(embedded), embedded, gradients[batch])[0].float().square().cpu()
+        hidden = embedded[batch].requires_grad_(True)
+        squares = torch.autograd.grad(runner.enter(hidden), hidden, gradients[batch])[0].float().square().cpu()
         fisher.rows.index_add_(0, tokens[list(batch)].flatten(), squares.sum(-1).flatten())
         fisher.columns.add_(squares.sum((0, 1)))
-    yield runner.embedding, [fisher]
+    yield runner.embedding, [fisher], reader.holding([runner.embedding])
 
 
-def _through_head(runner: Runner, values: Values, states: Activations, chance: torch.Generator) -> _Fisher:
+def _through_head(runner: Runner, reader: Reader, states: Activations, chance: torch.Generator) -> _Fisher:
     """Replaces the last layer's outputs with their gradients."""
-    head, fisher = runner.load_head(values), _Fisher.empty(runner.head)
+    head, fisher = runner.load_head(reader), _Fisher.empty(runner.head)
     seen: list[torch.Tensor] = []
     with runner.model.lm_head.register_forward_hook(lambda _, inputs, output: seen.extend((inputs[0], output))):
         for sample in range(states.count):

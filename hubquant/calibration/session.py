@@ -11,10 +11,12 @@ from typing import Any
 import torch
 
 from hubquant.calibration.cache import Table, cached
+from hubquant.calibration.checkpoint import Checkpoint
 from hubquant.calibration.evaluation import compare
 from hubquant.calibration.machine import fastest_dtype, operations_per_second, pick_device
+from hubquant.calibration.reading import Reader, Values
 from hubquant.calibration.rounding import Calibration
-from hubquant.calibration.runner import Runner, Values
+from hubquant.calibration.runner import Runner
 from hubquant.calibration.sensitivity import measure_costs
 from hubquant.calibration.tokens import load_tokenizer, read_windows, shortest_window, unseen
 from hubquant.errors import InputError
@@ -28,7 +30,7 @@ from hubquant.sources.texts import Text
 from hubquant.values.method import MEASURED_TOKENS, Method
 from hubquant.values.plan import Scheme, Schemes
 from hubquant.values.reports import Evaluation
-from hubquant.values.text import format_duration, format_size
+from hubquant.values.text import format_duration, format_size, some
 from hubquant.writing.codes import CodeStore
 from hubquant_kernels import NotFiniteError
 
@@ -82,7 +84,7 @@ class Session:
 
         def run() -> Table:
             with self._stage("measure", "Measuring", self.runner, windows, Method(), passes=2) as advance:
-                return measure_costs(self.runner, self.source.weight_rows, windows, options, symmetric, folder, advance)
+                return measure_costs(self.runner, Reader(self.source), windows, options, symmetric, folder, advance)
 
         key = (version("hubquant"), self.source.identity, windows.tolist(), options, symmetric, self.runner.dtype)
         table, known = cached(key, run)
@@ -93,17 +95,28 @@ class Session:
     def calibrate(
         self, windows: torch.Tensor, method: Method, schemes: Schemes, symmetric: bool, folder: Path
     ) -> tuple[CodeStore | None, list[str]]:
-        """There is no store if nothing could be calibrated."""
-        store = CodeStore(folder)
-        calibration = Calibration(self.runner, self.source.weight_rows, schemes, symmetric, method, store)
-        with self._stage(method.name, f"Calibrating ({method.name})", self.runner, windows, method) as advance:
-            notes = calibration.run(windows, folder, advance)
-        return store if calibration.calibrated else None, notes
+        """Goes on from what an earlier run left in the folder. There is no store if nothing could be calibrated."""
+        weights = [(weight.id, weight.label, weight.dtype) for weight in self.inventory.weights]
+        settings = (weights, sorted(schemes.items()), symmetric, method, windows.tolist())
+        key = (version("hubquant"), self.source.identity, settings, self.runner.dtype, self.device)
+        checkpoint, layers = Checkpoint(folder / "calibration", key), len(self.runner.layers)
+        if (done := checkpoint.done) > layers:
+            self.progress.say("Using the finished calibration of an earlier run")
+        else:
+            if done:
+                place = f"layer {done + 1} of {layers}" if done < layers else "the head"
+                self.progress.say(f"An earlier calibration was stopped: resuming at {place}")
+            calibration = Calibration(self.runner, Reader(self.source), schemes, symmetric, method, windows, checkpoint)
+            title = f"Calibrating ({method.name})"
+            with self._stage(method.name, title, self.runner, windows, method, done=done) as advance:
+                calibration.run(advance)
+        notes = [f"{event}: {some(dict.fromkeys(names), 2)}." for event, names in checkpoint.events.items() if names]
+        return checkpoint.store if checkpoint.calibrated else None, notes
 
     def evaluate(self, quantized: Values, windows: torch.Tensor, title: str, folder: Path) -> Evaluation:
         runner = Runner(self.inventory, self.device, torch.float32)
         with self._stage("eval", "Evaluating", runner, windows, Method()) as advance:
-            figures = compare(runner, self.source.weight_rows, quantized, windows, folder, advance)
+            figures = compare(runner, Reader(self.source), Reader(quantized), windows, folder, advance)
         return Evaluation(text=title, windows=len(windows), seq_len=windows.shape[1], **figures)
 
     def _windows(self, text: Text, count: int, length: int) -> tuple[torch.Tensor, list[str]]:
@@ -117,15 +130,24 @@ class Session:
 
     @contextmanager
     def _stage(
-        self, task: str, title: str, runner: Runner, windows: torch.Tensor, method: Method, passes: int = 1
+        self,
+        task: str,
+        title: str,
+        runner: Runner,
+        windows: torch.Tensor,
+        method: Method,
+        passes: int = 1,
+        done: int = 0,
     ) -> Iterator[Callable[[int], None]]:
-        needs = estimate(task, self.inventory, replace(method, samples=len(windows), seq_len=windows.shape[1]))
-        seconds = needs.operations / operations_per_second(self.device, runner.dtype)
+        method, layers = replace(method, samples=len(windows), seq_len=windows.shape[1]), len(runner.layers)
+        files = (self.source.tensors[piece.tensor].file for w in self.inventory.weights for piece in w.pieces)
+        needs = estimate(task, self.inventory, method, streamed=not all(map(self.source.store.is_local, files)))
+        seconds = needs.operations * (1 - done / layers) / operations_per_second(self.device, runner.dtype)
         self.progress.say(
             f"{title} on {len(windows)} × {windows.shape[1]} tokens should take about {format_duration(seconds)} "
             f"and {format_size(needs.memory)} of memory, on {self.device}"
         )
-        with self.progress.stage(title, passes * len(runner.layers), "layers") as advance:
+        with self.progress.stage(title, passes * layers - done, "layers") as advance:
             try:
                 yield advance
             except NotFiniteError as error:

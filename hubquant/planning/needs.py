@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from hubquant.planning.inventory import Inventory
+from hubquant.sources import read_ahead
+from hubquant.values.dtypes import DTYPES
 from hubquant.values.entries import Part, Role
 from hubquant.values.method import BATCH_TOKENS, HESSIAN_BYTES, LOGIT_TOKENS, MEASURED_TOKENS, Method
 
@@ -20,8 +22,8 @@ class Needs:
     operations: float
 
 
-def estimate(task: str, inventory: Inventory, method: Method) -> Needs:
-    """`task` is a calibrated method, `measure` or `eval`."""
+def estimate(task: str, inventory: Inventory, method: Method, streamed: bool = False) -> Needs:
+    """`task` is a calibrated method, `measure` or `eval`. A `streamed` source's layer is also held as it arrived."""
     modules = [weight for weight in inventory.weights if weight.module and weight.part is Part.TEXT]
     inner = [weight for weight in modules if weight.module and weight.module.layer is not None]
     embedding = next(weight for weight in modules if weight.module and weight.module.role is Role.EMBEDDING)
@@ -39,6 +41,9 @@ def estimate(task: str, inventory: Inventory, method: Method) -> Needs:
         memory += 3 * max(max(min(4 * len(w.pieces) * w.columns**2, HESSIAN_BYTES), 4 * w.columns**2) for w in inner)
     if task in ("measure", "eval"):
         memory = max(memory, 8 * embedding.size + 32 * LOGIT_TOKENS * embedding.shape[0])
+    if streamed:
+        held = max(*layers.values(), embedding.size * (task == "measure"))
+        memory += max(held * DTYPES[embedding.dtype].itemsize, read_ahead.MEMORY)
     steps = method.iters * min(method.samples, method.batch_size * method.accumulation)
     operations = {
         "imatrix": 2 * tokens * per_token + 1500 * size,
@@ -47,5 +52,6 @@ def estimate(task: str, inventory: Inventory, method: Method) -> Needs:
         "measure": tokens * (4 * per_token + 8 * embedding.size) + 4000 * size,
         "eval": 2 * tokens * (per_token + 2 * embedding.size) + 1000 * size,
     }[task]
-    copies = len(layers) + 1 if task == "measure" else 2
+    # Of the hidden states. A layer's inputs are kept until its outputs are whole, so that a stopped run can go on.
+    copies = {"measure": len(layers) + 2, "autoround": 4}.get(task, 2)
     return Needs(_LIBRARIES + memory, 4 * copies * tokens * embedding.columns, operations)
