@@ -1,14 +1,21 @@
-"""The plugin host: finds plugins by their entry points, and picks the architecture for a model."""
+"""The plugin host: finds plugins by their entry points, and calls their hooks."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from importlib.metadata import entry_points
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, field
+from functools import lru_cache
+from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 import pluggy
 
-from hubquant.errors import InputError
+from hubquant.errors import InputError, UnsupportedError
+from hubquant.plugin import API_VERSION
+from hubquant.progress import Progress
 from hubquant.values.architecture import Architecture
+from hubquant.values.preset import Preset
+from hubquant.values.reports import Conversion, PlanReport
 
 PROJECT = "hubquant"  # The entry-point group, pluggy's project name, and the package of the built-in plugins.
 hookspec = pluggy.HookspecMarker(PROJECT)
@@ -20,6 +27,22 @@ class Hooks:
         """The architectures that this plugin provides."""
         raise NotImplementedError
 
+    @hookspec
+    def hubquant_presets(self) -> list[Preset]:
+        """The names that this plugin adds to `--preset`."""
+        raise NotImplementedError
+
+    @hookspec
+    def hubquant_card_sections(self, plan: PlanReport) -> Mapping[str, str] | None:
+        """Markdown for the card, by heading."""
+
+    @hookspec
+    def hubquant_after_conversion(self, conversion: Conversion, progress: Progress) -> None:
+        """Called when the output is verified, in place and, if that was asked for, published."""
+
+
+_HOOKS = tuple(name for name in vars(Hooks) if name.startswith(PROJECT))
+
 
 @dataclass(frozen=True)
 class Plugin:
@@ -27,11 +50,17 @@ class Plugin:
     package: str
     version: str
     architectures: Mapping[str, Architecture]
+    presets: Mapping[str, Preset]
+    hooks: Mapping[str, pluggy.HookCaller] = field(compare=False)  # Those that it implements.
+
+    @property
+    def title(self) -> str:
+        return _title(self.name, self.package)
 
 
 @dataclass(frozen=True)
 class Registry:
-    """For one model type, the last of `plugins` wins. `failures` describes those that did not load."""
+    """For one model type or preset, the last of `plugins` wins. `failures` describes what did not load."""
 
     plugins: tuple[Plugin, ...]
     failures: tuple[str, ...]
@@ -40,15 +69,22 @@ class Registry:
     def providers(self) -> dict[str, Plugin]:
         return {model_type: plugin for plugin in self.plugins for model_type in plugin.architectures}
 
+    @property
+    def preset_providers(self) -> dict[str, Plugin]:
+        return {name: plugin for plugin in self.plugins for name in plugin.presets}
+
     def describe(self) -> list[dict[str, Any]]:
-        winners = self.providers
+        types, presets = self.providers, self.preset_providers
         return [
             {
                 "name": plugin.name,
                 "package": plugin.package,
                 "version": plugin.version,
-                "model_types": [kind for kind in plugin.architectures if winners[kind] is plugin],
-                "overridden": {k: winners[k].name for k in plugin.architectures if winners[k] is not plugin},
+                "model_types": [kind for kind in plugin.architectures if types[kind] is plugin],
+                "overridden": {k: types[k].name for k in plugin.architectures if types[k] is not plugin},
+                "presets": [name for name in plugin.presets if presets[name] is plugin],
+                "overridden_presets": {n: presets[n].name for n in plugin.presets if presets[n] is not plugin},
+                "hooks": [hook.removeprefix(f"{PROJECT}_") for hook in plugin.hooks],
             }
             for plugin in self.plugins
         ]
@@ -59,21 +95,97 @@ class Registry:
             return self.providers[model_type]
         fault = f"has the unknown model_type {model_type!r}" if model_type else "has no model_type"
         known = ", ".join(sorted(self.providers))
-        raise InputError(f"config.json {fault}. Install a plugin for that architecture. The known ones are: {known}.")
+        raise UnsupportedError(
+            f"config.json {fault}. Install a plugin for that architecture, or draft one with "
+            f"`hubquant plugins new NAME --from SOURCE`. The known ones are: {known}."
+        )
+
+    def card_writer(self, progress: Progress) -> Callable[[PlanReport], dict[str, str]]:
+        """Gives the plugins' sections for a plan. Measuring changes the plan, so a run may ask more than once."""
+        warned: set[str] = set()
+
+        def warn_once(message: str) -> None:
+            if message not in warned:
+                warned.add(message)
+                progress.warn(message)
+
+        def sections(plan: PlanReport) -> dict[str, str]:
+            found: dict[str, str] = {}
+            for plugin in self.plugins:
+                if hook := plugin.hooks.get("hubquant_card_sections"):
+                    with _contained(f"{plugin.title} failed in {hook.name}", warn_once):
+                        own = {" ".join(t.split()): s.strip() for each in hook(plan=plan) for t, s in each.items()}
+                        found |= {title: f"{found.get(title, '')}\n\n{s}".strip() for title, s in own.items()}
+            return found
+
+        return sections
 
 
-def load_plugins() -> Registry:
-    manager = pluggy.PluginManager(PROJECT)
-    manager.add_hookspecs(Hooks)
-    plugins, failures = [], []
+def after_conversion(result: Conversion, progress: Progress) -> None:
+    for plugin in load_plugins().plugins:
+        if hook := plugin.hooks.get("hubquant_after_conversion"):
+            with _contained(f"{plugin.title} failed in {hook.name}", progress.warn):
+                hook(conversion=result, progress=progress)
+
+
+def load_plugins(progress: Progress | None = None) -> Registry:
+    """`progress` is warned of what did not load."""
+    registry = _load_all(tuple(sys.path))
+    for failure in registry.failures:
+        (progress or Progress()).warn(failure)
+    return registry
+
+
+@lru_cache(maxsize=1)
+def _load_all(path: tuple[str, ...]) -> Registry:
+    """Finding entry points reads a file of every installed package, so it is done once for a search `path`."""
+    plugins: list[Plugin] = []
+    failures: list[str] = []
     points = {(point.dist.name, point.dist.version, point) for point in entry_points(group=PROJECT) if point.dist}
     for package, version, point in sorted(points, key=lambda p: (p[0] != PROJECT, p[0], p[2].name)):
-        try:
-            others = manager.get_plugins()
-            manager.register(point.load(), name=f"{package}:{point.name}")
-            lists = manager.subset_hook_caller("hubquant_architectures", others)()
-            provided = {kind: each for found in lists for each in found for kind in each.model_types}
-            plugins.append(Plugin(point.name, package, version, provided))
-        except Exception as error:  # A stranger's broken plugin must not stop the others.
-            failures.append(f"The plugin {point.name!r} of {package} did not load ({error!r}). Update or uninstall it.")
+        with _contained(f"{_title(point.name, package)} did not load", failures.append):
+            plugins.append(_load(point, package, version, failures.append))
     return Registry(tuple(plugins), tuple(failures))
+
+
+def _load(point: EntryPoint, package: str, version: str, warn: Callable[[str], None]) -> Plugin:
+    module, title = point.load(), _title(point.name, package)
+    if (declared := getattr(module, "HUBQUANT_API", 1)) != API_VERSION:
+        raise InputError(f"it was written for plugin API {declared!r}, and this hubquant has API {API_VERSION}")
+    manager = pluggy.PluginManager(PROJECT)  # One for each plugin, so that a failure has an owner.
+    manager.add_hookspecs(Hooks)
+    manager.register(module, name=point.name)
+    callers = {caller.name: caller for caller in manager.get_hookcallers(module) or ()}
+    for name in sorted(callers.keys() - {*_HOOKS}):
+        warn(f"{title} has {name}, which is not a hook and is never called. The hooks are {', '.join(_HOOKS)}.")
+
+    def provided(hook: str, kind: type) -> list[Any]:
+        with _contained(f"{title} failed in {hook}", warn):
+            found = [each for listed in getattr(manager.hook, hook)() for each in listed]
+            if wrong := [each for each in found if not isinstance(each, kind)]:
+                raise TypeError(f"{wrong[0]!r} is not an instance of {kind.__name__}")
+            return found
+        return []
+
+    architectures = {k: each for each in provided("hubquant_architectures", Architecture) for k in _model_types(each)}
+    presets = {each.name: each for each in provided("hubquant_presets", Preset)}
+    return Plugin(point.name, package, version, architectures, presets, {n: callers[n] for n in _HOOKS if n in callers})
+
+
+def _model_types(architecture: Architecture) -> tuple[str, ...]:
+    kinds = architecture.model_types
+    return (kinds,) if isinstance(kinds, str) else kinds  # A tuple of one is easily written without its comma.
+
+
+def _title(name: str, package: str) -> str:
+    return f"The plugin {name!r} of {package}"
+
+
+@contextmanager
+def _contained(what: str, warn: Callable[[str], None]) -> Iterator[None]:
+    """A stranger's code must neither end the run nor print into the output of `--json`."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except (Exception, SystemExit) as error:
+        warn(f"{what} ({error if isinstance(error, InputError) else repr(error)}). Update or uninstall it.")

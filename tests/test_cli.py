@@ -12,7 +12,7 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 import hubquant
-from support.tiny import edit_config, rewrite
+from support.tiny import rewrite
 
 
 def test_plan_shows_roles_a_bit_map_both_figures_and_the_needs(tiny, cli):
@@ -92,47 +92,3 @@ def test_the_card_says_what_the_copy_can_still_do(tiny):
     assert (whole.data.pipeline_tag, text_only.data.pipeline_tag) == ("image-text-to-text", "text-generation")
     assert "--image" in whole.text and "--draft-model" in whole.text
     assert "--image" not in text_only.text and "--draft-model" not in text_only.text
-
-
-PLUGIN = """
-from hubquant.plugin import hookimpl
-from hubquant_llama import Llama
-
-class Alpaca(Llama):
-    model_types = ("alpaca", "mistral")
-
-    def bits(self, modules, bpw, widths):
-        return {module.name: 6 for module in modules}
-
-@hookimpl
-def hubquant_architectures():
-    return [Alpaca()]
-"""
-
-
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    def plugin(name, code):
-        record = tmp_path / "site" / f"{name}-1.0.dist-info"
-        record.mkdir(parents=True)
-        (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
-        (record / "entry_points.txt").write_text(f"[hubquant]\n{name} = {name}\n")
-        (record.parent / f"{name}.py").write_text(code)
-        monkeypatch.syspath_prepend(record.parent)
-
-    return plugin
-
-
-def test_an_installed_plugin_adds_a_family_and_wins_over_a_built_in_one(tiny, cli, install):
-    install("alpaca", PLUGIN)
-    source = tiny("mistral")
-    assert hubquant.plan(source, preset="3bpw").bpw == 6
-    edit_config(source, lambda config: config.update(model_type="alpaca"))
-    assert hubquant.convert(source).plan.model_type == "alpaca"
-    assert "mistral (overridden by alpaca)" in " ".join(cli("plugins").out.split())
-
-
-def test_a_broken_plugin_is_named_and_stops_nothing(tiny, cli, install):
-    install("broken", "import absent_module")
-    outcome = cli("convert", tiny())
-    assert outcome.status == 0 and "warning: The plugin 'broken'" in outcome.err

@@ -21,20 +21,22 @@ def plugins(context: typer.Context, as_json: opt.Json = False) -> None:
 
 @app.command("list")
 def list_plugins(as_json: opt.Json = False) -> None:
-    """Show which plugin provides each model type."""
+    """Show which plugin provides each model type, preset and hook."""
     from hubquant.registry import load_plugins
 
-    registry = load_plugins()
-    for failure in registry.failures:
-        TerminalProgress().warn(failure)
-    rows = registry.describe()
+    rows = load_plugins(TerminalProgress()).describe()
     display.as_json({"plugins": rows}) if as_json else _show(rows)
 
 
 def _show(described: Iterable[Mapping[str, Any]]) -> None:
-    def types(plugin: Mapping[str, Any]) -> str:
-        lost = [f"{kind} (overridden by {winner})" for kind, winner in plugin["overridden"].items()]
-        return ", ".join([*plugin["model_types"], *lost])
+    def provides(plugin: Mapping[str, Any]) -> str:
+        def listed(won: str, lost: str) -> str:
+            return ", ".join([*plugin[won], *(f"{name} (overridden by {by})" for name, by in plugin[lost].items())])
 
-    rows = ((plugin["name"], f"{plugin['package']} {plugin['version']}", types(plugin)) for plugin in described)
-    display.table(("plugin", "package", "model types"), rows)
+        presets = listed("presets", "overridden_presets")
+        steps = [hook.replace("_", " ") for hook in plugin["hooks"] if hook not in ("architectures", "presets")]
+        lines = (listed("model_types", "overridden"), presets and f"presets: {presets}", ", ".join(steps))
+        return "\n".join(filter(None, lines))
+
+    rows = ((plugin["name"], f"{plugin['package']} {plugin['version']}", provides(plugin)) for plugin in described)
+    display.table(("plugin", "package", "provides"), rows)

@@ -15,18 +15,21 @@ from hubquant.pipeline.running import Calibrator, open_session
 from hubquant.planning.allocation import open_units
 from hubquant.planning.inventory import Inventory, take_inventory
 from hubquant.planning.planner import make_plan
+from hubquant.planning.schemes import Wishes, choose_schemes
 from hubquant.progress import Progress
 from hubquant.recipes.applying import Applied, apply_recipe
 from hubquant.recipes.export import DIALECTS, export_recipe
 from hubquant.recipes.loading import load_recipe
 from hubquant.recipes.methods import with_method
 from hubquant.recipes.recipe import Recipe
-from hubquant.registry import Plugin, load_plugins
+from hubquant.registry import Plugin, Registry, load_plugins
 from hubquant.sources.source import Source, open_source
 from hubquant.sources.texts import is_dataset, open_text
-from hubquant.values.choices import Choices, Options, parse_choices
+from hubquant.values.choices import FLOAT, Choices, Options, parse_choices
 from hubquant.values.entries import Part
 from hubquant.values.method import Method, parse_method
+from hubquant.values.plan import Scheme
+from hubquant.values.preset import Preset
 from hubquant.values.reports import PlanReport
 from hubquant.writing.resources import check_disk, pick_threads
 
@@ -54,28 +57,50 @@ def plan(
 def prepare(location: Location, revision: str | None, options: Options, progress: Progress) -> Planned:
     recipe = None if (named := options.get("recipe")) is None else load_recipe(named)
     given = {key: value for key, value in options.items() if value not in (None, [], ())}
-    choices = parse_choices(cast(Options, {**(recipe.options if recipe else {}), **given}))
+    registry = load_plugins(progress)
+    choices, preset_plugin = _choices(cast(Options, {**(recipe.options if recipe else {}), **given}), registry)
     method, method_notes = _method(options, recipe, choices, progress)
     format = _format(options.get("format") or (recipe.format if recipe else "mlx"))
 
     source = open_source(location, revision, whole=Part.TEXT not in choices.drop)
     if "drop" not in given:  # A fine-tune need not have the stray tensors of the recipe's own source.
         choices = replace(choices, drop=tuple(d for d in choices.drop if d in [*Part] or matching(source.tensors, d)))
-    plugin, inventory = inspect_source(source, format, choices.drop, progress)
+    plugin, inventory = inspect_source(source, format, choices.drop, Progress())  # It has warned already.
     applied = (
         apply_recipe(recipe, inventory.architecture, inventory.checkpoint, inventory.weights)
         if recipe
         else Applied({}, ())
     )
-    plan = make_plan(inventory, format, choices, applied.wishes)
+    wishes = applied.wishes
+    if preset_plugin:
+        wishes = {**_preset_wishes(preset_plugin.presets[choices.label], inventory, format, choices), **wishes}
+    plan = make_plan(inventory, format, choices, wishes)
 
     notes = [*source.notes, *applied.notes, *method_notes]
-    if method.measure and not open_units(inventory, format, choices, applied.wishes, plan):
+    if method.measure and not open_units(inventory, format, choices, wishes, plan):
         method = replace(method, measure=False)
         notes.append("--measure has nothing to choose, because the recipe and --set fix every width.")
     if method.calibrated and "transformers" not in inventory.architecture.runtimes:
         notes.append("Calibration runs the model in transformers, which is not known to load this architecture.")
-    return Planned(source, plugin, inventory, format, choices, method, recipe, applied.wishes, plan, tuple(notes))
+    hooks = preset_plugin, registry.card_writer(progress)
+    return Planned(source, plugin, inventory, format, choices, method, recipe, wishes, plan, tuple(notes), *hooks)
+
+
+def _choices(options: Options, registry: Registry) -> tuple[Choices, Plugin | None]:
+    """A plugin's preset is its base under another label. The plugin is returned with it."""
+    providers, name = registry.preset_providers, str(options.get("preset", "")).strip().lower()
+    if name not in providers:
+        return parse_choices(options, providers), None
+    preset = providers[name].presets[name]
+    choices = parse_choices({"group_size": preset.group_size, **options, "preset": preset.base})
+    return replace(choices, label=name), providers[name]
+
+
+def _preset_wishes(preset: Preset, inventory: Inventory, format: Format, choices: Choices) -> Wishes:
+    """The preset's own widths, for the modules that its base packs, and in the base's groups."""
+    base, _ = choose_schemes(inventory, format, replace(choices, overrides=()), {})
+    widths = {w.id: preset.width(w.module) for w in inventory.weights if w.module and w.id in base}
+    return {id: None if bits == FLOAT else Scheme(bits, base[id].group_size) for id, bits in widths.items() if bits}
 
 
 def _method(options: Options, recipe: Recipe | None, choices: Choices, progress: Progress) -> tuple[Method, list[str]]:
@@ -101,10 +126,7 @@ def _method(options: Options, recipe: Recipe | None, choices: Choices, progress:
 def inspect_source(
     source: Source, format: Format, drop: tuple[str, ...], progress: Progress
 ) -> tuple[Plugin, Inventory]:
-    registry = load_plugins()
-    for failure in registry.failures:
-        progress.warn(failure)
-    plugin = registry.provider(source.config)
+    plugin = load_plugins(progress).provider(source.config)
     architecture = plugin.architectures[source.config["model_type"]]
     format.check_family(architecture, source.config["model_type"])
     files = source.store.files.keys()
@@ -122,7 +144,7 @@ def _measured(planned: Planned, progress: Progress) -> Planned:
 
 def _exported(planned: Planned, dialect: str) -> PlanReport:
     report, inventory = planned.report, planned.inventory
-    by_rule = not (planned.recipe or planned.choices.overrides or planned.method.measure)
+    by_rule = not (planned.recipe or planned.wishes or planned.choices.overrides or planned.method.measure)
     about = {
         "base_model": report.source.title,
         "reference": "structural_rules" if by_rule else "given_widths",

@@ -1,6 +1,6 @@
 """A conversion that is planned, and all that is known of it so far."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
@@ -26,7 +26,7 @@ _NOT_RECORDED = ("name", "source", "method", "memory_bytes", "disk_bytes", "down
 
 @dataclass(frozen=True)
 class Planned:
-    """`wishes` are the recipe's. `notes` are those that the plan itself does not have."""
+    """`wishes` are the recipe's and those of a plugin's preset. `notes` are those that the plan itself lacks."""
 
     source: Source
     plugin: Plugin
@@ -38,7 +38,10 @@ class Planned:
     wishes: Wishes
     plan: Plan
     notes: tuple[str, ...]
+    preset_plugin: Plugin | None
+    card_sections: Callable[[PlanReport], dict[str, str]]
     measurements: Mapping[str, Any] = field(default_factory=dict)
+    mirror: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
     def report(self) -> PlanReport:
@@ -67,11 +70,14 @@ class Planned:
 
     def manifests(self, backend: str) -> dict[str, Manifest]:
         """By artifact folder, and as yet without files and checksums."""
-        versions = {"hubquant": version("hubquant"), self.plugin.package: self.plugin.version}
+        plugins = filter(None, (self.plugin, self.preset_plugin))
+        versions = {"hubquant": version("hubquant")} | {plugin.package: plugin.version for plugin in plugins}
         libraries = [backend] * (backend != "cpu") + ["torch", "transformers"] * self.method.calibrated
         versions |= {library: version(library) for library in libraries}
         plan = {key: value for key, value in asdict(self.report).items() if key not in _NOT_RECORDED}
         recipe = {"recipe": {"name": self.recipe.title, "dialect": self.recipe.dialect}} if self.recipe else {}
+        preset = {"preset_package": self.preset_plugin.package} if self.preset_plugin else {}
+        report, optional = self.report, {"mirror": {**self.mirror}, "sections": self.card_sections(self.report)}
 
         def manifest(folder: str) -> Manifest:
             method, measured = (Method(), {}) if folder else (self.method, {**self.measurements})  # Drafters never run.
@@ -79,9 +85,12 @@ class Planned:
                 **self.choices.options(),
                 "format": self.format.name,
                 **method.settings(),
+                **preset,
                 **recipe,
                 "backend": backend,
             }
-            return Manifest(self.report.name, folder or "main", self.report.source, settings, plan, versions, measured)
+            return Manifest(
+                report.name, folder or "main", report.source, settings, plan, versions, measured, **optional
+            )
 
         return {artifact.folder: manifest(artifact.folder) for artifact in self.plan.artifacts}

@@ -12,7 +12,7 @@ from hubquant.values.text import parse_size
 GROUP_SIZES = (32, 64, 128)
 DEFAULT_SHARD_SIZE = 5 << 30
 FLOAT = 16  # The width that means "not quantized".
-_NAMED_PRESETS = {"mxfp4": 4, "mxfp8": 8, "lossless": FLOAT}
+NAMED_PRESETS = {"mxfp4": 4, "mxfp8": 8, "lossless": FLOAT}
 
 
 class Options(TypedDict, total=False):
@@ -66,7 +66,8 @@ class Choices:
         return options
 
 
-def parse_choices(options: Options) -> Choices:
+def parse_choices(options: Options, other_presets: Iterable[str] = ()) -> Choices:
+    """`other_presets` are offered too if the preset is unknown."""
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     group_size, shard_size, overrides = options.get("group_size"), options.get("shard_size"), options.get("set")
@@ -75,7 +76,7 @@ def parse_choices(options: Options) -> Choices:
     if isinstance(overrides, Mapping):
         overrides = [f"{pattern}={bits}" for pattern, bits in overrides.items()]
     return Choices(
-        **_parse_target(options.get("preset"), options.get("size")),
+        **_parse_target(options.get("preset"), options.get("size"), other_presets),
         overrides=tuple(map(_parse_override, _several(overrides))),
         group_size=group_size,
         drop=_several(options.get("drop")),
@@ -87,7 +88,7 @@ def _several(values: Iterable[str] | None) -> tuple[str, ...]:
     return (values,) if isinstance(values, str) else tuple(values or ())
 
 
-def _parse_target(preset: str | None, size: str | int | None) -> dict[str, Any]:
+def _parse_target(preset: str | None, size: str | int | None, others: Iterable[str]) -> dict[str, Any]:
     if size is not None:
         if preset is not None:
             raise InputError("--preset and --size both set the model's size. Give only one of them.")
@@ -97,11 +98,11 @@ def _parse_target(preset: str | None, size: str | int | None) -> dict[str, Any]:
         return {"bpw": float(match[1]), "label": f"{float(match[1]):.14g}bpw"}
     if match := re.fullmatch(r"(\d{1,3})[ -]?bits?", word, re.ASCII):
         return {"bits": int(match[1]), "label": f"{int(match[1])}bit"}
-    if word in _NAMED_PRESETS:
-        return {"bits": _NAMED_PRESETS[word], "microscaled": True, "label": word}
+    if word in NAMED_PRESETS:
+        return {"bits": NAMED_PRESETS[word], "microscaled": True, "label": word}
     raise InputError(
         f"--preset {preset!r} is not a preset. Use a mean width such as 2.5bpw, one width such as 4bit, "
-        f"or one of {', '.join(_NAMED_PRESETS)}."
+        f"or one of {', '.join([*NAMED_PRESETS, *others])}."
     )
 
 

@@ -10,7 +10,7 @@ from hubquant.values.plan import Scheme
 from hubquant.values.reports import Origin
 
 FORMAT_VERSION = 1
-_OPTIONAL = ("mirror",)  # Left out of the file where they are empty.
+_OPTIONAL = ("mirror", "sections")  # Left out of the file where they are empty.
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Manifest:
     file_checksums: dict[str, str] = field(default_factory=dict)
     tensors: dict[str, str] = field(default_factory=dict)
     mirror: dict[str, Any] = field(default_factory=dict)  # What a mirror needs to tell whether its copy is up to date.
+    sections: dict[str, str] = field(default_factory=dict)  # The plugins' Markdown for the card, by heading.
 
     @property
     def is_drafter(self) -> bool:

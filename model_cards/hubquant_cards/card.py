@@ -25,7 +25,7 @@ def render_card(manifest: Mapping[str, Any], plot: str | None = None) -> str:
     this = artifacts[manifest["artifact"]]
     model, drafter = _placeholders(manifest["name"])
     body = template.render(
-        **manifest,
+        **{"sections": {}, **manifest},
         this=this,
         plot=plot,
         main=artifacts.get("main"),

@@ -40,7 +40,8 @@ def repeat_command(source: Mapping[str, Any], settings: Mapping[str, Any], this_
     words = ["hubquant", "convert", source["repo"] or f"path/to/{source['name']}"]
     if source["commit"]:
         words += ["--revision", source["commit"]]
-    if "recipe" in settings:  # The recipe's file may be gone, but the model's own manifest is one too.
+    # The recipe's file or the preset's plugin may not be at hand, but the model's own manifest is a recipe too.
+    if "recipe" in settings or "preset_package" in settings:
         settings = {
             "recipe": this_model,
             **{key: settings[key] for key in ("calibration", "backend") if key in settings},

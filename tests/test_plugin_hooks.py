@@ -1,0 +1,129 @@
+"""What an installed plugin can add, and that a faulty one stops nothing."""
+
+import json
+import shlex
+import sys
+import textwrap
+
+import pytest
+
+import hubquant
+from support.tiny import edit_config
+
+ALPACA = """
+class Alpaca(Llama):
+    model_types = ("alpaca", "mistral")
+
+    def bits(self, modules, bpw, widths):
+        return {module.name: 6 for module in modules}
+
+@hookimpl
+def hubquant_architectures():
+    return [Alpaca()]
+"""
+EDGE = """
+@hookimpl
+def hubquant_presets():
+    widths = {Role.ATTENTION: 8, "*.0.self_attn.o_proj": 16, Role.ROUTER: 8, "*.absent": 2}
+    return [Preset("edge_v2", base="3bit", widths=widths, group_size=32)]
+"""
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    names = []
+
+    def plugin(name, code):
+        record = tmp_path / "site" / f"{name}-1.0.dist-info"
+        record.mkdir(parents=True)
+        (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+        (record / "entry_points.txt").write_text(f"[hubquant]\n{name} = {name}\n")
+        imports = "from hubquant.plugin import *\nfrom hubquant_llama import Llama\n"
+        (record.parent / f"{name}.py").write_text(imports + textwrap.dedent(code))
+        monkeypatch.syspath_prepend(record.parent)
+        names.append(name)
+
+    yield plugin
+    for name in names:
+        sys.modules.pop(name, None)
+
+
+def test_an_installed_plugin_adds_a_family_and_wins_over_a_built_in_one(tiny, cli, install):
+    install("alpaca", ALPACA)
+    source = tiny("mistral")
+    assert hubquant.plan(source, preset="3bpw").bpw == 6
+    edit_config(source, lambda config: config.update(model_type="alpaca"))
+    assert hubquant.convert(source).plan.model_type == "alpaca"
+    assert "mistral (overridden by alpaca)" in " ".join(cli("plugins").out.split())
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("import absent_module", "absent_module"),
+        ("raise SystemExit(3)", "SystemExit(3)"),
+        (f"HUBQUANT_API = 2\n{ALPACA}", "written for plugin API 2"),
+        (ALPACA.replace("[Alpaca()]", "[Alpaca]"), "not an instance of Architecture"),
+        (ALPACA.replace("hubquant_architectures", "hubquant_architecture"), "not a hook"),
+        (EDGE.replace("edge_v2", "lossless"), "built in"),
+        (EDGE.replace("edge_v2", "4bit"), "'4bit' is not a letter"),
+        (EDGE.replace("3bit", "tiny"), "'tiny' is not a preset"),
+        ("@hookimpl\ndef hubquant_card_sections(plan):\n    return {'Title': 1}", "hubquant_card_sections"),
+        ("@hookimpl\ndef hubquant_after_conversion():\n    print('noise')\n    exit(1)", "hubquant_after_conversion"),
+    ],
+)
+def test_a_faulty_plugin_is_named_once_and_stops_nothing(tiny, cli, install, code, cause):
+    install("broken", code)
+    install("sound", EDGE.replace("edge_v2", "sound"))
+    outcome = cli("convert", tiny("mistral"), "--preset", "sound", "--json")
+    assert outcome.json["name"] == "tiny-sound-mlx"
+    assert outcome.err.count("warning: The plugin 'broken'") == 1 and cause in " ".join(outcome.err.split())
+
+
+def test_a_preset_changes_its_base_and_yields_to_set(tiny, cli, install):
+    install("edge", EDGE)
+    source = tiny()
+    modules = hubquant.plan(source, preset="EDGE_v2", set=["*.1.self_attn.q_proj=5"]).modules
+    bits = {name.removeprefix("model.layers."): packing["bits"] for name, packing in modules.items()}
+    assert (bits["0.mlp.up_proj"], bits["0.self_attn.q_proj"], bits["1.self_attn.q_proj"]) == (3, 8, 5)
+    assert "0.self_attn.o_proj" not in bits and {packing["group_size"] for packing in modules.values()} == {32}
+    assert hubquant.plan(source, preset="edge_v2", format="gptq").name == "tiny-edge_v2-gptq"
+    cli("plan", source, "--preset", "edgy").refused("lossless, edge_v2")
+    assert cli("plugins", "list", "--json").json["plugins"][-1]["presets"] == ["edge_v2"]
+
+
+def test_the_card_repeats_a_preset_without_its_plugin(tiny, cli, install, monkeypatch):
+    source, path = tiny(), list(sys.path)
+    install("edge", EDGE)
+    first = hubquant.convert(source, preset="edge_v2").output
+    card = (first / "README.md").read_text()
+    assert "| Preset | edge_v2, of the plugin edge 1.0 |" in card
+    monkeypatch.setattr(sys, "path", path)
+    command = next(line for line in card.splitlines() if line.startswith("hubquant convert"))
+    again = cli(*shlex.split(command.replace("path/to/", ""))[1:], "-o", "again", "--json").json
+    assert again["name"] == first.name == "tiny-edge_v2-mlx"
+    assert (first / "model.safetensors").read_bytes() == (first.parent / "again/model.safetensors").read_bytes()
+
+
+def test_card_sections_outlive_their_plugin(tiny, install, monkeypatch):
+    source, path = tiny(), list(sys.path)
+    code = "@hookimpl\ndef hubquant_card_sections(plan):\n    return {'Terms': f'For *{plan.format}*.', 'Also': 'Yes.'}"
+    install("terms", code)
+    folder = hubquant.convert(source).output
+    monkeypatch.setattr(sys, "path", path)
+    hubquant.evaluate(folder, source=source, samples=2, seq_len=16)
+    card = (folder / "README.md").read_text()
+    assert "## Quality" in card and "\n\n## Terms\n\nFor *mlx*.\n\n## Also\n\nYes.\n\n## Repeat" in card
+    assert "sections" not in json.loads((hubquant.convert(source, output="plain").output / "hubquant.json").read_text())
+
+
+def test_the_step_after_conversion_sees_the_published_result(tiny, cli, install, hub):
+    code = """
+        @hookimpl
+        def hubquant_after_conversion(conversion, progress):
+            progress.warn(f"{conversion.published[-1].repo} {(conversion.output / 'config.json').exists()}")
+    """
+    install("announcer", code)
+    outcome = cli("convert", tiny(), "--push", "--json")
+    assert f"{outcome.json['published'][0]['repo']} True" in outcome.err
+    assert "after conversion" in " ".join(cli("plugins").out.split())
