@@ -1,13 +1,12 @@
 """Chooses schemes from measured costs: the least loss within a budget of bytes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
 from hubquant.formats import Format
 from hubquant.planning.inventory import Inventory
-from hubquant.planning.planner import make_plan
+from hubquant.planning.planner import choose, data_bytes, plan_of
 from hubquant.planning.presets import PRECISE, units
 from hubquant.planning.schemes import Wishes, overridden_ids
 from hubquant.values.choices import GROUP_SIZES, Choices
@@ -38,7 +37,7 @@ def open_units(
     inventory: Inventory, format: Format, choices: Choices, recipe: Wishes, rule: Plan
 ) -> list[list[Weight]]:
     """The sets of modules that get a measured scheme each. A recipe and `--set` keep what they chose."""
-    fixed = {*recipe, *overridden_ids(inventory, format, choices)}
+    fixed = {*recipe, *overridden_ids(inventory, choices)}
     packed = [weight for weight in inventory.weights if weight.id in rule.schemes and weight.part is Part.TEXT]
     return [members for members in units(inventory, format, packed).values() if not any(w.id in fixed for w in members)]
 
@@ -51,14 +50,13 @@ def measured_plan(
     options = [_options(format, choices, members, costs) for members in free]
     ceiling = choices.size or rule.artifacts[0].nbytes
     budget = ceiling - rule.artifacts[0].nbytes
-    budget += sum(_nbytes(format, weight, rule.schemes[weight.id]) for members in free for weight in members)
-    wishes = {weight.id: rule.schemes.get(weight.id) for weight in inventory.weights if weight.module}
+    budget += sum(data_bytes(format, format.split(w), rule.schemes[w.id]) for members in free for w in members)
+    notes = [note for note in choose(inventory, format, choices, recipe)[1] if not note.about_groups]
     while options and budget >= sum(min(option.nbytes for option in each) for each in options):
-        for members, scheme in zip(free, allocate(options, budget), strict=True):
-            wishes |= {weight.id: scheme for weight in members}
-        plan = make_plan(inventory, format, Choices(bits=8, shard_size=choices.shard_size), wishes)
+        measured = {w.id: scheme for unit, scheme in zip(free, allocate(options, budget), strict=True) for w in unit}
+        plan = plan_of(inventory, format, {**rule.schemes, **measured}, notes, choices.shard_size)
         if plan.artifacts[0].nbytes <= ceiling:
-            return replace(plan, notes=tuple(note for note in rule.notes if not note.startswith("Groups of")))
+            return plan
         budget -= plan.artifacts[0].nbytes - ceiling  # Headers change a little with the plan.
     return None
 
@@ -98,15 +96,11 @@ def _options(format: Format, choices: Choices, members: Sequence[Weight], costs:
     if choices.group_size:
         largest = max(scheme.group_size for scheme in schemes if scheme.group_size <= choices.group_size)
         schemes = [scheme for scheme in schemes if scheme.group_size == largest]
+    split = [format.split(weight) for weight in members]
     options = [
-        Option(sum(_nbytes(format, w, scheme) for w in members), sum(costs[w.id][scheme] for w in members), scheme)
-        for scheme in schemes
+        Option(sum(data_bytes(format, each, s) for each in split), sum(costs[w.id][s] for w in members), s)
+        for s in schemes
     ]
     if format.microscaling and (native := members[0].native):
-        options.append(Option(_nbytes(format, members[0], native), 0.0, native))
+        options.append(Option(data_bytes(format, split[0], native), 0.0, native))
     return options
-
-
-def _nbytes(format: Format, weight: Weight, scheme: Scheme) -> int:
-    modules = format.split(weight)
-    return len(modules) * format.job(modules[0], scheme).nbytes

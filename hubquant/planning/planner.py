@@ -1,32 +1,42 @@
 """Lays schemes out as artifacts and shards, which fixes the output's size to the byte."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 
 from hubquant.errors import InputError
 from hubquant.formats import Format
 from hubquant.formats.runtimes import obstacles
 from hubquant.planning.inventory import Inventory, from_config
-from hubquant.planning.schemes import Wishes, choose_schemes
+from hubquant.planning.schemes import Note, Wishes, choose_schemes
 from hubquant.values.choices import Choices
 from hubquant.values.files import SINGLE_SHARD
 from hubquant.values.plan import Artifact, Job, Plan, Scheme, Schemes, Shard, Weight
 from hubquant.values.safetensors import lay_out
 from hubquant.values.text import format_size
 
+_MOST_TENSORS = 4  # That any format stores a module in.
+
 
 def make_plan(inventory: Inventory, format: Format, choices: Choices, recipe: Wishes) -> Plan:
-    architecture, checkpoint = inventory.architecture, inventory.checkpoint
-    notes = from_config(partial(format.notes, architecture, checkpoint))
+    return plan_of(inventory, format, *choose(inventory, format, choices, recipe), choices.shard_size)
+
+
+def choose(inventory: Inventory, format: Format, choices: Choices, recipe: Wishes) -> tuple[Schemes, list[Note]]:
+    """The schemes and all notes, also where `choices` has a size."""
+    notes = from_config(partial(format.notes, inventory.architecture, inventory.checkpoint))
     if choices.size:
         choices = replace(choices, bpw=_largest_bpw(inventory, format, choices, recipe, choices.size))
         if choices.bpw == format.widths[-1]:
             notes.append(f"--size {choices.label} is more than the widest plan needs, so that plan is used.")
     schemes, changes = choose_schemes(inventory, format, choices, recipe)
+    return schemes, [*map(Note, notes), *changes]
 
+
+def plan_of(inventory: Inventory, format: Format, schemes: Schemes, notes: Iterable[Note], shard_size: int) -> Plan:
+    architecture, checkpoint = inventory.architecture, inventory.checkpoint
     artifacts = []
     for folder, weights in _by_folder(inventory, format).items():
         runtimes = format.runtimes(architecture, folder)
@@ -34,12 +44,19 @@ def make_plan(inventory: Inventory, format: Format, choices: Choices, recipe: Wi
             Artifact(
                 folder,
                 from_config(partial(format.config, architecture, checkpoint, weights, schemes)),
-                _shards(format, weights, schemes, choices.shard_size),
+                _shards(format, weights, schemes, shard_size),
                 {each.name: "; ".join(obstacles(each, architecture, weights, schemes)) for each in runtimes},
                 tuple(each.name for each in runtimes if not each.tested),
             )
         )
-    return Plan(format.name, schemes, tuple(artifacts), inventory.dropped, inventory.copies, (*notes, *changes))
+    return Plan(
+        format.name, schemes, tuple(artifacts), inventory.dropped, inventory.copies, tuple(n.text for n in notes)
+    )
+
+
+def data_bytes(format: Format, modules: Sequence[Weight], scheme: Scheme | None) -> int:
+    """What a weight takes in a scheme, without the header. `modules` are the equal ones that it is split into."""
+    return len(modules) * format.job(modules[0], scheme).nbytes
 
 
 def _by_folder(inventory: Inventory, format: Format) -> dict[str, list[Weight]]:
@@ -71,25 +88,38 @@ def _shards(format: Format, weights: Sequence[Weight], schemes: Schemes, limit: 
 
 def _largest_bpw(inventory: Inventory, format: Format, choices: Choices, recipe: Wishes, ceiling: int) -> float:
     weights = next(iter(_by_folder(inventory, format).values()))
-    known: dict[tuple[Scheme, ...], int] = {}
+    modules = [format.split(weight) for weight in weights]
+    # No header is larger: besides its name, a tensor takes under 100 bytes, and so does the start of a shard.
+    header = sum(len(each) * _MOST_TENSORS * (len(each[-1].name) + 256) for each in modules)
 
-    def size(bpw: float) -> int:
-        schemes, _ = choose_schemes(inventory, format, replace(choices, bpw=bpw), recipe)
-        if (key := tuple(schemes.values())) not in known:
-            known[key] = sum(shard.nbytes for shard in _shards(format, weights, schemes, choices.shard_size))
-        return known[key]
+    def schemes_at(bpw: float) -> Schemes:
+        return choose_schemes(inventory, format, replace(choices, bpw=bpw), recipe)[0]
+
+    @cache
+    def data(index: int, scheme: Scheme | None) -> int:
+        return data_bytes(format, modules[index], scheme)
+
+    @cache
+    def size(*schemes: tuple[str, Scheme]) -> int:
+        return sum(shard.nbytes for shard in _shards(format, weights, dict(schemes), choices.shard_size))
+
+    def fits(bpw: float) -> bool:
+        """Laying shards out is slow, so it is done only where their headers decide."""
+        schemes = schemes_at(bpw)
+        least = sum(data(index, schemes.get(weight.id)) for index, weight in enumerate(weights))
+        return least + header <= ceiling or (least <= ceiling and size(*schemes.items()) <= ceiling)
 
     widths = format.widths
-    if size(widths[-1]) <= ceiling:
+    if fits(widths[-1]):
         return widths[-1]
     # Size rises with bpw between two widths, but a mix just below a width can be larger than that width alone.
     for low, high in reversed(list(pairwise(map(float, widths)))):
-        if size(low) <= ceiling:
+        if fits(low):
             for _ in range(20):
                 middle = (low + high) / 2
-                low, high = (middle, high) if size(middle) <= ceiling else (low, middle)
+                low, high = (middle, high) if fits(middle) else (low, middle)
             return low
-    smallest, largest = size(widths[0]), size(widths[-1])
+    smallest, largest = (size(*schemes_at(bpw).items()) for bpw in (widths[0], widths[-1]))
     if smallest == largest:
         raise InputError(f"--size {choices.label} cannot be reached: the recipe and --set fix {format_size(largest)}.")
     has_room = (choices.group_size or format.group_size) < 128

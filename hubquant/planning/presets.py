@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 from hubquant.errors import InputError
 from hubquant.formats import Format
@@ -43,7 +44,12 @@ def preset_schemes(
 
 def fitting_group(weight: Weight, wanted: int) -> int | None:
     """The largest group, up to the wanted one, that divides the module's rows."""
-    return max((size for size in GROUP_SIZES if size <= wanted and weight.columns % size == 0), default=None)
+    return _fitting_group(weight.columns, wanted)
+
+
+@cache
+def _fitting_group(columns: int, wanted: int) -> int | None:
+    return max((size for size in GROUP_SIZES if size <= wanted and columns % size == 0), default=None)
 
 
 def offer(format: Format) -> str:

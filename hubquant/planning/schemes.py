@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from hubquant.errors import InputError
 from hubquant.formats import Format
@@ -11,12 +11,19 @@ from hubquant.planning.inventory import Inventory
 from hubquant.planning.presets import fitting_group, offer, preset_schemes
 from hubquant.values.choices import FLOAT, GROUP_SIZES, Choices
 from hubquant.values.plan import Scheme, Schemes, Weight
-from hubquant.values.text import some
+from hubquant.values.text import matches, some
 
 Wishes = Mapping[str, Scheme | None]  # By weight id. None asks for float.
 
 
-def choose_schemes(inventory: Inventory, format: Format, choices: Choices, recipe: Wishes) -> tuple[Schemes, list[str]]:
+class Note(NamedTuple):
+    text: str
+    about_groups: bool = False  # Measuring chooses group sizes anew, after which such a note no longer holds.
+
+
+def choose_schemes(
+    inventory: Inventory, format: Format, choices: Choices, recipe: Wishes
+) -> tuple[Schemes, list[Note]]:
     """The schemes, and a note wherever they are not what was asked for. `choices` has a bpw or a width, not a size."""
     limits = {w.id: format.must_stay_float(inventory.architecture, w) for w in inventory.weights if w.module}
     candidates = [weight for weight in inventory.weights if weight.module and not limits[weight.id]]
@@ -45,26 +52,27 @@ def choose_schemes(inventory: Inventory, format: Format, choices: Choices, recip
                 schemes[weight.id] = scheme
             if change:
                 changes[change].append(weight.label)
-    return schemes, [f"{change}: {some(names, 2)}." for change, names in changes.items()]
+    return schemes, [note._replace(text=f"{note.text}: {some(names, 2)}.") for note, names in changes.items()]
 
 
-def overridden_ids(inventory: Inventory, format: Format, choices: Choices) -> set[str]:
-    return {w.id for pattern, _ in choices.overrides for w in _overridden(inventory, format, pattern, FLOAT, set())}
+def overridden_ids(inventory: Inventory, choices: Choices) -> set[str]:
+    return {w.id for pattern, _ in choices.overrides for w in _named(inventory, pattern) if w.module}
 
 
-def _nearest(format: Format, weight: Weight, wish: Scheme, limit: str | None) -> tuple[Scheme | None, str | None]:
+def _nearest(format: Format, weight: Weight, wish: Scheme, limit: str | None) -> tuple[Scheme | None, Note | None]:
     """What the format can hold of a wish, and what was changed."""
     if limit:
-        return None, f"These modules stay float, because {limit}"
+        return None, Note(f"These modules stay float, because {limit}")
     if (group := fitting_group(weight, wish.group_size)) is None:
-        return None, f"No group size divides a width of {weight.columns}, so these modules stay float"
+        return None, Note(f"No group size divides a width of {weight.columns}, so these modules stay float")
     if wish.bits not in format.widths or (wish.mode != "affine" and not format.microscaling):
         bits = min(width for width in format.widths if width >= wish.bits)
         asked = f"{wish.bits}-bit" if wish.mode == "affine" else wish.mode
-        return Scheme(bits, group), f"The {format.name} format has no {asked} codes, so these modules get {bits} bits"
+        change = f"The {format.name} format has no {asked} codes"
+        return Scheme(bits, group), Note(f"{change}, so these modules get {bits} bits")
     if group != wish.group_size:
         change = f"Groups of {wish.group_size} do not divide a width of {weight.columns}"
-        return replace(wish, group_size=group), f"{change}, so these modules get groups of {group}"
+        return replace(wish, group_size=group), Note(f"{change}, so these modules get groups of {group}", True)
     return wish, None
 
 
@@ -72,12 +80,7 @@ def _overridden(inventory: Inventory, format: Format, pattern: str, width: int, 
     if width not in (*format.widths, FLOAT):
         raise InputError(f"--set '{pattern}={width}' is not possible. {offer(format)} Use 16 or float to keep floats.")
 
-    def matches(weight: Weight) -> bool:
-        glob = pattern.removesuffix(".weight")
-        by_name = any(fnmatchcase(name.removesuffix(".weight"), glob) for name in (weight.label, weight.id))
-        return by_name or all(fnmatchcase(name, glob) for name in weight.torch_names)
-
-    matched = [weight for weight in inventory.weights if matches(weight)]
+    matched = _named(inventory, pattern)
     if not matched:
         example = [weight.label for weight in inventory.weights if weight.module][1:2]
         raise InputError(
@@ -87,3 +90,14 @@ def _overridden(inventory: Inventory, format: Format, pattern: str, width: int, 
     if width != FLOAT and not any(weight.id in packable for weight in matched):
         raise InputError(f"--set {pattern!r} matches only what must stay float: {some(w.label for w in matched)}.")
     return [weight for weight in matched if weight.module]
+
+
+def _named(inventory: Inventory, pattern: str) -> list[Weight]:
+    """The weights that a glob names: as `plan` prints them, by their ids, or by the names of all their experts."""
+    glob = pattern.removesuffix(".weight")
+    return [
+        weight
+        for weight in inventory.weights
+        if any(matches(name.removesuffix(".weight"), glob) for name in (weight.label, weight.id))
+        or all(matches(name, glob) for name in weight.torch_names)
+    ]

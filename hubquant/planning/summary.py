@@ -7,7 +7,7 @@ from itertools import groupby
 
 from hubquant.values.choices import FLOAT
 from hubquant.values.entries import Part
-from hubquant.values.plan import Artifact, Job, Plan
+from hubquant.values.plan import Artifact, Job, Plan, Tensor
 from hubquant.values.reports import ArtifactReport, Packing, RoleReport
 
 
@@ -23,6 +23,7 @@ def summarize(artifact: Artifact) -> ArtifactReport:
     counted = [(module, bits) for module, bits in packed if module.counted] or packed
     size = sum(module.size for module, _ in counted)
     loaders = [name for name, reason in artifact.obstacles.items() if not reason]
+    shards = {shard.file: shard.nbytes for shard in artifact.shards}
     return ArtifactReport(
         folder=artifact.folder,
         runtimes=loaders,
@@ -31,8 +32,8 @@ def summarize(artifact: Artifact) -> ArtifactReport:
         vision=any(job.weight.part is Part.VISION for job in jobs),
         bpw=sum(module.size * bits for module, bits in counted) / size if size else float(FLOAT),
         disk_bpw=8 * sum(job.nbytes for job in model) / sum(job.weight.size for job in model),
-        weight_bytes=artifact.nbytes,
-        shards={shard.file: shard.nbytes for shard in artifact.shards},
+        weight_bytes=sum(shards.values()),
+        shards=shards,
         roles=_roles(jobs),
         bit_map=_bit_map(model),
         bits_by_layer=_bits_by_layer(model),
@@ -41,14 +42,12 @@ def summarize(artifact: Artifact) -> ArtifactReport:
 
 def _merged(jobs: Sequence[Job]) -> Job:
     """A stack of experts as one job again, where the format has split it."""
-    if len(jobs) == 1:
-        return jobs[0]
-    weight = replace(
-        jobs[0].weight,
-        name=jobs[0].weight.name.replace(".experts.0.", ".experts."),
-        shape=(len(jobs), *jobs[0].weight.shape),
-    )
-    return Job(weight, jobs[0].scheme, tuple(tensor for job in jobs for tensor in job.tensors))
+    first, count = jobs[0], len(jobs)
+    if count == 1:
+        return first
+    name = first.weight.name.replace(".experts.0.", ".experts.")
+    tensors = tuple(Tensor(tensor.name, tensor.dtype, (count, *tensor.shape)) for tensor in first.tensors)
+    return Job(replace(first.weight, name=name, shape=(count, *first.weight.shape)), first.scheme, tensors)
 
 
 def _roles(jobs: Sequence[Job]) -> list[RoleReport]:

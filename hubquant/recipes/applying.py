@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 
 from hubquant.recipes.matching import Names, in_blocks, winners
 from hubquant.recipes.recipe import Recipe, Rule
@@ -12,7 +11,7 @@ from hubquant.values.architecture import Architecture
 from hubquant.values.entries import Checkpoint, Part, Role
 from hubquant.values.files import DRAFTER
 from hubquant.values.plan import Scheme, Weight
-from hubquant.values.text import some
+from hubquant.values.text import matches, some
 
 _TORCH_DIALECTS = ("gptq", "auto-round")
 
@@ -31,13 +30,13 @@ def apply_recipe(
     spellings = {weight.id: _spellings(recipe, architecture, checkpoint, weight) for weight in weights}
     owners = {name: weight for weight in reversed(weights) for each in spellings[weight.id] for name in sorted(each)}
     names = Names([*reversed(owners)])
-    matches = {rule: names.matched_by(rule) for rule in recipe.rules}
-    refuse_another_model(recipe, matches, owners)
+    found = names.matched_by_each(recipe)
+    refuse_another_model(recipe, found, owners)
 
     ruled: dict[str, dict[str, Rule]] = defaultdict(dict)
-    for name, rule in winners(recipe, names, matches).items():
+    for name, rule in winners(recipe, names, found).items():
         ruled[owners[name].id][name] = rule
-    parts = _parts(recipe, [(rule, owners[name]) for rule, found in matches.items() for name in found])
+    parts = _parts(recipe, [(rule, owners[name]) for rule, each in found.items() for name in each])
     modules = [weight for weight in weights if weight.module and weight.part in parts]
     # An MLX map that lists most modules lists all that are packed. A short one lists exceptions to its base.
     if recipe.dialect == "mlx" and 2 * sum(weight.id in ruled for weight in modules) > len(modules):
@@ -59,7 +58,7 @@ def apply_recipe(
         uneven += [weight.label] * (len(asked) > 1)
         wishes[weight.id] = max(asked, key=lambda scheme: (scheme.bits, -scheme.group_size) if scheme else (99, 0))
 
-    notes = [*recipe.notes, *review(recipe, names, matches, owners)]
+    notes = [*recipe.notes, *review(recipe, names, found, owners)]
     if uneven:
         notes.append(f"The experts of a stack share one scheme, so these get the widest asked for: {some(uneven, 2)}.")
     if unlisted and recipe.dialect == "optiq" and recipe.base:
@@ -107,7 +106,7 @@ def _torch_wish(
     skipped = architecture.runtimes.get("GPTQModel", ()) if recipe.dialect == "gptq" else ()
     if weight.module.role in (Role.EMBEDDING, Role.TABLE, Role.ROUTER, Role.GATE):
         return None
-    if any(fnmatchcase(weight.id, pattern) for pattern in skipped):
+    if matches(weight.id, *skipped):
         return None
     reached = in_blocks(recipe, name) and (weight.part is Part.TEXT or bool(recipe.blocks))
     if recipe.dialect == "gptq":

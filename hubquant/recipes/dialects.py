@@ -7,7 +7,7 @@ from typing import Any
 
 from hubquant.errors import InputError
 from hubquant.recipes.methods import read_auto_round_method, read_gptq_method, read_our_method
-from hubquant.recipes.recipe import Match, Recipe, Rule
+from hubquant.recipes.recipe import Match, Recipe, Rule, widest
 from hubquant.values.choices import GROUP_SIZES
 from hubquant.values.manifest import FORMAT_VERSION
 from hubquant.values.plan import Scheme
@@ -52,13 +52,7 @@ class _Reader:
 
     def optiq(self, content: Object) -> Recipe:
         rules = self._exact(_object(content, "per_layer"), {"group_size": 64})
-        # OptiQ does not list the embedding, and gives it the plan's highest width.
-        widest = max(
-            (rule.scheme for rule in rules if rule.scheme),
-            key=lambda scheme: (scheme.bits, scheme.group_size),
-            default=None,
-        )
-        return Recipe("optiq", "mlx", rules, widest)
+        return Recipe("optiq", "mlx", rules, widest(rule.scheme for rule in rules))
 
     def modules(self, content: Object) -> Recipe:
         return Recipe("modules", "mlx", self._exact(_object(content, "modules"), _defaults(content, 64)))

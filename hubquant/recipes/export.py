@@ -9,7 +9,7 @@ from typing import Any
 from hubquant.errors import InputError
 from hubquant.recipes.applying import apply_recipe
 from hubquant.recipes.dialects import parse_recipe
-from hubquant.recipes.recipe import Recipe
+from hubquant.recipes.recipe import Recipe, commonest, widest
 from hubquant.recipes.torch_rules import auto_round_settings, gptq_settings
 from hubquant.values.architecture import Architecture
 from hubquant.values.choices import FLOAT
@@ -65,9 +65,9 @@ def _optiq(
     per_layer = {mlx_name(w.id): _entry(schemes.get(w.id)) for w in counted if w.columns % 32 == 0}
     packed = [(schemes[weight.id], weight.size) for weight in counted if weight.id in schemes]
     # Its readers give an embedding the highest width, so one is listed only where it has another.
-    widest = max((scheme for scheme, _ in packed), key=lambda scheme: (scheme.bits, scheme.group_size), default=None)
+    implied = widest(scheme for scheme, _ in packed)
     for weight in modules:
-        if weight.module and not weight.module.counted and schemes.get(weight.id) != widest:
+        if weight.module and not weight.module.counted and schemes.get(weight.id) != implied:
             per_layer[mlx_name(weight.id)] = _entry(schemes.get(weight.id))
     if imported and imported.dialect == "optiq" and imported.content["per_layer"] == per_layer:
         return dict(imported.content)  # Its order and its account of itself still hold.
@@ -91,15 +91,11 @@ def _optiq(
 def _modules(modules: Sequence[Weight], schemes: Schemes) -> dict[str, Any]:
     packed = [weight for weight in modules if weight.id in schemes]
     routed = [weight for weight in packed if weight.module and weight.module.role is Role.ROUTED_EXPERT]
-
-    def commonest(weights: Sequence[Weight]) -> Scheme:
-        return Counter(schemes[weight.id] for weight in weights).most_common(1)[0][0]
-
-    base = commonest([weight for weight in packed if weight not in routed] or packed)
+    base = commonest(schemes[w.id] for w in [weight for weight in packed if weight not in routed] or packed)
     return {
         "group_size": base.group_size,
         "bits": base.bits,
-        "expert_bits": commonest(routed or packed).bits,
+        "expert_bits": commonest(schemes[weight.id] for weight in routed or packed).bits,
         "modules": {weight.id: _entry(schemes[weight.id]) for weight in packed},
     }
 

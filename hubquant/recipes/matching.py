@@ -4,15 +4,17 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 from math import prod
-from typing import Any
-
-import regex
+from typing import TYPE_CHECKING, Any
 
 from hubquant.errors import InputError
 from hubquant.recipes.dialects import parse_recipe
 from hubquant.recipes.recipe import Match, Recipe, Rule
 from hubquant.values.plan import Scheme
 
+if TYPE_CHECKING:
+    import regex
+
+Matches = Mapping[Rule, Sequence[str]]
 SECONDS_PER_REGEX = 1.0  # Real ones take milliseconds on the largest models.
 SECONDS_PER_RECIPE = 20.0
 _MOST_REPEATS = 10_000  # Counted repeats are unrolled as a regex is compiled, before any time limit applies.
@@ -34,6 +36,9 @@ class Names:
 
     def is_exact(self, rule: Rule) -> bool:
         return rule.match is Match.EXACT or (rule.match is Match.ANYWHERE and rule.pattern in self.all)
+
+    def matched_by_each(self, recipe: Recipe) -> Matches:
+        return {rule: self.matched_by(rule) for rule in recipe.rules}
 
     def matched_by(self, rule: Rule) -> list[str]:
         literal = _LITERAL.fullmatch(rule.pattern) if rule.match is Match.START else None
@@ -63,7 +68,7 @@ class Names:
         return matched
 
 
-def winners(recipe: Recipe, names: Names, matches: Mapping[Rule, Sequence[str]]) -> dict[str, Rule]:
+def winners(recipe: Recipe, names: Names, matches: Matches) -> dict[str, Rule]:
     """The rule that governs each name that has one."""
     ordered = sorted(recipe.rules, key=lambda rule: not names.is_exact(rule))
     return {name: rule for rule in reversed(ordered) for name in matches[rule]}
@@ -81,11 +86,13 @@ def declared_schemes(settings: Mapping[str, Any], modules: Sequence[str]) -> dic
     recipe, names = parse_recipe(settings), Names(modules)
     if not recipe:
         raise InputError("The config has no quantization settings.")
-    ruled = winners(recipe, names, {rule: names.matched_by(rule) for rule in recipe.rules})
+    ruled = winners(recipe, names, names.matched_by_each(recipe))
     return {n: ruled[n].scheme if n in ruled else recipe.base if in_blocks(recipe, n) else None for n in modules}
 
 
 def _compile(rule: Rule) -> "regex.Pattern[str]":
+    import regex
+
     try:
         if prod(int(count) or 1 for count in re.findall(r"\{(\d+)", rule.pattern)) > _MOST_REPEATS:
             raise ValueError(f"it repeats more than {_MOST_REPEATS:,} times")

@@ -1,6 +1,7 @@
 """A recipe, in one shape for all dialects."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -46,3 +47,13 @@ class Recipe:
     only: tuple[str, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
     label: str | None = None
+
+
+def widest(schemes: Iterable[Scheme | None]) -> Scheme | None:
+    """What OptiQ gives the embedding, which it does not list."""
+    return max(filter(None, schemes), key=lambda scheme: (scheme.bits, scheme.group_size), default=None)
+
+
+def commonest(schemes: Iterable[Scheme]) -> Scheme:
+    """As a base setting, it leaves the fewest names to list."""
+    return Counter(schemes).most_common(1)[0][0]

@@ -2,17 +2,16 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from hubquant.errors import InputError
-from hubquant.recipes.matching import Names, winners
+from hubquant.recipes.matching import Matches, Names, winners
 from hubquant.recipes.recipe import Match, Recipe, Rule
 from hubquant.values.entries import Part
 from hubquant.values.plan import Weight
 from hubquant.values.text import some
 
-Matches = Mapping[Rule, Sequence[str]]
 _SHOWN = 3
 _NAMES_A_LAYER = re.compile(r"\.\d+\\?\.")
 _OPTIONAL_PART = re.compile(r"mtp|visual|vision")  # A fine-tune may lack these, and --drop removes them.

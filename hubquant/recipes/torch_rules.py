@@ -5,11 +5,11 @@ order of precedence does not matter.
 """
 
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
+from hubquant.recipes.recipe import commonest
 from hubquant.values.entries import Part, Role
 from hubquant.values.plan import Scheme, Schemes, Weight
 from hubquant.values.sharing import fused_units
@@ -40,8 +40,7 @@ def gptq_settings(weights: Sequence[Weight], schemes: Schemes, fused: Mapping[st
         "desc_act": False,
         "lm_head": bool(head),
         "pack_dtype": "int32",
-        # `quant_method` names the layout. This names what chose the codes.
-        "meta": {"quantizer": [f"hubquant:{version('hubquant')}"], "method": "rtn"},
+        "meta": _meta(),
     }
     if floats or packed:
         settings["dynamic"] = floats | packed
@@ -75,7 +74,7 @@ def auto_round_settings(
         "sym": True,
         "data_type": "int",
         "iters": 0,  # AutoRound's own way to say that nothing was tuned.
-        "meta": {"quantizer": [f"hubquant:{version('hubquant')}"], "method": "rtn"},
+        "meta": _meta(),
         "block_name_to_quantize": ",".join(prefixes),
         "extra_config": extra,
     }
@@ -96,9 +95,13 @@ def _packed_head(weights: Sequence[Weight], schemes: Schemes) -> list[Weight]:
 
 
 def _base(blocks: Sequence[Weight], schemes: Schemes) -> Scheme:
-    """The scheme that leaves the fewest names to list."""
-    counts = Counter(schemes[weight.id] for weight in blocks if weight.id in schemes for _ in weight.torch_names)
-    return counts.most_common(1)[0][0] if counts else Scheme(4, 128)
+    used = [schemes[weight.id] for weight in blocks if weight.id in schemes for _ in weight.torch_names]
+    return commonest(used or [Scheme(4, 128)])
+
+
+def _meta() -> dict[str, Any]:
+    """`quant_method` names the layout. This names what chose the codes."""
+    return {"quantizer": [f"hubquant:{version('hubquant')}"], "method": "rtn"}
 
 
 def _entry(scheme: Scheme) -> dict[str, int]:

@@ -2,15 +2,31 @@
 
 import json
 from collections.abc import Callable, Iterable
-from typing import Any
+from functools import cache
+from json.encoder import encode_basestring_ascii as quoted
+from typing import Annotated
 
-from hubquant.errors import InputError
+import msgspec
+
+from hubquant.errors import InputError, UnsupportedError
 from hubquant.values.dtypes import DTYPES
+from hubquant.values.entries import Shape
 from hubquant.values.json_text import refuse_lfs_pointer
 from hubquant.values.plan import Tensor
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _FIRST_READ = 1 << 17  # Holds most headers whole, which saves a request to the Hub.
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
+
+class _Entry(msgspec.Struct, gc=False):
+    dtype: str
+    shape: Annotated[tuple[_Count, ...], msgspec.Meta(max_length=16)]
+    data_offsets: tuple[_Count, _Count]
+
+
+_decode_header = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_entry = msgspec.json.Decoder(_Entry).decode
 
 
 def read_header(file: str, size: int, read: Callable[[int, int], bytes]) -> list[Tensor]:
@@ -30,51 +46,59 @@ def read_header(file: str, size: int, read: Callable[[int, int], bytes]) -> list
     if end > size:
         raise broken(f"is truncated: it has {size:,} bytes, and its header alone needs {end:,}")
     try:
-        header = json.loads(start[8:end] if end <= len(start) else read(8, length))
+        header = _decode_header(start[8:end] if end <= len(start) else read(8, length))
         header.pop("__metadata__", None)
         tensors = [_tensor(name, entry, file, end) for name, entry in header.items()]
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise broken(f"has a broken header: {error}") from error
 
-    tensors.sort(key=lambda tensor: (tensor.offset, tensor.nbytes))
     previous = "the header"
-    for tensor in tensors:
-        if tensor.offset < end:
+    tensors.sort(key=lambda placed: placed[:2])
+    for first, last, tensor in tensors:
+        if first < end:
             raise broken(f"has a broken header: the bytes of {tensor.name} overlap those of {previous}")
-        end, previous = tensor.offset + tensor.nbytes, tensor.name
+        end, previous = last, tensor.name
         if end > size:
             raise broken(f"is truncated: it has {size:,} bytes, and {tensor.name} ends at byte {end:,}")
-    return tensors
+    return [tensor for _, _, tensor in tensors]
 
 
-def _tensor(name: str, entry: Any, file: str, data_start: int) -> Tensor:
+def _tensor(name: str, text: msgspec.Raw, file: str, data_start: int) -> tuple[int, int, Tensor]:
+    """A tensor, behind the offsets in the file at which it starts and stops."""
     try:
-        dtype, shape, (start, stop) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-    except (KeyError, TypeError, ValueError):
-        raise ValueError(f"{name} lacks a dtype, a shape or offsets") from None
-    if dtype not in DTYPES:
-        raise InputError(f"{name} in {file} is stored as {dtype}, which hubquant cannot read. Use a bf16 release.")
-    if len(shape) > 16 or not all(type(number) is int and number >= 0 for number in (*shape, start, stop)):
-        raise ValueError(f"{name} has an impossible shape or offset")
-    tensor = Tensor(name, dtype, shape, file, data_start + start)
+        entry = _decode_entry(text)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{name} has an impossible dtype, shape or offset ({error})") from None
+    if entry.dtype not in DTYPES:
+        raise UnsupportedError(
+            f"{name} in {file} is stored as {entry.dtype}, which hubquant cannot read. Use a bf16 release."
+        )
+    start, stop = entry.data_offsets
+    tensor = Tensor(name, entry.dtype, entry.shape, file, data_start + start)
     if stop - start != tensor.nbytes:
-        raise ValueError(f"{name} has {stop - start:,} bytes, which is not what its shape {list(shape)} takes")
-    return tensor
+        raise ValueError(f"{name} has {stop - start:,} bytes, which is not what its shape {list(entry.shape)} takes")
+    return tensor.offset, data_start + stop, tensor
 
 
 def lay_out(file: str, tensors: Iterable[Tensor], metadata: dict[str, str]) -> tuple[bytes, dict[str, Tensor]]:
     """The header of a new file, and its tensors with their places."""
+
+    @cache  # A shard may hold 20,000 tensors of a dozen kinds.
+    def kind(dtype: str, shape: Shape) -> tuple[str, int]:
+        return f'"dtype":"{dtype}","shape":[{",".join(map(str, shape))}]', Tensor("", dtype, shape).nbytes
+
     # The format allows no padding, so only this order keeps every tensor aligned.
     ordered = sorted(tensors, key=lambda tensor: -DTYPES[tensor.dtype].itemsize)
-    entries: dict[str, Any] = {"__metadata__": metadata}
-    end = 0
+    entries, offsets = [f'"__metadata__":{json.dumps(metadata, separators=(",", ":"))}'], [0]
     for tensor in ordered:
-        start, end = end, end + tensor.nbytes
-        entries[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (start, end)}
-    text = json.dumps(entries, separators=(",", ":")).encode()
+        described, size = kind(tensor.dtype, tensor.shape)
+        start = offsets[-1]
+        entries.append(f'{quoted(tensor.name)}:{{{described},"data_offsets":[{start},{start + size}]}}')
+        offsets.append(start + size)
+    text = f"{{{','.join(entries)}}}".encode()
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(8, "little") + text
     return header, {
-        t.name: Tensor(t.name, t.dtype, t.shape, file, len(header) + entries[t.name]["data_offsets"][0])
-        for t in ordered
+        t.name: Tensor(t.name, t.dtype, t.shape, file, len(header) + offset)
+        for t, offset in zip(ordered, offsets[:-1], strict=True)
     }

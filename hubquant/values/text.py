@@ -1,7 +1,8 @@
-"""Sizes and lists as people write them."""
+"""Sizes, globs and lists as people write them."""
 
 import re
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from fractions import Fraction
 
 from hubquant.errors import InputError
@@ -30,6 +31,11 @@ def format_duration(seconds: float) -> str:
     if seconds >= 5400:
         return f"{seconds / 3600:.1f} h"
     return f"{seconds / 60:.0f} min" if seconds >= 90 else f"{max(seconds, 1):.0f} s"
+
+
+def matches(name: str, *globs: str) -> bool:
+    """Whether one of the globs matches the whole name. Case counts, on every system."""
+    return any(fnmatchcase(name, glob) for glob in globs)
 
 
 def some(names: Iterable[object], limit: int = 3) -> str:
