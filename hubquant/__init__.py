@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from hubquant.errors import HubquantError, InputError, VerificationError
 from hubquant.progress import Progress
+from hubquant.values.mirror_report import Mirrored, MirrorReport
 from hubquant.values.reports import Conversion, Evaluation, PlanReport, Published, VerifyReport
 
 __all__ = [
@@ -12,6 +13,8 @@ __all__ = [
     "Evaluation",
     "HubquantError",
     "InputError",
+    "MirrorReport",
+    "Mirrored",
     "PlanReport",
     "Progress",
     "Published",
@@ -19,6 +22,7 @@ __all__ = [
     "VerifyReport",
     "convert",
     "evaluate",
+    "mirror",
     "plan",
     "push",
     "verify",
@@ -27,6 +31,7 @@ __all__ = [
 if TYPE_CHECKING:
     from hubquant.pipeline.convert import convert
     from hubquant.pipeline.evaluate import evaluate
+    from hubquant.pipeline.mirror import mirror
     from hubquant.pipeline.plan import plan
     from hubquant.pipeline.push import push
     from hubquant.pipeline.verify import verify
@@ -34,6 +39,6 @@ else:
 
     def __getattr__(name):
         """Import each command on first use, so that `--help` and plugins do not pay for numpy."""
-        if name in ("convert", "evaluate", "plan", "push", "verify"):
+        if name in ("convert", "evaluate", "mirror", "plan", "push", "verify"):
             return getattr(import_module(f"hubquant.pipeline.{name}"), name)
         raise AttributeError(f"module 'hubquant' has no attribute {name!r}")

@@ -1,0 +1,32 @@
+# Save as .github/workflows/mirror.yml in a repository that holds your mirror.toml. In its settings, add
+#   the secret   HF_TOKEN          a Hugging Face token with write access
+#   the variable HUBQUANT_GIT_URL  the https address of hubquant's repository, with @<commit> to pin it
+name: mirror
+
+on:
+  schedule:
+    - cron: "17 3 * * *"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: mirror
+
+jobs:
+  mirror:
+    runs-on: ubuntu-latest
+    timeout-minutes: 360
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install "git+${HUBQUANT_GIT_URL:?Set this variable in the repository settings}"
+        env:
+          HUBQUANT_GIT_URL: ${{ vars.HUBQUANT_GIT_URL }}
+      - run: hubquant mirror mirror.toml --max-time 5h --max-disk 12GB
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
+          COLUMNS: "200"

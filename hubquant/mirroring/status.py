@@ -1,0 +1,100 @@
+"""Tells from a copy's repos what it needs. The manifest's `mirror` record is the mirror's only memory."""
+
+import re
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from huggingface_hub.errors import RepositoryNotFoundError
+
+from hubquant.errors import InputError
+from hubquant.mirroring.upstream import Upstream
+from hubquant.mirroring.wanted import Copy
+from hubquant.sources.hub_repo import HubRepo
+from hubquant.sources.store import read_file
+from hubquant.values.files import CARD, CONFIG, DRAFTER, INDEX, MANIFEST, SETTINGS_FILES, is_shard
+from hubquant.values.manifest import Manifest, manifest_if_sound
+from hubquant.values.text import some
+
+_READ_BY_CALIBRATION = re.compile(r"^config\.json$|token|vocab|merges|piece|tekken|template|\.jinja$", re.IGNORECASE)
+
+
+class Action(IntEnum):
+    NOTHING = 0
+    REFRESH = 1
+    CONVERT = 2
+
+
+class Need(NamedTuple):
+    action: Action
+    reason: str = ""
+
+
+def record(upstream: Upstream, copy: Copy) -> dict[str, Any]:
+    return {"settings": copy.settings, **upstream.state}
+
+
+def is_private(upstream: Upstream, copy: Copy) -> bool:
+    return copy.entry.private or bool(upstream.repo.origin.restricted)
+
+
+def need_of(upstream: Upstream, copy: Copy) -> Need:
+    if (main := open_own(copy.repo, upstream)) is None:
+        return Need(Action.CONVERT, "There is no copy yet.")
+    need, folders = _need(*main, upstream, copy), [artifact["folder"] for artifact in main[1].plan["artifacts"]]
+    if need.action is Action.CONVERT or copy.is_drafter or DRAFTER not in folders:
+        return need
+    if (drafter := open_own(copy.drafter_repo, upstream)) is None:
+        return Need(Action.CONVERT, f"{copy.drafter_repo} is missing.")
+    return max(need, _need(*drafter, upstream, copy), key=lambda each: each.action)
+
+
+def open_own(name: str, upstream: Upstream) -> tuple[HubRepo, Manifest] | None:
+    """None if the repo is missing or empty. One that holds anything but a mirror's copy of this source is refused."""
+    try:
+        repo = HubRepo(name, None)
+    except InputError as error:
+        if isinstance(error.__cause__, RepositoryNotFoundError):
+            return None
+        raise
+    if not repo.files:
+        return None
+    manifest = manifest_if_sound(read_file(repo, MANIFEST)) if MANIFEST in repo.files else None
+    if manifest is None or not manifest.mirror:
+        fault = "was not made by a mirror"
+    elif manifest.source.title.lower() != upstream.repo.repo.lower():
+        fault = f"is a mirror of {manifest.source.title}"
+    else:
+        return repo, manifest
+    raise InputError(f"{name} {fault}, and is left alone. Give this entry another `repo`, or delete that one.")
+
+
+def _need(repo: HubRepo, manifest: Manifest, upstream: Upstream, copy: Copy) -> Need:
+    old, new = manifest.mirror, record(upstream, copy)
+    if old.get("weights") != new["weights"]:
+        return Need(Action.CONVERT, "The source's weights changed.")
+    if settings := _differences(old.get("settings", {}), new["settings"]):
+        return Need(Action.CONVERT, f"Settings changed: {some(settings)}.")
+
+    # The card names its repo, so its size is not the recorded one. It is also the owner's to edit.
+    sizes = manifest.files | {CARD: repo.files.get(CARD, 0)}
+    damaged = [file for file, size in sizes.items() if repo.files.get(file) != size]
+    damage = f"Missing or changed in {repo.repo}: {some(damaged)}."
+    calibrated = copy.settings["method"] != "rtn"  # Its widths may be measured, and then a plan cannot restore them.
+    if any(is_shard(file) or (calibrated and file in (CONFIG, INDEX, *SETTINGS_FILES)) for file in damaged):
+        return Need(Action.CONVERT, damage)
+
+    changed = _differences(old.get("files", {}), new["files"])
+    if CONFIG in changed and old.get("config") != new["config"]:
+        return Need(Action.CONVERT, f"The source's {CONFIG} changed in a way that may alter values.")
+    if calibrated and (read := list(filter(_READ_BY_CALIBRATION.search, changed))):
+        return Need(Action.CONVERT, f"What calibration reads changed: {some(read)}.")
+    if changed or damaged:
+        return Need(Action.REFRESH, f"The source changed {some(changed)}." if changed else damage)
+    if repo.is_public and is_private(upstream, copy):
+        return Need(Action.REFRESH, f"{repo.repo} is public, and must be private.")
+    return Need(Action.NOTHING)
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return sorted(key for key in {*old, *new} if old.get(key) != new.get(key))

@@ -1,0 +1,231 @@
+"""The copies that a config asks for. Whatever can be refused without a model at hand is refused here."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from hashlib import file_digest, sha256
+from pathlib import Path
+from typing import Any, cast
+
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+
+from hubquant.errors import InputError
+from hubquant.formats import Format
+from hubquant.mirroring.config import Config, Entry, Model, Watch, parse_duration, read_config
+from hubquant.recipes.recipe import Recipe
+from hubquant.sources.texts import is_dataset
+from hubquant.values.choices import FLOAT, Choices, Options
+from hubquant.values.entries import Part
+from hubquant.values.files import DRAFTER
+from hubquant.values.method import Method
+from hubquant.values.text import parse_size
+
+Settle = Callable[[Options], tuple[Recipe | None, Choices, Method, Format]]  # How `convert` reads its options.
+_FILE_OPTIONS = ("recipe", "calibration")
+
+
+@dataclass(frozen=True)
+class Copy:
+    """One source in one preset. A watch's has `{model}` in `source` and `repo`, until `of` fills that in.
+
+    `settings` are the choices in a form that is the same on any machine.
+    """
+
+    entry: Model | Watch
+    place: str
+    source: str
+    repo: str
+    options: Options
+    settings: dict[str, Any]
+    max_source_bytes: int | None
+
+    def of(self, model: str) -> "Copy":
+        return replace(self, source=self.source.replace("{model}", model), repo=self.repo.replace("{model}", model))
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The option that names each local file."""
+        return {str(v): key for key, v in self.options.items() if key in _FILE_OPTIONS and Path(str(v)).is_absolute()}
+
+    def with_files(self, contents: Mapping[str, bytes], folder: Path) -> "Copy":
+        """On another machine: write those of `files` that came along into `folder`, and name them there."""
+        options = dict(self.options)
+        for file in self.files.keys() & contents.keys():
+            path = folder / digest(file) / Path(file).name
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(contents[file])
+            options[self.files[file]] = str(path)
+        return replace(self, options=cast(Options, options))
+
+    @property
+    def revision(self) -> str | None:
+        return self.entry.revision if isinstance(self.entry, Model) else None
+
+    @property
+    def is_drafter(self) -> bool:
+        return Part.TEXT in self.settings.get("drop", ())
+
+    @property
+    def drafter_repo(self) -> str:
+        return self.repo if self.is_drafter else f"{self.repo}-{DRAFTER}"
+
+    @property
+    def claims(self) -> list[str]:
+        """The repos that it may write to. The Hub ignores case."""
+        return [self.repo.lower(), self.drafter_repo.lower()]
+
+
+def load_copies(path: Path, settle: Settle) -> tuple[Config, list[Copy]]:
+    """Those of the [[model]] entries come first."""
+    try:
+        config, copies = read_config(path), []
+        with _at(""):
+            _check_id(config.namespace, "namespace", 1, "your user name or an organisation")
+            if config.max_time is not None:
+                parse_duration(config.max_time)
+        for kind, entries in (("model", config.model), ("watch", config.watch)):
+            for number, entry in enumerate(entries, 1):
+                with _at(f"[[{kind}]] {number}: "):
+                    copies += _copies(entry, f"[[{kind}]] {number}", config.namespace, path.absolute().parent, settle)
+        _check_clashes(copies)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    finally:
+        _file_hash.cache_clear()
+    return config, copies
+
+
+def digest(value: Any) -> str:
+    return sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+@contextmanager
+def _at(place: str) -> Iterator[None]:
+    """Name the entry in an error, and speak of its keys where the error speaks of flags."""
+
+    def key(flag: re.Match[str]) -> str:
+        name = "presets" if flag[1] == "preset" else flag[1].replace("-", "_")
+        return f"`{name}`" if name in (*Model.__struct_fields__, "max_time") else flag[0]
+
+    try:
+        yield
+    except InputError as error:
+        raise InputError(place + re.sub(r"(?<![\w'-])--([a-z-]+)", key, str(error))) from error
+    except OSError as error:
+        raise InputError(f"{place}A `recipe` or `calibration` file cannot be read: {error}.") from error
+
+
+def _copies(entry: Model | Watch, place: str, namespace: str, folder: Path, settle: Settle) -> Iterator[Copy]:
+    source = _source(entry)
+    given = {key: value for key in Options.__annotations__ if (value := getattr(entry, key, None)) not in (None, ())}
+    given |= {key: _locate(str(given[key]), key, folder) for key in _FILE_OPTIONS if key in given}
+    limit = None if entry.max_source_size is None else parse_size(entry.max_source_size, "--max-source-size")
+    for preset in entry.presets or (None,):
+        options = cast(Options, given | ({"preset": preset} if preset else {}))
+        recipe, choices, method, format = settle(options)
+        _check_widths(choices, format)
+        label = choices.label
+        if recipe and not (preset or entry.size):
+            label = recipe.label or re.sub(r"[^A-Za-z0-9.]+", "-", Path(recipe.title).name.removesuffix(".json"))
+        repo = _repo(entry, namespace, source, label, format.name)
+        copy = Copy(entry, place, source, repo, options, _settings(options, recipe, choices, method, format), limit)
+        if copy.is_drafter:
+            copy = replace(copy, repo=f"{repo.removesuffix(f'-{DRAFTER}')}-{DRAFTER}")
+        if source.lower() in copy.claims:
+            raise InputError(f"`repo` names {source}, which is the source itself. Choose another name.")
+        yield copy
+
+
+def _source(entry: Model | Watch) -> str:
+    if isinstance(entry, Model):
+        source = re.sub(r"^https?://(huggingface|hf)\.co/|/$", "", entry.source.strip())
+        _check_id(source, "source", 2, "a Hub id such as org/model")
+        return source
+    _check_id(entry.author, "author", 1, "a user or an organisation such as Qwen")
+    if any("/" in pattern for pattern in (entry.match, *entry.exclude)):
+        raise InputError('`match` and `exclude` are globs over names without their author, such as "Qwen3.5-*".')
+    if "{model}" not in entry.repo:
+        raise InputError("`repo` must hold {model}, or all that the watch finds would go to one repo.")
+    return f"{entry.author}/{{model}}"
+
+
+def _repo(entry: Entry, namespace: str, source: str, preset: str, format: str) -> str:
+    author, model = source.split("/")
+    repo = entry.repo if "/" in entry.repo else f"{namespace}/{entry.repo}"
+    for name, value in {"author": author, "model": model, "preset": preset, "format": format}.items():
+        repo = repo.replace(f"{{{name}}}", value)
+    expected = "a name of up to 96 letters, digits and single dashes, with {author}, {model}, {preset} or {format}"
+    _check_id(repo.replace("{model}", "model"), "repo", 2, expected)
+    return repo
+
+
+def _check_id(text: str, key: str, parts: int, expected: str) -> None:
+    try:
+        validate_repo_id(text)
+        sound = text.isascii() and len(text.split("/")) == parts
+    except HFValidationError:
+        sound = False
+    if not sound:
+        raise InputError(f"`{key}` gives {text!r}, which is no name on the Hub. It must be {expected}.")
+
+
+def _locate(name: str, key: str, folder: Path) -> str:
+    """A file beside the config, or else something on the Hub."""
+    path = folder / os.path.expanduser(name)  # noqa: PTH111  (pathlib raises for an unknown user)
+    if path.is_file():
+        return str(path)
+    if not path.exists() and (is_dataset(name) or name.startswith("https://")):
+        return name
+    raise InputError(f"`{key}` {name!r} is neither a Hub id nor a file. A relative path starts at {folder}.")
+
+
+def _check_widths(choices: Choices, format: Format) -> None:
+    """The planner checks these too, but only for a model at hand."""
+    widths = format.widths
+    offer = f"The {format.name} format has widths of {', '.join(map(str, widths))} bits."
+    if choices.microscaled:
+        possible = format.microscaling
+    else:
+        possible = choices.bits in (None, *widths) and (choices.bpw is None or widths[0] <= choices.bpw <= widths[-1])
+    if not possible:
+        raise InputError(f"`presets` {choices.label} is not possible. {offer}")
+    for pattern, width in choices.overrides:
+        if width not in (*widths, FLOAT):
+            raise InputError(f"`set` '{pattern}={width}' is not possible. {offer}")
+
+
+def _settings(
+    options: Options, recipe: Recipe | None, choices: Choices, method: Method, format: Format
+) -> dict[str, Any]:
+    """A method's defaults are left out, so that a release which changes one does not outdate every copy."""
+    used = {key: value for key, value in method.settings().items() if key == "method" or key in options}
+    if "calibration" in used and (text := Path(used["calibration"])).is_absolute():
+        used["calibration"] = _file_hash(text)
+    return {**choices.options(), "format": format.name, **used} | ({"recipe": digest(recipe.content)} if recipe else {})
+
+
+@cache
+def _file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return file_digest(file, "sha256").hexdigest()
+
+
+def _check_clashes(copies: list[Copy]) -> None:
+    """Whether two different watches clash, only their listings can tell."""
+    seen: dict[object, Copy] = {}
+    for copy in copies:
+        scope = (copy.source.lower(), copy.entry.match.lower()) if isinstance(copy.entry, Watch) else None
+        for repo in copy.claims:
+            if (other := seen.setdefault((scope, repo), copy)) is not copy:
+                who = (
+                    f"Two `presets` of {copy.place}" if other.place == copy.place else f"{other.place} and {copy.place}"
+                )
+                raise InputError(
+                    f"{who} both write to {copy.repo}. Remove one, or tell them apart with `repo`, "
+                    'such as "{author}-{model}-{preset}-{format}".'
+                )

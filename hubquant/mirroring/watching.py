@@ -1,0 +1,54 @@
+"""Turns watches into the models that they find, and settles which entry gets a repo that two want."""
+
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+
+from huggingface_hub import HfApi
+
+from hubquant import hub
+from hubquant.mirroring.config import Watch
+from hubquant.mirroring.wanted import Copy
+from hubquant.progress import Progress
+from hubquant.values.mirror_report import Mirrored
+
+
+def find_copies(
+    wanted: Sequence[Copy], explain: Callable[[Exception], str], progress: Progress
+) -> tuple[list[Copy], list[Mirrored]]:
+    """The copies to look after, and a result for each listing that failed and each copy that lost its repo."""
+    found = [copy for copy in wanted if not isinstance(copy.entry, Watch)]
+    results: list[Mirrored] = []
+    for place, watch in {copy.place: copy.entry for copy in wanted if isinstance(copy.entry, Watch)}.items():
+        try:
+            models = _list_models(watch)
+        except Exception as error:
+            results.append(Mirrored(f"{watch.author}/{watch.match}", None, "failed", explain(error)))
+            continue
+        if not models:
+            progress.warn(f"{place} finds no model like {watch.author}/{watch.match}. Check its `author` and `match`.")
+        found += [copy.of(model) for model in models for copy in wanted if copy.place == place]
+
+    outputs = {repo for copy in found for repo in copy.claims}
+    owners: dict[str, Copy] = {}
+    copies = []
+    for copy in found:
+        if isinstance(copy.entry, Watch) and copy.source.lower() in outputs:
+            continue
+        if owner := next((owners[repo] for repo in copy.claims if repo in owners), None):
+            reason = f"{copy.place} finds it, but {owner.place} has this repo for {owner.source}."
+            results.append(Mirrored(copy.source, copy.repo, "skipped", reason))
+        else:
+            owners |= dict.fromkeys(copy.claims, copy)
+            copies.append(copy)
+    return copies, results
+
+
+def _list_models(watch: Watch) -> list[str]:
+    """The names that it matches, newest first."""
+
+    def matches(name: str, *patterns: str) -> bool:
+        return any(fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns)
+
+    listed = hub.call(lambda: list(HfApi().list_models(author=watch.author, sort="created_at")), watch.author)
+    names = dict.fromkeys(model.id.rpartition("/")[2] for model in listed)
+    return [name for name in names if matches(name, watch.match) and not matches(name, *watch.exclude)]

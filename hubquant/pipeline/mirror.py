@@ -1,0 +1,234 @@
+"""Keeps quantized copies of Hub models up to date."""
+
+import random
+import tempfile
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+from hubquant.errors import HubquantError, InputError, Outdated, Paused, UnsupportedError
+from hubquant.formats import Format
+from hubquant.mirroring.config import parse_duration
+from hubquant.mirroring.status import Action, Need, is_private, need_of, open_own, record
+from hubquant.mirroring.upstream import NoAccess, Upstream, look_at, not_allowed, objection
+from hubquant.mirroring.wanted import Copy, load_copies
+from hubquant.mirroring.watching import find_copies
+from hubquant.pipeline.plan import Location, _choices, _format, _method, prepare
+from hubquant.pipeline.planned import Planned
+from hubquant.pipeline.relay import refresh, relay
+from hubquant.progress import Progress
+from hubquant.recipes.loading import load_recipe
+from hubquant.recipes.recipe import Recipe
+from hubquant.registry import load_plugins
+from hubquant.sources.source import open_source
+from hubquant.values.choices import Choices, Options
+from hubquant.values.method import Method
+from hubquant.values.mirror_report import Mirrored, MirrorReport
+from hubquant.values.text import format_size, parse_size
+from hubquant.writing.resources import Resources, pick_backend, pick_threads
+
+_USES_BUDGET = ("converted", "refreshed", "would-convert", "would-refresh", "paused")
+
+
+@dataclass(frozen=True)
+class Job:
+    """The copies of one source. `files` carries the local files that they name to another machine."""
+
+    copies: Sequence[Copy]
+    resources: Resources
+    deadline: float | None
+    dry_run: bool
+    files: Mapping[str, bytes] = field(default_factory=dict)
+
+
+def mirror(
+    config: Location,
+    *,
+    dry_run: bool = False,
+    max_models: int | None = None,
+    max_time: str | float | None = None,
+    ray: str | None = None,
+    backend: str = "auto",
+    device: str | None = None,
+    threads: int | None = None,
+    max_memory: str | int | None = None,
+    max_disk: str | int | None = None,
+    progress: Progress | None = None,
+) -> MirrorReport:
+    """Bring the copies that a TOML file asks for up to date. A model that fails is a result, not an exception."""
+    started, progress = time.time(), progress or Progress()
+    resources = Resources(backend, device, threads, max_memory, max_disk)
+    _check_flags(resources, max_models)
+    load_plugins(progress)
+    settings, wanted = load_copies(Path(config).expanduser(), _settle)
+    max_time = settings.max_time if max_time is None else max_time
+    deadline = None if max_time is None else started + parse_duration(max_time)
+
+    copies, results = find_copies(wanted, partial(_explain, progress=progress), progress)
+    by_source = defaultdict(list)
+    for copy in copies:
+        by_source[copy.source.lower(), copy.revision].append(copy)
+    jobs = []
+    for group in by_source.values():
+        progress.say(f"Checking {group[0].source}")
+        _, needs, settled = _survey(group, progress)
+        results += settled
+        jobs += [Job([copy for copy, _ in needs], resources, deadline, dry_run)] if needs else []
+    # With no memory of earlier runs, only chance gets past a model that uses up the time of every run.
+    if deadline and not dry_run and random.random() < 0.5:
+        random.shuffle(jobs)
+
+    run = partial(_on_ray, ray) if ray and not dry_run else _here
+    results += _within_budget(jobs, max_models or settings.max_models or len(jobs), partial(run, progress=progress))
+    order = {(copy.source, copy.repo): number for number, copy in enumerate(copies)}
+    results.sort(key=lambda result: order.get((result.source, result.repo or ""), len(order)))
+    return MirrorReport(results, dry_run, time.time() - started)
+
+
+def mirror_source(job: Job, progress: Progress | None = None) -> list[Mirrored]:
+    """A result for each copy. It looks at the Hub again, because hours may have passed since the job was made."""
+    progress = progress or Progress()
+    if job.deadline and time.time() >= job.deadline:
+        return [Mirrored(copy.source, copy.repo, "deferred", "`max_time` is used up.") for copy in job.copies]
+    upstream, needs, results = _survey(job.copies, progress)
+    if not (upstream and needs):
+        return results
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            needs = [(copy.with_files(job.files, Path(folder)), need) for copy, need in needs]
+            return [*results, *_update(job, upstream, needs, progress)]
+    except Exception as error:
+        return results + _stopped([copy for copy, _ in needs], error, progress)
+
+
+def _survey(
+    copies: Sequence[Copy], progress: Progress
+) -> tuple[Upstream | None, list[tuple[Copy, Need]], list[Mirrored]]:
+    """The source, the copies that need work, and the results of the others."""
+    try:
+        upstream = look_at(copies[0].source, copies[0].revision, load_plugins().providers)
+    except Exception as error:
+        return None, [], _stopped(copies, error, progress)
+    needs, results = [], []
+    for copy in copies:
+        try:
+            if reason := objection(upstream, copy):
+                results.append(Mirrored(copy.source, copy.repo, "skipped", reason))
+            elif (need := need_of(upstream, copy)).action is Action.NOTHING:
+                results.append(Mirrored(copy.source, copy.repo, "up-to-date"))
+            else:
+                needs.append((copy, need))
+        except Exception as error:
+            results += _stopped([copy], error, progress)
+    return upstream, needs, results
+
+
+def _update(job: Job, upstream: Upstream, needs: list[tuple[Copy, Need]], progress: Progress) -> Iterator[Mirrored]:
+    url = f"https://huggingface.co/{upstream.repo.repo}"  # A bare id could also be a folder's path.
+    source = open_source(url, upstream.repo.commit, whole=not all(copy.is_drafter for copy, _ in needs))
+    conversions: dict[bool, list[tuple[Copy, Planned, str]]] = defaultdict(list)
+    for copy, (action, reason) in needs:
+        try:
+            planned = replace(prepare(source, None, copy.options, progress), mirror=record(upstream, copy))
+            if any(artifact.folder for artifact in planned.plan.artifacts):
+                open_own(copy.drafter_repo, upstream)
+            progress.say(f"{copy.repo}: {reason}")
+            if job.dry_run and action is Action.REFRESH:
+                yield Mirrored(copy.source, copy.repo, "would-refresh", reason)
+            elif job.dry_run:
+                size = format_size(planned.report.weight_bytes)
+                yield Mirrored(copy.source, copy.repo, "would-convert", f"{reason} It would take {size}.")
+            elif action is Action.REFRESH:
+                published = refresh(planned, copy.repo, private=is_private(upstream, copy) or None, progress=progress)
+                yield Mirrored(copy.source, copy.repo, "refreshed", reason, published)
+            else:
+                conversions[is_private(upstream, copy)].append((copy, planned, reason))
+        except Outdated as error:
+            conversions[is_private(upstream, copy)].append((copy, planned, f"{reason} {error}"))
+        except Exception as error:
+            yield from _stopped([copy], error, progress)
+
+    for private, group in conversions.items():
+        yield from _convert(job, group, private, progress)
+
+
+def _convert(job: Job, group: list[tuple[Copy, Planned, str]], private: bool, progress: Progress) -> list[Mirrored]:
+    orders = [(planned, copy.repo) for copy, planned, _ in group]
+    try:
+        done = relay(orders, private=private or None, resources=job.resources, deadline=job.deadline, progress=progress)
+    except Exception as error:
+        if isinstance(error, InputError) and len(group) > 1:  # One preset that is refused must not hold up the rest.
+            return [result for one in group for result in _convert(job, [one], private, progress)]
+        return _stopped([copy for copy, _, _ in group], error, progress)
+    return [Mirrored(c.source, c.repo, "converted", why, repos) for (c, _, why), repos in zip(group, done, strict=True)]
+
+
+def _within_budget(
+    jobs: list[Job], budget: int, run: Callable[[Sequence[Job]], Iterable[list[Mirrored]]]
+) -> Iterator[Mirrored]:
+    """A job that fails or is skipped leaves its share of the budget to the next."""
+    while jobs and budget:
+        batch, jobs = jobs[:budget], jobs[budget:]
+        for results in run(batch):
+            budget -= any(result.status in _USES_BUDGET for result in results)
+            yield from results
+    for job in jobs:
+        yield from (Mirrored(copy.source, copy.repo, "deferred", "`max_models` is used up.") for copy in job.copies)
+
+
+def _here(jobs: Sequence[Job], progress: Progress) -> Iterator[list[Mirrored]]:
+    return (mirror_source(job, progress) for job in jobs)
+
+
+def _on_ray(address: str, jobs: Sequence[Job], progress: Progress) -> Iterator[list[Mirrored]]:
+    from hubquant.cluster import spread
+
+    done: set[str | None] = set()
+    try:
+        packed = [replace(job, files={f: Path(f).read_bytes() for c in job.copies for f in c.files}) for job in jobs]
+        for results in spread(address, mirror_source, packed, progress):
+            done |= {result.repo for result in results}
+            yield results
+    except Exception as error:
+        yield _stopped([copy for job in jobs for copy in job.copies if copy.repo not in done], error, progress)
+
+
+def _stopped(copies: Sequence[Copy], error: Exception, progress: Progress) -> list[Mirrored]:
+    reason = _explain(error, progress)
+
+    def result(copy: Copy) -> Mirrored:
+        if isinstance(error, NoAccess) and "gated" not in copy.entry.allow:
+            return Mirrored(copy.source, copy.repo, "skipped", not_allowed("gated"))
+        if isinstance(error, UnsupportedError | Paused):
+            return Mirrored(copy.source, copy.repo, "paused" if isinstance(error, Paused) else "skipped", reason)
+        progress.warn(f"{copy.repo} failed: {reason}")
+        return Mirrored(copy.source, copy.repo, "failed", reason)
+
+    return list(map(result, copies))
+
+
+def _explain(error: Exception, progress: Progress) -> str:
+    if isinstance(error, HubquantError | OSError):
+        return str(error)
+    progress.warn("".join(traceback.format_exception(error)))  # Nobody is there to run it again with --debug.
+    return f"Unexpected {error!r}. Please report it, with the traceback in the log."
+
+
+def _check_flags(resources: Resources, max_models: int | None) -> None:
+    if max_models is not None and max_models < 1:
+        raise InputError(f"--max-models {max_models} is not possible. Use 1 or more.")
+    pick_threads(pick_backend(resources.backend, resources.device), resources.threads, resources.max_memory, 0)
+    if resources.max_disk is not None:
+        parse_size(resources.max_disk, "--max-disk")
+
+
+def _settle(options: Options) -> tuple[Recipe | None, Choices, Method, Format]:
+    recipe = None if (named := options.get("recipe")) is None else load_recipe(named)
+    choices, _ = _choices(cast(Options, {**(recipe.options if recipe else {}), **options}), load_plugins())
+    method, _ = _method(options, recipe, choices, Progress())
+    return recipe, choices, method, _format(options.get("format") or (recipe.format if recipe else "mlx"))
