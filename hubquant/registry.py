@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib.metadata import EntryPoint, entry_points
@@ -42,6 +43,7 @@ class Hooks:
 
 
 _HOOKS = tuple(name for name in vars(Hooks) if name.startswith(PROJECT))
+_rehearsal = ContextVar("rehearsal", default=False)
 
 
 @dataclass(frozen=True)
@@ -122,10 +124,20 @@ class Registry:
 
 
 def after_conversion(result: Conversion, progress: Progress) -> None:
-    for plugin in load_plugins().plugins:
+    for plugin in () if _rehearsal.get() else load_plugins().plugins:
         if hook := plugin.hooks.get("hubquant_after_conversion"):
             with _contained(f"{plugin.title} failed in {hook.name}", progress.warn):
                 hook(conversion=result, progress=progress)
+
+
+@contextmanager
+def without_later_steps() -> Iterator[None]:
+    """For a check's conversions, which no plugin should announce or copy anywhere."""
+    token = _rehearsal.set(True)
+    try:
+        yield
+    finally:
+        _rehearsal.reset(token)
 
 
 def load_plugins(progress: Progress | None = None) -> Registry:

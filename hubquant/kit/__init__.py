@@ -1,1 +1,1 @@
-"""What plugin authors work with: a new package, and checks of an architecture."""
+"""The plugin kit: writes a package for a new architecture, and checks an architecture."""

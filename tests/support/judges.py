@@ -11,32 +11,24 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 import torch
-import transformers
+
+from hubquant.kit import loading
+from hubquant.kit.loading import relative_error
+
+__all__ = ["dequantized_model", "load_in_transformers", "mlx_logits", "relative_error", "transformers_logits"]
 
 # Two-bit weights reach about 0.9; unrelated ones stay near 0.
 MIN_CORRELATION = 0.7
 
 
-def relative_error(a, b):
-    """The norm of the difference, as a share of the norm of `b`."""
-    a, b = np.asarray(a, dtype=np.float64), np.asarray(b, dtype=np.float64)
-    assert a.shape == b.shape, f"shapes differ: {a.shape} and {b.shape}"
-    return float(np.linalg.norm(a - b) / np.linalg.norm(b))
-
-
 def mlx_logits(folder, tokens, loader="mlx-lm"):
     """Logits [tokens, vocabulary] after a strict load, computed in float32."""
-    model = _load_mlx(Path(folder), loader)
-    model.set_dtype(mx.float32)
-    output = model(mx.array([[int(token) for token in tokens]]))
-    return np.array(getattr(output, "logits", output)[0])
+    return loading.run_in_mlx(loading.load_in_mlx(Path(folder), loader), tokens)
 
 
 def transformers_logits(source_folder, mlx_folder, tokens):
     """Logits [tokens, vocabulary] of `dequantized_model`."""
-    model = dequantized_model(source_folder, mlx_folder)
-    with torch.no_grad():
-        return model(input_ids=torch.tensor([[int(token) for token in tokens]]), use_cache=False).logits[0].numpy()
+    return loading.run_in_torch(dequantized_model(source_folder, mlx_folder), tokens)
 
 
 def dequantized_model(source_folder, mlx_folder):
@@ -51,24 +43,10 @@ def dequantized_model(source_folder, mlx_folder):
     return model
 
 
-def _load_mlx(folder, loader):
-    if loader == "mlx-lm":
-        from mlx_lm.utils import load_model
-
-        return load_model(folder, strict=True)[0]
-    assert loader == "mlx-vlm", f"unknown loader {loader!r}"
-    from mlx_vlm.utils import load_model
-
-    return load_model(folder, strict=True)
-
-
 def load_in_transformers(folder):
-    multimodal = "vision_config" in json.loads((folder / "config.json").read_text())
-    auto = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
-    model, report = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, local_files_only=True)
-    # transformers fills a missing weight with random numbers, and only warns.
+    model, report = loading.load_in_transformers(folder)
     assert not report["missing_keys"], f"the source lacks {sorted(report['missing_keys'])}"
-    return model.eval()
+    return model
 
 
 def _dequantized_weights(folder):

@@ -1,0 +1,127 @@
+"""A random checkpoint with a source's layers and tensor names, and narrow enough to run in seconds.
+
+Every layer stays, so that no per-layer list in a config has to be understood. Only widths and counts shrink.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from math import log2
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hubquant.planning.inventory import Inventory
+from hubquant.values.dtypes import DTYPES
+from hubquant.values.entries import Dropped, Kept, Linear, Stored
+from hubquant.values.files import CONFIG, SINGLE_SHARD
+from hubquant.values.json_text import dump_object
+from hubquant.values.plan import Tensor
+from hubquant.values.safetensors import lay_out
+
+VOCABULARY, FIRST_SPECIAL_TOKEN = 320, 256
+TOKENS = [(37 * position + 11) % FIRST_SPECIAL_TOKEN for position in range(24)]
+_HEADS, _EXPERTS = 4, 4
+_STORAGE_AND_CODE = ("quantization_config", "auto_map")
+_LIMITS = {  # By a regex over the whole key.
+    r"(.*_)?(num|n)_(local_|routed_)?experts": _EXPERTS,
+    r".*experts_per_tok(en)?|moe_top_?k|moe_k|(n|o)_groups?": 2,
+    r"topk_group": 1,
+    r".*(key_value|key|kv)_heads": _HEADS // 2,
+    r".*heads": _HEADS,
+    r".*vocab_size.*": VOCABULARY,
+}
+_INNER = r".*(intermediate|ffn).*_(size|dim).*|.*_rank"
+
+
+def shrink_config(config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` has values that take the place of the chosen ones, by key or by `section.key`."""
+    text = config.get("text_config") or config
+    hidden = {text.get("hidden_size"): _section(text, {}).get("hidden_size")}
+
+    def walk(section: Mapping[str, Any], path: str) -> dict[str, Any]:
+        small = _section(section, hidden)
+        small |= {k: walk(v, f"{path}{k}.") for k, v in small.items() if k.endswith("_config") and isinstance(v, dict)}
+        return small | {key: given.get(path + key, given.get(key, value)) for key, value in small.items()}
+
+    return walk(config, "")
+
+
+def _section(config: Mapping[str, Any], hidden: Mapping[Any, Any]) -> dict[str, Any]:
+    small = {key: value for key, value in config.items() if key not in _STORAGE_AND_CODE}
+    sizes = {key: value for key, value in small.items() if type(value) is int and value > 0}
+    # Sizes that differ stay different, so that a shape which names the wrong key is found out.
+    inner = sorted({value for key, value in sizes.items() if re.fullmatch(_INNER, key)})
+    for key, value in sizes.items():
+        if limit := next((limit for pattern, limit in _LIMITS.items() if re.fullmatch(pattern, key)), None):
+            small[key] = min(value, limit)
+        elif re.fullmatch(_INNER, key):
+            small[key] = min(value, 64 + 96 * inner.index(value))
+        elif key.endswith("_hidden_size"):
+            small[key] = hidden.get(value, value)
+    heads = next((key for key in ("num_attention_heads", "num_heads") if key in sizes), None)
+    if heads and "hidden_size" in sizes:
+        plain = sizes["hidden_size"] // sizes[heads]
+        head_dim = sizes.get("head_dim", plain)
+        # Some rotations are described number by number, or cover a fixed part of a head.
+        if not re.search(r'_factor": \[|_section"|rotary_(dim|pct)|rope_head_dim', json.dumps(config)):
+            head_dim = min(head_dim, 32 if head_dim == plain else 64)
+            head_dim = head_dim if head_dim * _rotated_share(config) % 2 == 0 else sizes.get("head_dim", plain)
+        is_plain = sizes.get("head_dim", plain) == plain
+        small["hidden_size"] = small[heads] * head_dim if is_plain else min(sizes["hidden_size"], 128)
+        small |= {"head_dim": head_dim} if "head_dim" in sizes else {}
+        small |= {"num_key_value_heads": small[heads]} if sizes.get("num_key_value_heads") == sizes[heads] else {}
+    for number, key in enumerate(key for key in small if re.search(r"token_(id|index)$", key)):
+        small[key] = None if small[key] is None else FIRST_SPECIAL_TOKEN + number
+    return small | {key: "float32" for key in ("dtype", "torch_dtype") if key in small}
+
+
+def _rotated_share(config: Mapping[str, Any]) -> float:
+    key = "partial_rotary_factor"
+    return float(config.get(key) or (config.get("rope_parameters") or {}).get(key) or 1)
+
+
+def shrunken_tensors(inventory: Inventory, config: Mapping[str, Any]) -> list[Tensor]:
+    """The source's tensors, less dropped ones and most experts, in the shapes that the table gives for `config`."""
+    checkpoint = replace(inventory.checkpoint, config=config)
+    tables = (getattr(inventory.architecture, part) for part in dict.fromkeys(w.part for w in inventory.weights))
+    tensors = {}
+    for entry in (entry for table in tables for entry in table(checkpoint) if not isinstance(entry, Dropped)):
+        found = (way for way in stored_tensors(entry) if way[0].name in inventory.tensors)
+        for tensor in next(found, ()):
+            dtype = inventory.tensors[tensor.name].dtype
+            tensors[tensor.name] = replace(tensor, dtype=dtype) if dtype in ("I32", "I64") else tensor
+    return list(tensors.values())
+
+
+def stored_tensors(entry: Linear | Kept) -> Iterator[list[Tensor]]:
+    """For each way in which a release may store the entry, its tensors."""
+    plain = Stored(f"{entry.name}.weight" if isinstance(entry, Linear) else entry.name, entry.shape)
+    for way in entry.stored or (plain,):
+        count = entry.shape[0] if "{expert}" in way.name else 1
+        yield [Tensor(way.name.replace("{expert}", str(number)), "F32", way.shape) for number in range(count)]
+
+
+def write_random(folder: Path, config: Mapping[str, Any], tensors: Iterable[Tensor]) -> None:
+    folder.mkdir(parents=True)
+    (folder / CONFIG).write_bytes(dump_object(dict(config)))
+    header, placed = lay_out(SINGLE_SHARD, tensors, {"format": "pt"})
+    random = np.random.default_rng(0)
+    with (folder / SINGLE_SHARD).open("wb") as file:
+        file.write(header)
+        for tensor in placed.values():
+            file.write(_values(tensor, random).astype(DTYPES[tensor.dtype]).tobytes())
+
+
+def _values(tensor: Tensor, random: np.random.Generator) -> np.ndarray:
+    if tensor.dtype in ("I32", "I64"):  # A table of experts by token.
+        return (random.integers(_EXPERTS, size=(*tensor.shape[:-1], 1)) + np.arange(tensor.columns)) % _EXPERTS
+    if len(tensor.shape) < 2 or tensor.name.endswith("bias"):
+        values = random.uniform(0.25, 0.75, tensor.shape)  # Far from 0 and 1, where a norm's mistakes would hide.
+        return values if tensor.name.endswith("weight") else values - 0.5
+    # Groups of -2 and 1 lie exactly on every grid of 4 or 8 bits. So the conversion loses nothing, and its output must
+    # compute what its source computes, with no need to know which weight became which.
+    step = np.float32(2.0 ** -round(log2(2 * tensor.columns) / 2))
+    return np.where(random.integers(3, size=tensor.shape, dtype=np.uint8), step, -2 * step)

@@ -1,0 +1,179 @@
+"""Converts a shrunken checkpoint, and holds each runtime's logits against those of its source in transformers.
+
+transformers reads the shrunken source itself, so the reference owes nothing to the table but names and shapes, which
+it checks. A mistake in the table cannot cancel out.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib.util import find_spec
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hubquant.errors import missing_extra
+from hubquant.kit import loading
+from hubquant.kit.drafting import folded
+from hubquant.kit.shrinking import TOKENS, VOCABULARY, shrink_config, shrunken_tensors, write_random
+from hubquant.kit.verdict import Failed, NotChecked, brief
+from hubquant.pipeline.convert import convert
+from hubquant.planning.inventory import Inventory
+from hubquant.registry import without_later_steps
+from hubquant.sources.source import open_source
+from hubquant.values.entries import Part
+from hubquant.values.json_text import dump_object
+from hubquant.values.reports import Conversion
+from hubquant.values.text import some
+
+_MOST_WEIGHTS = 300_000_000
+_SHRINK = "If a size in the config was shrunk badly, set it with --shrink KEY=VALUE."
+# For each runtime that runs on a processor: the format that it is given, and the module that reads it.
+_LOADERS = {
+    "mlx-lm": ("mlx", "mlx_lm"),
+    "mlx-vlm": ("mlx", "mlx_vlm"),
+    "GPTQModel": ("gptq", "gptqmodel"),
+    "transformers": ("auto-round", "auto_round"),
+}
+_TOLERANCES = {"mlx": 1e-3, "gptq": 0.03, "auto-round": 0.03}  # MLX computes in float32 here, the others in float16.
+
+
+@dataclass
+class Trial:
+    """Each step is taken when a check first needs it."""
+
+    inventories: Mapping[str, Inventory]  # Of the real source, by format.
+    shrink: Mapping[str, Any]
+    folder: Path
+    conversions: dict[str, Conversion] = field(default_factory=dict)
+
+    @property
+    def inventory(self) -> Inventory:
+        return next(iter(self.inventories.values()))
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return shrink_config(self.inventory.checkpoint.config, self.shrink)
+
+    @cached_property
+    def source(self) -> Path:
+        tensors, folder = shrunken_tensors(self.inventory, self.config), self.folder / "shrunken"
+        if not {folded(p.tensor) for w in self.inventory.weights for p in w.pieces} <= {
+            folded(t.name) for t in tensors
+        }:
+            raise NotChecked("The source is not in its release's layout, as an MLX folder is not. Check the release.")
+        if sum(prod(tensor.shape) for tensor in tensors) > _MOST_WEIGHTS:
+            largest = max(tensors, key=lambda tensor: tensor.nbytes)
+            raise NotChecked(
+                f"The model did not shrink enough: {largest.name} is still {list(largest.shape)}. "
+                "Lower the config's keys that size it, with --shrink KEY=VALUE."
+            )
+        write_random(folder, self.config, tensors)
+        _write_tokenizer(folder)
+        return folder
+
+    def converted(self, format: str) -> Conversion:
+        if format not in self.conversions:
+            source, output = self.source, self.folder / format
+            try:
+                with without_later_steps():
+                    self.conversions[format] = convert(source, output=output, format=format, backend="cpu")
+            except Exception as error:
+                raise Failed(f"The shrunken model does not convert to {format}: {brief(error)} {_SHRINK}") from error
+        return self.conversions[format]
+
+    def check_conversion(self) -> str:
+        size = max(self.converted(format).plan.source_bytes for format in self.inventories) / 4
+        return f"A random copy of {size / 1e6:.1f} million weights converts to {', '.join(self.inventories)}."
+
+    def check_runtime(self, runtime: str) -> str:
+        if runtime not in self.inventory.architecture.runtimes:
+            raise NotChecked(f"The architecture's `runtimes` does not name {runtime}.")
+        if runtime not in _LOADERS:
+            raise NotChecked("It needs a GPU. Cards say that it was not run.")
+        format, module = _LOADERS[runtime]
+        if not find_spec(module):
+            install = missing_extra("mlx") if runtime == "mlx-lm" else f"pip install {module.replace('_', '-')}"
+            raise NotChecked(f"{module} is not installed: {install}")
+        conversion = self.converted(format)
+        if reason := conversion.plan.artifacts[0].unfit_runtimes.get(runtime):
+            raise NotChecked(f"Cards say that it cannot load this model, because {reason}.")
+        loaded = None
+        try:
+            loaded = loading.load_in_mlx(conversion.output, runtime) if format == "mlx" else None
+            logits = (
+                loading.run_in_mlx(loaded, TOKENS) if loaded else loading.run_packed(conversion.output, runtime, TOKENS)
+            )
+        except Exception as error:
+            side = "mlx" if format == "mlx" else "torch"
+            raise Failed(
+                f"It cannot run the output: {brief(error)} Give tensors its names in `{side}_name` and settings in "
+                f"`{side}_config`. In `runtimes`, list what it cannot take packed, or remove it if it lacks the family."
+            ) from error
+        if not np.isfinite(logits).all():
+            raise Failed(f"Its logits are not finite. Check what `mlx_config` or `torch_config` gives it. {_SHRINK}")
+        return self._compare(logits, format, loaded)
+
+    def _compare(self, logits: np.ndarray, format: str, loaded: Any) -> str:
+        if not (find_spec("torch") and find_spec("transformers")):
+            raise NotChecked(f"It loads and runs. To compare it with transformers: {missing_extra('calibrate')}")
+        from hubquant.kit.diagnosis import diagnose, hints
+
+        def agree(ours: np.ndarray, theirs: np.ndarray) -> bool:
+            return _distance(ours, theirs) < _TOLERANCES[format]
+
+        with loading.quiet_transformers():
+            model, reference = self.reference
+            distance = _distance(logits, reference)
+            if not agree(logits, reference):
+                advice = diagnose(model, logits, agree, self._shifts() if format == "mlx" else {})
+                advice = advice or hints(model, logits, reference, loaded)
+                raise Failed(f"Its logits differ from transformers' by {distance:.1%}. {advice}")
+        others = sorted({weight.part for weight in self.inventory.weights} - {Part.TEXT})
+        unrun = f" Not run: {', '.join(others)}." * bool(others)
+        return f"It loads the {format} output, and its logits are within {distance:.0e} of the source's.{unrun}"
+
+    @cached_property
+    def reference(self) -> tuple[Any, np.ndarray]:
+        if not loading.transformers_class(self.config):
+            raise NotChecked("It loads and runs, but transformers lacks this family, so there is nothing to compare.")
+        try:
+            model, report = loading.load_in_transformers(self.source, ignore_mismatched_sizes=True)
+            for name in report["missing_keys"]:  # So that it shows whether they are needed.
+                if (tensor := model.state_dict()[name]).is_floating_point():
+                    tensor.fill_(float("nan"))
+            logits = loading.run_in_torch(model, TOKENS)
+        except Exception as error:
+            raise NotChecked(
+                f"It loads and runs, but transformers fails on the source: {brief(error)} {_SHRINK}"
+            ) from error
+        if wrong := {folded(n): f"{folded(n)} is {list(a)}, not {list(b)}" for n, a, b in report["mismatched_keys"]}:
+            raise Failed(
+                f"With other sizes in the config, the table and transformers part: {some(sorted(wrong.values()))}. "
+                "Express these shapes by the right keys."
+            )
+        if not np.isfinite(logits).all():
+            if missing := sorted({folded(name) for name in report["missing_keys"]}):
+                raise Failed(f"transformers needs {some(missing)}. Narrow the `Dropped` that matches, and keep them.")
+            raise NotChecked(f"It loads and runs, but transformers' own logits are not finite. {_SHRINK}")
+        return model, logits
+
+    def _shifts(self) -> dict[bytes, float]:
+        source = open_source(self.source)
+        shifted = [weight for weight in self.inventory.weights if weight.shift and len(weight.shape) == 1]
+        return {source.rows(*weight.pieces[0]).tobytes(): weight.shift for weight in shifted}
+
+
+def _distance(logits: np.ndarray, reference: np.ndarray) -> float:
+    """The relative error that three tokens in four stay within. Rounding can flip a router's near tie."""
+    return float(np.quantile([loading.relative_error(*pair) for pair in zip(logits, reference, strict=True)], 0.75))
+
+
+def _write_tokenizer(folder: Path) -> None:
+    """GPTQModel loads no model without one."""
+    words = {"type": "WordLevel", "vocab": {str(token): token for token in range(VOCABULARY)}, "unk_token": "0"}
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "1", "pad_token": "2"}
+    (folder / "tokenizer.json").write_bytes(dump_object({"version": "1.0", "added_tokens": [], "model": words}))
+    (folder / "tokenizer_config.json").write_bytes(dump_object(settings))

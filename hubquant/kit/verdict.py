@@ -1,0 +1,45 @@
+"""How a check ends."""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from hubquant.errors import HubquantError
+
+
+@dataclass(frozen=True)
+class Check:
+    """Unless it has passed, `detail` says what to change or to install."""
+
+    name: str
+    status: Literal["passed", "failed", "not checked"]
+    detail: str
+
+
+class Failed(Exception):
+    """The plugin is at fault."""
+
+
+class NotChecked(Exception):
+    """Nothing is known either way."""
+
+
+def run_check(name: str, check: Callable[[], str]) -> Check:
+    try:
+        return Check(name, "passed", check())
+    except NotChecked as error:
+        return Check(name, "not checked", str(error))
+    except (Failed, HubquantError) as error:
+        return Check(name, "failed", str(error))
+    except Exception as error:  # Most often raised by the plugin's own code.
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{Path(frame.filename).name}, line {frame.lineno}"
+        return Check(name, "failed", f"{brief(error)} Mend `{frame.name}` ({place}): {frame.line}")
+
+
+def brief(error: BaseException) -> str:
+    """Loaders list every tensor that they miss."""
+    text = " ".join(f"{type(error).__name__}: {error}".removeprefix("RuntimeError: ").split())
+    return f"{text[:300]}…" if len(text) > 300 else f"{text.rstrip('.')}."
