@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 import transformers
 from torch import nn
 
+from hubquant.calibration import attention
 from hubquant.calibration.activations import Activations
 from hubquant.calibration.experts import Enough, Experts
 from hubquant.calibration.machine import release_memory
@@ -94,9 +96,11 @@ class Runner:
         settings = {
             k: v for k, v in self.inventory.checkpoint.config.items() if not k.startswith(("quant", "auto_map"))
         }
-        config = transformers.AutoConfig.for_model(**settings).get_text_config()
+        config = transformers.AutoConfig.for_model(**deepcopy(settings)).get_text_config()
         with torch.device("meta"):
             self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=self.dtype).eval()
+            if config._attn_implementation == "sdpa":
+                config._attn_implementation = attention.NAME
             self.body = self.model.base_model
             self.layers = list(self.body.layers)
             for index, layer in enumerate(self.layers):
@@ -117,7 +121,7 @@ class Runner:
         if stack := next((weight for weight in weights if weight.each), None):
             name = self._live_name(stack.id).rpartition(".")[0]
             count, inner, hidden = stack.shape
-            layer.set_submodule(name, Experts(count, hidden, inner, layer.get_submodule(name).act_fn).to(self.dtype))  # type: ignore[arg-type]
+            layer.set_submodule(name, Experts(count, hidden, inner, layer.get_submodule(name)).to(self.dtype))
         layer.requires_grad_(False)
 
     def _live_name(self, name: str) -> str:
@@ -128,11 +132,14 @@ class Runner:
         """For each piece, the layer's tensor that holds it, and its first row there."""
         if weight.each:
             return [(f"{self._live_name(weight.id)}.{expert}.weight", 0) for expert in range(weight.shape[0])]
+        if not weight.module:
+            return [(self._live_name(weight.id), 0)]
         return [(self._live_name(piece.tensor), piece.start) for piece in weight.pieces]
 
-    def states(self, place: Path, tokens: torch.Tensor) -> Activations:
-        """Room for the hidden states of `tokens`."""
-        return Activations(place, len(tokens), (tokens.shape[1], self.embedding.columns), self.dtype, self.device)
+    def states(self, place: Path, tokens: torch.Tensor, width: int | None = None) -> Activations:
+        """Room for the hidden states of `tokens`, or for vectors of another `width`."""
+        shape = tokens.shape[1], width or self.embedding.columns
+        return Activations(place, len(tokens), shape, self.dtype, self.device)
 
     def embed(self, folder: Path, tokens: torch.Tensor, reader: Reader) -> Activations:
         """In one pass over the embedding, whatever the order of the tokens."""
@@ -156,8 +163,10 @@ class Runner:
     def enter(self, embedded: torch.Tensor) -> torch.Tensor:
         """The first layer's input. The real forward pass makes it, and with it every layer's other arguments."""
         stop = self.body.norm.register_forward_pre_hook(_stop)
+        # Some models scale inside the embedding module, which this pass does not go through.
+        scale = getattr(self.body.get_input_embeddings(), "scalar_embed_scale", 1.0)
         with suppress(Enough), stop:
-            self.body(inputs_embeds=embedded, use_cache=False)
+            self.body(inputs_embeds=embedded * scale, use_cache=False)
         self._traced = embedded.shape
         return self.stand_ins[0].call[0]
 
@@ -228,7 +237,7 @@ def _fill(target: torch.Tensor, first: int, weight: Weight, piece: int, values: 
         block = values(weight, offset + start, offset + min(start + step, weight.piece_rows))
         if block.dtype.kind != "i" and not all_finite(block):
             raise not_finite(weight.pieces[piece].tensor)
-        if weight.axes:
+        if weight.axes and not weight.each:  # The experts that run are plain linear layers, whatever the source's.
             whole = block.reshape(weight.shape[-len(weight.axes) :]).transpose(np.argsort(weight.axes))
             block = whole.reshape(-1, rows.shape[1])
         rows[first + start : first + start + len(block)] = as_tensor(block) - weight.shift

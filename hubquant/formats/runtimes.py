@@ -92,6 +92,8 @@ def obstacles(
         yield "it does not know this format's experts, and may fill them with random weights"
     if refused := [weight.label for weight in packed if must_stay_float(runtime, architecture, weight)]:
         yield f"it does not load {some(refused, 1)} packed"
+    if runtime.name == "mlx-vlm" and architecture.mlx_vlm_head and len({w.id for w in weights}) == len(weights):
+        yield "it runs this family only with its vision tower and a tied head"
     if not runtime.mixed and _differs_by_layer(weights, schemes):
         yield "it needs the same modules packed in every layer"
     units = fused_units(weights, architecture.fused) if runtime.fuses else {}

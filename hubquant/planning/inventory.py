@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from hubquant.errors import InputError
 from hubquant.values.architecture import Architecture
 from hubquant.values.dtypes import FLOATS
-from hubquant.values.entries import Checkpoint, Dropped, Entry, Kept, Linear, Module, Part, Shape, Stored
-from hubquant.values.plan import Piece, Scaled, Scheme, SourceTensor, Weight
+from hubquant.values.entries import Checkpoint, Dropped, Entry, Kept, Linear, Module, Part, Role, Shape, Stored
+from hubquant.values.plan import Piece, Scaled, Scheme, SourceTensor, Stride, Weight
 from hubquant.values.text import some
 
 T = TypeVar("T")
@@ -91,6 +91,10 @@ def take_inventory(
     if format != "mlx":  # Only now, because a model without its tower may have other names.
         rename = partial(architecture.torch_name, checkpoint)
         weights = [replace(w, name=rename(w.name), each=w.each and rename(w.each)) for w in weights]
+    elif architecture.mlx_vlm_head and any(weight.part is Part.VISION for weight in weights):
+        roles = {weight.module.role: weight for weight in weights if weight.module}
+        if Role.HEAD not in roles:
+            weights.append(replace(roles[Role.EMBEDDING], name=architecture.mlx_vlm_head))
     return Inventory(architecture, checkpoint, tensors, tuple(weights), dropped, copies)
 
 
@@ -155,20 +159,22 @@ class _Finder:
         precise = isinstance(entry, Kept) and entry.precise
         found = [self._tensor(name, stored.shape, precise) for name in _expanded(stored, entry.shape)]
         name = self.mlx_name(entry.name) if self.to_mlx else entry.name
+        stride = Stride(stored.first_row, stored.step) if stored.step > 1 else Stride()
         if isinstance(entry, Kept):
             tensor = found[0]
             dtype = tensor.dtype if entry.precise and not isinstance(tensor, Scaled) else self.dtype
-            weight = Weight(entry.name, name, part, tensor.shape, dtype, (Piece(tensor.name, 0, tensor.rows),))
+            whole, shape = (Piece(tensor.name, 0, tensor.rows),), _mlx_shape(entry) if self.from_mlx else entry.shape
+            weight = Weight(entry.name, name, part, shape, dtype, whole, column_stride=stride)
             if self.to_mlx and not self.from_mlx:
                 return replace(weight, shape=_mlx_shape(entry), shift=entry.mlx_shift, axes=entry.mlx_axes)
             return weight
 
         share = found[0].rows * len(found) // prod(entry.shape[:-2])
-        rows = entry.shape[-1 if stored.transposed else -2]
+        rows = entry.shape[-1] if stored.transposed else entry.shape[-2] * stored.step
         pieces = tuple(
             Piece(tensor.name, start, start + rows)
             for tensor in found
-            for start in range(stored.first_row, tensor.rows, share)
+            for start in range(stored.first_row - stride.first, tensor.rows, share)
         )
         layer = next((int(word) for word in entry.name.split(".") if word.isdigit()), None)
         module = Module(entry.name, entry.role, part, layer, prod(entry.shape))
@@ -176,14 +182,14 @@ class _Finder:
         widths = {tensor.bits if isinstance(tensor, Scaled) and tensor.repackable else 0 for tensor in found}
         native = Scheme.microscaled(min(widths)) if widths in ({4}, {8}) and not axes else None
         each = next((way.name.removesuffix(".weight") for way in entry.stored if "{expert}" in way.name), "")
-        return Weight(entry.name, name, part, entry.shape, self.dtype, pieces, module, 0.0, axes, native, each)
+        weight = Weight(entry.name, name, part, entry.shape, self.dtype, pieces, module, 0.0, axes, native, each)
+        return replace(weight, column_stride=stride) if stored.transposed else replace(weight, row_stride=stride)
 
     def _ways(self, entry: Linear | Kept) -> tuple[Stored, ...]:
         suffix = ".weight" if isinstance(entry, Linear) else ""
-        release = (entry.stored if isinstance(entry, Linear) else ()) or (Stored(entry.name + suffix, entry.shape),)
         if self.from_mlx:
             return (Stored(self.mlx_name(entry.name) + suffix, _mlx_shape(entry)),)
-        return release
+        return entry.stored or (Stored(entry.name + suffix, entry.shape),)
 
     def _tensor(self, name: str, shape: Shape, may_be_integers: bool) -> SourceTensor:
         if not (tensor := self.tensors.get(name)):
@@ -214,6 +220,6 @@ def _missing(name: str) -> InputError:
 
 def _undecodable(tensor: SourceTensor) -> InputError:
     stored = f"{tensor.name} in {tensor.file} is stored as {tensor.dtype}"
-    if tensor.dtype in ("F8_E4M3", "I8"):
+    if tensor.dtype in ("F8_E4M3", "I8") or tensor.name.endswith("_blocks"):
         return InputError(f"{stored}, and its scale is missing. Download the model again.")
     return InputError(f"{stored}, a storage that hubquant does not know. Use the model's bf16, FP8 or MXFP4 release.")

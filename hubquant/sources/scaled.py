@@ -13,6 +13,7 @@ from hubquant.values.dtypes import FLOATS, MX_GROUP
 from hubquant.values.plan import Scaled, SourceTensor, Tensor
 from hubquant_kernels import NotFiniteError, decode
 
+_BLOCKS = "_blocks"
 _EXPONENT_DTYPES = ("F8_E8M0", "U8")
 _USUAL_TILES = ((128, 128), (32, 32), (1, MX_GROUP), (1, 128))
 # An E8M0 byte b stands for 2^(b - 127), and 255 for NaN.
@@ -29,8 +30,10 @@ def pair_scales(
     tiles = (*_declared_tile(config), *_USUAL_TILES)
     paired: dict[str, SourceTensor] = dict(tensors)
     for name, codes in tensors.items():
-        is_codes = codes.dtype in ("F8_E4M3", "I8", "U8") and len(codes.shape) >= 2
+        is_codes = codes.dtype in ("F8_E4M3", "I8", "U8") and len(codes.shape) >= 2 + name.endswith(_BLOCKS)
         if is_codes and (scale := _scale_name(name, paired)):
+            if name.endswith(_BLOCKS):  # The bytes that share a scale have an axis of their own.
+                codes = replace(codes, shape=(*codes.shape[:-2], prod(codes.shape[-2:])))
             paired[name] = _scaled(codes, tensors[scale], tiles)
             del paired[scale]
     for name in absent:
@@ -62,7 +65,9 @@ def repack_rows(store: Store, tensor: Scaled, start: int, stop: int) -> tuple[np
 
 
 def _scale_name(codes: str, names: Container[str]) -> str | None:
-    spellings = (f"{codes.removesuffix('.weight')}.scale", f"{codes}_scale_inv", f"{codes}_scale")
+    spellings = [f"{codes.removesuffix('.weight')}.scale", f"{codes}_scale_inv", f"{codes}_scale"]
+    if codes.endswith(_BLOCKS):
+        spellings = [f"{codes.removesuffix(_BLOCKS)}_scales"]
     return next((name for name in spellings if name in names), None)
 
 

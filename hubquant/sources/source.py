@@ -56,16 +56,17 @@ class Source:
         piece = weight.source_rows(start, stop)
         tensor = self.tensors[piece.tensor]
         assert isinstance(tensor, Scaled)
-        return repack_rows(self.store, tensor, piece.start, piece.stop)
+        words, scales = repack_rows(self.store, tensor, piece.start, piece.stop)
+        mine = weight.row_stride.indices
+        return np.ascontiguousarray(words[mine]), np.ascontiguousarray(scales[mine])
 
     def weight_rows(self, weight: Weight, start: int, stop: int) -> np.ndarray:
         """Rows of a weight as the output has them, but unquantized. They must lie within one of its pieces."""
-        rows = self.rows(*weight.source_rows(start, stop))
+        rows = self.rows(*weight.source_rows(start, stop))[weight.row_stride.indices, weight.column_stride.indices]
         if weight.axes:
             shape, first = np.take(weight.shape[-len(weight.axes) :], np.argsort(weight.axes)), weight.locate(start)[1]
-            whole = rows.reshape(shape).transpose(weight.axes).reshape(-1, weight.columns)
-            rows = np.ascontiguousarray(whole[first : first + stop - start])
-        return rows.astype(np.float32) + weight.shift if weight.shift else rows
+            rows = rows.reshape(shape).transpose(weight.axes).reshape(-1, weight.columns)[first : first + stop - start]
+        return rows.astype(np.float32) + weight.shift if weight.shift else np.ascontiguousarray(rows)
 
 
 def open_source(location: str | os.PathLike[str], revision: str | None = None, whole: bool = True) -> Source:

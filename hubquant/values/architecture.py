@@ -15,6 +15,9 @@ class Architecture:
     runtimes: Mapping[str, tuple[str, ...]] = {"mlx-lm": ()}
     # Sibling projections that servers run as one matrix, under that matrix's name.
     fused: Mapping[str, tuple[str, ...]] = {}
+    # Where mlx-vlm ties a head by overwriting its codes, MLX's name for that head. It still needs scales of its own,
+    # so a model with a tower stores its embedding a second time under this name.
+    mlx_vlm_head = ""
 
     def text(self, checkpoint: Checkpoint) -> Iterable[Entry]:
         """The text model's tensors, in the order in which a token meets them."""

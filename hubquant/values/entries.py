@@ -50,16 +50,20 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Stored:
-    """One way in which a checkpoint may store a `Linear`.
+    """One way in which a checkpoint may store a `Linear` or a `Kept`.
 
     `{expert}` in the name stands for one tensor per matrix of a stack. Otherwise the tensor's rows are divided evenly
     among the matrices. Each matrix begins at `first_row` of its share, which is how a fused tensor is split.
+
+    Where `step` projections take turns output by output, `first_row` says which of them this is. Outputs are the
+    columns of a `transposed` tensor, and of a bias.
     """
 
     name: str
     shape: Shape
     first_row: int = 0
     transposed: bool = False
+    step: int = 1
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,8 @@ class Linear:
 class Kept:
     """A tensor that no choice can quantize. It is cast to the model's dtype unless it is `precise`.
 
-    MLX stores it with `mlx_shift` added and its axes in the order `mlx_axes`.
+    MLX stores it with `mlx_shift` added and its axes in the order `mlx_axes`. It is read from the first of `stored`
+    that the checkpoint has, and by default from `name`. Each is one whole tensor, but for its `step`.
     """
 
     name: str
@@ -87,6 +92,7 @@ class Kept:
     precise: bool = False
     mlx_shift: float = 0.0
     mlx_axes: Shape = ()
+    stored: tuple[Stored, ...] = ()
 
 
 @dataclass(frozen=True)

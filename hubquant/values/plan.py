@@ -128,14 +128,25 @@ class Piece(NamedTuple):
     stop: int
 
 
+class Stride(NamedTuple):
+    """Every `step`th row or column, from `first` on."""
+
+    first: int = 0
+    step: int = 1
+
+    @property
+    def indices(self) -> slice:
+        return slice(self.first, None, self.step)
+
+
 @dataclass(frozen=True)
 class Weight:
     """A module or a kept tensor, found in the source.
 
     `id` is the architecture's name for it and `name` the format's. Its rows are those of its equally long `pieces`,
-    each with its axes put in the order `axes` and `shift` added. `dtype` is what it is stored in if it is not packed.
-    `native` is the scheme, if any, that takes the source's codes as they are. For a stack of experts, `each` is
-    the name of one, with `{expert}` for its number.
+    each thinned by the strides, with its axes put in the order `axes` and `shift` added. `dtype` is what it is stored
+    in if it is not packed. `native` is the scheme, if any, that takes the source's codes as they are. For a stack of
+    experts, `each` is the name of one, with `{expert}` for its number. Two weights with one `id` are the same bytes.
     """
 
     id: str
@@ -149,6 +160,8 @@ class Weight:
     axes: Shape = ()
     native: Scheme | None = None
     each: str = ""
+    row_stride: Stride = Stride()  # noqa: RUF009
+    column_stride: Stride = Stride()  # noqa: RUF009
 
     @property
     def size(self) -> int:
@@ -175,7 +188,8 @@ class Weight:
     def source_rows(self, start: int, stop: int) -> Piece:
         """What must be read for a range of rows, which must lie within one piece."""
         piece, first = self.locate(start)
-        return piece if self.axes else Piece(piece.tensor, piece.start + first, piece.start + first + stop - start)
+        begin, step = piece.start + first * self.row_stride.step, self.row_stride.step
+        return piece if self.axes else Piece(piece.tensor, begin, begin + (stop - start) * step)
 
     @property
     def label(self) -> str:

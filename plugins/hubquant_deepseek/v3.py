@@ -1,21 +1,21 @@
 """DeepSeek V3: Llama with latent attention and a mixture of experts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hubquant.plugin import Checkpoint, Dropped, Entry, InputError, Kept, Linear, Role, Stored
+from hubquant.plugin import Checkpoint, Dropped, Entry, Kept, Linear, Role, Stored
 from hubquant_deepseek.bit_rules import DeepSeekBits
 from hubquant_llama import Config, Llama, experts, mlp
 
-# mlx-lm computes with these values, whatever the config says.
-_MLX_ASSUMES = {"rope_interleave": True, "tie_word_embeddings": False}
 _HALVES = (".embed_q", ".unembed_out")
 
 
 class DeepSeekV3(DeepSeekBits, Llama):
     model_types: tuple[str, ...] = ("deepseek_v3",)
-    runtimes = {"mlx-lm": (), "mlx-vlm": (), "GPTQModel": (), "transformers": ()}
+    title = "DeepSeek V3"
+    runtimes: Mapping[str, tuple[str, ...]] = {"mlx-lm": (), "mlx-vlm": (), "GPTQModel": (), "transformers": ()}
     defaults: Config = {"rope_theta": 10000.0, "rms_norm_eps": 1e-6, "moe_layer_freq": 1}
+    mlx_assumes: Config = {"rope_interleave": True, "tie_word_embeddings": False}
 
     def text(self, checkpoint: Checkpoint) -> Iterator[Entry]:
         for entry in super().text(checkpoint):
@@ -59,14 +59,10 @@ class DeepSeekV3(DeepSeekBits, Llama):
         # Known by its input projection. Going by number would also drop real layers that the config miscounts.
         for name in checkpoint.tensors:
             if name.endswith(".eh_proj.weight"):
-                yield Dropped(name.replace("eh_proj.weight", "*"), "no tested loader runs DeepSeek V3's MTP layer")
+                yield Dropped(name.replace("eh_proj.weight", "*"), f"no tested loader runs {self.title}'s MTP layer")
 
     def torch_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         return {**checkpoint.config, "num_nextn_predict_layers": 0}
 
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        config = self.settings(checkpoint)
-        for key, assumed in _MLX_ASSUMES.items():
-            if config.get(key, assumed) != assumed:
-                raise InputError(f"config.json sets {key} to {config[key]}, which mlx-lm cannot run for deepseek_v3.")
-        return config | {"num_nextn_predict_layers": 0}
+        return super().mlx_config(checkpoint) | {"num_nextn_predict_layers": 0}

@@ -1,1 +1,33 @@
-"""GLM-4 MoE."""
+"""GLM-4 MoE: DeepSeek V3's experts and MTP layer, with Llama's attention."""
+
+from collections.abc import Iterator
+
+from hubquant.plugin import Architecture, Entry, hookimpl
+from hubquant_deepseek import DeepSeekV3
+from hubquant_llama import Config, Llama
+
+
+class Glm4Moe(DeepSeekV3):
+    model_types = ("glm4_moe",)
+    title = "GLM-4 MoE"
+    runtimes = {"mlx-lm": (), "transformers": ()}  # GPTQModel loads it, but fails in the router.
+    defaults: Config = {
+        **DeepSeekV3.defaults,
+        **{"rms_norm_eps": 1e-5, "rope_scaling": None, "partial_rotary_factor": 0.5, "attention_bias": False},
+        **{"use_qk_norm": False, "norm_topk_prob": True, "routed_scaling_factor": 1.0, "n_group": 1, "topk_group": 1},
+    }
+    mlx_assumes: Config = {"tie_word_embeddings": False}
+    mlx_scales_rope = False
+
+    def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
+        yield from Llama.attention(self, config, prefix, layer)
+        if config["use_qk_norm"]:
+            yield from (self.norm(f"{prefix}.self_attn.{letter}_norm", config["head_dim"]) for letter in "qk")
+
+    def has_bias(self, config: Config, letter: str) -> bool:
+        return config["attention_bias"] and letter != "o"
+
+
+@hookimpl
+def hubquant_architectures() -> list[Architecture]:
+    return [Glm4Moe()]

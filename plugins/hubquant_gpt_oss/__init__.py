@@ -1,1 +1,63 @@
-"""gpt-oss."""
+"""gpt-oss: attention with sinks, and experts with biases, whose gate and up projections are interleaved."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from hubquant.plugin import Architecture, Checkpoint, Entry, Kept, Linear, Role, Stored, hookimpl
+from hubquant_llama import Config, Llama, linear
+
+_YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
+
+
+class GptOss(Llama):
+    model_types = ("gpt_oss",)
+    runtimes = {"mlx-lm": ()}
+    defaults: Config = {"rope_theta": 150000.0, "rms_norm_eps": 1e-5, "attention_bias": True, "head_dim": 64}
+    mlx_assumes: Config = {
+        "attention_bias": True,
+        "tie_word_embeddings": False,
+        "swiglu_limit": 7.0,
+        "swiglu_alpha": 1.702,
+    }
+
+    def settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        config = super().settings(checkpoint)
+        is_silent = not (config.get("rope_scaling") or config.get("rope_parameters"))
+        return config | {"rope_scaling": dict(_YARN)} if is_silent else config
+
+    def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
+        yield from super().attention(config, prefix, layer)
+        yield Kept(f"{prefix}.self_attn.sinks", (config["num_attention_heads"],))
+
+    def feed_forward(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
+        count, hidden, inner = config["num_local_experts"], config["hidden_size"], config["intermediate_size"]
+        yield from linear(f"{prefix}.mlp.router", Role.ROUTER, count, hidden, bias=True)
+        yield from _stack(f"{prefix}.mlp.experts", "gate_proj", (count, inner, hidden), "gate_up_proj", 0, 2)
+        yield from _stack(f"{prefix}.mlp.experts", "up_proj", (count, inner, hidden), "gate_up_proj", 1, 2)
+        yield from _stack(f"{prefix}.mlp.experts", "down_proj", (count, hidden, inner), "down_proj", 0, 1)
+
+    def mlx_name(self, checkpoint: Checkpoint, name: str) -> str:
+        return name  # MLX has no `switch_mlp` in this family.
+
+    def mlx_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
+        if not (self.settings(checkpoint).get("rope_scaling") or {}).get("truncate", True):
+            yield "mlx-lm ignores truncate: false in YaRN, so it rotates a little differently than the source did."
+
+
+def _stack(block: str, leaf: str, shape: tuple[int, int, int], fused: str, first: int, step: int) -> Iterator[Entry]:
+    """One projection of all experts, with its biases. Its outputs are every `step`th of the tensor `fused`."""
+    (count, outputs, inputs), name, fused = shape, f"{block}.{leaf}", f"{block}.{fused}"
+    ways = (
+        Stored(f"{fused}_blocks", (count, step * outputs, inputs), first, step=step),  # MXFP4, as released.
+        Stored(fused, (count, inputs, step * outputs), first, transposed=True, step=step),  # As transformers saves it.
+        Stored(f"{name}.weight", shape),  # As MLX does.
+        Stored(f"{block}.{{expert}}.{leaf}.weight", (outputs, inputs)),  # This makes them experts to calibration.
+    )
+    yield Linear(name, Role.ROUTED_EXPERT, shape, ways)
+    biases = (Stored(f"{fused}_bias", (count, step * outputs), first, step=step), Stored(f"{name}.bias", shape[:2]))
+    yield Kept(f"{name}.bias", shape[:2], stored=biases)
+
+
+@hookimpl
+def hubquant_architectures() -> list[Architecture]:
+    return [GptOss()]

@@ -20,6 +20,7 @@ class Llama(Architecture):
     # What transformers assumes where a config is silent. mlx-lm assumes other values, or none, so they are written out.
     defaults: Config = {"rope_theta": 10000.0, "rms_norm_eps": 1e-6, "attention_bias": False, "mlp_bias": False}
     mlx_ignores: tuple[str, ...] = ()  # Settings for which mlx-lm builds this family's layers in the wrong shape.
+    mlx_assumes: Config = {}  # Settings for which it computes with these values, whatever the config says.
     mlx_scales_rope = True
     norm_shift = 0.0
 
@@ -33,11 +34,14 @@ class Llama(Architecture):
         if config["tie_word_embeddings"]:
             yield Dropped("*lm_head.weight", "the head is tied to the embedding", copy_of=f"{model}.embed_tokens")
         else:
-            yield Linear("lm_head", Role.HEAD, table)
+            yield Linear(self.head(checkpoint), Role.HEAD, table)
         yield Dropped("*.rotary_emb.inv_freq", "computed from the config at load time")
 
     def prefix(self, checkpoint: Checkpoint) -> str:
         return "model"
+
+    def head(self, checkpoint: Checkpoint) -> str:
+        return "lm_head"
 
     def settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """The text model's config, with nothing left to a default."""
@@ -50,14 +54,15 @@ class Llama(Architecture):
         config |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
         if rope.get("rope_type", rope.get("type", "default")) != "default":
             config.setdefault("rope_scaling", rope)
+        known = {**self.defaults, **config}
         derived = {
-            "head_dim": config["hidden_size"] // config["num_attention_heads"],
-            "num_key_value_heads": config["num_attention_heads"],
+            "head_dim": known["hidden_size"] // known["num_attention_heads"],
+            "num_key_value_heads": known["num_attention_heads"],
             "tie_word_embeddings": checkpoint.config.get(
                 "tie_word_embeddings", not any(name.endswith("lm_head.weight") for name in checkpoint.tensors)
             ),
         }
-        return {**checkpoint.text_config, **derived, **self.defaults, **config}
+        return {**checkpoint.text_config, **derived, **known}
 
     def layer(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         yield self.norm(f"{prefix}.input_layernorm", config["hidden_size"])
@@ -90,8 +95,9 @@ class Llama(Architecture):
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         config = self.settings(checkpoint)
         plain = {"head_dim": config["hidden_size"] // config["num_attention_heads"], "attention_bias": False}
-        for key in (*self.mlx_ignores, "hidden_act"):
-            if config.get(key, "silu") not in (plain.get(key), "silu", "swish"):
+        runs = {key: (plain.get(key), "silu", "swish") for key in (*self.mlx_ignores, "hidden_act")}
+        for key, values in (runs | {key: (value,) for key, value in self.mlx_assumes.items()}).items():
+            if key in config and config[key] not in values:
                 raise InputError(
                     f"config.json sets {key} to {config[key]}, which mlx-lm cannot run for {config['model_type']}."
                 )

@@ -32,7 +32,9 @@ KINDS = (
     "qwen3_5_moe_text",
     "qwen3_5_text",
 )
-PER_EXPERT = ("mixtral", "qwen3_moe", "qwen3_next", "qwen3_5_moe-per-expert", "qwen3_5_moe_text")
+# Their modules or loaders differ too much for the tests that run over all of KINDS.
+OTHER_KINDS = ("gemma3_text", "gemma3", "phi3", "glm4_moe", "gpt_oss", "gpt_oss-mxfp4")
+PER_EXPERT = ("mixtral", "qwen3_moe", "qwen3_next", "qwen3_5_moe-per-expert", "qwen3_5_moe_text", "glm4_moe")
 INDEX = "model.safetensors.index.json"
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n{% endfor %}"
@@ -51,16 +53,23 @@ RELEASE_NAMES = {
         ".experts.down_proj": ".output_linear.weight",
         ".router.weight": ".router.layer.weight",
     },
+    "gemma3": {
+        "model.language_model.": "language_model.model.",
+        "lm_head.": "language_model.lm_head.",
+        "model.vision_tower.": "vision_tower.vision_model.",
+        "model.multi_modal_projector.": "multi_modal_projector.",
+    },
 }
 
 
 def write_tiny(folder, kind, *, dtype="bfloat16", tied=None, shards=1, seed=0, **config_overrides):
     """Write a checkpoint and return its folder. For a multimodal kind, overrides go into `text_config`."""
-    assert kind in KINDS, f"{kind!r} is not one of {KINDS}"
+    assert kind in KINDS + OTHER_KINDS, f"{kind!r} is not one of {KINDS + OTHER_KINDS}"
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    config = tiny_config(kind.removesuffix("-per-expert"), dtype, tied, config_overrides)
-    _write_json(folder / "config.json", config)
+    config = tiny_config(kind.partition("-")[0], dtype, tied, config_overrides)
+    storage = {"quantization_config": {"quant_method": "mxfp4"}} if kind.endswith("-mxfp4") else {}
+    _write_json(folder / "config.json", config | storage)
     _write_json(folder / "generation_config.json", {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": PAD})
     _write_tokenizer(folder, config["model_type"])
     if config["model_type"] in MULTIMODAL:
@@ -94,6 +103,10 @@ def _tensors(kind, config, dtype, seed):
     tensors = _random_parameters(config, dtype, torch.Generator().manual_seed(seed))
     if kind in PER_EXPERT:
         tensors = _split_experts(tensors)
+    if kind == "glm4_moe":
+        tensors |= _extra_layer(tensors, config)
+    if kind.endswith("-mxfp4"):
+        tensors = _in_mxfp4(tensors)
     for old, new in RELEASE_NAMES.get(kind, {}).items():
         tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
     return tensors
@@ -104,10 +117,11 @@ def _random_parameters(config, dtype, generator):
     model_type = config["model_type"]
     has_mtp = model_type in ("qwen3_next", *MULTIMODAL)
     mtp_shapes = _mtp_shapes(shapes, config.get("text_config", config)["hidden_size"]) if has_mtp else {}
-    centred = model_type.startswith(("qwen3_next", "qwen3_5"))
+    centred = model_type.startswith(("qwen3_next", "qwen3_5", "gemma3"))
 
     def draw(name, shape):
         keeps_f32 = model_type in MULTIMODAL and name.endswith(("A_log", "linear_attn.norm.weight"))
+        keeps_f32 |= name.endswith("e_score_correction_bias")
         return _random(name, shape, centred, generator).to(torch.float32 if keeps_f32 else dtype)
 
     main = {name: draw(name, shape) for name, shape in shapes.items()}
@@ -119,7 +133,7 @@ def _shapes(config):
     with torch.device("meta"):
         model = model_class(model_class.config_class.from_dict(copy.deepcopy(config)))
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-    if config["tie_word_embeddings"]:
+    if config.get("tie_word_embeddings", True):
         del shapes["lm_head.weight"]
     return shapes
 
@@ -133,6 +147,28 @@ def _mtp_shapes(shapes, hidden):
     return mtp | norms | {"mtp.fc.weight": (hidden, 2 * hidden)}
 
 
+def _extra_layer(tensors, config):
+    """GLM's MTP layer, which transformers lacks: one more layer, with a projection and its own embedding and head."""
+    count, hidden = config["num_hidden_layers"], config["hidden_size"]
+    last, norm = f"model.layers.{count - 1}.", tensors["model.norm.weight"]
+    layer = {name.removeprefix(last): tensor for name, tensor in tensors.items() if name.startswith(last)}
+    layer |= {f"{name}.weight": norm for name in ("enorm", "hnorm", "shared_head.norm")}
+    layer |= dict.fromkeys(("embed_tokens.weight", "shared_head.head.weight"), tensors["model.embed_tokens.weight"])
+    layer["eh_proj.weight"] = norm.new_ones(hidden, 2 * hidden)
+    return {f"model.layers.{count}.{name}": tensor.clone() for name, tensor in layer.items()}
+
+
+def _in_mxfp4(tensors):
+    """gpt-oss's experts as released: a row for each output, in blocks of 16 bytes with an exponent each."""
+    from support.tiny_deepseek import encode
+
+    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        codes, scales, _ = encode(tensors.pop(name).mT.contiguous().float().numpy(), 4, (1, 32), "F8_E8M0")
+        tensors[f"{name}_blocks"] = codes.view(torch.uint8).unflatten(-1, (-1, 16))
+        tensors[f"{name}_scales"] = scales.view(torch.uint8)
+    return tensors
+
+
 def _random(name, shape, centred, generator):
     if len(shape) > 1:
         # Scaled so that every block moves the logits by about as much as the others.
@@ -143,7 +179,7 @@ def _random(name, shape, centred, generator):
     values = torch.randint(1, 49, shape, generator=generator) * signs / 128
     if name.endswith("A_log"):
         return values - 2  # a slow decay, so that the delta net's state matters
-    stored_minus_one = centred and not re.search(r"linear_attn\.norm|\.visual\.", name)
+    stored_minus_one = centred and not re.search(r"linear_attn\.norm|\.visual\.|\.vision_tower\.", name)
     return values + 1 if name.endswith(".weight") and not stored_minus_one else values
 
 

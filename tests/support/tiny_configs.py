@@ -80,6 +80,59 @@ VISION = {
     "spatial_merge_size": 2,
     "temporal_patch_size": 2,
 }
+GEMMA3 = FLAT | {
+    "hidden_size": 256,  # MLX rounds its square root to bfloat16, which holds this one exactly.
+    "num_hidden_layers": 3,
+    "head_dim": 32,
+    "query_pre_attn_scalar": 48,
+    "rope_local_base_freq": 300.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    "sliding_window": 8,
+    "sliding_window_pattern": 3,
+    "tie_word_embeddings": True,
+}
+del GEMMA3["hidden_act"]
+SIGLIP = {
+    "model_type": "siglip_vision_model",
+    "hidden_size": 64,
+    "image_size": 56,
+    "intermediate_size": 80,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 2,
+    "patch_size": 14,
+    "vision_use_head": False,
+}
+PHI3 = FLAT | {
+    "pad_token_id": PAD,
+    "partial_rotary_factor": 0.75,
+    # So short that the tests' texts take long_factor, which is all that mlx-lm knows.
+    "original_max_position_embeddings": 16,
+    "rope_scaling": {"type": "longrope", "short_factor": [1.0] * 12, "long_factor": [1 + n / 2 for n in range(12)]},
+}
+GLM4_MOE = (FLAT | WIDE_HEADS) | {
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "partial_rotary_factor": 0.25,
+    "rope_scaling": None,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 192,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "num_nextn_predict_layers": 1,
+}
+GPT_OSS = (FLAT | WIDE_HEADS | LOCAL_EXPERTS) | {
+    "attention_bias": True,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 8,
+    "swiglu_limit": 7.0,
+    # The releases do not truncate, but mlx-lm always does.
+    "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024, "truncate": True},
+}
 
 # model_type: (the transformers class, the config's keys)
 TEXT_MODELS = {
@@ -100,6 +153,10 @@ TEXT_MODELS = {
         "Qwen3_5MoeForCausalLM",
         QWEN3_5 | QWEN_EXPERTS | SHARED_EXPERT | {"tie_word_embeddings": False},
     ),
+    "gemma3_text": ("Gemma3ForCausalLM", GEMMA3),
+    "phi3": ("Phi3ForCausalLM", PHI3),
+    "glm4_moe": ("Glm4MoeForCausalLM", GLM4_MOE),
+    "gpt_oss": ("GptOssForCausalLM", GPT_OSS),
 }
 MULTIMODAL = ("qwen3_5", "qwen3_5_moe")
 
@@ -107,6 +164,8 @@ MULTIMODAL = ("qwen3_5", "qwen3_5_moe")
 def tiny_config(model_type, dtype, tied, overrides):
     if model_type in MULTIMODAL:
         return _multimodal_config(model_type, dtype, tied, overrides)
+    if model_type == "gemma3":
+        return _gemma3_config(dtype, tied, overrides)
     architecture, keys = TEXT_MODELS[model_type]
     is_qwen3_5 = model_type.startswith("qwen3_5")
     config = {"architectures": [architecture], "model_type": model_type, **copy.deepcopy(keys), **overrides}
@@ -121,6 +180,25 @@ def tiny_config(model_type, dtype, tied, overrides):
 def _layer_types(config):
     numbers = range(1, config["num_hidden_layers"] + 1)
     return ["linear_attention" if n % config["full_attention_interval"] else "full_attention" for n in numbers]
+
+
+def _gemma3_config(dtype, tied, overrides):
+    text = tiny_config("gemma3_text", dtype, tied, overrides)
+    # The releases say nothing of a tied head.
+    untied = {} if text.pop("tie_word_embeddings") else {"tie_word_embeddings": False}
+    return {
+        "architectures": [text.pop("architectures")[0].replace("CausalLM", "ConditionalGeneration")],
+        "model_type": "gemma3",
+        "torch_dtype": text.pop("torch_dtype"),
+        "eos_token_id": text.pop("eos_token_id"),
+        "text_config": text | untied,
+        "vision_config": dict(SIGLIP),
+        "mm_tokens_per_image": 4,
+        "image_token_index": IMAGE,
+        "boi_token_index": VISION_START,
+        "eoi_token_index": VISION_END,
+        **untied,
+    }
 
 
 def _multimodal_config(model_type, dtype, tied, overrides):
