@@ -1,12 +1,13 @@
 """What reading from and writing to the Hub share: one retry policy, and errors in plain words."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import httpx2
 from huggingface_hub import errors
-from huggingface_hub.utils import parse_ratelimit_headers
+from huggingface_hub.utils import get_session, parse_ratelimit_headers
 
 from hubquant.errors import HubquantError, InputError
 
@@ -14,12 +15,15 @@ T = TypeVar("T")
 RETRY_WAITS = (0.5, 1.0, 2.0, 4.0, 8.0)
 TIMEOUT = 60.0  # The client has none by default.
 LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN"
-_TRANSIENT = (408, 412, 429, 500, 502, 503, 504)  # 412: another commit came between our look and our commit.
+_TRANSIENT = (408, 409, 412, 429, 500, 502, 503, 504)  # 409 and 412: another commit came in the way of ours.
+_RATE_WINDOW = 300.0
 
 
 def call(action: Callable[[], T], repo: str) -> T:
     """Run `action`, again while it fails in a way that may pass. It must be safe to repeat."""
     waits = iter(RETRY_WAITS)
+    if get_session().timeout.read is None:
+        get_session().timeout = httpx2.Timeout(2 * TIMEOUT)  # The Hub itself gives a commit one TIMEOUT.
     while True:
         try:
             return action()
@@ -33,8 +37,19 @@ def call(action: Callable[[], T], repo: str) -> T:
             wait = next(waits, None)
             if wait is None or (response is not None and response.status_code not in _TRANSIENT):
                 raise _explain(error, repo) from error
-            limit = parse_ratelimit_headers(response.headers) if response and response.status_code == 429 else None
-            time.sleep(wait + (limit.reset_in_seconds if limit else 0))
+            time.sleep(_rationed_wait(response, wait) if response is not None and response.status_code == 429 else wait)
+
+
+def _rationed_wait(response: httpx2.Response, wait: float) -> float:
+    """Until the limit's window ends. If the reply does not say when, the retries together last for one window."""
+    limit, after = parse_ratelimit_headers(response.headers), response.headers.get("Retry-After", "")
+    if limit or after.isdecimal():
+        wait += limit.reset_in_seconds if limit else int(after)
+    else:
+        wait *= _RATE_WINDOW / max(sum(RETRY_WAITS), 1)
+    if wait > max(RETRY_WAITS):
+        logging.getLogger("hubquant").warning("The Hub's request limit is reached. Waiting %.0f s.", wait)
+    return wait
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

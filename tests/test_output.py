@@ -22,7 +22,7 @@ def snapshot(folder):
 def test_threads_memory_block_size_and_backend_do_not_change_the_bytes(tiny, monkeypatch, options):
     source = tiny("qwen3_5_moe")
     usual = hubquant.convert(source, output="usual", preset="3.5bpw", backend="cpu").output
-    monkeypatch.setattr("hubquant.writing.shards.BLOCK_WEIGHTS", 3000)
+    monkeypatch.setattr("hubquant.writing.blocks.BLOCK_WEIGHTS", 3000)
     device = {"device": "cpu"} if "backend" in options else {"backend": "cpu"}
     assert weight_files(hubquant.convert(source, preset="3.5bpw", **options, **device).output) == weight_files(usual)
 
@@ -101,11 +101,16 @@ def test_a_failed_conversion_keeps_the_earlier_one(tiny, cli):
 
 
 STOPPED_MIDWAY = """
-import os, sys
+import os, time
 from hubquant.cli import main
-from hubquant.writing.shards import ShardWriter
-write = ShardWriter.write
-ShardWriter.write = lambda *arguments: (write(*arguments), os.kill(os.getpid(), {signal}))[0]
+from hubquant.writing.shard_file import ShardFile
+put = ShardFile.put
+def stopping(file, *arguments):
+    if "00002" in file.order.shard.file:
+        os.kill(os.getpid(), {signal})
+        time.sleep(600)  # As a thread does that waits for the network.
+    return put(file, *arguments)
+ShardFile.put = stopping
 main()
 """
 
@@ -115,11 +120,13 @@ def test_a_stopped_run_looks_unfinished_and_the_next_one_succeeds(tiny, stop, st
     source = tiny()
     script = STOPPED_MIDWAY.format(signal=int(stop))
     done = subprocess.run(
-        [sys.executable, "-c", script, "convert", source, "-o", "out", "--shard-size", "50kB"],
+        [sys.executable, "-c", script, "convert", source, "-o", "out", "--shard-size", "50kB", "--threads", "1"],
         capture_output=True,
+        timeout=120,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     assert done.returncode == status and b"Traceback" not in done.stderr
+    assert (b"Run the same command again" in done.stderr) == (status == 130)
     assert list(Path().glob("out/[!.]*")) == []
     hubquant.convert(source, output="out")
     assert list(Path().glob("out/.*")) == []

@@ -7,12 +7,12 @@ import sys
 import traceback
 from dataclasses import asdict
 from itertools import pairwise
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 import hubquant
-from hubquant.cli import display, plugins
+from hubquant.cli import display, mirror, plugins
 from hubquant.cli import options as opt
 from hubquant.cli.progress import TerminalProgress
 from hubquant.errors import HubquantError, InputError
@@ -21,128 +21,51 @@ from hubquant.values.method import EVALUATED_WINDOWS, Method
 app = typer.Typer(
     name="hubquant",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(plugins.app, name="plugins")
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"hubquant {version('hubquant')}")
+        raise typer.Exit
+
+
 @app.callback()
-def root(debug: Annotated[bool, typer.Option("--debug", help="Add the traceback to an error.")] = False) -> None:
+def root(
+    debug: Annotated[bool, typer.Option("--debug", help="Add the traceback to an error.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
     """Turn a Hugging Face model into a mixed-precision quantized one, verify it, write its card and publish it."""
 
 
 @app.command()
+@opt.passing(opt.CHOICES | opt.CONVERT)
 def convert(
     source: opt.Source,
-    preset: opt.Preset = None,
-    size: opt.Size = None,
-    recipe: opt.Recipe = None,
-    overrides: opt.Set = None,
-    format: opt.Format = None,
-    group_size: opt.GroupSize = None,
-    drop: opt.Drop = None,
-    revision: opt.Revision = None,
-    shard_size: opt.ShardSize = None,
-    method: opt.Method = None,
-    measure: opt.Measure = False,
-    calibration: opt.Calibration = None,
-    samples: opt.Samples = None,
-    seq_len: opt.SeqLen = None,
-    iters: opt.Iters = None,
-    batch_size: opt.BatchSize = None,
     evaluation: opt.Eval = None,
-    output: opt.Output = None,
-    push: opt.Push = False,
-    repo: opt.Repo = None,
     private: opt.Private = False,
     public: opt.Public = False,
-    force: opt.Force = False,
     as_json: opt.Json = False,
-    backend: opt.Backend = "auto",
-    device: opt.Device = None,
-    threads: opt.Threads = None,
-    max_memory: opt.MaxMemory = None,
+    **flags: Any,
 ) -> None:
     """Quantize a model, verify it, write its card and, with --push, publish it."""
-    result = hubquant.convert(
-        source,
-        preset=preset,
-        size=size,
-        recipe=recipe,
-        set=overrides,
-        format=format,
-        group_size=group_size,
-        drop=drop,
-        revision=revision,
-        shard_size=shard_size,
-        method=method,
-        measure=measure,
-        calibration=calibration,
-        samples=samples,
-        seq_len=seq_len,
-        iters=iters,
-        batch_size=batch_size,
-        eval=evaluation or evaluation is not None,
-        output=output,
-        push=push,
-        repo=repo,
-        private=_visibility(private, public),
-        force=force,
-        backend=backend,
-        device=device,
-        threads=threads,
-        max_memory=max_memory,
-        progress=TerminalProgress(),
-    )
+    flags |= {"eval": evaluation or evaluation is not None, "private": _visibility(private, public)}
+    result = hubquant.convert(source, progress=TerminalProgress(), **flags)
     display.as_json(result.to_dict()) if as_json else display.conversion(result)
 
 
 @app.command()
-def plan(
-    source: opt.Source,
-    preset: opt.Preset = None,
-    size: opt.Size = None,
-    recipe: opt.Recipe = None,
-    overrides: opt.Set = None,
-    format: opt.Format = None,
-    group_size: opt.GroupSize = None,
-    drop: opt.Drop = None,
-    revision: opt.Revision = None,
-    shard_size: opt.ShardSize = None,
-    method: opt.Method = None,
-    measure: opt.Measure = False,
-    calibration: opt.Calibration = None,
-    samples: opt.Samples = None,
-    seq_len: opt.SeqLen = None,
-    iters: opt.Iters = None,
-    batch_size: opt.BatchSize = None,
-    export: opt.Export = None,
-    as_json: opt.Json = False,
-) -> None:
+@opt.passing(opt.CHOICES)
+def plan(source: opt.Source, export: opt.Export = None, as_json: opt.Json = False, **flags: Any) -> None:
     """Show what convert would write, and what it needs. Reads headers only, unless it must --measure."""
-    report = hubquant.plan(
-        source,
-        preset=preset,
-        size=size,
-        recipe=recipe,
-        set=overrides,
-        format=format,
-        group_size=group_size,
-        drop=drop,
-        revision=revision,
-        shard_size=shard_size,
-        method=method,
-        measure=measure,
-        calibration=calibration,
-        samples=samples,
-        seq_len=seq_len,
-        iters=iters,
-        batch_size=batch_size,
-        export=export,
-        progress=TerminalProgress(),
-    )
+    report = hubquant.plan(source, export=export, progress=TerminalProgress(), **flags)
     if not (export or as_json):
         return display.plan(report)
     for note in report.notes:
@@ -189,6 +112,9 @@ def push(
     display.as_json({"published": [asdict(each) for each in published]}) if as_json else display.published(published)
 
 
+app.command()(mirror.mirror)
+
+
 def _visibility(private: bool, public: bool) -> bool | None:
     if private and public:
         raise InputError("--private and --public contradict each other. Give only one.")
@@ -202,7 +128,7 @@ def main() -> None:
         app(_for_typer(arguments), prog_name="hubquant")
     except SystemExit as exit:
         if exit.code == 130:  # typer turns Ctrl-C into this.
-            _fail("Interrupted. Nothing was left half written; run the command again.", 130, arguments)
+            _fail("Interrupted. Run the same command again: it goes on from what is finished.", 130, arguments)
         if exit.code and "--json" in arguments:  # It has printed its own message.
             display.as_json({"ok": False, "error": "The command line is wrong: see standard error."})
         raise
@@ -211,7 +137,11 @@ def main() -> None:
     except OSError as error:
         place = f" ({error.filename})" if error.filename else ""
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            _fail(f"The disk is full{place}. Free some space, or choose another disk with -o.", 2, arguments)
+            _fail(
+                f"The disk is full{place}. Free some space and run the same command again.",
+                2,
+                arguments,
+            )
         cause = os.strerror(error.errno) if error.errno else str(error)
         _fail(f"{cause}{place}.", 2 if error.filename else 1, arguments)
     except Exception as error:

@@ -34,18 +34,23 @@ def plan(report: PlanReport) -> None:
     for note in report.notes:
         line(f"warning: {note}", "yellow")
     _remarks(report)
-    download = f", and {format_size(report.download_bytes)} in the Hub cache" if report.download_bytes else ""
+    download = f", and {format_size(report.download_bytes)} in the Hub cache unless streamed" * bool(
+        report.download_bytes
+    )
+    floor = "for the largest shard" + " and calibration" * (report.method != "rtn")
     shards = sum(len(artifact.shards) for artifact in report.artifacts)
     line(f"Output  {report.weight_bytes:,} bytes of weights in {shards} file{'s' * (shards > 1)}")
     line(f"Method  {report.method}")
     line(f"Memory  up to {format_size(report.memory_bytes)}")
     line(f"Disk    {format_size(report.disk_bytes)}{download}")
+    line(f"        {format_size(report.min_disk_bytes)} with --push --max-disk, {floor}")
 
 
 def conversion(result: Conversion) -> None:
     from hubquant_cards import generate_command
 
-    line(f"\nWrote {result.output} in {result.seconds:.1f} s", "bold green")
+    folder = str(result.output) if result.kept else result.published[-1].repo
+    line(f"\nWrote {folder} in {result.seconds:.1f} s", "bold green")
     for artifact in result.plan.artifacts:
         line(f"{_title(artifact)}: {_figures(artifact)}")
     _remarks(result.plan)
@@ -54,13 +59,14 @@ def conversion(result: Conversion) -> None:
         evaluation(result.evaluation)
     published(result.published)
 
-    folder, first, last = str(result.output), result.plan.artifacts[0], result.plan.artifacts[-1]
+    first, last = result.plan.artifacts[0], result.plan.artifacts[-1]
     line("\nNext:", "bold")
     if not first.folder:
         line(f"  {generate_command(first.runtimes[0], folder)}")
     if last.folder:
         model = "MAIN_MODEL" if first.folder else folder
-        line(f"  {generate_command(last.runtimes[0], model, '--draft-model', str(result.output / last.folder))}")
+        drafter = str(result.output / last.folder) if result.kept else result.published[0].repo
+        line(f"  {generate_command(last.runtimes[0], model, '--draft-model', drafter)}")
     if not result.published:
         line(f"  hubquant push {shlex.quote(folder)}")
 

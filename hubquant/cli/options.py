@@ -1,5 +1,7 @@
 """The arguments and flags, declared once for all commands."""
 
+from collections.abc import Callable, Mapping
+from inspect import Parameter, signature
 from typing import Annotated, Any
 
 import typer
@@ -74,3 +76,54 @@ Backend = Annotated[str, _option("Resources", "NAME", "auto (the default), cpu, 
 Device = Annotated[str | None, _option("Resources", "D", "The backend's device, such as cuda:0.")]
 Threads = Annotated[int | None, _option("Resources", "N", "Default: one for each core, and at most 8.")]
 MaxMemory = Annotated[str | None, _option("Resources", "SIZE", "Use no more threads than fit in this.")]
+MaxDisk = Annotated[
+    str | None,
+    _option("Resources", "SIZE", "Use no more disk. With --push, shards go up as they finish and are not kept."),
+]
+Stream = Annotated[bool, _option("Resources", None, "Read a Hub source by range, and store none of it.", "--stream")]
+Ray = Annotated[str | None, _option("Resources", "ADDRESS", "Spread the work over a Ray cluster.", "--ray")]
+
+# Flags that go to the Python function of the same name as they are, each with its default.
+CHOICES = {
+    "preset": (Preset, None),
+    "size": (Size, None),
+    "recipe": (Recipe, None),
+    "set": (Set, None),
+    "format": (Format, None),
+    "group_size": (GroupSize, None),
+    "drop": (Drop, None),
+    "revision": (Revision, None),
+    "shard_size": (ShardSize, None),
+    "method": (Method, None),
+    "measure": (Measure, False),
+    "calibration": (Calibration, None),
+    "samples": (Samples, None),
+    "seq_len": (SeqLen, None),
+    "iters": (Iters, None),
+    "batch_size": (BatchSize, None),
+}
+CONVERT = {
+    "output": (Output, None),
+    "push": (Push, False),
+    "repo": (Repo, None),
+    "force": (Force, False),
+    "backend": (Backend, "auto"),
+    "device": (Device, None),
+    "threads": (Threads, None),
+    "max_memory": (MaxMemory, None),
+    "max_disk": (MaxDisk, None),
+    "stream": (Stream, False),
+    "ray": (Ray, None),
+}
+
+
+def passing(flags: Mapping[str, tuple[Any, Any]]) -> Callable[[Any], Any]:
+    """Shows typer these flags in the place of a command's `**flags`."""
+
+    def decorate(command: Any) -> Any:
+        source, *own, _ = signature(command).parameters.values()
+        added = (Parameter(name, source.kind, default=value, annotation=kind) for name, (kind, value) in flags.items())
+        command.__signature__ = signature(command).replace(parameters=[source, *added, *own])
+        return command
+
+    return decorate

@@ -1,7 +1,7 @@
 """What the host asks of a format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,9 +64,9 @@ class Format(ABC):
         name = f"{weight.name}.weight" if weight.module else weight.name
         return Job(weight, None, (Tensor(name, weight.dtype, weight.shape),))
 
-    def assemble(self, job: Job, blocks: Iterable[Arrays]) -> Iterable[Arrays]:
-        """From what `arrange` gave for each block to what is appended to each of the job's tensors."""
-        return blocks
+    def blank(self, job: Job) -> Arrays:
+        """A transposed module's tensors, whole. The first of them wait for the columns that `arrange` gives."""
+        raise NotImplementedError
 
     @abstractmethod
     def tensors(self, weight: Weight, scheme: Scheme) -> tuple[Tensor, ...]:

@@ -1,6 +1,6 @@
 """The GPTQ and AutoRound formats. They share their tensors, but for `g_idx`, and differ in their configs."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -76,16 +76,12 @@ class Gptq(Format):
     def arrange(self, packed: Packed) -> Arrays:
         return np.ascontiguousarray(packed.words.T).view(np.int32), np.ascontiguousarray(packed.scales.T)
 
-    def assemble(self, job: Job, blocks: Iterable[Arrays]) -> Iterator[Arrays]:
+    def blank(self, job: Job) -> Arrays:
         assert job.scheme
         words, scales, zeros = (np.empty(tensor.shape, DTYPES[tensor.dtype]) for tensor in job.tensors[:3])
-        done = 0
-        for block in blocks:
-            span = slice(done, done := done + block[0].shape[1])
-            words[:, span], scales[:, span] = block
         zeros.reshape(-1, job.scheme.bits)[:] = _zero_words(job.scheme.bits)
         groups = np.arange(job.weight.columns, dtype=np.int32) // job.scheme.group_size
-        yield (words, scales, zeros, groups)[: len(job.tensors)]
+        return (words, scales, zeros, groups)[: len(job.tensors)]
 
     def unpack(self, read: RowReader, job: Job, rows: Sequence[int]) -> np.ndarray:
         assert job.scheme

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from hubquant.errors import InputError
 from hubquant.pipeline.plan import Location, inspect_source
-from hubquant.pipeline.report import downloads
+from hubquant.pipeline.report import download_if_it_fits
 from hubquant.pipeline.running import open_session
 from hubquant.pipeline.verify import check_outputs, open_reference
 from hubquant.progress import Progress
@@ -18,7 +18,7 @@ from hubquant.values.reports import Evaluation
 from hubquant.verification.integrity import Output, open_outputs
 from hubquant.verification.reading import output_values
 from hubquant.writing.artifact import record_measurements
-from hubquant.writing.resources import check_disk, pick_threads
+from hubquant.writing.resources import pick_threads
 
 if TYPE_CHECKING:
     import torch
@@ -51,9 +51,8 @@ def evaluate(
     session = open_session(opened, inventory, device, threads, progress)
     evaluator = Evaluator.open(session, text, manifest.measurements, samples, seq_len)
 
-    missing = downloads(opened, {piece.tensor for w in inventory.weights for piece in w.pieces}, manifest.source)
-    check_disk([(opened.store.path, sum(opened.store.files[file] for file in missing))])
-    opened.store.fetch(missing, progress)
+    tensors = {piece.tensor for weight in inventory.weights for piece in weight.pieces}
+    download_if_it_fits(opened, tensors, manifest.source, progress)
     check_outputs([output], lambda _: (opened, inventory), threads, progress)
     with tempfile.TemporaryDirectory() as scratch:
         return evaluator.run(output, Path(scratch))

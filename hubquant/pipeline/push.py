@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING
 
 from hubquant.errors import HubquantError
 from hubquant.pipeline.plan import Location
+from hubquant.pipeline.planned import Planned
 from hubquant.pipeline.verify import NO_SOURCE, check_outputs
 from hubquant.progress import Progress
 from hubquant.sources.store import read_file
-from hubquant.values.files import CARD
+from hubquant.values.files import CARD, MANIFEST
 from hubquant.values.manifest import Manifest
 from hubquant.values.reports import Published
 from hubquant.values.text import format_size
 from hubquant.verification.integrity import open_outputs
+from hubquant.writing.artifact import card_files
 
 if TYPE_CHECKING:
     from hubquant.publishing.targets import Target
@@ -46,6 +48,14 @@ def open_targets(
     return prepare_targets(artifacts, repo, private, force, progress)
 
 
+def open_drafts(
+    planned: Planned, backend: str, repo: str | None, private: bool | None, force: bool, progress: Progress
+) -> list["Target"]:
+    """The targets of a conversion that has not begun."""
+    drafts = [(manifest, card_files(manifest)[CARD].decode()) for manifest in planned.manifests(backend).values()]
+    return open_targets(drafts, repo, private, force, progress)
+
+
 def publish_all(targets: Sequence["Target"], folder: Path, progress: Progress) -> list[Published]:
     """The drafter goes first, so that the main card never links to nothing."""
     published = []
@@ -55,7 +65,8 @@ def publish_all(targets: Sequence["Target"], folder: Path, progress: Progress) -
         output = next(each for each in open_outputs(folder) if each.manifest.artifact == target.manifest.artifact)
         progress.say(f"Uploading {format_size(output.weight_bytes)} to {target.repo}")
         try:
-            published.append(publish(target, output.folder.path, list(output.manifest.files)))
+            paths = {file: output.folder.path / file for file in (*output.manifest.files, MANIFEST)}
+            published.append(publish(target, {**paths, CARD: read_file(output.folder, CARD)}))
         except HubquantError as error:
             again = shlex.join(["hubquant", "push", str(folder), *target.flags])
             raise type(error)(f"{error} The model is safe in {folder}. To publish it, run: {again}") from error

@@ -7,11 +7,13 @@ from dataclasses import replace
 
 from hubquant.formats import FORMATS
 from hubquant.planning.summary import packings, summarize
+from hubquant.progress import Progress
 from hubquant.sources.side_files import card_metadata, carried_metadata, side_file_names
 from hubquant.sources.source import Source
 from hubquant.values.files import CONFIG, INDEX
 from hubquant.values.plan import Plan
 from hubquant.values.reports import Origin, PlanReport
+from hubquant.writing.disk import download_fits
 from hubquant.writing.resources import bytes_held, memory_needed, pick_backend, pick_threads
 
 # Room for an artifact's config, index, card and manifest, which grow with its tensors.
@@ -47,6 +49,7 @@ def describe(source: Source, plan: Plan, method: str, label: str | None, notes: 
         memory_bytes=memory_needed(backend, pick_threads(backend, None, None, held), held),
         disk_bytes=weight_bytes + small_files + _SMALL_FILES_PER_TENSOR * sum(len(job.tensors) for job in plan.jobs),
         download_bytes=sum(store.files[file] for file in downloads(source, plan.source_tensors, origin)),
+        min_disk_bytes=max(size for artifact in artifacts for size in artifact.shards.values()),
     )
 
 
@@ -56,6 +59,12 @@ def downloads(source: Source, tensors: Set[str], origin: Origin) -> set[str]:
     needed = {file for name in tensors for file in source.tensors[name].files}
     needed |= {CONFIG, INDEX} & store.files.keys()  # With these, the cache holds a source that `verify` can open.
     return {file for file in (*needed, *side_file_names(store, origin)) if not store.is_local(file)}
+
+
+def download_if_it_fits(source: Source, tensors: Set[str], origin: Origin, progress: Progress) -> None:
+    files, cache = downloads(source, tensors, origin), source.store.path
+    if download_fits(cache, sum(source.store.files[file] for file in files), cache, 0):
+        source.store.fetch(files, progress)
 
 
 def _origin(source: Source) -> Origin:

@@ -11,11 +11,13 @@ from hubquant.sources.source import Source, open_source
 from hubquant.values.entries import Part
 from hubquant.values.files import DRAFTER
 from hubquant.values.reports import Origin, VerifyReport
-from hubquant.verification.integrity import Output, check_integrity, edited_files, open_outputs
+from hubquant.verification.integrity import Output, check_checksums, check_structure, edited_files, open_outputs
+from hubquant.verification.reading import placed_jobs
 from hubquant.verification.sampling import compare_with_source
 from hubquant.writing.resources import pick_threads
 
 Reference = tuple[Source, Inventory]
+_REMOTE_WEIGHTS = 24
 NO_SOURCE = "The source is not at hand, so no rows were compared with it. Give --source for that."
 
 
@@ -40,11 +42,18 @@ def check_outputs(
     total = sum(output.weight_bytes for output in outputs)
     with progress.stage("Verifying", total) as advance:
         for output in outputs:
-            tensors = check_integrity(output, pick_threads("cpu", threads, None, 0), advance)
+            tensors = check_structure(output)
+            check_checksums(output, tensors.values(), pick_threads("cpu", threads, None, 0), advance)
             count += len(tensors)
             notes += [f"{output.folder.path / file} was edited after the conversion." for file in edited_files(output)]
             if found := reference(output):
-                compared += compare_with_source(output, tensors, found[0], found[1].weights)
+                jobs, calibrated = (
+                    placed_jobs(output, tensors, found[1].weights),
+                    output.manifest.settings["method"] != "rtn",
+                )
+                compared += compare_with_source(
+                    output.folder, output.format, jobs, found[0], calibrated, _REMOTE_WEIGHTS
+                )
     if not compared:
         notes.append(NO_SOURCE)
     if not outputs[-1].manifest.is_drafter and len(outputs[0].manifest.plan.get("artifacts", ())) > 1:

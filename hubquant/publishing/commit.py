@@ -1,21 +1,28 @@
 """Publishes one artifact in one commit."""
 
+from collections.abc import Mapping
 from copy import copy
 from pathlib import Path
 
-from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationCopy, CommitOperationDelete, HfApi
 
 from hubquant import hub
 from hubquant.publishing.targets import Target, current_files
-from hubquant.values.files import CARD, MANIFEST, is_model_file
+from hubquant.values.files import CARD, is_model_file
+from hubquant.values.receipt import Uploaded
 from hubquant.values.reports import Published
 
 
-def publish(target: Target, folder: Path, files: list[str]) -> Published:
-    api, repo = HfApi(), target.repo
-    contents: dict[str, Path | bytes] = {file: folder / file for file in (*files, MANIFEST)}
-    contents[CARD] = target.card((folder / CARD).read_bytes().decode("utf-8-sig", errors="replace")).encode()
-    additions = [CommitOperationAdd(file, content) for file, content in contents.items()]
+def publish(target: Target, files: Mapping[str, Path | bytes | Uploaded]) -> Published:
+    api, repo, card = HfApi(), target.repo, files[CARD]
+    assert isinstance(card, bytes)
+    contents = {**files, CARD: target.card(card.decode("utf-8-sig", errors="replace")).encode()}
+    additions = [
+        CommitOperationCopy(content.path, file, content.commit)
+        if isinstance(content, Uploaded)
+        else CommitOperationAdd(file, content)
+        for file, content in contents.items()
+    ]
 
     def commit() -> str:
         # Each try starts from the head, because a commit that timed out may have landed; then nothing is left to do.
@@ -23,7 +30,7 @@ def publish(target: Target, folder: Path, files: list[str]) -> Published:
         theirs = (file for file in head.files if is_model_file(file) or (old and file in old.files))
         outdated = [CommitOperationDelete(file) for file in theirs if file not in contents]
         # Copies share their hashes, but forget earlier uploads, which the Hub may have discarded.
-        operations: list[CommitOperation] = [*map(copy, additions), *outdated]
+        operations: list[CommitOperation] = [*(copy(addition) for addition in additions), *outdated]
         message = f"Quantize {target.manifest.source.title} with hubquant"
         return str(api.create_commit(repo, operations, commit_message=message, parent_commit=head.commit).oid)
 

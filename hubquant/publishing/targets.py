@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from huggingface_hub import HfApi, ModelCard, get_token
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 from yaml import YAMLError
 
@@ -79,7 +79,13 @@ def current_files(target: Target) -> tuple[HubRepo, Manifest | None]:
 
 
 def _exists(api: HfApi, repo: str) -> bool:
-    return hub.call(lambda: api.repo_exists(repo), repo)
+    def ask() -> bool:  # Not `repo_exists`, which would wait for ever.
+        try:
+            return bool(api.model_info(repo, timeout=hub.TIMEOUT))
+        except RepositoryNotFoundError as error:
+            return isinstance(error, GatedRepoError)
+
+    return hub.call(ask, repo)
 
 
 def _main_repo(api: HfApi, name: str) -> str:

@@ -24,6 +24,10 @@ class Folder:
         else:
             self.origin = Origin(Path(os.path.abspath(path)).name)  # noqa: PTH100  (as typed, not a link's target)
 
+    def __getstate__(self) -> dict[str, object]:
+        """Another machine has another working folder."""
+        return self.__dict__ | {"path": self.path.absolute()}
+
     def read(self, file: str, offset: int, length: int) -> np.ndarray:
         return read_range(self.path / file, offset, length)
 

@@ -1,6 +1,6 @@
 """The files of a Hub repo at one commit."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,11 +36,13 @@ class HubRepo:
         if info.gated:
             hub.call(lambda: api.auth_check(self.repo, repo_type=kind), repo)
         tree = hub.call(lambda: list(api.list_repo_tree(self.repo, recursive=True, **self._at)), repo)
-        self.files = {
-            entry.path: entry.size
+        entries = [
+            entry
             for entry in tree
             if isinstance(entry, RepoFile) and not any(part.startswith(".") for part in entry.path.split("/"))
-        }
+        ]
+        self.files = {entry.path: entry.size for entry in entries}
+        self.hashes = {entry.path: entry.lfs.sha256 if entry.lfs else entry.blob_id for entry in entries}
         self.origin = Origin(self.repo.split("/")[-1], self.repo, self.commit, bool(info.private or info.gated))
         self.path = Path(constants.HF_HUB_CACHE)
         self._cached: dict[str, Path | None] = {}
@@ -51,11 +53,22 @@ class HubRepo:
     def read(self, file: str, offset: int, length: int) -> np.ndarray:
         if path := self.local_path(file):
             return read_range(path, offset, length)
-        data = hub.call(lambda: self._get(file, offset, length), self.repo) if length else b""
-        return np.frombuffer(data, np.uint8)
+        data, filled = np.empty(length, np.uint8), 0
+
+        def get() -> None:
+            """Asks for what is missing, so a reply that was cut short is not lost."""
+            nonlocal filled
+            for chunk in self._chunks(file, offset + filled, offset + length) if filled < length else ():
+                data.data[filled : filled + len(chunk)] = chunk
+                filled += len(chunk)
+
+        hub.call(get, self.repo)
+        return data
 
     def fetch(self, files: Iterable[str], progress: Progress) -> None:
-        missing = [file for file in sorted(files) if not self.is_local(file)]
+        """The client refuses the largest files unless it has Xet, so those stay where they are."""
+        most = constants.MAX_HTTP_DOWNLOAD_SIZE
+        missing = [file for file in sorted(files) if not self.is_local(file) and self.files[file] <= most]
         for number, file in enumerate(missing, 1):
             progress.say(f"Downloading {file} ({format_size(self.files[file])}, {number} of {len(missing)})")
             # Forced, because a damaged copy may be in the cache.
@@ -69,20 +82,31 @@ class HubRepo:
             self._cached[file] = Path(str(found)) if whole else None
         return self._cached[file]
 
-    def _get(self, file: str, offset: int, length: int) -> bytes:
-        span = f"{offset}-{offset + length - 1}"
+    def __getstate__(self) -> dict[str, Any]:
+        """Another machine has another cache."""
+        return self.__dict__ | {"_cached": {}}
+
+    def _chunks(self, file: str, start: int, stop: int) -> Iterator[bytes]:
+        span, size = f"{start}-{stop - 1}", self.files[file]
         headers = build_hf_headers() | {"Range": f"bytes={span}", "Accept-Encoding": "identity"}
         url = hf_hub_url(self.repo, file, **self._at)
+        # httpx leaves the token behind when it follows a redirect to another host.
         with get_session().stream("GET", url, headers=headers, timeout=hub.TIMEOUT, follow_redirects=True) as reply:
             hf_raise_for_status(reply)
-            if length != self.files[file] and not reply.headers.get("Content-Range", "").startswith(f"bytes {span}/"):
+            said = reply.status_code, reply.headers.get("Content-Range", "").replace("/*", f"/{size}")
+            if said != (206, f"bytes {span}/{size}") and (said[0], stop - start) != (200, size):
                 raise HubquantError(
                     f"The server ignored a request for a range of {file}. Run `hf download {self.repo}` first."
                 )
-            data = reply.read()
-        if len(data) != length:
-            raise ConnectionError(f"{len(data)} of {length} bytes of {file} arrived")
-        return data
+            if any(each.headers.get("X-Repo-Commit", self.commit) != self.commit for each in (*reply.history, reply)):
+                raise HubquantError(f"The server sent {file} from another commit than {self.commit}. Try another.")
+            left = stop - start
+            for chunk in reply.iter_bytes():
+                if (left := left - len(chunk)) < 0:
+                    raise HubquantError(f"The server sent more of {file} than it was asked for. Try another.")
+                yield chunk
+        if left:
+            raise ConnectionError(f"{left} bytes of {file} did not arrive")
 
 
 def cached_snapshot(repo: str, revision: str | None) -> Path | None:

@@ -49,7 +49,7 @@ def read_ahead(source: Source, items: Iterable[T], needs: Callable[[T], Iterable
 
 def holding(source: Source, rows: Iterable[Piece]) -> Source:
     """A source that keeps in memory those of the rows that are not on this machine."""
-    requests = _merged(span for piece in rows for span in _remote(source, piece))
+    requests = merged(span for piece in rows for span in _remote(source, piece))
     return _holding(source, list(ahead(lambda request: (request, _read(source, request)), requests, _CONNECTIONS)))
 
 
@@ -63,30 +63,30 @@ def batches(
     for item in items:
         new = {span for piece in needs(item) for span in _remote(source, piece)} - wanted
         if new and size >= BATCH_BYTES:
-            yield batch, _merged(wanted)
+            yield batch, merged(wanted)
             batch, wanted, size = [], set(), 0
             new = {span for piece in needs(item) for span in _remote(source, piece)}
         batch.append(item)
         wanted |= new
         size += sum(span.stop - span.start for span in new)
-    yield batch, _merged(wanted)
+    yield batch, merged(wanted)
 
 
 def _remote(source: Source, rows: Piece) -> list[Span]:
     return [span for span in spans(source, rows) if not source.store.is_local(span.file)]
 
 
-def _merged(wanted: Iterable[Span]) -> list[Span]:
-    ordered, merged = sorted(wanted), list[Span]()
+def merged(wanted: Iterable[Span]) -> list[Span]:
+    ordered, requests = sorted(wanted), list[Span]()
     spare = sum(span.stop - span.start for span in ordered) // 8 + _GAP  # Bounds what is read for nothing.
     for span in ordered:
-        gap = span.start - merged[-1].stop if merged and merged[-1].file == span.file else None
+        gap = span.start - requests[-1].stop if requests and requests[-1].file == span.file else None
         if gap is not None and gap <= min(_GAP, spare):
             spare -= max(gap, 0)
-            merged[-1] = merged[-1]._replace(stop=max(span.stop, merged[-1].stop))
+            requests[-1] = requests[-1]._replace(stop=max(span.stop, requests[-1].stop))
         else:
-            merged.append(span)
-    return merged
+            requests.append(span)
+    return requests
 
 
 def _read(source: Source, span: Span) -> np.ndarray:

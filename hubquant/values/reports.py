@@ -66,7 +66,7 @@ class ArtifactReport:
 class PlanReport:
     """`bpw` and `disk_bpw` are the first artifact's. `weight_bytes` sums all artifacts.
 
-    `exported` is the plan as a recipe, if one was asked for.
+    `exported` is the plan as a recipe, if one was asked for. `min_disk_bytes` is the least `--max-disk` of a push.
     """
 
     name: str
@@ -86,6 +86,7 @@ class PlanReport:
     disk_bytes: int
     download_bytes: int
     exported: dict[str, Any] | None = None
+    min_disk_bytes: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -139,7 +140,10 @@ class Published:
 
 @dataclass(frozen=True)
 class Conversion:
-    """`published` lists the repos in the order in which they were pushed, so the main model is last."""
+    """`published` lists the repos in the order in which they were pushed, so the main model is last.
+
+    `kept` is False if the shards went to the Hub as they were finished, so that `output` does not hold the model.
+    """
 
     output: Path
     plan: PlanReport
@@ -147,10 +151,12 @@ class Conversion:
     evaluation: Evaluation | None
     published: list[Published]
     seconds: float
+    kept: bool = True
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "output": str(self.output),
+            "kept": self.kept,
             "seconds": self.seconds,
             "verification": self.verification.to_dict(),
             "evaluation": self.evaluation.to_dict() if self.evaluation else None,

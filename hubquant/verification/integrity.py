@@ -1,6 +1,6 @@
 """Checks a folder against itself: manifest, index, config and shards must tell one story."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +9,7 @@ from hubquant.errors import InputError, VerificationError
 from hubquant.formats import FORMATS, Format
 from hubquant.sources.folder import Folder
 from hubquant.sources.shards import find_shards, read_tensors
-from hubquant.sources.store import read_file
+from hubquant.sources.store import Store, read_file
 from hubquant.values.checksum import file_checksum, start_checksum
 from hubquant.values.files import CONFIG, DRAFTER, INDEX, MANIFEST, is_shard
 from hubquant.values.json_text import parse_object
@@ -22,9 +22,9 @@ _FAULTS_SHOWN = 10
 
 @dataclass(frozen=True)
 class Output:
-    """An artifact on disk."""
+    """A finished artifact."""
 
-    folder: Folder
+    folder: Store
     manifest: Manifest
 
     @property
@@ -57,10 +57,10 @@ def open_outputs(path: Path) -> list[Output]:
     return outputs
 
 
-def check_integrity(output: Output, threads: int, advance: Callable[[int], None]) -> dict[str, Tensor]:
-    """Returns the artifact's tensors."""
+def check_structure(output: Output) -> dict[str, Tensor]:
+    """Reads only the shards' headers. Returns the artifact's tensors."""
     folder, manifest = output.folder, output.manifest
-    fail_on(output, _file_faults(output))
+    fail_on(output.folder, _file_faults(output))
     try:
         tensors = read_tensors(folder, output.shards)
         _, weight_map = find_shards(folder)
@@ -77,26 +77,29 @@ def check_integrity(output: Output, threads: int, advance: Callable[[int], None]
         faults = [str(error)]
     except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
         faults = [f"the quantization settings in {CONFIG} are damaged ({error!r})"]
-    fail_on(output, faults)
+    fail_on(output.folder, faults)
 
     faults += [f"{name} is missing" for name in manifest.tensors if name not in tensors]
     faults += [f"{name} was not written by the conversion" for name in tensors if name not in manifest.tensors]
     places = {name: tensor.file for name, tensor in tensors.items()}
     faults += [f"{INDEX} is wrong about {n}" for n in sorted({n for n, _ in places.items() ^ weight_map.items()})]
-    fail_on(output, faults)
+    fail_on(output.folder, faults)
+    return tensors
 
+
+def check_checksums(output: Output, tensors: Collection[Tensor], threads: int, advance: Callable[[int], None]) -> None:
+    faults = []
     with ThreadPoolExecutor(threads) as pool:
         try:
-            sums = pool.map(lambda tensor: _checksum(folder, tensor), tensors.values())
-            for tensor, checksum in zip(tensors.values(), sums, strict=True):
-                if checksum != manifest.tensors[tensor.name]:
+            sums = pool.map(lambda tensor: stored_checksum(output.folder, tensor), tensors)
+            for tensor, checksum in zip(tensors, sums, strict=True):
+                if checksum != output.manifest.tensors[tensor.name]:
                     faults.append(f"{tensor.name} in {tensor.file} is not what was written")
                 advance(tensor.nbytes)
         finally:
             pool.shutdown(cancel_futures=True)
-    fail_on(output, faults)
-    advance(output.weight_bytes - sum(tensor.nbytes for tensor in tensors.values()))
-    return tensors
+    fail_on(output.folder, faults)
+    advance(output.weight_bytes - sum(tensor.nbytes for tensor in tensors))
 
 
 def edited_files(output: Output) -> list[str]:
@@ -110,15 +113,15 @@ def edited_files(output: Output) -> list[str]:
                     parse_object(data, file)
             except InputError as error:
                 faults.append(str(error))
-    fail_on(output, faults + [f"{CONFIG} is not what was written"] * (CONFIG in edited))
+    fail_on(output.folder, faults + [f"{CONFIG} is not what was written"] * (CONFIG in edited))
     return edited
 
 
-def fail_on(output: Output, faults: Iterable[str]) -> None:
+def fail_on(folder: Store, faults: Iterable[str]) -> None:
     if found := list(faults):
         more = [f"and {len(found) - _FAULTS_SHOWN} more"] if len(found) > _FAULTS_SHOWN else []
         lines = "".join(f"\n  {fault}" for fault in found[:_FAULTS_SHOWN] + more)
-        raise VerificationError(f"{output.folder.path} is not sound. Download or convert it again.{lines}")
+        raise VerificationError(f"{folder.path} is not sound. Download or convert it again.{lines}")
 
 
 def _file_faults(output: Output) -> list[str]:
@@ -133,7 +136,7 @@ def _file_faults(output: Output) -> list[str]:
     return faults
 
 
-def _checksum(folder: Folder, tensor: Tensor) -> str:
+def stored_checksum(folder: Store, tensor: Tensor) -> str:
     checksum = start_checksum(tensor)
     for start in range(0, tensor.nbytes, _CHUNK):
         checksum.update(folder.read(tensor.file, tensor.offset + start, min(_CHUNK, tensor.nbytes - start)).data)

@@ -7,8 +7,9 @@ from functools import partial
 
 import numpy as np
 
+from hubquant.formats import Format
 from hubquant.sources.shards import read_tensors
-from hubquant.sources.store import read_rows
+from hubquant.sources.store import Store, read_rows
 from hubquant.values.plan import Job, Tensor, Weight
 from hubquant.verification.integrity import Output, fail_on
 
@@ -24,19 +25,21 @@ def placed_jobs(output: Output, tensors: Mapping[str, Tensor], weights: Iterable
     ]
     expected = {(tensor.name, tensor.dtype, tensor.shape) for job in jobs for tensor in job.tensors}
     differing = expected ^ {(tensor.name, tensor.dtype, tensor.shape) for tensor in tensors.values()}
-    fail_on(output, (f"{name} is not as the source implies" for name in sorted({name for name, _, _ in differing})))
+    fail_on(
+        output.folder, (f"{name} is not as the source implies" for name in sorted({name for name, _, _ in differing}))
+    )
     return [replace(job, tensors=tuple(tensors[tensor.name] for tensor in job.tensors)) for job in jobs]
 
 
-def stored_rows(output: Output, job: Job, rows: Sequence[int]) -> np.ndarray:
-    read = partial(read_rows, output.folder)
+def stored_rows(folder: Store, format: Format, job: Job, rows: Sequence[int]) -> np.ndarray:
+    read = partial(read_rows, folder)
 
     def some_rows(tensor: Tensor, wanted: Sequence[int]) -> np.ndarray:
         if isinstance(wanted, range):
             return read(tensor, wanted.start, wanted.stop)
         return np.concatenate([read(tensor, row, row + 1) for row in wanted])
 
-    return output.format.unpack(some_rows, job, rows) if job.scheme else some_rows(job.tensors[0], rows)
+    return format.unpack(some_rows, job, rows) if job.scheme else some_rows(job.tensors[0], rows)
 
 
 def output_values(output: Output, weights: Iterable[Weight]) -> Callable[[Weight, int, int], np.ndarray]:
@@ -48,6 +51,6 @@ def output_values(output: Output, weights: Iterable[Weight]) -> Callable[[Weight
     def values(weight: Weight, start: int, stop: int) -> np.ndarray:
         # The format may have split a stack into its matrices.
         index, first = divmod(start, weight.piece_rows) if len(jobs[weight.id]) > 1 else (0, start)
-        return stored_rows(output, jobs[weight.id][index], range(first, first + stop - start))
+        return stored_rows(output.folder, output.format, jobs[weight.id][index], range(first, first + stop - start))
 
     return values

@@ -1,33 +1,21 @@
-"""Writes one artifact's folder."""
+"""An artifact's files, other than its shards."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from hubquant.formats.base import Format
 from hubquant.values.checksum import file_checksum
 from hubquant.values.files import CARD, CONFIG, INDEX, MANIFEST, PLOT
 from hubquant.values.json_text import dump_object
 from hubquant.values.manifest import Manifest
 from hubquant.values.plan import Artifact
-from hubquant.writing.shards import ShardWriter
 from hubquant_cards import render_card, render_plot
 
 
-def write_artifact(
-    artifact: Artifact,
-    folder: Path,
-    writer: ShardWriter,
-    side_files: Mapping[str, bytes],
-    manifest: Manifest,
-    advance: Callable[[int], None],
-) -> None:
-    folder.mkdir(exist_ok=True)
-    checksums: dict[str, str] = {}
-    for shard in artifact.shards:
-        checksums |= writer.write(shard, folder, advance)
-        advance(len(shard.header))
-
+def layout_files(artifact: Artifact, format: Format) -> dict[str, bytes]:
+    """Those that tell a loader how to read the shards."""
     index = {
         "metadata": {
             "total_size": sum(job.nbytes for job in artifact.jobs),
@@ -35,17 +23,24 @@ def write_artifact(
         },
         "weight_map": dict(sorted((tensor.name, tensor.file) for job in artifact.jobs for tensor in job.tensors)),
     }
-    files = {
-        **side_files,
-        **card_files(manifest),
-        INDEX: dump_object(index),
-        CONFIG: dump_object(dict(artifact.config)),
-    }
-    if name := writer.format.settings_file:
-        files[name] = dump_object(artifact.config["quantization_config"])
-    sizes = {shard.file: shard.nbytes for shard in artifact.shards} | {name: len(data) for name, data in files.items()}
+    files = {INDEX: dump_object(index), CONFIG: dump_object(dict(artifact.config))}
+    if format.settings_file:
+        files[format.settings_file] = dump_object(artifact.config["quantization_config"])
+    return files
+
+
+def complete(
+    manifest: Manifest, side_files: Mapping[str, bytes], layout: Mapping[str, bytes], shards: Mapping[str, int]
+) -> tuple[Manifest, dict[str, bytes]]:
+    """The manifest with the sizes and checksums of all files; and those files, with the card and the manifest."""
+    files = {**side_files, **card_files(manifest), **layout}
+    sizes = {**shards, **{name: len(data) for name, data in files.items()}}
     sums = {name: file_checksum(name, data) for name, data in files.items() if name not in (CARD, PLOT)}
-    files[MANIFEST] = replace(manifest, files=sizes, file_checksums=sums, tensors=checksums).to_bytes()
+    manifest = replace(manifest, files=sizes, file_checksums=sums)
+    return manifest, files | {MANIFEST: manifest.to_bytes()}
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, data in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)

@@ -1,10 +1,7 @@
-"""Guards the output folder. Work is done in a hidden subfolder, and moved into place once it is verified."""
+"""Guards the output folder, and moves verified work into it."""
 
-import fcntl
-import os
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -13,9 +10,7 @@ from hubquant.sources.folder import Folder
 from hubquant.values.files import CARD, CONFIG, DRAFTER, MANIFEST, is_model_file
 from hubquant.values.manifest import Manifest, manifest_if_sound
 from hubquant.values.text import some
-
-_STAGING = ".hubquant-partial"
-_SCRATCH = ".scratch"
+from hubquant.writing.staging import STAGING
 
 
 def check_output(output: Path, source: Path, manifests: Mapping[str, Manifest], force: bool) -> None:
@@ -27,7 +22,8 @@ def check_output(output: Path, source: Path, manifests: Mapping[str, Manifest], 
         if folder.resolve() == source.resolve():
             raise InputError(f"{folder} is the source itself. Choose another folder with -o.")
         # A run that was killed while it moved its files has left its manifest behind, as that moves last.
-        ours = any(manifest.replaces(_manifest_in(path)) for path in (folder, output / _STAGING / name))
+        places = (folder, *(staging / name for staging in output.glob(f"{STAGING}/*")))
+        ours = any(manifest.replaces(_manifest_in(path)) for path in places)
         held = (
             []
             if ours or not folder.exists()
@@ -41,28 +37,6 @@ def check_output(output: Path, source: Path, manifests: Mapping[str, Manifest], 
                 f"{output} holds something else ({some(sorted(path.relative_to(output) for path in held))}). Choose "
                 "another folder with -o, or add --force to replace the model files in it."
             )
-
-
-@contextmanager
-def staged(output: Path) -> Iterator[tuple[Path, Path]]:
-    """Empty folders for the result and for scratch files. If the block fails, the output is left as it was found."""
-    created = [path for path in (output, *output.parents) if not path.exists()]
-    staging = output / _STAGING
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-        with _locked(output):
-            shutil.rmtree(staging, ignore_errors=True)
-            (staging / _SCRATCH).mkdir(parents=True)
-            try:
-                yield staging, staging / _SCRATCH
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
-    except PermissionError as error:
-        raise InputError(f"{error.filename} is not accessible. Check its permissions, or use another -o.") from error
-    finally:
-        for path in created:
-            with suppress(OSError):
-                path.rmdir()
 
 
 def install(staging: Path, output: Path, folders: Sequence[str]) -> list[str]:
@@ -108,18 +82,3 @@ def _remove_model(folder: Path) -> list[str]:
     ):
         (folder / file).unlink()
     return notes
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another run is writing to {folder}. Wait for it, or choose another -o.") from None
-        except OSError:
-            pass  # Some network file systems have no locks.
-        yield
-    finally:
-        os.close(descriptor)

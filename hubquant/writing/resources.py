@@ -1,24 +1,33 @@
-"""The backend, threads, memory and disk that a conversion uses."""
+"""The backend, threads and memory that a conversion uses."""
 
 import os
 import platform
-import shutil
-from collections import Counter
-from collections.abc import Iterable
+from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
 
-from hubquant.errors import InputError
+from hubquant.errors import InputError, missing_extra
 from hubquant.formats import Format
 from hubquant.values.plan import Plan
 from hubquant.values.text import format_size, parse_size
 from hubquant_kernels import BACKENDS, Backend, load_backend
 
-BLOCK_WEIGHTS = 1 << 20  # Small enough to stay in the processor's cache between reading and rounding.
-_MOST_THREADS = 8  # Beyond this, the one thread that writes is the limit.
+_MOST_THREADS = 8  # Beyond this, the disk is the limit.
 # Upper bounds on the process before any work, and on what each thread adds, in MB.
 _MEMORY = {"cpu": (120, 20), "torch": (400, 60), "mlx": (200, 80)}
 _BYTES_PER_TENSOR = 1200
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What the user allows, as given: each is the flag of that name."""
+
+    backend: str = "auto"
+    device: str | None = None
+    threads: int | None = None
+    max_memory: str | int | None = None
+    max_disk: str | int | None = None
+    stream: bool = False
+    ray: str | None = None
 
 
 def pick_backend(name: str, device: str | None) -> str:
@@ -37,8 +46,7 @@ def open_backend(name: str, device: str | None) -> Backend:
         return load_backend(name, device)
     except ImportError as error:
         raise InputError(
-            f"The {name} backend is not installed ({error}). Install hubquant with its [{name}] extra, "
-            "or use --backend cpu."
+            f"The {name} backend is not installed ({error}). Use --backend cpu, or run: {missing_extra(name)}"
         ) from error
     except ValueError as error:
         raise InputError(f"--device: {error}") from error
@@ -73,16 +81,5 @@ def pick_threads(backend: str, threads: int | None, max_memory: str | int | None
     return min(threads, fitting)
 
 
-def check_disk(needs: Iterable[tuple[Path, int]]) -> None:
-    """Needs add up where their folders share a file system."""
-    totals: Counter[int] = Counter()
-    for folder, size in needs:
-        existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-        device = existing.stat().st_dev
-        totals[device] += size
-        if size and totals[device] > (free := shutil.disk_usage(existing).free):
-            raise InputError(
-                f"The disk of {folder} has {format_size(free)} free, and the conversion needs "
-                f"{format_size(totals[device])} there. Free some space, or choose another disk "
-                "(-o for the output, HF_HUB_CACHE for downloads)."
-            )
+def check_disk(needs: object) -> None:
+    """To be removed."""

@@ -1,117 +1,101 @@
-"""Writes shards. Threads read and round blocks of rows ahead; the caller's thread writes them in order."""
+"""Writes shards. Workers take blocks in the source's order; a thread for each shard sees it to its end."""
 
-import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import groupby
-from pathlib import Path
-from typing import NamedTuple
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field
+from functools import partial
+from threading import Event, Lock
 
-import numpy as np
-
-from hubquant.errors import InputError, not_finite
-from hubquant.formats.base import Arrays, Format
+from hubquant.errors import Paused
+from hubquant.sources.read_ahead import read_ahead
 from hubquant.sources.source import Source
-from hubquant.values.checksum import start_checksum
-from hubquant.values.dtypes import DTYPES, FLOATS
-from hubquant.values.plan import Job, Shard
-from hubquant.writing.codes import CodeStore
-from hubquant.writing.resources import BLOCK_WEIGHTS
-from hubquant_kernels import Backend, NotFiniteError, all_finite
+from hubquant.threads import start
+from hubquant.writing.blocks import Block, compute, cut
+from hubquant.writing.order import Order, in_reading_order
+from hubquant.writing.shard_file import ShardFile
+from hubquant_kernels import Backend
 
-
-class Block(NamedTuple):
-    job: Job
-    start: int
-    stop: int
+Work = Iterator[tuple[Block, Source, ShardFile]]
 
 
 @dataclass(frozen=True)
 class ShardWriter:
+    """For one use. `finish` gets each whole shard and its checksums; until it returns, the shard takes up `room`.
+
+    Past `deadline`, the writer stops, but not before one shard is finished: so every run gets further.
+    """
+
     source: Source
-    format: Format
     backend: Backend
     threads: int
-    codes: CodeStore | None = None
+    room: int
+    deadline: float | None
+    finish: Callable[[Order, dict[str, str]], None]
+    advance: Callable[[int], None]
+    _closing: dict[Future[None], int] = field(default_factory=dict)  # With each shard's size.
+    _failures: list[BaseException] = field(default_factory=list)
+    _stopped: Event = field(default_factory=Event)
+    _finished_one: Event = field(default_factory=Event)
 
-    def write(self, shard: Shard, folder: Path, advance: Callable[[int], None]) -> dict[str, str]:
-        """Returns the checksums of the shard's tensors."""
-        checksums: dict[str, str] = {}
-        with (folder / shard.file).open("wb") as file, ThreadPoolExecutor(self.threads) as pool:
-            file.write(shard.header)
-            for job, results in groupby(self._computed(pool, _blocks(shard.jobs)), key=lambda result: result[0].job):
-                ends = [tensor.offset for tensor in job.tensors]
-                sums = [start_checksum(tensor) for tensor in job.tensors]
-                blocks = (arrays for _, arrays in results)
-                for arrays in self.format.assemble(job, blocks) if job.scheme else blocks:
-                    for number, array in enumerate(arrays):
-                        data = array.reshape(-1).view(np.uint8).data
-                        sums[number].update(data)
-                        file.seek(ends[number])
-                        ends[number] += file.write(data)
-                    advance(sum(array.nbytes for array in arrays))
-                checksums |= {t.name: checksum.hexdigest() for t, checksum in zip(job.tensors, sums, strict=True)}
-            file.flush()
-            os.fsync(file.fileno())
-        return checksums
-
-    def _computed(self, pool: ThreadPoolExecutor, blocks: Iterable[Block]) -> Iterator[tuple[Block, Arrays]]:
-        """Like `pool.map`, which would start every block at once and hold all that is not yet written."""
-        ahead: deque[Future[tuple[Block, Arrays]]] = deque()
-        for block in blocks:
-            ahead.append(pool.submit(self._compute, block))
-            if len(ahead) > 2 * self.threads:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
-
-    def _compute(self, block: Block) -> tuple[Block, Arrays]:
-        job, start, stop = block
-        weight = job.weight
+    def write(self, orders: Sequence[Order]) -> None:
+        work = partial(self._work, self._hand_out(orders), Lock(), Lock())
         try:
-            if job.repacked:
-                return block, self.source.repacked_rows(weight, start, stop)
-            if self.codes and (packed := self.codes.rows(weight, start, stop)):
-                return block, self.format.arrange(packed)
-            rows = self.source.weight_rows(weight, start, stop)
-            if job.scheme:
-                return block, self.format.arrange(self.format.pack(self.backend, rows, job))
-            with np.errstate(over="ignore"):
-                rows = rows.astype(DTYPES[weight.dtype], copy=False)
-            if weight.dtype in FLOATS and not all_finite(rows):
-                raise NotFiniteError
-            return block, (rows,)
-        except NotFiniteError as error:
-            tensor = weight.locate(start)[0].tensor
-            if not all_finite(self.source.weight_rows(weight, start, stop)):
-                raise not_finite(tensor) from error
-            raise InputError(
-                f"{tensor} has a value that is too large for this output's 16-bit floats. Leave it unquantized with "
-                f"--set '{weight.label}=float', or convert a bf16 release to --format mlx."
-            ) from error
+            wait([self._start(work) for _ in range(self.threads)])
+            wait(self._closing)  # Also after a failure: a shard that is whole need not be made again.
+        finally:
+            self._stopped.set()
+            wait(list(self._closing), timeout=1)  # On Ctrl-C: enough to tidy up, and not to finish an upload.
+        if self._failures:
+            raise self._failures[0]
 
+    def _hand_out(self, orders: Sequence[Order]) -> Work:
+        files: dict[Order, ShardFile] = {}
+        blocks = cut(in_reading_order(self.source, orders, self.room))
+        for block, source in read_ahead(self.source, blocks, Block.needs):
+            if block.order not in files:
+                self._wait_for_room(block.order.shard.nbytes)
+            if self._stopped.is_set():
+                return
+            if self.deadline and time.time() > self.deadline and self._finished_one.is_set():
+                raise Paused("The time is up. The next run goes on from the shards that are finished.")
+            if block.order not in files:
+                file = files[block.order] = ShardFile(block.order)
+                self._closing[self._start(partial(self._close, file))] = block.order.shard.nbytes
+            yield block, source, files[block.order]
 
-def _blocks(jobs: Iterable[Job]) -> Iterator[Block]:
-    for job in jobs:
-        rows, step = job.weight.piece_rows, max(1, BLOCK_WEIGHTS // job.weight.columns)
-        for first in range(0, rows * len(job.weight.pieces), rows):
-            for start in range(first, first + rows, step):
-                yield Block(job, start, min(start + step, first + rows))
+    def _wait_for_room(self, size: int) -> None:
+        while taken := {future: held for future, held in self._closing.items() if not future.done()}:
+            if sum(taken.values()) + size <= self.room:
+                return
+            wait(taken, return_when=FIRST_COMPLETED)
 
+    def _work(self, work: Work, taking: Lock, reporting: Lock) -> None:
+        while True:
+            with taking:
+                if not (taken := next(work, None)):
+                    return
+            block, source, file = taken
+            written = file.put(block.job, block.start, block.stop, compute(block, source, self.backend))
+            del taken, source  # Or it would hold a batch of the source while it waits for the next.
+            with reporting:
+                self.advance(written)
 
-def check_copies(source: Source, copies: Mapping[str, str]) -> None:
-    """A fine-tune may have trained its head apart from the embedding while its config still says that they are tied."""
-    for copy, original in copies.items():
-        tensor = source.tensors[copy]
-        step = max(1, BLOCK_WEIGHTS // max(1, tensor.columns))
-        spans = ((start, min(start + step, tensor.rows)) for start in range(0, tensor.rows, step))
-        if tensor.shape != source.tensors[original].shape or any(
-            (source.rows(copy, *span).astype(np.float32) != source.rows(original, *span).astype(np.float32)).any()
-            for span in spans
-        ):
-            raise InputError(
-                f"config.json ties {copy} to {original}, but they differ. Set tie_word_embeddings to false there, "
-                f"or --drop {copy} to use the embedding."
-            )
+    def _close(self, file: ShardFile) -> None:
+        try:
+            if checksums := file.close(self._stopped):
+                self.finish(file.order, checksums)
+                self._finished_one.set()
+        finally:
+            if not file.order.receipt_path.exists():
+                file.order.path.unlink(missing_ok=True)
+
+    def _start(self, action: Callable[[], None]) -> Future[None]:
+        def guarded() -> None:
+            try:
+                action()
+            except BaseException as error:
+                self._failures.append(error)
+                self._stopped.set()
+
+        return start(guarded)

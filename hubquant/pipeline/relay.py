@@ -1,0 +1,116 @@
+"""Publishing without a finished folder: the shards are on the Hub already, and one commit puts them on main."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from hubquant.errors import HubquantError, Outdated
+from hubquant.pipeline.planned import Planned
+from hubquant.pipeline.push import open_drafts
+from hubquant.pipeline.running import Calibrator, open_session
+from hubquant.pipeline.shards import on_the_hub
+from hubquant.pipeline.stages import Run, make_shards, open_workshop, resume_key, warn
+from hubquant.progress import Progress
+from hubquant.publishing.commit import publish
+from hubquant.publishing.side_branch import BRANCH, remove_branch
+from hubquant.publishing.targets import current_files
+from hubquant.sources.side_files import read_side_files
+from hubquant.sources.store import Store, read_file
+from hubquant.values.files import is_shard
+from hubquant.values.manifest import Manifest
+from hubquant.values.plan import Artifact
+from hubquant.values.receipt import Receipt, Uploaded
+from hubquant.values.reports import Published
+from hubquant.verification.integrity import Output, check_structure
+from hubquant.writing.artifact import complete, layout_files
+from hubquant.writing.resources import Resources
+from hubquant.writing.staging import staged
+
+
+def relay(
+    orders: Sequence[tuple[Planned, str]],
+    *,
+    private: bool | None,
+    resources: Resources,
+    deadline: float | None,
+    progress: Progress,
+) -> list[list[Published]]:
+    """Converts plans of one source, each to its repo. The source is streamed once, and nothing stays here."""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hubquant-")))
+        workshop = open_workshop([each for each, _ in orders], replace(resources, stream=True), folder, True, deadline)
+        source, backend, runs = workshop.source, workshop.resources.backend, []
+        side_files = read_side_files(source.store, orders[0][0].report.source)
+        for number, (planned, repo) in enumerate(orders):
+            calibrator = None
+            if planned.method.calibrated:
+                session = open_session(source, planned.inventory, resources.device, workshop.threads, progress)
+                calibrator, planned = Calibrator.open(session, planned)
+            warn(planned, False, resources.max_memory, progress)
+            staging = stack.enter_context(staged(folder / str(number), resume_key(planned, backend)))
+            targets = open_drafts(planned, backend, repo, private, False, progress)
+            runs.append(Run(planned, backend, folder, staging, targets).calibrated(calibrator))
+        receipts = make_shards(runs, workshop, progress)
+        return [publish_relayed(run, side_files, receipts) for run in runs]
+
+
+def publish_relayed(run: Run, side_files: Mapping[str, bytes], receipts: Mapping[Path, Receipt]) -> list[Published]:
+    """The drafter goes first, so that the main card never links to nothing."""
+    orders, small_files = list(run.orders()), run.small_files(side_files, receipts)
+    uploaded, published = on_the_hub(orders), []
+    for order in orders:
+        if order not in uploaded or uploaded[order][0].checksums != receipts[order.path].checksums:
+            raise HubquantError(
+                f"{order.shard.file} is no longer on the branch {BRANCH} of {order.repo}. Make sure that no other run "
+                "pushes to that repo, and run the command again."
+            )
+    for artifact, target in reversed(list(zip(run.planned.plan.artifacts, run.relays, strict=True))):
+        manifest, files = small_files[artifact.folder]
+        check_structure(Output(_Unsent(target.repo, artifact, manifest, files), manifest))
+        shards = {order.shard.file: uploaded[order][1] for order in orders if order.repo == target.repo}
+        published.append(publish(target, {**shards, **files}))
+    for target in run.relays:
+        remove_branch(target.repo)
+    return published
+
+
+def refresh(planned: Planned, repo: str, *, private: bool | None, progress: Progress) -> list[Published]:
+    """Renews all but the shards of a published copy, whose source weights and settings must be unchanged."""
+    targets, commits = open_drafts(planned, "cpu", repo, private, False, progress), []
+    side_files = read_side_files(planned.source.store, planned.report.source)
+    for artifact, target in zip(planned.artifacts, targets, strict=True):
+        head, old = current_files(target)
+        shards = {file: size for file, size in old.files.items() if is_shard(file)} if old else {}
+        layout, new = layout_files(artifact, planned.format), target.manifest
+        if not old or not (shards.items() <= head.files.items() and layout.keys() <= head.files.keys()):
+            raise Outdated(f"{target.repo} lacks some of its files.")
+        if planned.method.calibrated:  # Its widths may have been measured, and then this plan does not have them.
+            layout, new = {file: read_file(head, file) for file in layout}, replace(new, plan=old.plan)
+        elif (old.schemes, shards, set(old.tensors)) != (
+            new.schemes,
+            {shard.file: shard.nbytes for shard in artifact.shards},
+            {tensor.name for job in artifact.jobs for tensor in job.tensors},
+        ):
+            raise Outdated(f"The shards of {target.repo} do not fit the plan.")
+        new = replace(new, settings=old.settings, versions=old.versions, measurements=old.measurements)
+        _, files = complete(replace(new, tensors=old.tensors), side_files, layout, shards)
+        commits.append((target, {file: Uploaded(head.commit, file) for file in shards}, files))
+    return [publish(target, {**kept, **files}) for target, kept, files in reversed(commits)]
+
+
+class _Unsent(Store):
+    """What a commit is about to publish, as far as its structure goes: of each shard, only the header."""
+
+    def __init__(self, repo: str, artifact: Artifact, manifest: Manifest, files: Mapping[str, bytes]) -> None:
+        self.path, self.files, self.origin = Path(repo), manifest.files, manifest.source
+        self._contents = {**files, **{shard.file: shard.header for shard in artifact.shards}}
+
+    def read(self, file: str, offset: int, length: int) -> np.ndarray:
+        return np.frombuffer(self._contents[file], np.uint8)[offset : offset + length]
+
+    def is_local(self, file: str) -> bool:
+        return True

@@ -1,0 +1,46 @@
+"""Finished shards wait on a side branch, with their receipts, until one commit on main takes them all.
+
+An upload that no commit holds may be discarded within a day. These last, and any machine can find them.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from copy import copy
+from dataclasses import replace
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, HfApi
+
+from hubquant import hub
+from hubquant.errors import HubquantError
+from hubquant.sources.hub_repo import HubRepo
+from hubquant.sources.store import read_file
+from hubquant.values.receipt import SUFFIX, Receipt, Uploaded, receipt_for
+
+BRANCH = "hubquant-partial"
+_FOLDER = "partial"  # Apart from the model that the branch inherits from main.
+
+
+def uploaded_shards(repo: str, keys: Mapping[str, str]) -> dict[str, tuple[Receipt, Uploaded]]:
+    """Those of the shards, given with their keys, that the branch holds. Creates the branch if need be."""
+    hub.call(lambda: HfApi().create_branch(repo, branch=BRANCH, exist_ok=True), repo)
+    branch, found = HubRepo(repo, BRANCH), {}
+    for file, key in keys.items():
+        path = f"{_FOLDER}/{file}"
+        receipt = receipt_for(key, read_file(branch, path + SUFFIX)) if path + SUFFIX in branch.files else None
+        if receipt and receipt.sha256 == branch.hashes.get(path):
+            found[file] = receipt, Uploaded(branch.commit, path)
+    return found
+
+
+def upload_shard(repo: str, file: Path, receipt: Receipt) -> None:
+    shard = CommitOperationAdd(f"{_FOLDER}/{file.name}", file)
+    signed = replace(receipt, sha256=shard.upload_info.sha256.hex())
+    additions = shard, CommitOperationAdd(shard.path_in_repo + SUFFIX, signed.to_bytes())
+    message = f"Add {file.name}"
+    hub.call(lambda: HfApi().create_commit(repo, map(copy, additions), commit_message=message, revision=BRANCH), repo)
+
+
+def remove_branch(repo: str) -> None:
+    with suppress(HubquantError):  # The model is published. A branch that stays does no harm.
+        hub.call(lambda: HfApi().delete_branch(repo, branch=BRANCH), repo)

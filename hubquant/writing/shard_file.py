@@ -1,0 +1,89 @@
+"""One shard on disk. Any thread may fill any part of it."""
+
+import os
+from array import array
+from threading import Event, Lock
+
+import numpy as np
+import xxhash
+
+from hubquant.errors import VerificationError
+from hubquant.formats.base import Arrays
+from hubquant.values.checksum import start_checksum
+from hubquant.values.plan import Job
+from hubquant.writing.order import Order
+
+_FLUSH_SECONDS = 0.1
+_CHUNK = 1 << 20
+
+
+class ShardFile:
+    def __init__(self, order: Order) -> None:
+        self.order = order
+        self._file = order.path.open("w+b", buffering=0)
+        self._lock, self._full, self._missing = Lock(), Event(), order.shard.nbytes
+        self._writes = array("Q")  # The offset, length and hash of each.
+        self._gathered: dict[str, tuple[Arrays, int]] = {}  # Transposed modules, and how many rows each still lacks.
+        self._write(0, np.frombuffer(order.shard.header, np.uint8))
+
+    def put(self, job: Job, start: int, stop: int, arrays: Arrays) -> int:
+        """Takes a range of a job's rows. Returns how many bytes that has added to the file."""
+        if job.scheme and self.order.format.transposed:
+            if not (arrays := self._gather(job, start, stop, arrays)):
+                return 0
+            start = 0
+        for tensor, rows in zip(job.tensors, arrays, strict=True):
+            self._write(tensor.span(start, start)[0], rows)
+        return sum(rows.nbytes for rows in arrays)
+
+    def close(self, stopped: Event) -> dict[str, str] | None:
+        """Waits until the file is full, and returns its tensors' checksums, unless the run stops first."""
+        while not self._full.wait(_FLUSH_SECONDS):
+            if stopped.is_set():
+                return None
+            os.fsync(self._file.fileno())  # So that the disk works while the kernels do.
+        with self._file:
+            os.fsync(self._file.fileno())
+            return self._read_back()
+
+    def _gather(self, job: Job, start: int, stop: int, arrays: Arrays) -> Arrays:
+        """Returns the module once it is whole."""
+        name = job.weight.name
+        with self._lock:
+            whole, missing = self._gathered.get(name) or (self.order.format.blank(job), job.weight.shape[0])
+            for tensor, columns in zip(whole, arrays, strict=False):
+                tensor[:, start:stop] = columns
+            self._gathered[name] = whole, missing - (stop - start)
+            return () if missing > stop - start else self._gathered.pop(name)[0]
+
+    def _write(self, offset: int, values: np.ndarray) -> None:
+        data = values.reshape(-1).view(np.uint8).data
+        for start in range(0, len(data), _CHUNK):
+            chunk, done = data[start : start + _CHUNK], 0
+            entry = (offset + start, len(chunk), xxhash.xxh3_64_intdigest(chunk))
+            while done < len(chunk):  # A disk that fills up first takes a part, and only then fails.
+                done += os.pwrite(self._file.fileno(), chunk[done:], offset + start + done)
+            with self._lock:
+                self._writes.extend(entry)
+                self._missing -= len(chunk)
+                if self._missing <= 0:
+                    self._full.set()
+
+    def _read_back(self) -> dict[str, str]:
+        """The writes must tile the file, and it must hold what each of them wrote."""
+        writes = np.frombuffer(self._writes, np.uint64).reshape(-1, 3)
+        starts = {tensor.offset: tensor for job in self.order.shard.jobs for tensor in job.tensors}
+        sums, checksum = {}, xxhash.xxh3_64()
+        buffer, end = memoryview(bytearray(_CHUNK)), 0
+        for write in writes[writes[:, 0].argsort()]:
+            offset, length, expected = write.tolist()
+            data = buffer[: os.preadv(self._file.fileno(), [buffer[:length]], offset)]
+            if offset != end or xxhash.xxh3_64_intdigest(data) != expected:
+                raise VerificationError(
+                    f"{self.order.path} does not hold what was written at byte {end:,}. Check the disk."
+                )
+            if tensor := starts.get(offset):
+                checksum = sums[tensor.name] = start_checksum(tensor)
+            checksum.update(data)
+            end += length
+        return {tensor.name: sums[tensor.name].hexdigest() for tensor in starts.values()}

@@ -1,0 +1,64 @@
+"""The hidden folder in which work is done, and in which finished work outlives a run that stops."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from hubquant.errors import InputError
+
+STAGING = ".hubquant-partial"
+SCRATCH = ".scratch"
+
+
+@contextmanager
+def staged(output: Path, key: str) -> Iterator[Path]:
+    """The folder for the conversion that `key` describes, as its last run left it. It has a subfolder SCRATCH."""
+    created = [path for path in (output, *output.parents) if not path.exists()]
+    staging = output.absolute() / STAGING / key  # Other machines may work in it.
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        with _locked(output):
+            (staging / SCRATCH).mkdir(parents=True, exist_ok=True)
+            for other in set(staging.parent.iterdir()) - {staging}:
+                shutil.rmtree(other) if other.is_dir() else other.unlink()
+            try:
+                yield staging
+            except BaseException as error:
+                # Bad input has to change, and the key with it. A token that the Hub refused does not change the key.
+                if (isinstance(error, InputError) and not isinstance(error.__cause__, OSError)) or not size_of(staging):
+                    shutil.rmtree(staging.parent, ignore_errors=True)
+                raise
+            shutil.rmtree(staging.parent, ignore_errors=True)
+    except PermissionError as error:
+        raise InputError(f"{error.filename} is not accessible. Check its permissions, or use another -o.") from error
+    finally:
+        for path in created:
+            with suppress(OSError):
+                path.rmdir()
+
+
+def size_of(folder: Path) -> int:
+    """What its files take of the disk, which is less than their length where a shard has holes."""
+    total = 0
+    for path in folder.rglob("*"):
+        with suppress(OSError):  # A thread may still be removing what it had begun.
+            total += 512 * path.stat().st_blocks * path.is_file()
+    return total
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another run is writing to {folder}. Wait for it, or choose another -o.") from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        yield
+    finally:
+        os.close(descriptor)

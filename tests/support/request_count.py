@@ -1,0 +1,51 @@
+"""Counts the requests that streaming a real model takes, with the product's own planning and without its bytes."""
+
+import json
+import re
+from bisect import bisect
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+
+from hubquant import Progress
+from hubquant.pipeline.plan import prepare
+from hubquant.pipeline.shards import REMOTE_WEIGHTS
+from hubquant.pipeline.stages import Run
+from hubquant.sources.read_ahead import batches
+from hubquant.writing.blocks import Block, cut
+from hubquant.writing.order import in_reading_order
+from support.real_headers import SHARED, tensor_table, write_sparse
+
+WINDOW_BYTES = 300 * 10**9 // 8  # Five minutes at 1 Gbit/s.
+# The tables do not say in which order the releases' files have their tensors.
+LAYOUTS = {
+    "by name": lambda name, dtype: name,
+    "by layer and dtype": lambda name, dtype: (re.match(r"\D*\d*", name)[0], dtype, name),
+}
+
+
+@dataclass
+class Count:
+    busiest: int  # In any five minutes.
+    total: int
+    share_read: float
+
+
+def count_requests(folder, model, layout, room, **options):
+    table = sorted(tensor_table(model).items(), key=lambda item: LAYOUTS[layout](item[0], item[1][0]))
+    write_sparse(folder, json.loads((SHARED / "models" / model / "config.json").read_text()), dict(table))
+    (folder / "tokenizer.json").write_text("{}")  # V4.1 is refused without one.
+    planned = prepare(folder, None, options, Progress())
+    source, orders = planned.source, list(Run(planned, "cpu", Path(), Path()).orders())
+    source.store.is_local = lambda file: False
+    room = max(room, planned.report.min_disk_bytes)
+
+    sizes, begun = [0] * 2 * len(source.store.files), set()  # A header takes at most two.
+    for blocks, requests in batches(source, cut(in_reading_order(source, orders, room)), Block.needs):
+        new = {block.order for block in blocks} - begun
+        begun |= new
+        sizes += [span.stop - span.start for span in requests]
+        sizes += [0] * len(new) * REMOTE_WEIGHTS * 3 * 2  # Verification samples three rows, with their scales.
+    ends = list(accumulate(sizes))
+    busiest = max(bisect(ends, end + WINDOW_BYTES) - number for number, end in enumerate(ends))
+    return Count(busiest, len(sizes), ends[-1] / planned.report.source_bytes)

@@ -1,0 +1,173 @@
+"""Runs that stop, and shards that go to the Hub while others are made."""
+
+import errno
+import os
+from pathlib import Path
+
+import pytest
+
+import hubquant
+from hubquant.writing.shard_file import ShardFile
+from support.outputs import read_json, weight_files
+
+REPO = "me/model-4bit-mlx"
+SMALL = {"shard_size": "150kB", "threads": 1}
+
+
+@pytest.fixture
+def source(hub, tiny):
+    hub.add_repo("org/model", folder := tiny("qwen3_5", shards=2))
+    return folder
+
+
+@pytest.fixture
+def expected(source):
+    return weight_files(hubquant.convert(source, output="expected", **SMALL).output)
+
+
+@pytest.fixture
+def made(monkeypatch):
+    """The shards that are begun. `made.room` is how many the disk takes before it is full."""
+
+    class Made(list):
+        room = None
+
+    names, begin = Made(), ShardFile.__init__
+
+    def counted(file, order):
+        if len(names) == names.room:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        names.append(order.shard.file)
+        begin(file, order)
+
+    monkeypatch.setattr(ShardFile, "__init__", counted)
+    return names
+
+
+def stop_early(made, source, **options):
+    """Returns how many shards the stopped run has finished."""
+    made.clear()
+    made.room = 5
+    with pytest.raises(OSError, match="No space"):
+        hubquant.convert(source, output="out", **SMALL, **options)
+    made.clear()
+    made.room = None
+    return len(list(Path("out").rglob("*.receipt")))
+
+
+def published(hub, repo=REPO):
+    files = hub.files(repo) | {f"mtp/{name}": data for name, data in hub.files(f"{repo}-mtp").items()}
+    return {name: data for name, data in files.items() if name.endswith(".safetensors")}
+
+
+def test_the_same_command_redoes_only_the_missing_shards(source, expected, made):
+    finished = stop_early(made, source)
+    assert finished and list(Path("out").glob("[!.]*")) == []
+    result = hubquant.convert(source, output="out", **SMALL)
+    assert weight_files("out") == expected and len(made) == len(expected) - finished
+    assert read_json("out/hubquant.json") == read_json("expected/hubquant.json") and not list(Path("out").glob(".*"))
+    assert result.verification == hubquant.verify("out", source=source)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-1], lambda data: data[:-2] + b"??", lambda data: b"?" + data[1:]]
+)
+@pytest.mark.parametrize("pattern", ["*.safetensors", "*.receipt"])
+def test_what_was_damaged_between_two_runs_is_made_again(source, expected, made, pattern, damage):
+    stop_early(made, source)
+    for file in Path("out").rglob(pattern):
+        file.write_bytes(damage(file.read_bytes().rstrip(b"\n") if pattern == "*.receipt" else file.read_bytes()))
+    assert weight_files(hubquant.convert(source, output="out", **SMALL).output) == expected
+    assert len(made) == len(expected)
+
+
+@pytest.mark.parametrize("change", ["commit", "folder", "settings"])
+@pytest.mark.parametrize("relayed", [{}, {"push": True, "max_disk": "1MB", "repo": REPO}])
+def test_work_from_other_settings_or_another_source_is_never_used(hub, source, tiny, made, change, relayed):
+    named = source if change == "folder" else "org/model"
+    stop_early(made, named, **relayed)
+    options = {"backend": "torch", "device": "cpu"} if change == "settings" else {}
+    if change != "settings":
+        hub.add_repo("org/model", tiny("qwen3_5", shards=2, seed=1))
+    result = hubquant.convert(named, output="out", force=True, **SMALL, **relayed, **options)
+    assert len(made) == sum(len(artifact.shards) for artifact in result.plan.artifacts)
+    fresh = weight_files(hubquant.convert(source, output="fresh", **SMALL).output)
+    assert (published(hub) if relayed else weight_files("out")) == fresh
+
+
+def test_a_push_that_failed_is_not_converted_again(hub, expected, made):
+    hub.fail("POST", "/commit/", status=400)
+    with pytest.raises(hubquant.HubquantError, match="400"):
+        hubquant.convert("org/model", push=True, **SMALL)
+    made.clear()
+    hubquant.convert("org/model", push=True, **SMALL)
+    assert made == [] and published(hub) == expected
+
+
+def test_shards_go_up_as_they_finish_and_main_changes_in_one_commit(hub, expected, cli):
+    floor, used = hubquant.plan("org/model", shard_size="150kB").min_disk_bytes, []
+    assert floor == max(map(len, expected.values())) < sum(map(len, expected.values())) / 3
+    hub.before = lambda *_: used.append(sum(len(data) for data in snapshot("out")))
+    outcome = cli("convert", "org/model", "-o", "out", "--shard-size", "150kB", "--push", "--max-disk", floor)
+    assert outcome.status == 0 and f"--model {REPO} --draft-model {REPO}-mtp" in outcome.out, outcome.err
+    assert published(hub) == expected and max(used) == floor and not Path("out").exists()
+    assert all(
+        len(repo.commits) == 2 and list(repo.branches) == ["main"] for repo in map(hub.repos.get, (REPO, REPO + "-mtp"))
+    )
+
+    hubquant.convert("org/model", shard_size="150kB", push=True, repo="team/whole")
+    whole = hub.files("team/whole")
+    assert hub.files(REPO) == whole | {"README.md": whole["README.md"].replace(b"team/whole", REPO.encode())}
+
+
+def snapshot(folder):
+    for file in Path(folder).rglob("*.safetensors"):
+        try:
+            yield file.read_bytes()
+        except FileNotFoundError:
+            continue
+
+
+def test_another_machine_goes_on_from_the_side_branch_a_day_later(hub, expected, made):
+    relayed = {"push": True, "max_disk": "1MB"}
+    stop_early(made, "org/model", **relayed)
+    there = [name for name in hub.files(REPO, "hubquant-partial") if name.endswith(".safetensors")]
+    assert there and list(hub.files(REPO)) == [".gitattributes"]
+    hub.forget_uploads()
+    assert not hubquant.convert("org/model", output="elsewhere", **SMALL, **relayed).kept
+    assert published(hub) == expected and len(made) == len(expected) - len(there)
+
+
+def test_a_shard_that_was_replaced_on_the_side_branch_is_not_published(hub, expected):
+    def meddle(method, path):
+        if "-mtp/commit/hubquant-partial" in path:
+            hub.before, repo = None, hub.repos[REPO]
+            files = repo.at("hubquant-partial").files
+            first, second, *_ = (name for name in files if name.endswith(".safetensors"))
+            repo.commit(files | {first: files[second]}, "Meddle", "hubquant-partial")
+
+    hub.before = meddle
+    with pytest.raises(hubquant.HubquantError, match="no longer on the branch"):
+        hubquant.convert("org/model", push=True, max_disk="1MB", **SMALL)
+    assert published(hub) == {}
+    hubquant.convert("org/model", push=True, max_disk="1MB", **SMALL)
+    assert published(hub) == expected
+
+
+def test_too_little_max_disk_is_refused_before_any_work(hub, source, cli):
+    floor = cli("plan", "org/model", "--json").json["min_disk_bytes"]
+    assert "for the largest shard" in cli("plan", "org/model").out
+    cli("convert", "org/model", "--push", "--max-disk", floor - 1).refused(
+        "too little", f"{floor} bytes", "--shard-size"
+    )
+    cli("convert", "org/model", "--max-disk", floor).refused("too little", "--push")
+    cli("convert", "org/model", "--push", "--max-disk", "plenty").refused("not a size")
+    assert list(hub.repos) == ["org/model"] and list(Path().glob("*-mlx")) == []
+
+
+def test_a_disk_that_returns_other_bytes_is_noticed(source, monkeypatch):
+    write = os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda file, data, at: write(file, bytes(len(data)) if at > 9000 else data, at))
+    with pytest.raises(hubquant.VerificationError, match="does not hold what was written"):
+        hubquant.convert(source, output="out")
+    assert not Path("out").exists()
