@@ -286,7 +286,8 @@ def test_a_run_pauses_when_its_time_is_used_up_and_the_next_goes_on(hub, mirror,
     hub.add_repo("org/b", llama)
     hub.before = let_a_day_pass
     config = 'max_time = "5h"\n' + WATCH + 'shard_size = "20kB"'
-    results = mirror(config)
+    one_shard = hubquant.plan("org/a", shard_size="20kB").min_disk_bytes  # So that writing waits for the upload.
+    results = mirror(config, max_disk=one_shard)
     assert sorted(statuses(results)) == ["deferred", "paused"]
     assert [shards(hub, repo) for repo in results if repo in hub.repos] == [{}]
     assert statuses(mirror(config)) == ["converted"] * 2
@@ -312,17 +313,17 @@ def test_failures_stop_nothing_else_and_the_summary_is_still_printed(hub, cli, l
     hub.add_repo("org/model", llama)
     entries = '[[model]]\nsource = "org/gone"\n' + MODEL + 'set = ["nothing=4"]\nrepo = "x"\n' + MODEL + WATCH
     Path("mirror.toml").write_text(f'namespace = "me"\n{entries}')
-    hub.fail("GET", "^/api/models$", 500, times=99)
+    hub.fail("GET", "^/api/models$", 403, times=2)
+
+    outcome = cli("mirror", "mirror.toml")
+    assert outcome.status == 1 and "3 failed, 1 converted" in outcome.out and "org/*" in outcome.out
+    cli("mirror", "mirror.toml", "--max-time", "soon").refused("--max-time", "5h")
+    cli("mirror", "nothing.toml").refused("nothing.toml", "No such file")
 
     outcome = cli("mirror", "mirror.toml", "--json")
     summary = json.loads(outcome.out)
-    assert outcome.status == 1 and not summary["ok"] and summary["counts"] == {"failed": 3, "converted": 1}
+    assert outcome.status == 1 and not summary["ok"] and summary["counts"] == {"failed": 3, "up-to-date": 1}
     assert [result["repo"] for result in summary["results"]] == ["me/gone-4bit-mlx", "me/x", REPO, None]
-
-    outcome = cli("mirror", "mirror.toml")
-    assert outcome.status == 1 and "3 failed, 1 up-to-date" in outcome.out and "org/*" in outcome.out
-    cli("mirror", "mirror.toml", "--max-time", "soon").refused("--max-time", "5h")
-    cli("mirror", "nothing.toml").refused("nothing.toml", "No such file")
 
 
 def test_a_preset_that_is_refused_does_not_hold_up_the_sources_others(hub, mirror, llama):

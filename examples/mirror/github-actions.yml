@@ -29,4 +29,3 @@ jobs:
       - run: hubquant mirror mirror.toml --max-time 5h --max-disk 12GB
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
-          COLUMNS: "200"

@@ -9,7 +9,7 @@ url=${1:?Give the git URL of hubquant}
 config=$(cat "${2:?Give the path of your mirror.toml}")
 
 hf jobs scheduled run --name hubquant-mirror --flavor cpu-basic --timeout 6h --secrets HF_TOKEN \
-    --env "HUBQUANT_GIT_URL=$url" --env "MIRROR_CONFIG=$(printf %s "$config" | base64 | tr -d '\n')" --env COLUMNS=200 \
+    --env "HUBQUANT_GIT_URL=$url" --env "MIRROR_CONFIG=$(printf %s "$config" | base64 | tr -d '\n')" \
     -- @daily python:3.12 sh -ec '
         pip install -q "git+$HUBQUANT_GIT_URL"
         echo "$MIRROR_CONFIG" | base64 -d > mirror.toml

@@ -7,7 +7,7 @@ import typer
 import hubquant
 from hubquant.cli import display
 from hubquant.cli import options as opt
-from hubquant.cli.progress import TerminalProgress, printable
+from hubquant.cli.progress import TerminalProgress
 from hubquant.values.mirror_report import MirrorReport
 from hubquant.values.text import format_duration
 
@@ -15,6 +15,8 @@ Config = Annotated[str, typer.Argument(help="A TOML file with the models to mirr
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and write nothing.")]
 MaxModels = Annotated[int | None, opt._option("Budget", "N", "Work on at most this many sources.")]
 MaxTime = Annotated[str | None, opt._option("Budget", "TIME", "Pause at the first shard after this, such as 5h.")]
+
+_STYLES = {"status": "bold", "converted": "green", "refreshed": "green", "skipped": "dim", "failed": "red"}
 
 
 def mirror(
@@ -50,9 +52,12 @@ def mirror(
 
 
 def _show(report: MirrorReport) -> None:
-    rows = [(each.source, each.repo or "", each.status, printable(each.reason)) for each in report.results]
-    if rows:
-        display.table(("source", "repo", "status", "reason"), rows)
+    """Rows are never wrapped: the summary is mostly read in a log, where a folded name cannot be searched for."""
+    rows = [("status", "source", "repo", "reason")]
+    rows += [(each.status, each.source, each.repo or "", " ".join(each.reason.split())) for each in report.results]
+    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
+    for row in rows:
+        display.line("   ".join(map(str.ljust, row, widths)).rstrip(), _STYLES.get(row[0], ""))
     counts = ", ".join(f"{count} {status}" for status, count in report.counts.items()) or "No models"
     ending = " Nothing was written." * report.dry_run
     display.line(f"\n{counts}, in {format_duration(report.seconds)}.{ending}", "bold" if report.ok else "bold red")

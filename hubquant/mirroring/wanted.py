@@ -82,14 +82,15 @@ class Copy:
 
 def load_copies(path: Path, settle: Settle) -> tuple[Config, list[Copy]]:
     """Those of the [[model]] entries come first."""
+    copies: list[Copy] = []
     try:
-        config, copies = read_config(path), []
+        config = read_config(path)
         with _at(""):
             _check_id(config.namespace, "namespace", 1, "your user name or an organisation")
             if config.max_time is not None:
                 parse_duration(config.max_time)
-        for kind, entries in (("model", config.model), ("watch", config.watch)):
-            for number, entry in enumerate(entries, 1):
+        for kind in ("model", "watch"):
+            for number, entry in enumerate(getattr(config, kind), 1):
                 with _at(f"[[{kind}]] {number}: "):
                     copies += _copies(entry, f"[[{kind}]] {number}", config.namespace, path.absolute().parent, settle)
         _check_clashes(copies)
