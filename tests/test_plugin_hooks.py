@@ -127,3 +127,10 @@ def test_the_step_after_conversion_sees_the_published_result(tiny, cli, install,
     outcome = cli("convert", tiny(), "--push", "--json")
     assert f"{outcome.json['published'][0]['repo']} True" in outcome.err
     assert "after conversion" in " ".join(cli("plugins").out.split())
+
+
+def test_a_check_sets_off_no_step_after_conversion(tiny, cli, install, tmp_path):
+    install("marker", "@hookimpl\ndef hubquant_after_conversion():\n    open('ran', 'w').close()")
+    source = tiny()
+    assert cli("plugins", "check", source, "--only", "conversion").status == 0 and not (tmp_path / "ran").exists()
+    assert cli("convert", source).status == 0 and (tmp_path / "ran").exists()

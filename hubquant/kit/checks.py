@@ -1,7 +1,6 @@
 """The checks of an architecture against one source, of which only the config and the headers are read."""
 
 import tempfile
-import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -14,9 +13,9 @@ from hubquant.errors import InputError
 from hubquant.formats import FORMATS
 from hubquant.formats.runtimes import RUNTIMES, formats_for
 from hubquant.kit.drafting import folded
-from hubquant.kit.shrinking import stored_tensors
+from hubquant.kit.shrinking import shrink_config, stored_tensors
 from hubquant.kit.trial import Trial
-from hubquant.kit.verdict import Check, Failed, NotChecked, run_check
+from hubquant.kit.verdict import Check, Failed, NotChecked, brief, run_check
 from hubquant.pipeline.plan import Location
 from hubquant.planning.inventory import Inventory, take_inventory
 from hubquant.planning.planner import make_plan
@@ -52,6 +51,8 @@ def _run(source: Source, architecture: Architecture, only: Sequence[str], shrink
         yield fates
     with tempfile.TemporaryDirectory(prefix="hubquant-check-") as folder:
         trial = Trial(inventories, shrink, Path(folder))
+        if shrink and fates.status == "passed":
+            shrink_config(trial.inventory, shrink)  # A misspelt key is the user's fault, and not a check's failure.
 
         def check(name: str) -> str:
             if fates.status != "passed":
@@ -132,7 +133,9 @@ def _check_presets(inventories: Mapping[str, Inventory]) -> str:
             try:
                 make_plan(inventory, FORMATS[format], parse_choices({"preset": preset}), {})
             except Exception as error:
-                cause = "".join(traceback.format_exception_only(error.__cause__ or error)).strip()
+                if isinstance(error, InputError) and not error.__cause__:
+                    raise Failed(f"--preset {preset} --format {format} is refused: {error}") from error
+                cause = brief(error.__cause__ or error)
                 raise Failed(
                     f"--preset {preset} --format {format} does not plan: {cause} `bits` and `own_bits` must give a "
                     "width for every module by its name, and `mlx_config` and `torch_config` must read this config."

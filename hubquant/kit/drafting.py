@@ -74,10 +74,12 @@ def draft_table(settings: Mapping[str, Any], shapes: Mapping[str, Shape], tied: 
     rest = {n: s for n, s in outside.items() if not re.search("embed|wte", n) and not n.endswith("lm_head.weight")}
     after = [line for n in sorted(rest, key=lambda n: "norm" not in n) for line in _entry(n, rest[n], sizes, "")]
     head = next((name for name in outside if name.endswith("lm_head.weight")), "lm_head.weight")
+    embeddings = [name.removesuffix(".weight") for name in outside if re.search("embed|wte", name)]
+    original = f", copy_of={literal(embeddings[0])}" if len(embeddings) == 1 else ""
     if (tied or head in outside) and {"vocab_size", "hidden_size"} <= sizes.keys.keys():
         after += [
             f'if config.get("tie_word_embeddings", {tied}):',
-            f'    yield Dropped({literal(head)}, "the head is tied to the embedding")',
+            f'    yield Dropped({literal(head)}, "tied to the embedding"{original})',
             "else:",
             f"    yield Linear({literal(head.removesuffix('.weight'))}, Role.HEAD, (vocab_size, hidden_size))",
         ]
@@ -129,18 +131,18 @@ def _statements(tensors: Mapping[str, Shape], sizes: "_Sizes") -> Iterator[tuple
             ]
             inner, hidden = rest[f"{block}.experts.0.{names[0]}.weight"]
             count, option = len(taken) // 3, "" if names == _PROJECTIONS[0] else f", names={_tuple(names)}"
-            guess = f"{GUESS} {names[0]} is the gate, and {names[1]} the up projection."
+            guess = [f"{GUESS} {names[0]} is the gate, and {names[1]} the up projection."] * bool(option)
         elif len(shape) == 3 and shape[1] % 2 == 0 and (down := _down_projection(name, shape, rest)):
             block = name.rpartition(".experts.")[0] or name.rsplit(".", 2)[0]
             taken, (count, hidden, inner) = [name, down], rest[down]
             option = f", fused={_tuple([each.removeprefix(f'{block}.') for each in taken])}"
-            guess = f"{GUESS} the gate's rows come first in each expert, and then the up projection's."
+            guess = [f"{GUESS} the gate's rows come first in each expert, and then the up projection's."]
         else:
             continue
         rest = {other: shape for other, shape in rest.items() if other not in {*taken}}
         numbers, doubts = sizes.express((count, hidden, inner), "experts")
         call = f"yield from experts(f{literal('{prefix}' + _escaped(block))}, {', '.join(numbers)}{option})"
-        yield min(taken), (guess, *doubts, call)
+        yield min(taken), (*guess, *doubts, call)
     for name, shape in sorted(rest.items()):
         yield name, tuple(_entry(name, shape, sizes, "{prefix}"))
 
@@ -187,11 +189,11 @@ class _Sizes:
         """An expression for each number, and a comment for each of them that is in doubt."""
         numbers, doubts = [], []
         for axis, size in enumerate(shape):
-            usual = _usual(name, axis, len(shape))
+            usual = (*_usual(name, axis, len(shape)), "1")
             if known := next((each for each in usual if self._value(each) == size), None):
                 numbers.append(known)
                 continue
-            keys = sorted(self.keys, key=lambda key: not key.endswith(("size", "dim")))
+            keys = sorted(self.keys, key=lambda key: (key.split("_")[0] not in name, not key.endswith(("size", "dim"))))
             products = [f"{a} * {b}" for a, b in combinations(keys, 2)]
             sums = [f"{a} + {b}" for a, b in combinations(keys, 2)]
             tiers = (keys, [f"{times} * {key}" for times in (2, 3, 4) for key in keys] + products + sums)
@@ -224,10 +226,10 @@ def _usual(name: str, axis: int, rank: int) -> tuple[str, ...]:
         counts = ("num_experts", "num_local_experts", "n_routed_experts")
         return (counts, ("hidden_size",), ("moe_intermediate_size", "intermediate_size"))[axis]
     if axis == 1:
-        return (queries,) if re.search(r"\.(o_proj|wo)\.", name) else inner if "down" in name else ("hidden_size",)
+        return (queries,) if re.search(r"\.(o_proj|wo)\.", name) else inner if "mlp.down" in name else ("hidden_size",)
     outputs = {
         r"embed|wte": ("vocab_size",),
-        r"\.q_(proj|norm)": (queries, "head_dim"),
+        r"\.q_(proj|norm)": (queries, "head_dim", f"2 * {queries}"),
         r"\.[kv]_(proj|norm)": (keys, "head_dim"),
         r"qkv": (f"{queries} + 2 * {keys}",),
         r"(gate|up)_proj": inner,

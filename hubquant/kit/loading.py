@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,8 @@ def run_in_mlx(model: Any, tokens: Sequence[int]) -> np.ndarray:
     """Logits [tokens, vocabulary]."""
     import mlx.core as mx
 
-    output = model(mx.array([[int(token) for token in tokens]]))
+    no_image = {"pixel_values": None} if "pixel_values" in signature(model.__call__).parameters else {}
+    output = model(mx.array([[int(token) for token in tokens]]), **no_image)
     return np.array(getattr(output, "logits", output)[0])
 
 

@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from hubquant.errors import InputError
 from hubquant.planning.inventory import Inventory
-from hubquant.values.dtypes import DTYPES
+from hubquant.values.dtypes import DTYPES, MX_GROUP
 from hubquant.values.entries import Dropped, Kept, Linear, Stored
 from hubquant.values.files import CONFIG, SINGLE_SHARD
 from hubquant.values.json_text import dump_object
@@ -33,12 +34,25 @@ _LIMITS = {  # By a regex over the whole key.
     r".*heads": _HEADS,
     r".*vocab_size.*": VOCABULARY,
 }
+_OFTEN_UNSTATED = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+)
+_BLOCKS = "_blocks"  # MXFP4 codes under a name of their own. They stay codes, because no float tensor has that name.
 _INNER = r".*(intermediate|ffn).*_(size|dim).*|.*_rank"
 
 
-def shrink_config(config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def shrink_config(inventory: Inventory, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given` has values that take the place of the chosen ones, by key or by `section.key`."""
-    text = config.get("text_config") or config
+    config, text = inventory.checkpoint.config, inventory.checkpoint.text_config
+    # Sizes that a config leaves to the family's defaults must shrink too. The source's shapes have confirmed them.
+    defaults = getattr(inventory.architecture, "defaults", {})
+    text = {key: defaults[key] for key in _OFTEN_UNSTATED if key in defaults} | dict(text)
+    config = {**config, "text_config": text} if config.get("text_config") else text
     hidden = {text.get("hidden_size"): _section(text, {}).get("hidden_size")}
 
     def walk(section: Mapping[str, Any], path: str) -> dict[str, Any]:
@@ -46,7 +60,10 @@ def shrink_config(config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[s
         small |= {k: walk(v, f"{path}{k}.") for k, v in small.items() if k.endswith("_config") and isinstance(v, dict)}
         return small | {key: given.get(path + key, given.get(key, value)) for key, value in small.items()}
 
-    return walk(config, "")
+    if unknown := [key for key in given if f'"{key.rpartition(".")[2]}":' not in json.dumps(config)]:
+        raise InputError(f"--shrink names {unknown[0]}, which is not a key of config.json. Check its spelling.")
+    storage = {"quantization_config": {"quant_method": "mxfp4", "dequantize": True}}
+    return walk(config, "") | (storage if any(name.endswith(_BLOCKS) for name in inventory.tensors) else {})
 
 
 def _section(config: Mapping[str, Any], hidden: Mapping[Any, Any]) -> dict[str, Any]:
@@ -93,6 +110,13 @@ def shrunken_tensors(inventory: Inventory, config: Mapping[str, Any]) -> list[Te
         for tensor in next(found, ()):
             dtype = inventory.tensors[tensor.name].dtype
             tensors[tensor.name] = replace(tensor, dtype=dtype) if dtype in ("I32", "I64") else tensor
+            if tensor.name.endswith(_BLOCKS):
+                groups, scales = (
+                    (*tensor.shape[:-1], tensor.columns // MX_GROUP),
+                    f"{tensor.name.removesuffix(_BLOCKS)}_scales",
+                )
+                tensors[tensor.name] = Tensor(tensor.name, "U8", (*groups, MX_GROUP // 2))
+                tensors[scales] = Tensor(scales, "U8", groups)
     return list(tensors.values())
 
 
@@ -118,6 +142,10 @@ def write_random(folder: Path, config: Mapping[str, Any], tensors: Iterable[Tens
 def _values(tensor: Tensor, random: np.random.Generator) -> np.ndarray:
     if tensor.dtype in ("I32", "I64"):  # A table of experts by token.
         return (random.integers(_EXPERTS, size=(*tensor.shape[:-1], 1)) + np.arange(tensor.columns)) % _EXPERTS
+    if tensor.name.endswith(_BLOCKS):  # Two FP4 codes a byte, for -2 and 1 as below.
+        return random.choice([0xC, 0x2, 0x2], (*tensor.shape, 2)) @ np.array([1, 16])
+    if tensor.dtype == "U8":
+        return np.full(tensor.shape, 127 - 4)
     if len(tensor.shape) < 2 or tensor.name.endswith("bias"):
         values = random.uniform(0.25, 0.75, tensor.shape)  # Far from 0 and 1, where a norm's mistakes would hide.
         return values if tensor.name.endswith("weight") else values - 0.5

@@ -5,7 +5,8 @@ it checks. A mistake in the table cannot cancel out.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.util import find_spec
 from math import prod
@@ -55,7 +56,7 @@ class Trial:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return shrink_config(self.inventory.checkpoint.config, self.shrink)
+        return shrink_config(self.inventory, self.shrink)
 
     @cached_property
     def source(self) -> Path:
@@ -107,6 +108,8 @@ class Trial:
                 loading.run_in_mlx(loaded, TOKENS) if loaded else loading.run_packed(conversion.output, runtime, TOKENS)
             )
         except Exception as error:
+            with suppress(NotChecked):
+                self._reference()  # A shape that transformers too refuses is the better clue.
             side = "mlx" if format == "mlx" else "torch"
             raise Failed(
                 f"It cannot run the output: {brief(error)} Give tensors its names in `{side}_name` and settings in "
@@ -117,30 +120,48 @@ class Trial:
         return self._compare(logits, format, loaded)
 
     def _compare(self, logits: np.ndarray, format: str, loaded: Any) -> str:
-        if not (find_spec("torch") and find_spec("transformers")):
-            raise NotChecked(f"It loads and runs. To compare it with transformers: {missing_extra('calibrate')}")
+        model, reference = self._reference()
         from hubquant.kit.diagnosis import diagnose, hints
 
         def agree(ours: np.ndarray, theirs: np.ndarray) -> bool:
             return _distance(ours, theirs) < _TOLERANCES[format]
 
         with loading.quiet_transformers():
-            model, reference = self.reference
             distance = _distance(logits, reference)
             if not agree(logits, reference):
                 advice = diagnose(model, logits, agree, self._shifts() if format == "mlx" else {})
+                notes = (
+                    [*self.inventory.architecture.mlx_notes(replace(self.inventory.checkpoint, config=self.config))]
+                    if format == "mlx"
+                    else []
+                )
+                # A note can excuse another rotation or window, neither of which touches the first token.
+                if notes and not advice and agree(logits[:1], reference[:1]):
+                    raise NotChecked(
+                        f"It loads, and the first token agrees. Later ones differ by {distance:.1%}, and the plugin "
+                        f"warns: {' '.join(notes)} To compare without that setting, change it with --shrink KEY=VALUE."
+                    )
                 advice = advice or hints(model, logits, reference, loaded)
                 raise Failed(f"Its logits differ from transformers' by {distance:.1%}. {advice}")
         others = sorted({weight.part for weight in self.inventory.weights} - {Part.TEXT})
         unrun = f" Not run: {', '.join(others)}." * bool(others)
         return f"It loads the {format} output, and its logits are within {distance:.0e} of the source's.{unrun}"
 
+    def _reference(self) -> tuple[Any, np.ndarray]:
+        if not (find_spec("torch") and find_spec("transformers")):
+            raise NotChecked(f"It loads and runs. To compare it with transformers: {missing_extra('calibrate')}")
+        with loading.quiet_transformers():
+            return self._source_in_transformers
+
     @cached_property
-    def reference(self) -> tuple[Any, np.ndarray]:
+    def _source_in_transformers(self) -> tuple[Any, np.ndarray]:
+        import torch
+
         if not loading.transformers_class(self.config):
             raise NotChecked("It loads and runs, but transformers lacks this family, so there is nothing to compare.")
         try:
             model, report = loading.load_in_transformers(self.source, ignore_mismatched_sizes=True)
+            torch.nn.Module.float(model)  # MXFP4 is decoded to bfloat16, whatever was asked for.
             for name in report["missing_keys"]:  # So that it shows whether they are needed.
                 if (tensor := model.state_dict()[name]).is_floating_point():
                     tensor.fill_(float("nan"))
