@@ -1,6 +1,7 @@
 """KL divergence against size and time, for our methods and the peers, on real weights.
 
     python benchmarks/quality.py [gptqmodel] [autoround] [bundled] [mlx_methods] [mlx_lm] [granite]
+    python benchmarks/quality.py race    # only `gptq` and `autoround`, each beside its peer
 
 Every output is dequantized by the tests' own readers and run whole in transformers, in float32. Calibration is the
 first 32 windows of 512 tokens of WikiText-2's validation split. KL is over 4 windows of its test split, and of text of
@@ -64,6 +65,10 @@ def autoround() -> Iterator[Case]:
     yield SMOLLM2, "AutoRound", [sys.executable, "-c", AUTOROUND, "SOURCE", "OUTPUT", CALIBRATION]
 
 
+def race() -> Iterator[Case]:
+    return (case for case in (*gptqmodel(), *autoround()) if CALIBRATION in case[2])
+
+
 def bundled() -> Iterator[Case]:
     yield ours(SMOLLM2, "--preset 3bit --format gptq --method gptq", *WIKITEXT)
     source, label, command = ours(SMOLLM2, "--preset 3bit --format gptq --method gptq", "--samples", 32)
@@ -115,14 +120,14 @@ class Judge:
 
 def main(suites: list[str]) -> None:
     known = {suite.__name__: suite for suite in (gptqmodel, autoround, bundled, mlx_methods, mlx_lm, granite)}
-    judge = None
+    suites, known["race"], judge = suites or [*known], race, None
     logging.disable_progress_bar()
     print("| Model | Made by | Size | KL, WikiText | KL, other text | Time, memory |\n|---|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= {"HUBQUANT_CACHE": scratch, "GPTQMODEL_CPU_WORKERS": "2"}
         output = Path(scratch) / "output"
         os.chdir(scratch)  # The peers leave logs where they run.
-        for repo, label, command in (case for name in suites or known for case in known[name]()):
+        for repo, label, command in (case for name in suites for case in known[name]()):
             source = download(repo)
             result = run([{"SOURCE": source, "OUTPUT": output}.get(str(word), word) for word in command])
             judge = judge if judge and judge.source == source else Judge(source)

@@ -111,7 +111,7 @@ def test_the_sweep_is_textbook_gptq():
     inputs = torch.randn(400, 96, generator=chance) @ torch.randn(96, 96, generator=chance)
     weights, hessian = torch.randn(16, 96, generator=chance), inputs.T @ inputs
     factor = factorize(hessian, 9600, 32, Method())
-    (ours,) = sweep([weights], [factor], Grid(3, 32, False, "F32"))
+    ours = sweep(weights, factor, Grid(3, 32, False, "F32"))
 
     order, damped = factor.order, hessian + torch.diag(0.01 * hessian.diagonal() + 0.05 * hessian.diagonal().mean())
     assert (order.view(3, 32) // 32).unique(dim=1).shape == (3, 1) and order[0] == hessian.diagonal().argmax()

@@ -95,7 +95,7 @@ def test_a_run_killed_anywhere_redoes_only_the_missing_layers_and_gives_the_same
         redone.append(len(loaded))
     assert redone == sorted(redone, reverse=True) and set(redone) == {2, 1, 0}
     assert "finished calibration" in run.progress.said and "Calibrating" not in run.progress.said
-    assert sorted(os.listdir("whole/calibration")) == ["codes", "record"]
+    assert sorted(file.name for file in Path("whole/calibration").iterdir()) == ["codes", "record"]
 
 
 def test_a_full_disk_costs_one_layer(tiny, monkeypatch, loaded):

@@ -4,13 +4,13 @@ With the Hessian factored as H = R Rᵀ, R upper triangular, the target for colu
 columns' errors times column k of R / diag(R). That equals the usual form, and needs no inverse.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from hubquant.calibration.grid import Grid, Rounded
 from hubquant.values.method import Method
+from hubquant_kernels import sweep_group
 
 _ROUNDING_MARGIN = 0.01  # Outweighs the error of bf16 products in channels far larger than the mean.
 
@@ -20,7 +20,7 @@ class Factor:
     """`order` is that in which columns are rounded, and the rest is in that order."""
 
     order: torch.Tensor
-    feedback: torch.Tensor
+    feedback: torch.Tensor  # Row k has what column k takes of each earlier column's error.
     importance: torch.Tensor
     damping: float
 
@@ -39,45 +39,33 @@ def factorize(hessian: torch.Tensor, tokens: int, group: int, method: Method) ->
     damping, mean = method.damping, diagonal.mean()
     while damping < 1:
         # A dead channel is left with the damping alone, and so is rounded plainly. Other text may wake it.
-        damped = hessian[backwards][:, backwards]
+        damped = hessian.index_select(0, backwards).index_select(1, backwards)
         damped.diagonal().mul_(1 + shrinkage).add_(damping * mean)
         lower, failed = torch.linalg.cholesky_ex(damped)
-        if not failed and lower.isfinite().all():
-            upper = lower.flip(0, 1)
-            return Factor(order, upper / upper.diagonal(), upper.diagonal().square(), damping)
+        if not failed and lower.sum().isfinite():
+            feedback, pivots = lower.T.flip(0, 1), lower.diagonal().flip(0)
+            return Factor(order, feedback.div_(pivots[:, None]), pivots.square(), damping)
         damping += max(method.damping_step, 0.001)
     return None
 
 
-def sweep(weights: Sequence[torch.Tensor], factors: Sequence[Factor], grid: Grid) -> list[Rounded]:
-    """Round matrices of one shape side by side, because a single column is too little work for one operation."""
-    # As (matrix, column, row), so that a column is contiguous. Each column turns from weights into their errors.
-    errors = torch.stack([matrix.T[factor.order] for matrix, factor in zip(weights, factors, strict=True)])
-    count, columns, rows = errors.shape
+def sweep(weights: torch.Tensor, factor: Factor, grid: Grid) -> Rounded:
+    # Transposed, so that a column is contiguous. Each column turns from weights into their errors.
+    errors = weights.T.contiguous().index_select(0, factor.order)
     codes = torch.empty_like(errors, dtype=torch.uint8)
-    scales, biases = errors.new_empty((2, count, columns // grid.group, rows))
+    scales, biases = errors.new_empty((2, len(errors) // grid.group, len(weights)))
 
-    for number, start in enumerate(range(0, columns, grid.group)):
+    for number, start in enumerate(range(0, len(errors), grid.group)):
         span = slice(start, start + grid.group)
-        earlier = torch.stack([factor.feedback[:start, span].T for factor in factors])
-        within = torch.stack([factor.feedback[span, span].T for factor in factors])
-        carried, block = earlier @ errors[:, :start], errors[:, span]
+        block, within = errors[span], factor.feedback[span, span]
+        carried = factor.feedback[span, :start] @ errors[:start]
         # The range is fitted to the weights that would be best, given the errors so far.
-        best = block + torch.linalg.solve_triangular(within, carried, upper=False, unitriangular=True)
-        for matrix, factor in enumerate(factors):
-            fitted = grid.search(best[matrix].T, factor.importance[span])
-            scales[matrix, number], biases[matrix, number] = fitted.scales.flatten(), fitted.biases.flatten()
-        scale, bias = scales[:, number, None], biases[:, number, None]
-        block -= bias
-        targets = carried.add_(block)
-        for k in range(grid.group):
-            code = targets[:, k : k + 1].baddbmm_(within[:, k : k + 1, :k], block[:, :k])
-            block[:, k : k + 1].addcmul_(code.div_(scale).round_().clamp_(0, grid.top), scale, value=-1)
-        codes[:, span] = targets
+        best = torch.linalg.solve_triangular(within.T, carried.T, upper=True, left=False, unitriangular=True)
+        fitted = grid.search(best.add_(block.T), factor.importance[span])
+        scales[number], biases[number] = fitted.scales.flatten(), fitted.biases.flatten()
+        arrays = (each.cpu().numpy() for each in (block, carried, within, scales[number], biases[number]))
+        codes[span], errors[span] = map(torch.from_numpy, sweep_group(grid.bits, *arrays))
 
-    results = []
-    for matrix, factor in enumerate(factors):
-        back, groups_back = factor.order.argsort(), factor.order[:: grid.group].argsort()
-        restored = codes[matrix, back].T.reshape(rows, -1, grid.group)
-        results.append(Rounded(restored, *(each[matrix, groups_back].T[..., None] for each in (scales, biases))))
-    return results
+    back, groups_back = factor.order.argsort(), factor.order[:: grid.group].argsort()
+    restored = codes.index_select(0, back).T.contiguous().view(len(weights), -1, grid.group)
+    return Rounded(restored, *(each[groups_back].T[..., None] for each in (scales, biases)))

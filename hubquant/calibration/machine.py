@@ -8,10 +8,13 @@ import transformers
 
 from hubquant.errors import InputError
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # As in malloc.h.
+
 
 def pick_device(name: str | None, threads: int) -> torch.device:
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(threads)
+    _reuse_memory()
     if name in (None, "gpu"):
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
@@ -39,6 +42,13 @@ def operations_per_second(device: torch.device, dtype: torch.dtype) -> float:
         float((matrix @ matrix)[0, 0])
         times.append(time.perf_counter() - started)
     return 0.5 * 2 * side**3 / min(times)  # A real layer spends about half of its time outside matrix products.
+
+
+def _reuse_memory() -> None:
+    """glibc gives a freed tensor's pages back at once, and faulting them in for the next costs a tenth of a run."""
+    if configure := getattr(ctypes.CDLL(None), "mallopt", None):
+        configure(_M_MMAP_THRESHOLD, 32 << 20)
+        configure(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 def release_memory() -> None:

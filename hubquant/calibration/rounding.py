@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 
 import torch
 
@@ -14,13 +13,12 @@ from hubquant.calibration.gptq import Factor, factorize, sweep
 from hubquant.calibration.grid import Grid, Rounded
 from hubquant.calibration.reading import Reader, as_tensor
 from hubquant.calibration.runner import Layer, Runner
-from hubquant.calibration.statistics import Moments, observe, replayed, stages
+from hubquant.calibration.shortcuts import find_blocks
+from hubquant.calibration.statistics import Moments, observe, stages
 from hubquant.errors import not_finite
-from hubquant.values.entries import Role
 from hubquant.values.method import HESSIAN_BYTES, Method
 from hubquant.values.plan import Schemes, Weight
 
-_ATTENTION = (Role.ATTENTION, Role.LINEAR_ATTENTION)
 _HEAD_BLOCK = 1 << 23  # Weights. The head's rows are independent, so it is rounded in blocks.
 
 
@@ -33,6 +31,7 @@ class Calibration:
     method: Method
     tokens: torch.Tensor
     checkpoint: Checkpoint
+    spares: dict[object, Activations] = field(default_factory=dict)
 
     def run(self, advance: Callable[[int], None]) -> None:
         """Takes the steps that the checkpoint lacks."""
@@ -54,53 +53,53 @@ class Calibration:
         self.checkpoint.events["Rounded plainly, because the running model does not have them as modules"] += [
             weight.label for weight in packed if weight.id not in layer.linears
         ]
-        groups = stages(layer, [weight for weight in packed if weight.id in layer.linears], states[[0]])
+        groups = stages(layer, [weight for weight in packed if weight.id in layer.linears], _sample(states))
         outputs = self.runner.states(self.checkpoint.next_states("rounded"), self.tokens)
         if self.method.name == "gptq":
             self._gptq(layer, groups, states, outputs)
             return [outputs]
         if self.method.name == "imatrix":
-            self._search(layer, groups, states, None)
+            self._search(layer, groups, states)
             return [layer.advance(states, outputs)]
-        targets = layer.advance(exact, self.runner.states(self.checkpoint.next_states("exact"), self.tokens))
-        self._search(layer, groups, states, targets)
+        targets = self.runner.states(self.checkpoint.next_states("exact"), self.tokens)
+        if tunables := self._search(layer, groups, exact, targets):
+            tune(layer, [tunable for _, _, tunable in tunables], states, targets, self.method)
+        for weight, piece, tunable in tunables:
+            self._keep(layer, weight, piece, tunable.rounded())
         return [layer.advance(states, outputs), targets]
 
-    def _search(self, layer: Layer, groups: list[list[Weight]], states: Activations, exact: Activations | None) -> None:
-        """`imatrix`, and with the float model's `exact` outputs, AutoRound from there."""
+    def _search(
+        self, layer: Layer, groups: list[list[Weight]], states: Activations, targets: Activations | None = None
+    ) -> list[tuple[Weight, int, Tunable]]:
+        """`imatrix`. With `targets`, which get the float layer's outputs, it only finds where AutoRound starts."""
         watched = [(group[0], range(len(group[0].pieces))) for group in groups]
         tunables = []
-        for group, found in zip(groups, observe(layer, watched, states, full=False), strict=True):
+        for group, found in zip(groups, observe(layer, watched, states, full=False, into=targets), strict=True):
             for weight in group:
                 for piece, moments in enumerate(found):
                     matrix, grid = self._matrix(layer, weight, piece), self._grid(weight)
                     if not self._is_informed(weight, piece, moments, states):
                         self._keep(layer, weight, piece, grid.plain(matrix))
-                    elif exact:
+                    elif targets:
                         start = grid.search(matrix, moments.importance)
                         tunables.append((weight, piece, Tunable(layer.linears[weight.id][piece], matrix, start, grid)))
                     else:
                         self._keep(layer, weight, piece, grid.search(matrix, moments.importance))
-        if exact and tunables:
-            tune(layer, [tunable for _, _, tunable in tunables], states, exact, self.method)
-        for weight, piece, tunable in tunables:
-            self._keep(layer, weight, piece, tunable.rounded())
+        return tunables
 
     def _gptq(self, layer: Layer, groups: list[list[Weight]], states: Activations, outputs: Activations) -> None:
         """In true sequential order: each group's inputs are taken after the groups before it were rounded."""
-        attention = [group for group in groups if group[0].module and group[0].module.role in _ATTENTION]
-        blocks = [
-            child
-            for child in layer.module.children()
-            if attention and layer.linears[attention[0][0].id][0] in child.modules()
-        ]
-        # Attention is the slowest part of a pass. Once it is rounded, later passes can reuse its output.
-        comes_first = groups[: len(attention)] == attention
-        with ExitStack() as stack:
+        blocks = find_blocks(layer, _sample(states))
+        with ExitStack() as finished:
             for group in groups:
-                self._gptq_group(layer, group, states)
-                if attention and comes_first and group is attention[-1]:
-                    stack.enter_context(replayed(blocks[0], outputs))
+                if not (block := blocks.get(layer.linears[group[0].id][0])):
+                    self._gptq_group(layer, group, states)
+                    continue
+                inputs = self._spare("inputs", group[0].columns)
+                with block.recording(inputs):
+                    self._gptq_group(layer, group, states)
+                results = outputs if group is groups[-1] else self._spare([*blocks.values()].index(block))
+                finished.enter_context(block.replaced(inputs, results))
             layer.advance(states, outputs)
 
     def _gptq_group(self, layer: Layer, group: list[Weight], states: Activations) -> None:
@@ -113,12 +112,9 @@ class Calibration:
                 if grid.group not in factors:
                     each = zip(pieces, found, strict=True)
                     factors[grid.group] = {p: self._factor(weight, p, moments, states) for p, moments in each}
-                ready = {piece: factor for piece, factor in factors[grid.group].items() if factor}
-                matrix = partial(self._matrix, layer, weight)
-                swept = sweep([*map(matrix, ready)], [*ready.values()], grid) if ready else []
-                rounded = dict(zip(ready, swept, strict=True))
-                for piece in pieces:
-                    self._keep(layer, weight, piece, rounded.get(piece) or grid.plain(matrix(piece)))
+                for piece, factor in factors[grid.group].items():
+                    matrix = self._matrix(layer, weight, piece)
+                    self._keep(layer, weight, piece, sweep(matrix, factor, grid) if factor else grid.plain(matrix))
 
     def _head(self, states: Activations) -> None:
         weight, grid = self.runner.head, self._grid(self.runner.head)
@@ -134,7 +130,7 @@ class Calibration:
             if not rows.isfinite().all():
                 raise not_finite(weight.pieces[0].tensor)
             if factor:
-                rounded = sweep([rows], [factor], grid)[0]
+                rounded = sweep(rows, factor, grid)
             else:
                 rounded = grid.search(rows, moments.importance) if informed else grid.plain(rows)
             self.checkpoint.store.add(weight, 0, grid.pack(rounded))
@@ -155,7 +151,7 @@ class Calibration:
     def _factor(self, weight: Weight, piece: int, moments: Moments, states: Activations) -> Factor | None:
         if not self._is_informed(weight, piece, moments, states):
             return None
-        factor = factorize(moments.sums, moments.tokens, self._grid(weight).group, self.method)
+        factor = factorize(moments.hessian, moments.tokens, self._grid(weight).group, self.method)
         if not factor:
             self._note("Rounded plainly, because no damping mended their singular Hessian", weight.label)
         elif factor.damping > self.method.damping:
@@ -163,6 +159,12 @@ class Calibration:
         elif moments.tokens < weight.columns:
             self._note("Fewer tokens than inputs gave a singular Hessian, which damping mended, in", weight.label)
         return factor
+
+    def _spare(self, purpose: object, width: int | None = None) -> Activations:
+        """Shared by all layers, because writing a file again takes a fraction of the time of writing a new one."""
+        if (purpose, width) not in self.spares:
+            self.spares[purpose, width] = self.runner.states(self.checkpoint.folder, self.tokens, width)
+        return self.spares[purpose, width]
 
     def _note(self, event: str, name: str) -> None:
         self.checkpoint.events[event].append(name)
@@ -180,3 +182,8 @@ class Calibration:
     def _keep(self, layer: Layer, weight: Weight, piece: int, rounded: Rounded) -> None:
         layer.linears[weight.id][piece].get_parameter("weight").data.copy_(rounded.values())
         self.checkpoint.store.add(weight, piece, self._grid(weight).pack(rounded))
+
+
+def _sample(states: Activations) -> torch.Tensor:
+    """Enough to trace a layer with."""
+    return states[[0]][:, :16]

@@ -1,11 +1,9 @@
 """Watches the inputs of a layer's linear modules."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,10 +13,15 @@ from hubquant.calibration.experts import Enough, Experts
 from hubquant.calibration.runner import Layer
 from hubquant.values.plan import Weight
 
+_STRIP, _STRIPPED_TOKENS = 192, 1024  # Products that are smaller than this lose more in speed than they save.
+
 
 @dataclass
 class Moments:
-    """Sums over the tokens that reached a module: of x xᵀ (the Hessian), or only of its diagonal."""
+    """Sums over the tokens that reached a module: of x xᵀ (the Hessian), or only of its diagonal.
+
+    A Hessian is symmetric, so much of its upper half is left out of `sums`.
+    """
 
     sums: torch.Tensor
     tokens: int = 0
@@ -31,11 +34,20 @@ class Moments:
     def importance(self) -> torch.Tensor:
         return self.sums.diagonal() if self.sums.ndim == 2 else self.sums
 
+    @property
+    def hessian(self) -> torch.Tensor:
+        return self.sums.tril().add_(self.sums.tril(-1).T)
+
     def add(self, inputs: torch.Tensor, tokens: int | None = None) -> None:
         """`tokens` is needed where some rows are only padding."""
         rows = inputs.flatten(0, -2)
-        self.sums += rows.T @ rows if self.sums.ndim == 2 else rows.float().square().sum(0)
         self.tokens += tokens or len(rows)
+        if self.sums.ndim == 1:
+            self.sums += rows.float().square().sum(0)
+            return
+        step = max(_STRIP, rows.shape[1] // 8) if len(rows) >= _STRIPPED_TOKENS else rows.shape[1]
+        for stop in range(step, rows.shape[1] + step, step):
+            self.sums[stop - step : stop, :stop] += rows[:, stop - step : stop].T @ rows[:, :stop]
 
 
 def stages(layer: Layer, weights: Sequence[Weight], sample: torch.Tensor) -> list[list[Weight]]:
@@ -56,31 +68,17 @@ def stages(layer: Layer, weights: Sequence[Weight], sample: torch.Tensor) -> lis
     return [members for _, members in inputs.values()]
 
 
-@contextmanager
-def replayed(block: nn.Module, memory: Activations) -> Iterator[None]:
-    """For a block whose weights are final: it runs in the next pass over the batches, and later passes reuse that."""
-    forward, batches, known = block.forward, cycle(memory.batches()), {}
-
-    def replay(*args: Any, **kwargs: Any) -> Any:
-        batch = next(batches)
-        if batch[0] not in known:
-            output = forward(*args, **kwargs)
-            known[batch[0]] = output[1:] if isinstance(output, tuple) else None
-            memory[batch] = output[0] if isinstance(output, tuple) else output
-        rest = known[batch[0]]
-        return memory[batch] if rest is None else (memory[batch], *rest)
-
-    block.forward = replay
-    try:
-        yield
-    finally:
-        del block.forward
-
-
 def observe(
-    layer: Layer, watched: Sequence[tuple[Weight, range]], states: Activations, full: bool
+    layer: Layer,
+    watched: Sequence[tuple[Weight, range]],
+    states: Activations,
+    full: bool,
+    into: Activations | None = None,
 ) -> list[list[Moments]]:
-    """The input moments of some matrices of each weight, from one pass that ends at the last weight."""
+    """The input moments of some matrices of each weight, from one pass that ends at the last weight.
+
+    With `into`, the pass goes on to the end of the layer, and leaves its outputs there.
+    """
     experts = next((module for module in layer.module.modules() if isinstance(module, Experts)), None)
 
     def hook(moments: Moments | None, routed: bool, last: bool) -> Callable[..., None]:
@@ -99,9 +97,11 @@ def observe(
         for (weight, pieces), each in zip(watched, found, strict=True):
             for piece, linear in enumerate(layer.linears[weight.id]):
                 moments = each[piece - pieces.start] if piece in pieces else None
-                watch = hook(moments, bool(weight.each), last=weight is watched[-1][0])
+                watch = hook(moments, bool(weight.each), last=not into and weight is watched[-1][0])
                 hooks.enter_context(linear.register_forward_pre_hook(watch))
         for batch in states.batches():
             with suppress(Enough):
-                layer(states[batch])
+                output = layer(states[batch])
+                if into:
+                    into[batch] = output
     return found

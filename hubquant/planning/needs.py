@@ -47,11 +47,14 @@ def estimate(task: str, inventory: Inventory, method: Method, streamed: bool = F
     steps = method.iters * min(method.samples, method.batch_size * method.accumulation)
     operations = {
         "imatrix": 2 * tokens * per_token + 1500 * size,
-        "gptq": 3 * tokens * per_token + 12_000 * size,
-        "autoround": 3 * (tokens + steps * method.seq_len) * per_token + 3000 * method.iters * size,
+        "gptq": 2 * tokens * per_token + 8000 * size,
+        "autoround": (2 * tokens + 3 * steps * method.seq_len) * per_token + 3000 * method.iters * size,
         "measure": tokens * (4 * per_token + 8 * embedding.size) + 4000 * size,
         "eval": 2 * tokens * (per_token + 2 * embedding.size) + 1000 * size,
     }[task]
     # Of the hidden states. A layer's inputs are kept until its outputs are whole, so that a stopped run can go on.
     copies = {"measure": len(layers) + 2, "autoround": 4}.get(task, 2)
-    return Needs(_LIBRARIES + memory, 4 * copies * tokens * embedding.columns, operations)
+    width = copies * embedding.columns
+    if task == "gptq":  # It also keeps attention's result, and what enters the last module of each block.
+        width += embedding.columns + sum({w.columns for w in inner if not w.each and w.shape[-2] == embedding.columns})
+    return Needs(_LIBRARIES + memory, 4 * tokens * width, operations)

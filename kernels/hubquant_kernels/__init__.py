@@ -2,7 +2,7 @@
 
 from .backends import BACKENDS, load_backend
 from .codes import pack_codes, unpack_codes
-from .cpu import all_finite, decode, search_affine, search_symmetric
+from .cpu import all_finite, decode, search_affine, search_symmetric, sweep_group
 from .interface import Backend, NotFiniteError, Packed
 from .unpack import unpack_affine, unpack_microscaled, unpack_symmetric
 
@@ -17,6 +17,7 @@ __all__ = [
     "pack_codes",
     "search_affine",
     "search_symmetric",
+    "sweep_group",
     "unpack_affine",
     "unpack_codes",
     "unpack_microscaled",

@@ -28,5 +28,16 @@ def quantize(
     importance: ndarray = ...,
     /,
 ) -> bool: ...
+def sweep(
+    instruction_set: str,
+    bits: int,
+    feedback: ndarray,
+    scales: ndarray,
+    biases: ndarray,
+    carried: ndarray,
+    errors: ndarray,
+    codes: ndarray,
+    /,
+) -> bool: ...
 def pack_codes(bits: int, codes: ndarray, words: ndarray, /) -> bool: ...
 def unpack_codes(bits: int, words: ndarray, codes: ndarray, /) -> bool: ...

@@ -92,6 +92,27 @@ def search_symmetric(
     return CpuBackend(instruction_set)._quantize(weights, Grid.SYMMETRIC, bits, group_size, FLOAT16, importance)
 
 
+def sweep_group(
+    bits: int,
+    weights: np.ndarray,
+    carried: np.ndarray,
+    feedback: np.ndarray,
+    scales: np.ndarray,
+    biases: np.ndarray,
+    *,
+    instruction_set: str = FASTEST,
+) -> tuple[np.ndarray, np.ndarray]:
+    """GPTQ within one group: the uint8 codes, and the errors, which are the weights less what the codes stand for.
+
+    All are float32. `weights` and `carried` are [group size, rows], and `scales` and `biases` are [rows].
+    Column k is rounded from weights[k] + carried[k] + feedback[k, :k] @ errors[:k].
+    """
+    feedback, scales, biases, carried = (np.ascontiguousarray(a, FLOAT32) for a in (feedback, scales, biases, carried))
+    codes, errors = np.empty(weights.shape, np.uint8), np.array(weights, FLOAT32, order="C")
+    _native.sweep(instruction_set, bits, feedback, scales, biases, carried, errors, codes)
+    return codes, errors
+
+
 def decode(
     codes: np.ndarray, bits: int, scales: np.ndarray, tile_columns: int, *, instruction_set: str = FASTEST
 ) -> np.ndarray:

@@ -38,12 +38,22 @@ typedef struct {
     uint8_t *values;
 } Decoding;
 
-/* Each function returns whether all that it read and wrote was finite. No pointer needs to be aligned. */
+/* One group of columns. `feedback` is [columns, columns], `scales` and `biases` are [rows], the rest [columns, rows]. */
+typedef struct {
+    int bits;
+    size_t rows, columns;
+    const float *feedback, *scales, *biases, *carried;
+    float *errors;
+    uint8_t *codes;
+} Sweep;
+
+/* A bool tells whether all that was read and written was finite. No pointer to bytes needs to be aligned. */
 typedef struct {
     const char *name;
     bool (*quantize)(Quantization job);
     bool (*decode)(Decoding job);
     bool (*all_finite)(const uint8_t *values, size_t count, Dtype dtype);
+    void (*sweep)(Sweep job);
 } Kernels;
 
 extern const Kernels avx512_kernels, avx2_kernels, portable_kernels;

@@ -128,6 +128,29 @@ static PyObject *all_finite(PyObject *Py_UNUSED(module), PyObject *args) {
     return finish(valid, finite, (Py_buffer *[]){&values, NULL});
 }
 
+static PyObject *sweep(PyObject *Py_UNUSED(module), PyObject *args) {
+    const Kernels *kernels;
+    int bits;
+    Py_buffer feedback, scales, biases, carried, errors, codes;
+    if (!PyArg_ParseTuple(args, "O&iy*y*y*y*w*w*", to_kernels, &kernels, &bits, &feedback, &scales, &biases, &carried,
+                          &errors, &codes))
+        return NULL;
+
+    size_t rows = scales.len / sizeof(float), columns = rows ? codes.len / rows : 0;
+    bool valid = require(bits >= 1 && bits <= 8 && columns <= MAX_GROUP_SIZE, "unsupported scheme") &&
+                 require(holds(&feedback, columns * columns, sizeof(float)) && holds(&biases, rows, sizeof(float)) &&
+                         holds(&codes, rows, columns) && holds(&carried, codes.len, sizeof(float)) &&
+                         holds(&errors, codes.len, sizeof(float)),
+                         "buffer sizes do not match");
+    if (valid) {
+        Py_BEGIN_ALLOW_THREADS
+        kernels->sweep(
+            (Sweep){bits, rows, columns, feedback.buf, scales.buf, biases.buf, carried.buf, errors.buf, codes.buf});
+        Py_END_ALLOW_THREADS
+    }
+    return finish(valid, true, (Py_buffer *[]){&feedback, &scales, &biases, &carried, &errors, &codes, NULL});
+}
+
 static bool require_stream(const Py_buffer *words, const Py_buffer *codes, int bits) {
     return require(bits >= 1 && bits <= 8, "codes must have 1 to 8 bits") &&
            require((size_t)codes->len * bits == (size_t)words->len * 8, "buffer sizes do not match");
@@ -174,6 +197,7 @@ static PyMethodDef methods[] = {
     {"quantize", quantize, METH_VARARGS, NULL},
     {"decode", decode, METH_VARARGS, NULL},
     {"all_finite", all_finite, METH_VARARGS, NULL},
+    {"sweep", sweep, METH_VARARGS, NULL},
     {"pack_codes", pack, METH_VARARGS, NULL},
     {"unpack_codes", unpack, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},

@@ -2,8 +2,9 @@
    On x86, X86 and X86_HALF give the names of the intrinsics for whole and half vectors. */
 #include "decode.h"
 #include "quantize.h"
+#include "sweep.h"
 
-#define DEFINE_NAMED(name) const Kernels name##_kernels = {#name, quantize, decode, all_finite}
+#define DEFINE_NAMED(name) const Kernels name##_kernels = {#name, quantize, decode, all_finite, sweep}
 #define DEFINE(target) DEFINE_NAMED(target)
 
 DEFINE(TARGET);

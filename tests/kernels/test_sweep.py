@@ -1,0 +1,32 @@
+"""GPTQ's inner loop."""
+
+import numpy as np
+import pytest
+
+from hubquant_kernels import sweep_group
+from hubquant_kernels.cpu import INSTRUCTION_SETS
+
+
+def arrays(group, rows):
+    chance = np.random.default_rng(0)
+    shapes = {(group, rows): 1, (group, rows, 1): 0.1, (group, group): 0.05}
+    weights, carried, feedback = (chance.normal(0, size, shape).reshape(shape[:2]) for shape, size in shapes.items())
+    scales = chance.uniform(0.3, 0.6, rows) * chance.choice([-1, 1], rows)
+    return [each.astype(np.float32) for each in (weights, carried, feedback, scales, -4 * scales)]
+
+
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@pytest.mark.parametrize(("group", "rows"), [(32, 1), (64, 64), (128, 131)])
+def test_each_column_makes_up_for_the_errors_before_it(instruction_set, group, rows):
+    weights, carried, feedback, scales, biases = given = arrays(group, rows)
+    codes, errors = sweep_group(3, *given, instruction_set=instruction_set)
+    assert np.allclose(errors, weights - (codes * scales + biases), atol=1e-5)
+    wanted = (weights + carried + np.tril(feedback, -1) @ errors - biases) / scales
+    assert np.abs(codes - wanted.clip(0, 7)).max() < 0.5001
+    assert errors.tobytes() == sweep_group(3, *given, instruction_set="portable")[1].tobytes()
+
+
+@pytest.mark.parametrize("short", range(5))
+def test_arrays_that_do_not_match_are_refused(short):
+    with pytest.raises(ValueError, match="sizes do not match"):
+        sweep_group(3, *(each[:-1] if number == short else each for number, each in enumerate(arrays(32, 8))))

@@ -1,0 +1,43 @@
+"""What makes calibration fast must not change what it computes."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import hubquant
+from hubquant.calibration import rounding
+from hubquant.calibration.attention import attend
+from hubquant.calibration.statistics import Moments
+from support.outputs import weight_files
+
+
+@pytest.mark.parametrize(("tokens", "key_heads", "scaling"), [(1, 6, None), (64, 1, None), (150, 2, 0.1)])
+def test_attention_in_blocks_has_torchs_result_and_gradients(tokens, key_heads, scaling):
+    chance = torch.Generator().manual_seed(0)
+    shapes = (6, tokens, 16), (key_heads, tokens, 16), (key_heads, tokens, 8)
+    inputs = [torch.randn(2, *shape, generator=chance, requires_grad=True) for shape in shapes]
+    ours, _ = attend(SimpleNamespace(is_causal=True), *inputs, None, scaling=scaling)
+    usual = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True, scale=scaling, enable_gqa=True)
+    slope = torch.randn(ours.shape, generator=chance)
+    results = [(each, *torch.autograd.grad(each, inputs, slope)) for each in (ours, usual.transpose(1, 2))]
+    torch.testing.assert_close(*results)
+
+
+def test_a_hessian_summed_in_strips_is_whole():
+    rows, moments = torch.randn(1100, 448, generator=torch.Generator().manual_seed(0)), Moments.empty(448, True, "cpu")
+    for part in rows.split(1024):
+        moments.add(part)
+    torch.testing.assert_close(moments.hessian, rows.T @ rows, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "blocks"), [("llama", 2), ("qwen3_5_moe", 1)])
+def test_gptq_gives_the_same_without_its_shortcuts(tiny, monkeypatch, kind, blocks):
+    source, found, find = tiny(kind), [], rounding.find_blocks
+    monkeypatch.setattr("hubquant.calibration.activations.BATCH_TOKENS", 64)
+    options = {"method": "gptq", "samples": 3, "seq_len": 32}
+    monkeypatch.setattr(rounding, "find_blocks", lambda *given: found.append(find(*given)) or found[-1])
+    short = hubquant.convert(source, output="short", **options).output
+    monkeypatch.setattr(rounding, "find_blocks", lambda *_: {})
+    assert weight_files(hubquant.convert(source, output="long", **options).output) == weight_files(short)
+    assert {len(each) for each in found} == {blocks}
