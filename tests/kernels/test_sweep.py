@@ -9,8 +9,8 @@ from hubquant_kernels.cpu import INSTRUCTION_SETS
 
 def arrays(group, rows):
     chance = np.random.default_rng(0)
-    shapes = {(group, rows): 1, (group, rows, 1): 0.1, (group, group): 0.05}
-    weights, carried, feedback = (chance.normal(0, size, shape).reshape(shape[:2]) for shape, size in shapes.items())
+    weights, carried = chance.normal(0, 1, (group, rows)), chance.normal(0, 0.1, (group, rows))
+    feedback = chance.normal(0, 0.05, (group, group))
     scales = chance.uniform(0.3, 0.6, rows) * chance.choice([-1, 1], rows)
     return [each.astype(np.float32) for each in (weights, carried, feedback, scales, -4 * scales)]
 
