@@ -17,12 +17,16 @@ from support.tiny import rewrite
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 CLUSTER = """
 import os, sys
+from ray._private.node import Node
 from ray.cluster_utils import Cluster
+# Even with statistics and the dashboard off, this server would ask the clouds' metadata addresses where it runs.
+assert Node.start_api_server
+Node.start_api_server = lambda *_, **__: None
 small = dict(num_cpus=1, object_store_memory=80 << 20, node_ip_address="127.0.0.1")
 cluster = Cluster()
-for number, cache in enumerate(sys.argv[2:]):
+for cache in sys.argv[1:]:
     os.environ["HF_HUB_CACHE"] = os.environ["TMPDIR"] = cache
-    cluster.add_node(**small, include_dashboard=False, **({} if number else {"temp_dir": sys.argv[1]}))
+    cluster.add_node(**small, include_dashboard=False)
 print("address", cluster.address, flush=True)
 sys.stdin.read()
 cluster.shutdown()
@@ -32,13 +36,13 @@ cluster.shutdown()
 @pytest.fixture(scope="module")
 def cluster():
     """Its address, and each node's own folder. The nodes have no token: it has to come from the command."""
-    environment = {name: value for name, value in os.environ.items() if name != "HF_TOKEN"} | QUIET
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as root, pytest.MonkeyPatch.context() as patch:
         nodes = [Path(tempfile.mkdtemp(dir=root)) for _ in range(2)]  # Socket paths must be short.
-        for name, value in QUIET.items():
+        for name, value in (QUIET | {"RAY_TMPDIR": root, "HOME": root}).items():  # Ray keeps its own token at home.
             patch.setenv(name, value)
+        environment = {name: value for name, value in os.environ.items() if name != "HF_TOKEN"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen([sys.executable, "-c", CLUSTER, root, *nodes], env=environment, **pipes) as process:
+        with subprocess.Popen([sys.executable, "-c", CLUSTER, *nodes], env=environment, **pipes) as process:
             yield next(line.split()[1] for line in process.stdout if line.startswith("address")), nodes
             process.stdin.close()
 

@@ -10,7 +10,7 @@ from typing import Unpack, cast
 from hubquant.errors import InputError
 from hubquant.formats import FORMATS, Format
 from hubquant.pipeline.planned import Planned
-from hubquant.pipeline.report import downloads
+from hubquant.pipeline.report import download_if_it_fits
 from hubquant.pipeline.running import Calibrator, open_session
 from hubquant.planning.allocation import open_units
 from hubquant.planning.inventory import Inventory, take_inventory
@@ -31,7 +31,7 @@ from hubquant.values.method import Method, parse_method
 from hubquant.values.plan import Scheme
 from hubquant.values.preset import Preset
 from hubquant.values.reports import PlanReport
-from hubquant.writing.resources import check_disk, pick_threads
+from hubquant.writing.resources import pick_threads
 
 Location = str | os.PathLike[str]
 
@@ -54,7 +54,7 @@ def plan(
     return _exported(planned, export) if export else planned.report
 
 
-def prepare(location: Location, revision: str | None, options: Options, progress: Progress) -> Planned:
+def prepare(location: Location | Source, revision: str | None, options: Options, progress: Progress) -> Planned:
     recipe = None if (named := options.get("recipe")) is None else load_recipe(named)
     given = {key: value for key, value in options.items() if value not in (None, [], ())}
     registry = load_plugins(progress)
@@ -62,7 +62,9 @@ def prepare(location: Location, revision: str | None, options: Options, progress
     method, method_notes = _method(options, recipe, choices, progress)
     format = _format(options.get("format") or (recipe.format if recipe else "mlx"))
 
-    source = open_source(location, revision, whole=Part.TEXT not in choices.drop)
+    source = (
+        location if isinstance(location, Source) else open_source(location, revision, Part.TEXT not in choices.drop)
+    )
     if "drop" not in given:  # A fine-tune need not have the stray tensors of the recipe's own source.
         choices = replace(choices, drop=tuple(d for d in choices.drop if d in [*Part] or matching(source.tensors, d)))
     plugin, inventory = inspect_source(source, format, choices.drop, Progress())  # It has warned already.
@@ -136,8 +138,7 @@ def inspect_source(
 def _measured(planned: Planned, progress: Progress) -> Planned:
     source, threads = planned.source, pick_threads("cpu", None, None, 0)
     calibrator, planned = Calibrator.open(open_session(source, planned.inventory, None, threads, progress), planned)
-    check_disk([(source.store.path, planned.report.download_bytes)])
-    source.store.fetch(downloads(source, planned.plan.source_tensors, planned.report.source), progress)
+    download_if_it_fits(source, planned.plan.source_tensors, planned.report.source, progress)
     with tempfile.TemporaryDirectory() as folder:
         return calibrator.measure(planned, Path(folder))
 

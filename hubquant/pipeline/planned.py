@@ -21,7 +21,16 @@ from hubquant.values.method import Method
 from hubquant.values.plan import Artifact, Plan
 from hubquant.values.reports import PlanReport
 
-_NOT_RECORDED = ("name", "source", "method", "memory_bytes", "disk_bytes", "download_bytes", "exported")
+_NOT_RECORDED = (
+    "name",
+    "source",
+    "method",
+    "memory_bytes",
+    "disk_bytes",
+    "min_disk_bytes",
+    "download_bytes",
+    "exported",
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,8 @@ class Planned:
         needs = [estimate(task, self.inventory, self.method) for task in tasks]
         # The rounded layers wait on disk until the shards are written.
         scratch = report.weight_bytes + max(each.disk for each in needs)
-        return replace(report, memory_bytes=max(each.memory for each in needs), disk_bytes=report.disk_bytes + scratch)
+        disk, least = report.disk_bytes + scratch, report.min_disk_bytes + scratch
+        return replace(report, memory_bytes=max(each.memory for each in needs), disk_bytes=disk, min_disk_bytes=least)
 
     @property
     def artifacts(self) -> list[Artifact]:

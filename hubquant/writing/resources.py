@@ -79,7 +79,3 @@ def pick_threads(backend: str, threads: int | None, max_memory: str | int | None
             f"--max-memory {max_memory} is too little. With the {backend} backend, allow at least {least}."
         )
     return min(threads, fitting)
-
-
-def check_disk(needs: object) -> None:
-    """To be removed."""
