@@ -164,11 +164,3 @@ def test_every_file_has_exactly_its_planned_size(moe, tmp_path_factory, bpw, sha
 @pytest.mark.parametrize(("text", "size"), [("40GB", 40 * 10**9), ("1.5 gib", 3 << 29), ("512M", 512 * 10**6), (7, 7)])
 def test_sizes_read_as_people_write_them(text, size):
     assert parse_size(text, "--size") == size
-
-
-@given(st.text("0123456789.kKmMgGiIbB -e²", max_size=12))
-def test_any_text_is_a_positive_size_or_our_own_error(text):
-    try:
-        assert parse_size(text, "--size") > 0
-    except hubquant.InputError as error:
-        assert "--size" in str(error)

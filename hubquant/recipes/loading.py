@@ -13,7 +13,7 @@ from hubquant.recipes.dialects import parse_recipe
 from hubquant.recipes.recipe import Recipe
 from hubquant.sources.store import open_store, read_file
 from hubquant.values.files import CONFIG, MANIFEST, SETTINGS_FILES
-from hubquant.values.json_text import refuse_lfs_pointer
+from hubquant.values.json_text import refuse_lfs_pointer, shallow
 from hubquant.values.text import format_size, some
 
 MAX_BYTES = 64_000_000  # Published recipes are under 0.1 MB, and the manifest of the largest MoE is about 30 MB.
@@ -60,7 +60,7 @@ def _read(data: bytes, file: str) -> tuple[Recipe | None, str]:
         text = data.decode(json.detect_encoding(data), errors="replace")
         for pattern in (_COMMENT, _TRAILING_COMMA):  # Line breaks stay, so that an error names the right line.
             text = pattern.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
-        content = json.loads(text, object_pairs_hook=to_object)
+        content = shallow(json.loads(text, object_pairs_hook=to_object))
         if not isinstance(content, dict):
             return None, "no keys"
         recipe = parse_recipe(content)

@@ -1,13 +1,16 @@
 """hubquant.json: the record of how an artifact was made, and of what it holds."""
 
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from typing import Any, NotRequired, TypedDict
+
+import msgspec
 
 from hubquant.errors import InputError
 from hubquant.values.files import DRAFTER
 from hubquant.values.json_text import dump_object, parse_object
 from hubquant.values.plan import Scheme
-from hubquant.values.reports import Origin
+from hubquant.values.reports import Origin, Packing
+from hubquant.values.text import some
 
 FORMAT_VERSION = 1
 _OPTIONAL = ("mirror", "sections")  # Left out of the file where they are empty.
@@ -42,8 +45,11 @@ class Manifest:
     def schemes(self) -> dict[str, Scheme]:
         """This artifact's packed modules, by the format's name."""
         prefix = f"{DRAFTER}."
-        modules = self.plan["modules"].items()
-        return {n.removeprefix(prefix): Scheme(**v) for n, v in modules if n.startswith(prefix) == self.is_drafter}
+        return {
+            name.removeprefix(prefix): Scheme(packing["bits"], packing["group_size"], packing.get("mode", Scheme.mode))
+            for name, packing in self.plan["modules"].items()
+            if name.startswith(prefix) == self.is_drafter
+        }
 
     def replaces(self, other: "Manifest | None") -> bool:
         """Whether `other` is an earlier conversion of the same thing, which may be overwritten."""
@@ -55,25 +61,39 @@ class Manifest:
         return dump_object({"format_version": FORMAT_VERSION, **record})
 
 
+class _Settings(TypedDict):
+    format: str
+    method: str
+    drop: NotRequired[list[str]]
+
+
+class _Plan(TypedDict):
+    modules: dict[str, Packing]
+    artifacts: NotRequired[list[dict[str, Any]]]
+
+
+class _Relied(TypedDict):
+    """What the commands rely on, within the fields that may hold anything."""
+
+    settings: _Settings
+    plan: _Plan
+
+
 def parse_manifest(data: bytes, file: str) -> Manifest:
     record = parse_object(data, file)
     version = record.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(f"{file} has format_version {version}, which is newer than this hubquant. Update hubquant.")
     try:
-        record = {key: {} for key in _OPTIONAL} | record
-        values = {item.name: record[item.name] for item in fields(Manifest)}
-        for name, value in values.items():
-            if not isinstance(value, str if name in ("name", "artifact") else dict):
-                raise TypeError(f"{name} is of the wrong kind")
-        manifest = Manifest(source=Origin(**values.pop("source")), **values)
-        texts = (manifest.settings["format"], manifest.settings["method"], *manifest.settings.get("drop", ()))
-        numbers = (*manifest.files.values(), *(scheme.bits for scheme in manifest.schemes.values()))
-        if not all(isinstance(text, str) for text in texts) or not all(isinstance(number, int) for number in numbers):
-            raise TypeError("a setting, a size or a width is of the wrong kind")
+        if lacking := [item.name for item in fields(Manifest) if item.name not in (*record, *_OPTIONAL)]:
+            raise ValueError(f"it lacks {some(lacking)}")
+        msgspec.convert(record, _Relied)
+        manifest = msgspec.convert(record, Manifest)
+        if unlisted := manifest.file_checksums.keys() - manifest.files.keys():
+            raise ValueError(f"it has a checksum but no size for {some(sorted(unlisted))}")
         return manifest
-    except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{file} is damaged ({error!r}). Convert the model again.") from error
+    except (ValueError, msgspec.ValidationError) as error:
+        raise InputError(f"{file} is damaged ({error}). Convert the model again.") from error
 
 
 def manifest_if_sound(data: bytes) -> Manifest | None:
