@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 
+import hubquant
 from hubquant.calibration.runner import Runner
 from hubquant.pipeline.plan import prepare
 from hubquant.pipeline.running import Calibrator, open_session
 from hubquant.progress import Progress
+from support.outputs import weight_files
 from support.tiny import rewrite
 
 METHODS = ["imatrix", "gptq", "autoround"]
@@ -155,3 +157,15 @@ def test_a_streamed_source_is_read_once_in_a_pass_and_gives_the_same(tiny, hub, 
         spans = [span.removeprefix("bytes=").split("-") for _, path, span in hub.log if "/resolve/" in path]
         assert 0 < len(spans) <= passes * 5  # The embedding, two layers, the norm and the head.
         assert sum(int(last) + 1 - int(first) for first, last in spans) <= passes * size
+
+
+def test_a_streamed_conversion_has_the_weights_and_figures_of_a_local_one(tiny, hub):
+    folder = tiny("granitemoe")
+    hub.add_repo("org/tiny", folder)
+    Path("text.txt").write_text("Something else to read, and to be judged on. " * 30)
+    options = {"method": "imatrix", "samples": 2, "seq_len": 32, "eval": "text.txt"}
+    streamed = hubquant.convert("org/tiny", output="streamed", stream=True, **options)
+    local = hubquant.convert(folder, output="local", **options)
+    assert weight_files("streamed") == weight_files("local") and streamed.evaluation.kl == local.evaluation.kl
+    assert not list(Path(os.environ["HF_HUB_CACHE"]).rglob("*.safetensors"))
+    assert sum(path.endswith(".safetensors") for _, path, _ in hub.log) < 25
