@@ -210,6 +210,16 @@ def test_damaged_mxfp4_scales_are_refused_by_name(tiny, cli, damage, words):
     cli("convert", source).refused(*words)
 
 
+@pytest.mark.parametrize("kind", ["gpt_oss", "gpt_oss-mxfp4", "gemma3"])
+def test_interleaved_and_doubled_weights_stream_without_a_request_of_their_own(releases, hub, monkeypatch, kind):
+    hub.add_repo("org/model", releases[kind])
+    monkeypatch.setattr("hubquant.writing.blocks.BLOCK_WEIGHTS", 9000)
+    monkeypatch.setattr("hubquant.pipeline.shards.REMOTE_WEIGHTS", 0)
+    streamed = hubquant.convert("org/model", stream=True, output="streamed").output
+    assert len([path for _, path, _ in hub.log if path.endswith(".safetensors")]) == 3 + 3  # Headers, then the rest.
+    assert weight_files(streamed) == weight_files(hubquant.convert(releases[kind]).output)
+
+
 def test_gpt_oss_in_mlxs_own_layout_gives_the_same_weights(releases):
     in_float = hubquant.convert(releases["gpt_oss"], output="float", set=["*=float"]).output
     direct = hubquant.convert(releases["gpt_oss"], output="direct").output
