@@ -162,3 +162,15 @@ def test_a_narrow_qwen_goes_through_each_published_recipe_with_its_method(tiny, 
     loaded = loaders[result.plan.format].run(result.plan.artifacts[0].runtimes[0], result.output)
     assert (loaded["missing"], loaded["unexpected"]) == ([], [])
     assert distance(loaded["logits"], reference_logits(source, result.output)) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("kind", "format", "drop"),
+    [
+        *((kind, "gptq", []) for kind in ("gemma3_text", "gemma3")),
+        *((kind, "auto-round", []) for kind in ("gemma3_text", "gemma3", "phi3", "glm4_moe")),
+        *(("gemma3", format, ["vision"]) for format in FORMATS),
+    ],
+)
+def test_gemma_phi_and_glm_load_in_the_formats_that_they_offer(tiny, judge, kind, format, drop):
+    assert judge(tiny(kind), format, drop=drop)[0] == (BOTH if format == "gptq" else ["transformers"])

@@ -124,12 +124,14 @@ def _visibility(private: bool, public: bool) -> bool | None:
 def main() -> None:
     arguments = sys.argv[1:]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a stopped job cleans up too.
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would fill a log.
     try:
         app(_for_typer(arguments), prog_name="hubquant")
     except SystemExit as exit:
         if exit.code == 130:  # typer turns Ctrl-C into this.
             _fail("Interrupted. Run the same command again: it goes on from what is finished.", 130, arguments)
-        if exit.code and "--json" in arguments:  # It has printed its own message.
+        if exit.code == 2 and "--json" in arguments:  # It has printed its own message.
             display.as_json({"ok": False, "error": "The command line is wrong: see standard error."})
         raise
     except HubquantError as error:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import cast
 
 from hubquant.errors import HubquantError, InputError, Outdated, Paused, UnsupportedError
 from hubquant.formats import Format
@@ -18,11 +17,11 @@ from hubquant.mirroring.status import Action, Need, is_private, need_of, open_ow
 from hubquant.mirroring.upstream import NoAccess, Upstream, look_at, not_allowed, objection
 from hubquant.mirroring.wanted import Copy, load_copies
 from hubquant.mirroring.watching import find_copies
-from hubquant.pipeline.plan import Location, _choices, _format, _method, prepare
+from hubquant.pipeline.plan import Location, prepare
 from hubquant.pipeline.planned import Planned
 from hubquant.pipeline.relay import refresh, relay
+from hubquant.pipeline.request import read_request
 from hubquant.progress import Progress
-from hubquant.recipes.loading import load_recipe
 from hubquant.recipes.recipe import Recipe
 from hubquant.registry import load_plugins
 from hubquant.sources.source import open_source
@@ -228,7 +227,5 @@ def _check_flags(resources: Resources, max_models: int | None) -> None:
 
 
 def _settle(options: Options) -> tuple[Recipe | None, Choices, Method, Format]:
-    recipe = None if (named := options.get("recipe")) is None else load_recipe(named)
-    choices, _ = _choices(cast(Options, {**(recipe.options if recipe else {}), **options}), load_plugins())
-    method, _ = _method(options, recipe, choices, Progress())
-    return recipe, choices, method, _format(options.get("format") or (recipe.format if recipe else "mlx"))
+    request = read_request(options, load_plugins(), Progress())
+    return request.recipe, request.choices, request.method, request.format

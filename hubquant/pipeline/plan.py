@@ -5,12 +5,13 @@ import tempfile
 from dataclasses import replace
 from fnmatch import filter as matching
 from pathlib import Path
-from typing import Unpack, cast
+from typing import Unpack
 
 from hubquant.errors import InputError
 from hubquant.formats import FORMATS, Format
 from hubquant.pipeline.planned import Planned
 from hubquant.pipeline.report import download_if_it_fits
+from hubquant.pipeline.request import read_request
 from hubquant.pipeline.running import Calibrator, open_session
 from hubquant.planning.allocation import open_units
 from hubquant.planning.inventory import Inventory, take_inventory
@@ -19,15 +20,11 @@ from hubquant.planning.schemes import Wishes, choose_schemes
 from hubquant.progress import Progress
 from hubquant.recipes.applying import Applied, apply_recipe
 from hubquant.recipes.export import DIALECTS, export_recipe
-from hubquant.recipes.loading import load_recipe
 from hubquant.recipes.methods import with_method
-from hubquant.recipes.recipe import Recipe
-from hubquant.registry import Plugin, Registry, load_plugins
+from hubquant.registry import Plugin, load_plugins
 from hubquant.sources.source import Source, open_source
-from hubquant.sources.texts import is_dataset, open_text
-from hubquant.values.choices import FLOAT, Choices, Options, parse_choices
+from hubquant.values.choices import FLOAT, Choices, Options
 from hubquant.values.entries import Part
-from hubquant.values.method import Method, parse_method
 from hubquant.values.plan import Scheme
 from hubquant.values.preset import Preset
 from hubquant.values.reports import PlanReport
@@ -55,17 +52,15 @@ def plan(
 
 
 def prepare(location: Location | Source, revision: str | None, options: Options, progress: Progress) -> Planned:
-    recipe = None if (named := options.get("recipe")) is None else load_recipe(named)
-    given = {key: value for key, value in options.items() if value not in (None, [], ())}
     registry = load_plugins(progress)
-    choices, preset_plugin = _choices(cast(Options, {**(recipe.options if recipe else {}), **given}), registry)
-    method, method_notes = _method(options, recipe, choices, progress)
-    format = _format(options.get("format") or (recipe.format if recipe else "mlx"))
+    request = read_request(options, registry, progress)
+    recipe, choices, method, format = request.recipe, request.choices, request.method, request.format
+    preset_plugin = request.preset_plugin
 
     source = (
         location if isinstance(location, Source) else open_source(location, revision, Part.TEXT not in choices.drop)
     )
-    if "drop" not in given:  # A fine-tune need not have the stray tensors of the recipe's own source.
+    if not options.get("drop"):  # A fine-tune need not have the stray tensors of the recipe's own source.
         choices = replace(choices, drop=tuple(d for d in choices.drop if d in [*Part] or matching(source.tensors, d)))
     plugin, inventory = inspect_source(source, format, choices.drop, Progress())  # It has warned already.
     applied = (
@@ -78,7 +73,7 @@ def prepare(location: Location | Source, revision: str | None, options: Options,
         wishes = {**_preset_wishes(preset_plugin.presets[choices.label], inventory, format, choices), **wishes}
     plan = make_plan(inventory, format, choices, wishes)
 
-    notes = [*source.notes, *applied.notes, *method_notes]
+    notes = [*source.notes, *applied.notes, *request.notes]
     if method.measure and not open_units(inventory, format, choices, wishes, plan):
         method = replace(method, measure=False)
         notes.append("--measure has nothing to choose, because the recipe and --set fix every width.")
@@ -88,41 +83,11 @@ def prepare(location: Location | Source, revision: str | None, options: Options,
     return Planned(source, plugin, inventory, format, choices, method, recipe, wishes, plan, tuple(notes), *hooks)
 
 
-def _choices(options: Options, registry: Registry) -> tuple[Choices, Plugin | None]:
-    """A plugin's preset is its base under another label. The plugin is returned with it."""
-    providers, name = registry.preset_providers, str(options.get("preset", "")).strip().lower()
-    if name not in providers:
-        return parse_choices(options, providers), None
-    preset = providers[name].presets[name]
-    choices = parse_choices({"group_size": preset.group_size, **options, "preset": preset.base})
-    return replace(choices, label=name), providers[name]
-
-
 def _preset_wishes(preset: Preset, inventory: Inventory, format: Format, choices: Choices) -> Wishes:
     """The preset's own widths, for the modules that its base packs, and in the base's groups."""
     base, _ = choose_schemes(inventory, format, replace(choices, overrides=()), {})
     widths = {w.id: preset.width(w.module) for w in inventory.weights if w.module and w.id in base}
     return {id: None if bits == FLOAT else Scheme(bits, base[id].group_size) for id, bits in widths.items() if bits}
-
-
-def _method(options: Options, recipe: Recipe | None, choices: Choices, progress: Progress) -> tuple[Method, list[str]]:
-    asked = recipe.method if recipe else Method()
-    method, notes = parse_method(options, asked)
-    if asked.calibrated and method.name != asked.name:
-        notes.append(f"The recipe asks for calibration ({asked.name}), and its widths are used with {method.name}.")
-    if not method.calibrated:
-        return method, notes
-    if choices.microscaled or Part.TEXT in choices.drop:
-        fault = (
-            f"--preset {choices.label} has no integer grid" if choices.microscaled else "--drop text removes the model"
-        )
-        raise InputError(f"--method {method.name} has nothing to calibrate: {fault}. Use --method rtn.")
-    # A recipe may name a Hub dataset. It must never make us read a local file.
-    if (text := asked.calibration) and not options.get("calibration") and not is_dataset(text):
-        method = replace(method, calibration=None)
-        notes.append(f"The recipe was calibrated on {text}. Without --calibration, the bundled text takes its place.")
-    open_text(method.calibration, "calibration", progress)  # Reads nothing, but refuses a file that is not there.
-    return method, notes
 
 
 def inspect_source(
@@ -156,9 +121,3 @@ def _exported(planned: Planned, dialect: str) -> PlanReport:
     if dialect in FORMATS:
         content = with_method(content, planned.method)
     return replace(report, exported=content, notes=[*report.notes, *notes])
-
-
-def _format(name: str) -> Format:
-    if format := FORMATS.get(name.lower().replace("_", "-").replace("autoround", "auto-round")):
-        return format
-    raise InputError(f"--format {name!r} is not a format. Use {', '.join(FORMATS)}.")

@@ -60,7 +60,7 @@ class Planned:
         if not self.method.calibrated:
             return report
         tasks = [self.method.name, *["measure"] * self.method.measure]
-        needs = [estimate(task, self.inventory, self.method) for task in tasks]
+        needs = [estimate(task, self.inventory, self.method, bool(report.download_bytes)) for task in tasks]
         # The rounded layers wait on disk until the shards are written.
         scratch = report.weight_bytes + max(each.disk for each in needs)
         disk, least = report.disk_bytes + scratch, report.min_disk_bytes + scratch

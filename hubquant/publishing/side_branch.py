@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub.utils import disable_progress_bars
 
 from hubquant import hub
 from hubquant.errors import HubquantError
@@ -37,8 +39,9 @@ def upload_shard(repo: str, file: Path, receipt: Receipt) -> None:
     shard = CommitOperationAdd(f"{_FOLDER}/{file.name}", file)
     signed = replace(receipt, sha256=shard.upload_info.sha256.hex())
     additions = shard, CommitOperationAdd(shard.path_in_repo + SUFFIX, signed.to_bytes())
-    message = f"Add {file.name}"
-    hub.call(lambda: HfApi().create_commit(repo, map(copy, additions), commit_message=message, revision=BRANCH), repo)
+    commit = partial(HfApi().create_commit, repo, commit_message=f"Add {file.name}", revision=BRANCH)
+    with disable_progress_bars():  # They would tear the conversion's own.
+        hub.call(lambda: commit([copy(addition) for addition in additions]), repo)
 
 
 def remove_branch(repo: str) -> None:
