@@ -42,7 +42,7 @@ class Format(ABC):
     def check_family(self, architecture: Architecture, model_type: str) -> None:
         if self.name not in (others := formats_for(architecture)):
             raise InputError(
-                f"{RUNTIMES[self.name][0].name} cannot load {model_type} as hubquant writes it in the {self.name} format. "
+                f"{RUNTIMES[self.name][0].name} cannot load {model_type} from hubquant's {self.name} format. "
                 f"Use --format {' or '.join(others) or 'mlx'}."
             )
 
