@@ -67,12 +67,12 @@ class _Reader:
     def hubquant(self, content: Object) -> Recipe:
         if content["format_version"] not in range(1, FORMAT_VERSION + 1):
             raise InputError(f'"format_version" is {content["format_version"]!r}. Update hubquant to read it.')
-        rules = self._exact(_object(_object(content, "plan"), "modules"), {})
-        settings = _object(content, "settings")
+        plan, settings = _object(content, "plan"), _object(content, "settings")
+        rules = self._exact(_object(plan, "modules"), {})
         format = str(settings.get("format", "mlx"))
         options = {"drop": _names(settings, "drop"), "shard_size": settings.get("shard_size")}
         label = re.search(rf"-([\w.]+)-{re.escape(format)}$", str(content.get("name")))
-        artifacts = content["plan"].get("artifacts")
+        artifacts = plan.get("artifacts")
         if not isinstance(artifacts, list) or not all(isinstance(artifact, dict) for artifact in artifacts):
             raise InputError('"artifacts" must be a list of objects.')
         return Recipe(
