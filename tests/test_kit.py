@@ -151,3 +151,9 @@ def test_wrong_options_are_refused(tiny, cli):
     cli("plugins", "check", source, "--shrink", "heads=2").refused("heads", "spelling")
     with pytest.raises(AssertionError, match="hubquant-mine does not"):
         assert_check(source, "tensors", package="hubquant-mine")
+
+
+def test_a_wrong_name_in_a_torch_format_is_caught(tiny, monkeypatch):
+    crossed = {"gate_proj": "up_proj", "up_proj": "gate_proj"}
+    monkeypatch.setattr(Llama, "torch_name", lambda self, _, name: ".".join(crossed.get(w, w) for w in name.split(".")))
+    assert "Gate and up are swapped" in failure(tiny(), "transformers")

@@ -1,4 +1,4 @@
-"""What `plugins new` writes, the tutorial and the example, each installed by pip into a folder of its own."""
+"""What `plugins new` writes, the tutorial and the example, each installed into a folder of its own."""
 
 import re
 import shlex
@@ -28,14 +28,14 @@ def site(tmp_path, monkeypatch):
 
     def install(package, with_pip=True):
         (module,) = Path(package).glob("*.py")
-        if with_pip and module.stem not in modules:
+        if module.stem in modules:
+            shutil.copy(module, folder)
+        elif with_pip:
             flags = ["--no-deps", "--no-build-isolation", "--no-index", "--disable-pip-version-check", "--quiet"]
             subprocess.run([sys.executable, "-m", "pip", "install", *flags, "--target", folder, package], check=True)
-        elif with_pip:
-            shutil.copy(module, folder)
         else:  # pip takes seconds.
             (record := folder / f"{module.stem}-1.dist-info").mkdir(parents=True)
-            (record / "METADATA").write_text(f"Name: {module.stem}\nVersion: 1\n")
+            (record / "METADATA").write_text(f"Name: {Path(package).name}\nVersion: 1\n")
             (record / "entry_points.txt").write_text(f"[hubquant]\nplugin = {module.stem}\n")
             shutil.copy(module, folder)
         modules.add(module.stem)
@@ -83,7 +83,7 @@ def test_a_draft_passes_as_it_is(tiny, cli, site, kind):
     assert "guesses" in cli("plugins", "new", "drafted", "--from", source).out
     site("hubquant-drafted", with_pip=False)
     report = cli("plugins", "check", source, "--json").json
-    assert (report["package"], report["ok"], report["complete"]) == ("hubquant_drafted", True, True), report
+    assert (report["package"], report["ok"], report["complete"]) == ("hubquant-drafted", True, True), report
 
 
 @needs_shared
@@ -120,15 +120,15 @@ def test_the_tutorial_does_what_it_says_and_ends_in_the_example(cli, site):
                     assert outcome.status == ("failed" in outcome.out), outcome.err
                     printed += outcome.out
                 elif program == "pip":
-                    site(arguments[-1])
+                    site(arguments[-1], with_pip=False)
                 else:
                     assert program == "pytest" and outcomes_of_pytest(*arguments) == ["passed"] * 4
         elif "save_pretrained" in block:
             exec(block)
         else:
             before = module.read_text()
-            if block.startswith("    def "):
-                block = before.replace("\n\n@hookimpl", f"\n{block}\n\n@hookimpl")
+            if methods := block.partition("    ...\n")[2]:
+                block = before.replace("\n\n@hookimpl", f"{methods}\n\n@hookimpl")
             elif block.startswith("    "):
                 block = re.sub(r"    runtimes.*\n", rf"\g<0>{block}", before)
             module.write_text(block)

@@ -6,6 +6,7 @@ It makes each common mistake in transformers' model. If that model then agrees w
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,8 @@ def diagnose(
     model: Any, logits: np.ndarray, agree: Callable[[np.ndarray, np.ndarray], bool], shifts: Mapping[bytes, float]
 ) -> str | None:
     """`shifts` has what the conversion added to each norm, by the bytes of the source's tensor."""
-    parameters = {name: parameter.detach() for name, parameter in model.named_parameters()}
-    for advice, changed in (*_norm_mistakes(model, shifts), *_swaps(parameters)):
+    parameters = model.state_dict()
+    for advice, changed in chain(_norm_mistakes(model, shifts), _swaps(parameters), _ignored_biases(parameters)):
         before = {name: parameters[name].clone() for name in changed}
         for name, value in changed.items():
             parameters[name].copy_(value)
@@ -60,7 +61,7 @@ def hints(model: Any, logits: np.ndarray, reference: np.ndarray, runtime_model: 
 
 
 def _norm_mistakes(model: Any, shifts: Mapping[bytes, float]) -> Iterator[Mistake]:
-    missed, needless, doubled = {}, {}, {}
+    missed, needless, doubled = (dict[str, torch.Tensor]() for _ in range(3))
     for name, module in model.named_modules():
         weight = getattr(module, "weight", None)
         if "norm" in type(module).__name__.lower() and isinstance(weight, torch.Tensor) and weight.ndim == 1:
@@ -117,6 +118,14 @@ def _swaps(parameters: Mapping[str, torch.Tensor]) -> Iterator[Mistake]:
                         kinds[key][f"{name}_bias"] = bias.index_select(-1, order)
     for (advice, _), changed in kinds.items():
         yield advice.format(_kinds(changed)), changed
+
+
+def _ignored_biases(parameters: Mapping[str, torch.Tensor]) -> Iterator[Mistake]:
+    for kind in dict.fromkeys(folded(name) for name in parameters if name.endswith("bias")):
+        advice = (
+            f"The runtime computes as if {kind} were zero. Unless `mlx_name` can give it a place, warn in `mlx_notes`."
+        )
+        yield advice, {name: torch.zeros_like(value) for name, value in parameters.items() if folded(name) == kind}
 
 
 def _kinds(names: Mapping[str, object]) -> str:

@@ -39,8 +39,11 @@ def run_in_mlx(model: Any, tokens: Sequence[int]) -> np.ndarray:
     """Logits [tokens, vocabulary]."""
     import mlx.core as mx
 
-    no_image = {"pixel_values": None} if "pixel_values" in signature(model.__call__).parameters else {}
-    output = model(mx.array([[int(token) for token in tokens]]), **no_image)
+    inputs = {"pixel_values": None} if "pixel_values" in signature(model.__call__).parameters else {}
+    # As in generation. Without a cache, mlx-vlm's compressed attention sees later tokens.
+    if make_cache := getattr(getattr(model, "language_model", model), "make_cache", None):
+        inputs["cache"] = make_cache()
+    output = model(mx.array([[int(token) for token in tokens]]), **inputs)
     return np.array(getattr(output, "logits", output)[0])
 
 

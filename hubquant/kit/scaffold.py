@@ -75,7 +75,7 @@ def _drafted(source: Source, location: str, folder: Path) -> dict[str, Any]:
         raise InputError("config.json has no usable model_type, by which a plugin is found. Restore it from its repo.")
     checkpoint = Checkpoint(source.config, source.tensors.keys(), source.store.files.keys())
     try:  # What `Llama` does for a config is of use to any family whose config it understands.
-        settings, base = {**Llama().mlx_config(checkpoint), **Llama().settings(checkpoint)}, "Llama"
+        settings, base = Llama().settings(checkpoint), "Llama"
     except (InputError, KeyError, TypeError, ArithmeticError):
         settings, base = dict(checkpoint.text_config), "Architecture"
     tied = bool(settings.get("tie_word_embeddings", not any(n.endswith("lm_head.weight") for n in source.tensors)))
@@ -89,6 +89,7 @@ def _drafted(source: Source, location: str, folder: Path) -> dict[str, Any]:
         "base": base,
         "keys": [word for word in words if word in settings and "_" in word],
         "used": words,
+        "activation": str(settings.get("hidden_act") or "silu") if base == "Llama" else "silu",
         "source": source.store.origin.repo or os.path.relpath(local.absolute(), folder.absolute()),
         "is_local": not source.store.origin.repo,
     }

@@ -143,7 +143,7 @@ def _values(tensor: Tensor, random: np.random.Generator) -> np.ndarray:
     if tensor.dtype in ("I32", "I64"):  # A table of experts by token.
         return (random.integers(_EXPERTS, size=(*tensor.shape[:-1], 1)) + np.arange(tensor.columns)) % _EXPERTS
     if tensor.name.endswith(_BLOCKS):  # Two FP4 codes a byte, for -2 and 1 as below.
-        return random.choice([0xC, 0x2, 0x2], (*tensor.shape, 2)) @ np.array([1, 16])
+        return np.asarray(random.choice([0xC, 0x2, 0x2], (*tensor.shape, 2)) @ np.array([1, 16]))
     if tensor.dtype == "U8":
         return np.full(tensor.shape, 127 - 4)
     if len(tensor.shape) < 2 or tensor.name.endswith("bias"):
