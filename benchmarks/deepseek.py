@@ -1,4 +1,4 @@
-"""Measures V4.1's planning time, peak memory as a model grows, and the speed of FP8 and FP4 sources against bf16.
+"""Measures V4.1's peak memory as a model grows, and the speed of FP8 and FP4 sources against bf16.
 
 python benchmarks/deepseek.py [--folder DIR]
 
@@ -8,7 +8,6 @@ Every figure is of a whole hubquant process. It needs 10 GB of disk, and removes
 import argparse
 import json
 import shutil
-import subprocess
 import sys
 import tempfile
 from math import prod
@@ -18,34 +17,19 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from measure import HUBQUANT, Run, run
+
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from support.real_headers import SHARED, real_checkpoint, write_sparse
+from support.real_headers import write_sparse
 from support.tiny_deepseek_layouts import layout, stored_as, tiny_config
 
 SIZES = {"hidden_size": 2048, "moe_intermediate_size": 1024, "engram_head_dim": 256}
 PATTERN = 1 << 22  # Random values, which are repeated to fill a tensor.
-# A child's peak memory starts from its parent's, so hubquant is started by a process that has imported next to nothing.
-LAUNCHER = """
-import resource, subprocess, sys, time
-start = time.perf_counter()
-subprocess.run([sys.executable, "-m", "hubquant", *sys.argv[1:]], check=True, stdout=subprocess.DEVNULL)
-unit = 1 if sys.platform == "darwin" else 1024
-print(time.perf_counter() - start, unit * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-"""
 
 
-def run(*arguments: object) -> tuple[float, int]:
-    """The seconds that hubquant took, and its peak memory in bytes."""
-    done = subprocess.run([sys.executable, "-c", LAUNCHER, *map(str, arguments)], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    seconds, peak = done.stdout.split()
-    return float(seconds), int(peak)
-
-
-def convert(source: Path, preset: str) -> tuple[float, int]:
+def convert(source: Path, preset: str) -> Run:
     output = source.with_name("output")
-    figures = run("convert", source, "--preset", preset, "-o", output)
+    figures = run([HUBQUANT, "convert", source, "--preset", preset, "-o", output])
     shutil.rmtree(output)
     return figures
 
@@ -83,18 +67,6 @@ def fill(shard: Path) -> None:
                 file.write(pattern[: stop - offset].data)
 
 
-def planning(source: Path) -> None:
-    if not (SHARED / "models").is_dir():
-        print("Planning: skipped, because the real releases' tensor tables are not beside the repository.")
-        return
-    real_checkpoint(source, "DeepSeek-V4.1-Flash")
-    (source / "tokenizer.json").write_text("{}")
-    for choice in (("--preset", "2.5bpw"), ("--size", "350GB")):
-        seconds, peak = min(run("plan", source, *choice) for _ in range(3))
-        print(f"Planning V4.1, {' '.join(choice)}: {seconds:.2f} s, {peak / 1e6:.0f} MB (best of 3)")
-    shutil.rmtree(source)
-
-
 def memory(source: Path) -> None:
     peaks: dict[str, list[int]] = {"2.5bpw": [], "lossless": []}
     sizes = []
@@ -102,7 +74,7 @@ def memory(source: Path) -> None:
         write_model(source, n_routed_experts=16 * growth, engram_num_embeddings=[800_000 * growth])
         sizes.append(sum(shard.stat().st_size for shard in source.glob("*.safetensors")))
         for preset, found in peaks.items():
-            found.append(convert(source, preset)[1])
+            found.append(convert(source, preset).peak_bytes)
         shutil.rmtree(source)
     for preset, (small, large) in peaks.items():
         print(
@@ -116,7 +88,7 @@ def speed(source: Path) -> None:
     rates = {}
     for storage in ("BF16", "FP8", "FP4"):
         weights = write_model(source, storage, n_routed_experts=64, engram_layer_ids=[])
-        rates[storage] = weights / min(convert(source, "3bit")[0] for _ in range(3))
+        rates[storage] = weights / min(convert(source, "3bit").seconds for _ in range(3))
         shutil.rmtree(source)
         print(
             f"{storage} to 3bit: {rates[storage] / 1e6:,.0f} million weights/s, "
@@ -128,7 +100,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", help="where to write; by default, the system's temporary folder")
     with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as folder:
-        for measure in (planning, memory, speed):
+        for measure in (memory, speed):
             measure(Path(folder, "source"))
 
 
