@@ -1,6 +1,7 @@
 """The commands, and how their failures end the process."""
 
 import errno
+import gc
 import os
 import signal
 import sys
@@ -123,6 +124,7 @@ def _visibility(private: bool, public: bool) -> bool | None:
 
 def main() -> None:
     arguments = sys.argv[1:]
+    gc.set_threshold(200_000)  # Imports and plans make many objects and no garbage, so looking for it only costs time.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a stopped job cleans up too.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would fill a log.

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from hubquant.values.architecture import Architecture
 from hubquant.values.entries import Part, Role
 from hubquant.values.plan import Schemes, Weight
 from hubquant.values.sharing import fused_units
-from hubquant.values.text import some
+from hubquant.values.text import matches, some
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ def formats_for(architecture: Architecture) -> list[str]:
 
 def is_barred(runtime: Runtime, architecture: Architecture, module: str) -> bool:
     """Whether the architecture says that the runtime cannot take the module of this id packed."""
-    return any(fnmatchcase(module, pattern) for pattern in architecture.runtimes.get(runtime.name, ()))
+    return matches(module, *architecture.runtimes.get(runtime.name, ()))
 
 
 def must_stay_float(runtime: Runtime, architecture: Architecture, weight: Weight) -> str | None:

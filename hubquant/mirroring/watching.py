@@ -1,7 +1,6 @@
 """Turns watches into the models that they find, and settles which entry gets a repo that two want."""
 
 from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
 
 from huggingface_hub import HfApi
 
@@ -10,6 +9,7 @@ from hubquant.mirroring.config import Watch
 from hubquant.mirroring.wanted import Copy
 from hubquant.progress import Progress
 from hubquant.values.mirror_report import Mirrored
+from hubquant.values.text import matches
 
 
 def find_copies(
@@ -45,10 +45,7 @@ def find_copies(
 
 def _list_models(watch: Watch) -> list[str]:
     """The names that it matches, newest first."""
-
-    def matches(name: str, *patterns: str) -> bool:
-        return any(fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns)
-
     listed = hub.call(lambda: list(HfApi().list_models(author=watch.author, sort="created_at")), watch.author)
     names = dict.fromkeys(model.id.rpartition("/")[2] for model in listed)
-    return [name for name in names if matches(name, watch.match) and not matches(name, *watch.exclude)]
+    match, *exclude = map(str.lower, (watch.match, *watch.exclude))
+    return [name for name in names if matches(name.lower(), match) and not matches(name.lower(), *exclude)]

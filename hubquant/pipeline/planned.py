@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
+from hubquant.errors import InputError, missing_extra
 from hubquant.formats import Format
 from hubquant.pipeline.report import describe
 from hubquant.planning.inventory import Inventory
@@ -83,7 +84,11 @@ class Planned:
         plugins = filter(None, (self.plugin, self.preset_plugin))
         versions = {"hubquant": version("hubquant")} | {plugin.package: plugin.version for plugin in plugins}
         libraries = [backend] * (backend != "cpu") + ["torch", "transformers"] * self.method.calibrated
-        versions |= {library: version(library) for library in libraries}
+        try:
+            versions |= {library: version(library) for library in libraries}
+        except PackageNotFoundError as error:
+            remedy = f"Use --method rtn, or run: {missing_extra('calibrate')}"
+            raise InputError(f"--method {self.method.name} needs {error.name}. {remedy}") from error
         plan = {key: value for key, value in asdict(self.report).items() if key not in _NOT_RECORDED}
         recipe = {"recipe": {"name": self.recipe.title, "dialect": self.recipe.dialect}} if self.recipe else {}
         preset = {"preset_package": self.preset_plugin.package} if self.preset_plugin else {}

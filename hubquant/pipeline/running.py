@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hubquant.errors import InputError
+from hubquant.errors import InputError, missing_extra
 from hubquant.pipeline.planned import Planned
 from hubquant.planning.allocation import candidates, measured_plan
 from hubquant.planning.inventory import Inventory
@@ -46,8 +46,8 @@ def open_session(
         from hubquant.calibration.session import Session
     except ImportError as error:
         raise InputError(
-            f"Calibration and evaluation run the model, which needs torch and transformers ({error}). Install hubquant "
-            "with its [calibrate] extra, as in `pip install '.[calibrate]'`, or use --method rtn."
+            f"Calibration and evaluation run the model, which needs torch and transformers ({error}). "
+            f"Run: {missing_extra('calibrate')}"
         ) from error
     return Session(source, inventory, device, threads, progress)
 

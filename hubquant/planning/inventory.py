@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from math import prod
+from operator import index
 from typing import Any, TypeVar
 
 from hubquant.errors import InputError
@@ -22,6 +24,7 @@ _ACTIVATION_SCALES = tuple(
     for name in ("input", "activation", "k", "v")
 )
 _DECODABLE = (*FLOATS, "FP8", "FP4")
+_MOST_ENTRIES, _MOST_MATRICES = 50_000, 1_000_000  # Over ten times what the largest models have.
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ def take_inventory(
     """`absent` has the tensors whose shards are not at hand, which is no fault if they are dropped."""
     checkpoint = Checkpoint(config, tensors.keys() | absent.keys(), files, format)
     tables = {Part.TEXT: architecture.text, Part.VISION: architecture.vision, Part.MTP: architecture.mtp}
-    entries = from_config(lambda: {part: list(table(checkpoint)) for part, table in tables.items()})
+    entries = from_config(lambda: {part: _listed(table(checkpoint)) for part, table in tables.items()})
     finder = _Finder(architecture, checkpoint, tensors, [entry for table in entries.values() for entry in table])
     if finder.from_mlx and format != "mlx":
         raise InputError(f"The source is an MLX folder. For --format {format}, convert the release that it came from.")
@@ -106,6 +109,15 @@ def from_config(build: Callable[[], T]) -> T:
         raise InputError(f"config.json lacks the key {error}. Restore it from the model's repo.") from error
     except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError) as error:
         raise InputError(f"config.json has a value of the wrong kind ({error}). Restore it from its repo.") from error
+
+
+def _listed(table: Iterable[Entry]) -> list[Entry]:
+    """A config may ask for a billion layers or experts, or for 4.5 of them."""
+    entries = list(islice(table, _MOST_ENTRIES))
+    shapes = [tuple(map(index, entry.shape)) for entry in entries if isinstance(entry, Linear)]
+    if len(entries) == _MOST_ENTRIES or sum(abs(shape[0]) for shape in shapes if len(shape) > 2) > _MOST_MATRICES:
+        raise InputError("config.json asks for more layers or experts than any model has. Restore it from its repo.")
+    return entries
 
 
 def _matching(drop: Sequence[str], tensors: Set[str]) -> set[str]:

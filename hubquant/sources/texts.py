@@ -13,7 +13,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from hubquant.errors import InputError
+from hubquant.errors import InputError, missing_extra
 from hubquant.progress import Progress
 from hubquant.values.text import some
 
@@ -142,7 +142,7 @@ def _parquet_rows(path: Path, name: str) -> Iterator[dict[str, Any]]:
     try:
         from pyarrow import ArrowException, parquet
     except ImportError as error:
-        raise InputError(f"Reading {name} needs pyarrow. Install hubquant with its [calibrate] extra.") from error
+        raise InputError(f"Reading {name} needs pyarrow. Run: {missing_extra('calibrate')}") from error
     try:
         for batch in parquet.ParquetFile(path).iter_batches(256):
             yield from batch.to_pylist()

@@ -1,6 +1,6 @@
 """The files of a model folder, by name."""
 
-from fnmatch import fnmatchcase
+from hubquant.values.text import matches
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -31,30 +31,30 @@ _RUNTIME_FILES = (
 _LEGAL_FILES = ("*license*", "*licence*", "*notice*", "copying*", "*use_policy*", "*use-policy*")
 
 
-def _matches(path: str, patterns: tuple[str, ...]) -> bool:
-    return "/" not in path and any(fnmatchcase(path.lower(), pattern) for pattern in patterns)
+def _at_root(path: str, patterns: tuple[str, ...]) -> bool:
+    return "/" not in path and matches(path.lower(), *patterns)
 
 
 def _is_runtime_file(path: str) -> bool:
     folder, _, name = path.rpartition("/")
     is_template = name.endswith(".jinja") and (not folder or "template" in folder)
-    return is_template or _matches(path, _RUNTIME_FILES)
+    return is_template or _at_root(path, _RUNTIME_FILES)
 
 
 def is_side_file(path: str) -> bool:
     """Whether a source's file travels with the weights."""
     if path.endswith((".py", ".safetensors")):
         return False
-    return _is_runtime_file(path) or _matches(path, _LEGAL_FILES) or path.lower().startswith("licenses/")
+    return _is_runtime_file(path) or _at_root(path, _LEGAL_FILES) or path.lower().startswith("licenses/")
 
 
 def is_shard(path: str) -> bool:
     """Whether mlx-lm would load this file. It ignores the index, so a stale shard corrupts the model."""
-    return _matches(path, ("model*.safetensors",))
+    return _at_root(path, ("model*.safetensors",))
 
 
 def is_model_file(path: str) -> bool:
     """Whether a loader would read this file, so that it cannot stay beside another model."""
-    is_template = path == "chat_template.jinja" or fnmatchcase(path, "additional_chat_templates/*.jinja")
-    is_data = path.endswith((".json", ".txt", ".model", ".tiktoken")) and _matches(path, _RUNTIME_FILES)
+    is_template = path == "chat_template.jinja" or matches(path, "additional_chat_templates/*.jinja")
+    is_data = path.endswith((".json", ".txt", ".model", ".tiktoken")) and _at_root(path, _RUNTIME_FILES)
     return path in (CONFIG, INDEX, MANIFEST, *SETTINGS_FILES) or is_shard(path) or is_template or is_data

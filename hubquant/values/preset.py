@@ -3,10 +3,10 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 
 from hubquant.values.choices import FLOAT, NAMED_PRESETS, parse_choices
 from hubquant.values.entries import Module, Role
+from hubquant.values.text import matches
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,6 @@ class Preset:
 
     def width(self, module: Module) -> int | None:
         for key, bits in reversed(list(self.widths.items())):
-            if key is module.role if isinstance(key, Role) else fnmatchcase(module.name, key):
+            if key is module.role if isinstance(key, Role) else matches(module.name, key):
                 return bits
         return None
