@@ -144,11 +144,24 @@ def test_a_difference_that_the_plugin_warns_of_can_be_set_aside(tiny):
     assert verdicts(source, "mlx-lm", shrink={"sliding_window": None})["mlx-lm"].status == "passed"
 
 
+def test_a_kernel_that_the_config_names_is_not_fetched(tiny, hub):
+    source = tiny()
+    edit_config(source, lambda config: config.update(attn_implementation="me/kernel"))
+    assert verdicts(source, "mlx-lm")["mlx-lm"].status == "passed"
+
+
+def test_a_refused_setting_points_to_the_member_that_allows_it(tiny):
+    source = tiny()
+    edit_config(source, lambda config: config.update(hidden_act="gelu"))
+    assert "`mlx_assumes`" in failure(source, "presets")
+
+
 def test_wrong_options_are_refused(tiny, cli):
     source = tiny()
     cli("plugins", "check", source, "--only", "mlx").refused("mlx-lm")
     cli("plugins", "check", source, "--shrink", "head_dim").refused("KEY=VALUE")
     cli("plugins", "check", source, "--shrink", "heads=2").refused("heads", "spelling")
+    cli("plugins", "check", source, "--shrink", "absent_config.hidden_size=64").refused("absent_config", "spelling")
     with pytest.raises(AssertionError, match="hubquant-mine does not"):
         assert_check(source, "tensors", package="hubquant-mine")
 

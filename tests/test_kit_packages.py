@@ -14,7 +14,7 @@ import hubquant_llama
 from hubquant.plugin import Architecture
 from hubquant.testing import check
 from support.real_headers import needs_shared, real_checkpoint
-from support.tiny import rewrite
+from support.tiny import edit_config, rewrite
 
 ROOT = Path(__file__).parents[1]
 MANUAL = (ROOT / "docs/plugins.md").read_text()
@@ -94,6 +94,14 @@ def test_a_draft_of_a_release_is_short_and_places_every_tensor(tmp_path, cli, si
     assert len(code.splitlines()) < 120 and "# GUESS: only" in code
     site("hubquant-drafted", with_pip=False)
     assert [result.status for result in check(source, only=["tensors"])] == ["passed"]
+
+
+@pytest.mark.parametrize("depth", ["two", 10**6])
+def test_a_draft_counts_the_layers_if_the_config_does_not(tiny, cli, depth):
+    source = tiny(num_hidden_layers=2)
+    edit_config(source, lambda config: config.update(num_hidden_layers=depth))
+    assert cli("plugins", "new", "drafted", "--from", source).status == 0
+    assert "for layer in range(2):" in Path("hubquant-drafted/hubquant_drafted.py").read_text()
 
 
 def test_odd_tensor_names_stay_text_in_a_draft(tiny, cli, site):

@@ -57,6 +57,17 @@ def test_an_installed_plugin_adds_a_family_and_wins_over_a_built_in_one(tiny, cl
     assert "mistral (overridden by alpaca)" in " ".join(cli("plugins").out.split())
 
 
+@pytest.mark.parametrize("preset", ["4bit", "edge_v2"])
+def test_a_card_claims_our_tests_only_for_a_built_in_family(tiny, install, preset):
+    install("alpaca", ALPACA + EDGE)
+    ours, theirs = tiny(), tiny("mistral", name="other")
+    assert "run in hubquant's tests" in (hubquant.convert(ours).output / "README.md").read_text()
+    card = (hubquant.convert(theirs, preset=preset).output / "README.md").read_text()
+    assert (
+        "hubquant's tests" not in card and "|\n| Loads in (according to the architecture's plugin) | mlx-lm |" in card
+    )
+
+
 @pytest.mark.parametrize(
     ("code", "cause"),
     [

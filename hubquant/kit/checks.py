@@ -134,7 +134,8 @@ def _check_presets(inventories: Mapping[str, Inventory]) -> str:
                 make_plan(inventory, FORMATS[format], parse_choices({"preset": preset}), {})
             except Exception as error:
                 if isinstance(error, InputError) and not error.__cause__:
-                    raise Failed(f"--preset {preset} --format {format} is refused: {error}") from error
+                    advice = " If it can, see `mlx_assumes` and `mlx_ignores`." * ("mlx-lm cannot run" in str(error))
+                    raise Failed(f"--preset {preset} --format {format} is refused: {error}{advice}") from error
                 cause = brief(error.__cause__ or error)
                 raise Failed(
                     f"--preset {preset} --format {format} does not plan: {cause} `bits` and `own_bits` must give a "

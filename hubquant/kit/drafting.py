@@ -24,15 +24,10 @@ _ROLES = {  # By a regex found in the name. The first that is found wins.
 }
 # Files list tensors by the alphabet, and a table by the order in which a token meets them.
 _ORDER = (
-    *(
-        r"input_layernorm|attn_norm",
-        r"\.(w?q|query)\w*\.",
-        r"\.(w?k|key)\w*\.",
-        r"\.(w?v|value)\w*\.",
-        r"(attn|attention)\.",
-    ),
-    *(r"norm", r"router|\.gate\.", r"gate_|\.w1\.", r"up_|\.w3\.|fc1", r""),
+    *(r"input_layernorm|attn_norm", r"\.(w?q|query)\w*\.", r"\.(w?k|key)\w*\.", r"\.(w?v|value)\w*\."),
+    *(r"(attn|attention)\.", r"norm", r"router|\.gate\.", r"gate_|\.w1\.", r"up_|\.w3\.|fc1", r""),
 )
+_DEPTHS = ("num_hidden_layers", "num_layers", "n_layers", "n_layer")
 _PROJECTIONS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 _QUERIES, _KEYS = ("num_attention_heads", "head_dim"), ("num_key_value_heads", "head_dim")
 
@@ -66,7 +61,8 @@ def draft_table(settings: Mapping[str, Any], shapes: Mapping[str, Shape], tied: 
             layers[int(match[1])][match[2]] = shape
         else:
             outside[name] = shape
-    key = next((key for key in ("num_hidden_layers", "num_layers", "n_layers", "n_layer") if key in settings), None)
+    counts = (key for key in _DEPTHS if type(settings.get(key)) is int and 0 < settings[key] <= len(layers))
+    key = next(counts, None)
     depth = settings[key] if key else len(layers)
     sizes = _Sizes(settings)
 

@@ -25,7 +25,8 @@ from hubquant.values.safetensors import lay_out
 VOCABULARY, FIRST_SPECIAL_TOKEN = 320, 256
 TOKENS = [(37 * position + 11) % FIRST_SPECIAL_TOKEN for position in range(24)]
 _HEADS, _EXPERTS = 4, 4
-_STORAGE_AND_CODE = ("quantization_config", "auto_map")
+# An `attn_implementation` may name a repo, from which transformers would fetch a kernel and run it.
+_STORAGE_AND_CODE = r"quantization_config|transformers_weights|auto_map|.*_implementation(_internal)?"
 _LIMITS = {  # By a regex over the whole key.
     r"(.*_)?(num|n)_(local_|routed_)?experts": _EXPERTS,
     r".*experts_per_tok(en)?|moe_top_?k|moe_k|(n|o)_groups?": 2,
@@ -54,20 +55,26 @@ def shrink_config(inventory: Inventory, given: Mapping[str, Any]) -> dict[str, A
     text = {key: defaults[key] for key in _OFTEN_UNSTATED if key in defaults} | dict(text)
     config = {**config, "text_config": text} if config.get("text_config") else text
     hidden = {text.get("hidden_size"): _section(text, {}).get("hidden_size")}
+    settable: set[str] = set()
 
     def walk(section: Mapping[str, Any], path: str) -> dict[str, Any]:
         small = _section(section, hidden)
         small |= {k: walk(v, f"{path}{k}.") for k, v in small.items() if k.endswith("_config") and isinstance(v, dict)}
+        settable.update(small, (path + key for key in small))
         return small | {key: given.get(path + key, given.get(key, value)) for key, value in small.items()}
 
-    if unknown := [key for key in given if f'"{key.rpartition(".")[2]}":' not in json.dumps(config)]:
-        raise InputError(f"--shrink names {unknown[0]}, which is not a key of config.json. Check its spelling.")
+    shrunken = walk(config, "")
+    if unknown := [key for key in given if key not in settable]:
+        raise InputError(
+            f"--shrink names {unknown[0]}, which is not a key of config.json or of a `*_config` in it. Check its "
+            "spelling. Give any other nested object, such as rope_parameters, as a whole."
+        )
     storage = {"quantization_config": {"quant_method": "mxfp4", "dequantize": True}}
-    return walk(config, "") | (storage if any(name.endswith(_BLOCKS) for name in inventory.tensors) else {})
+    return shrunken | (storage if any(name.endswith(_BLOCKS) for name in inventory.tensors) else {})
 
 
 def _section(config: Mapping[str, Any], hidden: Mapping[Any, Any]) -> dict[str, Any]:
-    small = {key: value for key, value in config.items() if key not in _STORAGE_AND_CODE}
+    small = {key: value for key, value in config.items() if not re.fullmatch(_STORAGE_AND_CODE, key)}
     sizes = {key: value for key, value in small.items() if type(value) is int and value > 0}
     # Sizes that differ stay different, so that a shape which names the wrong key is found out.
     inner = sorted({value for key, value in sizes.items() if re.fullmatch(_INNER, key)})
