@@ -47,17 +47,21 @@ def spread(address: str, function: Callable[[T], R], items: Iterable[T], progres
         task = ray.remote(num_cpus=min(cores, default=1), runtime_env={"env_vars": settings})(_run)
         shared = ray.put((function, version("hubquant"), get_token()))  # Not in the settings, which Ray displays.
         waiting = [task.remote(shared, item) for item in items]
+        failure = None
         try:
             while waiting:
                 (done,), waiting = ray.wait(waiting)
-                yield ray.get(done)
-        except ray.exceptions.RayError as error:
-            if isinstance(cause := getattr(error, "cause", None), HubquantError | OSError):
-                raise cause from error
-            raise HubquantError(
-                f"The Ray cluster failed ({cause or error}). Check that each machine has this version of hubquant, "
-                "and run the command again."
-            ) from error
+                try:
+                    yield ray.get(done)
+                except ray.exceptions.RayError as error:
+                    if isinstance(cause := getattr(error, "cause", None), HubquantError | OSError):
+                        raise cause from error
+                    failure = cause or error  # Such as a worker that keeps dying. The others may yet finish.
+            if failure:
+                raise HubquantError(
+                    f"The Ray cluster failed ({failure}). Check that each machine has this version of hubquant, "
+                    "and run the command again."
+                ) from failure
         finally:
             for each in waiting:
                 ray.cancel(each)

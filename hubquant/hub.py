@@ -1,6 +1,7 @@
 """What reading from and writing to the Hub share: one retry policy, and errors in plain words."""
 
 import logging
+import random
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -15,7 +16,7 @@ T = TypeVar("T")
 RETRY_WAITS = (0.5, 1.0, 2.0, 4.0, 8.0)
 TIMEOUT = 60.0  # The client has none by default.
 LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN"
-_TRANSIENT = (408, 409, 412, 429, 500, 502, 503, 504)  # 409 and 412: another commit came in the way of ours.
+_TRANSIENT = (408, 409, 412, 429, *range(500, 600))  # 409 and 412: another commit came in the way of ours.
 _RATE_WINDOW = 300.0
 
 
@@ -27,7 +28,7 @@ def call(action: Callable[[], T], repo: str) -> T:
     while True:
         try:
             return action()
-        except (OSError, RuntimeError, httpx2.HTTPError) as error:
+        except (OSError, RuntimeError, ValueError, httpx2.HTTPError) as error:
             response = _response(error)
             lost = any(isinstance(cause, httpx2.TransportError | ConnectionError) for cause in _causes(error))
             if isinstance(error, errors.OfflineModeIsEnabled):
@@ -37,7 +38,10 @@ def call(action: Callable[[], T], repo: str) -> T:
             wait = next(waits, None)
             if wait is None or (response is not None and response.status_code not in _TRANSIENT):
                 raise _explain(error, repo) from error
-            time.sleep(_rationed_wait(response, wait) if response is not None and response.status_code == 429 else wait)
+            if response is not None and response.status_code == 429:
+                time.sleep(_rationed_wait(response, wait))
+            else:
+                time.sleep(wait * random.uniform(0.5, 1.5))  # Or machines that have collided would do so again.
 
 
 def _rationed_wait(response: httpx2.Response, wait: float) -> float:
@@ -53,7 +57,7 @@ def _rationed_wait(response: httpx2.Response, wait: float) -> float:
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The client wraps some failures, such as a failed upload in a RuntimeError."""
+    """The client wraps some failures, an upload's in a RuntimeError and a download's in a ValueError."""
     while error is not None:
         yield error
         error = error.__cause__

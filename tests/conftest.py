@@ -50,6 +50,7 @@ def hub(monkeypatch):
     """An empty Hub and an empty cache, with retries that do not wait."""
     _HUB.reset()
     shutil.rmtree(os.environ["HF_HUB_CACHE"], ignore_errors=True)
+    shutil.rmtree(Path(os.environ["HUBQUANT_CACHE"], "work"), ignore_errors=True)
     monkeypatch.setattr("hubquant.hub.RETRY_WAITS", (0, 0, 0))
     return _HUB
 

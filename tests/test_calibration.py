@@ -319,3 +319,9 @@ def test_what_is_not_text_or_has_no_tokenizer_is_refused(tiny, cli):
     for file in source.glob("tokenizer*"):
         file.unlink()
     cli("convert", source, "--measure").refused("tokenizer did not load")
+
+
+def test_a_kernel_that_the_config_names_is_neither_fetched_nor_passed_on(hub, tiny):
+    source = tiny(attn_implementation="me/kernel", cache_implementation="static")
+    output = hubquant.convert(source, method="imatrix", samples=2, seq_len=16).output
+    assert hub.log == [] and "me/kernel" not in (config := (output / "config.json").read_text()) and "static" in config

@@ -203,6 +203,7 @@ def test_a_gated_source_stays_private_when_it_is_named_by_its_cache_folder(hub, 
         {"method": "POST", "path_regex": "/repos/create", "status": 429},
         {"method": "POST", "path_regex": "/validate-yaml", "status": 502},
         {"method": "GET", "path_regex": r"\.safetensors", "status": None},
+        {"method": "HEAD", "path_regex": r"\.safetensors", "status": 524},
     ],
 )
 def test_a_passing_fault_is_retried_and_gives_one_commit(hub, upstream, fault):

@@ -333,7 +333,7 @@ def test_a_preset_that_is_refused_does_not_hold_up_the_sources_others(hub, mirro
 
 def test_a_bug_fails_only_its_model(hub, mirror, llama, monkeypatch):
     def relay(orders, **_):
-        return [[]] if orders[0][1] == "me/a-4bit-mlx" else 1 / 0
+        return [list] if orders[0][1] == "me/a-4bit-mlx" else 1 / 0
 
     hub.add_repo("org/a", llama)
     hub.add_repo("org/b", llama)

@@ -2,6 +2,11 @@
 
 import errno
 import os
+import shutil
+import subprocess
+import sys
+import threading
+from collections import namedtuple
 from pathlib import Path
 
 import pytest
@@ -95,11 +100,13 @@ def test_work_from_other_settings_or_another_source_is_never_used(hub, source, t
     assert (published(hub) if relayed else weight_files("out")) == fresh
 
 
-def test_a_push_that_failed_is_not_converted_again(hub, expected, made):
+def test_a_push_that_failed_is_not_converted_again_and_needs_no_more_disk(hub, expected, made, monkeypatch):
     hub.fail("POST", "/commit/", status=400)
     with pytest.raises(hubquant.HubquantError, match="400"):
         hubquant.convert("org/model", push=True, **SMALL)
     made.clear()
+    free = hubquant.plan("org/model", shard_size="150kB").disk_bytes - sum(map(len, expected.values()))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(free))
     hubquant.convert("org/model", push=True, **SMALL)
     assert made == [] and published(hub) == expected
 
@@ -147,7 +154,7 @@ def test_a_shard_that_was_replaced_on_the_side_branch_is_not_published(hub, expe
             repo.commit(files | {first: files[second]}, "Meddle", "hubquant-partial")
 
     hub.before = meddle
-    with pytest.raises(hubquant.HubquantError, match="no longer on the branch"):
+    with pytest.raises(hubquant.HubquantError, match="changed by someone else"):
         hubquant.convert("org/model", push=True, max_disk="1MB", **SMALL)
     assert published(hub) == {}
     hubquant.convert("org/model", push=True, max_disk="1MB", **SMALL)
@@ -171,3 +178,41 @@ def test_a_disk_that_returns_other_bytes_is_noticed(source, monkeypatch):
     with pytest.raises(hubquant.VerificationError, match="does not hold what was written"):
         hubquant.convert(source, output="out")
     assert not Path("out").exists()
+
+
+def test_a_missing_token_loses_no_work(source, made, cli, monkeypatch):
+    finished = stop_early(made, source)
+    monkeypatch.delenv("HF_TOKEN")
+    outcome = cli("convert", source, "-o", "out", "--shard-size", "150kB", "--push")
+    outcome.refused("needs a token")
+    assert len(list(Path("out").rglob("*.receipt"))) == finished and "kept in out/.hubquant-partial" in outcome.err
+
+
+def test_ctrl_c_does_not_wait_for_uploads(hub, source):
+    uploading, over = threading.Event(), threading.Event()
+    hub.before = lambda method, _: method == "PUT" and (uploading.set(), over.wait(200))
+    command = [sys.executable, "-m", "hubquant", "convert", source, "--shard-size", "150kB", "--push"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+        try:
+            assert uploading.wait(100)
+            process.terminate()
+            assert process.wait(60) == 130 and b"Run the same command again" in process.stderr.read()
+        finally:
+            over.set()
+
+
+def test_plans_in_two_formats_share_one_reading_and_fail_apart(hub, tiny):
+    source = tiny("qwen3_moe")
+    (source / "LICENSE").write_text("Free.")
+    hub.add_repo("org/model", source)
+    entry = '[[model]]\nsource = "org/model"\nformat = "{}"\n'
+    Path("mirror.toml").write_text('namespace = "me"\n' + entry.format("mlx") + entry.format("auto-round"))
+    hub.fail("POST", "mlx/commit/main", status=403)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hubquant.pipeline.shards.REMOTE_WEIGHTS", 0)
+        patch.setattr("hubquant.sources.read_ahead.BATCH_BYTES", 50_000)
+        patch.setattr("hubquant.sources.read_ahead._GAP", 0)
+        assert [result.status for result in hubquant.mirror("mirror.toml").results] == ["failed", "converted"]
+    sent = sum(size for path, size in hub.sent.items() if path.endswith(".safetensors"))
+    assert sent <= (source / "model.safetensors").stat().st_size + (1 << 17)  # The first read of the header.
+    assert len([path for _, path, _ in hub.log if "/commit/hubquant-partial" in path]) == 2

@@ -1,7 +1,6 @@
 """Keeps measured costs, so that a ladder of presets takes one measurement."""
 
 import json
-import os
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,13 +8,14 @@ from pathlib import Path
 
 import xxhash
 
+from hubquant.writing.disk import cache_folder
+
 Table = dict[str, list[float]]
 
 
 def cached(key: object, measure: Callable[[], Table]) -> tuple[Table, bool]:
     """The table, and whether it was known. `key` must cover all that the measurement depends on."""
-    root = os.environ.get("HUBQUANT_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hubquant"
-    path = Path(root).expanduser() / f"costs-{xxhash.xxh3_128_hexdigest(repr(key).encode())}.json"
+    path = cache_folder() / f"costs-{xxhash.xxh3_128_hexdigest(repr(key).encode())}.json"
     with suppress(OSError, ValueError):
         return json.loads(path.read_bytes()), True
     table = measure()

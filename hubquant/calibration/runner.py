@@ -21,6 +21,7 @@ from hubquant.calibration.machine import release_memory
 from hubquant.calibration.reading import Reader, Values, as_tensor
 from hubquant.errors import InputError, not_finite
 from hubquant.planning.inventory import Inventory
+from hubquant.values.config import without_code
 from hubquant.values.entries import Part, Role
 from hubquant.values.method import BATCH_TOKENS
 from hubquant.values.plan import Weight
@@ -94,7 +95,7 @@ class Runner:
 
     def _build(self) -> None:
         settings = {
-            k: v for k, v in self.inventory.checkpoint.config.items() if not k.startswith(("quant", "auto_map"))
+            k: v for k, v in without_code(self.inventory.checkpoint.config).items() if not k.startswith("quant")
         }
         config = transformers.AutoConfig.for_model(**deepcopy(settings)).get_text_config()
         with torch.device("meta"):

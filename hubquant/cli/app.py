@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 import traceback
 from dataclasses import asdict
 from itertools import pairwise
@@ -168,4 +169,7 @@ def _fail(message: str, status: int, arguments: list[str]) -> NoReturn:
     TerminalProgress().error(message)
     if "--json" in arguments:
         display.as_json({"ok": False, "error": message})
+    if status == 130 and any(thread.name.startswith("ThreadPoolExecutor") for thread in threading.enumerate()):
+        sys.stdout.flush()
+        os._exit(status)  # Python would first wait for the uploads that the Hub's client has begun.
     sys.exit(status)

@@ -9,6 +9,7 @@ import numpy as np
 from hubquant.errors import InputError
 from hubquant.formats.runtimes import RUNTIMES, Runtime, formats_for, must_stay_float
 from hubquant.values.architecture import Architecture
+from hubquant.values.config import without_code
 from hubquant.values.dtypes import CONFIG_NAMES
 from hubquant.values.entries import Checkpoint, Part
 from hubquant.values.plan import Job, Scheme, Schemes, Tensor, Weight
@@ -16,8 +17,7 @@ from hubquant_kernels import Backend, Packed
 
 Arrays = tuple[np.ndarray, ...]
 RowReader = Callable[[Tensor, Sequence[int]], np.ndarray]
-# These describe the source's storage, or name code that is not copied.
-_SOURCE_ONLY_KEYS = ("quantization", "quantization_config", "auto_map", "model_file", "_name_or_path")
+_SOURCE_ONLY_KEYS = ("quantization", "quantization_config", "_name_or_path")
 
 
 class Format(ABC):
@@ -105,7 +105,7 @@ class Format(ABC):
 def cleaned_config(config: Mapping[str, Any], weights: Sequence[Weight]) -> dict[str, Any]:
     """Without what was true of the source alone."""
     dtype = next(weight.dtype for weight in weights if weight.module)
-    cleaned = {key: value for key, value in config.items() if key not in _SOURCE_ONLY_KEYS}
+    cleaned = {key: value for key, value in without_code(config).items() if key not in _SOURCE_ONLY_KEYS}
     cleaned |= {key: CONFIG_NAMES[dtype] for key in ("dtype", "torch_dtype") if key in cleaned}
     nested = [key for key, value in cleaned.items() if key.endswith("_config") and isinstance(value, Mapping)]
     return cleaned | {key: cleaned_config(cleaned[key], weights) for key in nested}

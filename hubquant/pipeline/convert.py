@@ -23,6 +23,7 @@ from hubquant.values.receipt import Receipt
 from hubquant.values.reports import Conversion, Evaluation, Published, VerifyReport
 from hubquant.verification.integrity import check_structure, open_outputs
 from hubquant.writing.artifact import write_files
+from hubquant.writing.blocks import check_copies
 from hubquant.writing.disk import download_fits
 from hubquant.writing.output_folder import check_output, install
 from hubquant.writing.resources import Resources
@@ -68,9 +69,10 @@ def convert(
     _download(planned, set(), workshop, progress)
     side_files = read_side_files(planned.source.store, planned.report.source)
 
-    with staged(folder, resume_key(planned, backend)) as staging:
+    with staged(folder, resume_key(planned, backend), progress) as staging:
         targets = open_drafts(planned, backend, repo, private, force, progress) if push else []
         _download(planned, planned.plan.source_tensors, workshop, progress)
+        check_copies(planned.source, planned.plan.copies)
         run = Run(planned, backend, folder, staging, targets if relayed else ()).calibrated(calibrator)
         receipts = make_shards([run], workshop, progress)
         for note in (note for note in run.planned.report.notes if note not in warned):
@@ -92,7 +94,7 @@ def _workshop(planned: Planned, resources: Resources, folder: Path, relayed: boo
     report, cache = planned.report, planned.source.store.path
     fits = download_fits(cache, report.download_bytes, folder, report.disk_bytes, resources.max_disk)
     stream = resources.stream or bool(resources.ray) or not fits
-    return open_workshop([planned], replace(resources, stream=stream), folder, relayed)
+    return open_workshop([planned], replace(resources, stream=stream), [folder], relayed)
 
 
 def _runners(

@@ -157,14 +157,22 @@ def _update(job: Job, upstream: Upstream, needs: list[tuple[Copy, Need]], progre
 
 
 def _convert(job: Job, group: list[tuple[Copy, Planned, str]], private: bool, progress: Progress) -> list[Mirrored]:
-    orders = [(planned, copy.repo) for copy, planned, _ in group]
+    orders, results = [(planned, copy.repo) for copy, planned, _ in group], []
     try:
-        done = relay(orders, private=private or None, resources=job.resources, deadline=job.deadline, progress=progress)
+        ready = relay(
+            orders, private=private or None, resources=job.resources, deadline=job.deadline, progress=progress
+        )
+        for publish, (copy, _, reason) in zip(ready, group, strict=True):
+            try:
+                results.append(Mirrored(copy.source, copy.repo, "converted", reason, publish()))
+            except Exception as error:
+                results += _stopped([copy], error, progress)
     except Exception as error:
         if isinstance(error, InputError) and len(group) > 1:  # One preset that is refused must not hold up the rest.
+            progress.warn(f"Taking the presets one at a time, each with a reading of its own. Together: {error}")
             return [result for one in group for result in _convert(job, [one], private, progress)]
         return _stopped([copy for copy, _, _ in group], error, progress)
-    return [Mirrored(c.source, c.repo, "converted", why, repos) for (c, _, why), repos in zip(group, done, strict=True)]
+    return results
 
 
 def _within_budget(

@@ -1,14 +1,14 @@
 """Publishing without a finished folder: the shards are on the Hub already, and one commit puts them on main."""
 
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from hubquant.errors import HubquantError, Outdated
+from hubquant.errors import Outdated
 from hubquant.pipeline.planned import Planned
 from hubquant.pipeline.push import open_drafts
 from hubquant.pipeline.running import Calibrator, open_session
@@ -16,7 +16,7 @@ from hubquant.pipeline.shards import on_the_hub
 from hubquant.pipeline.stages import Run, make_shards, open_workshop, resume_key, warn
 from hubquant.progress import Progress
 from hubquant.publishing.commit import publish
-from hubquant.publishing.side_branch import BRANCH, remove_branch
+from hubquant.publishing.side_branch import lost, remove_branch
 from hubquant.publishing.targets import current_files
 from hubquant.sources.side_files import read_side_files
 from hubquant.sources.store import Store, read_file
@@ -27,6 +27,8 @@ from hubquant.values.receipt import Receipt, Uploaded
 from hubquant.values.reports import Published
 from hubquant.verification.integrity import Output, check_structure
 from hubquant.writing.artifact import complete, layout_files
+from hubquant.writing.blocks import check_copies
+from hubquant.writing.disk import cache_folder
 from hubquant.writing.resources import Resources
 from hubquant.writing.staging import staged
 
@@ -38,24 +40,28 @@ def relay(
     resources: Resources,
     deadline: float | None,
     progress: Progress,
-) -> list[list[Published]]:
-    """Converts plans of one source, each to its repo. The source is streamed once, and nothing stays here."""
+) -> Iterator[Callable[[], list[Published]]]:
+    """Makes and uploads the shards of plans of one source, each for its repo, streaming that source once.
+
+    Yields what publishes each, so that one which fails at that last step does not take the others with it.
+    """
+    plans, folders = [planned for planned, _ in orders], [cache_folder() / "work" / repo for _, repo in orders]
+    workshop = open_workshop(plans, replace(resources, stream=True), folders, True, deadline)
+    source, backend, runs = workshop.source, workshop.resources.backend, []
+    side_files = read_side_files(source.store, plans[0].report.source)
+    check_copies(source, {copy: original for planned in plans for copy, original in planned.plan.copies.items()})
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hubquant-")))
-        workshop = open_workshop([each for each, _ in orders], replace(resources, stream=True), folder, True, deadline)
-        source, backend, runs = workshop.source, workshop.resources.backend, []
-        side_files = read_side_files(source.store, orders[0][0].report.source)
-        for number, (planned, repo) in enumerate(orders):
+        for (planned, repo), folder in zip(orders, folders, strict=True):
             calibrator = None
             if planned.method.calibrated:
                 session = open_session(source, planned.inventory, resources.device, workshop.threads, progress)
                 calibrator, planned = Calibrator.open(session, planned)
             warn(planned, False, resources.max_memory, progress)
-            staging = stack.enter_context(staged(folder / str(number), resume_key(planned, backend)))
+            staging = stack.enter_context(staged(folder, resume_key(planned, backend), progress))
             targets = open_drafts(planned, backend, repo, private, False, progress)
             runs.append(Run(planned, backend, folder, staging, targets).calibrated(calibrator))
         receipts = make_shards(runs, workshop, progress)
-        return [publish_relayed(run, side_files, receipts) for run in runs]
+        yield from (partial(publish_relayed, run, side_files, receipts) for run in runs)
 
 
 def publish_relayed(run: Run, side_files: Mapping[str, bytes], receipts: Mapping[Path, Receipt]) -> list[Published]:
@@ -64,10 +70,7 @@ def publish_relayed(run: Run, side_files: Mapping[str, bytes], receipts: Mapping
     uploaded, published = on_the_hub(orders), []
     for order in orders:
         if order not in uploaded or uploaded[order][0].checksums != receipts[order.path].checksums:
-            raise HubquantError(
-                f"{order.shard.file} is no longer on the branch {BRANCH} of {order.repo}. Make sure that no other run "
-                "pushes to that repo, and run the command again."
-            )
+            raise lost(str(order.repo), order.shard.file)
     for artifact, target in reversed(list(zip(run.planned.plan.artifacts, run.relays, strict=True))):
         manifest, files = small_files[artifact.folder]
         check_structure(Output(_Unsent(target.repo, artifact, manifest, files), manifest))

@@ -36,7 +36,7 @@ class Workshop:
     def threads(self) -> int:
         return pick_threads(self.resources.backend, self.resources.threads, self.resources.max_memory, self.held)
 
-    def make(self, orders: Sequence[Order], advance: Callable[[int], None]) -> dict[Order, Receipt]:
+    def make(self, orders: Sequence[Order], progress: Progress, advance: Callable[[int], None]) -> dict[Order, Receipt]:
         receipts, uploading = {}, Lock()
 
         def finish(order: Order, checksums: dict[str, str]) -> None:
@@ -45,7 +45,7 @@ class Workshop:
             receipt = receipts[order] = Receipt(order.key, checksums, compared)
             order.receipt_path.write_bytes(receipt.to_bytes())
             with uploading:  # One after the other, so that the first frees its room soon.
-                send(order, receipt)
+                send(order, receipt, progress)
 
         backend = open_backend(self.resources.backend, self.resources.device)
         ShardWriter(self.source, backend, self.threads, self.room, self.deadline, finish, advance).write(orders)
@@ -73,16 +73,17 @@ class Workshop:
                 )
         with tempfile.TemporaryDirectory(prefix="hubquant-") as folder:
             order = replace(order, folder=Path(folder)) if order.repo else order
-            return number, self.make([order], lambda _: None)[order]
+            return number, self.make([order], Progress(), lambda _: None)[order]
 
 
-def send(order: Order, receipt: Receipt) -> None:
+def send(order: Order, receipt: Receipt, progress: Progress) -> None:
     if order.repo:
         from hubquant.publishing.side_branch import upload_shard
 
         upload_shard(order.repo, order.path, receipt)
         order.path.unlink()
         order.receipt_path.unlink()
+        progress.say(f"Uploaded {order.shard.file} for {order.repo}")
 
 
 def on_the_hub(orders: Sequence[Order]) -> dict[Order, tuple[Receipt, Uploaded]]:

@@ -20,7 +20,6 @@ from hubquant.values.method import Method
 from hubquant.values.receipt import Receipt
 from hubquant.values.text import format_size, parse_size
 from hubquant.writing.artifact import complete, layout_files
-from hubquant.writing.blocks import check_copies
 from hubquant.writing.codes import CodeStore
 from hubquant.writing.disk import room_for_shards
 from hubquant.writing.order import Order
@@ -59,7 +58,7 @@ class Run:
                 # The weights too, since a plugin under development changes them and keeps its version.
                 shard_key = _digest(key, shard.header, [job.weight for job in shard.jobs])
                 yield Order(shard, planned.format, position, folder, shard_key, self.codes, repo)
-                position += len(shard.jobs)
+                position += sum(job.weight.size for job in shard.jobs)
 
     def small_files(
         self, side_files: Mapping[str, bytes], receipts: Mapping[Path, Receipt]
@@ -76,7 +75,11 @@ class Run:
 
 
 def open_workshop(
-    plans: Sequence[Planned], resources: Resources, folder: Path, relayed: bool, deadline: float | None = None
+    plans: Sequence[Planned],
+    resources: Resources,
+    folders: Sequence[Path],
+    relayed: bool,
+    deadline: float | None = None,
 ) -> Workshop:
     """Refuses what this machine cannot do. The plans are of one source."""
     source, reports = plans[0].source, [planned.report for planned in plans]
@@ -87,7 +90,7 @@ def open_workshop(
         open_backend(resources.backend, resources.device)
     elif method := next((planned.method.name for planned in plans if planned.method.calibrated), None):
         raise InputError(f"--method {method} takes the layers one after the other, so --ray cannot help. Leave it out.")
-    room = room_for_shards(reports, None if resources.ray and relayed else folder, resources.max_disk, relayed)
+    room = room_for_shards(reports, [] if resources.ray and relayed else folders, resources.max_disk, relayed)
     workshop = Workshop(source, resources, held, room, deadline)
     assert workshop.threads  # Raises if none fits.
     return workshop
@@ -114,23 +117,21 @@ def warn(planned: Planned, evaluated: bool, max_memory: str | int | None, progre
 def make_shards(runs: Sequence[Run], workshop: Workshop, progress: Progress) -> dict[Path, Receipt]:
     """Those of all runs, from one reading of their source. Returns their receipts, by the shards' paths."""
     orders = {order: run for run in runs for order in run.orders()}
-    receipts = _finished(orders)
+    receipts = _finished(orders, progress)
     missing = [order for order in orders if order not in receipts]
     if receipts:
         progress.say(f"Resuming: {len(receipts)} of {len(orders)} shards are finished")
-    else:
-        check_copies(workshop.source, {copy: of for run in runs for copy, of in run.planned.plan.copies.items()})
     verb = ("Writing" if runs[0].codes else "Quantizing") + " and uploading" * bool(runs[0].relays)
     total = sum(job.nbytes for order in missing for job in order.shard.jobs)
     with progress.stage(f"{verb} {runs[0].planned.report.source.title}", total) as advance:
         if address := workshop.resources.ray:
             receipts |= workshop.make_on_cluster(missing, address, progress, advance)
         else:
-            receipts |= workshop.make(missing, advance)
+            receipts |= workshop.make(missing, progress, advance)
     return {order.path: receipt for order, receipt in receipts.items()}
 
 
-def _finished(orders: Mapping[Order, Run]) -> dict[Order, Receipt]:
+def _finished(orders: Mapping[Order, Run], progress: Progress) -> dict[Order, Receipt]:
     """What earlier runs have finished. Whatever else they left in the artifacts' folders is removed."""
     receipts = {order: receipt for order, (receipt, _) in on_the_hub(list(orders)).items()}
     kept = set()
@@ -140,7 +141,7 @@ def _finished(orders: Mapping[Order, Run]) -> dict[Order, Receipt]:
         if order not in receipts and (receipt := left_by_last_run(order, installed)):
             receipts[order] = receipt
             kept |= {order.path, order.receipt_path}
-            send(order, receipt)
+            send(order, receipt, progress)
     for folder in {order.folder for order in orders}:
         for path in set(folder.iterdir()) - kept:
             if path.is_file():

@@ -11,10 +11,11 @@ from functools import partial
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub.errors import RevisionNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 
 from hubquant import hub
-from hubquant.errors import HubquantError
+from hubquant.errors import HubquantError, InputError
 from hubquant.sources.hub_repo import HubRepo
 from hubquant.sources.store import read_file
 from hubquant.values.receipt import SUFFIX, Receipt, Uploaded, receipt_for
@@ -40,8 +41,20 @@ def upload_shard(repo: str, file: Path, receipt: Receipt) -> None:
     signed = replace(receipt, sha256=shard.upload_info.sha256.hex())
     additions = shard, CommitOperationAdd(shard.path_in_repo + SUFFIX, signed.to_bytes())
     commit = partial(HfApi().create_commit, repo, commit_message=f"Add {file.name}", revision=BRANCH)
-    with disable_progress_bars():  # They would tear the conversion's own.
-        hub.call(lambda: commit([copy(addition) for addition in additions]), repo)
+    try:
+        with disable_progress_bars():  # They would tear the conversion's own.
+            hub.call(lambda: commit([copy(addition) for addition in additions]), repo)
+    except InputError as error:
+        if isinstance(error.__cause__, RevisionNotFoundError):
+            raise lost(repo, file.name) from error
+        raise
+
+
+def lost(repo: str, file: str) -> HubquantError:
+    return HubquantError(
+        f"The branch {BRANCH} of {repo} was changed by someone else, and has no {file}. Make sure that no other run "
+        "pushes to that repo, and run the command again."
+    )
 
 
 def remove_branch(repo: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hubquant.errors import InputError, not_finite
+from hubquant.errors import InputError, UnsupportedError, not_finite
 from hubquant.sources.store import Store, read_rows
 from hubquant.values.dtypes import FLOATS, MX_GROUP
 from hubquant.values.plan import Scaled, SourceTensor, Tensor
@@ -83,7 +83,7 @@ def _scaled(codes: Tensor, scale: Tensor, tiles: tuple[tuple[int, int], ...]) ->
     bits = 8 if codes.dtype == "F8_E4M3" else 4
     # Bytes with other scales are not FP4, but int8 or NVFP4.
     if scale.dtype not in (*_EXPONENT_DTYPES, *(FLOATS if bits == 8 else ())):
-        raise InputError(
+        raise UnsupportedError(
             f"{codes.name} in {codes.file} is already quantized in a storage that hubquant does not know "
             f"({codes.dtype} with {scale.dtype} scales). Use the model's bf16, FP8 or MXFP4 release."
         )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from hubquant.errors import InputError
+from hubquant.errors import InputError, UnsupportedError
 from hubquant.sources.scaled import decode_rows, pair_scales, repack_rows
 from hubquant.sources.shards import find_shards, read_tensors
 from hubquant.sources.store import Store, open_store, read_file, read_rows
@@ -97,7 +97,7 @@ def _refuse_integer_codes(config: Mapping[str, Any], tensors: Mapping[str, Tenso
         settings = config.get("quantization_config")
         method = settings.get("quant_method") if isinstance(settings, dict) else None
         kind = method or ("MLX" if "quantization" in config else "integer codes")
-        raise InputError(
+        raise UnsupportedError(
             f"The source is already quantized ({kind}: see {CONFIG} and {packed}), and rounding twice loses quality. "
             "Convert the model that it was made from."
         )

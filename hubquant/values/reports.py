@@ -44,7 +44,7 @@ class RoleReport:
 class ArtifactReport:
     """One loadable folder. `bit_map` is lines of text, with a column for each layer.
 
-    `runtimes` can load it. Those of them in `untested_runtimes` are judged from their source code, not run in our
+    `runtimes` can load it, as the architecture's plugin says. Those in `untested_runtimes` are never run in our
     tests. `unfit_runtimes` gives the reason for each one that cannot.
     """
 

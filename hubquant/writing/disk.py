@@ -1,5 +1,6 @@
 """What fits on the disk."""
 
+import os
 import shutil
 import sys
 from collections.abc import Sequence
@@ -8,20 +9,25 @@ from pathlib import Path
 from hubquant.errors import InputError
 from hubquant.values.reports import PlanReport
 from hubquant.values.text import format_size, parse_size
-from hubquant.writing.staging import STAGING, size_of
+from hubquant.writing.staging import left_behind
 
+_WAITING = 3  # Shards beside the one in hand. More gain nothing, and take long to upload when the time is up.
 _SPARE = 0.05  # The share of a disk's free space that is left to others, where there is a choice.
 
 
-def room_for_shards(
-    reports: Sequence[PlanReport], folder: Path | None, max_disk: str | int | None, relayed: bool
-) -> int:
-    """How many bytes of shards may wait in `folder` at once. Shards that are `relayed` leave it for the Hub.
+def cache_folder() -> Path:
+    root = os.environ.get("HUBQUANT_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hubquant"
+    return Path(root).expanduser()
 
-    There is no folder if they are made on other machines.
+
+def room_for_shards(
+    reports: Sequence[PlanReport], folders: Sequence[Path], max_disk: str | int | None, relayed: bool
+) -> int:
+    """How many bytes of shards may wait at once. Those that are `relayed` leave for the Hub.
+
+    The plans' folders are on one disk. There are none if the shards are made on other machines.
     """
-    # What the last run left is either used or removed.
-    free = _free(folder) + size_of(folder / STAGING) if folder else sys.maxsize
+    free = _free(folders[0]) + sum(map(left_behind, folders)) if folders else sys.maxsize
     largest = sum(_largest_shard(report) for report in reports)
     needed = sum(report.min_disk_bytes if relayed else report.disk_bytes for report in reports)
     if not relayed:
@@ -37,10 +43,11 @@ def room_for_shards(
         )
     if needed > free:
         raise InputError(
-            f"The disk of {folder} has {format_size(free)} free, and the conversion needs {format_size(needed)} there. "
-            f"Free some space, or choose another disk. {remedy}"
+            f"The disk of {folders[0]} has {format_size(free)} free, and the conversion needs {format_size(needed)} "
+            f"there. Free some space, or choose another disk. {remedy}"
         )
-    return max(largest, min(limit, int(free * (1 - _SPARE))) - (needed - largest)) if relayed else needed
+    spare = min(limit, int(free * (1 - _SPARE))) - needed
+    return largest + min(max(spare, 0), _WAITING * largest) if relayed else needed
 
 
 def _largest_shard(report: PlanReport) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from hubquant.writing.codes import CodeStore
 class Order:
     """A shard to be made in `folder` and, if there is a `repo`, to be sent there. `key` is for its receipt.
 
-    `position` is the number of jobs before it in its plan.
+    `position` counts the weights before it in its plan, which makes it comparable between formats.
     """
 
     shard: Shard
@@ -67,17 +67,21 @@ def in_reading_order(source: Source, orders: Sequence[Order], room: int) -> Iter
 
 def _turns(orders: Sequence[Order], room: int) -> Iterator[list[tuple[Order, Job]]]:
     """Runs of jobs of one layer, whose shards fit the room together."""
-    numbered = [(order.position + n, order, job) for order in orders for n, job in enumerate(order.shard.jobs)]
+    placed, ends = [], {}
+    for order in orders:
+        *starts, ends[order] = accumulate((job.weight.size for job in order.shard.jobs), initial=order.position)
+        placed += [(start, order, job) for start, job in zip(starts, order.shard.jobs, strict=True)]
     sizes = {order: order.shard.nbytes for order in orders}
     turn: list[tuple[Order, Job]] = []
     shards: set[Order] = set()
     layer = None
-    for _, same in groupby(sorted(numbered, key=lambda entry: entry[0]), lambda entry: entry[0]):
+    for position, same in groupby(sorted(placed, key=lambda entry: entry[0]), lambda entry: entry[0]):
         jobs = [(order, job) for _, order, job in same]
         module, needed = jobs[0][1].weight.module, {order for order, _ in jobs}
         if (module and module.layer != layer) or sum(sizes[order] for order in shards | needed) > room:
             yield turn
-            turn, shards, layer = [], set(), module.layer if module else layer
+            turn, shards = [], {order for order in shards if ends[order] > position}
+            layer = module.layer if module else layer
         turn += jobs
         shards |= needed
     yield turn

@@ -8,13 +8,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hubquant.errors import InputError
+from hubquant.progress import Progress
+from hubquant.values.receipt import SUFFIX
+from hubquant.values.text import format_size
 
 STAGING = ".hubquant-partial"
 SCRATCH = ".scratch"
 
 
 @contextmanager
-def staged(output: Path, key: str) -> Iterator[Path]:
+def staged(output: Path, key: str, progress: Progress) -> Iterator[Path]:
     """The folder for the conversion that `key` describes, as its last run left it. It has a subfolder SCRATCH."""
     created = [path for path in (output, *output.parents) if not path.exists()]
     staging = output.absolute() / STAGING / key  # Other machines may work in it.
@@ -26,9 +29,12 @@ def staged(output: Path, key: str) -> Iterator[Path]:
                 shutil.rmtree(other) if other.is_dir() else other.unlink()
             try:
                 yield staging
-            except BaseException as error:
-                # Bad input has to change, and the key with it. A token that the Hub refused does not change the key.
-                if (isinstance(error, InputError) and not isinstance(error.__cause__, OSError)) or not size_of(staging):
+            except BaseException:
+                if size := _size_of(staging):
+                    progress.say(
+                        f"{format_size(size)} of finished work is kept in {output / STAGING} for the next run."
+                    )
+                else:
                     shutil.rmtree(staging.parent, ignore_errors=True)
                 raise
             shutil.rmtree(staging.parent, ignore_errors=True)
@@ -40,7 +46,18 @@ def staged(output: Path, key: str) -> Iterator[Path]:
                 path.rmdir()
 
 
-def size_of(folder: Path) -> int:
+def left_behind(output: Path) -> int:
+    """The bytes of a stopped run, which the next either uses or removes. Some shards may be installed already."""
+    total = _size_of(output / STAGING)
+    for staging in output.glob(f"{STAGING}/*"):
+        for receipt in staging.rglob(f".*{SUFFIX}"):
+            shard = receipt.with_name(receipt.stem[1:])
+            if not shard.exists() and (installed := output / shard.relative_to(staging)).exists():
+                total += installed.stat().st_size
+    return total
+
+
+def _size_of(folder: Path) -> int:
     """What its files take of the disk, which is less than their length where a shard has holes."""
     total = 0
     for path in folder.rglob("*"):
