@@ -11,7 +11,7 @@ demo: .venv/installed
 	$(BIN)/mlx_lm.generate --model $(DEMO) --prompt 'What is the capital of France?' --max-tokens 20
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -54,7 +54,8 @@ def mlx_speed(block: np.ndarray, **options: Any) -> str:
 def report(name: str, kernel: Kernel, block: np.ndarray, **mlx_options: Any) -> tuple[float, float]:
     """The speed on one thread, and how many times that two reach."""
     blocks = [block.copy() for _ in range(BLOCKS)]
-    one, two = speed(kernel, blocks), speed(kernel, blocks, threads=2)
+    # In turns, since a shared machine's own speed drifts by a third within seconds.
+    one, two = map(max, zip(*([speed(kernel, blocks, threads) for threads in (1, 2)] for _ in range(4)), strict=True))
     print(f"{name:<36}{one:>10,.0f}{two:>11,.0f}{two / one:>7.2f}{mlx_speed(block, **mlx_options):>13}", flush=True)
     return one, two / one
 

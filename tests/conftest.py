@@ -19,7 +19,8 @@ from support.hub import WRITE_TOKEN, Hub
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-USER_ENVIRONMENT = dict(os.environ)
+# Parallel workers inherit the settings below from the process that starts them.
+USER_ENVIRONMENT = json.loads(os.environ.setdefault("HUBQUANT_USER_ENVIRONMENT", json.dumps(dict(os.environ))))
 _HOME = Path(tempfile.mkdtemp(prefix="hubquant-tests-"))
 _HUB = Hub(_HOME / "server")
 assert "huggingface_hub.constants" not in sys.modules, "the client would talk to the real Hub"
@@ -32,6 +33,8 @@ os.environ.update(
     HUBQUANT_CACHE=str(_HOME / "measurements"),
     HF_HUB_DISABLE_XET="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
+    OMP_NUM_THREADS="1",
+    OMP_WAIT_POLICY="passive",  # torch's threads would spin on the cores that other workers need.
 )
 
 

@@ -1,5 +1,13 @@
 """The command line."""
 
-from hubquant.cli.app import main
+import atexit
+import gc
 
-__all__ = ["main"]
+
+def main() -> None:
+    # Imports and plans make many objects and no garbage. Looking for it only costs time, and most of all at the exit.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+    from hubquant.cli.app import run
+
+    run()

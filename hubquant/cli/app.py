@@ -1,7 +1,6 @@
 """The commands, and how their failures end the process."""
 
 import errno
-import gc
 import os
 import signal
 import sys
@@ -123,9 +122,8 @@ def _visibility(private: bool, public: bool) -> bool | None:
     return private if private or public else None
 
 
-def main() -> None:
+def run() -> None:
     arguments = sys.argv[1:]
-    gc.set_threshold(200_000)  # Imports and plans make many objects and no garbage, so looking for it only costs time.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a stopped job cleans up too.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would fill a log.

@@ -2,11 +2,13 @@
 
 import os
 from array import array
+from functools import partial
 from threading import Event, Lock
 
 import numpy as np
 import xxhash
 
+from hubquant import threads
 from hubquant.errors import VerificationError
 from hubquant.formats.base import Arrays
 from hubquant.values.checksum import start_checksum
@@ -43,8 +45,11 @@ class ShardFile:
                 return None
             os.fsync(self._file.fileno())  # So that the disk works while the kernels do.
         with self._file:
-            os.fsync(self._file.fileno())
-            return self._read_back()
+            flushed = threads.start(partial(os.fsync, self._file.fileno()))
+            try:
+                return self._read_back()
+            finally:
+                flushed.result()
 
     def _gather(self, job: Job, start: int, stop: int, arrays: Arrays) -> Arrays:
         """Returns the module once it is whole."""
