@@ -29,7 +29,9 @@ windows = torch.tensor(tokenizer(open(text).read()[:200_000])["input_ids"][: 32 
 """
 GPTQMODEL = f"""{WINDOWS}
 from gptqmodel import GPTQModel, QuantizeConfig
-model = GPTQModel.load(source, QuantizeConfig(bits=3, group_size=64, sym=True))
+# Its default is bf16, which would make it several times slower where the processor only emulates that.
+precision = {{}} if torch.cpu._is_avx512_bf16_supported() else {{"dtype": torch.float32}}
+model = GPTQModel.load(source, QuantizeConfig(bits=3, group_size=64, sym=True), **precision)
 model.quantize([{{"input_ids": w.tolist(), "attention_mask": [1] * 512}} for w in windows])
 model.save(output)
 """

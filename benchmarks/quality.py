@@ -1,11 +1,10 @@
 """KL divergence against size and time, for our methods and the peers, on real weights.
 
     python benchmarks/quality.py [gptqmodel] [autoround] [bundled] [mlx_methods] [mlx_lm] [granite]
-    python benchmarks/quality.py race    # only `gptq` and `autoround`, each beside its peer
 
 Every output is dequantized by the tests' own readers and run whole in transformers, in float32. Calibration is the
 first 32 windows of 512 tokens of WikiText-2's validation split. KL is over 4 windows of its test split, and of text of
-another kind: the language reference that comes with Python. All suites together take about 35 minutes on two cores.
+another kind: the language reference that comes with Python.
 """
 
 import os
@@ -20,6 +19,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 from measure import GRANITE, HUBQUANT, SHARED, SMOLLM2, download, run
+from peers import AUTOROUND, GPTQMODEL
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
@@ -27,24 +27,6 @@ CALIBRATION = SHARED / "text/calibration.txt"
 OURS = [HUBQUANT, "convert", "SOURCE", "-o", "OUTPUT"]
 WIKITEXT = ["--calibration", CALIBRATION, "--samples", 32, "--seq-len", 512]
 TUNING = ["--iters", 50, "--batch-size", 2]
-WINDOWS = """
-import sys, torch, transformers
-source, output, text = sys.argv[1:]
-tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-windows = torch.tensor(tokenizer(open(text).read()[:200_000])["input_ids"][: 32 * 512]).view(32, 512)
-"""
-GPTQMODEL = f"""{WINDOWS}
-from gptqmodel import GPTQModel, QuantizeConfig
-model = GPTQModel.load(source, QuantizeConfig(bits=3, group_size=64, sym=True))
-model.quantize([{{"input_ids": w.tolist(), "attention_mask": [1] * 512}} for w in windows])
-model.save(output)
-"""
-AUTOROUND = f"""{WINDOWS}
-from auto_round import AutoRound
-data = [{{"input_ids": w[None], "attention_mask": None}} for w in windows]
-settings = dict(bits=3, group_size=64, sym=True, iters=50, batch_size=2, nsamples=32, seqlen=512, device_map="cpu")
-AutoRound(source, dataset=data, **settings).quantize_and_save(output, format="auto_round")
-"""
 Case = tuple[str, str, list[object]]  # The source, a label and a command.
 
 
@@ -63,10 +45,6 @@ def gptqmodel() -> Iterator[Case]:
 def autoround() -> Iterator[Case]:
     yield ours(SMOLLM2, "--preset 3bit --format auto-round --method autoround", *WIKITEXT)
     yield SMOLLM2, "AutoRound", [sys.executable, "-c", AUTOROUND, "SOURCE", "OUTPUT", CALIBRATION]
-
-
-def race() -> Iterator[Case]:
-    return (case for case in (*gptqmodel(), *autoround()) if CALIBRATION in case[2])
 
 
 def bundled() -> Iterator[Case]:
@@ -120,7 +98,7 @@ class Judge:
 
 def main(suites: list[str]) -> None:
     known = {suite.__name__: suite for suite in (gptqmodel, autoround, bundled, mlx_methods, mlx_lm, granite)}
-    suites, known["race"], judge = suites or [*known], race, None
+    suites, judge = suites or [*known], None
     logging.disable_progress_bar()
     print("| Model | Made by | Size | KL, WikiText | KL, other text | Time, memory |\n|---|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:

@@ -17,7 +17,7 @@ from hubquant.calibration.grid import Grid
 from hubquant.planning.allocation import Option, allocate
 from hubquant.values.method import Method
 from support import judges, torch_judges
-from support.outputs import edit_shard, read_json, weight_files
+from support.outputs import edit_json, edit_shard, read_json, weight_files
 from support.tiny import rewrite
 from support.tiny_deepseek import write_deepseek
 
@@ -322,6 +322,7 @@ def test_what_is_not_text_or_has_no_tokenizer_is_refused(tiny, cli):
 
 
 def test_a_kernel_that_the_config_names_is_neither_fetched_nor_passed_on(hub, tiny):
-    source = tiny(attn_implementation="me/kernel", cache_implementation="static")
+    source = tiny(cache_implementation="static")
+    edit_json(source / "config.json", lambda config: config.update(attn_implementation="me/kernel"))
     output = hubquant.convert(source, method="imatrix", samples=2, seq_len=16).output
     assert hub.log == [] and "me/kernel" not in (config := (output / "config.json").read_text()) and "static" in config
