@@ -3,7 +3,6 @@
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -25,7 +24,7 @@ from hubquant.sources.source import Source, open_source
 from hubquant.values.architecture import Architecture
 from hubquant.values.choices import parse_choices
 from hubquant.values.entries import Checkpoint, Dropped, Entry, Part
-from hubquant.values.text import some
+from hubquant.values.text import matches, some
 
 RUNTIME_NAMES = tuple(dict.fromkeys(runtime.name for runtimes in RUNTIMES.values() for runtime in runtimes))
 CHECKS = ("tensors", "presets", "conversion", *RUNTIME_NAMES)
@@ -92,7 +91,7 @@ def _table_advice(source: Source, entries: Sequence[Entry], error: InputError) -
     shapes = {
         folded(name): f"{folded(name)} {list(source.tensors[name].shape)}"
         for name in sorted(unknown)
-        if not any(fnmatchcase(name, glob) for glob in globs)
+        if not matches(name, *globs)
     }
     fault, advice = str(error).split(". ")[0], []
     if " is missing" in fault:

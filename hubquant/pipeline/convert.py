@@ -12,9 +12,8 @@ from hubquant.pipeline.plan import Location, prepare
 from hubquant.pipeline.planned import Planned
 from hubquant.pipeline.push import open_drafts, publish_all
 from hubquant.pipeline.report import downloads
-from hubquant.pipeline.running import Calibrator, open_session
 from hubquant.pipeline.shards import Workshop
-from hubquant.pipeline.stages import Run, make_shards, open_workshop, resume_key, warn
+from hubquant.pipeline.stages import Run, make_shards, open_runners, open_workshop, resume_key
 from hubquant.progress import Progress
 from hubquant.registry import after_conversion
 from hubquant.sources.side_files import read_side_files
@@ -54,29 +53,22 @@ def convert(
     started, progress = time.monotonic(), progress or Progress()
     if not push and (repo is not None or private is not None):
         raise InputError("--repo, --private and --public apply to a push. Add --push, or leave them out.")
+    resources = Resources(backend, device, threads, max_memory, max_disk, stream, ray)
+    relayed = push and not eval and (max_disk is not None or ray is not None)
     planned = prepare(source, revision, options, progress)
 
     # Whatever can be refused is refused here, before any long work.
     folder = Path(planned.report.name if output is None else output).expanduser()
-    relayed = push and not eval and (max_disk is not None or ray is not None)
-    workshop = _workshop(
-        planned, Resources(backend, device, threads, max_memory, max_disk, stream, ray), folder, relayed
-    )
-    backend = workshop.resources.backend
-    check_output(folder, planned.source.store.path, planned.manifests(backend), force)
-    calibrator, evaluator, planned = _runners(planned, eval, workshop, progress)
-    warned = warn(planned, bool(eval), max_memory, progress)
-    _download(planned, set(), workshop, progress)
-    side_files = read_side_files(planned.source.store, planned.report.source)
+    workshop = _workshop(planned, resources, folder, relayed, force)
+    planned, calibrator, evaluator = open_runners(planned, eval, workshop, progress)
+    side_files = _side_files(planned, workshop, progress)
 
-    with staged(folder, resume_key(planned, backend), progress) as staging:
-        targets = open_drafts(planned, backend, repo, private, force, progress) if push else []
-        _download(planned, planned.plan.source_tensors, workshop, progress)
-        check_copies(planned.source, planned.plan.copies)
-        run = Run(planned, backend, folder, staging, targets if relayed else ()).calibrated(calibrator)
+    with staged(folder, resume_key(planned, workshop.backend), progress) as staging:
+        targets = open_drafts(planned, workshop.backend, repo, private, force, progress) if push else []
+        _fetch_weights(planned, workshop, progress)
+        run = Run(planned, workshop.backend, folder, staging, targets if relayed else ())
+        run = run.calibrated(calibrator, progress)
         receipts = make_shards([run], workshop, progress)
-        for note in (note for note in run.planned.report.notes if note not in warned):
-            progress.warn(note)
         if relayed:
             evaluation, published = None, _publish_relayed(run, side_files, receipts)
         else:
@@ -89,27 +81,27 @@ def convert(
     return result
 
 
-def _workshop(planned: Planned, resources: Resources, folder: Path, relayed: bool) -> Workshop:
+def _workshop(planned: Planned, resources: Resources, folder: Path, relayed: bool, force: bool) -> Workshop:
     """Also settles whether the source is streamed."""
-    report, cache = planned.report, planned.source.store.path
-    fits = download_fits(cache, report.download_bytes, folder, report.disk_bytes, resources.max_disk)
+    report, store = planned.report, planned.source.store.path
+    fits = download_fits(store, report.download_bytes, folder, report.disk_bytes, resources.max_disk)
     stream = resources.stream or bool(resources.ray) or not fits
-    return open_workshop([planned], replace(resources, stream=stream), [folder], relayed)
+    workshop = open_workshop([planned], replace(resources, stream=stream), [folder], relayed)
+    check_output(folder, store, planned.manifests(workshop.backend), force)
+    return workshop
 
 
-def _runners(
-    planned: Planned, eval: bool | Location, workshop: Workshop, progress: Progress
-) -> tuple[Calibrator | None, Evaluator | None, Planned]:
-    if not (planned.method.calibrated or eval):
-        return None, None, planned
-    session = open_session(planned.source, planned.inventory, workshop.resources.device, workshop.threads, progress)
-    calibrator, planned = Calibrator.open(session, planned) if planned.method.calibrated else (None, planned)
-    evaluator = Evaluator.open(session, None if eval is True else eval, planned.measurements) if eval else None
-    return calibrator, evaluator, planned
+def _side_files(planned: Planned, workshop: Workshop, progress: Progress) -> dict[str, bytes]:
+    _download(planned, set(), workshop, progress)
+    return read_side_files(planned.source.store, planned.report.source)
+
+
+def _fetch_weights(planned: Planned, workshop: Workshop, progress: Progress) -> None:
+    _download(planned, planned.plan.source_tensors, workshop, progress)
+    check_copies(planned.source, planned.plan.copies)
 
 
 def _download(planned: Planned, tensors: set[str], workshop: Workshop, progress: Progress) -> None:
-    """The side files, and the shards that hold `tensors`."""
     if not workshop.resources.stream:
         planned.source.store.fetch(downloads(planned.source, tensors, planned.report.source), progress)
 

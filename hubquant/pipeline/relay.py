@@ -11,9 +11,8 @@ import numpy as np
 from hubquant.errors import Outdated
 from hubquant.pipeline.planned import Planned
 from hubquant.pipeline.push import open_drafts
-from hubquant.pipeline.running import Calibrator, open_session
 from hubquant.pipeline.shards import on_the_hub
-from hubquant.pipeline.stages import Run, make_shards, open_workshop, resume_key, warn
+from hubquant.pipeline.stages import Run, make_shards, open_runners, open_workshop, resume_key
 from hubquant.progress import Progress
 from hubquant.publishing.commit import publish
 from hubquant.publishing.side_branch import lost, remove_branch
@@ -47,19 +46,15 @@ def relay(
     """
     plans, folders = [planned for planned, _ in orders], [cache_folder() / "work" / repo for _, repo in orders]
     workshop = open_workshop(plans, replace(resources, stream=True), folders, True, deadline)
-    source, backend, runs = workshop.source, workshop.resources.backend, []
+    source, backend, runs = workshop.source, workshop.backend, []
     side_files = read_side_files(source.store, plans[0].report.source)
     check_copies(source, {copy: original for planned in plans for copy, original in planned.plan.copies.items()})
     with ExitStack() as stack:
         for (planned, repo), folder in zip(orders, folders, strict=True):
-            calibrator = None
-            if planned.method.calibrated:
-                session = open_session(source, planned.inventory, resources.device, workshop.threads, progress)
-                calibrator, planned = Calibrator.open(session, planned)
-            warn(planned, False, resources.max_memory, progress)
+            planned, calibrator, _ = open_runners(planned, False, workshop, progress)
             staging = stack.enter_context(staged(folder, resume_key(planned, backend), progress))
             targets = open_drafts(planned, backend, repo, private, False, progress)
-            runs.append(Run(planned, backend, folder, staging, targets).calibrated(calibrator))
+            runs.append(Run(planned, backend, folder, staging, targets).calibrated(calibrator, progress))
         receipts = make_shards(runs, workshop, progress)
         yield from (partial(publish_relayed, run, side_files, receipts) for run in runs)
 

@@ -1,10 +1,6 @@
 """The stages of a conversion that run the model. torch is imported only once one of them is needed."""
 
-import gc
-import sys
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,21 +20,6 @@ if TYPE_CHECKING:
     from hubquant.calibration.session import Session
 
 
-@contextmanager
-def _importing() -> Iterator[None]:
-    """torch and transformers make a million objects that live for ever. Looking for garbage in them takes seconds."""
-    if "transformers" in sys.modules or not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-@_importing()
 def open_session(
     source: Source, inventory: Inventory, device: str | None, threads: int, progress: Progress
 ) -> "Session":

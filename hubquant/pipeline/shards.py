@@ -33,8 +33,12 @@ class Workshop:
     deadline: float | None = None
 
     @property
+    def backend(self) -> str:
+        return self.resources.backend
+
+    @property
     def threads(self) -> int:
-        return pick_threads(self.resources.backend, self.resources.threads, self.resources.max_memory, self.held)
+        return pick_threads(self.backend, self.resources.threads, self.resources.max_memory, self.held)
 
     def make(self, orders: Sequence[Order], progress: Progress, advance: Callable[[int], None]) -> dict[Order, Receipt]:
         receipts, uploading = {}, Lock()
@@ -47,7 +51,7 @@ class Workshop:
             with uploading:  # One after the other, so that the first frees its room soon.
                 send(order, receipt, progress)
 
-        backend = open_backend(self.resources.backend, self.resources.device)
+        backend = open_backend(self.backend, self.resources.device)
         ShardWriter(self.source, backend, self.threads, self.room, self.deadline, finish, advance).write(orders)
         return receipts
 

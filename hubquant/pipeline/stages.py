@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 import xxhash
 
 from hubquant.errors import InputError
+from hubquant.pipeline.evaluate import Evaluator
+from hubquant.pipeline.plan import Location
 from hubquant.pipeline.planned import Planned
-from hubquant.pipeline.running import Calibrator
+from hubquant.pipeline.running import Calibrator, open_session
 from hubquant.pipeline.shards import Workshop, left_by_last_run, on_the_hub, send
 from hubquant.planning.needs import estimate
 from hubquant.progress import Progress
@@ -23,7 +25,7 @@ from hubquant.writing.artifact import complete, layout_files
 from hubquant.writing.codes import CodeStore
 from hubquant.writing.disk import room_for_shards
 from hubquant.writing.order import Order
-from hubquant.writing.resources import Resources, bytes_held, open_backend, pick_backend
+from hubquant.writing.resources import Resources, bytes_held, open_backend, pick_backend, pick_threads
 from hubquant.writing.staging import SCRATCH
 
 if TYPE_CHECKING:
@@ -41,12 +43,15 @@ class Run:
     relays: Sequence["Target"] = ()
     codes: CodeStore | None = None
 
-    def calibrated(self, calibrator: Calibrator | None) -> "Run":
+    def calibrated(self, calibrator: Calibrator | None, progress: Progress) -> "Run":
         if not calibrator:
             return self
         planned, scratch = self.planned, self.staging / SCRATCH
         planned = calibrator.measure(planned, scratch) if planned.method.measure else planned
         codes, planned = calibrator.calibrate(planned, scratch)
+        for note in planned.report.notes:
+            if note not in self.planned.report.notes:
+                progress.warn(note)
         return replace(self, planned=planned, codes=codes)
 
     def orders(self) -> Iterator[Order]:
@@ -91,9 +96,8 @@ def open_workshop(
     elif method := next((planned.method.name for planned in plans if planned.method.calibrated), None):
         raise InputError(f"--method {method} takes the layers one after the other, so --ray cannot help. Leave it out.")
     room = room_for_shards(reports, [] if resources.ray and relayed else folders, resources.max_disk, relayed)
-    workshop = Workshop(source, resources, held, room, deadline)
-    assert workshop.threads  # Raises if none fits.
-    return workshop
+    pick_threads(resources.backend, resources.threads, resources.max_memory, held)
+    return Workshop(source, resources, held, room, deadline)
 
 
 def resume_key(planned: Planned, backend: str) -> str:
@@ -103,15 +107,22 @@ def resume_key(planned: Planned, backend: str) -> str:
     return _digest(planned.source.identity, planned.format.name, planned.choices, planned.method, text, versions)
 
 
-def warn(planned: Planned, evaluated: bool, max_memory: str | int | None, progress: Progress) -> list[str]:
-    notes, needed = list(planned.report.notes), planned.report.memory_bytes * planned.method.calibrated
-    if evaluated:
-        needed = max(needed, estimate("eval", planned.inventory, Method()).memory)
-    if max_memory and needed > parse_size(max_memory, "--max-memory"):
-        notes.append(f"One layer of this model, or its head, may take {format_size(needed)}: more than --max-memory.")
-    for note in notes:
+def open_runners(
+    planned: Planned, eval: bool | Location, workshop: Workshop, progress: Progress
+) -> tuple[Planned, Calibrator | None, Evaluator | None]:
+    """What runs the model, if anything does. The plan is then complete, so its warnings are given."""
+    calibrator = evaluator = None
+    if planned.method.calibrated or eval:
+        session = open_session(planned.source, planned.inventory, workshop.resources.device, workshop.threads, progress)
+        calibrator, planned = Calibrator.open(session, planned) if planned.method.calibrated else (None, planned)
+        evaluator = Evaluator.open(session, None if eval is True else eval, planned.measurements) if eval else None
+    for note in planned.report.notes:
         progress.warn(note)
-    return notes
+    needed = planned.report.memory_bytes if calibrator else 0
+    needed = max(needed, estimate("eval", planned.inventory, Method()).memory if evaluator else 0)
+    if (limit := workshop.resources.max_memory) and needed > parse_size(limit, "--max-memory"):
+        progress.warn(f"One layer of this model, or its head, may take {format_size(needed)}: more than --max-memory.")
+    return planned, calibrator, evaluator
 
 
 def make_shards(runs: Sequence[Run], workshop: Workshop, progress: Progress) -> dict[Path, Receipt]:
