@@ -5,6 +5,7 @@ import os
 import pty
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -92,3 +93,14 @@ def test_the_card_says_what_the_copy_can_still_do(tiny):
     assert (whole.data.pipeline_tag, text_only.data.pipeline_tag) == ("image-text-to-text", "text-generation")
     assert "--image" in whole.text and "--draft-model" in whole.text
     assert "--image" not in text_only.text and "--draft-model" not in text_only.text
+
+
+def test_the_version_is_shown_and_the_shell_completes_flags(cli, monkeypatch):
+    assert cli("--version").out == f"hubquant {version('hubquant')}\n"
+    for name, value in {
+        "_HUBQUANT_COMPLETE": "complete_bash",
+        "COMP_WORDS": "hubquant convert --max",
+        "COMP_CWORD": "2",
+    }.items():
+        monkeypatch.setenv(name, value)
+    assert cli().out.split() == ["--max-memory", "--max-disk"]

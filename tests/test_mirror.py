@@ -15,7 +15,7 @@ import pytest
 import hubquant
 from hubquant.errors import Outdated
 from support.outputs import weight_files
-from support.tiny import write_tiny
+from support.tiny import rewrite, write_tiny
 
 CARD = b"---\nlicense: mit\n---\nA model.\n"
 REPO = "me/model-4bit-mlx"
@@ -354,3 +354,22 @@ def test_a_job_takes_its_files_to_another_machine_and_a_lost_node_fails_only_its
     Path("bot/mine.json").write_text('{"bits": 4, "group_size": 32}')
     monkeypatch.setitem(sys.modules, "hubquant.cluster", types.SimpleNamespace(spread=spread))
     assert statuses(mirror(WATCH + 'recipe = "mine.json"', ray="127.0.0.1:0")) == ["converted", "failed"]
+
+
+def test_integer_codes_that_only_the_headers_show_are_skipped(hub, mirror, tiny):
+    source = tiny()
+    rewrite(source, lambda tensors: tensors.update({"lm_head.weight_packed": tensors["model.norm.weight"].clone()}))
+    (source / "README.md").write_bytes(CARD)
+    hub.add_repo("org/model", source)
+    assert statuses(mirror()) == ["skipped"]
+
+
+def test_a_head_that_is_not_its_tied_embedding_is_refused_also_beside_a_copy_that_resumes(hub, mirror, tiny):
+    source = tiny(tied=True)
+    rewrite(source, lambda tensors: tensors.update({"lm_head.weight": -tensors["model.embed_tokens.weight"]}))
+    (source / "README.md").write_bytes(CARD)
+    hub.add_repo("org/model", source)
+    entries = MODEL + MODEL + 'repo = "headless"\ndrop = ["lm_head*"]\n'
+    hub.fail("POST", "headless/commit/main", status=400)
+    assert statuses(mirror(entries)) == ["failed", "failed"]
+    assert statuses(mirror(entries)) == ["failed", "converted"]
