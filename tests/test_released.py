@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 import hubquant
+from hubquant.verification.integrity import open_outputs
+from hubquant.writing.artifact import record_measurements
 from hubquant.values.manifest import FORMAT_VERSION
 from support.outputs import read_json
 
@@ -18,3 +20,8 @@ def test_a_stored_folder_verifies_publishes_and_serves_as_a_recipe(tiny, hub, ve
     assert hub.files("me/tiny-2.5bpw-mlx").keys() - {".gitattributes"} == {file.name for file in folder.iterdir()}
     report = hubquant.plan(tiny(num_hidden_layers=1, hidden_size=64, intermediate_size=64, tied=True), recipe=folder)
     assert report.modules == read_json(folder / "hubquant.json")["plan"]["modules"] and report.method == "imatrix"
+
+
+def test_a_released_card_does_not_count_as_edited(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("released") / "format-1", tmp_path / "copy")
+    assert record_measurements(folder, open_outputs(folder)[0].manifest) == []

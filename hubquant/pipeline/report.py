@@ -8,6 +8,7 @@ from dataclasses import replace
 from hubquant.formats import FORMATS
 from hubquant.planning.summary import packings, summarize
 from hubquant.progress import Progress
+from hubquant.sources import read_ahead
 from hubquant.sources.side_files import card_metadata, carried_metadata, side_file_names
 from hubquant.sources.source import Source
 from hubquant.values.files import CONFIG, INDEX
@@ -32,6 +33,8 @@ def describe(source: Source, plan: Plan, method: str, label: str | None, notes: 
     label = label or (f"{bpw:g}bit" if bpw.is_integer() else f"{round(bpw, 2):g}bpw")
     small_files = len(artifacts) * (_SMALL_FILES + sum(store.files[file] for file in side_files))
     backend, held = pick_backend("auto", None), bytes_held(plan, FORMATS[plan.format], len(source.tensors))
+    download = sum(store.files[file] for file in downloads(source, plan.source_tensors, origin))
+    held += min(read_ahead.MEMORY, download)  # In case it is streamed.
     return PlanReport(
         name=f"{_slug(origin.name)}-{label}-{plan.format}",
         source=origin,
@@ -48,7 +51,7 @@ def describe(source: Source, plan: Plan, method: str, label: str | None, notes: 
         notes=list(notes),
         memory_bytes=memory_needed(backend, pick_threads(backend, None, None, held), held),
         disk_bytes=weight_bytes + small_files + _SMALL_FILES_PER_TENSOR * sum(len(job.tensors) for job in plan.jobs),
-        download_bytes=sum(store.files[file] for file in downloads(source, plan.source_tensors, origin)),
+        download_bytes=download,
         min_disk_bytes=max(size for artifact in artifacts for size in artifact.shards.values()),
     )
 

@@ -59,7 +59,8 @@ def record_measurements(folder: Path, manifest: Manifest, **measurements: Any) -
     measured = replace(manifest, measurements=manifest.measurements | measurements)
     files, notes = card_files(measured), []
     try:
-        if (folder / CARD).read_bytes() != card_files(manifest)[CARD]:
+        # The first release worded one sentence otherwise. That is no edit.
+        if (folder / CARD).read_bytes().replace(b"of every weight", b"of every shard") != card_files(manifest)[CARD]:
             files, notes = {}, [f"{CARD} was edited, so the figures are in {MANIFEST} only."]
         sizes = manifest.files | {name: len(data) for name, data in files.items()}
         for name, data in (files | {MANIFEST: replace(measured, files=sizes).to_bytes()}).items():
