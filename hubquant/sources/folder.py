@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -55,7 +56,8 @@ def _list_files(root: Path, prefix: str = "") -> dict[str, int]:
         if entry.name.startswith("."):
             continue
         if entry.is_file():
-            files[prefix + entry.name] = entry.stat().st_size
+            with suppress(FileNotFoundError):  # An uploaded shard may be removed this very moment.
+                files[prefix + entry.name] = entry.stat().st_size
         elif entry.is_dir() and prefix.count("/") + 1 < _DEPTH and os.access(entry, os.R_OK | os.X_OK):
             files |= _list_files(root, f"{prefix}{entry.name}/")
     return files
