@@ -9,7 +9,7 @@ from hubquant.values.dtypes import DTYPES
 from hubquant.values.entries import Part, Role
 from hubquant.values.method import BATCH_TOKENS, HESSIAN_BYTES, LOGIT_TOKENS, MEASURED_TOKENS, Method
 
-_LIBRARIES = 650 * 10**6  # torch and transformers.
+_LIBRARIES = 750 * 10**6  # torch and transformers, and the freed memory that is kept for reuse.
 _BYTES_PER_WEIGHT = {"imatrix": 6, "gptq": 12, "autoround": 24, "measure": 10, "eval": 4}  # Of the layer in memory.
 
 
