@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import hubquant
+from hubquant.values.manifest import FORMAT_VERSION
 from hubquant.verification.integrity import open_outputs
 from hubquant.writing.artifact import record_measurements
-from hubquant.values.manifest import FORMAT_VERSION
 from support.outputs import read_json
 
 
