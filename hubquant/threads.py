@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from threading import Thread
 from typing import TypeVar
@@ -24,6 +24,13 @@ def start(action: Callable[[], R]) -> Future[R]:
     return future
 
 
+def result(future: Future[R]) -> R:
+    """Wakes now and then, because a signal that the system gave to another thread would not end the wait."""
+    while not future.done():
+        wait([future], timeout=0.2)
+    return future.result()
+
+
 def ahead(function: Callable[[T], R], items: Iterable[T], count: int) -> Iterator[R]:
     """Like `map`, with the next `count` results in the making."""
     started: deque[Future[R]] = deque()
@@ -31,8 +38,8 @@ def ahead(function: Callable[[T], R], items: Iterable[T], count: int) -> Iterato
         if len(started) < count:
             started.append(start(partial(function, item)))
             continue
-        started[0].result()
+        result(started[0])
         started.append(start(partial(function, item)))
-        yield started.popleft().result()
+        yield result(started.popleft())
     while started:
-        yield started.popleft().result()
+        yield result(started.popleft())

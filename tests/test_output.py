@@ -101,13 +101,14 @@ def test_a_failed_conversion_keeps_the_earlier_one(tiny, cli):
 
 
 STOPPED_MIDWAY = """
-import os, time
+import signal, threading, time
 from hubquant.cli import main
 from hubquant.writing.shard_file import ShardFile
 put = ShardFile.put
 def stopping(file, *arguments):
     if "00002" in file.order.shard.file:
-        os.kill(os.getpid(), {signal})
+        time.sleep(0.3)
+        signal.pthread_kill(threading.get_ident(), {signal})  # The system may pick any thread.
         time.sleep(600)  # As a thread does that waits for the network.
     return put(file, *arguments)
 ShardFile.put = stopping

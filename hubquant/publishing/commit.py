@@ -8,7 +8,7 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 
 from hubquant import hub
 from hubquant.publishing.targets import Target, current_files
-from hubquant.threads import start
+from hubquant.threads import result, start
 from hubquant.values.files import CARD, is_model_file
 from hubquant.values.receipt import Uploaded
 from hubquant.values.reports import Published
@@ -35,7 +35,7 @@ def publish(target: Target, files: Mapping[str, Path | bytes | Uploaded]) -> Pub
         message = f"Quantize {target.manifest.source.title} with hubquant"
         return str(api.create_commit(repo, operations, commit_message=message, parent_commit=head.commit).oid)
 
-    sha = start(lambda: hub.call(commit, repo)).result()  # In this thread, Ctrl-C would wait for the uploads.
+    sha = result(start(lambda: hub.call(commit, repo)))  # In this thread, Ctrl-C would wait for the uploads.
     if opened := target.is_private and target.private is False:  # Only now that it is whole.
         hub.call(lambda: api.update_repo_settings(repo, private=False), repo)
     return Published(repo, f"{api.endpoint}/{repo}", sha, target.is_private and not opened)

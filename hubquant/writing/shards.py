@@ -10,7 +10,7 @@ from threading import Event, Lock
 from hubquant.errors import Paused
 from hubquant.sources.read_ahead import read_ahead
 from hubquant.sources.source import Source
-from hubquant.threads import start
+from hubquant.threads import result, start
 from hubquant.writing.blocks import Block, compute, cut
 from hubquant.writing.order import Order, in_reading_order
 from hubquant.writing.shard_file import ShardFile
@@ -41,8 +41,10 @@ class ShardWriter:
     def write(self, orders: Sequence[Order]) -> None:
         work = partial(self._work, self._hand_out(orders), Lock(), Lock())
         try:
-            wait([self._start(work) for _ in range(self.threads)])
-            wait(self._closing)  # Also after a failure: a shard that is whole need not be made again.
+            for worker in [self._start(work) for _ in range(self.threads)]:
+                result(worker)
+            for closing in self._closing:  # Also after a failure: a shard that is whole need not be made again.
+                result(closing)
         finally:
             self._stopped.set()
             wait(list(self._closing), timeout=1)  # On Ctrl-C: enough to tidy up, and not to finish an upload.
