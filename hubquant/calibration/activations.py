@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from hubquant.sources.folder import write_range
 from hubquant.values.method import BATCH_TOKENS
 
 
@@ -50,6 +51,4 @@ class Activations:
     def _write(self, offsets: Iterable[int], states: torch.Tensor) -> None:
         parts = states.detach().to("cpu", self.dtype).contiguous().view(torch.uint8).flatten(1).numpy()
         for offset, part in zip(offsets, parts, strict=True):
-            written = 0
-            while written < len(part):  # A disk that fills up takes a part, and fails on the rest.
-                written += os.pwrite(self._file, part[written:].data, offset + written)
+            write_range(self._file, offset, part.data)

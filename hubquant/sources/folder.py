@@ -49,6 +49,12 @@ def read_range(path: Path, offset: int, length: int) -> np.ndarray:
     return data
 
 
+def write_range(descriptor: int, offset: int, data: memoryview) -> None:
+    written = 0
+    while written < len(data):  # A disk that fills up first takes a part, and only then fails.
+        written += os.pwrite(descriptor, data[written:], offset + written)
+
+
 def _list_files(root: Path, prefix: str = "") -> dict[str, int]:
     """Sizes by relative path. Hidden files are left out, among them the `._*` files of macOS."""
     files = {}

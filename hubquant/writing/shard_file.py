@@ -11,6 +11,7 @@ import xxhash
 from hubquant import threads
 from hubquant.errors import VerificationError
 from hubquant.formats.base import Arrays
+from hubquant.sources.folder import write_range
 from hubquant.values.checksum import start_checksum
 from hubquant.values.plan import Job
 from hubquant.writing.order import Order
@@ -64,10 +65,9 @@ class ShardFile:
     def _write(self, offset: int, values: np.ndarray) -> None:
         data = values.reshape(-1).view(np.uint8).data
         for start in range(0, len(data), _CHUNK):
-            chunk, done = data[start : start + _CHUNK], 0
+            chunk = data[start : start + _CHUNK]
             entry = (offset + start, len(chunk), xxhash.xxh3_64_intdigest(chunk))
-            while done < len(chunk):  # A disk that fills up first takes a part, and only then fails.
-                done += os.pwrite(self._file.fileno(), chunk[done:], offset + start + done)
+            write_range(self._file.fileno(), offset + start, chunk)
             with self._lock:
                 self._writes.extend(entry)
                 self._missing -= len(chunk)
