@@ -38,14 +38,14 @@ def connected(address: str) -> Iterator[ModuleType]:
 
 def spread(address: str, function: Callable[[T], R], items: Iterable[T], progress: Progress) -> Iterator[R]:
     """The results, as they finish. A machine takes one item at a time, because each uses all of its cores and disk."""
-    from huggingface_hub import get_token
+    from hubquant.hub import token
 
     with connected(address) as ray:
         cores = [node["Resources"]["CPU"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         progress.say(f"Working on {len(cores)} machine{'s' * (len(cores) != 1)} of the Ray cluster")
         settings = {name: os.environ[name] for name in _SETTINGS if name in os.environ}
         task = ray.remote(num_cpus=min(cores, default=1), runtime_env={"env_vars": settings})(_run)
-        shared = ray.put((function, version("hubquant"), get_token()))  # Not in the settings, which Ray displays.
+        shared = ray.put((function, version("hubquant"), token()))  # Not in the settings, which Ray displays.
         waiting = [task.remote(shared, item) for item in items]
         failure = None
         try:

@@ -3,11 +3,16 @@
 import shlex
 import sys
 
+from hubquant.redaction import redact
+
 
 class HubquantError(Exception):
     """A failure that is not the input's fault, such as a lost network."""
 
     exit_status = 1
+
+    def __init__(self, *message: object) -> None:
+        super().__init__(*(redact(part) if isinstance(part, str) else part for part in message))
 
 
 class InputError(HubquantError):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import httpx2
-from huggingface_hub import errors
+from huggingface_hub import errors, get_token
 from huggingface_hub.utils import get_session, parse_ratelimit_headers
 
 from hubquant.errors import HubquantError, InputError
@@ -20,6 +20,20 @@ _TRANSIENT = (408, 409, 412, 429, *range(500, 600))  # 409 and 412: another comm
 _RATE_WINDOW = 300.0
 
 
+def token() -> str | None:
+    """The user's token. One that no request could carry is refused, without a traceback that would show it."""
+    try:
+        found = get_token()
+        if found is None or (found.isascii() and found.isprintable()):
+            return found
+    except UnicodeError:
+        pass
+    raise InputError(
+        "Your Hugging Face token has an invalid character, such as a BOM, a zero-width space or a smart quote. "
+        "Copy it again as plain text, into HF_TOKEN or `hf auth login`."
+    ) from None
+
+
 def call(action: Callable[[], T], repo: str) -> T:
     """Run `action`, again while it fails in a way that may pass. It must be safe to repeat."""
     waits = iter(RETRY_WAITS)
@@ -29,6 +43,7 @@ def call(action: Callable[[], T], repo: str) -> T:
         try:
             return action()
         except (OSError, RuntimeError, ValueError, httpx2.HTTPError) as error:
+            token()  # A bad token fails in several ways, and each of them quotes it.
             response = _response(error)
             lost = any(isinstance(cause, httpx2.TransportError | ConnectionError) for cause in _causes(error))
             if isinstance(error, errors.OfflineModeIsEnabled):

@@ -1,9 +1,7 @@
 """The backend, threads and memory that a conversion uses."""
 
 import os
-import platform
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 from hubquant.errors import InputError, missing_extra
 from hubquant.formats import Format
@@ -35,10 +33,19 @@ def pick_backend(name: str, device: str | None) -> str:
         raise InputError(f"--backend {name!r} is not a backend. Use auto, {', '.join(BACKENDS)}.")
     if name != "auto":
         return name
-    if device not in (None, "cpu"):
-        return "mlx" if device == "gpu" else "torch"
-    apple_silicon = (platform.system(), platform.machine()) == ("Darwin", "arm64")
-    return "mlx" if apple_silicon and device is None and find_spec("mlx") else "cpu"
+    if device in (None, "cpu"):
+        return "cpu"
+    return "mlx" if device == "gpu" else "torch"
+
+
+def kernel_device(backend: str, device: str | None, runs_model: bool) -> str | None:
+    """`--device` is where the model runs. The kernels go there too, if their backend has such a device."""
+    if backend == "cpu":
+        return None
+    is_torch_device = device not in ("cpu", "gpu")
+    if runs_model and (is_torch_device if backend == "mlx" else device == "gpu"):
+        return None
+    return device
 
 
 def open_backend(name: str, device: str | None) -> Backend:

@@ -55,6 +55,8 @@ class Hub:
             for collection in (self.repos, self.lfs, self.log, self.sent, self.elsewhere, self._faults, self._cuts):
                 collection.clear()
             self.ignore_ranges = False
+            self.private_by_default = ()  # the organisations whose new repositories are private unless asked otherwise
+            self.is_pro = False
             self.redirect = False  # whether a GET of a large file is sent on to the second server
             self.rate = None  # bytes per second, in each direction
             self.before = None  # called with the method and the path, unlocked, before the hub answers

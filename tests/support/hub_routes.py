@@ -103,7 +103,7 @@ def _writable(hub, request, repo_id):
 def whoami(hub, request):
     auth = {"type": "access_token", "accessToken": {"displayName": "tests", "role": _role(request)}}
     orgs = [{"type": "org", "name": ORG, "roleInOrg": "write"}]
-    return Reply({"type": "user", "name": USER, "orgs": orgs, "auth": auth})
+    return Reply({"type": "user", "name": USER, "isPro": hub.is_pro, "orgs": orgs, "auth": auth})
 
 
 def auth_check(hub, request, repo_id, write):
@@ -118,7 +118,8 @@ def create_repo(hub, request):
     url = f"{hub.url}/{repo_id}"
     if repo_id in hub.repos:
         return Reply({"error": "You already created this model repo", "url": url}, 409)
-    repo = hub.repos[repo_id] = Repo(repo_id, private=body.get("visibility") == "private")
+    default = "private" if repo_id.split("/")[0] in hub.private_by_default else "public"
+    repo = hub.repos[repo_id] = Repo(repo_id, private=body.get("visibility", default) == "private")
     repo.commit({".gitattributes": store_bytes(hub.storage, GITATTRIBUTES)}, "initial commit")
     return Reply({"url": url, "name": repo_id})
 
@@ -145,6 +146,14 @@ def delete_branch(hub, request, repo_id, branch):
         raise HubError(403, "The main branch cannot be deleted")
     if repo.branches.pop(branch, None) is None:
         raise HubError(404, f"Invalid branch: {branch}", "RevisionNotFound")
+    return Reply({})
+
+
+def create_tag(hub, request, repo_id, revision):
+    repo, tag = _writable(hub, request, repo_id), request.json()["tag"]
+    if tag in repo.tags:
+        raise HubError(409, f"Tag reference exists already: {tag}")
+    repo.tags[tag] = repo.at(revision).sha
     return Reply({})
 
 
@@ -305,6 +314,7 @@ ROUTES = (
     ("PUT", rf"{API}/settings", settings),
     ("POST", rf"{API}/branch/([^/]+)", create_branch),
     ("DELETE", rf"{API}/branch/([^/]+)", delete_branch),
+    ("POST", rf"{API}/tag/([^/]+)", create_tag),
     ("GET", rf"{API}/refs", refs),
     ("POST", rf"{API}/paths-info/([^/]+)", paths_info),
     ("POST", rf"{API}/preupload/([^/]+)", preupload),

@@ -41,6 +41,7 @@ class Repo:
     gated: bool | str = False
     granted: bool = True
     branches: dict[str, list[Commit]] = field(default_factory=lambda: {"main": []})
+    tags: dict[str, str] = field(default_factory=dict)  # a name to a commit
 
     @property
     def commits(self):
@@ -56,7 +57,7 @@ class Repo:
             return self.branches[revision]
         for commits in self.branches.values():
             for number, commit in enumerate(commits):
-                if commit.sha == revision:
+                if commit.sha == self.tags.get(revision, revision):
                     return commits[: number + 1]
         raise HubError(404, f"Invalid rev id: {revision}", "RevisionNotFound")
 
