@@ -1,7 +1,8 @@
 """A Hub on the loopback interface, for the real huggingface_hub client to talk to.
 
 Set HF_ENDPOINT to `hub.url` and HF_HUB_DISABLE_XET=1 before the client is imported: it reads them once, which is why
-nothing here imports it. A request without a token is anonymous, and may read public, ungated repositories.
+nothing here imports it. For Xet, start a process with `hub_xet.client_environment`. A request without a token is
+anonymous, and may read public, ungated repositories.
 """
 
 import re
@@ -11,13 +12,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from support.hub_routes import READ_TOKEN, WRITE_TOKEN, Reply, dispatch, dispatch_elsewhere
+from support.hub_routes import READ_TOKEN, WRITE_TOKEN, Reply, dispatch_elsewhere
 from support.hub_server import Link, Server
 from support.hub_store import HubError, Repo, is_lfs, store_bytes, store_file
+from support.hub_xet import dispatch_with_xet
 
 __all__ = ["READ_TOKEN", "WRITE_TOKEN", "Hub"]
 
 RATE_LIMIT = {"RateLimit": '"api";r=0;t=0', "RateLimit-Policy": '"fixed window";"api";q=1000;w=300'}
+ERROR_PAGE = "<!DOCTYPE html>\n<html><body><h1>The request could not be satisfied.</h1></body></html>"
 
 
 @dataclass
@@ -27,6 +30,7 @@ class Fault:
     times: int
     status: int | None = None
     after: bool = False
+    html: bool = False
 
 
 class Hub:
@@ -35,6 +39,9 @@ class Hub:
         self.storage.mkdir(parents=True, exist_ok=True)
         self.repos = {}
         self.lfs = {}  # SHA-256 to blob
+        self.xorbs = {}  # a xorb's name to its blob and the offsets of its chunks
+        self.xet_files = {}  # Xet's name for a file to its terms
+        self.xet_names = {}  # SHA-256 to that name, for the files that came through Xet
         self.log = []  # (method, path without the query, Range header or None)
         self.sent = Counter()  # a path, as in the log, to the bytes of file content served for it
         self.elsewhere = []  # the headers of each request that a redirect led to the second server
@@ -54,9 +61,13 @@ class Hub:
         with self._lock:
             for collection in (self.repos, self.lfs, self.log, self.sent, self.elsewhere, self._faults, self._cuts):
                 collection.clear()
+            for collection in (self.xorbs, self.xet_files, self.xet_names):
+                collection.clear()
             self.ignore_ranges = False
             self.private_by_default = ()  # the organisations whose new repositories are private unless asked otherwise
             self.is_pro = False
+            self.storage_is_full = False
+            self.commits_left = None  # of the hourly quota, if there is one
             self.redirect = False  # whether a GET of a large file is sent on to the second server
             self.rate = None  # bytes per second, in each direction
             self.before = None  # called with the method and the path, unlocked, before the hub answers
@@ -86,13 +97,14 @@ class Hub:
     def files(self, id, revision="main"):
         return {name: blob.path.read_bytes() for name, blob in self.repos[id].at(revision).files.items()}
 
-    def fail(self, method, path_regex, status=503, times=1, after=False):
+    def fail(self, method, path_regex, status=503, times=1, after=False, html=False):
         """Fail the next `times` requests whose path contains a match. A status of None drops the connection.
 
-        With `after`, the request takes effect first, like a commit that lands and still times out.
+        With `after`, the request takes effect first, like a commit that lands and still times out. With `html`,
+        the reply is a gateway's page, with none of the Hub's headers.
         """
         with self._lock:
-            self._faults.append(Fault(method, path_regex, times, status, after))
+            self._faults.append(Fault(method, path_regex, times, status, after, html))
 
     def cut(self, path_regex, times=1):
         """Let the next `times` successful replies to a matching GET announce their length and stop halfway."""
@@ -111,11 +123,13 @@ class Hub:
             self.log.append((method, unquote(path), request.range))
             fault = _take(self._faults, method, path)
             if fault is None:
-                return self._perform(dispatch, method, path, request)
+                return self._perform(dispatch_with_xet, method, path, request)
             if fault.after:
-                self._perform(dispatch, method, path, request)
+                self._perform(dispatch_with_xet, method, path, request)
         if fault.status is None:
             return None
+        if fault.html:
+            return Reply(status=fault.status, html=ERROR_PAGE)
         return _error_reply(HubError(fault.status, "Injected fault", headers=RATE_LIMIT if fault.status == 429 else {}))
 
     def _answer_elsewhere(self, method, path, request):

@@ -17,13 +17,20 @@ READ_TOKEN = "hf_loopback_read"
 ROLES = {WRITE_TOKEN: "write", READ_TOKEN: "read"}
 USER, ORG = "me", "team"
 GITATTRIBUTES = b"*.safetensors filter=lfs diff=lfs merge=lfs -text\n"
+PRIVATE_STORAGE_FULL = "Private repository storage limit reached, please upgrade your plan"
+PUBLIC_STORAGE_FULL = "You have exceeded your public storage space"
+COMMIT_QUOTA = (
+    "You have exceeded the rate limit for repository commits (128 per hour). You can retry this action in about 1 hour."
+)
+# It comes with every reply, also with a 429 that has another cause.
+REQUESTS_LEFT = {"RateLimit": '"api";r=977;t=188', "RateLimit-Policy": '"fixed window";"api";q=1000;w=300'}
 
 
 @dataclass
 class Request:
     headers: Message  # its names ignore case
     query: dict
-    body: bytes | Blob  # an LFS upload is already on disk
+    body: bytes | Blob  # an LFS upload or a xorb is already on disk
 
     @property
     def token(self):
@@ -48,21 +55,30 @@ class Reply:
     file: Path | None = None
     span: range | None = None
     cut: bool = False
+    html: str | None = None
 
 
 def dispatch(hub, method, path, request):
     if request.token is not None and request.token not in ROLES:
         raise HubError(401, "Invalid credentials in Authorization header")
-    for route_method, pattern, route in ROUTES:
-        if method == route_method and (match := re.fullmatch(pattern, path)):
-            return route(hub, request, *(group and unquote(group) for group in match.groups()))
+    if route := find_route(ROUTES, method, path):
+        return route(hub, request)
     raise HubError(404, f"No route for {method} {path}")
+
+
+def find_route(routes, method, path):
+    """The route for a request, as a function of the hub and the request, or None."""
+    for route_method, pattern, route in routes:
+        if method == route_method and (match := re.fullmatch(pattern, path)):
+            groups = [group and unquote(group) for group in match.groups()]
+            return lambda hub, request, route=route, groups=groups: route(hub, request, *groups)
+    return None
 
 
 def dispatch_elsewhere(hub, method, path, request):
     """The second server asks for no token: its addresses come from the hub's redirects."""
     repo_id, _, name = map(unquote, re.fullmatch(RESOLVE, path).groups())
-    return _content(hub, request, hub.repos[repo_id].at(request.query["commit"][0]).files[name], {})
+    return content(hub, request, hub.repos[repo_id].at(request.query["commit"][0]).files[name], {})
 
 
 def _owns(request, repo_id):
@@ -87,17 +103,25 @@ def _visible(hub, request, repo_id):
     return repo
 
 
-def _readable(hub, request, repo_id):
+def readable(hub, request, repo_id):
     repo = _visible(hub, request, repo_id)
     if repo.gated and not (request.token and repo.granted):
         raise HubError(403 if request.token else 401, f"Access to model {repo_id} is restricted", "GatedRepo")
     return repo
 
 
-def _writable(hub, request, repo_id):
+def writable(hub, request, repo_id):
     repo = _visible(hub, request, repo_id)
     _check_write(request, repo_id)
     return repo
+
+
+def check_room(hub, repo):
+    """Which routes the real Hub refuses when the storage is full is not documented. Here, all that add large files."""
+    if hub.storage_is_full and repo.private:
+        raise HubError(403, PRIVATE_STORAGE_FULL)
+    if hub.storage_is_full:
+        raise HubError(403, PUBLIC_STORAGE_FULL)
 
 
 def whoami(hub, request):
@@ -107,7 +131,7 @@ def whoami(hub, request):
 
 
 def auth_check(hub, request, repo_id, write):
-    (_writable if write else _readable)(hub, request, repo_id)
+    (writable if write else readable)(hub, request, repo_id)
     return Reply({})
 
 
@@ -125,7 +149,7 @@ def create_repo(hub, request):
 
 
 def settings(hub, request, repo_id):
-    repo, body = _writable(hub, request, repo_id), request.json()
+    repo, body = writable(hub, request, repo_id), request.json()
     if "visibility" in body:
         repo.private = body["visibility"] == "private"
     repo.gated = body.get("gated", repo.gated)
@@ -133,7 +157,7 @@ def settings(hub, request, repo_id):
 
 
 def create_branch(hub, request, repo_id, branch):
-    repo = _writable(hub, request, repo_id)
+    repo = writable(hub, request, repo_id)
     if branch in repo.branches:
         raise HubError(409, f"Reference already exists: {branch}")
     repo.branches[branch] = list(repo.history(request.json().get("startingPoint", "main")))
@@ -141,7 +165,7 @@ def create_branch(hub, request, repo_id, branch):
 
 
 def delete_branch(hub, request, repo_id, branch):
-    repo = _writable(hub, request, repo_id)
+    repo = writable(hub, request, repo_id)
     if branch == "main":
         raise HubError(403, "The main branch cannot be deleted")
     if repo.branches.pop(branch, None) is None:
@@ -150,7 +174,7 @@ def delete_branch(hub, request, repo_id, branch):
 
 
 def create_tag(hub, request, repo_id, revision):
-    repo, tag = _writable(hub, request, repo_id), request.json()["tag"]
+    repo, tag = writable(hub, request, repo_id), request.json()["tag"]
     if tag in repo.tags:
         raise HubError(409, f"Tag reference exists already: {tag}")
     repo.tags[tag] = repo.at(revision).sha
@@ -205,27 +229,30 @@ def paths_info(hub, request, repo_id, revision):
 
 
 def resolve(hub, request, repo_id, revision, path, is_head=False):
-    commit = _readable(hub, request, repo_id).at(revision)
+    commit = readable(hub, request, repo_id).at(revision)
     headers = {"X-Repo-Commit": commit.sha}
     if path not in commit.files:
         raise HubError(404, "Entry not found", "EntryNotFound", headers)
     blob = commit.files[path]
     headers |= {"ETag": f'"{etag(path, blob)}"', "Accept-Ranges": "bytes"}
+    if blob.sha256 in hub.xet_names:
+        headers["X-Xet-Hash"] = hub.xet_names[blob.sha256]
+        headers["X-Xet-Refresh-Route"] = f"{hub.url}/api/models/{repo_id}/xet-read-token/{commit.sha}"
     if hub.redirect and not is_head and is_lfs(path, blob.size):
         location = f"{hub.elsewhere_url}/{repo_id}/resolve/{quote(revision, '')}/{quote(path)}?commit={commit.sha}"
         return Reply(status=302, headers=headers | {"Location": location})
-    return _content(hub, request, blob, headers)
+    return content(hub, request, blob, headers)
 
 
-def _content(hub, request, blob, headers):
+def content(hub, request, blob, headers):
     if request.range is None or hub.ignore_ranges:
         return Reply(headers=headers, file=blob.path, span=range(blob.size))
-    span = _span(request.range, blob.size)
+    span = span_of(request.range, blob.size)
     headers["Content-Range"] = f"bytes {span[0]}-{span[-1]}/{blob.size}"
     return Reply(status=206, headers=headers, file=blob.path, span=span)
 
 
-def _span(header, size):
+def span_of(header, size):
     span = None
     if match := re.fullmatch(r"bytes=(\d+)-(\d*)", header):
         span = range(int(match[1]), min(int(match[2] or size) + 1, size))
@@ -237,7 +264,7 @@ def _span(header, size):
 
 
 def preupload(hub, request, repo_id, revision):
-    present = _writable(hub, request, repo_id).at(revision).files
+    present = writable(hub, request, repo_id).at(revision).files
     files = []
     for file in request.json()["files"]:
         path, mode = file["path"], "lfs" if is_lfs(file["path"], file["size"]) else "regular"
@@ -247,7 +274,7 @@ def preupload(hub, request, repo_id, revision):
 
 
 def lfs_batch(hub, request, repo_id):
-    _writable(hub, request, repo_id)
+    check_room(hub, writable(hub, request, repo_id))
     objects = request.json()["objects"]
     for item in objects:
         if item["oid"] not in hub.lfs:
@@ -268,9 +295,11 @@ def validate_yaml(hub, request):
 
 
 def commit(hub, request, repo_id, branch):
-    repo = _writable(hub, request, repo_id)
+    repo = writable(hub, request, repo_id)
     if branch not in repo.branches:
         raise HubError(404, f"Invalid branch: {branch}", "RevisionNotFound")
+    if hub.commits_left == 0:
+        raise HubError(429, COMMIT_QUOTA, headers=REQUESTS_LEFT)
     header, *operations = map(json.loads, request.body.splitlines())
     head = repo.at(branch)
     if not head.sha.startswith(header["value"].get("parentCommit", "")):
@@ -279,6 +308,8 @@ def commit(hub, request, repo_id, branch):
     for operation in operations:
         _apply(hub, files, operation["key"], operation["value"])
     sha = repo.commit(files, header["value"]["summary"], branch)
+    if hub.commits_left is not None:
+        hub.commits_left -= 1
     return Reply({"success": True, "commitOid": sha, "commitUrl": f"{hub.url}/{repo_id}/commit/{sha}"})
 
 

@@ -70,7 +70,7 @@ class _Handler(BaseHTTPRequestHandler):
         path, _, query = self.path.partition("?")
         size = int(self.headers.get("Content-Length", 0))
         # Read even when the request is to fail, so that the connection stays usable.
-        is_upload = self.command == "PUT" and path.startswith("/lfs/")
+        is_upload = path.startswith(("/lfs/", "/xet/v1/xorbs/"))
         body = store(self.server.hub.storage, self, size) if is_upload else b"".join(chunks(self, size))
         reply = self.server.answer(self.command, path, Request(self.headers, parse_qs(query), body))
         if reply is None:
@@ -80,8 +80,9 @@ class _Handler(BaseHTTPRequestHandler):
                 for piece in self._send(reply, unquote(path), "application/octet-stream", reply.span):
                     self.connection.sendfile(file, piece.start, len(piece))
         else:
-            content = json.dumps(reply.json, default=str).encode()
-            for piece in self._send(reply, unquote(path), "application/json", range(len(content))):
+            content_type = "text/html" if reply.html else "application/json"
+            content = (reply.html or json.dumps(reply.json, default=str)).encode()
+            for piece in self._send(reply, unquote(path), content_type, range(len(content))):
                 self.wfile.write(content[piece.start : piece.stop])
 
     do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = _serve
