@@ -236,3 +236,20 @@ def test_a_damaged_folder_is_not_published_and_an_edited_card_is(hub, tiny, cli)
     edit_shard(output / "model.safetensors", lambda _, data: data.reverse())
     cli("push", output).refused("not sound", status=1)
     assert list(hub.repos) == ["me/edited"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_pro", "warned"), [(["--private"], False, True), (["--private"], True, False), ([], False, False)]
+)
+def test_more_private_storage_than_a_free_account_has_is_warned_of_before_the_work(
+    hub, tiny, cli, monkeypatch, flags, is_pro, warned
+):
+    monkeypatch.setattr("hubquant.publishing.targets._FREE_PRIVATE_BYTES", 1000)
+    hub.is_pro = is_pro
+    assert ("private storage" in cli("convert", tiny(), "--push", *flags).err.partition("Quantizing")[0]) == warned
+
+
+def test_a_commit_of_over_100_files_is_warned_of(hub, tiny, cli):
+    source = tiny(num_hidden_layers=12, hidden_size=64, intermediate_size=64)
+    assert "at most 100 files" in cli("convert", source, "--push", "--shard-size", "1").err.partition("Quantizing")[0]
+    assert "at most 100 files" not in cli("convert", source, "--push").err

@@ -295,7 +295,7 @@ def test_a_run_pauses_when_its_time_is_used_up_and_the_next_goes_on(hub, mirror,
 
 def test_a_model_that_kills_every_run_does_not_starve_the_others(hub, mirror, llama, monkeypatch):
     def relay(orders, **_):
-        raise SystemExit(orders[0][1])
+        raise SystemExit(orders[0][1].repo)
 
     hub.add_repo("org/a", llama)
     hub.add_repo("org/b", llama)
@@ -333,7 +333,7 @@ def test_a_preset_that_is_refused_does_not_hold_up_the_sources_others(hub, mirro
 
 def test_a_bug_fails_only_its_model(hub, mirror, llama, monkeypatch):
     def relay(orders, **_):
-        return [list] if orders[0][1] == "me/a-4bit-mlx" else 1 / 0
+        return [[]] if orders[0][1].repo == "me/a-4bit-mlx" else 1 / 0
 
     hub.add_repo("org/a", llama)
     hub.add_repo("org/b", llama)
@@ -373,3 +373,48 @@ def test_a_head_that_is_not_its_tied_embedding_is_refused_also_beside_a_copy_tha
     hub.fail("POST", "headless/commit/main", status=400)
     assert statuses(mirror(entries)) == ["failed", "failed"]
     assert statuses(mirror(entries)) == ["failed", "converted"]
+
+
+def test_a_mirror_says_when_it_replaces_an_edited_card(hub, mirror, llama):
+    hub.add_repo("org/model", llama)
+    mirror()
+    hub.add_repo("org/model", llama | {"NOTICE": b"New."})
+    assert "edited card" not in mirror(dry_run=True)[REPO].reason
+    hub.add_repo(REPO, hub.files(REPO) | {"README.md": hub.files(REPO)["README.md"].replace(b"Bits", b"bits")})
+    assert f"replaces the edited card of {REPO}" in mirror()[REPO].reason
+
+
+def test_a_calibration_outlives_a_final_commit_that_fails(hub, mirror, llama, monkeypatch):
+    hub.add_repo("org/model", llama)
+    entry = MODEL + 'method = "imatrix"\nsamples = 2\nseq_len = 16'
+    hub.fail("POST", "/commit/main", status=400)
+    assert statuses(mirror(entry)) == ["failed"]
+    monkeypatch.setattr("hubquant.calibration.rounding.Calibration.run", lambda *_: 1 / 0)
+    assert statuses(mirror(entry)) == ["converted"]
+    assert list(Path(os.environ["HUBQUANT_CACHE"]).glob("work/**/.hubquant-partial")) == []
+
+
+def test_the_branch_of_a_run_that_was_killed_after_its_commit_is_removed(hub, mirror, checkpoints, monkeypatch):
+    hub.add_repo("org/model", checkpoints["drafted"])
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr("hubquant.pipeline.relay.remove_branch", sys.exit)
+        mirror()
+    assert statuses(mirror(dry_run=True)) == ["up-to-date"]
+    assert "hubquant-partial" in hub.repos[REPO].branches
+    assert statuses(mirror()) == ["up-to-date"]
+    assert [list(repo.branches) for repo in hub.repos.values()] == [["main"]] * 3
+
+
+@pytest.mark.parametrize("budget", [{"max_models": 1}, {"max_time": 1e-6}])
+def test_a_budget_limits_the_checking_too_and_still_lets_one_model_get_further(hub, mirror, llama, budget):
+    for number in range(30):
+        hub.add_repo(f"org/m{number}", llama)
+    assert sorted(statuses(mirror(WATCH, **budget))) == ["converted", *["deferred"] * 29]
+    assert len({path.split("/")[4] for _, path, _ in hub.log if path.startswith("/api/models/org/")}) == 1
+
+
+def test_a_run_asks_once_who_it_is(hub, mirror, llama):
+    hub.add_repo("org/a", llama)
+    hub.add_repo("org/b", llama)
+    assert statuses(mirror(WATCH + 'presets = ["3bit", "4bit"]')) == ["converted"] * 4
+    assert [path for _, path, _ in hub.log].count("/api/whoami-v2") == 1

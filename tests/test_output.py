@@ -45,7 +45,8 @@ def test_a_folder_that_holds_something_else_needs_force_and_keeps_its_other_file
     cli("convert", source, "-o", folder).refused("holds something else", "--force")
     assert snapshot(folder) == before
     assert cli("convert", source, "-o", folder, "--force").status == 0
-    assert sorted(file.name for file, data in snapshot(folder).items() if data == b"mine") == ["LICENSE", "thesis.txt"]
+    kept = sorted(str(file) for file, data in snapshot(folder).items() if data == b"mine")
+    assert kept == ["out/LICENSE", "out/replaced/chat_template.jinja", "out/thesis.txt"]
 
 
 def test_another_models_output_is_something_else(tiny, cli):

@@ -7,14 +7,15 @@ import pytest
 
 import hubquant
 from hubquant.values.manifest import FORMAT_VERSION
-from hubquant.verification.integrity import open_outputs
-from hubquant.writing.artifact import record_measurements
-from support.outputs import read_json
+from support.outputs import read_json, weight_files
+from support.tiny import rewrite
+
+RELEASED = Path(__file__).with_name("released")
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_stored_folder_verifies_publishes_and_serves_as_a_recipe(tiny, hub, version):
-    folder = shutil.copytree(Path(__file__).with_name("released") / f"format-{version}", Path("stored"))
+    folder = shutil.copytree(RELEASED / f"format-{version}", Path("stored"))
     assert hubquant.verify(folder).tensors > 0
     assert hubquant.push(folder)[0].repo == "me/tiny-2.5bpw-mlx"
     assert hub.files("me/tiny-2.5bpw-mlx").keys() - {".gitattributes"} == {file.name for file in folder.iterdir()}
@@ -22,6 +23,39 @@ def test_a_stored_folder_verifies_publishes_and_serves_as_a_recipe(tiny, hub, ve
     assert report.modules == read_json(folder / "hubquant.json")["plan"]["modules"] and report.method == "imatrix"
 
 
-def test_a_released_card_does_not_count_as_edited(tmp_path):
-    folder = shutil.copytree(Path(__file__).with_name("released") / "format-1", tmp_path / "copy")
-    assert record_measurements(folder, open_outputs(folder)[0].manifest) == []
+@pytest.fixture
+def calibrated():
+    return shutil.copytree(RELEASED / "calibrated", Path("stored"))
+
+
+def test_a_calibrated_folder_verifies_against_its_source_and_against_no_other(calibrated, cli):
+    assert hubquant.verify(calibrated, source=RELEASED / "tiny").compared == 11
+    other = shutil.copytree(RELEASED / "tiny", Path("tiny"))
+    rewrite(other, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"].mul_(1.03))
+    cli("verify", calibrated, "--source", other).refused("was made from", status=1)
+
+
+def test_evaluating_it_again_gives_its_figures_and_loses_no_card(calibrated):
+    card, old = (calibrated / "README.md").read_text(), read_json(calibrated / "hubquant.json")["measurements"]
+    result = hubquant.evaluate(calibrated, source=RELEASED / "tiny")
+    assert result.kl == pytest.approx(old["evaluation"]["kl"], rel=1e-3)
+    assert (calibrated / "README.old.md").read_text() == card
+    shorter = hubquant.evaluate(calibrated, source=RELEASED / "tiny", samples=2)
+    assert f"{shorter.kl:.4f} ±" in (calibrated / "README.md").read_text()
+    assert shorter.notes == []
+
+
+def test_converting_over_it_keeps_it(calibrated):
+    hubquant.convert(RELEASED / "tiny", output=calibrated)
+    assert weight_files("stored.old") == weight_files(RELEASED / "calibrated")
+    assert hubquant.verify("stored.old").tensors > 0
+
+
+def test_a_mirrors_copy_is_up_to_date_and_can_be_refreshed(hub):
+    hub.add_repo("org/tiny", RELEASED / "tiny")
+    hub.add_repo("me/tiny-3bit-mlx", RELEASED / "mirrored")
+    assert hubquant.mirror(RELEASED / "mirror.toml").counts == {"up-to-date": 1}
+    hub.add_repo("org/tiny", hub.files("org/tiny") | {"NOTICE": b"New."})
+    (result,) = hubquant.mirror(RELEASED / "mirror.toml").results
+    assert (result.status, result.reason) == ("refreshed", "The source changed NOTICE.")
+    assert hub.files(result.repo)["model.safetensors"] == (RELEASED / "mirrored/model.safetensors").read_bytes()

@@ -60,7 +60,9 @@ def sweep(weights: torch.Tensor, factor: Factor, grid: Grid) -> Rounded:
         block, within = errors[span], factor.feedback[span, span]
         carried = factor.feedback[span, :start] @ errors[:start]
         # The range is fitted to the weights that would be best, given the errors so far.
-        best = torch.linalg.solve_triangular(within.T, carried.T, upper=True, left=False, unitriangular=True)
+        # Both are copied, because older torch misreads a strided view here on MPS.
+        triangle, known = within.T.contiguous(), carried.T.contiguous()
+        best = torch.linalg.solve_triangular(triangle, known, upper=True, left=False, unitriangular=True)
         fitted = grid.search(best.add_(block.T), factor.importance[span])
         scales[number], biases[number] = fitted.scales.flatten(), fitted.biases.flatten()
         arrays = (each.cpu().numpy() for each in (block, carried, within, scales[number], biases[number]))

@@ -32,6 +32,7 @@ from hubquant.values.plan import Scheme, Schemes
 from hubquant.values.reports import Evaluation
 from hubquant.values.text import format_duration, format_size, some
 from hubquant.writing.codes import CodeStore
+from hubquant.writing.staging import CALIBRATION
 from hubquant_kernels import NotFiniteError
 
 _FEWEST_DISTINCT_TOKENS = 10
@@ -99,7 +100,7 @@ class Session:
         weights = [(weight.id, weight.label, weight.dtype) for weight in self.inventory.weights]
         settings = (weights, sorted(schemes.items()), symmetric, method, windows.tolist())
         key = (version("hubquant"), self.source.identity, settings, self.runner.dtype, self.device)
-        checkpoint, layers = Checkpoint(folder / "calibration", key), len(self.runner.layers)
+        checkpoint, layers = Checkpoint(folder / CALIBRATION, key), len(self.runner.layers)
         if (done := checkpoint.done) > layers:
             self.progress.say("Using the finished calibration of an earlier run")
         else:

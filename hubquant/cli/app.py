@@ -16,8 +16,10 @@ import hubquant
 from hubquant.cli import display, mirror, plugins
 from hubquant.cli import options as opt
 from hubquant.cli.progress import TerminalProgress
+from hubquant.cli.streams import guarded_streams
 from hubquant.errors import HubquantError, InputError
 from hubquant.values.method import EVALUATED_WINDOWS, Method
+from hubquant.values.text import printable
 
 app = typer.Typer(
     name="hubquant",
@@ -123,7 +125,18 @@ def _visibility(private: bool, public: bool) -> bool | None:
 
 
 def run() -> None:
-    arguments = sys.argv[1:]
+    with guarded_streams() as output:
+        try:
+            _run(sys.argv[1:])
+        except SystemExit as exit:
+            if not output.failure:
+                raise
+            if not isinstance(output.failure, BrokenPipeError):  # A reader such as `head` has seen enough.
+                TerminalProgress().error(f"Standard output could not be written ({output.failure.strerror}).")
+            sys.exit(exit.code or 1)
+
+
+def _run(arguments: list[str]) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a stopped job cleans up too.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would fill a log.
@@ -163,11 +176,10 @@ def _for_typer(arguments: list[str]) -> list[str]:
 
 def _fail(message: str, status: int, arguments: list[str]) -> NoReturn:
     if "--debug" in arguments:
-        traceback.print_exc()
+        print(printable(traceback.format_exc()), file=sys.stderr)
     TerminalProgress().error(message)
     if "--json" in arguments:
         display.as_json({"ok": False, "error": message})
     if status == 130 and any(thread.name.startswith("ThreadPoolExecutor") for thread in threading.enumerate()):
-        sys.stdout.flush()
         os._exit(status)  # Python would first wait for the uploads that the Hub's client has begun.
     sys.exit(status)

@@ -9,9 +9,9 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from hubquant.cli.progress import make_console, printable
+from hubquant.cli.progress import make_console
 from hubquant.values.reports import ArtifactReport, Conversion, Evaluation, PlanReport, Published, VerifyReport
-from hubquant.values.text import format_size, some
+from hubquant.values.text import format_size, printable, some
 
 _WIDTH_STYLES = {"2": "red", "3": "yellow", "4": "green", "5": "cyan", "6": "blue", "8": "magenta", "·": "dim"}
 
@@ -29,7 +29,7 @@ def plan(report: PlanReport) -> None:
         table(("role", "weights>", "bits/group × tensors", "size>"), rows)
         line("\nBits by layer (f: float, ·: not in that layer)")
         for row in artifact.bit_map:
-            console.print(_coloured(row))
+            console.print(_coloured(printable(row)))
     line("")
     for note in report.notes:
         line(f"warning: {note}", "yellow")
@@ -61,9 +61,9 @@ def conversion(result: Conversion) -> None:
 
     first, last = result.plan.artifacts[0], result.plan.artifacts[-1]
     line("\nNext:", "bold")
-    if not first.folder:
+    if first.runtimes and not first.folder:
         line(f"  {generate_command(first.runtimes[0], folder)}")
-    if last.folder:
+    if last.runtimes and last.folder:
         model = "MAIN_MODEL" if first.folder else folder
         drafter = str(result.output / last.folder) if result.kept else result.published[0].repo
         line(f"  {generate_command(last.runtimes[0], model, '--draft-model', drafter)}")
@@ -113,7 +113,7 @@ def _figures(artifact: ArtifactReport) -> str:
     ]
     return (
         f"{artifact.bpw:.3f} bpw, {artifact.disk_bpw:.3f} on disk, {format_size(artifact.weight_bytes)}, "
-        f"for {' or '.join(runtimes)}"
+        f"for {' or '.join(runtimes) or 'no known runtime'}"
     )
 
 
@@ -134,7 +134,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for heading in headings:
         grid.add_column(heading.rstrip(">"), justify="right" if heading.endswith(">") else "left", overflow="fold")
     for row in rows:
-        grid.add_row(*row)
+        grid.add_row(*map(printable, row))
     make_console().print(grid, soft_wrap=False)
 
 

@@ -70,10 +70,13 @@ WindowLength = Annotated[int, typer.Option("--seq-len", metavar="N", help="Token
 Push = Annotated[bool, _option("Publishing", None, "Publish the result to the Hub.", "--push")]
 Repo = Annotated[str | None, _option("Publishing", "ID", "Default: <you>/<model>-<preset>-<format>.")]
 Private = Annotated[bool, _option("Publishing", None, "The default if the source is private or gated.", "--private")]
-Public = Annotated[bool, _option("Publishing", None, "The default otherwise.", "--public")]
+Public = Annotated[bool, _option("Publishing", None, "Without either flag, the Hub's default applies.", "--public")]
 
 Backend = Annotated[str, _option("Resources", "NAME", "auto (the default), cpu, torch or mlx.")]
-Device = Annotated[str | None, _option("Resources", "D", "The backend's device, such as cuda:0.")]
+Device = Annotated[
+    str | None,
+    _option("Resources", "D", "Where the model runs, such as cuda:0. The torch and mlx backends use it too."),
+]
 Threads = Annotated[int | None, _option("Resources", "N", "Default: one for each core, and at most 8.")]
 MaxMemory = Annotated[str | None, _option("Resources", "SIZE", "Use no more threads than fit in this.")]
 MaxDisk = Annotated[

@@ -1,6 +1,5 @@
 """Progress on standard error: a live bar on a terminal, and plain lines in a log."""
 
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from hubquant.progress import Progress
-from hubquant.values.text import format_duration, format_size
+from hubquant.values.text import format_duration, format_size, printable
 
 _SECONDS_BETWEEN_LINES = 10.0
 
@@ -18,11 +17,6 @@ _SECONDS_BETWEEN_LINES = 10.0
 def make_console(stderr: bool = False) -> Console:
     """Names from a source must not act as markup, and a wrapped command cannot be copied."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
-
-
-def printable(text: str) -> str:
-    """Without the control characters by which a name from a source could steer the terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
 
 
 class TerminalProgress(Progress):

@@ -11,9 +11,9 @@ from hubquant.errors import InputError
 from hubquant.mirroring.upstream import Upstream
 from hubquant.mirroring.wanted import Copy
 from hubquant.sources.hub_repo import HubRepo
-from hubquant.sources.store import read_file
-from hubquant.values.files import CARD, CONFIG, DRAFTER, INDEX, MANIFEST, SETTINGS_FILES, is_shard
-from hubquant.values.manifest import Manifest, manifest_if_sound
+from hubquant.sources.published import edited_card, published_manifest
+from hubquant.values.files import CARD, CONFIG, DRAFTER, INDEX, SETTINGS_FILES, is_shard
+from hubquant.values.manifest import Manifest
 from hubquant.values.text import some
 
 _READ_BY_CALIBRATION = re.compile(r"^config\.json$|token|vocab|merges|piece|tekken|template|\.jinja$", re.IGNORECASE)
@@ -28,6 +28,7 @@ class Action(IntEnum):
 class Need(NamedTuple):
     action: Action
     reason: str = ""
+    repos: tuple[str, ...] = ()  # Those of the copy that exist.
 
 
 def record(upstream: Upstream, copy: Copy) -> dict[str, Any]:
@@ -41,12 +42,19 @@ def is_private(upstream: Upstream, copy: Copy) -> bool:
 def need_of(upstream: Upstream, copy: Copy) -> Need:
     if (main := open_own(copy.repo, upstream)) is None:
         return Need(Action.CONVERT, "There is no copy yet.")
-    need, folders = _need(*main, upstream, copy), [artifact["folder"] for artifact in main[1].plan["artifacts"]]
-    if need.action is Action.CONVERT or copy.is_drafter or DRAFTER not in folders:
-        return need
-    if (drafter := open_own(copy.drafter_repo, upstream)) is None:
-        return Need(Action.CONVERT, f"{copy.drafter_repo} is missing.")
-    return max(need, _need(*drafter, upstream, copy), key=lambda each: each.action)
+    found, needs = [main], []
+    if not copy.is_drafter and any(artifact["folder"] == DRAFTER for artifact in main[1].plan["artifacts"]):
+        if drafter := open_own(copy.drafter_repo, upstream):
+            found.append(drafter)
+        else:
+            needs.append(Need(Action.CONVERT, f"{copy.drafter_repo} is missing."))
+    needs = [*(_need(*each, upstream, copy) for each in found), *needs]
+    action, reason, _ = max(needs, key=lambda each: each.action)
+    if action is not Action.NOTHING:
+        for repo, manifest in found:
+            if edited_card(repo, manifest) is not None:
+                reason += f" This replaces the edited card of {repo.repo}, which stays in its history."
+    return Need(action, reason, tuple(repo.repo for repo, _ in found))
 
 
 def open_own(name: str, upstream: Upstream) -> tuple[HubRepo, Manifest] | None:
@@ -59,7 +67,7 @@ def open_own(name: str, upstream: Upstream) -> tuple[HubRepo, Manifest] | None:
         raise
     if not repo.files:
         return None
-    manifest = manifest_if_sound(read_file(repo, MANIFEST)) if MANIFEST in repo.files else None
+    manifest = published_manifest(repo)
     if manifest is None or not manifest.mirror:
         fault = "was not made by a mirror"
     elif manifest.source.title.lower() != upstream.repo.repo.lower():
@@ -87,7 +95,7 @@ def _need(repo: HubRepo, manifest: Manifest, upstream: Upstream, copy: Copy) -> 
     changed = _differences(old.get("files", {}), new["files"])
     if CONFIG in changed and old.get("config") != new["config"]:
         return Need(Action.CONVERT, f"The source's {CONFIG} changed in a way that may alter values.")
-    if calibrated and (read := list(filter(_READ_BY_CALIBRATION.search, changed))):
+    if calibrated and (read := [f for f in changed if _READ_BY_CALIBRATION.search(f) and not f.endswith(".py")]):
         return Need(Action.CONVERT, f"What calibration reads changed: {some(read)}.")
     if changed or damaged:
         return Need(Action.REFRESH, f"The source changed {some(changed)}." if changed else damage)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from hubquant.errors import InputError
 from hubquant.pipeline.evaluate import Evaluator
@@ -27,6 +27,9 @@ from hubquant.writing.disk import download_fits
 from hubquant.writing.output_folder import check_output, install
 from hubquant.writing.resources import Resources
 from hubquant.writing.staging import SCRATCH, staged
+
+if TYPE_CHECKING:
+    from hubquant.publishing.targets import Target
 
 
 def convert(
@@ -59,20 +62,21 @@ def convert(
 
     # Whatever can be refused is refused here, before any long work.
     folder = Path(planned.report.name if output is None else output).expanduser()
-    workshop = _workshop(planned, resources, folder, relayed, force)
+    workshop = _workshop(planned, resources, folder, relayed, bool(eval))
+    _check_folder(planned, workshop.backend, folder, force, progress if not relayed else Progress())
     planned, calibrator, evaluator = open_runners(planned, eval, workshop, progress)
     side_files = _side_files(planned, workshop, progress)
 
-    with staged(folder, resume_key(planned, workshop.backend), progress) as staging:
-        targets = open_drafts(planned, workshop.backend, repo, private, force, progress) if push else []
+    with staged(folder, resume_key(planned, workshop.backend), progress, not planned.method.calibrated) as staging:
+        targets = _targets(planned, workshop.backend, repo, private, force, progress) if push else []
         _fetch_weights(planned, workshop, progress)
         run = Run(planned, workshop.backend, folder, staging, targets if relayed else ())
         run = run.calibrated(calibrator, progress)
         receipts = make_shards([run], workshop, progress)
         if relayed:
-            evaluation, published = None, _publish_relayed(run, side_files, receipts)
+            evaluation, published = None, _publish_relayed(run, side_files, receipts, progress)
         else:
-            evaluation = _install(run, side_files, receipts, evaluator, progress)
+            evaluation = _install(run, side_files, receipts, evaluator, force, progress)
             published = publish_all(targets, folder, progress)
 
     report, seconds = run.planned.report, time.monotonic() - started
@@ -81,14 +85,28 @@ def convert(
     return result
 
 
-def _workshop(planned: Planned, resources: Resources, folder: Path, relayed: bool, force: bool) -> Workshop:
+def _workshop(planned: Planned, resources: Resources, folder: Path, relayed: bool, evaluates: bool) -> Workshop:
     """Also settles whether the source is streamed."""
     report, store = planned.report, planned.source.store.path
     fits = download_fits(store, report.download_bytes, folder, report.disk_bytes, resources.max_disk)
     stream = resources.stream or bool(resources.ray) or not fits
-    workshop = open_workshop([planned], replace(resources, stream=stream), [folder], relayed)
-    check_output(folder, store, planned.manifests(workshop.backend), force)
-    return workshop
+    return open_workshop([planned], replace(resources, stream=stream), [folder], relayed, evaluates=evaluates)
+
+
+def _check_folder(planned: Planned, backend: str, folder: Path, force: bool, progress: Progress) -> None:
+    source = planned.source
+    files = {file for tensor in source.tensors.values() for file in tensor.files}
+    paths = map(source.store.local_path, files | {file for file in source.store.files if "/" not in file})
+    for note in check_output(folder, filter(None, paths), planned.manifests(backend), force):
+        progress.warn(note)
+
+
+def _targets(
+    planned: Planned, backend: str, repo: str | None, private: bool | None, force: bool, progress: Progress
+) -> list["Target"]:
+    from hubquant.publishing.targets import Destination
+
+    return open_drafts(planned, backend, Destination(repo, private, force), progress)
 
 
 def _side_files(planned: Planned, workshop: Workshop, progress: Progress) -> dict[str, bytes]:
@@ -111,6 +129,7 @@ def _install(
     side_files: Mapping[str, bytes],
     receipts: Mapping[Path, Receipt],
     evaluator: Evaluator | None,
+    force: bool,
     progress: Progress,
 ) -> Evaluation | None:
     small_files = run.small_files(side_files, receipts)
@@ -120,15 +139,17 @@ def _install(
     for output in outputs:
         check_structure(output)
     evaluation = evaluator.run(outputs[0], run.staging / SCRATCH) if evaluator else None
-    for note in install(run.staging, run.output, list(small_files)):
+    for note in install(run.staging, run.output, list(small_files), force):
         progress.warn(note)
     return evaluation
 
 
-def _publish_relayed(run: Run, side_files: Mapping[str, bytes], receipts: Mapping[Path, Receipt]) -> list[Published]:
+def _publish_relayed(
+    run: Run, side_files: Mapping[str, bytes], receipts: Mapping[Path, Receipt], progress: Progress
+) -> list[Published]:
     from hubquant.pipeline.relay import publish_relayed  # It imports the Hub's client, which is slow.
 
-    return publish_relayed(run, side_files, receipts)
+    return publish_relayed(run, side_files, receipts, progress)
 
 
 def _verification(run: Run, receipts: Mapping[Path, Receipt]) -> VerifyReport:

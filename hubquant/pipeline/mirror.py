@@ -4,8 +4,8 @@ import random
 import tempfile
 import time
 import traceback
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,11 @@ from hubquant.pipeline.planned import Planned
 from hubquant.pipeline.relay import refresh, relay
 from hubquant.pipeline.request import read_request
 from hubquant.progress import Progress
+from hubquant.publishing.account import Account
+from hubquant.publishing.side_branch import has_branch, remove_branch
+from hubquant.publishing.targets import Destination
 from hubquant.recipes.recipe import Recipe
+from hubquant.redaction import redact
 from hubquant.registry import load_plugins
 from hubquant.sources.source import open_source
 from hubquant.values.choices import Choices, Options
@@ -42,7 +46,11 @@ class Job:
     resources: Resources
     deadline: float | None
     dry_run: bool
+    account: Account
     files: Mapping[str, bytes] = field(default_factory=dict)
+
+    def destination(self, upstream: Upstream, copy: Copy) -> Destination:
+        return Destination(copy.repo, is_private(upstream, copy) or None, account=self.account)
 
 
 def mirror(
@@ -72,29 +80,23 @@ def mirror(
     by_source = defaultdict(list)
     for copy in copies:
         by_source[copy.source.lower(), copy.revision].append(copy)
-    jobs = []
-    for group in by_source.values():
-        progress.say(f"Checking {group[0].source}")
-        _, needs, settled = _survey(group, progress)
-        results += settled
-        jobs += [Job([copy for copy, _ in needs], resources, deadline, dry_run)] if needs else []
+    account = Account()
+    jobs = [Job(group, resources, deadline, dry_run, account) for group in by_source.values()]
     # With no memory of earlier runs, only chance gets past a model that uses up the time of every run.
     if deadline and not dry_run and random.random() < 0.5:
         random.shuffle(jobs)
 
-    run = partial(_on_ray, ray) if ray and not dry_run else _here
-    results += _within_budget(jobs, max_models or settings.max_models or len(jobs), partial(run, progress=progress))
+    budget = max_models or settings.max_models or len(jobs)
+    results += _within_budget(deque(jobs), budget, deadline, None if dry_run else ray, progress)
     order = {(copy.source, copy.repo): number for number, copy in enumerate(copies)}
     results.sort(key=lambda result: order.get((result.source, result.repo or ""), len(order)))
     return MirrorReport(results, dry_run, time.time() - started)
 
 
 def mirror_source(job: Job, progress: Progress | None = None) -> list[Mirrored]:
-    """A result for each copy. It looks at the Hub again, because hours may have passed since the job was made."""
+    """A result for each copy."""
     progress = progress or Progress()
-    if job.deadline and time.time() >= job.deadline:
-        return [Mirrored(copy.source, copy.repo, "deferred", "`max_time` is used up.") for copy in job.copies]
-    upstream, needs, results = _survey(job.copies, progress)
+    upstream, needs, results = _survey(job, progress)
     if not (upstream and needs):
         return results
     try:
@@ -105,10 +107,10 @@ def mirror_source(job: Job, progress: Progress | None = None) -> list[Mirrored]:
         return results + _stopped([copy for copy, _ in needs], error, progress)
 
 
-def _survey(
-    copies: Sequence[Copy], progress: Progress
-) -> tuple[Upstream | None, list[tuple[Copy, Need]], list[Mirrored]]:
+def _survey(job: Job, progress: Progress) -> tuple[Upstream | None, list[tuple[Copy, Need]], list[Mirrored]]:
     """The source, the copies that need work, and the results of the others."""
+    copies = job.copies
+    progress.say(f"Checking {copies[0].source}")
     try:
         upstream = look_at(copies[0].source, copies[0].revision, load_plugins().providers)
     except Exception as error:
@@ -119,6 +121,9 @@ def _survey(
             if reason := objection(upstream, copy):
                 results.append(Mirrored(copy.source, copy.repo, "skipped", reason))
             elif (need := need_of(upstream, copy)).action is Action.NOTHING:
+                if not job.dry_run:  # A run may have been killed right after its last commit.
+                    for repo in filter(has_branch, need.repos):
+                        remove_branch(repo)
                 results.append(Mirrored(copy.source, copy.repo, "up-to-date"))
             else:
                 needs.append((copy, need))
@@ -130,8 +135,8 @@ def _survey(
 def _update(job: Job, upstream: Upstream, needs: list[tuple[Copy, Need]], progress: Progress) -> Iterator[Mirrored]:
     url = f"https://huggingface.co/{upstream.repo.repo}"  # A bare id could also be a folder's path.
     source = open_source(url, upstream.repo.commit, whole=not all(copy.is_drafter for copy, _ in needs))
-    conversions: dict[bool, list[tuple[Copy, Planned, str]]] = defaultdict(list)
-    for copy, (action, reason) in needs:
+    conversions: list[tuple[Copy, Planned, str]] = []
+    for copy, (action, reason, _) in needs:
         try:
             planned = replace(prepare(source, None, copy.options, progress), mirror=record(upstream, copy))
             if any(artifact.folder for artifact in planned.plan.artifacts):
@@ -143,62 +148,93 @@ def _update(job: Job, upstream: Upstream, needs: list[tuple[Copy, Need]], progre
                 size = format_size(planned.report.weight_bytes)
                 yield Mirrored(copy.source, copy.repo, "would-convert", f"{reason} It would take {size}.")
             elif action is Action.REFRESH:
-                published = refresh(planned, copy.repo, private=is_private(upstream, copy) or None, progress=progress)
+                published = refresh(planned, job.destination(upstream, copy), progress)
                 yield Mirrored(copy.source, copy.repo, "refreshed", reason, published)
             else:
-                conversions[is_private(upstream, copy)].append((copy, planned, reason))
+                conversions.append((copy, planned, reason))
         except Outdated as error:
-            conversions[is_private(upstream, copy)].append((copy, planned, f"{reason} {error}"))
+            conversions.append((copy, planned, f"{reason} {error}"))
         except Exception as error:
             yield from _stopped([copy], error, progress)
 
-    for private, group in conversions.items():
-        yield from _convert(job, group, private, progress)
+    if conversions:
+        yield from _convert(job, upstream, conversions, progress)
 
 
-def _convert(job: Job, group: list[tuple[Copy, Planned, str]], private: bool, progress: Progress) -> list[Mirrored]:
-    orders, results = [(planned, copy.repo) for copy, planned, _ in group], []
+def _convert(
+    job: Job, upstream: Upstream, group: list[tuple[Copy, Planned, str]], progress: Progress
+) -> list[Mirrored]:
+    orders = [(planned, job.destination(upstream, copy)) for copy, planned, _ in group]
     try:
-        ready = relay(
-            orders, private=private or None, resources=job.resources, deadline=job.deadline, progress=progress
-        )
-        for publish, (copy, _, reason) in zip(ready, group, strict=True):
-            try:
-                results.append(Mirrored(copy.source, copy.repo, "converted", reason, publish()))
-            except Exception as error:
-                results += _stopped([copy], error, progress)
+        outcomes = relay(orders, resources=job.resources, deadline=job.deadline, progress=progress)
     except Exception as error:
         if isinstance(error, InputError) and len(group) > 1:  # One preset that is refused must not hold up the rest.
             progress.warn(f"Taking the presets one at a time, each with a reading of its own. Together: {error}")
-            return [result for one in group for result in _convert(job, [one], private, progress)]
+            return [result for one in group for result in _convert(job, upstream, [one], progress)]
         return _stopped([copy for copy, _, _ in group], error, progress)
+    results = []
+    for outcome, (copy, _, reason) in zip(outcomes, group, strict=True):
+        if isinstance(outcome, Exception):
+            results += _stopped([copy], outcome, progress)
+        else:
+            results.append(Mirrored(copy.source, copy.repo, "converted", reason, outcome))
     return results
 
 
 def _within_budget(
-    jobs: list[Job], budget: int, run: Callable[[Sequence[Job]], Iterable[list[Mirrored]]]
+    jobs: deque[Job], budget: int, deadline: float | None, ray: str | None, progress: Progress
 ) -> Iterator[Mirrored]:
-    """A job that fails or is skipped leaves its share of the budget to the next."""
+    """A source is checked only when its turn comes, and the first always is, so that every run gets further.
+
+    One that is up to date, skipped or failing leaves its share of the budget to the next.
+    """
     while jobs and budget:
-        batch, jobs = jobs[:budget], jobs[budget:]
-        for results in run(batch):
-            budget -= any(result.status in _USES_BUDGET for result in results)
+        outcomes = _on_ray(ray, jobs, budget, progress) if ray else [mirror_source(jobs.popleft(), progress)]
+        for results in outcomes:
+            if any(result.status in _USES_BUDGET for result in results):
+                budget -= 1
             yield from results
+        if _is_past(deadline):
+            break
     for job in jobs:
-        yield from (Mirrored(copy.source, copy.repo, "deferred", "`max_models` is used up.") for copy in job.copies)
+        yield from _deferred(job, "max_time" if budget else "max_models")
 
 
-def _here(jobs: Sequence[Job], progress: Progress) -> Iterator[list[Mirrored]]:
-    return (mirror_source(job, progress) for job in jobs)
+def _is_past(deadline: float | None) -> bool:
+    return deadline is not None and time.time() >= deadline
 
 
-def _on_ray(address: str, jobs: Sequence[Job], progress: Progress) -> Iterator[list[Mirrored]]:
+def _deferred(job: Job, key: str) -> list[Mirrored]:
+    return [Mirrored(copy.source, copy.repo, "deferred", f"`{key}` is used up.") for copy in job.copies]
+
+
+def _mirror_in_time(job: Job) -> list[Mirrored]:
+    """On a cluster, a job may have waited for hours."""
+    return _deferred(job, "max_time") if _is_past(job.deadline) else mirror_source(job)
+
+
+def _on_ray(address: str, waiting: deque[Job], budget: int, progress: Progress) -> Iterator[list[Mirrored]]:
+    """Takes up to `budget` jobs that need work, and spends at most half of the time that is left on finding them."""
     from hubquant.cluster import spread
+
+    deadline = waiting[0].deadline
+    halfway = None if deadline is None else (time.time() + deadline) / 2
+    jobs: list[Job] = []
+    while waiting and len(jobs) < budget:
+        job = waiting.popleft()
+        _, needs, results = _survey(job, progress)
+        yield results
+        if needs:
+            jobs.append(replace(job, copies=[copy for copy, _ in needs]))
+        if _is_past(halfway):
+            break
+    if not jobs:
+        return
 
     done: set[str | None] = set()
     try:
         packed = [replace(job, files={f: Path(f).read_bytes() for c in job.copies for f in c.files}) for job in jobs]
-        for results in spread(address, mirror_source, packed, progress):
+        for results in spread(address, _mirror_in_time, packed, progress):
             done |= {result.repo for result in results}
             yield results
     except Exception as error:
@@ -221,9 +257,10 @@ def _stopped(copies: Sequence[Copy], error: Exception, progress: Progress) -> li
 
 def _explain(error: Exception, progress: Progress) -> str:
     if isinstance(error, HubquantError | OSError):
-        return str(error)
-    progress.warn("".join(traceback.format_exception(error)))  # Nobody is there to run it again with --debug.
-    return f"Unexpected {error!r}. Please report it, with the traceback in the log."
+        return redact(str(error))
+    # Nobody is there to run it again with --debug.
+    progress.warn(redact("".join(traceback.format_exception(error))))
+    return redact(f"Unexpected {error!r}. Please report it, with the traceback in the log.")
 
 
 def _check_flags(resources: Resources, max_models: int | None) -> None:

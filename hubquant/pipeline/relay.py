@@ -1,9 +1,8 @@
 """Publishing without a finished folder: the shards are on the Hub already, and one commit puts them on main."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ from hubquant.pipeline.stages import Run, make_shards, open_runners, open_worksh
 from hubquant.progress import Progress
 from hubquant.publishing.commit import publish
 from hubquant.publishing.side_branch import lost, remove_branch
-from hubquant.publishing.targets import current_files
+from hubquant.publishing.targets import Destination, current_files
 from hubquant.sources.side_files import read_side_files
 from hubquant.sources.store import Store, read_file
 from hubquant.values.files import is_shard
@@ -33,33 +32,40 @@ from hubquant.writing.staging import staged
 
 
 def relay(
-    orders: Sequence[tuple[Planned, str]],
-    *,
-    private: bool | None,
-    resources: Resources,
-    deadline: float | None,
-    progress: Progress,
-) -> Iterator[Callable[[], list[Published]]]:
-    """Makes and uploads the shards of plans of one source, each for its repo, streaming that source once.
+    orders: Sequence[tuple[Planned, Destination]], *, resources: Resources, deadline: float | None, progress: Progress
+) -> list[list[Published] | Exception]:
+    """Converts and publishes plans of one source, streaming that source once.
 
-    Yields what publishes each, so that one which fails at that last step does not take the others with it.
+    A plan that fails at its last commit has the error as its result, and does not take the others with it.
     """
-    plans, folders = [planned for planned, _ in orders], [cache_folder() / "work" / repo for _, repo in orders]
+    plans = [planned for planned, _ in orders]
+    folders = [cache_folder() / "work" / str(destination.repo) for _, destination in orders]
     workshop = open_workshop(plans, replace(resources, stream=True), folders, True, deadline)
-    source, backend, runs = workshop.source, workshop.backend, []
+    source, backend = workshop.source, workshop.backend
     side_files = read_side_files(source.store, plans[0].report.source)
     check_copies(source, {copy: original for planned in plans for copy, original in planned.plan.copies.items()})
+    runs, stagings = [], []
+    results: list[list[Published] | Exception] = []
     with ExitStack() as stack:
-        for (planned, repo), folder in zip(orders, folders, strict=True):
+        for (planned, destination), folder in zip(orders, folders, strict=True):
             planned, calibrator, _ = open_runners(planned, False, workshop, progress)
-            staging = stack.enter_context(staged(folder, resume_key(planned, backend), progress))
-            targets = open_drafts(planned, backend, repo, private, False, progress)
+            stagings.append(stack.enter_context(ExitStack()))
+            staging = stagings[-1].enter_context(staged(folder, resume_key(planned, backend), progress))
+            targets = open_drafts(planned, backend, destination, progress)
             runs.append(Run(planned, backend, folder, staging, targets).calibrated(calibrator, progress))
         receipts = make_shards(runs, workshop, progress)
-        yield from (partial(publish_relayed, run, side_files, receipts) for run in runs)
+        for run, own_staging in zip(runs, stagings, strict=True):
+            try:
+                with own_staging:  # It must see the failure, to keep the calibration for the next run.
+                    results.append(publish_relayed(run, side_files, receipts, progress))
+            except Exception as error:
+                results.append(error)
+    return results
 
 
-def publish_relayed(run: Run, side_files: Mapping[str, bytes], receipts: Mapping[Path, Receipt]) -> list[Published]:
+def publish_relayed(
+    run: Run, side_files: Mapping[str, bytes], receipts: Mapping[Path, Receipt], progress: Progress
+) -> list[Published]:
     """The drafter goes first, so that the main card never links to nothing."""
     orders, small_files = list(run.orders()), run.small_files(side_files, receipts)
     uploaded, published = on_the_hub(orders), []
@@ -70,15 +76,15 @@ def publish_relayed(run: Run, side_files: Mapping[str, bytes], receipts: Mapping
         manifest, files = small_files[artifact.folder]
         check_structure(Output(_Unsent(target.repo, artifact, manifest, files), manifest))
         shards = {order.shard.file: uploaded[order][1] for order in orders if order.repo == target.repo}
-        published.append(publish(target, {**shards, **files}))
+        published.append(publish(target, manifest, {**shards, **files}, progress))
     for target in run.relays:
         remove_branch(target.repo)
     return published
 
 
-def refresh(planned: Planned, repo: str, *, private: bool | None, progress: Progress) -> list[Published]:
+def refresh(planned: Planned, destination: Destination, progress: Progress) -> list[Published]:
     """Renews all but the shards of a published copy, whose source weights and settings must be unchanged."""
-    targets, commits = open_drafts(planned, "cpu", repo, private, False, progress), []
+    targets, commits = open_drafts(planned, "cpu", destination, Progress()), []  # Nothing of value is replaced.
     side_files = read_side_files(planned.source.store, planned.report.source)
     for artifact, target in zip(planned.artifacts, targets, strict=True):
         head, old = current_files(target)
@@ -95,9 +101,11 @@ def refresh(planned: Planned, repo: str, *, private: bool | None, progress: Prog
         ):
             raise Outdated(f"The shards of {target.repo} do not fit the plan.")
         new = replace(new, settings=old.settings, versions=old.versions, measurements=old.measurements)
-        _, files = complete(replace(new, tensors=old.tensors), side_files, layout, shards)
-        commits.append((target, {file: Uploaded(head.commit, file) for file in shards}, files))
-    return [publish(target, {**kept, **files}) for target, kept, files in reversed(commits)]
+        new, files = complete(
+            replace(new, tensors=old.tensors, source_rows=old.source_rows), side_files, layout, shards
+        )
+        commits.append((target, new, {file: Uploaded(head.commit, file) for file in shards}, files))
+    return [publish(target, new, {**kept, **files}, progress) for target, new, kept, files in reversed(commits)]
 
 
 class _Unsent(Store):

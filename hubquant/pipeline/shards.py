@@ -12,8 +12,8 @@ from hubquant.errors import InputError
 from hubquant.progress import Progress
 from hubquant.sources.folder import Folder
 from hubquant.sources.source import Source
+from hubquant.sources.store import stored_checksum
 from hubquant.values.receipt import Receipt, Uploaded, receipt_for
-from hubquant.verification.integrity import stored_checksum
 from hubquant.verification.sampling import compare_with_source
 from hubquant.writing.order import Order
 from hubquant.writing.resources import Resources, open_backend, pick_threads
@@ -28,6 +28,7 @@ class Workshop:
 
     source: Source
     resources: Resources
+    kernel_device: str | None
     held: int
     room: int
     deadline: float | None = None
@@ -44,14 +45,14 @@ class Workshop:
         receipts, uploading = {}, Lock()
 
         def finish(order: Order, checksums: dict[str, str]) -> None:
-            folder, jobs = Folder(order.folder), order.shard.jobs
+            folder, jobs = Folder(order.folder, listed=False), order.shard.jobs
             compared = compare_with_source(folder, order.format, jobs, self.source, bool(order.codes), REMOTE_WEIGHTS)
             receipt = receipts[order] = Receipt(order.key, checksums, compared)
             order.receipt_path.write_bytes(receipt.to_bytes())
             with uploading:  # One after the other, so that the first frees its room soon.
                 send(order, receipt, progress)
 
-        backend = open_backend(self.backend, self.resources.device)
+        backend = open_backend(self.backend, self.kernel_device)
         ShardWriter(self.source, backend, self.threads, self.room, self.deadline, finish, advance).write(orders)
         return receipts
 
@@ -107,9 +108,9 @@ def left_by_last_run(order: Order, installed: Path) -> Receipt | None:
         if receipt := receipt_for(order.key, order.receipt_path.read_bytes()):
             if not order.path.exists():
                 os.link(installed, order.path)
-            folder, shard = Folder(order.folder), order.shard
+            folder, shard = Folder(order.folder, listed=False), order.shard
             sums = {tensor.name: stored_checksum(folder, tensor) for job in shard.jobs for tensor in job.tensors}
             header = folder.read(shard.file, 0, len(shard.header)).tobytes()
-            if (header, folder.files[shard.file], sums) == (shard.header, shard.nbytes, receipt.checksums):
+            if (header, order.path.stat().st_size, sums) == (shard.header, shard.nbytes, receipt.checksums):
                 return receipt
     return None

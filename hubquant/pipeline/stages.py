@@ -25,7 +25,7 @@ from hubquant.writing.artifact import complete, layout_files
 from hubquant.writing.codes import CodeStore
 from hubquant.writing.disk import room_for_shards
 from hubquant.writing.order import Order
-from hubquant.writing.resources import Resources, bytes_held, open_backend, pick_backend, pick_threads
+from hubquant.writing.resources import Resources, bytes_held, kernel_device, open_backend, pick_backend, pick_threads
 from hubquant.writing.staging import SCRATCH
 
 if TYPE_CHECKING:
@@ -85,19 +85,22 @@ def open_workshop(
     folders: Sequence[Path],
     relayed: bool,
     deadline: float | None = None,
+    evaluates: bool = False,
 ) -> Workshop:
     """Refuses what this machine cannot do. The plans are of one source."""
     source, reports = plans[0].source, [planned.report for planned in plans]
     resources = replace(resources, backend=pick_backend(resources.backend, resources.device))
     held = sum(bytes_held(planned.plan, planned.format, len(source.tensors)) for planned in plans)
     held += min(read_ahead.MEMORY, reports[0].download_bytes) * resources.stream
+    runs_model = evaluates or any(planned.method.calibrated for planned in plans)
+    device = kernel_device(resources.backend, resources.device, runs_model)
     if not resources.ray:
-        open_backend(resources.backend, resources.device)
+        open_backend(resources.backend, device)
     elif method := next((planned.method.name for planned in plans if planned.method.calibrated), None):
         raise InputError(f"--method {method} takes the layers one after the other, so --ray cannot help. Leave it out.")
     room = room_for_shards(reports, [] if resources.ray and relayed else folders, resources.max_disk, relayed)
     pick_threads(resources.backend, resources.threads, resources.max_memory, held)
-    return Workshop(source, resources, held, room, deadline)
+    return Workshop(source, resources, device, held, room, deadline)
 
 
 def resume_key(planned: Planned, backend: str) -> str:
@@ -116,6 +119,8 @@ def open_runners(
         session = open_session(planned.source, planned.inventory, workshop.resources.device, workshop.threads, progress)
         calibrator, planned = Calibrator.open(session, planned) if planned.method.calibrated else (None, planned)
         evaluator = Evaluator.open(session, None if eval is True else eval, planned.measurements) if eval else None
+    elif workshop.resources.device not in (None, "cpu", workshop.kernel_device):
+        progress.warn("--device has no effect: the cpu backend has no other device, and nothing here runs the model.")
     for note in planned.report.notes:
         progress.warn(note)
     needed = planned.report.memory_bytes if calibrator else 0

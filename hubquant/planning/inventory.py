@@ -15,7 +15,7 @@ from hubquant.values.architecture import Architecture
 from hubquant.values.dtypes import FLOATS
 from hubquant.values.entries import Checkpoint, Dropped, Entry, Kept, Linear, Module, Part, Role, Shape, Stored
 from hubquant.values.plan import Piece, Scaled, Scheme, SourceTensor, Stride, Weight
-from hubquant.values.text import some
+from hubquant.values.text import quoted_glob, some
 
 T = TypeVar("T")
 _PARTS = tuple(part.value for part in Part)
@@ -87,7 +87,7 @@ def take_inventory(
     if unknown := sorted(rest - fates.keys()):
         raise InputError(
             f"The {config['model_type']} architecture, as config.json sizes it, has no place for {some(unknown)}. "
-            f"If the model works without, leave such tensors out: --drop '{unknown[0]}' (globs work too)."
+            f"If the model works without, leave such tensors out: --drop {quoted_glob(unknown[0])} (globs work too)."
         )
     dropped = {reason: tuple(sorted(n for n in fates if fates[n] == reason)) for reason in sorted(set(fates.values()))}
     checkpoint = replace(checkpoint, tensors=tensors.keys() - fates.keys())

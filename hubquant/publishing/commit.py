@@ -7,14 +7,18 @@ from pathlib import Path
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationCopy, CommitOperationDelete, HfApi
 
 from hubquant import hub
+from hubquant.progress import Progress
 from hubquant.publishing.targets import Target, current_files
 from hubquant.threads import result, start
 from hubquant.values.files import CARD, is_model_file
+from hubquant.values.manifest import Manifest
 from hubquant.values.receipt import Uploaded
 from hubquant.values.reports import Published
 
 
-def publish(target: Target, files: Mapping[str, Path | bytes | Uploaded]) -> Published:
+def publish(
+    target: Target, manifest: Manifest, files: Mapping[str, Path | bytes | Uploaded], progress: Progress
+) -> Published:
     api, repo, card = HfApi(), target.repo, files[CARD]
     assert isinstance(card, bytes)
     contents = {**files, CARD: target.card(card.decode("utf-8-sig", errors="replace")).encode()}
@@ -28,6 +32,10 @@ def publish(target: Target, files: Mapping[str, Path | bytes | Uploaded]) -> Pub
     def commit() -> str:
         # Each try starts from the head, because a commit that timed out may have landed; then nothing is left to do.
         head, old = current_files(target)
+        if head.files and _is_worth_a_tag(old, manifest):
+            tag = f"replaced-{head.commit[:7]}"
+            hub.call(lambda: api.create_tag(repo, tag=tag, revision=head.commit, exist_ok=True), repo)
+            progress.say(f"What {repo} held is kept under the tag {tag}")
         theirs = (file for file in head.files if is_model_file(file) or (old and file in old.files))
         outdated = [CommitOperationDelete(file) for file in theirs if file not in contents]
         # Copies share their hashes, but forget earlier uploads, which the Hub may have discarded.
@@ -39,3 +47,8 @@ def publish(target: Target, files: Mapping[str, Path | bytes | Uploaded]) -> Pub
     if opened := target.is_private and target.private is False:  # Only now that it is whole.
         hub.call(lambda: api.update_repo_settings(repo, private=False), repo)
     return Published(repo, f"{api.endpoint}/{repo}", sha, target.is_private and not opened)
+
+
+def _is_worth_a_tag(old: Manifest | None, new: Manifest) -> bool:
+    """Whether the same command, or a mirror that follows its source, would not bring the old model back."""
+    return not (old and new.replaces(old)) or old.is_lost_to(new) or bool(new.changed_settings(old))

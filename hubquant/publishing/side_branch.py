@@ -57,6 +57,10 @@ def lost(repo: str, file: str) -> HubquantError:
     )
 
 
+def has_branch(repo: str) -> bool:
+    return any(branch.name == BRANCH for branch in hub.call(lambda: HfApi().list_repo_refs(repo), repo).branches)
+
+
 def remove_branch(repo: str) -> None:
-    with suppress(HubquantError):  # The model is published. A branch that stays does no harm.
+    with suppress(HubquantError):  # The model is published. A mirror's next run removes a branch that stays.
         hub.call(lambda: HfApi().delete_branch(repo, branch=BRANCH), repo)

@@ -1,9 +1,9 @@
 """Settles where each artifact goes, and proves before any long work that it can go there."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
-from huggingface_hub import HfApi, ModelCard, get_token
+from huggingface_hub import HfApi, ModelCard
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 from yaml import YAMLError
@@ -11,13 +11,28 @@ from yaml import YAMLError
 from hubquant import hub
 from hubquant.errors import HubquantError, InputError
 from hubquant.progress import Progress
+from hubquant.publishing.account import Account
 from hubquant.sources.hub_repo import HubRepo
-from hubquant.sources.store import read_file
-from hubquant.values.files import CARD, DRAFTER, MANIFEST
-from hubquant.values.manifest import Manifest, manifest_if_sound
+from hubquant.sources.published import edited_card, published_manifest
+from hubquant.values.files import CARD, DRAFTER
+from hubquant.values.manifest import Manifest
 from hubquant.values.reports import Origin
-from hubquant.values.text import some
+from hubquant.values.text import format_size, some
 from hubquant_cards import with_repos
+
+_FREE_PRIVATE_BYTES = 100 * 10**9
+_ADVISED_FILES = 100  # In one commit. Larger ones may time out.
+_SMALL_FILES = 10  # About as many as an artifact has beside its shards.
+
+
+@dataclass(frozen=True)
+class Destination:
+    """What the user has said about a push: each is the flag of that name."""
+
+    repo: str | None = None
+    private: bool | None = None
+    force: bool = False
+    account: Account = field(default_factory=Account)
 
 
 @dataclass(frozen=True)
@@ -45,14 +60,16 @@ class Target:
 
 
 def prepare_targets(
-    artifacts: Sequence[tuple[Manifest, str]], repo: str | None, private: bool | None, force: bool, progress: Progress
+    artifacts: Sequence[tuple[Manifest, str]], destination: Destination, progress: Progress
 ) -> list[Target]:
     """Takes each artifact's manifest and card. Creates the repos, since only then can write access be checked."""
     api, first = HfApi(), artifacts[0][0]
-    main = _main_repo(api, first.name if repo is None else repo)
+    name = first.name if destination.repo is None else destination.repo
+    _check_name(name)
+    main = destination.account.full_name(name)
     main = main.removesuffix(f"-{DRAFTER}") if first.is_drafter else main
-    guarded = private is None and _is_restricted(api, first.source)
-    targets = [Target(main, manifest, private, force) for manifest, _ in artifacts]
+    guarded = destination.private is None and _is_restricted(api, first.source)
+    targets = [Target(main, manifest, destination.private, destination.force) for manifest, _ in artifacts]
     found: dict[str, bool] = {}  # Whether each repo that exists is private.
     for target, (_, card) in zip(targets, artifacts, strict=True):
         _check_name(target.repo)
@@ -60,16 +77,20 @@ def prepare_targets(
         if target.repo.lower() == str(first.source.repo).lower():
             raise InputError(f"{target.repo} is the source itself. Choose another repo with --repo.")
         if _exists(api, target.repo):
-            found[target.repo] = _check_existing(target, guarded)
+            found[target.repo] = _check_existing(target, card, guarded, progress)
     if found and len(targets) == 1 and not first.is_drafter and _exists(api, f"{main}-{DRAFTER}"):
         progress.warn(f"This push has no drafter, so {main}-{DRAFTER} is left as it is.")
-    return [replace(t, is_private=_open(api, t, found.get(t.repo), guarded or bool(private))) for t in targets]
+    targets = [replace(target, is_private=_open(api, target, found.get(target.repo), guarded)) for target in targets]
+    for target in targets:
+        for note in _limit_notes(target, destination.account):
+            progress.warn(note)
+    return targets
 
 
 def current_files(target: Target) -> tuple[HubRepo, Manifest | None]:
     """The repo at its head, if we may write over it, and the manifest in it."""
     repo = HubRepo(target.repo, None)
-    old = manifest_if_sound(read_file(repo, MANIFEST)) if MANIFEST in repo.files else None
+    old = published_manifest(repo)
     if repo.files and not target.manifest.replaces(old) and not target.force:
         raise InputError(
             f"{target.repo} holds something else ({some(repo.files)}). Choose another repo with --repo, "
@@ -86,16 +107,6 @@ def _exists(api: HfApi, repo: str) -> bool:
             return isinstance(error, GatedRepoError)
 
     return hub.call(ask, repo)
-
-
-def _main_repo(api: HfApi, name: str) -> str:
-    _check_name(name)
-    if not get_token():
-        raise InputError(f"Pushing needs a token with write access. {hub.LOG_IN}.")
-    user = hub.call(api.whoami, "your token")
-    if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
-        raise InputError(f"Your token can only read, and pushing needs write access. {hub.LOG_IN}, with a write token.")
-    return name if "/" in name else f"{user['name']}/{name}"
 
 
 def _check_name(repo: str) -> None:
@@ -127,22 +138,47 @@ def _is_restricted(api: HfApi, source: Origin) -> bool:
     return bool(info.private or info.gated)
 
 
-def _check_existing(target: Target, guarded: bool) -> bool:
+def _check_existing(target: Target, card: str, guarded: bool, progress: Progress) -> bool:
     """Returns whether the repo is private."""
-    repo, _ = current_files(target)
+    repo, old = current_files(target)
     if guarded and repo.is_public and not repo.origin.restricted:
         raise InputError(
             f"The source is private or gated, and {target.repo} is public. Add --private to make the repo private, "
             "or --public if the source's terms let you publish it."
         )
+    if old and old.is_lost_to(target.manifest):
+        progress.warn(f"{target.repo} holds {old.description}. If this push replaces it, its commit gets a tag.")
+    elif old and (changes := target.manifest.changed_settings(old)):
+        progress.warn(f"{target.repo} holds a conversion with other settings ({some(changes)}). Its commit gets a tag.")
+    if old and edited_card(repo, old) not in (None, target.card(card)):
+        progress.warn(f"This push replaces the edited card of {target.repo}. It stays in the repo's history.")
     return not repo.is_public
 
 
-def _open(api: HfApi, target: Target, was_private: bool | None, private: bool) -> bool:
+def _open(api: HfApi, target: Target, was_private: bool | None, guarded: bool) -> bool:
     """Creates the repo if need be, and closes it before any weights arrive. Returns whether it is private."""
     repo = target.repo
+    private = True if guarded else target.private  # None follows an organisation's "private by default".
     hub.call(lambda: api.create_repo(repo, private=private, exist_ok=True), repo)
     hub.call(lambda: api.auth_check(repo, write=True), repo)
-    if target.private and was_private is False:
+    if was_private is None:
+        was_private = bool(hub.call(lambda: api.model_info(repo, timeout=hub.TIMEOUT), repo).private)
+    if target.private and not was_private:
         hub.call(lambda: api.update_repo_settings(repo, private=True), repo)
-    return private if was_private is None else was_private or bool(target.private)
+    return was_private or bool(target.private)
+
+
+def _limit_notes(target: Target, account: Account) -> Iterator[str]:
+    """The Hub's limits that this push is likely to meet."""
+    shards = target.manifest.shards
+    stays_private = target.is_private and target.private is not False
+    if stays_private and sum(shards.values()) > _FREE_PRIVATE_BYTES and account.is_free(target.repo.split("/")[0]):
+        yield (
+            f"{target.repo} is private and takes {format_size(sum(shards.values()))}, and a free account has 100 GB "
+            "of private storage. The Hub may refuse the upload: make the repo public, or use a paid account."
+        )
+    if len(shards) + _SMALL_FILES > _ADVISED_FILES:
+        yield (
+            f"The commit to {target.repo} has {len(shards)} shards, and the Hub advises at most {_ADVISED_FILES} files "
+            "in one. If it times out, raise --shard-size."
+        )

@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 
 from hubquant.errors import InputError, UnsupportedError
+from hubquant.sources.folder import Folder
 from hubquant.sources.scaled import decode_rows, pair_scales, repack_rows
 from hubquant.sources.shards import find_shards, read_tensors
 from hubquant.sources.store import Store, open_store, read_file, read_rows
@@ -31,11 +32,11 @@ class Source:
     @property
     def identity(self) -> object:
         """Changes whenever the weights may have."""
-        if commit := self.store.origin.commit:
-            return commit
+        if self.store.origin.commit or not isinstance(self.store, Folder):
+            return self.store.origin.commit
         files = sorted({file for tensor in self.tensors.values() for file in tensor.files})
-        stats = [(self.store.path / file).stat() for file in files]
-        return self.config, [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
+        stamps = (self.store.stamps[file] for file in files)
+        return self.config, [(stamp.inode, stamp.size, stamp.modified) for stamp in stamps]
 
     def fingerprint(self) -> str:
         """A hash of the first bytes of some matrices."""

@@ -12,10 +12,12 @@ import numpy as np
 from hubquant.errors import InputError
 from hubquant.progress import Progress
 from hubquant.sources.folder import Folder
+from hubquant.values.checksum import start_checksum
 from hubquant.values.dtypes import DTYPES
 from hubquant.values.plan import Tensor
 from hubquant.values.reports import Origin
 
+_CHUNK = 1 << 20
 _HUB_URL = re.compile(
     r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/([^/?#]+/[^/?#]+?)(?:\.git)?"
     r"(?:/(?:tree|blob|resolve|commit)/([^/?#]+)[^?#]*)?/?(?:[?#].*)?"
@@ -31,6 +33,10 @@ class Store(Protocol):
 
     def is_local(self, file: str) -> bool: ...
 
+    def local_path(self, file: str) -> Path | None:
+        """Where the file lies on this machine, if it does."""
+        return None
+
     def fetch(self, files: Iterable[str], progress: Progress) -> None:
         """Bring whole files to this machine."""
         return
@@ -44,6 +50,13 @@ def read_rows(store: Store, tensor: Tensor, start: int, stop: int) -> np.ndarray
     first, last = tensor.span(start, stop)
     data = store.read(tensor.file, first, last - first)
     return data.view(DTYPES[tensor.dtype]).reshape(stop - start, tensor.columns)
+
+
+def stored_checksum(store: Store, tensor: Tensor) -> str:
+    checksum = start_checksum(tensor)
+    for start in range(0, tensor.nbytes, _CHUNK):
+        checksum.update(store.read(tensor.file, tensor.offset + start, min(_CHUNK, tensor.nbytes - start)).data)
+    return checksum.hexdigest()
 
 
 def open_store(location: str | os.PathLike[str], revision: str | None = None) -> Store:

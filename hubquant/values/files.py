@@ -1,11 +1,13 @@
 """The files of a model folder, by name."""
 
-from hubquant.values.text import matches
+from hubquant.values.text import matches, printable
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
 CARD = "README.md"
+OLD_CARD = "README.old{}.md"
+REPLACED = "replaced"  # The subfolder for files that were in the way of a new conversion.
 PLOT = "layers.svg"
 MANIFEST = "hubquant.json"
 SETTINGS_FILES = ("quantize_config.json", "quantization_config.json")  # GPTQModel's and AutoRound's.
@@ -43,7 +45,7 @@ def _is_runtime_file(path: str) -> bool:
 
 def is_side_file(path: str) -> bool:
     """Whether a source's file travels with the weights."""
-    if path.endswith((".py", ".safetensors")):
+    if path.endswith((".py", ".safetensors")) or printable(path) != path:
         return False
     return _is_runtime_file(path) or _at_root(path, _LEGAL_FILES) or path.lower().startswith("licenses/")
 

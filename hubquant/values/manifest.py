@@ -6,14 +6,15 @@ from typing import Any, NotRequired, TypedDict
 import msgspec
 
 from hubquant.errors import InputError
-from hubquant.values.files import DRAFTER
+from hubquant.values.checksum import file_checksum
+from hubquant.values.files import CARD, DRAFTER
 from hubquant.values.json_text import dump_object, parse_object
 from hubquant.values.plan import Scheme
 from hubquant.values.reports import Origin, Packing
 from hubquant.values.text import some
 
 FORMAT_VERSION = 1
-_OPTIONAL = ("mirror", "sections")  # Left out of the file where they are empty.
+_OPTIONAL = ("mirror", "sections", "card_checksums", "source_rows")  # Left out of the file where they are empty.
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Manifest:
     tensors: dict[str, str] = field(default_factory=dict)
     mirror: dict[str, Any] = field(default_factory=dict)  # What a mirror needs to tell whether its copy is up to date.
     sections: dict[str, str] = field(default_factory=dict)  # The plugins' Markdown for the card, by heading.
+    card_checksums: dict[str, str] = field(default_factory=dict)  # Of the card and its plot, which users may edit.
+    source_rows: dict[str, str] = field(default_factory=dict)  # By weight id, a hash of its first row in the source.
 
     @property
     def is_drafter(self) -> bool:
@@ -51,10 +54,44 @@ class Manifest:
             if name.startswith(prefix) == self.is_drafter
         }
 
+    @property
+    def shards(self) -> dict[str, int]:
+        """The sizes of this artifact's shards, as planned."""
+        own = [each for each in self.plan.get("artifacts", ()) if bool(each.get("folder")) == self.is_drafter]
+        return dict(own[0].get("shards", {})) if own else {}
+
     def replaces(self, other: "Manifest | None") -> bool:
         """Whether `other` is an earlier conversion of the same thing, which may be overwritten."""
         ours = self.source.title, self.source.fingerprint, self.artifact
         return other is not None and (other.source.title, other.source.fingerprint, other.artifact) == ours
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether the model had to be run to make this artifact."""
+        return bool(self.measurements)
+
+    @property
+    def description(self) -> str:
+        steps = [f"calibrated with {self.settings['method']}"] if "calibration" in self.measurements else []
+        if "evaluation" in self.measurements:
+            steps.append("evaluated")
+        return f"a model that was {' and '.join(steps) or 'rounded plainly'}"
+
+    def is_lost_to(self, new: "Manifest | None") -> bool:
+        """Whether replacing this artifact by `new` would destroy a calibration or an evaluation."""
+        is_repeated = new and new.tensors == self.tensors and self.measurements.items() <= new.measurements.items()
+        return self.is_costly and not is_repeated
+
+    def changed_settings(self, old: "Manifest") -> list[str]:
+        """The settings that differ from those of `old`, of those that bear on the weights."""
+        keys = {*self.settings, *old.settings} - {"backend", "shard_size"}
+        return sorted(key for key in keys if self.settings.get(key) != old.settings.get(key))
+
+    def is_own_card(self, card: bytes) -> bool:
+        """Whether the card is as it was written. The first release recorded only its size, so there this is a guess."""
+        if not self.card_checksums:
+            return len(card) == self.files.get(CARD)
+        return file_checksum(CARD, card) == self.card_checksums.get(CARD)
 
     def to_bytes(self) -> bytes:
         record = {key: value for key, value in asdict(self).items() if value or key not in _OPTIONAL}

@@ -1,6 +1,8 @@
 """Sizes, globs and lists as people write them."""
 
+import glob
 import re
+import shlex
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from fractions import Fraction
@@ -8,6 +10,8 @@ from fractions import Fraction
 from hubquant.errors import InputError
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
+# All but the line break. The last ranges reverse the direction of text, or stand for bytes that are not UTF-8.
+_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def parse_size(value: str | int, option: str) -> int:
@@ -35,7 +39,7 @@ def format_duration(seconds: float) -> str:
 
 def matches(name: str, *globs: str) -> bool:
     """Whether one of the globs matches the whole name. Case counts, on every system."""
-    return any(fnmatchcase(name, glob) for glob in globs)
+    return any(fnmatchcase(name, pattern) for pattern in globs)
 
 
 def some(names: Iterable[object], limit: int = 3) -> str:
@@ -43,3 +47,14 @@ def some(names: Iterable[object], limit: int = 3) -> str:
     listed = [str(name) for name in names]
     more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + more
+
+
+def printable(text: str) -> str:
+    """The text without the control characters by which a name from a source could steer a terminal."""
+    return _CONTROLS.sub("?", text)
+
+
+def quoted_glob(name: str, suffix: str = "") -> str:
+    """A shell word with a glob that matches exactly this name, for a command that users will copy."""
+    quoted = shlex.quote(glob.escape(name) + suffix)
+    return quoted if quoted.startswith("'") else f"'{quoted}'"

@@ -9,14 +9,13 @@ from hubquant.errors import InputError, VerificationError
 from hubquant.formats import FORMATS, Format
 from hubquant.sources.folder import Folder
 from hubquant.sources.shards import find_shards, read_tensors
-from hubquant.sources.store import Store, read_file
-from hubquant.values.checksum import file_checksum, start_checksum
+from hubquant.sources.store import Store, read_file, stored_checksum
+from hubquant.values.checksum import file_checksum
 from hubquant.values.files import CONFIG, DRAFTER, INDEX, MANIFEST, is_shard
 from hubquant.values.json_text import parse_object
 from hubquant.values.manifest import Manifest, parse_manifest
 from hubquant.values.plan import Tensor
 
-_CHUNK = 1 << 20
 _FAULTS_SHOWN = 10
 
 
@@ -134,10 +133,3 @@ def _file_faults(output: Output) -> list[str]:
             change = "truncated" if present[file] < size else "changed"
             faults.append(f"{file} was {change}: it has {present[file]:,} bytes instead of {size:,}")
     return faults
-
-
-def stored_checksum(folder: Store, tensor: Tensor) -> str:
-    checksum = start_checksum(tensor)
-    for start in range(0, tensor.nbytes, _CHUNK):
-        checksum.update(folder.read(tensor.file, tensor.offset + start, min(_CHUNK, tensor.nbytes - start)).data)
-    return checksum.hexdigest()

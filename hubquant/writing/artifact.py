@@ -11,6 +11,7 @@ from hubquant.values.files import CARD, CONFIG, INDEX, MANIFEST, PLOT
 from hubquant.values.json_text import dump_object
 from hubquant.values.manifest import Manifest
 from hubquant.values.plan import Artifact
+from hubquant.writing.replacing import set_card_aside
 from hubquant_cards import render_card, render_plot
 
 
@@ -33,10 +34,11 @@ def complete(
     manifest: Manifest, side_files: Mapping[str, bytes], layout: Mapping[str, bytes], shards: Mapping[str, int]
 ) -> tuple[Manifest, dict[str, bytes]]:
     """The manifest with the sizes and checksums of all files; and those files, with the card and the manifest."""
-    files = {**side_files, **card_files(manifest), **layout}
+    cards = card_files(manifest)
+    files = {**side_files, **cards, **layout}
     sizes = {**shards, **{name: len(data) for name, data in files.items()}}
-    sums = {name: file_checksum(name, data) for name, data in files.items() if name not in (CARD, PLOT)}
-    manifest = replace(manifest, files=sizes, file_checksums=sums)
+    sums = _checksums({**side_files, **layout})
+    manifest = replace(manifest, files=sizes, file_checksums=sums, card_checksums=_checksums(cards))
     return manifest, files | {MANIFEST: manifest.to_bytes()}
 
 
@@ -59,13 +61,20 @@ def record_measurements(folder: Path, manifest: Manifest, **measurements: Any) -
     measured = replace(manifest, measurements=manifest.measurements | measurements)
     files, notes = card_files(measured), []
     try:
-        # The first release worded one sentence otherwise. That is no edit.
-        if (folder / CARD).read_bytes().replace(b"of every weight", b"of every shard") != card_files(manifest)[CARD]:
+        if not manifest.is_own_card((folder / CARD).read_bytes()):
             files, notes = {}, [f"{CARD} was edited, so the figures are in {MANIFEST} only."]
-        sizes = manifest.files | {name: len(data) for name, data in files.items()}
-        for name, data in (files | {MANIFEST: replace(measured, files=sizes).to_bytes()}).items():
+        else:
+            if not manifest.card_checksums:  # An edit that kept the card's size would have gone unnoticed.
+                notes.append(set_card_aside(folder))
+            sizes = manifest.files | {name: len(data) for name, data in files.items()}
+            measured = replace(measured, files=sizes, card_checksums=_checksums(files))
+        for name, data in (files | {MANIFEST: measured.to_bytes()}).items():
             (folder / f".{name}").write_bytes(data)
             (folder / f".{name}").replace(folder / name)
     except OSError as error:
         return [f"The figures could not be saved in the folder ({error.strerror})."]
     return notes
+
+
+def _checksums(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: file_checksum(name, data) for name, data in files.items()}

@@ -11,6 +11,7 @@ from hubquant.sources.read_ahead import read_ahead
 from hubquant.sources.source import Source
 from hubquant.values.dtypes import DTYPES, FLOATS
 from hubquant.values.plan import Job, Piece
+from hubquant.values.text import quoted_glob
 from hubquant.writing.order import Order, Share
 from hubquant_kernels import Backend, NotFiniteError, all_finite
 
@@ -62,7 +63,7 @@ def compute(block: Block, source: Source, backend: Backend) -> Arrays:
             raise not_finite(tensor) from error
         raise InputError(
             f"{tensor} has a value that is too large for this output's 16-bit floats. Leave it unquantized with "
-            f"--set '{weight.label}=float', or convert a bf16 release to --format mlx."
+            f"--set {quoted_glob(weight.label, '=float')}, or convert a bf16 release to --format mlx."
         ) from error
 
 
@@ -81,5 +82,5 @@ def check_copies(source: Source, copies: Mapping[str, str]) -> None:
         ):
             raise InputError(
                 f"config.json ties {copy} to {original}, but they differ. Set tie_word_embeddings to false there, "
-                f"or --drop {copy} to use the embedding."
+                f"or --drop {quoted_glob(copy)} to use the embedding."
             )

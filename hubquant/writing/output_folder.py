@@ -1,63 +1,95 @@
 """Guards the output folder, and moves verified work into it."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 
 from hubquant.errors import InputError
 from hubquant.sources.folder import Folder
-from hubquant.values.files import CARD, CONFIG, DRAFTER, MANIFEST, is_model_file
-from hubquant.values.manifest import Manifest, manifest_if_sound
+from hubquant.values.files import CONFIG, DRAFTER, MANIFEST
+from hubquant.values.manifest import Manifest
 from hubquant.values.text import some
-from hubquant.writing.staging import STAGING
+from hubquant.writing.replacing import INSTALLING, backup_folder, clear, keep_beside, manifest_in
+
+_MOST_LINKS = 40  # The system follows no more.
 
 
-def check_output(output: Path, source: Path, manifests: Mapping[str, Manifest], force: bool) -> None:
-    """`manifests` describes what is to be written, by artifact folder."""
+def check_output(output: Path, sources: Iterable[Path], manifests: Mapping[str, Manifest], force: bool) -> list[str]:
+    """Refuses a folder that must not be written to, and returns warnings about what it holds.
+
+    `sources` are the source's files on this machine. `manifests` describes what is to be written, by artifact folder.
+    """
+    source_folders = {folder for file in sources for folder in _folders_on_the_way(file)}
+    notes = []
     for name, manifest in manifests.items():
         folder = output / name
         if blocker := next((path for path in (folder, *folder.parents) if path.is_file()), None):
             raise InputError(f"{blocker} is a file, so {folder} cannot be a folder. Choose another with -o.")
-        if folder.resolve() == source.resolve():
-            raise InputError(f"{folder} is the source itself. Choose another folder with -o.")
-        # A run that was killed while it moved its files has left its manifest behind, as that moves last.
-        places = (folder, *(staging / name for staging in output.glob(f"{STAGING}/*")))
-        ours = any(manifest.replaces(_manifest_in(path)) for path in places)
-        held = (
-            []
-            if ours or not folder.exists()
-            else [p for p in folder.iterdir() if p.name[0] != "." and not _is_drafter(p)]
-        )
-        # The model and its drafter may come from two runs, but not from two sources.
-        others = [output / other for other in ("", DRAFTER) if other not in manifests]
-        held += [p / MANIFEST for p in others if (m := _manifest_in(p)) and m.source.title != manifest.source.title]
-        if held and not force:
+        if folder.resolve() in source_folders:
+            raise InputError(f"{folder} is the source itself, or holds its files. Choose another folder with -o.")
+        if not force and (held := _foreign_content(output, name, manifests)):
             raise InputError(
                 f"{output} holds something else ({some(sorted(path.relative_to(output) for path in held))}). Choose "
                 "another folder with -o, or add --force to replace the model files in it."
             )
-
-
-def install(staging: Path, output: Path, folders: Sequence[str]) -> list[str]:
-    """Move the artifacts into place, the main model last. Returns a note on each edited card that it has set aside."""
-    drafter, notes = output / DRAFTER, []
-    if DRAFTER not in folders and _is_drafter(drafter):
-        notes += _remove_model(drafter)
-        with suppress(OSError):
-            drafter.rmdir()
-    for name in sorted(folders, reverse=True):
-        folder = output / name
-        folder.mkdir(exist_ok=True)
-        notes += _remove_model(folder)
-        for file in sorted(Folder(staging / name).files, key=_is_marker):
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            (staging / name / file).replace(folder / file)
+        old = manifest_in(folder)
+        if old and old.is_costly:
+            backup = backup_folder(output)
+            if not os.access(backup.parent, os.W_OK):
+                raise InputError(
+                    f"{folder} holds {old.description}, which cannot be kept beside it because {backup.parent} is "
+                    "read-only. Choose another folder with -o, or delete this one."
+                )
+            notes.append(f"{folder} holds {old.description}. Unless this run gives the same, it moves to {backup}.")
+        elif old and not notes and (changes := manifest.changed_settings(old)):
+            notes.append(f"{folder} holds a conversion with other settings ({some(changes)}), which is replaced.")
     return notes
 
 
-def _manifest_in(folder: Path) -> Manifest | None:
-    return manifest_if_sound((folder / MANIFEST).read_bytes()) if (folder / MANIFEST).is_file() else None
+def install(staging: Path, output: Path, folders: Sequence[str], force: bool) -> list[str]:
+    """Moves the artifacts into place, the main model last. Returns a note on everything that it has kept aside."""
+    drafter = output / DRAFTER
+    stale = [DRAFTER] if DRAFTER not in folders and _is_drafter(drafter) else []
+    replaced = [*stale, *sorted(folders, reverse=True)]
+    notes = []
+    if any((old := manifest_in(output / name)) and old.is_lost_to(manifest_in(staging / name)) for name in replaced):
+        notes.append(keep_beside(output, replaced, staging))
+    is_kept = bool(notes)
+    for name in replaced:
+        folder = output / name
+        folder.mkdir(exist_ok=True)
+        incoming = sorted(Folder(staging / name).files, key=_is_marker) if name in folders else []
+        notes += clear(folder, staging / name, incoming, is_kept, force)
+        for file in incoming:
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (staging / name / file).replace(folder / file)
+        (folder / INSTALLING).unlink()
+    if stale:
+        with suppress(OSError):
+            drafter.rmdir()
+    return notes
+
+
+def _foreign_content(output: Path, name: str, manifests: Mapping[str, Manifest]) -> list[Path]:
+    folder, manifest = output / name, manifests[name]
+    held = []
+    if folder.exists() and not manifest.replaces(manifest_in(folder)) and not (folder / INSTALLING).exists():
+        held = [path for path in folder.iterdir() if not path.name.startswith(".") and not _is_drafter(path)]
+    # The model and its drafter may come from two runs, but not from two sources.
+    for other in (output / each for each in ("", DRAFTER) if each not in manifests):
+        if (old := manifest_in(other)) and old.source.title != manifest.source.title:
+            held.append(other / MANIFEST)
+    return held
+
+
+def _folders_on_the_way(file: Path) -> Iterator[Path]:
+    """The folder of a file, and of each link by which it is reached. Writing to any of them would destroy it."""
+    for _ in range(_MOST_LINKS):
+        yield file.parent.resolve()
+        if not file.is_symlink():
+            return
+        file = file.parent / file.readlink()
 
 
 def _is_drafter(folder: Path) -> bool:
@@ -65,20 +97,5 @@ def _is_drafter(folder: Path) -> bool:
 
 
 def _is_marker(file: str) -> tuple[bool, bool]:
-    """Loaders start from the config and hubquant from the manifest. These come last and go first."""
+    """Loaders start from the config and hubquant from the manifest, so these come last."""
     return file == MANIFEST, file == CONFIG
-
-
-def _remove_model(folder: Path) -> list[str]:
-    """Removes what the last conversion wrote, and whatever else a loader would read."""
-    present, written = Folder(folder).files, old.files if (old := _manifest_in(folder)) else {}
-    notes = []
-    if CARD in present and present.pop(CARD) != written.get(CARD):
-        names = (folder / f"README.old{number or ''}.md" for number in count())
-        notes.append(f"The earlier card is kept as {(folder / CARD).rename(next(n for n in names if not n.exists()))}.")
-    (folder / CARD).unlink(missing_ok=True)
-    for file in sorted(
-        (file for file in present if file in written or is_model_file(file)), key=_is_marker, reverse=True
-    ):
-        (folder / file).unlink()
-    return notes

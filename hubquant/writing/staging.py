@@ -14,11 +14,15 @@ from hubquant.values.text import format_size
 
 STAGING = ".hubquant-partial"
 SCRATCH = ".scratch"
+CALIBRATION = "calibration"  # The subfolder of SCRATCH that holds the calibrated layers.
 
 
 @contextmanager
-def staged(output: Path, key: str, progress: Progress) -> Iterator[Path]:
-    """The folder for the conversion that `key` describes, as its last run left it. It has a subfolder SCRATCH."""
+def staged(output: Path, key: str, progress: Progress, spares_calibration: bool = False) -> Iterator[Path]:
+    """The folder for the conversion that `key` describes, as its last run left it. It has a subfolder SCRATCH.
+
+    The work of other conversions is removed, unless it is a calibration and this run `spares_calibration`.
+    """
     created = [path for path in (output, *output.parents) if not path.exists()]
     staging = output.absolute() / STAGING / key  # Other machines may work in it.
     try:
@@ -26,7 +30,12 @@ def staged(output: Path, key: str, progress: Progress) -> Iterator[Path]:
         with _locked(output):
             (staging / SCRATCH).mkdir(parents=True, exist_ok=True)
             for other in set(staging.parent.iterdir()) - {staging}:
-                shutil.rmtree(other) if other.is_dir() else other.unlink()
+                if spares_calibration and any(other.glob(f"{SCRATCH}/{CALIBRATION}/*")):
+                    progress.warn(f"{other} holds a stopped calibration, and is left for its own command to resume.")
+                elif other.is_dir():
+                    shutil.rmtree(other)
+                else:
+                    other.unlink()
             try:
                 yield staging
             except BaseException:
@@ -35,13 +44,13 @@ def staged(output: Path, key: str, progress: Progress) -> Iterator[Path]:
                         f"{format_size(size)} of finished work is kept in {output / STAGING} for the next run."
                     )
                 else:
-                    shutil.rmtree(staging.parent, ignore_errors=True)
+                    shutil.rmtree(staging, ignore_errors=True)
                 raise
-            shutil.rmtree(staging.parent, ignore_errors=True)
+            shutil.rmtree(staging, ignore_errors=True)
     except PermissionError as error:
         raise InputError(f"{error.filename} is not accessible. Check its permissions, or use another -o.") from error
     finally:
-        for path in created:
+        for path in (staging.parent, *created):
             with suppress(OSError):
                 path.rmdir()
 

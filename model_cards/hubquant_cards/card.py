@@ -12,6 +12,7 @@ from hubquant_cards.plot import bar_panels
 from hubquant_cards.usage import generate_command, python_lines, repeat_command
 
 _FORMAT_TITLES = {"mlx": "for MLX", "gptq": "in the GPTQ format", "auto-round": "in the AutoRound format"}
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def render_card(manifest: Mapping[str, Any], plot: str | None = None) -> str:
@@ -37,7 +38,7 @@ def render_card(manifest: Mapping[str, Any], plot: str | None = None) -> str:
         python_lines=python_lines,
         format_title=_FORMAT_TITLES[manifest["settings"]["format"]],
     )
-    return f"---\n{yaml.safe_dump(_metadata(manifest, this), sort_keys=False)}---\n\n{body}"
+    return f"---\n{yaml.safe_dump(_metadata(manifest, this), sort_keys=False)}---\n\n{_printable(body)}"
 
 
 def render_plot(manifest: Mapping[str, Any]) -> str | None:
@@ -60,6 +61,14 @@ def with_repos(card: str, name: str, model_repo: str, drafter_repo: str) -> str:
     return card.replace(drafter, drafter_repo).replace(model, model_repo)
 
 
+def without_repos(card: str, name: str, model_repo: str, drafter_repo: str) -> str:
+    """A published card as it was written."""
+    model, drafter = _placeholders(name)
+    for repo, placeholder in ((drafter_repo, drafter), (model_repo, model)):
+        card = re.sub(rf"(?<![\w./-]){re.escape(repo)}(?![\w./-])", placeholder, card)
+    return card
+
+
 def _placeholders(name: str) -> tuple[str, str]:
     return f"path/to/{name}", f"path/to/{name}/mtp"
 
@@ -68,13 +77,20 @@ def _metadata(manifest: Mapping[str, Any], artifact: Mapping[str, Any]) -> dict[
     source, format = manifest["source"], manifest["settings"]["format"]
     metadata = {"base_model": source["repo"], "base_model_relation": "quantized"} if source["repo"] else {}
     library = "mlx" if format == "mlx" else "transformers" if "transformers" in artifact["runtimes"] else "gptqmodel"
-    metadata |= {**source["metadata"], "library_name": library}
+    for key, value in source["metadata"].items():
+        metadata[key] = _printable(value) if isinstance(value, str) else [_printable(item) for item in value]
+    metadata["library_name"] = library
     tags = [format, "quantized", "hubquant"]
     if manifest["artifact"] == "mtp":
         tags += ["mtp", "speculative-decoding"]  # It has no pipeline: alone, it cannot generate.
     else:
         metadata["pipeline_tag"] = "image-text-to-text" if artifact["vision"] else "text-generation"
     return metadata | {"tags": tags}
+
+
+def _printable(text: str) -> str:
+    """The text without the control characters that would steer the terminal of whoever prints the card."""
+    return _CONTROLS.sub("?", text)
 
 
 def _text(value: object) -> str:

@@ -1,0 +1,138 @@
+"""A new conversion destroys no work: not a calibration, an evaluation, an edit or the source."""
+
+import json
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+
+import hubquant
+from support.outputs import edit_shard, read_json, weight_files
+
+REPO = "me/tiny-3bit-mlx"
+PLAIN = ("--preset", "3bit")
+CALIBRATED = (*PLAIN, "--method", "imatrix", "--samples", 2, "--seq-len", 32)
+
+
+def contents(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("first", [CALIBRATED, (*PLAIN, "--eval")])
+def test_a_calibrated_or_evaluated_folder_is_kept_beside_the_new_one(tiny, cli, first):
+    source = tiny("qwen3_5", max_position_embeddings=64)
+    assert cli("convert", source, *first, "-o", "out").status == 0
+    Path("out/chat_template.jinja").write_text("Mine.")
+    before = contents("out")
+    Path("out/notes.txt").write_text("Not a part of the model.")
+
+    outcome = cli("convert", source, *PLAIN, "-o", "out")
+    assert "moves to out.old" in outcome.err.partition("Quantizing")[0]
+    assert "kept as out.old" in outcome.err
+    assert contents("out.old") == before
+    fresh = contents(hubquant.convert(source, preset="3bit").output)
+    assert contents("out") == fresh | {"notes.txt": b"Not a part of the model."}
+
+
+def test_each_costly_folder_gets_a_name_of_its_own_and_a_repeated_one_none(tiny, cli):
+    source = tiny()
+    for flags in (CALIBRATED, CALIBRATED, (*CALIBRATED, "--group-size", 32), PLAIN, PLAIN):
+        assert cli("convert", source, *flags, "-o", "out").status == 0
+    assert sorted(path.name for path in Path().glob("out*")) == ["out", "out.old", "out.old1"]
+    assert read_json("out.old1/hubquant.json")["settings"]["group_size"] == 32
+
+
+def test_replacing_a_plain_conversion_of_other_settings_is_said(tiny, cli):
+    source = tiny()
+    cli("convert", source, "--group-size", 32)
+    assert "other settings (group_size)" in cli("convert", source).err
+    assert "warning" not in cli("convert", source).err
+
+
+def test_a_plain_run_leaves_a_stopped_calibration_for_its_own_command(tiny, cli, monkeypatch):
+    source = tiny()
+    with monkeypatch.context() as patch:
+        patch.setattr("hubquant.pipeline.convert.make_shards", lambda *_: 1 / 0)
+        assert cli("convert", source, *CALIBRATED).status == 1
+    assert "stopped calibration" in cli("convert", source, *PLAIN).err
+    assert "Using the finished calibration" in cli("convert", source, *CALIBRATED).err
+    assert list(Path("tiny-3bit-mlx").glob(".*")) == []
+
+
+def test_a_rerun_keeps_every_file_that_is_not_as_it_was_written(tiny, cli):
+    source = tiny("qwen3_5")
+    (source / "generation_config.json").unlink()
+    output = hubquant.convert(source, output="out").output
+    clean = contents(output)
+    card = clean["README.md"].replace(b"quantized", b"quantised")
+    (output / "README.md").write_bytes(card)
+    (output / "chat_template.jinja").write_bytes(clean["chat_template.jinja"].swapcase())
+    (output / "generation_config.json").write_text("{}")
+    (output / "config.json").write_text("{")
+    edit_shard(output / "model.safetensors", lambda _, data: data.reverse())
+    edited = ["chat_template.jinja", "config.json", "generation_config.json", "model.safetensors"]
+    aside = {f"replaced/{name}": (output / name).read_bytes() for name in edited} | {"README.old.md": card}
+
+    outcome = cli("convert", source, "-o", output)
+    assert all(name in outcome.err for name in (*edited, "README.old.md"))
+    assert contents(output) == clean | aside
+    assert "warning" not in cli("convert", source, "-o", output).err
+    assert contents(output) == clean | aside
+
+
+def test_a_run_that_was_killed_while_it_moved_its_files_leaves_nothing_aside(tiny, monkeypatch):
+    source, move = tiny(), Path.replace
+    hubquant.convert(source, output="out", shard_size="50kB")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Path, "replace", lambda old, new: 1 / 0 if new.name == "config.json" else move(old, new))
+        hubquant.convert(source, output="out", preset="8bit")
+    assert not Path("out/hubquant.json").exists()
+    hubquant.convert(source, output="out", preset="2bit")
+    assert contents("out") == contents(hubquant.convert(source, preset="2bit").output)
+
+
+def test_an_edit_that_keeps_the_cards_length_survives_an_evaluation(tiny):
+    source = tiny()
+    card = hubquant.convert(source).output / "README.md"
+    card.write_text(edited := card.read_text().replace("quantized", "quantised"))
+    assert "was edited" in hubquant.evaluate(card.parent, source=source, samples=2, seq_len=16).notes[0]
+    assert card.read_text() == edited
+
+
+@pytest.mark.parametrize("output", ["real", "between"])
+def test_the_files_that_a_source_links_to_are_never_overwritten(tiny, cli, output):
+    real = tiny(name="real")
+    for name, target in (("between", "real"), ("view", "between")):
+        Path(name).mkdir()
+        for file in real.iterdir():
+            Path(name, file.name).symlink_to(Path("..", target, file.name))
+    before = contents("view")
+    cli("convert", "view", "-o", output, "--force").refused("the source itself")
+    assert contents("view") == before
+
+
+def test_the_cached_copy_of_a_hub_source_is_never_overwritten(hub, tiny, cli):
+    hub.add_repo("org/model", tiny())
+    cli("convert", "org/model", "-o", snapshot_download("org/model"), "--force").refused("the source itself")
+
+
+@pytest.mark.parametrize("first", [CALIBRATED, (*PLAIN, "--group-size", 32)])
+@pytest.mark.parametrize("relayed", [(), ("--max-disk", "9MB")])
+def test_on_the_hub_a_warning_comes_before_the_work_and_the_replaced_commit_gets_a_tag(hub, tiny, cli, first, relayed):
+    source = tiny()
+    cli("convert", source, *first, "--push")
+    old = hub.repos[REPO].head
+    outcome = cli("convert", source, *PLAIN, "--push", "-o", "elsewhere", *relayed)
+    assert f"warning: {REPO} holds" in outcome.err.partition("Quantizing")[0]
+    assert hub.repos[REPO].tags == {f"replaced-{old[:7]}": old}
+    assert f"tag replaced-{old[:7]}" in outcome.err
+    assert json.loads(hub.files(REPO)["hubquant.json"])["settings"]["method"] == "rtn"
+
+
+def test_pushing_the_same_model_again_warns_only_of_an_edited_card(hub, tiny, cli):
+    cli("convert", tiny("qwen3_5"), *CALIBRATED, "--push", "-o", "out")
+    assert "warning" not in cli("push", "out").err
+    hub.add_repo(REPO, hub.files(REPO) | {"README.md": hub.files(REPO)["README.md"].replace(b"Bits", b"bits")})
+    assert f"replaces the edited card of {REPO}." in cli("push", "out").err
+    assert hub.repos[REPO].tags == {}
+    assert hub.files(REPO)["model.safetensors"] == weight_files("out")["model.safetensors"]
