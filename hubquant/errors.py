@@ -2,6 +2,8 @@
 
 import shlex
 import sys
+from collections.abc import Mapping
+from typing import Any
 
 from hubquant.redaction import redact
 
@@ -25,6 +27,10 @@ class UnsupportedError(InputError):
     """A source that hubquant cannot convert, whatever the choices."""
 
 
+class ConfigError(InputError):
+    """An architecture's code failed on a config. The cause is the original error."""
+
+
 class Paused(HubquantError):
     """The run's time is used up. A later one goes on where it stopped."""
 
@@ -40,6 +46,16 @@ class VerificationError(HubquantError):
 def not_finite(tensor: str) -> InputError:
     return InputError(
         f"{tensor} holds NaN or infinity. Download the source again; if that does not help, the model is damaged."
+    )
+
+
+def already_quantized(config: Mapping[str, Any], evidence: str) -> UnsupportedError:
+    settings = config.get("quantization_config")
+    method = settings.get("quant_method") if isinstance(settings, dict) else None
+    kind = method or ("MLX" if "quantization" in config else "integer codes")
+    return UnsupportedError(
+        f"The source is already quantized ({kind}: see config.json and {evidence}), and rounding twice loses quality. "
+        "Convert the model that it was made from."
     )
 
 

@@ -1,17 +1,19 @@
 """The plugin host: finds plugins by their entry points, and calls their hooks."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 from typing import Any
 
 import pluggy
 
-from hubquant.errors import InputError, UnsupportedError
+from hubquant.errors import ConfigError, HubquantError, InputError, UnsupportedError
 from hubquant.plugin import API_VERSION
 from hubquant.progress import Progress
 from hubquant.values.architecture import Architecture
@@ -58,6 +60,27 @@ class Plugin:
     @property
     def title(self) -> str:
         return _title(self.name, self.package)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Reports a failure of its architecture as the plugin's fault. For a built-in one, the config is at fault."""
+        try:
+            yield
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error, ConfigError) else error
+            if self.package == PROJECT or cause is None or isinstance(cause, HubquantError | OSError):
+                raise
+            frames = traceback.extract_tb(cause.__traceback__)
+            classes = (type(architecture) for architecture in self.architectures.values())
+            own_files = {getattr(sys.modules.get(each.__module__), "__file__", None) for each in classes}
+            frame = next((frame for frame in reversed(frames) if frame.filename in own_files), frames[-1])
+            remedy = "Mend or update the plugin"
+            if isinstance(cause, KeyError):
+                remedy += ". If that is a key of this family's config.json, the source lacks the key: restore it"
+            raise InputError(
+                f"{self.title} failed with {cause!r} in `{frame.name}` ({Path(frame.filename).name}, line "
+                f"{frame.lineno}). {remedy}."
+            ) from cause
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,8 @@ def real_model():
         script = f"import huggingface_hub as h; print(h.snapshot_download({repo!r}, allow_patterns={patterns}))"
         done = subprocess.run([sys.executable, "-c", script], env=USER_ENVIRONMENT, capture_output=True, text=True)
         if done.returncode:
-            pytest.skip(f"{repo} could not be downloaded: {done.stderr.strip().splitlines()[-1]}")
+            stop = pytest.fail if os.environ.get("CI") else pytest.skip
+            stop(f"{repo} could not be downloaded: {done.stderr.strip().splitlines()[-1]}")
         return Path(done.stdout.strip())
 
     return download

@@ -13,14 +13,15 @@ from hypothesis import strategies as st
 
 import hubquant
 from hubquant.calibration.gptq import factorize, sweep
-from hubquant.calibration.grid import Grid
+from hubquant.calibration.grid import Grid, Rounded
 from hubquant.planning.allocation import Option, allocate
 from hubquant.values.method import Method
 from support import judges, torch_judges
-from support.outputs import edit_json, edit_shard, read_json, weight_files
+from support.outputs import edit_json, read_json, weight_files
 from support.tiny import rewrite
 from support.tiny_deepseek import write_deepseek
 
+CPU = torch.device("cpu")
 QUICK = {"samples": 8, "seq_len": 64}
 WORDS = "the a of moon river stone reads eats under over seven green loud and but Paris x=1; ok."
 TUNING = {"iters": 12, "batch_size": 4}
@@ -233,6 +234,11 @@ def test_what_transformers_cannot_run_is_refused_at_once(tmp_path, cli, flags):
     assert not Path("out").exists()
 
 
+@pytest.mark.parametrize("release", ["V4.1-Flash", "V4-Flash"])
+def test_plan_refuses_a_calibration_that_convert_would(tmp_path, cli, release):
+    cli("plan", write_deepseek(tmp_path / "source", release), "--method", "gptq").refused("transformers cannot run")
+
+
 def test_the_card_gets_the_figures_and_a_plot(tiny, cli, hub):
     source = tiny()
     result = cli("convert", source, "-o", "out", "--eval", "--push", "--json").json
@@ -264,11 +270,47 @@ def test_evaluation_needs_the_right_source(tiny, cli):
     cli("eval", output, "--source", tiny(name="other", seed=1)).refused("differs from the source", status=1)
 
 
-def test_verify_tells_a_calibrated_model_from_a_wrong_one(tiny, cli):
-    output = convert(tiny(), "gptq", preset="2bit").output
-    cli("verify", output, "--source", tiny(name="other", seed=1)).refused("differs from the source", status=1)
-    edit_shard(output / "model.safetensors", lambda _, data: data.reverse())
-    cli("verify", output).refused("not what was written", status=1)
+def every_row_but_the_last(scales):
+    return torch.cat([scales[:-1] * 0, scales[-1:]])
+
+
+@pytest.mark.parametrize("format", ["mlx", "gptq"])
+@pytest.mark.parametrize("damage", [lambda x: x * 1000, lambda x: x / 100, lambda x: -x, every_row_but_the_last])
+def test_wrong_calibrated_weights_end_the_conversion(tiny, monkeypatch, format, damage):
+    pack = Grid.pack
+
+    def damaged(grid, rounded):
+        return pack(grid, Rounded(rounded.codes, damage(rounded.scales), damage(rounded.biases)))
+
+    monkeypatch.setattr(Grid, "pack", damaged)
+    with pytest.raises(hubquant.VerificationError, match="differs from the source"):
+        convert(tiny(), "gptq", format=format)
+
+
+def test_the_solver_gets_no_strided_view(tiny, monkeypatch):
+    solve, contiguous = torch.linalg.solve_triangular, set()
+
+    def watched(*tensors, **settings):
+        contiguous.update(tensor.is_contiguous() for tensor in tensors)
+        return solve(*tensors, **settings)
+
+    monkeypatch.setattr(torch.linalg, "solve_triangular", watched)
+    convert(tiny(), "gptq")
+    assert contiguous == {True}
+
+
+@pytest.mark.parametrize(("backend", "device"), [("cpu", "cuda:0"), ("mlx", "mps"), ("torch", "gpu")])
+def test_the_model_runs_on_a_device_that_the_kernels_lack(tiny, monkeypatch, backend, device):
+    asked = []
+    monkeypatch.setattr("hubquant.calibration.session.pick_device", lambda name, _: asked.append(name) or CPU)
+    assert convert(tiny(), "imatrix", backend=backend, device=device).verification.compared
+    assert asked == [device]
+
+
+def test_gpt_oss_is_not_said_to_be_unknown_to_transformers(tiny):
+    source = tiny("gpt_oss")
+    notes = hubquant.plan(source, method="gptq").notes + convert(source, "gptq").plan.notes
+    assert [note for note in notes if "transformers, which" in note] == []
 
 
 @pytest.mark.parametrize(

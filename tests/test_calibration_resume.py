@@ -1,5 +1,6 @@
 """Calibration that was stopped, and calibration of a source that stays on the Hub."""
 
+import json
 import os
 import shutil
 from dataclasses import replace
@@ -168,4 +169,5 @@ def test_a_streamed_conversion_has_the_weights_and_figures_of_a_local_one(tiny, 
     local = hubquant.convert(folder, output="local", **options)
     assert weight_files("streamed") == weight_files("local") and streamed.evaluation.kl == local.evaluation.kl
     assert not list(Path(os.environ["HF_HUB_CACHE"]).rglob("*.safetensors"))
-    assert sum(path.endswith(".safetensors") for _, path, _ in hub.log) < 25
+    sampled = len(json.loads(Path("streamed/hubquant.json").read_text())["source_rows"])
+    assert sum(path.endswith(".safetensors") for _, path, _ in hub.log) < 25 + sampled

@@ -104,3 +104,14 @@ def test_the_version_is_shown_and_the_shell_completes_flags(cli, monkeypatch):
     }.items():
         monkeypatch.setenv(name, value)
     assert cli().out.split() == ["--max-memory", "--max-disk"]
+
+
+def test_apple_silicon_gets_the_cpu_backend_too(tiny, monkeypatch):
+    source = tiny()
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    monkeypatch.setattr("platform.machine", lambda: "arm64")
+    assert json.loads((hubquant.convert(source).output / "hubquant.json").read_text())["settings"]["backend"] == "cpu"
+
+
+def test_a_device_that_nothing_uses_is_pointed_out(tiny, cli):
+    assert "--device has no effect" in cli("convert", tiny(), "--backend", "cpu", "--device", "cuda:0").err

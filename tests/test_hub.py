@@ -253,3 +253,16 @@ def test_a_commit_of_over_100_files_is_warned_of(hub, tiny, cli):
     source = tiny(num_hidden_layers=12, hidden_size=64, intermediate_size=64)
     assert "at most 100 files" in cli("convert", source, "--push", "--shard-size", "1").err.partition("Quantizing")[0]
     assert "at most 100 files" not in cli("convert", source, "--push").err
+
+
+def test_what_was_downloaded_converts_alike_offline(hub, upstream, monkeypatch):
+    upstream()
+    hub.add_repo("org/data", {"train.txt": b"Some words to calibrate on, 0123456789. " * 9})
+    options = {"method": "imatrix", "calibration": "org/data", "samples": 2, "seq_len": 32}
+    online = hubquant.convert("org/model", output="online", **options).output
+    hub.log.clear()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    offline = hubquant.convert("org/model", output="offline", **options).output
+    assert weight_files(offline) == weight_files(online)
+    assert (offline / "README.md").read_text() == (online / "README.md").read_text()
+    assert hub.log == []

@@ -418,3 +418,14 @@ def test_a_run_asks_once_who_it_is(hub, mirror, llama):
     hub.add_repo("org/b", llama)
     assert statuses(mirror(WATCH + 'presets = ["3bit", "4bit"]')) == ["converted"] * 4
     assert [path for _, path, _ in hub.log].count("/api/whoami-v2") == 1
+
+
+def test_a_calibrated_copy_that_lacks_its_tokenizers_code_is_only_refreshed(hub, mirror, llama):
+    settings = json.loads(llama["tokenizer_config.json"]) | {"auto_map": {"AutoTokenizer": ["tokenization.T", None]}}
+    source = llama | {"tokenizer_config.json": json.dumps(settings).encode()}
+    entry = MODEL + 'method = "imatrix"\nsamples = 2\nseq_len = 16'
+    hub.add_repo("org/model", source)
+    mirror(entry)
+    hub.add_repo("org/model", source | {"tokenization.py": b"# Code."})
+    assert statuses(mirror(entry)) == ["refreshed"]
+    assert b"--trust-remote-code" in hub.files(REPO)["README.md"]

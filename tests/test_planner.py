@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -13,6 +14,7 @@ from hubquant.values.text import parse_size
 from support.outputs import read_json, weight_files
 from support.real_headers import SHARED, needs_shared, real_checkpoint
 from support.tiny import write_tiny
+from support.tiny_deepseek import write_deepseek
 
 WIDTHS = (2, 3, 4, 5, 6, 8)
 
@@ -164,3 +166,42 @@ def test_every_file_has_exactly_its_planned_size(moe, tmp_path_factory, bpw, sha
 @pytest.mark.parametrize(("text", "size"), [("40GB", 40 * 10**9), ("1.5 gib", 3 << 29), ("512M", 512 * 10**6), (7, 7)])
 def test_sizes_read_as_people_write_them(text, size):
     assert parse_size(text, "--size") == size
+
+
+def widths(report, ending):
+    return {packing["bits"] for name, packing in report.modules.items() if name.endswith(ending)}
+
+
+def test_set_takes_the_names_of_the_sources_fused_tensors(moe, tmp_path):
+    report = hubquant.plan(moe, set=["*.gate_up_proj=6"], drop=["mtp"])
+    assert [widths(report, f"switch_mlp.{name}_proj") for name in ("gate", "up", "down")] == [{6}, {6}, {4}]
+    assert widths(hubquant.plan(moe, set=["*up_proj=6"]), "switch_mlp.gate_proj") == {4}
+    report = hubquant.plan(write_deepseek(tmp_path / "v3", "V3"), set=["*.kv_b_proj=6"])
+    assert widths(report, ("embed_q", "unembed_out")) == {6}
+
+
+@pytest.mark.parametrize(
+    ("settings", "format", "words"),
+    [
+        ({"tied": True}, "mlx", ["ties to its embedding", "--set 'model.embed_tokens=8'"]),
+        ({"tied": True}, "auto-round", ["ties to its embedding", "stays float"]),
+        ({"vocab_size": 321}, "auto-round", ["multiples of 32"]),
+    ],
+)
+def test_a_head_that_cannot_be_set_says_why(tiny, cli, settings, format, words):
+    cli("plan", tiny(**settings), "--format", format, "--set", "lm_head=8").refused(*words)
+
+
+def test_a_header_that_would_pass_the_formats_limit_is_spread_over_shards(moe, monkeypatch):
+    monkeypatch.setattr("hubquant.planning.planner.MAX_HEADER_BYTES", 20_000)
+    monkeypatch.setattr("hubquant.planning.planner._HEADER_BYTES_ON_THE_HUB", 5_000)
+    files = weight_files(hubquant.convert(moe, format="auto-round").output)
+    assert len(files) > 1
+    assert max(int.from_bytes(data[:8], "little") for data in files.values()) <= 5_000
+
+
+def test_many_shards_do_not_each_list_the_folder(moe, monkeypatch):
+    listed, iterdir = [], Path.iterdir
+    monkeypatch.setattr(Path, "iterdir", lambda folder: listed.append(folder) or iterdir(folder))
+    assert len(weight_files(hubquant.convert(moe, shard_size=1).output)) > 100
+    assert len(listed) < 30

@@ -4,6 +4,7 @@ import json
 import shlex
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -145,3 +146,42 @@ def test_a_check_sets_off_no_step_after_conversion(tiny, cli, install, tmp_path)
     source = tiny()
     assert cli("plugins", "check", source, "--only", "conversion").status == 0 and not (tmp_path / "ran").exists()
     assert cli("convert", source).status == 0 and (tmp_path / "ran").exists()
+
+
+FAMILY = """
+class Alpaca({base}):
+    model_types = ("{kind}",)
+    {member}
+
+@hookimpl
+def hubquant_architectures():
+    return [Alpaca()]
+"""
+
+
+@pytest.mark.parametrize(
+    ("member", "words"),
+    [
+        ("def query_rows(self, inner): return self.rwos", "AttributeError"),
+        ("def query_rows(self, inner): return iner", "NameError"),
+        ("def has_bias(self, config, letter): return config['atention_bias']", "atention_bias"),
+        ("def mlx_config(self, checkpoint): return dict(1, 2)", "TypeError"),
+        ("def bits(self, modules, bpw, widths): return modules.nmae", "nmae"),
+    ],
+)
+def test_a_typo_in_a_plugin_is_reported_as_the_plugins(tiny, cli, install, member, words):
+    install("alpaca", FAMILY.format(base="Llama", kind="llama", member=member))
+    outcome = cli("plan", tiny(), "--preset", "3.5bpw")
+    outcome.refused("The plugin 'alpaca'", words, "alpaca.py, line 6")
+    assert "wrong kind" not in outcome.err
+
+
+def test_a_drafter_that_no_runtime_loads_is_written_and_claimed_for_none(tiny, cli, install):
+    code = FAMILY.format(base="Qwen3Next", kind="qwen3_next", member='runtimes = {"mlx-lm": ()}')
+    install("alpaca", f"from hubquant_qwen import Qwen3Next\n{code}")
+    outcome = cli("convert", tiny("qwen3_next"), "-o", "out")
+    assert outcome.status == 0
+    assert "for no known runtime" in outcome.out
+    assert (
+        "--draft-model" not in outcome.out + Path("out/README.md").read_text() + Path("out/mtp/README.md").read_text()
+    )

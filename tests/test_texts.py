@@ -105,3 +105,18 @@ def test_too_little_bundled_text_gives_fewer_samples_and_says_so(tiny):
     source = tiny(num_hidden_layers=1, hidden_size=64, intermediate_size=64)
     notes = hubquant.convert(source, method="imatrix", samples=99_999, seq_len=32).plan.notes
     assert any("99999 became" in note for note in notes)
+
+
+@pytest.mark.parametrize("stray", ['{"source": "web"}', '{"Text": null, "source": "web"}', "{}"])
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_record_without_text_is_not_read_from_another_field(tokenizer, stray, place):
+    lines = LINES.splitlines()
+    Path("a.jsonl").write_text("\n".join([*lines[:place], stray, *lines[place:]]))
+    assert windows("a.jsonl", tokenizer).flatten().tolist() == tokenizer(PLAIN)["input_ids"][: 8 * 64]
+
+
+@pytest.mark.parametrize("lines", ['{"body": "a"}\n{"source": "web"}', '{"text": "a"}\n{"text": 5, "source": "web"}'])
+def test_a_file_that_changes_its_field_is_refused_at_that_line(tokenizer, lines):
+    Path("a.jsonl").write_text(lines)
+    with pytest.raises(hubquant.InputError, match=r"a\.jsonl, line 2"):
+        windows("a.jsonl", tokenizer)

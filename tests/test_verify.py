@@ -1,13 +1,15 @@
 """`verify` must fail for each kind of damage."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
 import hubquant
 from support.outputs import edit_json, edit_shard, span
-from support.tiny import INDEX
+from support.tiny import INDEX, rewrite
 
+SHARD = "model.safetensors"
 GATE, UP = "model.layers.0.mlp.gate_proj", "model.layers.0.mlp.up_proj"
 
 
@@ -109,3 +111,89 @@ def test_a_folder_without_a_readable_manifest_is_bad_input(tiny, cli):
     cli("verify", output).refused("newer", "Update")
     (output / "hubquant.json").write_text("{}")
     cli("verify", output).refused("damaged")
+
+
+def sentencepiece():
+    """The three kinds of field of a real model, each with its key and length."""
+    return b"\n\x05\n\x03<s>" * 50 + b"\x12\x02\x18\x02" + b"\x1a\x02\x18\x01"
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "words"),
+    [
+        ("tokenizer.model", sentencepiece()[:100], "cut short"),
+        ("tokenizer.model", sentencepiece()[:70], "cut short"),
+        ("tokenizer.model", b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
+        ("merges.txt", b"a b\n", "shorter"),
+        ("chat_template.jinja", b"", "empty"),
+        ("chat_template.jinja", b"{% for message in messages %}{{ mess", "not valid Jinja"),
+        ("tokenizer_config.json", b'{"chat_template": " "}', "empty"),
+        ("processor_config.json", b"not JSON", "not valid JSON"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else len(value),
+)
+def test_a_broken_side_file_is_named(tiny, cli, file, content, words):
+    source = tiny("qwen3_5")
+    (source / "tokenizer.model").write_bytes(sentencepiece())
+    (source / "merges.txt").write_text("a b\nb c\n")
+    output = hubquant.convert(source).output
+    assert cli("verify", output).status == 0
+    (output / file).write_bytes(content)
+    cli("verify", output).refused(file, words, status=1)
+
+
+def test_a_sound_file_that_was_added_or_extended_is_pointed_out_and_passes(tiny):
+    source = tiny()
+    (source / "tokenizer.model").write_bytes(sentencepiece())
+    output = hubquant.convert(source).output
+    (output / "tokenizer.model").write_bytes(b"\n\x03\n\x01x" + sentencepiece())
+    template = "{% for m in messages %}{% generation %}{% break %}{% endgeneration %}{% endfor %}"
+    (output / "chat_template.jinja").write_text(template)
+    edited, added = hubquant.verify(output, source=source).notes
+    assert "tokenizer.model was edited" in edited
+    assert "chat_template.jinja was added" in added
+
+
+def test_a_side_file_that_is_broken_in_the_source_is_warned_of(tiny, cli):
+    source = tiny()
+    (source / "generation_config.json").write_text("{")
+    assert "generation_config.json is not valid JSON" in cli("convert", source).err
+
+
+@pytest.mark.parametrize("named", ["folder", "org/model"])
+@pytest.mark.parametrize("command", ["verify", "eval"])
+def test_a_light_fine_tune_is_not_taken_for_the_source(hub, tiny, cli, named, command):
+    source = tiny()
+    hub.add_repo("org/model", source)
+    output = hubquant.convert(source if named == "folder" else named, preset="2bit").output
+    card = (output / "README.md").read_text()
+    assert cli("verify", output, "--source", source).status == 0
+    rewrite(source, lambda tensors: tensors["model.layers.1.self_attn.v_proj.weight"].mul_(1.02))
+    cli(command, output, "--source", source).refused("another model", "v_proj", "--source", status=1)
+    assert (output / "README.md").read_text() == card
+
+
+@pytest.mark.parametrize("how", ["renamed", "in place"])
+def test_a_source_that_is_replaced_during_the_run_stops_it(tiny, how):
+    source, other = tiny(), tiny(name="other")
+    rewrite(other, lambda tensors: [tensor.mul_(1.03) for tensor in tensors.values() if tensor.ndim == 2])
+
+    class Replacing(hubquant.Progress):
+        def stage(self, *arguments):
+            (Path.replace if how == "renamed" else shutil.copyfile)(other / SHARD, source / SHARD)
+            return super().stage(*arguments)
+
+    with pytest.raises(hubquant.InputError, match=f"{SHARD} changed while it was read"):
+        hubquant.convert(source, output="out", progress=Replacing())
+    assert not Path("out").exists()
+
+
+def test_a_source_whose_permissions_change_during_the_run_converts(tiny):
+    source = tiny()
+
+    class Protecting(hubquant.Progress):
+        def stage(self, *arguments):
+            (source / SHARD).chmod(0o444)
+            return super().stage(*arguments)
+
+    assert hubquant.convert(source, progress=Protecting()).verification.compared

@@ -21,9 +21,9 @@ _MOST_MARKS = 4096
 def load_tokenizer(side_files: Mapping[str, bytes], config: Mapping[str, Any]) -> Any:
     """From a copy, so that the source's files stay as they are and none of its code is in reach."""
     with tempfile.TemporaryDirectory() as folder:
-        for name, data in side_files.items():
+        for name in (name for name in side_files if not name.endswith(".py")):
             (Path(folder) / name).parent.mkdir(parents=True, exist_ok=True)
-            (Path(folder) / name).write_bytes(data)
+            (Path(folder) / name).write_bytes(side_files[name])
         try:
             described = transformers.AutoConfig.for_model(config["model_type"])
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=described, trust_remote_code=False)

@@ -13,6 +13,7 @@ from hubquant.cli.progress import make_console
 from hubquant.values.reports import ArtifactReport, Conversion, Evaluation, PlanReport, Published, VerifyReport
 from hubquant.values.text import format_size, printable, some
 
+_MOST_FILES = 30  # --json has them all.
 _WIDTH_STYLES = {"2": "red", "3": "yellow", "4": "green", "5": "cyan", "6": "blue", "8": "magenta", "·": "dim"}
 
 
@@ -62,7 +63,7 @@ def conversion(result: Conversion) -> None:
     first, last = result.plan.artifacts[0], result.plan.artifacts[-1]
     line("\nNext:", "bold")
     if first.runtimes and not first.folder:
-        line(f"  {generate_command(first.runtimes[0], folder)}")
+        line(f"  {generate_command(first.runtimes[0], folder, trusting=result.plan.trust_remote_code)}")
     if last.runtimes and last.folder:
         model = "MAIN_MODEL" if first.folder else folder
         drafter = str(result.output / last.folder) if result.kept else result.published[0].repo
@@ -126,6 +127,8 @@ def _remarks(report: PlanReport) -> None:
         line(f"{runtime} cannot load this: {reason}.")
     for reason, names in report.dropped.items():
         line(f"Dropped ({reason}): {some(names, 2)}")
+    if report.left_out:
+        line(f"Not copied: {some(report.left_out, _MOST_FILES)}")
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -72,7 +72,7 @@ def _check_tensors(source: Source, architecture: Architecture, inventories: dict
         checkpoint = Checkpoint(source.config, source.tensors.keys(), files, format)
         entries = [entry for part in Part for entry in getattr(architecture, part)(checkpoint)]
         try:
-            inventory = take_inventory(architecture, source.config, source.tensors, source.absent, files, format, ())
+            inventory = take_inventory(architecture, source, format, ())
         except InputError as error:
             raise Failed(_table_advice(source, entries, error)) from error
         _check_coverage(inventory)

@@ -64,8 +64,8 @@ def convert(
     folder = Path(planned.report.name if output is None else output).expanduser()
     workshop = _workshop(planned, resources, folder, relayed, bool(eval))
     _check_folder(planned, workshop.backend, folder, force, progress if not relayed else Progress())
-    planned, calibrator, evaluator = open_runners(planned, eval, workshop, progress)
     side_files = _side_files(planned, workshop, progress)
+    planned, calibrator, evaluator = open_runners(planned.with_side_files(side_files), eval, workshop, progress)
 
     with staged(folder, resume_key(planned, workshop.backend), progress, not planned.method.calibrated) as staging:
         targets = _targets(planned, workshop.backend, repo, private, force, progress) if push else []
@@ -155,4 +155,4 @@ def _publish_relayed(
 def _verification(run: Run, receipts: Mapping[Path, Receipt]) -> VerifyReport:
     tensors = sum(len(receipt.checksums) for receipt in receipts.values())
     compared = sum(receipt.compared for receipt in receipts.values())
-    return VerifyReport(tensors, run.planned.report.weight_bytes, compared, [])
+    return VerifyReport(tensors, run.planned.report.weight_bytes, compared, run.weight_notes(receipts))

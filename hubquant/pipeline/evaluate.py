@@ -43,10 +43,10 @@ def evaluate(
         raise InputError(f"{folder} is a drafter, which cannot predict text alone. Evaluate its main model.")
     if min(samples, seq_len) < 2:
         raise InputError("--samples and --seq-len must each be 2 or more.")
-    opened = open_reference(manifest.source.repo if source is None else source, manifest.source, whole=True)
+    opened = open_reference(manifest.source.repo if source is None else source, manifest.source)
     if not opened:
         raise InputError(f"{folder} was made from a folder called {manifest.source.name}. Give its path with --source.")
-    _, inventory = inspect_source(opened, output.format, tuple(manifest.settings.get("drop", ())), progress)
+    opened, _, inventory = inspect_source(opened, output.format, tuple(manifest.settings.get("drop", ())), progress)
     threads = pick_threads("cpu", None, None, 0)
     session = open_session(opened, inventory, device, threads, progress)
     evaluator = Evaluator.open(session, text, manifest.measurements, samples, seq_len)

@@ -134,7 +134,7 @@ def _survey(job: Job, progress: Progress) -> tuple[Upstream | None, list[tuple[C
 
 def _update(job: Job, upstream: Upstream, needs: list[tuple[Copy, Need]], progress: Progress) -> Iterator[Mirrored]:
     url = f"https://huggingface.co/{upstream.repo.repo}"  # A bare id could also be a folder's path.
-    source = open_source(url, upstream.repo.commit, whole=not all(copy.is_drafter for copy, _ in needs))
+    source = open_source(url, upstream.repo.commit, whole=False)
     conversions: list[tuple[Copy, Planned, str]] = []
     for copy, (action, reason, _) in needs:
         try:

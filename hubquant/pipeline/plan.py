@@ -12,9 +12,9 @@ from hubquant.formats import FORMATS, Format
 from hubquant.pipeline.planned import Planned
 from hubquant.pipeline.report import download_if_it_fits
 from hubquant.pipeline.request import read_request
-from hubquant.pipeline.running import Calibrator, open_session
+from hubquant.pipeline.running import Calibrator, check_runnable, open_session
 from hubquant.planning.allocation import open_units
-from hubquant.planning.inventory import Inventory, take_inventory
+from hubquant.planning.inventory import Inventory, take_inventory, with_expected_names
 from hubquant.planning.planner import make_plan
 from hubquant.planning.schemes import Wishes, choose_schemes
 from hubquant.progress import Progress
@@ -48,6 +48,8 @@ def plan(
     planned = prepare(source, revision, options, progress)
     if planned.method.measure:
         planned = _measured(planned, progress)
+    elif planned.method.calibrated:
+        planned = planned.with_notes(check_runnable(planned.inventory))
     return _exported(planned, export) if export else planned.report
 
 
@@ -57,28 +59,23 @@ def prepare(location: Location | Source, revision: str | None, options: Options,
     recipe, choices, method, format = request.recipe, request.choices, request.method, request.format
     preset_plugin = request.preset_plugin
 
-    source = (
-        location if isinstance(location, Source) else open_source(location, revision, Part.TEXT not in choices.drop)
-    )
+    source = location if isinstance(location, Source) else open_source(location, revision, whole=False)
     if not options.get("drop"):  # A fine-tune need not have the stray tensors of the recipe's own source.
         choices = replace(choices, drop=tuple(d for d in choices.drop if d in [*Part] or matching(source.tensors, d)))
-    plugin, inventory = inspect_source(source, format, choices.drop, Progress())  # It has warned already.
-    applied = (
-        apply_recipe(recipe, inventory.architecture, inventory.checkpoint, inventory.weights)
-        if recipe
-        else Applied({}, ())
-    )
-    wishes = applied.wishes
-    if preset_plugin:
-        wishes = {**_preset_wishes(preset_plugin.presets[choices.label], inventory, format, choices), **wishes}
-    plan = make_plan(inventory, format, choices, wishes)
+    source, plugin, inventory = inspect_source(source, format, choices.drop, Progress())  # It has warned already.
+    with plugin.blamed():
+        applied = Applied({}, ())
+        if recipe:
+            applied = apply_recipe(recipe, inventory.architecture, inventory.checkpoint, inventory.weights)
+        wishes = applied.wishes
+        if preset_plugin:
+            wishes = {**_preset_wishes(preset_plugin.presets[choices.label], inventory, format, choices), **wishes}
+        plan = make_plan(inventory, format, choices, wishes)
 
     notes = [*source.notes, *applied.notes, *request.notes]
     if method.measure and not open_units(inventory, format, choices, wishes, plan):
         method = replace(method, measure=False)
         notes.append("--measure has nothing to choose, because the recipe and --set fix every width.")
-    if method.calibrated and "transformers" not in inventory.architecture.runtimes:
-        notes.append("Calibration runs the model in transformers, which is not known to load this architecture.")
     hooks = preset_plugin, registry.card_writer(progress)
     return Planned(source, plugin, inventory, format, choices, method, recipe, wishes, plan, tuple(notes), *hooks)
 
@@ -92,12 +89,14 @@ def _preset_wishes(preset: Preset, inventory: Inventory, format: Format, choices
 
 def inspect_source(
     source: Source, format: Format, drop: tuple[str, ...], progress: Progress
-) -> tuple[Plugin, Inventory]:
+) -> tuple[Source, Plugin, Inventory]:
+    """The source that is returned has the names that the architecture expects."""
     plugin = load_plugins(progress).provider(source.config)
     architecture = plugin.architectures[source.config["model_type"]]
     format.check_family(architecture, source.config["model_type"])
-    files = source.store.files.keys()
-    return plugin, take_inventory(architecture, source.config, source.tensors, source.absent, files, format.name, drop)
+    with plugin.blamed():
+        source = with_expected_names(architecture, source, format.name)
+        return source, plugin, take_inventory(architecture, source, format.name, drop)
 
 
 def _measured(planned: Planned, progress: Progress) -> Planned:

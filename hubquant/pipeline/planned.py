@@ -1,6 +1,6 @@
 """A conversion that is planned, and all that is known of it so far."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
@@ -17,10 +17,12 @@ from hubquant.recipes.recipe import Recipe
 from hubquant.registry import Plugin
 from hubquant.sources.source import Source
 from hubquant.values.choices import Choices
+from hubquant.values.entries import Role
 from hubquant.values.manifest import Manifest
 from hubquant.values.method import Method
-from hubquant.values.plan import Artifact, Plan
+from hubquant.values.plan import Artifact, Plan, Weight
 from hubquant.values.reports import PlanReport
+from hubquant.verification.side_files import source_notes
 
 _NOT_RECORDED = (
     "name",
@@ -31,6 +33,7 @@ _NOT_RECORDED = (
     "min_disk_bytes",
     "download_bytes",
     "exported",
+    "left_out",
 )
 
 
@@ -78,6 +81,18 @@ class Planned:
             )
             for a in self.plan.artifacts
         ]
+
+    def with_notes(self, notes: Sequence[str]) -> "Planned":
+        return replace(self, notes=(*self.notes, *notes)) if notes else self
+
+    def with_side_files(self, files: Mapping[str, bytes]) -> "Planned":
+        """With the warnings that the content of the files that are copied calls for."""
+        modules = (weight for weight in self.inventory.weights if weight.module)
+        rows = next((w.shape[0] for w in modules if w.module and w.module.role is Role.EMBEDDING), None)
+        return self.with_notes(list(source_notes(files, rows)))
+
+    def weights_in(self, artifact: Artifact) -> list[Weight]:
+        return [weight for weight in self.inventory.weights if self.format.folder(weight.part) == artifact.folder]
 
     def manifests(self, backend: str) -> dict[str, Manifest]:
         """By artifact folder, and as yet without files and checksums."""

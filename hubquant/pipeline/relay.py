@@ -48,7 +48,7 @@ def relay(
     results: list[list[Published] | Exception] = []
     with ExitStack() as stack:
         for (planned, destination), folder in zip(orders, folders, strict=True):
-            planned, calibrator, _ = open_runners(planned, False, workshop, progress)
+            planned, calibrator, _ = open_runners(planned.with_side_files(side_files), False, workshop, progress)
             stagings.append(stack.enter_context(ExitStack()))
             staging = stagings[-1].enter_context(staged(folder, resume_key(planned, backend), progress))
             targets = open_drafts(planned, backend, destination, progress)
@@ -84,8 +84,9 @@ def publish_relayed(
 
 def refresh(planned: Planned, destination: Destination, progress: Progress) -> list[Published]:
     """Renews all but the shards of a published copy, whose source weights and settings must be unchanged."""
-    targets, commits = open_drafts(planned, "cpu", destination, Progress()), []  # Nothing of value is replaced.
     side_files = read_side_files(planned.source.store, planned.report.source)
+    planned = planned.with_side_files(side_files)
+    targets, commits = open_drafts(planned, "cpu", destination, Progress()), []  # Nothing of value is replaced.
     for artifact, target in zip(planned.artifacts, targets, strict=True):
         head, old = current_files(target)
         shards = {file: size for file, size in old.files.items() if is_shard(file)} if old else {}
@@ -93,7 +94,10 @@ def refresh(planned: Planned, destination: Destination, progress: Progress) -> l
         if not old or not (shards.items() <= head.files.items() and layout.keys() <= head.files.keys()):
             raise Outdated(f"{target.repo} lacks some of its files.")
         if planned.method.calibrated:  # Its widths may have been measured, and then this plan does not have them.
-            layout, new = {file: read_file(head, file) for file in layout}, replace(new, plan=old.plan)
+            layout, new = (
+                {file: read_file(head, file) for file in layout},
+                replace(new, plan=old.plan | {"trust_remote_code": planned.report.trust_remote_code}),
+            )
         elif (old.schemes, shards, set(old.tensors)) != (
             new.schemes,
             {shard.file: shard.nbytes for shard in artifact.shards},

@@ -9,16 +9,19 @@ from hubquant.formats import FORMATS
 from hubquant.planning.summary import packings, summarize
 from hubquant.progress import Progress
 from hubquant.sources import read_ahead
-from hubquant.sources.side_files import card_metadata, carried_metadata, side_file_names
+from hubquant.sources.side_files import card_metadata, carried_metadata, left_out_files, side_file_names
 from hubquant.sources.source import Source
-from hubquant.values.files import CONFIG, INDEX
+from hubquant.values.files import CARD, CONFIG, INDEX, SETTINGS_FILES
 from hubquant.values.plan import Plan
 from hubquant.values.reports import Origin, PlanReport
+from hubquant.values.text import matches, some
 from hubquant.writing.disk import download_fits
 from hubquant.writing.resources import bytes_held, memory_needed, pick_backend, pick_threads
 
 # Room for an artifact's config, index, card and manifest, which grow with its tensors.
 _SMALL_FILES, _SMALL_FILES_PER_TENSOR = 1 << 20, 400
+_LOADABLE = ("*config.json", "token*.py")
+_KNOWN = ("adapter_config.json", *SETTINGS_FILES)
 
 
 def describe(source: Source, plan: Plan, method: str, label: str | None, notes: Sequence[str]) -> PlanReport:
@@ -27,6 +30,19 @@ def describe(source: Source, plan: Plan, method: str, label: str | None, notes: 
     side_files = side_file_names(store, origin)
     if not plan.artifacts[0].folder and not any("token" in f or f.startswith(("vocab", "tekken")) for f in side_files):
         notes = [*notes, "The source has no tokenizer files, so the output cannot generate text until you add them."]
+    code = [file for file in side_files if file.endswith(".py")]
+    if code:
+        notes = [
+            *notes,
+            f"The tokenizer or processor is the source's own code ({some(code)}), which was copied and never run. "
+            "Loading it needs trust_remote_code, so read it first.",
+        ]
+    left_out = left_out_files(store, {*side_files, *(f for tensor in source.tensors.values() for f in tensor.files)})
+    # The others are named to the user only: a training folder's files are no business of the card's readers.
+    if configs := [
+        file for file in left_out if "/" not in file and matches(file, *_LOADABLE) and not matches(file, *_KNOWN)
+    ]:
+        notes = [*notes, f"These files of the source are not copied, although a loader may want them: {some(configs)}."]
 
     artifacts = [summarize(artifact) for artifact in plan.artifacts]
     bpw, weight_bytes = artifacts[0].bpw, sum(artifact.weight_bytes for artifact in artifacts)
@@ -53,6 +69,8 @@ def describe(source: Source, plan: Plan, method: str, label: str | None, notes: 
         disk_bytes=weight_bytes + small_files + _SMALL_FILES_PER_TENSOR * sum(len(job.tensors) for job in plan.jobs),
         download_bytes=download,
         min_disk_bytes=max(size for artifact in artifacts for size in artifact.shards.values()),
+        left_out=left_out,
+        trust_remote_code=bool(code),
     )
 
 
@@ -60,7 +78,7 @@ def downloads(source: Source, tensors: Set[str], origin: Origin) -> set[str]:
     """The files that a conversion reads and this machine lacks."""
     store = source.store
     needed = {file for name in tensors for file in source.tensors[name].files}
-    needed |= {CONFIG, INDEX} & store.files.keys()  # With these, the cache holds a source that `verify` can open.
+    needed |= {CONFIG, INDEX, CARD} & store.files.keys()  # With these, the cache holds a source that opens offline.
     return {file for file in (*needed, *side_file_names(store, origin)) if not store.is_local(file)}
 
 

@@ -33,6 +33,24 @@ def open_session(
     return Session(source, inventory, device, threads, progress)
 
 
+def check_runnable(inventory: Inventory) -> list[str]:
+    """Refuses a model that cannot be calibrated, or returns a warning if that cannot be told.
+
+    Importing torch takes seconds, so the model is built only where its layout gives reason to doubt.
+    """
+    in_layers = [weight for weight in inventory.weights if ".layers." in weight.id]
+    if "transformers" in inventory.architecture.runtimes and in_layers and not inventory.from_mlx:
+        return []
+    try:
+        import torch
+
+        from hubquant.calibration.runner import Runner
+    except ImportError:
+        return ["Calibration runs the model in transformers, which is not installed, and may not know this model."]
+    Runner(inventory, torch.device("cpu"), torch.float32)
+    return []
+
+
 @dataclass(frozen=True)
 class Calibrator:
     """A session and its calibration windows."""

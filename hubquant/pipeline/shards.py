@@ -44,10 +44,10 @@ class Workshop:
     def make(self, orders: Sequence[Order], progress: Progress, advance: Callable[[int], None]) -> dict[Order, Receipt]:
         receipts, uploading = {}, Lock()
 
-        def finish(order: Order, checksums: dict[str, str]) -> None:
+        def finish(order: Order, checksums: dict[str, str], notes: list[str]) -> None:
             folder, jobs = Folder(order.folder, listed=False), order.shard.jobs
             compared = compare_with_source(folder, order.format, jobs, self.source, bool(order.codes), REMOTE_WEIGHTS)
-            receipt = receipts[order] = Receipt(order.key, checksums, compared)
+            receipt = receipts[order] = Receipt(order.key, checksums, compared, notes=notes)
             order.receipt_path.write_bytes(receipt.to_bytes())
             with uploading:  # One after the other, so that the first frees its room soon.
                 send(order, receipt, progress)

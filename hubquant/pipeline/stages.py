@@ -21,12 +21,14 @@ from hubquant.values.manifest import Manifest
 from hubquant.values.method import Method
 from hubquant.values.receipt import Receipt
 from hubquant.values.text import format_size, parse_size
+from hubquant.verification.identity import sampled_rows
 from hubquant.writing.artifact import complete, layout_files
 from hubquant.writing.codes import CodeStore
 from hubquant.writing.disk import room_for_shards
 from hubquant.writing.order import Order
-from hubquant.writing.resources import Resources, bytes_held, kernel_device, open_backend, pick_backend, pick_threads
+from hubquant.writing.resources import Resources, bytes_held, kernel_device, open_backend, pick_backend, spare_memory
 from hubquant.writing.staging import SCRATCH
+from hubquant.xet import limit_xet
 
 if TYPE_CHECKING:
     from hubquant.publishing.targets import Target
@@ -65,15 +67,22 @@ class Run:
                 yield Order(shard, planned.format, position, folder, shard_key, self.codes, repo)
                 position += sum(job.weight.size for job in shard.jobs)
 
+    def weight_notes(self, receipts: Mapping[Path, Receipt]) -> list[str]:
+        """What the writer had to say of this plan's weights."""
+        paths = (self.staging / each.folder / shard.file for each in self.planned.artifacts for shard in each.shards)
+        notes = [note for path in paths for note in receipts[path].notes]
+        return notes if len(notes) < 2 else [f"{notes[0]} The same holds for {len(notes) - 1} more."]
+
     def small_files(
         self, side_files: Mapping[str, bytes], receipts: Mapping[Path, Receipt]
     ) -> dict[str, tuple[Manifest, dict[str, bytes]]]:
         """By artifact folder. `receipts` go by the shards' paths."""
-        manifests, files = self.planned.manifests(self.backend), {}
+        manifests, files = self.planned.with_notes(self.weight_notes(receipts)).manifests(self.backend), {}
         for artifact in self.planned.artifacts:
             ours = [receipts[self.staging / artifact.folder / shard.file] for shard in artifact.shards]
             checksums = {name: checksum for receipt in ours for name, checksum in receipt.checksums.items()}
-            manifest = replace(manifests[artifact.folder], tensors=checksums)
+            rows = sampled_rows(self.planned.source, self.planned.weights_in(artifact))
+            manifest = replace(manifests[artifact.folder], tensors=checksums, source_rows=rows)
             sizes = {shard.file: shard.nbytes for shard in artifact.shards}
             files[artifact.folder] = complete(manifest, side_files, layout_files(artifact, self.planned.format), sizes)
         return files
@@ -99,7 +108,11 @@ def open_workshop(
     elif method := next((planned.method.name for planned in plans if planned.method.calibrated), None):
         raise InputError(f"--method {method} takes the layers one after the other, so --ray cannot help. Leave it out.")
     room = room_for_shards(reports, [] if resources.ray and relayed else folders, resources.max_disk, relayed)
-    pick_threads(resources.backend, resources.threads, resources.max_memory, held)
+    model_memory = [planned.report.memory_bytes for planned in plans if planned.method.calibrated]
+    if evaluates:
+        model_memory.append(estimate("eval", plans[0].inventory, Method()).memory)
+    shards = [shard for planned in plans for artifact in planned.plan.artifacts for shard in artifact.shards]
+    limit_xet(spare_memory(resources, held, max(model_memory, default=0)), max(shard.nbytes for shard in shards))
     return Workshop(source, resources, device, held, room, deadline)
 
 
@@ -144,7 +157,11 @@ def make_shards(runs: Sequence[Run], workshop: Workshop, progress: Progress) -> 
             receipts |= workshop.make_on_cluster(missing, address, progress, advance)
         else:
             receipts |= workshop.make(missing, progress, advance)
-    return {order.path: receipt for order, receipt in receipts.items()}
+    by_path = {order.path: receipt for order, receipt in receipts.items()}
+    for run in runs:
+        for note in run.weight_notes(by_path):
+            progress.warn(note)
+    return by_path
 
 
 def _finished(orders: Mapping[Order, Run], progress: Progress) -> dict[Order, Receipt]:

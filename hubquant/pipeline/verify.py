@@ -8,10 +8,10 @@ from hubquant.pipeline.plan import Location, inspect_source
 from hubquant.planning.inventory import Inventory
 from hubquant.progress import Progress
 from hubquant.sources.source import Source, open_source
-from hubquant.values.entries import Part
 from hubquant.values.files import DRAFTER
 from hubquant.values.reports import Origin, VerifyReport
-from hubquant.verification.integrity import Output, check_checksums, check_structure, edited_files, open_outputs
+from hubquant.verification.identity import check_source
+from hubquant.verification.integrity import Output, check_checksums, check_side_files, check_structure, open_outputs
 from hubquant.verification.reading import placed_jobs
 from hubquant.verification.sampling import compare_with_source
 from hubquant.writing.resources import pick_threads
@@ -28,8 +28,16 @@ def verify(folder: Location, *, source: Location | None = None, progress: Progre
     def reference(output: Output) -> Reference | None:
         # By artifact, because a drafter may have been added by a run of its own.
         drop = tuple(output.manifest.settings.get("drop", ()))
-        opened = open_reference(source, output.manifest.source, whole=Part.TEXT not in drop)
-        return (opened, inspect_source(opened, output.format, drop, progress)[1]) if opened else None
+        try:
+            opened = open_reference(source, output.manifest.source)
+            if not opened:
+                return None
+            opened, _, inventory = inspect_source(opened, output.format, drop, progress)
+        except InputError:
+            if source is None:  # The cache holds only a part of it.
+                return None
+            raise
+        return opened, inventory
 
     return check_outputs(open_outputs(Path(folder).expanduser()), reference, None, progress)
 
@@ -45,15 +53,13 @@ def check_outputs(
             tensors = check_structure(output)
             check_checksums(output, tensors.values(), pick_threads("cpu", threads, None, 0), advance)
             count += len(tensors)
-            notes += [f"{output.folder.path / file} was edited after the conversion." for file in edited_files(output)]
+            notes += check_side_files(output)
             if found := reference(output):
-                jobs, calibrated = (
-                    placed_jobs(output, tensors, found[1].weights),
-                    output.manifest.settings["method"] != "rtn",
-                )
-                compared += compare_with_source(
-                    output.folder, output.format, jobs, found[0], calibrated, _REMOTE_WEIGHTS
-                )
+                source, inventory = found
+                check_source(output, source, inventory.weights)
+                jobs = placed_jobs(output, tensors, inventory.weights)
+                calibrated = output.manifest.settings["method"] != "rtn"
+                compared += compare_with_source(output.folder, output.format, jobs, source, calibrated, _REMOTE_WEIGHTS)
     if not compared:
         notes.append(NO_SOURCE)
     if not outputs[-1].manifest.is_drafter and len(outputs[0].manifest.plan.get("artifacts", ())) > 1:
@@ -61,16 +67,14 @@ def check_outputs(
     return VerifyReport(count, total, compared, notes)
 
 
-def open_reference(location: Location | None, origin: Origin, whole: bool) -> Source | None:
+def open_reference(location: Location | None, origin: Origin) -> Source | None:
     if location is not None:
         # The recorded commit, not whatever the branch holds today.
         pinned = location == origin.repo and not Path(location).is_dir()
-        return open_source(location, origin.commit if pinned else None, whole)
+        return open_source(location, origin.commit if pinned else None, whole=False)
     if not origin.repo:
         return None
     from hubquant.sources.hub_repo import cached_snapshot
 
-    try:
-        return open_source(snapshot, whole=whole) if (snapshot := cached_snapshot(origin.repo, origin.commit)) else None
-    except InputError:  # The cache holds only a part of it.
-        return None
+    snapshot = cached_snapshot(origin.repo, origin.commit)
+    return open_source(snapshot, whole=False) if snapshot else None

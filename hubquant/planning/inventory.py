@@ -2,27 +2,37 @@
 
 import fnmatch
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from math import prod
 from operator import index
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from hubquant.errors import InputError
+from hubquant.errors import ConfigError, InputError
+from hubquant.planning.diagnosis import nearest_name, real_cause
+from hubquant.sources.names import aligned
+from hubquant.sources.source import Source
 from hubquant.values.architecture import Architecture
 from hubquant.values.dtypes import FLOATS
 from hubquant.values.entries import Checkpoint, Dropped, Entry, Kept, Linear, Module, Part, Role, Shape, Stored
 from hubquant.values.plan import Piece, Scaled, Scheme, SourceTensor, Stride, Weight
+from hubquant.values.refusals import untied
 from hubquant.values.text import quoted_glob, some
 
 T = TypeVar("T")
 _PARTS = tuple(part.value for part in Part)
-_ACTIVATION_SCALES = tuple(
-    Dropped(f"*.{name}_scale", "scales for FP8 activations, which the output does not use")
-    for name in ("input", "activation", "k", "v")
+_BY_DROP = "left out by --drop"
+_NEVER_USED = (
+    *(
+        Dropped(f"*.{name}_scale", "scales for FP8 activations, which the output does not use")
+        for name in ("input", "activation", "k", "v")
+    ),
+    Dropped("*._extra_state", "the training state of Transformer Engine"),
 )
+# What a dropped part also takes with it, beside the tensors that its table lists.
+_GLOBS_OF_PARTS = {Part.VISION: ("*vision*", "*visual.*", "*multi_modal_projector.*"), Part.MTP: ("mtp.*", "*.mtp.*")}
 _DECODABLE = (*FLOATS, "FP8", "FP4")
 _MOST_ENTRIES, _MOST_MATRICES = 50_000, 1_000_000  # Over ten times what the largest models have.
 
@@ -37,57 +47,80 @@ class Inventory:
     weights: tuple[Weight, ...]
     dropped: Mapping[str, tuple[str, ...]]
     copies: Mapping[str, str]
+    from_mlx: bool
 
 
-def take_inventory(
-    architecture: Architecture,
-    config: Mapping[str, Any],
-    tensors: Mapping[str, SourceTensor],
-    absent: Mapping[str, str],
-    files: Set[str],
-    format: str,
-    drop: Sequence[str],
-) -> Inventory:
-    """`absent` has the tensors whose shards are not at hand, which is no fault if they are dropped."""
-    checkpoint = Checkpoint(config, tensors.keys() | absent.keys(), files, format)
-    tables = {Part.TEXT: architecture.text, Part.VISION: architecture.vision, Part.MTP: architecture.mtp}
-    entries = from_config(lambda: {part: _listed(table(checkpoint)) for part, table in tables.items()})
+def with_expected_names(architecture: Architecture, source: Source, format: str) -> Source:
+    """The source, with the prefix that a saver has added to its names, or left off, put right."""
+    checkpoint = _checkpoint(source, format)
+    first = from_config(lambda: next(iter(architecture.text(checkpoint)), None))
+    if not isinstance(first, Linear) or first.role is not Role.EMBEDDING or first.stored:
+        return source
+    is_tied = any(config.get("tie_word_embeddings") for config in (checkpoint.config, checkpoint.text_config))
+    in_mlx = from_config(lambda: f"{architecture.mlx_name(checkpoint, first.name)}.weight") in checkpoint.tensors
+    rename = None if in_mlx else aligned(checkpoint.tensors, f"{first.name}.weight", is_tied)
+    return source.renamed(rename) if rename else source
+
+
+def take_inventory(architecture: Architecture, source: Source, format: str, drop: Sequence[str]) -> Inventory:
+    """What is dropped need not be sound: its shards may be missing, and its config or its tensors broken."""
+    checkpoint, tensors = _checkpoint(source, format), source.tensors
+    left_out = [part for part in Part if part in drop or (part is Part.VISION and Part.TEXT in drop)]
+    entries = {part: _table(architecture, checkpoint, part, part in left_out) for part in Part}
     finder = _Finder(architecture, checkpoint, tensors, [entry for table in entries.values() for entry in table])
     if finder.from_mlx and format != "mlx":
         raise InputError(f"The source is an MLX folder. For --format {format}, convert the release that it came from.")
     unwanted = _matching(drop, checkpoint.tensors)
-    left_out = {*drop, Part.VISION} if Part.TEXT in drop else drop
 
-    weights: list[Weight] = []
+    wanted: list[tuple[Linear | Kept, Part]] = []
+    claimed: set[str] = set()  # The tensors that a wanted entry may be read from.
     fates: dict[str, str] = {}  # Why each dropped tensor is dropped.
     for part, table in entries.items():
-        wanted = [entry for entry in table if not isinstance(entry, Dropped)]
-        present = {name for entry in wanted for name in finder.names(entry) if name in checkpoint.tensors}
+        listed = [entry for entry in table if not isinstance(entry, Dropped)]
+        present = {name for entry in listed for name in finder.names(entry) if name in checkpoint.tensors}
         if part in left_out or (present and present <= unwanted):
-            fates |= dict.fromkeys(present, "left out by --drop")
+            fates |= dict.fromkeys(present, _BY_DROP)
         elif needed := sorted(present & unwanted):
             raise InputError(f"--drop matches {some(needed)}, which the model cannot load without. Narrow the pattern.")
-        elif shards := sorted({absent[name] for name in present & absent.keys()}):
-            raise InputError(f"The {part} model needs shards that are missing: {some(shards)}. Download them.")
         elif present or part is Part.TEXT:
-            weights += [finder.find(entry, part) for entry in wanted]
+            wanted += [(entry, part) for entry in listed]
+            claimed |= present
+    rules = [*(entry for table in entries.values() for entry in table if isinstance(entry, Dropped)), *_NEVER_USED]
+    rules = [*rules, *(Dropped(glob, _BY_DROP) for part in left_out for glob in _GLOBS_OF_PARTS.get(part, ()))]
+    stray = checkpoint.tensors - claimed - fates.keys() - unwanted
+    stray -= {name for rule in rules for name in fnmatch.filter(stray, rule.pattern)}
+    needed_names = claimed if Part.TEXT in drop else claimed | stray
+    if fault := next((why for name, why in source.unreadable.items() if name in needed_names), None):
+        raise fault
+
+    def refusal(error: InputError) -> InputError:
+        return real_cause(source.config, tensors, stray, finder.modules()) or error
+
+    try:
+        weights = [finder.find(entry, part) for entry, part in wanted]
+    except _Missing as missing:
+        raise refusal(_missing(missing.args, stray or tensors.keys())) from None
+    except InputError as error:
+        raise refusal(error) from None
     if all(weight.part is Part.VISION for weight in weights):
         raise InputError("--drop leaves nothing to convert: the source has no drafter that can be converted alone.")
 
-    rest = tensors.keys() - {piece.tensor for weight in weights for piece in weight.pieces} - fates.keys()
-    fates |= dict.fromkeys(rest & unwanted, "left out by --drop")
+    rest = checkpoint.tensors - {piece.tensor for weight in weights for piece in weight.pieces} - fates.keys()
+    fates |= dict.fromkeys(rest & unwanted, _BY_DROP)
     originals = {weight.id: weight.pieces[0].tensor for weight in weights}
     copies = {}
-    rules = [entry for table in entries.values() for entry in table if isinstance(entry, Dropped)]
-    for rule in (*rules, *_ACTIVATION_SCALES):
+    for rule in rules:
         for name in fnmatch.filter(rest - fates.keys(), rule.pattern):
             fates[name] = rule.reason
             if rule.copy_of in originals:
-                copies[name] = originals[rule.copy_of]
-    if unknown := sorted(rest - fates.keys()):
-        raise InputError(
-            f"The {config['model_type']} architecture, as config.json sizes it, has no place for {some(unknown)}. "
-            f"If the model works without, leave such tensors out: --drop {quoted_glob(unknown[0])} (globs work too)."
+                copies[name] = _checked_copy(source, name, originals[rule.copy_of])
+    if unknown := sorted((rest & tensors.keys()) - fates.keys()):
+        raise refusal(
+            InputError(
+                f"The {source.config['model_type']} architecture, as config.json sizes it, has no place for "
+                f"{some(unknown)}. If the model works without, leave such tensors out: --drop "
+                f"{quoted_glob(unknown[0])} (globs work too)."
+            )
         )
     dropped = {reason: tuple(sorted(n for n in fates if fates[n] == reason)) for reason in sorted(set(fates.values()))}
     checkpoint = replace(checkpoint, tensors=tensors.keys() - fates.keys())
@@ -98,7 +131,7 @@ def take_inventory(
         roles = {weight.module.role: weight for weight in weights if weight.module}
         if Role.HEAD not in roles:
             weights.append(replace(roles[Role.EMBEDDING], name=architecture.mlx_vlm_head))
-    return Inventory(architecture, checkpoint, tensors, tuple(weights), dropped, copies)
+    return Inventory(architecture, checkpoint, tensors, tuple(weights), dropped, copies, finder.from_mlx)
 
 
 def from_config(build: Callable[[], T]) -> T:
@@ -106,9 +139,32 @@ def from_config(build: Callable[[], T]) -> T:
     try:
         return build()
     except KeyError as error:
-        raise InputError(f"config.json lacks the key {error}. Restore it from the model's repo.") from error
+        raise ConfigError(f"config.json lacks the key {error}. Restore it from the model's repo.") from error
     except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError) as error:
-        raise InputError(f"config.json has a value of the wrong kind ({error}). Restore it from its repo.") from error
+        raise ConfigError(f"config.json has a value of the wrong kind ({error}). Restore it from its repo.") from error
+
+
+def _checkpoint(source: Source, format: str) -> Checkpoint:
+    return Checkpoint(
+        source.config, source.tensors.keys() | source.unreadable.keys(), source.store.files.keys(), format
+    )
+
+
+def _table(architecture: Architecture, checkpoint: Checkpoint, part: Part, is_dropped: bool) -> list[Entry]:
+    try:
+        return from_config(lambda: _listed(getattr(architecture, part)(checkpoint)))
+    except InputError:
+        if is_dropped and part in _GLOBS_OF_PARTS:
+            return []
+        raise
+
+
+def _checked_copy(source: Source, copy: str, original: str) -> str:
+    if copy in source.unreadable:
+        raise source.unreadable[copy]
+    if source.tensors[copy].shape != source.tensors[original].shape:
+        raise untied(copy, original)
+    return original
 
 
 def _listed(table: Iterable[Entry]) -> list[Entry]:
@@ -131,6 +187,10 @@ def _matching(drop: Sequence[str], tensors: Set[str]) -> set[str]:
     return matched
 
 
+class _Missing(Exception):
+    """Its arguments are the names under which a tensor was looked for."""
+
+
 class _Finder:
     """Finds entries in a source that has either the release's layout or MLX's."""
 
@@ -141,7 +201,7 @@ class _Finder:
         tensors: Mapping[str, SourceTensor],
         entries: Sequence[Entry],
     ) -> None:
-        self.tensors, self.to_mlx = tensors, checkpoint.format == "mlx"
+        self.entries, self.tensors, self.to_mlx = entries, tensors, checkpoint.format == "mlx"
         self.mlx_name = partial(architecture.mlx_name, checkpoint)
         # Names decide this once for the whole source. Shapes then only confirm it, so no norm is shifted on a guess.
         self.from_mlx = any(
@@ -163,11 +223,16 @@ class _Finder:
             for stored in self._ways(entry):
                 yield from _expanded(stored, entry.shape)
 
+    def modules(self) -> set[str]:
+        """What the source may call each linear module."""
+        linears = (entry for entry in self.entries if isinstance(entry, Linear))
+        return {name.removesuffix(".weight") for entry in linears for name in self.names(entry)}
+
     def find(self, entry: Linear | Kept, part: Part) -> Weight:
         ways = self._ways(entry)
         stored = next((way for way in ways if any(n in self.tensors for n in _expanded(way, entry.shape))), None)
         if not stored:
-            raise _missing(" or ".join(way.name.replace("{expert}", "0") for way in ways))
+            raise _Missing(*(way.name.replace("{expert}", "0") for way in ways))
         precise = isinstance(entry, Kept) and entry.precise
         found = [self._tensor(name, stored.shape, precise) for name in _expanded(stored, entry.shape)]
         name = self.mlx_name(entry.name) if self.to_mlx else entry.name
@@ -205,7 +270,7 @@ class _Finder:
 
     def _tensor(self, name: str, shape: Shape, may_be_integers: bool) -> SourceTensor:
         if not (tensor := self.tensors.get(name)):
-            raise _missing(name)
+            raise _Missing(name)
         if tensor.dtype not in (*_DECODABLE, *(("I32", "I64") if may_be_integers else ())):
             raise _undecodable(tensor)
         if tensor.shape != shape or not all(shape):
@@ -226,8 +291,11 @@ def _mlx_shape(entry: Linear | Kept) -> Shape:
     return tuple(entry.shape[axis] for axis in axes) or entry.shape
 
 
-def _missing(name: str) -> InputError:
-    return InputError(f"The tensor {name} is missing. Check that config.json and all shards are of one model.")
+def _missing(spellings: Sequence[str], stored: Collection[str]) -> InputError:
+    return InputError(
+        f"The tensor {' or '.join(spellings)} is missing. The nearest stored name is "
+        f"{nearest_name(spellings[0], stored) or 'none'}. Check that config.json and all shards are of one model."
+    )
 
 
 def _undecodable(tensor: SourceTensor) -> InputError:

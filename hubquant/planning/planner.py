@@ -1,5 +1,6 @@
 """Lays schemes out as artifacts and shards, which fixes the output's size to the byte."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -8,15 +9,17 @@ from itertools import pairwise
 
 from hubquant.errors import InputError
 from hubquant.formats import Format
+from hubquant.formats.caveats import caveats
 from hubquant.formats.runtimes import obstacles
 from hubquant.planning.inventory import Inventory, from_config
 from hubquant.planning.schemes import Note, Wishes, choose_schemes
 from hubquant.values.choices import Choices
 from hubquant.values.files import SINGLE_SHARD
 from hubquant.values.plan import Artifact, Job, Plan, Scheme, Schemes, Shard, Weight
-from hubquant.values.safetensors import lay_out
+from hubquant.values.safetensors import MAX_HEADER_BYTES, lay_out
 from hubquant.values.text import format_size
 
+_HEADER_BYTES_ON_THE_HUB = 25_000_000  # Its client reads no larger header.
 _MOST_TENSORS = 4  # That any format stores a module in.
 
 
@@ -37,21 +40,22 @@ def choose(inventory: Inventory, format: Format, choices: Choices, recipe: Wishe
 
 def plan_of(inventory: Inventory, format: Format, schemes: Schemes, notes: Iterable[Note], shard_size: int) -> Plan:
     architecture, checkpoint = inventory.architecture, inventory.checkpoint
-    artifacts = []
+    artifacts, texts = [], [note.text for note in notes]
     for folder, weights in _by_folder(inventory, format).items():
         runtimes = format.runtimes(architecture, folder)
+        reasons = {each.name: "; ".join(obstacles(each, architecture, weights, schemes)) for each in runtimes}
+        for runtime in (each for each in runtimes if not reasons[each.name]):
+            texts += from_config(partial(caveats, runtime, checkpoint, weights, schemes))
         artifacts.append(
             Artifact(
                 folder,
                 from_config(partial(format.config, architecture, checkpoint, weights, schemes)),
                 _shards(format, weights, schemes, shard_size),
-                {each.name: "; ".join(obstacles(each, architecture, weights, schemes)) for each in runtimes},
+                reasons,
                 tuple(each.name for each in runtimes if not each.tested),
             )
         )
-    return Plan(
-        format.name, schemes, tuple(artifacts), inventory.dropped, inventory.copies, tuple(n.text for n in notes)
-    )
+    return Plan(format.name, schemes, tuple(artifacts), inventory.dropped, inventory.copies, tuple(texts))
 
 
 def data_bytes(format: Format, modules: Sequence[Weight], scheme: Scheme | None) -> int:
@@ -67,16 +71,26 @@ def _by_folder(inventory: Inventory, format: Format) -> dict[str, list[Weight]]:
 
 
 def _shards(format: Format, weights: Sequence[Weight], schemes: Schemes, limit: int) -> tuple[Shard, ...]:
+    shards = _laid_out(format, weights, schemes, limit, sys.maxsize)
+    if any(len(shard.header) > MAX_HEADER_BYTES for shard in shards):
+        return _laid_out(format, weights, schemes, limit, _HEADER_BYTES_ON_THE_HUB)
+    return shards
+
+
+def _laid_out(
+    format: Format, weights: Sequence[Weight], schemes: Schemes, limit: int, header_limit: int
+) -> tuple[Shard, ...]:
     """A module's tensors share a shard, so one that is larger than the limit gets a shard of its own."""
     batches: list[list[Job]] = [[]]
-    used = 0
+    used = header_used = 0
     for job in (format.job(module, schemes.get(weight.id)) for weight in weights for module in format.split(weight)):
-        size = job.nbytes + sum(len(tensor.name) + 128 for tensor in job.tensors)  # With room in the header.
-        if batches[-1] and used + size > limit:
+        in_header = sum(len(tensor.name) + 128 for tensor in job.tensors)
+        if batches[-1] and (used + job.nbytes + in_header > limit or header_used + in_header > header_limit):
             batches.append([])
-            used = 0
+            used = header_used = 0
         batches[-1].append(job)
-        used += size
+        used += job.nbytes + in_header
+        header_used += in_header
     shards = []
     for number, batch in enumerate(batches, 1):
         file = f"model-{number:05}-of-{len(batches):05}.safetensors" if len(batches) > 1 else SINGLE_SHARD

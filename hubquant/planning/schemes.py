@@ -10,8 +10,9 @@ from hubquant.formats import Format
 from hubquant.planning.inventory import Inventory
 from hubquant.planning.presets import fitting_group, offer, preset_schemes
 from hubquant.values.choices import FLOAT, GROUP_SIZES, Choices
+from hubquant.values.entries import Role
 from hubquant.values.plan import Scheme, Schemes, Weight
-from hubquant.values.text import matches, some
+from hubquant.values.text import matches, quoted_glob, some
 
 Wishes = Mapping[str, Scheme | None]  # By weight id. None asks for float.
 
@@ -39,7 +40,7 @@ def choose_schemes(
     wishes |= preset_schemes(inventory, format, choices, packable, group)
     wishes |= recipe
     for pattern, width in choices.overrides:
-        for weight in _overridden(inventory, format, pattern, width, {weight.id for weight in packable}):
+        for weight in _overridden(inventory, format, pattern, width, limits):
             before = recipe.get(weight.id)
             size = before.group_size if before and before.mode == "affine" else group
             wishes[weight.id] = None if width == FLOAT else Scheme(width, size)
@@ -76,28 +77,62 @@ def _nearest(format: Format, weight: Weight, wish: Scheme, limit: str | None) ->
     return wish, None
 
 
-def _overridden(inventory: Inventory, format: Format, pattern: str, width: int, packable: set[str]) -> Sequence[Weight]:
+def _overridden(
+    inventory: Inventory, format: Format, pattern: str, width: int, limits: Mapping[str, str | None]
+) -> Sequence[Weight]:
     if width not in (*format.widths, FLOAT):
         raise InputError(f"--set '{pattern}={width}' is not possible. {offer(format)} Use 16 or float to keep floats.")
 
     matched = _named(inventory, pattern)
+    roles = {weight.module.role: weight for weight in inventory.weights if weight.module}
+    if (
+        not matched
+        and Role.EMBEDDING in roles
+        and Role.HEAD not in roles
+        and matches("lm_head", pattern.removesuffix(".weight"))
+    ):
+        embedding = roles[Role.EMBEDDING]
+        remedy = f"Give --set {quoted_glob(embedding.label, f'={width}')}, which sets both"
+        if limits[embedding.id]:
+            remedy = f"That stays float, because {limits[embedding.id]}. Leave this --set out"
+        raise InputError(f"--set {pattern!r} names the head, which this model ties to its embedding. {remedy}.")
     if not matched:
         example = [weight.label for weight in inventory.weights if weight.module][1:2]
         raise InputError(
             f"--set {pattern!r} matches no module. It is a glob over whole names, such as {some(example)}, "
             "so it may need a leading *. `hubquant plan` prints the names."
         )
-    if width != FLOAT and not any(weight.id in packable for weight in matched):
-        raise InputError(f"--set {pattern!r} matches only what must stay float: {some(w.label for w in matched)}.")
+    reasons = [_why_float(weight, limits) for weight in matched]
+    if width != FLOAT and all(reasons):
+        raise InputError(
+            f"--set {pattern!r} matches only what must stay float, because {reasons[0]}: "
+            f"{some(weight.label for weight in matched)}."
+        )
     return [weight for weight in matched if weight.module]
 
 
+def _why_float(weight: Weight, limits: Mapping[str, str | None]) -> str | None:
+    if not weight.module:
+        return "only linear modules and embeddings are packed"
+    if not limits[weight.id] and not fitting_group(weight, GROUP_SIZES[-1]):
+        return f"no group size divides a width of {weight.columns}"
+    return limits[weight.id]
+
+
 def _named(inventory: Inventory, pattern: str) -> list[Weight]:
-    """The weights that a glob names: as `plan` prints them, by their ids, or by the names of all their experts."""
+    """The weights that a glob names: as `plan` prints them, by their ids, or by the names of all their experts.
+
+    Only if it names none do the source's tensors count, or `*up_proj` would take the gate of a `gate_up_proj` too.
+    """
     glob = pattern.removesuffix(".weight")
-    return [
+    named = [
         weight
         for weight in inventory.weights
         if any(matches(name.removesuffix(".weight"), glob) for name in (weight.label, weight.id))
         or all(matches(name, glob) for name in weight.torch_names)
+    ]
+    return named or [
+        weight
+        for weight in inventory.weights
+        if all(matches(p.tensor, glob, f"{glob}.weight", f"{glob}_blocks") for p in weight.pieces)
     ]

@@ -1,6 +1,7 @@
 """The files of a Hub repo at one commit."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,13 @@ from typing import Any
 import numpy as np
 from huggingface_hub import HfApi, RepoFile, constants, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, validate_repo_id
 
 from hubquant import hub
 from hubquant.errors import HubquantError, InputError
 from hubquant.progress import Progress
 from hubquant.sources.folder import read_range
-from hubquant.values.files import CONFIG
 from hubquant.values.reports import Origin
 from hubquant.values.text import format_size
 
@@ -45,6 +46,7 @@ class HubRepo:
         self.hashes = {entry.path: entry.lfs.sha256 if entry.lfs else entry.blob_id for entry in entries}
         self.origin = Origin(self.repo.split("/")[-1], self.repo, self.commit, bool(info.private or info.gated))
         self.path = Path(constants.HF_HUB_CACHE)
+        self._ref = _ref_file(self.repo, kind, revision)
         self._cached: dict[str, Path | None] = {}
 
     def is_local(self, file: str) -> bool:
@@ -74,6 +76,11 @@ class HubRepo:
             # Forced, because a damaged copy may be in the cache.
             download = partial(hf_hub_download, self.repo, file, force_download=True, **self._at)
             self._cached[file] = Path(hub.call(download, self.repo))
+        # The client records a branch's commit only if it was asked for the branch. Offline, it goes by that record.
+        if missing and self._ref.name != self.commit:
+            with suppress(OSError):
+                self._ref.parent.mkdir(parents=True, exist_ok=True)
+                self._ref.write_text(self.commit)
 
     def local_path(self, file: str) -> Path | None:
         if file not in self._cached:
@@ -109,10 +116,20 @@ class HubRepo:
             raise ConnectionError(f"{left} bytes of {file} did not arrive")
 
 
-def cached_snapshot(repo: str, revision: str | None) -> Path | None:
+def cached_snapshot(repo: str, revision: str | None, kind: str = "model") -> Path | None:
     """The repo's folder in the Hub cache, if there is one."""
     try:
-        found = try_to_load_from_cache(repo, CONFIG, revision=revision)
+        ref = _ref_file(repo, kind, revision)
     except HFValidationError:
         return None
-    return Path(found).parent if isinstance(found, str) else None
+    commit = ref.read_text().strip() if ref.is_file() else revision
+    snapshot = _cache_folder(repo, kind) / "snapshots" / str(commit)
+    return snapshot if snapshot.is_dir() else None
+
+
+def _cache_folder(repo: str, kind: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type=kind))
+
+
+def _ref_file(repo: str, kind: str, revision: str | None) -> Path:
+    return _cache_folder(repo, kind) / "refs" / (revision or constants.DEFAULT_REVISION)

@@ -22,24 +22,29 @@ _POWERS = np.append(np.exp2(np.arange(-127.0, 128.0)), np.nan).astype(np.float32
 
 def pair_scales(
     tensors: Mapping[str, Tensor], config: Mapping[str, Any], absent: Iterable[str] = ()
-) -> dict[str, SourceTensor]:
-    """The tensors, with each pair of codes and scales as one. What has no scale is left for the planner to refuse.
+) -> tuple[dict[str, SourceTensor], dict[str, InputError]]:
+    """The tensors, with each pair of codes and scales as one, and the fault of each pair that does not fit.
 
-    The scales of `absent` tensors, whose shards are not at hand, are left out.
+    What has no scale is left for the planner to refuse. The scales of `absent` tensors, whose shards are not at
+    hand, are left out.
     """
     tiles = (*_declared_tile(config), *_USUAL_TILES)
     paired: dict[str, SourceTensor] = dict(tensors)
+    faults: dict[str, InputError] = {}
     for name, codes in tensors.items():
         is_codes = codes.dtype in ("F8_E4M3", "I8", "U8") and len(codes.shape) >= 2 + name.endswith(_BLOCKS)
         if is_codes and (scale := _scale_name(name, paired)):
             if name.endswith(_BLOCKS):  # The bytes that share a scale have an axis of their own.
                 codes = replace(codes, shape=(*codes.shape[:-2], prod(codes.shape[-2:])))
-            paired[name] = _scaled(codes, tensors[scale], tiles)
+            try:
+                paired[name] = _scaled(codes, tensors[scale], tiles)
+            except InputError as error:
+                faults[name] = error
             del paired[scale]
     for name in absent:
         if scale := _scale_name(name, paired):
             del paired[scale]
-    return paired
+    return paired, faults
 
 
 def decode_rows(store: Store, tensor: Scaled, start: int, stop: int) -> np.ndarray:

@@ -9,12 +9,22 @@ from hubquant.values.files import INDEX, SINGLE_SHARD, is_shard
 from hubquant.values.json_text import parse_object
 from hubquant.values.plan import Tensor
 from hubquant.values.safetensors import read_header
-from hubquant.values.text import some
+from hubquant.values.text import matches, some
 
-_UNREADABLE = (
-    ("adapter_", "only an adapter", "Merge it into its base model, and convert the result."),
-    (".gguf", "only GGUF weights", "Convert the model that they were made from."),
-    (".bin .pt .pth .ckpt", "only pickled weights", "Loading those can run code. Save the model as safetensors."),
+_UNREADABLE = (  # Globs, what the files that match them are, and the remedy.
+    (("adapter*",), "only an adapter", "Merge it into its base model, and convert the result."),
+    (
+        ("consolidated*.safetensors",),
+        "only weights in Mistral's own layout",
+        "Their names and the order of their rows differ from transformers'. Use the release with model*.safetensors.",
+    ),
+    ((f"*/{SINGLE_SHARD}", f"*/{INDEX}"), "weights only in subfolders", "Give the folder of the one that you mean."),
+    (("*.gguf",), "only GGUF weights", "Convert the model that they were made from."),
+    (
+        ("*.bin", "*.pt", "*.pth", "*.ckpt"),
+        "only pickled weights",
+        "Loading those can run code. Save the model as safetensors.",
+    ),
 )
 
 
@@ -29,7 +39,10 @@ def find_shards(store: Store) -> tuple[list[str], dict[str, str]]:
     for file, path in shards.items():
         if path.is_absolute() or ".." in path.parts or "\\" in file:
             raise InputError(f"{INDEX} points outside the model's folder, at {file}. Use a source that you trust.")
-    return sorted({str(path) for path in shards.values()}), weight_map
+    indexed = sorted({str(path) for path in shards.values()})
+    if not store.files.keys() >= {*indexed} and (saved_later := _whole_set(store, indexed)):
+        return saved_later, {}
+    return indexed, weight_map
 
 
 def read_tensors(store: Store, shards: list[str]) -> dict[str, Tensor]:
@@ -47,13 +60,25 @@ def read_tensors(store: Store, shards: list[str]) -> dict[str, Tensor]:
     return tensors
 
 
+def _whole_set(store: Store, indexed: list[str]) -> list[str]:
+    """The shards of a whole model that the index does not know. A later save removes the shards, but not the index."""
+    others = [file for file in store.files if is_shard(file) and file not in indexed]
+    if SINGLE_SHARD in others:
+        return [SINGLE_SHARD]
+    return others if all(file.endswith(f"-of-{len(others):05}.safetensors") for file in others) else []
+
+
 def _unindexed_shards(store: Store) -> list[str]:
     if SINGLE_SHARD in store.files:
         return [SINGLE_SHARD]
     if shards := [file for file in store.files if is_shard(file)]:
         return shards
-    for marks, fault, remedy in _UNREADABLE:
-        if found := [file for file in store.files if file.startswith(marks) or file.endswith(tuple(marks.split()))]:
+    weights = [file for file in store.files if file.endswith(".safetensors") and "/" not in file]
+    is_only = len(weights) == 1 and store.files[weights[0]] == max(store.files.values())
+    if is_only and not weights[0].startswith(("adapter", "consolidated")):
+        return weights
+    for globs, fault, remedy in _UNREADABLE:
+        if found := [file for file in store.files if matches(file, *globs)]:
             raise UnsupportedError(f"{store.origin.title} holds {fault} ({some(found)}). {remedy}")
     raise UnsupportedError(
         f"{store.origin.title} has neither {SINGLE_SHARD} nor {INDEX}. Give a model with its weights."

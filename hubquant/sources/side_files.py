@@ -2,12 +2,14 @@
 
 import codecs
 import re
+from collections.abc import Collection
 from typing import Any
 
 import yaml
 
 from hubquant.sources.store import Store, read_file
-from hubquant.values.files import CARD, is_side_file
+from hubquant.sources.tokenizer_code import code_files
+from hubquant.values.files import CARD, CONFIG, INDEX, is_side_file
 from hubquant.values.json_text import parse_object, refuse_lfs_pointer
 from hubquant.values.reports import Origin
 
@@ -41,7 +43,12 @@ def side_file_names(store: Store, origin: Origin) -> list[str]:
     """A card's licence link may name a file of the repo."""
     linked = str(origin.metadata.get("license_link")).removeprefix("./")
     is_text = linked.endswith((".md", ".txt", ".pdf", ".html")) and linked != CARD
-    return [file for file in store.files if is_side_file(file) or (file == linked and is_text)]
+    return [file for file in store.files if is_side_file(file) or (file == linked and is_text)] + code_files(store)
+
+
+def left_out_files(store: Store, copied: Collection[str]) -> list[str]:
+    """The source's files that are neither `copied` nor rewritten. `copied` includes the shards."""
+    return sorted(store.files.keys() - {*copied, CARD, CONFIG, INDEX})
 
 
 def read_side_files(store: Store, origin: Origin) -> dict[str, bytes]:

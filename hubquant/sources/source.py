@@ -1,24 +1,27 @@
 """A checkpoint: its config and headers, and its tensors by range of rows."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from hubquant.errors import InputError, UnsupportedError
+from hubquant.errors import InputError, UnsupportedError, already_quantized
 from hubquant.sources.folder import Folder
+from hubquant.sources.names import is_wrapped, unwrapped
 from hubquant.sources.scaled import decode_rows, pair_scales, repack_rows
 from hubquant.sources.shards import find_shards, read_tensors
 from hubquant.sources.store import Store, open_store, read_file, read_rows
+from hubquant.values.dtypes import DTYPES
 from hubquant.values.files import CONFIG, INDEX, is_shard
 from hubquant.values.json_text import parse_object
 from hubquant.values.plan import Scaled, SourceTensor, Tensor, Weight
 from hubquant.values.text import some
 
 _INTEGER_CODES = (".qweight", ".scales", ".weight_packed")
+_ADAPTER_WEIGHTS = (".safetensors", ".bin", ".npz")
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Source:
     store: Store
     config: Mapping[str, Any]
     tensors: Mapping[str, SourceTensor]
-    absent: Mapping[str, str]  # The shard of each tensor that is not at hand.
+    unreadable: Mapping[str, InputError]  # The other tensors, each with the refusal that a need for it gets.
     notes: tuple[str, ...]
 
     @property
@@ -37,6 +40,19 @@ class Source:
         files = sorted({file for tensor in self.tensors.values() for file in tensor.files})
         stamps = (self.store.stamps[file] for file in files)
         return self.config, [(stamp.inode, stamp.size, stamp.modified) for stamp in stamps]
+
+    def renamed(self, rename: Callable[[str], str]) -> "Source":
+        tensors: dict[str, SourceTensor] = {}
+        for old, tensor in self.tensors.items():
+            if (name := rename(old)) in tensors:
+                raise InputError(f"The source has {name} twice, also as {old}. Remove the shard that is stale.")
+            if name == old:
+                tensors[name] = tensor
+            elif isinstance(tensor, Scaled):
+                tensors[name] = replace(tensor, codes=replace(tensor.codes, name=name))
+            else:
+                tensors[name] = replace(tensor, name=name)
+        return replace(self, tensors=tensors, unreadable={rename(name): why for name, why in self.unreadable.items()})
 
     def fingerprint(self) -> str:
         """A hash of the first bytes of some matrices."""
@@ -71,34 +87,47 @@ class Source:
 
 
 def open_source(location: str | os.PathLike[str], revision: str | None = None, whole: bool = True) -> Source:
-    """Reads headers only. Unless it must be `whole`, shards may be missing, and are known by the index alone."""
+    """Reads headers only. Unless it must be `whole`, it may have unreadable tensors, as in a missing shard."""
     store = open_store(location, revision)
     shards, indexed = find_shards(store)
     if CONFIG not in store.files:
         raise InputError(f"{store.origin.title} has no {CONFIG}. Copy it from the model's repo.")
     config = parse_object(read_file(store, CONFIG), CONFIG)
     missing = [file for file in shards if file not in store.files]
-    if missing and whole:
-        raise InputError(f"{INDEX} names shards that are missing: {some(missing)}. Download them.")
-    tensors = read_tensors(store, [file for file in shards if file not in missing])
-    absent = {name: file for name, file in indexed.items() if name not in tensors}
-    if lost := [f"{name} (in {file})" for name, file in absent.items() if file not in missing]:
-        raise InputError(f"{INDEX} names tensors that are missing: {some(lost)}. Download the model again.")
-    _refuse_integer_codes(config, tensors)
+    stored = read_tensors(store, [file for file in shards if file not in missing])
+    absent = {name: file for name, file in indexed.items() if name not in stored and file in missing}
+    lacking = InputError(f"{INDEX} names shards that are missing: {some(missing)}. Download them.")
+    tensors, unpaired = pair_scales(stored, config, absent)
+    unreadable = {**dict.fromkeys(absent, lacking), **_unreadable(config, stored), **unpaired}
+    if whole and unreadable:
+        raise next(iter(unreadable.values()))
+    tensors = {name: tensor for name, tensor in tensors.items() if name not in unreadable}
+    lost = [name for name in indexed if name not in stored and name not in absent]
+    source = Source(store, config, tensors, unreadable, tuple(_notes(store, shards, bool(indexed), lost)))
+    return source.renamed(unwrapped) if is_wrapped(stored) else source
+
+
+def _unreadable(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, InputError]:
+    packed = [name for name in tensors if name.endswith(_INTEGER_CODES) or ".weight.absmax" in name]
+    found: dict[str, InputError] = dict.fromkeys(packed, already_quantized(config, packed[0])) if packed else {}
+    for name, tensor in tensors.items():
+        if tensor.dtype not in DTYPES:
+            found[name] = UnsupportedError(
+                f"{name} in {tensor.file} is stored as {tensor.dtype}, which hubquant cannot read. Use a bf16 release."
+            )
+    return found
+
+
+def _notes(store: Store, shards: Sequence[str], is_indexed: bool, lost: Sequence[str]) -> Iterator[str]:
     stale = [file for file in store.files if is_shard(file) and file not in shards]
-    notes = (
-        [f"Ignored as stale, because {INDEX if indexed else shards[0]} is the model: {some(stale)}."] if stale else []
-    )
-    return Source(store, config, pair_scales(tensors, config, absent), absent, tuple(notes))
-
-
-def _refuse_integer_codes(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    packed = next((name for name in tensors if name.endswith(_INTEGER_CODES) or ".weight.absmax" in name), None)
-    if packed:
-        settings = config.get("quantization_config")
-        method = settings.get("quant_method") if isinstance(settings, dict) else None
-        kind = method or ("MLX" if "quantization" in config else "integer codes")
-        raise UnsupportedError(
-            f"The source is already quantized ({kind}: see {CONFIG} and {packed}), and rounding twice loses quality. "
-            "Convert the model that it was made from."
+    if INDEX in store.files and not is_indexed:
+        stale.append(INDEX)
+    if stale:
+        yield f"Ignored as stale, because {INDEX if is_indexed else some(shards, 1)} is the model: {some(stale)}."
+    if lost:
+        yield f"{INDEX} names tensors that are in no shard, and is taken to be from an earlier save: {some(lost)}."
+    if adapter := [file for file in store.files if file.startswith("adapter") and file.endswith(_ADAPTER_WEIGHTS)]:
+        yield (
+            f"The adapter beside the weights ({some(adapter)}) is not applied. Unless it was merged into them, this is "
+            "the base model: merge it with peft's merge_and_unload(), save the model, and convert that."
         )

@@ -73,11 +73,14 @@ def open_store(location: str | os.PathLike[str], revision: str | None = None) ->
         text, revision = url[1], revision or (url[2] and unquote(url[2]))
     elif not isinstance(location, str) or text.startswith((".", "/", "~")):
         raise InputError(f"The folder {text} does not exist. Give a model's folder, or a Hub id such as org/model.")
+    return open_repo(text, revision)
 
+
+def open_repo(repo: str, revision: str | None, kind: str = "model") -> Store:
     from huggingface_hub import is_offline_mode
 
     from hubquant.sources.hub_repo import HubRepo, cached_snapshot
 
-    if is_offline_mode() and (snapshot := cached_snapshot(text, revision)):
+    if is_offline_mode() and (snapshot := cached_snapshot(repo, revision, kind)):
         return Folder(snapshot)
-    return HubRepo(text, revision)
+    return HubRepo(repo, revision, kind)

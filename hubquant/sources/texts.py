@@ -9,17 +9,19 @@ import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from hubquant.errors import InputError, missing_extra
 from hubquant.progress import Progress
+from hubquant.sources.store import open_repo
 from hubquant.values.text import some
 
 Document = str | list[dict[str, str]]  # Text, or the messages of a chat.
 _TEXT_KEYS = ("text", "content", "document")
 _CHAT_KEYS = ("messages", "conversations", "conversation")
+_RECORDS_FOR_FIELD = 100  # If none of a file's first records has a usual field, its only text field is used.
 _ROLES = {"human": "user", "gpt": "assistant"}
 _DATA_FILE = re.compile(r".*\.(txt|jsonl|ndjson|json|parquet)(\.gz)?")
 _DATASET = re.compile(r"(?:(?:https?://)?(?:huggingface|hf)\.co/datasets/)?(\w[\w.-]*/[\w.-]+)/?(?::(.+))?")
@@ -56,9 +58,7 @@ def is_dataset(location: str) -> re.Match[str] | None:
 
 
 def _read_dataset(name: str, pattern: str | None, purpose: str, progress: Progress) -> Iterator[Document]:
-    from hubquant.sources.hub_repo import HubRepo
-
-    repo = HubRepo(name, None, "dataset")
+    repo = open_repo(name, None, "dataset")
     data = [file for file in repo.files if _DATA_FILE.fullmatch(file) and not file.startswith("dataset_info")]
     if not (files := fnmatch.filter(data, f"*{pattern or ''}*")):
         raise InputError(f"{name} has no text, JSON or Parquet file{f' that matches {pattern}' * bool(pattern)}.")
@@ -70,18 +70,17 @@ def _read_dataset(name: str, pattern: str | None, purpose: str, progress: Progre
 
 def _read(path: Path, name: str) -> Iterator[Document]:
     if name.endswith(".parquet"):
-        yield from (_document(row, f"{name}, row {number}") for number, row in enumerate(_parquet_rows(path, name), 1))
+        yield from _documents((row, f"{name}, row {n}") for n, row in enumerate(_parquet_rows(path, name), 1))
         return
     lines = _lines(path, name)
     number, first = next(((number, line) for number, line in lines if line.strip()), (0, ""))
     is_json = re.search(r"\.(jsonl?|ndjson)(\.gz)?$", name)
     if is_json and re.match(r'\s*\[(?!\s*\{\s*"(role|from|content)")', first):  # A list, but not one chat's messages.
         items = _parse("".join(chain([first], (line for _, line in lines))), name, number)
-        yield from (_document(item, f"{name}, item {position}") for position, item in enumerate(items, 1))
+        yield from _documents((item, f"{name}, item {position}") for position, item in enumerate(items, 1))
     elif is_json or re.match(r'\s*\{\s*".*\}\s*$', first):
-        for position, line in chain([(number, first)], lines):
-            if line.strip():
-                yield _document(_parse(line.rstrip(), name, position), f"{name}, line {position}")
+        filled = ((position, line.rstrip()) for position, line in chain([(number, first)], lines) if line.strip())
+        yield from _documents((_parse(line, name, position), f"{name}, line {position}") for position, line in filled)
     else:
         yield from chain([first], (line for _, line in lines))
 
@@ -108,18 +107,39 @@ def _parse(text: str, name: str, first_line: int) -> Any:
         raise InputError(f"{name}, line {line}, is not valid JSON. Each line must be one object.") from error
 
 
+def _documents(records: Iterator[tuple[Any, str]]) -> Iterator[Document]:
+    """Takes each record with its place. The whole file uses one field, so no record's label is taken for its text."""
+    start: list[tuple[Any, str]] = []
+    for record, place in islice(records, _RECORDS_FOR_FIELD):
+        start.append((record, place))
+        if _named_fields(record):
+            break
+    is_named = bool(start and _named_fields(start[-1][0]))
+    guess = None
+    for record, place in chain(start, records):
+        if isinstance(record, dict):
+            named = _named_fields(record)
+            others = [key for key, value in record.items() if isinstance(value, str | list)]
+            if named or (is_named and len(others) < 2):
+                record = next((record[key] for key in named if record[key] is not None), "")
+            elif len(others) == 1 and guess in (None, others[0]):
+                record = record[guess := others[0]]
+            else:
+                raise InputError(
+                    f'{place}, has the fields {some(record) or "none"}. Call the one to use "text" or "messages".'
+                )
+        yield _document(record, place)
+
+
+def _named_fields(record: Any) -> list[str]:
+    """The record's fields that have a usual name for text, the best first."""
+    keys = {str(key).lower(): key for key in record} if isinstance(record, dict) else {}
+    named = [keys[name] for name in (*_CHAT_KEYS, *_TEXT_KEYS) if name in keys]
+    return sorted(named, key=lambda key: not isinstance(record[key], str | list))
+
+
 def _document(record: Any, place: str) -> Document:
     """A record's text, which ends in a blank line, or its chat."""
-    if isinstance(record, dict):
-        fields = {str(key).lower(): value for key, value in record.items() if isinstance(value, str | list)}
-        known = [key for key in (*_CHAT_KEYS, *_TEXT_KEYS) if key in fields]
-        if not known and any(record.get(key, "") is None for key in (*_CHAT_KEYS, *_TEXT_KEYS)):
-            return ""
-        if not known and len(fields) != 1:
-            raise InputError(
-                f'{place}, has the fields {some(record) or "none"}. Call the one to use "text" or "messages".'
-            )
-        record = fields[(known or [*fields])[0]]
     if isinstance(record, str):
         return record.strip("\n") + "\n\n" if record.strip() else ""
     try:

@@ -1,6 +1,6 @@
 """The proof that a shard is finished, by which a later run can skip it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from hubquant.errors import InputError
 from hubquant.values.json_text import dump_object, parse_object
@@ -16,6 +16,7 @@ class Receipt:
     checksums: dict[str, str]
     compared: int
     sha256: str = ""  # Known once the shard is uploaded.
+    notes: list[str] = field(default_factory=list)
 
     def to_bytes(self) -> bytes:
         return dump_object(asdict(self))

@@ -67,6 +67,7 @@ class PlanReport:
     """`bpw` and `disk_bpw` are the first artifact's. `weight_bytes` sums all artifacts.
 
     `exported` is the plan as a recipe, if one was asked for. `min_disk_bytes` is the least `--max-disk` of a push.
+    `left_out` has the source's files that are not copied, and `trust_remote_code` says that its tokenizer is code.
     """
 
     name: str
@@ -87,6 +88,8 @@ class PlanReport:
     download_bytes: int
     exported: dict[str, Any] | None = None
     min_disk_bytes: int = 0
+    left_out: list[str] = field(default_factory=list)
+    trust_remote_code: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import msgspec
 
-from hubquant.errors import InputError, UnsupportedError
+from hubquant.errors import InputError
 from hubquant.values.dtypes import DTYPES
 from hubquant.values.entries import Shape
 from hubquant.values.json_text import refuse_lfs_pointer
@@ -69,13 +69,9 @@ def _tensor(name: str, text: msgspec.Raw, file: str, data_start: int) -> tuple[i
         entry = _decode_entry(text)
     except msgspec.ValidationError as error:
         raise ValueError(f"{name} has an impossible dtype, shape or offset ({error})") from None
-    if entry.dtype not in DTYPES:
-        raise UnsupportedError(
-            f"{name} in {file} is stored as {entry.dtype}, which hubquant cannot read. Use a bf16 release."
-        )
     start, stop = entry.data_offsets
     tensor = Tensor(name, entry.dtype, entry.shape, file, data_start + start)
-    if stop - start != tensor.nbytes:
+    if entry.dtype in DTYPES and stop - start != tensor.nbytes:
         raise ValueError(f"{name} has {stop - start:,} bytes, which is not what its shape {list(entry.shape)} takes")
     return tensor.offset, data_start + stop, tensor
 

@@ -11,12 +11,15 @@ from hubquant.sources.folder import Folder
 from hubquant.sources.shards import find_shards, read_tensors
 from hubquant.sources.store import Store, read_file, stored_checksum
 from hubquant.values.checksum import file_checksum
-from hubquant.values.files import CONFIG, DRAFTER, INDEX, MANIFEST, is_shard
+from hubquant.values.files import CONFIG, DRAFTER, INDEX, MANIFEST, is_model_file, is_shard
 from hubquant.values.json_text import parse_object
 from hubquant.values.manifest import Manifest, parse_manifest
 from hubquant.values.plan import Tensor
+from hubquant.values.text import matches
+from hubquant.verification.side_files import fault_in
 
 _FAULTS_SHOWN = 10
+_VOCABULARIES = ("*.model", "*.model.v*", "*.tiktoken", "merges.txt", "vocab.txt")  # People add to them, and never cut.
 
 
 @dataclass(frozen=True)
@@ -101,19 +104,27 @@ def check_checksums(output: Output, tensors: Collection[Tensor], threads: int, a
     advance(output.weight_bytes - sum(tensor.nbytes for tensor in tensors))
 
 
-def edited_files(output: Output) -> list[str]:
-    """People do mend a chat template or a tokenizer. That is no fault, unless the file is broken or is the config."""
-    edited, faults = [], []
-    for file, checksum in output.manifest.file_checksums.items():
-        if file_checksum(file, data := read_file(output.folder, file)) != checksum:
-            edited.append(file)
-            try:
-                if file.endswith(".json"):
-                    parse_object(data, file)
-            except InputError as error:
-                faults.append(str(error))
-    fail_on(output.folder, faults + [f"{CONFIG} is not what was written"] * (CONFIG in edited))
-    return edited
+def check_side_files(output: Output) -> list[str]:
+    """Returns a note on each file that was edited or added. That is no fault, unless it is broken or is the config."""
+    folder, manifest = output.folder, output.manifest
+    notes, faults = [], []
+    added = [file for file in folder.files if is_model_file(file) and file not in (*manifest.files, MANIFEST)]
+    for file in (*manifest.file_checksums, *added):
+        data = read_file(folder, file)
+        if file in added:
+            notes.append(f"{folder.path / file} was added after the conversion. A push leaves it out.")
+        elif file_checksum(file, data) != manifest.file_checksums[file]:
+            notes.append(f"{folder.path / file} was edited after the conversion.")
+        else:
+            continue
+        if file == CONFIG:
+            faults.append(f"{CONFIG} is not what was written")
+        elif fault := fault_in(file, data):
+            faults.append(fault)
+        elif matches(file, *_VOCABULARIES) and len(data) < manifest.files.get(file, 0):
+            faults.append(f"{file} is shorter than it was written.")
+    fail_on(folder, faults)
+    return notes
 
 
 def fail_on(folder: Store, faults: Iterable[str]) -> None:

@@ -14,7 +14,9 @@ from hubquant.verification.integrity import fail_on
 from hubquant.verification.reading import stored_rows
 
 _SMALLEST_STEP = 2e-5  # Grids have a floor, and float16 scales lose precision near it.
-_LEAST_LIKENESS = 0.3  # A cosine. Calibrated 2-bit rows reach about 0.8, and unrelated ones 0.
+# Of a calibrated row against the source's. At 2 bits, SmolLM2's worst rows have a cosine of 0.6, and lengths of 0.7
+# and 1.4 times the source's. The range search may also clip an outlier that no input reaches.
+_LEAST_COSINE, _SHORTEST, _LONGEST = 0.3, 0.2, 3.0
 
 
 def compare_with_source(
@@ -45,7 +47,15 @@ def _row_faults(
         bound = format.rounding_bound(groups.min(axis=2), groups.max(axis=2), job.scheme) + _SMALLEST_STEP
         sound = (errors <= (0 if job.repacked else bound)).all(axis=1)
         if calibrated and not job.repacked:
-            # Calibration moves weights on purpose, and may give up a row that carries nothing.
-            sound |= np.vdot(stored, groups) > _LEAST_LIKENESS * np.linalg.norm(stored) * np.linalg.norm(groups)
+            sound |= _are_alike(stored.astype(np.float64), original.astype(np.float64))
     if not sound.all():
         yield f"{weight.label} differs from the source's {weight.locate(rows[sound.argmin()])[0].tensor}"
+
+
+def _are_alike(stored: np.ndarray, original: np.ndarray) -> np.ndarray:
+    """Calibration moves weights on purpose, so each row need only keep its direction and about its length."""
+    length, expected = np.linalg.norm(stored, axis=1), np.linalg.norm(original, axis=1)
+    has_direction = (stored * original).sum(axis=1) > _LEAST_COSINE * length * expected
+    has_length = (_SHORTEST * expected < length) & (length < _LONGEST * expected)
+    is_negligible = np.maximum(np.abs(stored), np.abs(original)).max(axis=1) < 4 * _SMALLEST_STEP
+    return np.asarray((has_direction & has_length) | is_negligible)

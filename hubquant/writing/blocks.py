@@ -1,6 +1,6 @@
 """The unit of work: a block of rows, from the source through a kernel."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +11,10 @@ from hubquant.sources.read_ahead import read_ahead
 from hubquant.sources.source import Source
 from hubquant.values.dtypes import DTYPES, FLOATS
 from hubquant.values.plan import Job, Piece
+from hubquant.values.refusals import untied
 from hubquant.values.text import quoted_glob
 from hubquant.writing.order import Order, Share
+from hubquant.writing.ranges import check_range
 from hubquant_kernels import Backend, NotFiniteError, all_finite
 
 BLOCK_WEIGHTS = 1 << 20  # Small enough to stay in the processor's cache between reading and rounding.
@@ -41,17 +43,19 @@ def cut(shares: Iterable[list[Share]]) -> Iterator[Block]:
                     yield Block(order, job, start + first, start + min(first + step, job.weight.piece_rows))
 
 
-def compute(block: Block, source: Source, backend: Backend) -> Arrays:
+def compute(block: Block, source: Source, backend: Backend, warn: Callable[[str], None]) -> Arrays:
     order, job, start, stop = block
     weight, format = job.weight, order.format
     try:
         if job.repacked:
             return source.repacked_rows(weight, start, stop)
-        if order.codes and (packed := order.codes.rows(weight, start, stop)):
+        if job.scheme:
+            calibrated = order.codes.rows(weight, start, stop) if order.codes else None
+            packed = calibrated or format.pack(backend, source.weight_rows(weight, start, stop), job)
+            if note := check_range(packed, job, start, source):
+                warn(note)
             return format.arrange(packed)
         rows = source.weight_rows(weight, start, stop)
-        if job.scheme:
-            return format.arrange(format.pack(backend, rows, job))
         with np.errstate(over="ignore"):
             rows = rows.astype(DTYPES[weight.dtype], copy=False)
         if weight.dtype in FLOATS and not all_finite(rows):
@@ -76,11 +80,8 @@ def check_copies(source: Source, copies: Mapping[str, str]) -> None:
             [Piece(name, start, min(start + step, tensor.rows)) for name in (copy, original)]
             for start in range(0, tensor.rows, step)
         )
-        if tensor.shape != source.tensors[original].shape or any(
+        if any(
             (held.rows(*one).astype(np.float32) != held.rows(*other).astype(np.float32)).any()
             for (one, other), held in read_ahead(source, pairs, lambda pair: pair)
         ):
-            raise InputError(
-                f"config.json ties {copy} to {original}, but they differ. Set tie_word_embeddings to false there, "
-                f"or --drop {quoted_glob(copy)} to use the embedding."
-            )
+            raise untied(copy, original)

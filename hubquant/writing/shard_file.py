@@ -23,6 +23,7 @@ _CHUNK = 1 << 20
 class ShardFile:
     def __init__(self, order: Order) -> None:
         self.order = order
+        self.notes: list[str] = []  # Warnings about its weights.
         self._file = order.path.open("w+b", buffering=0)
         self._lock, self._full, self._missing = Lock(), Event(), order.shard.nbytes
         self._writes = array("Q")  # The offset, length and hash of each.

@@ -21,8 +21,9 @@ Work = Iterator[tuple[Block, Source, ShardFile]]
 
 @dataclass(frozen=True)
 class ShardWriter:
-    """For one use. `finish` gets each whole shard and its checksums; until it returns, the shard takes up `room`.
+    """For one use. `finish` gets each whole shard with its checksums and warnings.
 
+    Until that returns, the shard takes up `room`.
     Past `deadline`, the writer stops, but not before one shard is finished: so every run gets further.
     """
 
@@ -31,9 +32,10 @@ class ShardWriter:
     threads: int
     room: int
     deadline: float | None
-    finish: Callable[[Order, dict[str, str]], None]
+    finish: Callable[[Order, dict[str, str], list[str]], None]
     advance: Callable[[int], None]
     _closing: dict[Future[None], int] = field(default_factory=dict)  # With each shard's size.
+    _taken: set[Future[None]] = field(default_factory=set)  # Those of them that may still take up room.
     _failures: list[BaseException] = field(default_factory=list)
     _stopped: Event = field(default_factory=Event)
     _finished_one: Event = field(default_factory=Event)
@@ -63,14 +65,14 @@ class ShardWriter:
                 raise Paused("The time is up. The next run goes on from the shards that are finished.")
             if block.order not in files:
                 file = files[block.order] = ShardFile(block.order)
-                self._closing[self._start(partial(self._close, file))] = block.order.shard.nbytes
+                self._closing[closing := self._start(partial(self._close, file))] = block.order.shard.nbytes
+                self._taken.add(closing)
             yield block, source, files[block.order]
 
     def _wait_for_room(self, size: int) -> None:
-        while taken := {future: held for future, held in self._closing.items() if not future.done()}:
-            if sum(taken.values()) + size <= self.room:
-                return
-            wait(taken, return_when=FIRST_COMPLETED)
+        self._taken.difference_update([future for future in self._taken if future.done()])
+        while self._taken and sum(self._closing[future] for future in self._taken) + size > self.room:
+            self._taken.difference_update(wait(self._taken, return_when=FIRST_COMPLETED).done)
 
     def _work(self, work: Work, taking: Lock, reporting: Lock) -> None:
         while True:
@@ -78,7 +80,9 @@ class ShardWriter:
                 if not (taken := next(work, None)):
                     return
             block, source, file = taken
-            written = file.put(block.job, block.start, block.stop, compute(block, source, self.backend))
+            written = file.put(
+                block.job, block.start, block.stop, compute(block, source, self.backend, file.notes.append)
+            )
             del taken, source  # Or it would hold a batch of the source while it waits for the next.
             with reporting:
                 self.advance(written)
@@ -86,7 +90,7 @@ class ShardWriter:
     def _close(self, file: ShardFile) -> None:
         try:
             if checksums := file.close(self._stopped):
-                self.finish(file.order, checksums)
+                self.finish(file.order, checksums, sorted(file.notes))
                 self._finished_one.set()
         finally:
             if not file.order.receipt_path.exists():

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
@@ -25,6 +26,7 @@ def render_card(manifest: Mapping[str, Any], plot: str | None = None) -> str:
     artifacts = {artifact["folder"] or "main": artifact for artifact in manifest["plan"]["artifacts"]}
     this = artifacts[manifest["artifact"]]
     model, drafter = _placeholders(manifest["name"])
+    trusting = manifest["plan"].get("trust_remote_code", False)
     body = template.render(
         **{"sections": {}, **manifest},
         this=this,
@@ -33,9 +35,9 @@ def render_card(manifest: Mapping[str, Any], plot: str | None = None) -> str:
         drafter=artifacts.get("mtp"),
         model_path=model,
         drafter_path=drafter,
-        generate=generate_command,
+        generate=partial(generate_command, trusting=trusting),
         repeat=repeat_command(manifest["source"], manifest["settings"], model if "main" in artifacts else drafter),
-        python_lines=python_lines,
+        python_lines=partial(python_lines, trusting=trusting),
         format_title=_FORMAT_TITLES[manifest["settings"]["format"]],
     )
     return f"---\n{yaml.safe_dump(_metadata(manifest, this), sort_keys=False)}---\n\n{_printable(body)}"

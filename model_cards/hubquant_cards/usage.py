@@ -14,26 +14,32 @@ _DEFAULTS = (("method", "rtn"), ("format", "mlx"), ("backend", "cpu"))
 _PYTHON = {
     "GPTQModel": (
         "from gptqmodel import GPTQModel",
-        "model = GPTQModel.load({model})",
+        "model = GPTQModel.load({model}{trust})",
         "print(model.tokenizer.decode(model.generate({prompt}, max_new_tokens=40)[0]))",
     ),
     "transformers": (
         "from transformers import pipeline",
-        'generate = pipeline("text-generation", model={model})',
+        'generate = pipeline("text-generation", model={model}{trust})',
         'print(generate({prompt}, max_new_tokens=40)[0]["generated_text"])',
     ),
 }
 
 
-def python_lines(runtime: str, model: str) -> list[str]:
-    """A program that makes the model speak, for a runtime that has no command to do it."""
-    return [line.format(model=json.dumps(model), prompt=json.dumps(_PROMPT)) for line in _PYTHON.get(runtime, ())]
+def python_lines(runtime: str, model: str, trusting: bool = False) -> list[str]:
+    """A program that makes the model speak, for a runtime that has no command to do it.
+
+    `trusting` lets the runtime run the tokenizer's own code.
+    """
+    values = {"model": json.dumps(model), "prompt": json.dumps(_PROMPT)}
+    trust = ", trust_remote_code=True" if trusting else ""
+    return [line.format(**values, trust=trust) for line in _PYTHON.get(runtime, ())]
 
 
-def generate_command(runtime: str, model: str, *extra: str) -> str:
-    if lines := python_lines(runtime, model):
+def generate_command(runtime: str, model: str, *extra: str, trusting: bool = False) -> str:
+    if lines := python_lines(runtime, model, trusting):
         return shlex.join(["python", "-c", "; ".join(lines)])
-    return shlex.join([f"{runtime.replace('-', '_')}.generate", "--model", model, *extra, "--prompt", _PROMPT])
+    flags = [*extra, "--trust-remote-code"] if trusting else extra
+    return shlex.join([f"{runtime.replace('-', '_')}.generate", "--model", model, *flags, "--prompt", _PROMPT])
 
 
 def repeat_command(source: Mapping[str, Any], settings: Mapping[str, Any], this_model: str) -> str:
