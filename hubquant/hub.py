@@ -1,23 +1,32 @@
-"""What reading from and writing to the Hub share: one retry policy, and errors in plain words."""
+"""What reading from and writing to the Hub share: the token, and one retry policy."""
 
 import logging
 import random
+import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import TypeVar
 
 import httpx2
 from huggingface_hub import errors, get_token
 from huggingface_hub.utils import get_session, parse_ratelimit_headers
 
-from hubquant.errors import HubquantError, InputError
+from hubquant.errors import InputError
+from hubquant.hub_errors import LOG_IN as LOG_IN
+from hubquant.hub_errors import diagnose, disk_error, explain
+from hubquant.redaction import redact
+from hubquant.values.text import printable
 
 T = TypeVar("T")
 RETRY_WAITS = (0.5, 1.0, 2.0, 4.0, 8.0)
 TIMEOUT = 60.0  # The client has none by default.
-LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN"
-_TRANSIENT = (408, 409, 412, 429, *range(500, 600))  # 409 and 412: another commit came in the way of ours.
-_RATE_WINDOW = 300.0
+_SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
+_RATE_WINDOW = 5 * _SECONDS["minute"]
+_COMMIT_WINDOW = _SECONDS["hour"]
+_LONGEST_WAIT = 2 * _SECONDS["hour"]  # The quota of commits is waited for, but not the daily one of new repos.
+_STATED_WAIT = re.compile(r"retry this action in \D*(\d+) (second|minute|hour|day)")
+_last_reply: ContextVar[httpx2.Response | None] = ContextVar("last_reply", default=None)
 
 
 def token() -> str | None:
@@ -37,66 +46,66 @@ def token() -> str | None:
 def call(action: Callable[[], T], repo: str) -> T:
     """Run `action`, again while it fails in a way that may pass. It must be safe to repeat."""
     waits = iter(RETRY_WAITS)
-    if get_session().timeout.read is None:
-        get_session().timeout = httpx2.Timeout(2 * TIMEOUT)  # The Hub itself gives a commit one TIMEOUT.
     while True:
+        _prepare_session()  # Before each try, because the client makes a new one when it cannot connect.
         try:
             return action()
         except (OSError, RuntimeError, ValueError, httpx2.HTTPError) as error:
             token()  # A bad token fails in several ways, and each of them quotes it.
-            response = _response(error)
-            lost = any(isinstance(cause, httpx2.TransportError | ConnectionError) for cause in _causes(error))
             if isinstance(error, errors.OfflineModeIsEnabled):
                 raise InputError(f"HF_HUB_OFFLINE is set, so {repo} cannot be reached. Unset it.") from error
-            if response is None and not lost:
+            failure = diagnose(error, _last_reply.get())
+            if failure is None:
+                if cause := disk_error(error):
+                    raise cause from error
                 raise
             wait = next(waits, None)
-            if wait is None or (response is not None and response.status_code not in _TRANSIENT):
-                raise _explain(error, repo) from error
-            if response is not None and response.status_code == 429:
-                time.sleep(_rationed_wait(response, wait))
-            else:
+            if wait is None or not failure.may_pass:
+                raise explain(failure, repo) from failure.error
+            if failure.response is None or failure.response.status_code != 429:
                 time.sleep(wait * random.uniform(0.5, 1.5))  # Or machines that have collided would do so again.
+                continue
+            wait = _rationed_wait(failure.response, failure.reason, wait)
+            if wait > _LONGEST_WAIT:
+                raise explain(failure, repo) from failure.error
+            _announce(wait, failure.reason)
+            time.sleep(wait)
 
 
-def _rationed_wait(response: httpx2.Response, wait: float) -> float:
-    """Until the limit's window ends. If the reply does not say when, the retries together last for one window."""
-    limit, after = parse_ratelimit_headers(response.headers), response.headers.get("Retry-After", "")
-    if limit or after.isdecimal():
-        wait += limit.reset_in_seconds if limit else int(after)
-    else:
-        wait *= _RATE_WINDOW / max(sum(RETRY_WAITS), 1)
-    if wait > max(RETRY_WAITS):
-        logging.getLogger("hubquant").warning("The Hub's request limit is reached. Waiting %.0f s.", wait)
-    return wait
+def _prepare_session() -> None:
+    session = get_session()
+    if session.timeout.read is None:
+        session.timeout = httpx2.Timeout(2 * TIMEOUT)  # The Hub itself gives a commit one TIMEOUT.
+    if _remember not in session.event_hooks["response"]:
+        session.event_hooks["response"].append(_remember)
+    _last_reply.set(None)
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The client wraps some failures, an upload's in a RuntimeError and a download's in a ValueError."""
-    while error is not None:
-        yield error
-        error = error.__cause__
+def _remember(reply: httpx2.Response) -> None:
+    """An error in parsing a reply does not carry the reply, and its status decides what to do."""
+    _last_reply.set(reply)
 
 
-def _response(error: BaseException) -> httpx2.Response | None:
-    replies = (cause for cause in _causes(error) if isinstance(cause, errors.HfHubHTTPError | httpx2.HTTPStatusError))
-    return next((reply.response for reply in replies), None)
+def _rationed_wait(response: httpx2.Response, reason: str, wait: float) -> float:
+    """Until every limit that is reached has ended. If the reply does not say when, the retries last for one window."""
+    ends = []
+    limit = parse_ratelimit_headers(response.headers)
+    if limit and limit.remaining == 0:  # The header comes with every reply, also when another quota is the cause.
+        ends.append(limit.reset_in_seconds)
+    if (after := response.headers.get("Retry-After", "")).isdecimal():
+        ends.append(int(after))
+    elif stated := _STATED_WAIT.search(reason):
+        ends.append(int(stated[1]) * _SECONDS[stated[2]])
+    if ends:
+        return wait + max(ends)
+    is_commit = response.request.method == "POST" and "/commit/" in response.url.path
+    window = _COMMIT_WINDOW if is_commit else _RATE_WINDOW
+    return wait * window / max(sum(RETRY_WAITS), 1)
 
 
-def _explain(error: BaseException, repo: str) -> HubquantError:
-    response = _response(error)
-    if response is None:
-        return HubquantError(f"The Hub could not be reached for {repo} ({error}). Check the network and try again.")
-    if isinstance(error, errors.GatedRepoError):
-        return InputError(f"{repo} is gated. Ask for access at https://huggingface.co/{repo}. {LOG_IN}.")
-    if isinstance(error, errors.RevisionNotFoundError):
-        return InputError(f"{repo} has no such revision. Give --revision one of its branches, tags or commits.")
-    if isinstance(error, errors.RepositoryNotFoundError):
-        return InputError(
-            f"{repo} was not found on the Hub: it is missing, or private. Check the name. {LOG_IN} if it is private."
-        )
-    said = getattr(error, "server_message", None) or response.reason_phrase
-    answer = f"The Hub answered {response.status_code} ({said}) for {repo}."
-    if response.status_code in (401, 403):
-        return InputError(f"{answer} {LOG_IN}, with a token that has access to it (write access, to push).")
-    return HubquantError(f"{answer} Try again later." if response.status_code in _TRANSIENT else answer)
+def _announce(wait: float, reason: str) -> None:
+    if wait <= max(RETRY_WAITS):
+        return
+    length = f"{wait:.0f} s" if wait <= _RATE_WINDOW else f"{wait / 60:.0f} minutes"
+    said = f" ({printable(redact(reason))})" if reason else ""
+    logging.getLogger("hubquant").warning("The Hub's request limit is reached%s. Waiting %s.", said, length)
