@@ -86,3 +86,16 @@ def pick_threads(backend: str, threads: int | None, max_memory: str | int | None
             f"--max-memory {max_memory} is too little. With the {backend} backend, allow at least {least}."
         )
     return min(threads, fitting)
+
+
+def spare_memory(resources: Resources, held: int, model_memory: int) -> int | None:
+    """What `--max-memory` leaves for transfers. Refuses a limit that is too small for the work itself.
+
+    `model_memory` is what running the model takes, if it is run.
+    """
+    threads = pick_threads(resources.backend, resources.threads, resources.max_memory, held)
+    if resources.max_memory is None:
+        return None
+    # A process seldom gives freed memory back, so an upload after the work comes on top of it too.
+    needed = max(memory_needed(resources.backend, threads, held), model_memory)
+    return max(parse_size(resources.max_memory, "--max-memory") - needed, 0)

@@ -1,8 +1,8 @@
 """A Hub on the loopback interface, for the real huggingface_hub client to talk to.
 
 Set HF_ENDPOINT to `hub.url` and HF_HUB_DISABLE_XET=1 before the client is imported: it reads them once, which is why
-nothing here imports it. For Xet, start a process with `hub_xet.client_environment`. A request without a token is
-anonymous, and may read public, ungated repositories.
+nothing here imports it. For Xet, see `hub_xet.client_environment`. A request without a token is anonymous,
+and may read public, ungated repositories.
 """
 
 import re

@@ -35,7 +35,7 @@ class Term:
 
 
 def client_environment(hub, cache):
-    """The variables that turn Xet on in a new process, and keep it on this hub.
+    """The variables that turn Xet on, and keep it on this hub.
 
     `cache` must be new after each reset, because the client does not send a chunk that it remembers having sent.
     """
