@@ -23,6 +23,8 @@ class Runtime:
     mixed: bool = True  # It follows per-module rules.
     fuses: bool = False  # It runs some projections as one matrix, and a layer's experts as one kernel.
     experts: bool = True  # It loads experts at all.
+    nvidia_widths: tuple[int, ...] = ()  # Its kernels for these need an NVIDIA GPU.
+    splits: bool = False  # It can divide each matrix among GPUs.
 
 
 # In transformers, embeddings and routers are not linear modules, and nothing else gets packed.
@@ -43,11 +45,20 @@ RUNTIMES = {
             mixed=False,
             experts=False,
         ),
-        Runtime("vLLM", False, (4, 8), multiple=32, float_roles=_NOT_LINEAR, fuses=True),
+        Runtime("vLLM", False, (4, 8), multiple=32, float_roles=_NOT_LINEAR, fuses=True, splits=True),
     ),
     "auto-round": (
         Runtime("transformers", True, _GPTQ_WIDTHS, multiple=32, float_roles=_NOT_LINEAR),
-        Runtime("vLLM", False, _GPTQ_WIDTHS, multiple=32, float_roles=_NOT_LINEAR, fuses=True),
+        Runtime(
+            "vLLM",
+            False,
+            _GPTQ_WIDTHS,
+            multiple=32,
+            float_roles=_NOT_LINEAR,
+            fuses=True,
+            nvidia_widths=(2, 3),
+            splits=True,
+        ),
     ),
 }
 

@@ -44,8 +44,9 @@ def gptq_settings(weights: Sequence[Weight], schemes: Schemes, fused: Mapping[st
     }
     if floats or packed:
         settings["dynamic"] = floats | packed
-    # transformers ignores `dynamic`, and learns from this list what is packed. It never loads packed experts.
-    if floats and not any(weight.each and weight.id in schemes for weight in blocks):
+    # transformers ignores `dynamic`, and learns from this list what is packed. It never loads packed experts,
+    # nor a packed head, which vLLM would take for float because the list lacks it.
+    if floats and not head and not any(weight.each and weight.id in schemes for weight in blocks):
         inside = (_tail(weight.name).split(".", 2)[2] for weight in blocks if weight.id in schemes)
         settings["modules_in_block_to_quantize"] = [list(dict.fromkeys(inside))]
     return settings
