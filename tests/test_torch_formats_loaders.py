@@ -10,7 +10,7 @@ import hubquant
 from support.judges import mlx_logits, relative_error, transformers_logits
 from support.outputs import read_json
 from support.real_headers import SHARED, needs_shared
-from support.tiny import KINDS, read_tensors, rewrite
+from support.tiny import KINDS, edit_config, read_tensors, rewrite
 from support.tiny_deepseek import write_deepseek
 from support.torch_judges import TOKENS, Loaders, distance, reference_logits
 
@@ -89,6 +89,21 @@ def test_a_module_that_is_float_in_every_layer_loads_in_transformers(tiny, judge
 def test_a_packed_head_loads(tiny, judge, format, bits):
     _, output = judge(tiny(), format, set=[f"lm_head={bits}"])
     assert "lm_head.qweight" in read_tensors(output)
+
+
+def test_a_packed_head_loads_beside_float_modules(tiny, judge):
+    assert judge(tiny(), "gptq", set=["lm_head=8", "*.o_proj=float"])[0] == ["GPTQModel"]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_pruned_model_without_its_drafter_loads(tiny, loaders, format):
+    source = tiny("qwen3_5")
+    right = hubquant.convert(source, format=format, output="right", drop=["vision"]).output
+    expected = reference_logits(source, right)
+    edit_config(source, lambda config: config["text_config"]["layer_types"].extend(["linear_attention"] * 2))
+    output = hubquant.convert(source, format=format, drop=["vision", "mtp"]).output
+    loaded = loaders[format].run("transformers", output)
+    assert distance(loaded["logits"], expected) < 0.05
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hubquant.errors import InputError
+from hubquant.formats.configs import stale_list_notes, with_fitted_lists
 from hubquant.formats.runtimes import RUNTIMES, Runtime, formats_for, must_stay_float
 from hubquant.values.architecture import Architecture
 from hubquant.values.config import without_code
@@ -52,7 +53,8 @@ class Format(ABC):
 
     def notes(self, architecture: Architecture, checkpoint: Checkpoint) -> list[str]:
         """What users of this model should know of the format's loaders."""
-        return []
+        # This config, for every format, because it has what the architecture has mended and is never refused.
+        return list(stale_list_notes(architecture.torch_config(checkpoint)))
 
     def split(self, weight: Weight) -> Sequence[Weight]:
         """The weight as the format's modules."""
@@ -108,4 +110,4 @@ def cleaned_config(config: Mapping[str, Any], weights: Sequence[Weight]) -> dict
     cleaned = {key: value for key, value in without_code(config).items() if key not in _SOURCE_ONLY_KEYS}
     cleaned |= {key: CONFIG_NAMES[dtype] for key in ("dtype", "torch_dtype") if key in cleaned}
     nested = [key for key, value in cleaned.items() if key.endswith("_config") and isinstance(value, Mapping)]
-    return cleaned | {key: cleaned_config(cleaned[key], weights) for key in nested}
+    return with_fitted_lists(cleaned) | {key: cleaned_config(cleaned[key], weights) for key in nested}

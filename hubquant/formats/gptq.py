@@ -9,12 +9,13 @@ import numpy as np
 
 from hubquant.errors import InputError
 from hubquant.formats.base import Arrays, Format, RowReader, cleaned_config
+from hubquant.formats.configs import has_own_head, without_absent_drafter
 from hubquant.formats.runtimes import formats_for, is_barred
 from hubquant.recipes.matching import declared_schemes
 from hubquant.recipes.torch_rules import auto_round_settings, gptq_settings
 from hubquant.values.architecture import Architecture
 from hubquant.values.dtypes import DTYPES
-from hubquant.values.entries import Checkpoint, Linear, Part, Role
+from hubquant.values.entries import Checkpoint, Linear, Part
 from hubquant.values.plan import Job, Scheme, Schemes, Tensor, Weight
 from hubquant_kernels import Backend, Packed, unpack_symmetric
 
@@ -38,14 +39,15 @@ class Gptq(Format):
         return super().must_stay_float(architecture, weight)
 
     def notes(self, architecture: Architecture, checkpoint: Checkpoint) -> list[str]:
-        loader = self.runtimes(architecture)[0]
+        notes, loader = super().notes(architecture, checkpoint), self.runtimes(architecture)[0]
         sizes = {entry.name: prod(entry.shape) for entry in architecture.text(checkpoint) if isinstance(entry, Linear)}
         share = sum(size for name, size in sizes.items() if is_barred(loader, architecture, name)) / sum(sizes.values())
         if share < 0.5:
-            return []
+            return notes
         others = [name for name in formats_for(architecture) if name not in (self.name, "mlx")]
         remedy = "".join(f" --format {name} packs them." for name in others)
-        return [f"{share:.0%} of this model's weights stay float, as {loader.name} does not load them packed.{remedy}"]
+        note = f"{share:.0%} of this model's weights stay float, as {loader.name} does not load them packed.{remedy}"
+        return [*notes, note]
 
     def split(self, weight: Weight) -> Sequence[Weight]:
         """Experts are stored one by one, also in float: the loaders would fill a fused tensor's place with noise."""
@@ -97,9 +99,9 @@ class Gptq(Format):
     ) -> dict[str, Any]:
         if not schemes:
             raise InputError(f"These choices leave nothing packed, which the {self.name} format cannot describe.")
-        tied = not any(weight.module and weight.module.role is Role.HEAD for weight in weights)
-        return cleaned_config(architecture.torch_config(checkpoint), weights) | {
-            "tie_word_embeddings": tied,
+        config = without_absent_drafter(architecture.torch_config(checkpoint), weights)
+        return cleaned_config(config, weights) | {
+            "tie_word_embeddings": not has_own_head(weights),
             "quantization_config": self.settings(weights, schemes, architecture.fused),
         }
 

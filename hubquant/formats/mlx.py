@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hubquant.formats.base import Arrays, Format, RowReader, cleaned_config
+from hubquant.formats.configs import with_stop_tokens
 from hubquant.formats.runtimes import Runtime
 from hubquant.values.architecture import Architecture
 from hubquant.values.dtypes import DTYPES
@@ -36,7 +37,7 @@ class Mlx(Format):
             super().check_family(architecture, model_type)
 
     def notes(self, architecture: Architecture, checkpoint: Checkpoint) -> list[str]:
-        return list(architecture.mlx_notes(checkpoint))
+        return [*super().notes(architecture, checkpoint), *architecture.mlx_notes(checkpoint)]
 
     def tensors(self, weight: Weight, scheme: Scheme) -> tuple[Tensor, ...]:
         groups = (*weight.shape[:-1], weight.columns // scheme.group_size)
@@ -77,6 +78,8 @@ class Mlx(Format):
         is_drafter = weights[0].part is Part.MTP
         config = architecture.mlx_drafter_config(checkpoint) if is_drafter else architecture.mlx_config(checkpoint)
         config = cleaned_config(config, weights)
+        if not is_drafter and "generation_config.json" not in checkpoint.files:  # That file wins in every loader.
+            config = with_stop_tokens(config)
         # Every module gets an entry: only the newest mlx-lm infers a missing one from its shapes.
         if named := {weight.name: schemes[weight.id] for weight in weights if weight.id in schemes}:
             commonest = Counter(named.values()).most_common(1)[0][0]

@@ -4,10 +4,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hubquant.plugin import Checkpoint, Dropped, Entry, Kept, Linear, Role, Stored
+from hubquant_deepseek import routing
 from hubquant_deepseek.bit_rules import DeepSeekBits
-from hubquant_llama import Config, Llama, experts, mlp
+from hubquant_llama import Config, Llama, experts, mlp, rope
 
 _HALVES = (".embed_q", ".unembed_out")
+# transformers' defaults, where mlx-lm has others.
+_ROUTING = {"n_group": 8, "topk_group": 4, "num_experts_per_tok": 8, "routed_scaling_factor": 2.5}
 
 
 class DeepSeekV3(DeepSeekBits, Llama):
@@ -65,4 +68,12 @@ class DeepSeekV3(DeepSeekBits, Llama):
         return {**checkpoint.config, "num_nextn_predict_layers": 0}
 
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        return super().mlx_config(checkpoint) | {"num_nextn_predict_layers": 0}
+        config = super().mlx_config(checkpoint) | {"num_nextn_predict_layers": 0}
+        return config | {key: value for key, value in _ROUTING.items() if key not in config}
+
+    def mlx_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
+        yield from super().mlx_notes(checkpoint)
+        config = self.settings(checkpoint)
+        yield from routing.differences(_ROUTING | config)
+        if self.mlx_scales_rope and rope.rope_type(config.get("rope_scaling")) == "longrope":
+            yield "mlx-lm's LongRoPE does not interleave its pairs as this family does, so it rotates wrongly."

@@ -7,7 +7,7 @@ from typing import Any
 from hubquant.plugin import Checkpoint, Entry, Kept, Linear, Role, Stored
 from hubquant_deepseek import drafters
 from hubquant_deepseek.bit_rules import DeepSeekBits
-from hubquant_llama import Config, experts, mlp
+from hubquant_llama import Config, experts, mlp, rope
 
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _INDEXED_RATIO = 4  # Layers of this compression ratio have an indexer, and their windows overlap.
@@ -151,10 +151,10 @@ class DeepSeekV4(DeepSeekBits):
         return f"language_model.model.{'embed_tokens' if name == 'embed' else name}"
 
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        return _without_storage(checkpoint.config)
+        return _with_older_rope(_without_storage(checkpoint.config))
 
     def mlx_drafter_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        config, family = _without_storage(checkpoint.text_config), checkpoint.config["model_type"]
+        config, family = _with_older_rope(_without_storage(checkpoint.text_config)), checkpoint.config["model_type"]
         # A block is the token that the model has chosen, and the drafts that follow it.
         if not self.has_dspark(checkpoint):
             return {"model_type": f"{family}_mtp", "text_config": config, "block_size": 2}
@@ -181,6 +181,18 @@ def _compressor(config: Config, name: str, ratio: int, width: int, role: Role = 
     yield Linear(f"{name}.wgate", Role.GATE, (outputs, config["hidden_size"]))
     yield Kept(f"{name}.ape", (ratio, outputs), precise=True)
     yield Kept(f"{name}.norm.weight", (width,))
+
+
+def _with_older_rope(config: dict[str, Any]) -> dict[str, Any]:
+    """With the RoPE settings in the keys of the releases, which are all that mlx-vlm reads."""
+    scaling = rope.given(config)
+    if "main" in scaling and "compress" in scaling:  # As transformers 5 saves them.
+        main, scaling = scaling["main"], scaling["compress"]
+        config = config | {"rope_theta": main["rope_theta"], "compress_rope_theta": scaling["rope_theta"]}
+    if rope.rope_type(scaling) != "yarn":
+        return config
+    original = scaling.get(rope.ORIGINAL) or config["max_position_embeddings"]
+    return config | {"rope_scaling": scaling | {rope.ORIGINAL: original}}
 
 
 def _without_storage(config: Config) -> dict[str, Any]:

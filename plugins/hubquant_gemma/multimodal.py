@@ -49,15 +49,20 @@ class Gemma3(Gemma3Text):
         if _tower(checkpoint):
             return dict(checkpoint.config)
         shared = {key: checkpoint.config[key] for key in _SHARED_KEYS if checkpoint.config.get(key) is not None}
-        return (
-            self.settings(checkpoint) | shared | {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
-        )
+        text = self.settings(checkpoint)
+        if not checkpoint.text_config.get("rope_scaling") and text.get("rope_scaling"):
+            del text["rope_scaling"]  # It is a copy for MLX of what `rope_parameters` says.
+        return text | shared | {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
 
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         # mlx-lm takes the vocabulary's size from the top, and mlx-vlm an image's tokens from the text model.
         text = super().mlx_config(checkpoint) | {"model_type": "gemma3_text"}
         text["mm_tokens_per_image"] = checkpoint.config.get("mm_tokens_per_image", 256)
         return {**checkpoint.config, "text_config": text, "vocab_size": text["vocab_size"]}
+
+    def mlx_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
+        yield from super().mlx_notes(checkpoint)
+        yield from self._mlx_vlm_notes(self.settings(checkpoint))
 
 
 def _as_stored(checkpoint: Checkpoint, part: str) -> str:

@@ -15,6 +15,7 @@ class Glm4Moe(DeepSeekV3):
         **DeepSeekV3.defaults,
         **{"rms_norm_eps": 1e-5, "rope_scaling": None, "partial_rotary_factor": 0.5, "attention_bias": False},
         **{"use_qk_norm": False, "norm_topk_prob": True, "routed_scaling_factor": 1.0, "n_group": 1, "topk_group": 1},
+        "max_position_embeddings": 131072,
     }
     mlx_assumes: Config = {"tie_word_embeddings": False}
     mlx_scales_rope = False

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from hubquant.plugin import Architecture, Checkpoint, Entry, Kept, Linear, Role, Stored, hookimpl
-from hubquant_llama import Config, Llama, linear
+from hubquant.plugin import Architecture, Checkpoint, Entry, InputError, Kept, Linear, Role, Stored, hookimpl
+from hubquant_llama import Config, Llama, linear, rope, windows
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
+_CONTEXT = 131072  # transformers' `max_position_embeddings`.
 
 
 class GptOss(Llama):
@@ -20,10 +21,9 @@ class GptOss(Llama):
         "swiglu_alpha": 1.702,
     }
 
-    def settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        config = super().settings(checkpoint)
-        is_silent = not (config.get("rope_scaling") or config.get("rope_parameters"))
-        return config | {"rope_scaling": dict(_YARN)} if is_silent else config
+    def _rotation(self, config: Config) -> dict[str, Any]:
+        is_silent = not config.get("rope_scaling") and config.get("rope_parameters") is None
+        return super()._rotation({**config, "rope_scaling": _YARN} if is_silent else config)
 
     def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         yield from super().attention(config, prefix, layer)
@@ -39,9 +39,24 @@ class GptOss(Llama):
     def mlx_name(self, checkpoint: Checkpoint, name: str) -> str:
         return name  # MLX has no `switch_mlp` in this family.
 
+    def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        config = super().mlx_config(checkpoint)
+        if (scaling := rope.rope_type(config.get("rope_scaling"))) in ("dynamic", "longrope"):
+            raise InputError(f"config.json sets the RoPE type {scaling}, which mlx-lm cannot run for gpt_oss.")
+        # mlx-lm loads this family only if it has layers of both kinds.
+        count, kinds = config["num_hidden_layers"], windows.layer_types(config)
+        if count < 2 or (kinds and windows.FULL not in kinds):
+            raise InputError("mlx-lm needs a gpt-oss to have two layers or more, and full_attention in layer_types.")
+        if kinds and windows.SLIDING not in kinds:
+            # A window as long as the context is full attention.
+            config["layer_types"] = [windows.SLIDING] + [windows.FULL] * (count - 1)
+            config["sliding_window"] = config.get("max_position_embeddings") or _CONTEXT
+        elif not kinds and count % 2:  # mlx-lm would make up a list of pairs, and skip the last layer.
+            config["layer_types"] = [windows.FULL if layer % 2 else windows.SLIDING for layer in range(count)]
+        return config
+
     def mlx_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
-        if not (self.settings(checkpoint).get("rope_scaling") or {}).get("truncate", True):
-            yield "mlx-lm ignores truncate: false in YaRN, so it rotates a little differently than the source did."
+        return self._rope_notes(checkpoint)  # For this family, mlx-lm does follow sliding_window.
 
 
 def _stack(block: str, leaf: str, shape: tuple[int, int, int], fused: str, first: int, step: int) -> Iterator[Entry]:

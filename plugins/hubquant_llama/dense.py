@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hubquant.plugin import Architecture, Checkpoint, Dropped, Entry, InputError, Kept, Linear, Role
+from hubquant_llama import rope, windows
 from hubquant_llama.parts import Config, linear, mlp
 
 _FRACTIONS = ("rope_theta", "rms_norm_eps")
@@ -46,14 +47,10 @@ class Llama(Architecture):
     def settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """The text model's config, with nothing left to a default."""
         config = {key: value for key, value in checkpoint.text_config.items() if value is not None}
+        config |= rope.older_keys(config, self._rotation(config))
         for key in _NUMBERS:
             if not isinstance(config.get(key, 0), int | float if key in _FRACTIONS else int):
                 raise InputError(f"config.json has {config[key]!r} for {key}. Write it as a plain number.")
-        # transformers 5 keeps these in `rope_parameters`. mlx-lm looks at the top, or silently uses 10000.
-        rope = dict(config.get("rope_parameters", {}))
-        config |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-        if rope.get("rope_type", rope.get("type", "default")) != "default":
-            config.setdefault("rope_scaling", rope)
         known = {**self.defaults, **config}
         derived = {
             "head_dim": known["hidden_size"] // known["num_attention_heads"],
@@ -63,6 +60,10 @@ class Llama(Architecture):
             ),
         }
         return {**checkpoint.text_config, **derived, **known}
+
+    def _rotation(self, config: Config) -> dict[str, Any]:
+        """The RoPE settings that transformers computes with."""
+        return rope.rotation(config)
 
     def layer(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         yield self.norm(f"{prefix}.input_layernorm", config["hidden_size"])
@@ -101,15 +102,22 @@ class Llama(Architecture):
                 raise InputError(
                     f"config.json sets {key} to {config[key]}, which mlx-lm cannot run for {config['model_type']}."
                 )
-        return config
+        return windows.loadable(rope.spelled_out(config) if self.mlx_scales_rope else config)
 
     def mlx_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
-        config = checkpoint.text_config
-        if not self.mlx_scales_rope and self.settings(checkpoint).get("rope_scaling"):
-            yield "mlx-lm ignores rope_scaling for this family, so it computes as the model does without it."
-        window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
-        if window and window < config.get("max_position_embeddings", 0):
-            yield f"mlx-lm ignores sliding_window, so beyond {window} tokens it attends to more than the source did."
+        yield from self._rope_notes(checkpoint)
+        yield from windows.differences(self.settings(checkpoint))
+
+    def _rope_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
+        config = self.settings(checkpoint)
+        yield from rope.unread(checkpoint.text_config, config)
+        yield from rope.differences(config, self.mlx_scales_rope)
+        if "mlx-vlm" in self.runtimes:
+            yield from self._mlx_vlm_notes(config)
+
+    def _mlx_vlm_notes(self, config: Config) -> Iterator[str]:
+        if rope.rope_type(config.get("rope_scaling")) == "dynamic":
+            yield "mlx-vlm cannot load this model, because it has no dynamic RoPE scaling. Use mlx-lm."
 
 
 class Granite(Llama):
@@ -117,6 +125,7 @@ class Granite(Llama):
     defaults: Config = {
         **Llama.defaults,
         **dict.fromkeys(("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"), 1.0),
+        "max_position_embeddings": 2048,
     }
 
 
@@ -131,7 +140,12 @@ class Qwen2(Llama):
 
 class Qwen3(Llama):
     model_types: tuple[str, ...] = ("qwen3",)
-    defaults: Config = {"rope_theta": 10000.0, "rms_norm_eps": 1e-6, "attention_bias": False}
+    defaults: Config = {
+        "rope_theta": 10000.0,
+        "rms_norm_eps": 1e-6,
+        "attention_bias": False,
+        "max_position_embeddings": 32768,
+    }
     mlx_ignores: tuple[str, ...] = ("attention_bias",)
 
     def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hubquant.plugin import Architecture, Checkpoint, Entry, Linear, Role, hookimpl
-from hubquant_llama import Config, Llama
+from hubquant_llama import Config, Llama, rope
 
 
 class Phi3(Llama):
@@ -23,15 +23,26 @@ class Phi3(Llama):
         yield Linear(f"{prefix}.mlp.gate_up_proj", Role.FEED_FORWARD, (2 * inner, hidden))
         yield Linear(f"{prefix}.mlp.down_proj", Role.FEED_FORWARD, (hidden, inner))
 
-    def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        rope = (config := super().mlx_config(checkpoint)).get("rope_scaling") or {}
-        # mlx-lm needs the key `type`. transformers takes "su" and "yarn" for this too, and knows no other scaling.
-        return config | {"rope_scaling": rope | {"type": "longrope"} if "long_factor" in rope else None}
+    def _rotation(self, config: Config) -> dict[str, Any]:
+        rotation = super()._rotation(config)
+        if rope.rope_type(rotation) not in ("longrope", "su", "yarn"):  # transformers takes all three for LongRoPE.
+            return rotation
+        types = {key: "longrope" for key in rope.TYPE_KEYS if key in rotation}
+        return rotation | types | {rope.ORIGINAL: config.get(rope.ORIGINAL, 4096)}
 
-    def mlx_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
-        yield from super().mlx_notes(checkpoint)
-        if (rope := self.mlx_config(checkpoint)["rope_scaling"]) and rope["long_factor"] != rope["short_factor"]:
-            yield "mlx-lm rotates by long_factor at every length, where transformers uses short_factor for short texts."
+    def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        config = super().mlx_config(checkpoint)
+        if rope.rope_type(config.get("rope_scaling")) != "longrope":
+            return config | {"rope_scaling": None}
+        scaling = config["rope_scaling"] | {"type": "longrope"}  # mlx-lm needs this key.
+        if rope.ORIGINAL not in rope.given(checkpoint.text_config):
+            del scaling[rope.ORIGINAL]  # It reads that one from the top of the config.
+        return config | {"rope_scaling": scaling}
+
+    def _rope_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
+        config = self.settings(checkpoint)
+        yield from rope.unread(checkpoint.text_config, config)
+        yield from rope.differences(config, scales=rope.rope_type(config.get("rope_scaling")) == "longrope")
 
 
 @hookimpl

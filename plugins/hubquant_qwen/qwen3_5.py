@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hubquant.plugin import Checkpoint, Entry, Kept
-from hubquant_llama import Config
+from hubquant_llama import Config, rope
 from hubquant_qwen.qwen3_next import Qwen3Next
 
 _MLX_PREFIXES = {
@@ -15,6 +15,7 @@ _MLX_PREFIXES = {
     "lm_head": "language_model.lm_head",
 }
 _SHARED_KEYS = ("dtype", "bos_token_id", "eos_token_id", "pad_token_id")  # A multimodal config may have them on top.
+_MROPE_SECTION = [11, 11, 10]  # transformers' default. mlx-vlm has none.
 
 
 class Qwen35(Qwen3Next):
@@ -41,12 +42,16 @@ class Qwen35(Qwen3Next):
 
     def torch_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """The multimodal class always builds a tower, so a model without one must be of the text-only class."""
+        config = super().torch_config(checkpoint)
         if _has_tower(checkpoint):
-            return dict(checkpoint.config)
-        family = checkpoint.config["model_type"].removesuffix("_text")
+            return config
+        family = config["model_type"].removesuffix("_text")
         model_class = "Qwen3_5MoeForCausalLM" if family.endswith("_moe") else "Qwen3_5ForCausalLM"
-        shared = {key: value for key, value in checkpoint.config.items() if key.endswith(_SHARED_KEYS)}
-        text = {key: value for key, value in checkpoint.text_config.items() if value is not None or key not in shared}
+        shared = {key: value for key, value in config.items() if key.endswith(_SHARED_KEYS)}
+        text = config.get("text_config") or config
+        text = {key: value for key, value in text.items() if value is not None or key not in shared}
+        if shared.get("eos_token_id") is not None:  # transformers stops at these, whatever the text model has.
+            text["eos_token_id"] = shared["eos_token_id"]
         return shared | text | {"model_type": f"{family}_text", "architectures": [model_class]}
 
     def mlx_name(self, checkpoint: Checkpoint, name: str) -> str:
@@ -54,7 +59,11 @@ class Qwen35(Qwen3Next):
         return super().mlx_name(checkpoint, _MLX_PREFIXES.get(prefix, "") + name.removeprefix(prefix))
 
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        text = self.settings(checkpoint)
+        parameters = self._rope_parameters(checkpoint)
+        parameters.setdefault("mrope_section", _MROPE_SECTION)
+        if "type" not in parameters:
+            parameters.setdefault("rope_type", "default")
+        text = super().mlx_config(checkpoint) | {"rope_parameters": parameters}
         outer = checkpoint.config if "text_config" in checkpoint.config else {}
         return {
             **outer,
@@ -62,6 +71,10 @@ class Qwen35(Qwen3Next):
             "text_config": text,
             "tie_word_embeddings": text["tie_word_embeddings"],
         }
+
+    def _mlx_vlm_notes(self, config: Config) -> Iterator[str]:
+        if (kind := rope.rope_type(config.get("rope_scaling"))) not in ("default", "mrope", "yarn"):
+            yield f"mlx-vlm ignores {kind} RoPE scaling for this family, so it computes as the model does without it."
 
 
 def _has_tower(checkpoint: Checkpoint) -> bool:

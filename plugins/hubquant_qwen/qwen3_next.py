@@ -1,10 +1,14 @@
 """Qwen3-Next: gated delta nets, gated attention, a shared expert and an MTP head."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hubquant.plugin import Checkpoint, Dropped, Entry, InputError, Kept, Linear, Role
-from hubquant_llama import Config, Qwen3Moe, mlp
+from hubquant_llama import Config, Qwen3Moe, mlp, rope
+
+_MIXER = re.compile(r"model\.layers\.(\d+)\.(self_attn|linear_attn)\.")
+_LAYER_TYPES = {"self_attn": "full_attention", "linear_attn": "linear_attention"}
 
 
 class Qwen3Next(Qwen3Moe):
@@ -21,7 +25,7 @@ class Qwen3Next(Qwen3Moe):
     norm_shift = 1.0  # The release multiplies by 1 + weight, and MLX by the weight.
 
     def settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        config = super().settings(checkpoint)
+        config = super().settings(checkpoint) | _stored_layer_types(checkpoint)
         # transformers reads `layer_types` and MLX the interval, so they must say the same.
         kinds = config.get("layer_types") or []
         interval = kinds.index("full_attention") + 1 if "full_attention" in kinds else len(kinds) + 1
@@ -80,16 +84,34 @@ class Qwen3Next(Qwen3Moe):
         layers = {name.split(".")[2] for name in checkpoint.tensors if name.startswith("mtp.layers.")}
         # The drafter runs on Qwen3.5's layers, whose rotation has three axes. Text uses only the first.
         rotary = int(config["head_dim"] * config["partial_rotary_factor"])
-        rope = {"rope_type": "default", "mrope_section": [rotary // 2, 0, 0]}
-        rope |= {key: config[key] for key in ("rope_theta", "partial_rotary_factor")}
-        rope |= config.get("rope_scaling") or {}
-        rope |= config.get("rope_parameters") or {}
-        return config | {"rope_parameters": rope, "mtp_num_hidden_layers": len(layers) or 1}
+        parameters = {"rope_type": "default", "mrope_section": [rotary // 2, 0, 0]}
+        parameters |= {key: config[key] for key in rope.TOP_KEYS}
+        parameters |= self._rope_parameters(checkpoint)
+        return config | {"rope_parameters": parameters, "mtp_num_hidden_layers": len(layers) or 1}
+
+    def _rope_parameters(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """The settings in effect as one dictionary, which is how MLX's Qwen3.5 layers read them."""
+        config = rope.spelled_out(self.settings(checkpoint))
+        parameters: dict[str, Any] = config.get("rope_scaling") or self._rotation(checkpoint.text_config)
+        return parameters | {key: config[key] for key in rope.TOP_KEYS}
+
+    def torch_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        text = {**checkpoint.text_config, **_stored_layer_types(checkpoint)}
+        return {**checkpoint.config, "text_config": text} if checkpoint.config.get("text_config") else text
+
+    def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        config = super().mlx_config(checkpoint)
+        if config["full_attention_interval"] > config["num_hidden_layers"]:
+            raise InputError("MLX needs a layer with full attention, and this model has none. Use --format auto-round.")
+        return config
 
     def mlx_name(self, checkpoint: Checkpoint, name: str) -> str:
         return super().mlx_name(checkpoint, name).removeprefix("mtp.")
 
     def mlx_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
+        yield from self._rope_notes(checkpoint)
+        if rope.rope_type(self.settings(checkpoint).get("rope_scaling")) == "proportional":
+            yield "mlx-lm applies proportional RoPE to a part of each head, and transformers to all of it."
         if checkpoint.config["model_type"] == "qwen3_next" and "mtp.fc.weight" in checkpoint.tensors:
             yield "mlx-vlm 0.8.6 loads Qwen3-Next's drafter, but cannot yet decode with it. --drop mtp leaves it out."
 
@@ -101,3 +123,12 @@ class Qwen3Next(Qwen3Moe):
             "block_size": config["mtp_num_hidden_layers"] + 2,
             "tie_word_embeddings": config["tie_word_embeddings"],
         }
+
+
+def _stored_layer_types(checkpoint: Checkpoint) -> dict[str, list[str]]:
+    """A new `layer_types` if layers were removed or added without mending it. The tensors show each layer's type."""
+    listed, count = checkpoint.text_config.get("layer_types"), checkpoint.text_config.get("num_hidden_layers")
+    if not listed or len(listed) == count:
+        return {}
+    stored = {int(match[1]): _LAYER_TYPES[match[2]] for match in map(_MIXER.search, checkpoint.tensors) if match}
+    return {"layer_types": [stored[layer] for layer in sorted(stored)]} if len(stored) == count else {}

@@ -1,0 +1,56 @@
+"""Sliding windows. Of the Llama-shaped families, mlx-lm has them only in Llama and Mistral, and only in some layers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from hubquant_llama.parts import Config
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+_IN_MLX = ("llama", "mistral")
+_OPT_IN = ("qwen2", "qwen3", "qwen3_moe")  # Their window is off unless `use_sliding_window` is set.
+_BY_LAYER = ("mistral", "qwen2", "qwen3")  # transformers reads their `layer_types`.
+_WINDOW, _FULL_LAYERS = 4096, 28  # transformers' `sliding_window` for Mistral and Qwen, and Qwen's `max_window_layers`.
+
+
+def layer_types(config: Config) -> list[str]:
+    """Those that the config lists, without the entries of layers that were removed."""
+    return list((config.get("layer_types") or [])[: config["num_hidden_layers"]])
+
+
+def loadable(config: Config) -> dict[str, Any]:
+    """The config, with `layer_types` only if mlx-lm can build its layers from them."""
+    if config.get("model_type") not in _IN_MLX or SLIDING not in layer_types(config):
+        return dict(config)
+    if _is_followed(config):
+        return {**config, "sliding_window": _window(config)}
+    return {key: value for key, value in config.items() if key != "layer_types"}
+
+
+def differences(config: Config) -> Iterator[str]:
+    """A note if mlx-lm attends to other tokens than transformers, in a text that the model can take."""
+    window, context = _window(config), config.get("max_position_embeddings")
+    if not window or (context and window >= context):
+        return
+    if not _is_followed(config):
+        yield f"mlx-lm ignores sliding_window, so beyond {window} tokens it attends to more than the source did."
+    elif config["model_type"] not in _BY_LAYER:
+        yield f"mlx-lm follows layer_types, so beyond {window} tokens it attends to less than transformers does."
+
+
+def _is_followed(config: Config) -> bool:
+    """mlx-lm needs a layer with full attention, beside those that slide."""
+    return config.get("model_type") in _IN_MLX and {*layer_types(config)} == {SLIDING, FULL} and bool(_window(config))
+
+
+def _window(config: Config) -> int | None:
+    """The window, if any layer has one."""
+    family, kinds = config.get("model_type"), layer_types(config)
+    if not config.get("use_sliding_window", family not in _OPT_IN) and family not in ("mistral", "mixtral", "phi3"):
+        return None
+    if family in _BY_LAYER and kinds and SLIDING not in kinds:
+        return None
+    has_full_layers = family in ("qwen2", "qwen3") and not kinds
+    if has_full_layers and config.get("max_window_layers", _FULL_LAYERS) >= config["num_hidden_layers"]:
+        return None
+    window: int | None = config.get("sliding_window", _WINDOW if family in ("mistral", *_OPT_IN) else None)
+    return window
