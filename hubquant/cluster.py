@@ -13,7 +13,12 @@ from hubquant.progress import Progress
 
 T = TypeVar("T")
 R = TypeVar("R")
-_SETTINGS = ("HF_ENDPOINT", "HF_HUB_DISABLE_XET")  # The Hub's client reads them at import.
+# The starts of the variables that the Hub's client reads at import, and of those that bound Xet's memory.
+_SETTINGS = (
+    "HF_ENDPOINT",
+    "HF_HUB_DISABLE_XET",
+    *(f"HF_XET_{s}_" for s in ("DATA", "CLIENT", "SHARD", "RECONSTRUCTION")),
+)
 
 
 @contextmanager
@@ -43,7 +48,7 @@ def spread(address: str, function: Callable[[T], R], items: Iterable[T], progres
     with connected(address) as ray:
         cores = [node["Resources"]["CPU"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         progress.say(f"Working on {len(cores)} machine{'s' * (len(cores) != 1)} of the Ray cluster")
-        settings = {name: os.environ[name] for name in _SETTINGS if name in os.environ}
+        settings = {name: value for name, value in os.environ.items() if name.startswith(_SETTINGS)}
         task = ray.remote(num_cpus=min(cores, default=1), runtime_env={"env_vars": settings})(_run)
         shared = ray.put((function, version("hubquant"), token()))  # Not in the settings, which Ray displays.
         waiting = [task.remote(shared, item) for item in items]
