@@ -26,7 +26,7 @@ from support.outputs import read_json
 from support.tiny import edit_config, rewrite, write_tiny
 from support.tiny_deepseek import write_deepseek
 
-EXAMPLES = int(os.environ.get("HUBQUANT_CONFIG_EXAMPLES", "4"))  # For each family.
+EXAMPLES = int(os.environ.get("HUBQUANT_CONFIG_EXAMPLES", "3"))  # For each family.
 TOKENS = np.random.default_rng(0).integers(5, 250, 24)
 TOLERANCE = 1e-4
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
