@@ -2,7 +2,7 @@
 
 from .backends import BACKENDS, load_backend
 from .codes import pack_codes, unpack_codes
-from .cpu import all_finite, decode, search_affine, search_symmetric, sweep_group
+from .cpu import all_finite, decode, encode, largest_magnitudes, search_affine, search_symmetric, sweep_group
 from .interface import Backend, NotFiniteError, Packed
 from .unpack import unpack_affine, unpack_microscaled, unpack_symmetric
 
@@ -13,6 +13,8 @@ __all__ = [
     "Packed",
     "all_finite",
     "decode",
+    "encode",
+    "largest_magnitudes",
     "load_backend",
     "pack_codes",
     "search_affine",

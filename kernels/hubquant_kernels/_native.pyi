@@ -14,6 +14,20 @@ def decode(
     values: ndarray,
     /,
 ) -> bool: ...
+def encode(
+    instruction_set: str,
+    bits: int,
+    dtype: int,
+    columns: int,
+    tile_columns: int,
+    weights: ndarray,
+    scales: ndarray,
+    codes: ndarray,
+    /,
+) -> bool: ...
+def largest(
+    instruction_set: str, dtype: int, columns: int, tile_columns: int, weights: ndarray, magnitudes: ndarray, /
+) -> bool: ...
 def quantize(
     instruction_set: str,
     grid: int,
@@ -37,6 +51,7 @@ def sweep(
     carried: ndarray,
     errors: ndarray,
     codes: ndarray,
+    levels: bytes,
     /,
 ) -> bool: ...
 def pack_codes(bits: int, codes: ndarray, words: ndarray, /) -> bool: ...

@@ -10,7 +10,7 @@ from .interface import FLOAT16, FLOATS, MICROSCALED_GROUP_SIZE, Grid, Packed, ch
 
 class ArrayBackend(ABC):
     @abstractmethod
-    def compute(self, groups: np.ndarray, grid: Grid, bits: int) -> list[np.ndarray]:
+    def compute(self, groups: np.ndarray, grid: Grid, bits: int, scale_dtype: np.dtype) -> list[np.ndarray]:
         """Runs a grid of grids.py on the device."""
 
     def affine(self, weights: np.ndarray, bits: int, group_size: int, scale_dtype: np.dtype) -> Packed:
@@ -20,14 +20,15 @@ class ArrayBackend(ABC):
     def microscaled(self, weights: np.ndarray, bits: int) -> Packed:
         return self._quantize(weights, Grid.MICROSCALED, bits, MICROSCALED_GROUP_SIZE, np.dtype(np.uint8))
 
-    def symmetric(self, weights: np.ndarray, bits: int, group_size: int) -> Packed:
-        return self._quantize(weights, Grid.SYMMETRIC, bits, group_size, FLOAT16)
+    def symmetric(self, weights: np.ndarray, bits: int, group_size: int, scale_dtype: np.dtype = FLOAT16) -> Packed:
+        check_float(scale_dtype)
+        return self._quantize(weights, Grid.SYMMETRIC, bits, group_size, np.dtype(scale_dtype))
 
     def _quantize(self, weights: np.ndarray, grid: Grid, bits: int, group_size: int, scale_dtype: np.dtype) -> Packed:
         check_arguments(weights, grid, bits, group_size)
         require_finite(weights)
         rows, columns = weights.shape
-        stream, *parameters = self.compute(weights.reshape(-1, group_size), grid, bits)
+        stream, *parameters = self.compute(weights.reshape(-1, group_size), grid, bits, scale_dtype)
         with np.errstate(over="ignore"):
             parameters = [array.astype(scale_dtype).reshape(rows, columns // group_size) for array in parameters]
         if scale_dtype in FLOATS and not all(map(all_finite, parameters)):

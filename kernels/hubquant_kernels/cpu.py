@@ -1,5 +1,6 @@
 """The compiled kernels in native/. They release the GIL and start no threads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,8 +38,9 @@ class CpuBackend:
     def microscaled(self, weights: np.ndarray, bits: int) -> Packed:
         return self._quantize(weights, Grid.MICROSCALED, bits, MICROSCALED_GROUP_SIZE, _E8M0)
 
-    def symmetric(self, weights: np.ndarray, bits: int, group_size: int) -> Packed:
-        return self._quantize(weights, Grid.SYMMETRIC, bits, group_size, FLOAT16)
+    def symmetric(self, weights: np.ndarray, bits: int, group_size: int, scale_dtype: np.dtype = FLOAT16) -> Packed:
+        check_float(scale_dtype)
+        return self._quantize(weights, Grid.SYMMETRIC, bits, group_size, np.dtype(scale_dtype))
 
     def _quantize(
         self,
@@ -86,10 +88,18 @@ def search_affine(
 
 
 def search_symmetric(
-    weights: np.ndarray, importance: np.ndarray, bits: int, group_size: int, *, instruction_set: str = FASTEST
+    weights: np.ndarray,
+    importance: np.ndarray,
+    bits: int,
+    group_size: int,
+    scale_dtype: np.dtype = FLOAT16,
+    *,
+    instruction_set: str = FASTEST,
 ) -> Packed:
     """As `search_affine`, for the grid of `Backend.symmetric`. Scales have either sign, and a size of 1e-5 or more."""
-    return CpuBackend(instruction_set)._quantize(weights, Grid.SYMMETRIC, bits, group_size, FLOAT16, importance)
+    check_float(scale_dtype)
+    backend = CpuBackend(instruction_set)
+    return backend._quantize(weights, Grid.SYMMETRIC, bits, group_size, np.dtype(scale_dtype), importance)
 
 
 def sweep_group(
@@ -99,17 +109,19 @@ def sweep_group(
     feedback: np.ndarray,
     scales: np.ndarray,
     biases: np.ndarray,
+    levels: Sequence[int] = (),
     *,
     instruction_set: str = FASTEST,
 ) -> tuple[np.ndarray, np.ndarray]:
     """GPTQ within one group: the uint8 codes, and the errors, which are the weights less what the codes stand for.
 
     All are float32. `weights` and `carried` are [group size, rows], and `scales` and `biases` are [rows].
-    Column k is rounded from weights[k] + carried[k] + feedback[k, :k] @ errors[:k].
+    Column k is rounded from weights[k] + carried[k] + feedback[k, :k] @ errors[:k]. With `levels`, which rise, only
+    those codes are used.
     """
     feedback, scales, biases, carried = (np.ascontiguousarray(a, FLOAT32) for a in (feedback, scales, biases, carried))
     codes, errors = np.empty(weights.shape, np.uint8), np.array(weights, FLOAT32, order="C")
-    _native.sweep(instruction_set, bits, feedback, scales, biases, carried, errors, codes)
+    _native.sweep(instruction_set, bits, feedback, scales, biases, carried, errors, codes, bytes(levels))
     return codes, errors
 
 
@@ -132,6 +144,30 @@ def decode(
     if not _native.decode(instruction_set, bits, columns, tile_columns, _bytes(codes), _bytes(scales), values):
         raise NotFiniteError(f"the FP{bits} weights decode to NaN or infinity")
     return values
+
+
+def encode(
+    weights: np.ndarray, bits: int, scales: np.ndarray, tile_columns: int, *, instruction_set: str = FASTEST
+) -> np.ndarray:
+    """The inverse of `decode`: each weight over its tile's scale, rounded to even and clamped. No scale is 0."""
+    check_float(weights.dtype)
+    rows, columns = weights.shape
+    codes = np.empty((rows, columns * bits // 8), np.uint8)
+    buffers = _bytes(weights), _bytes(scales.astype(FLOAT32, copy=False)), codes
+    if not _native.encode(instruction_set, bits, _DTYPES.index(weights.dtype), columns, tile_columns, *buffers):
+        raise NotFiniteError("the weights hold NaN or infinity")
+    return codes
+
+
+def largest_magnitudes(weights: np.ndarray, tile_columns: int, *, instruction_set: str = FASTEST) -> np.ndarray:
+    """That of each tile of each row, as float32 [rows, ceil(cols / tile_columns)]."""
+    check_float(weights.dtype)
+    rows, columns = weights.shape
+    largest = np.empty((rows, -(-columns // tile_columns)), weights.dtype)
+    dtype = _DTYPES.index(weights.dtype)
+    if not _native.largest(instruction_set, dtype, columns, tile_columns, _bytes(weights), _bytes(largest)):
+        raise NotFiniteError("the weights hold NaN or infinity")
+    return largest.astype(FLOAT32, copy=False)
 
 
 def all_finite(array: np.ndarray, *, instruction_set: str = FASTEST) -> bool:

@@ -43,14 +43,14 @@ def affine(library: Library, weights: Array, bits: int) -> tuple[Array, ...]:
     return _pack(library, codes, bits), scales, biases
 
 
-def symmetric(library: Library, weights: Array, bits: int) -> tuple[Array, ...]:
+def symmetric(library: Library, weights: Array, bits: int, scale_dtype: str) -> tuple[Array, ...]:
     xp, zero = library.xp, 1 << (bits - 1)
     groups = library.cast(weights, xp.float32)
     low, high = library.extremes(groups)
     peak = xp.where(abs(low) > abs(high), low, high)
     step = xp.clip(abs(peak) / zero, 1e-5, None)
-    scales = library.cast(xp.where(peak > 0, -step, step), xp.float16)
-    codes = xp.clip(xp.round(groups / library.cast(scales, xp.float32)), -zero, zero - 1) + zero
+    scales = library.cast(library.cast(xp.where(peak > 0, -step, step), getattr(xp, scale_dtype)), xp.float32)
+    codes = xp.clip(xp.round(groups / scales), -zero, zero - 1) + zero
     return _pack(library, codes, bits), scales
 
 
@@ -90,4 +90,7 @@ def _pack(library: Library, codes: Array, bits: int) -> Array:
     return eights if bits == 8 else library.xp.stack([byte(index) for index in range(bits)], 1)
 
 
-GRIDS = {Grid.AFFINE: affine, Grid.SYMMETRIC: symmetric, Grid.MICROSCALED: microscaled}
+def run_grid(library: Library, weights: Array, grid: Grid, bits: int, scale_dtype: str) -> tuple[Array, ...]:
+    if grid is Grid.SYMMETRIC:  # Its codes are chosen against the scale as it is stored.
+        return symmetric(library, weights, bits, scale_dtype)
+    return affine(library, weights, bits) if grid is Grid.AFFINE else microscaled(library, weights, bits)

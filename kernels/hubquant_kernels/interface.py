@@ -20,7 +20,7 @@ class Grid(IntEnum):
     MICROSCALED = 2
 
 
-WIDTHS = {Grid.AFFINE: (2, 3, 4, 5, 6, 8), Grid.SYMMETRIC: (2, 3, 4, 8), Grid.MICROSCALED: (4, 8)}
+WIDTHS = {Grid.AFFINE: (2, 3, 4, 5, 6, 8), Grid.SYMMETRIC: (2, 3, 4, 5, 6, 7, 8), Grid.MICROSCALED: (4, 8)}
 
 
 class NotFiniteError(ValueError):
@@ -45,8 +45,8 @@ class Backend(Protocol):
     def microscaled(self, weights: np.ndarray, bits: int) -> Packed:
         """mxfp4 or mxfp8: a weight is an E2M1 or E4M3 number * 2^(scale - 127), with a uint8 scale per 32 weights."""
 
-    def symmetric(self, weights: np.ndarray, bits: int, group_size: int) -> Packed:
-        """AutoRound's full-range grid: a weight is (code - 2^(bits - 1)) * scale, with float16 scales."""
+    def symmetric(self, weights: np.ndarray, bits: int, group_size: int, scale_dtype: np.dtype = FLOAT16) -> Packed:
+        """AutoRound's full-range grid: a weight is (code - 2^(bits - 1)) * scale."""
 
 
 def check_float(dtype: np.dtype) -> None:

@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from .array_backend import ArrayBackend
-from .grids import GRIDS
+from .grids import run_grid
 from .interface import BFLOAT16, Grid
 
 # MLX starts a worker for each thread that calls it, and never ends one. So the callers, which come and go, share these.
@@ -19,10 +19,10 @@ class MlxBackend(ArrayBackend):
     def __init__(self, device: str | None = None) -> None:
         self.device = _find_device(device)
 
-    def compute(self, groups: np.ndarray, grid: Grid, bits: int) -> list[np.ndarray]:
-        return _THREADS.submit(self._compute, groups, grid, bits).result()
+    def compute(self, groups: np.ndarray, grid: Grid, bits: int, scale_dtype: np.dtype) -> list[np.ndarray]:
+        return _THREADS.submit(self._compute, groups, grid, bits, scale_dtype).result()
 
-    def _compute(self, groups: np.ndarray, grid: Grid, bits: int) -> list[np.ndarray]:
+    def _compute(self, groups: np.ndarray, grid: Grid, bits: int, scale_dtype: np.dtype) -> list[np.ndarray]:
         # A stream belongs to the thread that made it, so every array is made and evaluated within this call.
         with mx.stream(self.device):
             array = mx.array(groups.view(np.uint16)).view(mx.bfloat16) if groups.dtype == BFLOAT16 else mx.array(groups)
@@ -31,7 +31,7 @@ class MlxBackend(ArrayBackend):
                 results = tuple(mx.quantize(array.astype(mx.float32), groups.shape[1], bits))
             else:
                 # Not mx.quantize for mxfp4 and mxfp8: below 2^-127 its scale wraps around to a huge one.
-                results = GRIDS[grid](self, array, bits)
+                results = run_grid(self, array, grid, bits, scale_dtype.name)
             mx.eval(*results)
             return [np.array(result) for result in results]
 

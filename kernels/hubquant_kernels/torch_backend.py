@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from .array_backend import ArrayBackend
-from .grids import GRIDS
+from .grids import run_grid
 from .interface import BFLOAT16, Grid
 
 
@@ -16,14 +16,15 @@ class TorchBackend(ArrayBackend):
     def __init__(self, device: str | None = None) -> None:
         self.device = _find_device(device)
 
-    def compute(self, groups: np.ndarray, grid: Grid, bits: int) -> list[np.ndarray]:
+    def compute(self, groups: np.ndarray, grid: Grid, bits: int, scale_dtype: np.dtype) -> list[np.ndarray]:
         # torch takes neither read-only memory nor numpy's bfloat16.
         groups = np.require(groups, requirements=["C", "A", "W"])
         if groups.dtype == BFLOAT16:
             tensor = torch.from_numpy(groups.view(np.int16)).view(torch.bfloat16)
         else:
             tensor = torch.from_numpy(groups)
-        return [result.cpu().numpy() for result in GRIDS[grid](self, tensor.to(self.device), bits)]
+        results = run_grid(self, tensor.to(self.device), grid, bits, scale_dtype.name)
+        return [result.cpu().numpy() for result in results]
 
     def cast(self, array: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return array.to(dtype)

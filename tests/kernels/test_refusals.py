@@ -83,7 +83,12 @@ def test_reading_at_the_wrong_width_is_refused():
 
 @pytest.mark.parametrize(
     ("function", "options", "sizes"),
-    [(_native.quantize, (Grid.AFFINE, 4, 32, 0, 0), (128, 32, 4, 4)), (_native.decode, (8, 32, 32), (64, 8, 256))],
+    [
+        (_native.quantize, (Grid.AFFINE, 4, 32, 0, 0), (128, 32, 4, 4)),
+        (_native.decode, (8, 32, 32), (64, 8, 256)),
+        (_native.encode, (4, 0, 32, 16), (128, 16, 32)),
+        (_native.largest, (0, 32, 16), (128, 8)),
+    ],
 )
 def test_the_compiled_code_checks_the_size_of_every_buffer(function, options, sizes):
     assert function("portable", *options, *map(bytearray, sizes))

@@ -30,3 +30,14 @@ def test_each_column_makes_up_for_the_errors_before_it(instruction_set, group, r
 def test_arrays_that_do_not_match_are_refused(short):
     with pytest.raises(ValueError, match="sizes do not match"):
         sweep_group(3, *(each[:-1] if number == short else each for number, each in enumerate(arrays(32, 8))))
+
+
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+def test_with_levels_each_code_is_the_nearest_of_them(instruction_set):
+    weights, carried, feedback, scales, biases = given = arrays(16, 131)
+    levels = np.array([0, 1, 4, 5, 9])
+    codes, errors = sweep_group(4, *given, levels.tolist(), instruction_set=instruction_set)
+    assert np.allclose(errors, weights - (codes * scales + biases), atol=1e-5)
+    wanted = (weights + carried + np.tril(feedback, -1) @ errors - biases) / scales
+    assert set(codes.flat) == set(levels)
+    assert np.allclose(np.abs(codes - wanted), np.abs(levels - wanted[..., None]).min(-1), atol=1e-4)

@@ -29,11 +29,11 @@ INLINE Fit fit_affine(Floats low, Floats high, int bits, Dtype dtype) {
 }
 
 /* AutoRound's full range: the weight of largest magnitude takes the most negative code, whatever its sign. */
-INLINE Fit fit_symmetric(Floats low, Floats high, int bits) {
+INLINE Fit fit_symmetric(Floats low, Floats high, int bits, Dtype dtype) {
     Floats peak = choose(absolute(low) > absolute(high), low, high);
     Floats step = maximum(absolute(peak) / (float)(1 << (bits - 1)), splat(MIN_SYMMETRIC_STEP));
-    Words stored = to_dtype(choose(peak > 0, -step, step), FP16);
-    Floats scale = from_dtype(stored, FP16);
+    Words stored = to_dtype(choose(peak > 0, -step, step), dtype);
+    Floats scale = from_dtype(stored, dtype);
     return (Fit){.scale = scale, .stored_scale = stored, .overflow = not_finite(scale)};
 }
 
@@ -48,7 +48,7 @@ INLINE Fit fit_microscaled(Floats low, Floats high, Format format, Dtype dtype) 
 
 INLINE Fit fit_grid(Floats low, Floats high, Quantization job) {
     if (job.grid == AFFINE) return fit_affine(low, high, job.bits, job.scale_dtype);
-    if (job.grid == SYMMETRIC) return fit_symmetric(low, high, job.bits);
+    if (job.grid == SYMMETRIC) return fit_symmetric(low, high, job.bits, job.scale_dtype);
     return fit_microscaled(low, high, job.bits == 4 ? E2M1 : E4M3, job.dtype);
 }
 

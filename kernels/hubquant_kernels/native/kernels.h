@@ -38,6 +38,13 @@ typedef struct {
     uint8_t *values;
 } Decoding;
 
+/* A matrix whose rows are cut into tiles. A row's last tile may be shorter. */
+typedef struct {
+    Dtype dtype;
+    size_t rows, columns, tile_columns;
+    const uint8_t *weights;
+} Tiles;
+
 /* One group of columns. `feedback` is [columns, columns], `scales` and `biases` are [rows], the rest [columns, rows]. */
 typedef struct {
     int bits;
@@ -45,6 +52,8 @@ typedef struct {
     const float *feedback, *scales, *biases, *carried;
     float *errors;
     uint8_t *codes;
+    const uint8_t *levels; /* The codes that may be used, in rising order. With none, all up to 2^bits - 1 may. */
+    size_t level_count;
 } Sweep;
 
 /* A bool tells whether all that was read and written was finite. No pointer to bytes needs to be aligned. */
@@ -52,6 +61,8 @@ typedef struct {
     const char *name;
     bool (*quantize)(Quantization job);
     bool (*decode)(Decoding job);
+    bool (*encode)(Tiles job, int bits, const uint8_t *scales, uint8_t *codes);
+    void (*largest)(Tiles job, uint8_t *magnitudes);
     bool (*all_finite)(const uint8_t *values, size_t count, Dtype dtype);
     void (*sweep)(Sweep job);
 } Kernels;

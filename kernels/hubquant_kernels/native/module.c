@@ -47,7 +47,7 @@ static bool is_float(int dtype) { return dtype == BF16 || dtype == FP16 || dtype
 static bool is_scheme(int grid, int bits, int group_size, int scale_dtype) {
     if (bits < 2 || bits > 8 || (group_size != 32 && group_size != 64 && group_size != MAX_GROUP_SIZE)) return false;
     if (grid == MICROSCALED) return (bits == 4 || bits == 8) && scale_dtype == E8M0;
-    return grid == SYMMETRIC ? scale_dtype == FP16 : grid == AFFINE && is_float(scale_dtype);
+    return (grid == SYMMETRIC || grid == AFFINE) && is_float(scale_dtype);
 }
 
 static PyObject *finish(bool valid, bool finite, Py_buffer **buffers) {
@@ -112,6 +112,63 @@ static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *args) {
     return finish(valid, finite, (Py_buffer *[]){&codes, &scales, &values, NULL});
 }
 
+/* Checks the sizes of a matrix, and counts its tiles. */
+static bool require_tiles(Tiles *job, const Py_buffer *weights, Py_ssize_t columns, Py_ssize_t tile_columns, int dtype,
+                          size_t *count) {
+    if (!require(is_float(dtype) && columns > 0 && tile_columns > 0, "not a matrix of floats in tiles")) return false;
+    *job = (Tiles){dtype, weights->len / size_of(dtype) / columns, columns, tile_columns, weights->buf};
+    *count = job->rows * ((columns - 1) / tile_columns + 1);
+    return require(holds(weights, job->rows * columns, size_of(dtype)), "buffer sizes do not match");
+}
+
+static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *args) {
+    const Kernels *kernels;
+    int bits, dtype;
+    Py_ssize_t columns, tile_columns;
+    Py_buffer weights, scales, codes;
+    if (!PyArg_ParseTuple(args, "O&iinny*y*w*", to_kernels, &kernels, &bits, &dtype, &columns, &tile_columns, &weights,
+                          &scales, &codes))
+        return NULL;
+
+    Tiles job;
+    size_t tiles;
+    bool finite = false;
+    bool valid = require(bits == 8 || (bits == 4 && columns % 2 == 0 && tile_columns % 2 == 0),
+                         "codes must have 4 or 8 bits, and rows and tiles must fill whole bytes") &&
+                 require_tiles(&job, &weights, columns, tile_columns, dtype, &tiles) &&
+                 require(holds(&scales, tiles, sizeof(float)) && holds(&codes, job.rows, columns / (8 / bits)),
+                         "buffer sizes do not match");
+    if (valid) {
+        Py_BEGIN_ALLOW_THREADS
+        finite = kernels->encode(job, bits, scales.buf, codes.buf);
+        Py_END_ALLOW_THREADS
+    }
+    return finish(valid, finite, (Py_buffer *[]){&weights, &scales, &codes, NULL});
+}
+
+static PyObject *largest(PyObject *Py_UNUSED(module), PyObject *args) {
+    const Kernels *kernels;
+    int dtype;
+    Py_ssize_t columns, tile_columns;
+    Py_buffer weights, magnitudes;
+    if (!PyArg_ParseTuple(args, "O&inny*w*", to_kernels, &kernels, &dtype, &columns, &tile_columns, &weights,
+                          &magnitudes))
+        return NULL;
+
+    Tiles job;
+    size_t tiles;
+    bool finite = false;
+    bool valid = require_tiles(&job, &weights, columns, tile_columns, dtype, &tiles) &&
+                 require(holds(&magnitudes, tiles, size_of(dtype)), "buffer sizes do not match");
+    if (valid) {
+        Py_BEGIN_ALLOW_THREADS
+        kernels->largest(job, magnitudes.buf);
+        finite = kernels->all_finite(magnitudes.buf, tiles, dtype);
+        Py_END_ALLOW_THREADS
+    }
+    return finish(valid, finite, (Py_buffer *[]){&weights, &magnitudes, NULL});
+}
+
 static PyObject *all_finite(PyObject *Py_UNUSED(module), PyObject *args) {
     const Kernels *kernels;
     int dtype;
@@ -131,9 +188,9 @@ static PyObject *all_finite(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *sweep(PyObject *Py_UNUSED(module), PyObject *args) {
     const Kernels *kernels;
     int bits;
-    Py_buffer feedback, scales, biases, carried, errors, codes;
-    if (!PyArg_ParseTuple(args, "O&iy*y*y*y*w*w*", to_kernels, &kernels, &bits, &feedback, &scales, &biases, &carried,
-                          &errors, &codes))
+    Py_buffer feedback, scales, biases, carried, errors, codes, levels;
+    if (!PyArg_ParseTuple(args, "O&iy*y*y*y*w*w*y*", to_kernels, &kernels, &bits, &feedback, &scales, &biases, &carried,
+                          &errors, &codes, &levels))
         return NULL;
 
     size_t rows = scales.len / sizeof(float), columns = rows ? codes.len / rows : 0;
@@ -144,11 +201,11 @@ static PyObject *sweep(PyObject *Py_UNUSED(module), PyObject *args) {
                          "buffer sizes do not match");
     if (valid) {
         Py_BEGIN_ALLOW_THREADS
-        kernels->sweep(
-            (Sweep){bits, rows, columns, feedback.buf, scales.buf, biases.buf, carried.buf, errors.buf, codes.buf});
+        kernels->sweep((Sweep){bits, rows, columns, feedback.buf, scales.buf, biases.buf, carried.buf, errors.buf,
+                               codes.buf, levels.buf, levels.len});
         Py_END_ALLOW_THREADS
     }
-    return finish(valid, true, (Py_buffer *[]){&feedback, &scales, &biases, &carried, &errors, &codes, NULL});
+    return finish(valid, true, (Py_buffer *[]){&feedback, &scales, &biases, &carried, &errors, &codes, &levels, NULL});
 }
 
 static bool require_stream(const Py_buffer *words, const Py_buffer *codes, int bits) {
@@ -196,6 +253,8 @@ static PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUS
 static PyMethodDef methods[] = {
     {"quantize", quantize, METH_VARARGS, NULL},
     {"decode", decode, METH_VARARGS, NULL},
+    {"encode", encode, METH_VARARGS, NULL},
+    {"largest", largest, METH_VARARGS, NULL},
     {"all_finite", all_finite, METH_VARARGS, NULL},
     {"sweep", sweep, METH_VARARGS, NULL},
     {"pack_codes", pack, METH_VARARGS, NULL},

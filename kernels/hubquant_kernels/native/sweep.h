@@ -14,13 +14,18 @@ INLINE void sweep_rows(Sweep job, size_t first, size_t count) {
 
         const float *scales = job.scales + first, *biases = job.biases + first;
         size_t at = k * job.rows + first;
-        float codes[SWEPT_ROWS];
+        float exact[SWEPT_ROWS], codes[SWEPT_ROWS];
         for (size_t r = 0; r < count; r++) {
             float weight = job.errors[at + r] - biases[r];
-            float steps = (weight + job.carried[at + r] + pull[r]) / scales[r] + 0x1.8p23f - 0x1.8p23f;
+            exact[r] = (weight + job.carried[at + r] + pull[r]) / scales[r];
+            float steps = exact[r] + 0x1.8p23f - 0x1.8p23f;
             steps = steps > 0 ? steps : 0; /* also for NaN */
             codes[r] = steps < top ? steps : top;
             errors[k][r] = weight;
+        }
+        for (size_t i = 0; i < job.level_count; i++) {
+            float level = job.levels[i], below = job.levels[i ? i - 1 : 0];
+            for (size_t r = 0; r < count; r++) codes[r] = i == 0 || 2 * exact[r] > below + level ? level : codes[r];
         }
         for (size_t r = 0; r < count; r++) job.errors[at + r] = errors[k][r] -= codes[r] * scales[r];
         for (size_t r = 0; r < count; r++) job.codes[at + r] = (int32_t)codes[r];

@@ -1,10 +1,11 @@
 /* The kernels for one instruction set. The including file defines TARGET and LANES, the floats in a vector.
    On x86, X86 and X86_HALF give the names of the intrinsics for whole and half vectors. */
 #include "decode.h"
+#include "encode.h"
 #include "quantize.h"
 #include "sweep.h"
 
-#define DEFINE_NAMED(name) const Kernels name##_kernels = {#name, quantize, decode, all_finite, sweep}
+#define DEFINE_NAMED(name) const Kernels name##_kernels = {#name, quantize, decode, encode_floats, largest, all_finite, sweep}
 #define DEFINE(target) DEFINE_NAMED(target)
 
 DEFINE(TARGET);
