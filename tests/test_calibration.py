@@ -307,6 +307,12 @@ def test_the_model_runs_on_a_device_that_the_kernels_lack(tiny, monkeypatch, bac
     assert asked == [device]
 
 
+def test_a_model_whose_layers_were_removed_calibrates(tiny):
+    source = tiny("qwen3")
+    edit_json(source / "config.json", lambda config: config.update(layer_types=["full_attention"] * 5))
+    assert convert(source, "imatrix").plan.method == "imatrix"
+
+
 def test_gpt_oss_is_not_said_to_be_unknown_to_transformers(tiny):
     source = tiny("gpt_oss")
     notes = hubquant.plan(source, method="gptq").notes + convert(source, "gptq").plan.notes

@@ -20,8 +20,8 @@ from hubquant.calibration.experts import Enough, Experts
 from hubquant.calibration.machine import release_memory
 from hubquant.calibration.reading import Reader, Values, as_tensor
 from hubquant.errors import InputError, not_finite
+from hubquant.formats.base import cleaned_config
 from hubquant.planning.inventory import Inventory
-from hubquant.values.config import without_code
 from hubquant.values.entries import Part, Role
 from hubquant.values.method import BATCH_TOKENS
 from hubquant.values.plan import Weight
@@ -94,9 +94,8 @@ class Runner:
             ) from error
 
     def _build(self) -> None:
-        settings = {
-            k: v for k, v in without_code(self.inventory.checkpoint.config).items() if not k.startswith("quant")
-        }
+        inventory = self.inventory
+        settings = cleaned_config(inventory.architecture.torch_config(inventory.checkpoint), inventory.weights)
         config = transformers.AutoConfig.for_model(**deepcopy(settings)).get_text_config()
         with torch.device("meta"):
             self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=self.dtype).eval()
