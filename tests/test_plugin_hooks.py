@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import hubquant
+from support.plugins import install_module
 from support.tiny import edit_config
 
 ALPACA = """
@@ -32,21 +33,11 @@ def hubquant_presets():
 
 @pytest.fixture
 def install(tmp_path, monkeypatch):
-    names = []
-
     def plugin(name, code):
-        record = tmp_path / "site" / f"{name}-1.0.dist-info"
-        record.mkdir(parents=True)
-        (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
-        (record / "entry_points.txt").write_text(f"[hubquant]\n{name} = {name}\n")
         imports = "from hubquant.plugin import *\nfrom hubquant_llama import Llama\n"
-        (record.parent / f"{name}.py").write_text(imports + textwrap.dedent(code))
-        monkeypatch.syspath_prepend(record.parent)
-        names.append(name)
+        install_module(tmp_path / "site", monkeypatch, name, imports + textwrap.dedent(code))
 
-    yield plugin
-    for name in names:
-        sys.modules.pop(name, None)
+    return plugin
 
 
 def test_an_installed_plugin_adds_a_family_and_wins_over_a_built_in_one(tiny, cli, install):
