@@ -10,13 +10,12 @@ import torch
 import hubquant
 from support.judges import relative_error
 from support.outputs import read_json, weight_files
-from support.real_headers import SHARED, needs_shared
+from support.published_recipes import deepseek_drafter, recipe_file
 from support.tiny import read_tensors, rewrite
 from support.tiny_deepseek import DRAFTER_SHARD, MAIN_SHARD, write_deepseek
 from support.tiny_deepseek_judges import draft_logits, greedy_tokens, load_with_drafter
 
 RELEASES = ["V4-Flash", "V4-Flash-0731", "V4.1-Flash"]
-PUBLISHED = SHARED / "recipes" / "deepseek-mtp.modules.json"
 
 
 def assert_speculation_gives_the_plain_text(output):
@@ -116,16 +115,16 @@ def test_drop_text_says_that_v3_has_no_drafter_to_convert(cli):
     cli("convert", write_deepseek("source", "V3"), "--drop", "text").refused("no drafter")
 
 
-@needs_shared
 @pytest.mark.parametrize("release", RELEASES[1:])
 def test_the_published_recipe_gives_a_working_drafter_of_exactly_its_modules(cli, release):
-    source, wanted = write_deepseek("source", release), read_json(PUBLISHED)["modules"]
-    output = hubquant.convert(source, recipe=PUBLISHED).output
+    source, recipe = write_deepseek("source", release), recipe_file(deepseek_drafter())
+    wanted = read_json(recipe)["modules"]
+    output = hubquant.convert(source, recipe=recipe).output
     _, drafter, _ = load_with_drafter(output, output / "mtp")
     loaded = [(module.bits, module.group_size, module.mode) for module in drafter.modules() if "scales" in module]
     assert len(wanted) == 33 and sorted(loaded) == sorted((entry["bits"], 64, "affine") for entry in wanted.values())
 
-    exported = cli("plan", source, "--recipe", PUBLISHED, "--export", "modules").json["modules"]
+    exported = cli("plan", source, "--recipe", recipe, "--export", "modules").json["modules"]
     assert {name: entry for name, entry in exported.items() if name.startswith("mtp.")} == wanted
     assert relative_error(draft_logits(output, output / "mtp"), draft_logits(output, source)) < 0.1
     assert_speculation_gives_the_plain_text(output)

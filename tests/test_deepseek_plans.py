@@ -11,17 +11,18 @@ import torch
 import hubquant
 from hubquant.plugin import Checkpoint, Linear, Module, Part, Role
 from hubquant_deepseek import DeepSeekV3, DeepSeekV4, DeepSeekV41
-from support.outputs import read_json
-from support.real_headers import ITEM_BYTES, SHARED, needs_shared, real_checkpoint, tensor_table, write_sparse
+from support import real_configs
+from support.published_recipes import deepseek_drafter, recipe_file
+from support.real_headers import ITEM_BYTES, real_checkpoint, tensor_table, write_sparse
 from support.tiny_deepseek import write_deepseek
-from support.tiny_deepseek_layouts import RELEASES, headers, tiny_config
+from support.tiny_deepseek_layouts import RELEASES, tiny_config
 
 ARCHITECTURES = dict(zip(RELEASES, (DeepSeekV3(), DeepSeekV4(), DeepSeekV4(), DeepSeekV41()), strict=True))
 WIDTHS = (2, 3, 4, 5, 6, 8)
 
 
 def real_config(release):
-    return read_json(SHARED / "models" / f"DeepSeek-{release}" / "config.json")
+    return real_configs.real_config(f"DeepSeek-{release}")
 
 
 def counted_modules(release, config):
@@ -45,7 +46,7 @@ def real(tmp_path_factory):
 
 
 @pytest.mark.parametrize("release", RELEASES)
-@pytest.mark.parametrize("config", [tiny_config, pytest.param(real_config, marks=needs_shared)])
+@pytest.mark.parametrize("config", [tiny_config, real_config])
 @pytest.mark.parametrize("widths", [WIDTHS, (2, 3, 4, 8)])
 def test_every_bpw_is_passed_by_less_than_one_step_and_more_never_lowers_a_module(release, config, widths):
     modules = counted_modules(release, config(release))
@@ -67,7 +68,6 @@ def test_a_plan_reaches_its_bpw(release):
         assert bpw <= hubquant.plan(source, preset=f"{bpw}bpw").bpw < bpw + 0.3  # A step in so small a model.
 
 
-@needs_shared
 @pytest.mark.parametrize("release", RELEASES)
 def test_at_a_low_bpw_only_experts_are_narrow_and_the_middle_layers_most(release):
     modules = counted_modules(release, real_config(release))
@@ -77,13 +77,6 @@ def test_at_a_low_bpw_only_experts_are_narrow_and_the_middle_layers_most(release
     assert (experts[0], experts[len(experts) // 2], experts[-1]) == (3, 2, 3)
 
 
-@needs_shared
-@pytest.mark.parametrize("release", RELEASES)
-def test_the_tiny_checkpoints_have_the_real_names_and_storage(release):
-    assert headers(real_config(release)) == tensor_table(f"DeepSeek-{release}")
-
-
-@needs_shared
 @pytest.mark.parametrize("release", RELEASES)
 def test_every_real_tensor_is_accounted_for(real, release):
     plan, table = hubquant.plan(real(release), preset="2.5bpw"), tensor_table(f"DeepSeek-{release}")
@@ -96,7 +89,6 @@ def test_every_real_tensor_is_accounted_for(real, release):
     assert 2.5 <= plan.bpw < 2.51
 
 
-@needs_shared
 @pytest.mark.parametrize("release", list(RELEASES)[1:])
 def test_a_real_drafter_is_never_2_bit_and_never_larger_than_the_sources(release):
     table = {name: entry for name, entry in tensor_table(f"DeepSeek-{release}").items() if name.startswith("mtp.")}
@@ -107,7 +99,6 @@ def test_a_real_drafter_is_never_2_bit_and_never_larger_than_the_sources(release
         assert plan.weight_bytes <= size and min(packing["bits"] for packing in plan.modules.values()) == 4
 
 
-@needs_shared
 def test_the_published_recipes_drafter_plans_at_8_42_gb(real):
-    plan = hubquant.plan(real("V4.1-Flash"), recipe=SHARED / "recipes" / "deepseek-mtp.modules.json", drop=["text"])
+    plan = hubquant.plan(real("V4.1-Flash"), recipe=recipe_file(deepseek_drafter()), drop=["text"])
     assert (len(plan.modules), round(plan.weight_bytes / 1e9, 2)) == (33, 8.42)

@@ -10,7 +10,7 @@ from hubquant.testing import assert_check, check
 from hubquant_llama import Llama, Qwen3, Qwen3Moe
 from hubquant_llama.moe import GraniteMoe, Mixtral
 from hubquant_qwen.qwen3_next import Qwen3Next
-from support.real_headers import needs_shared, real_checkpoint
+from support.real_headers import real_checkpoint
 from support.tiny import KINDS, OTHER_KINDS, edit_config
 
 IN_MLX = ("tensors", "presets", "mlx-lm")
@@ -38,7 +38,6 @@ def test_built_in_families_pass(tiny, kind):
     assert [result.status for result in results] == ["passed"] * 3, results
 
 
-@needs_shared
 def test_a_release_passes_by_its_headers_alone(tmp_path):
     assert_check(real_checkpoint(tmp_path / "real", "Qwen3.5-0.8B"), "mlx-lm", package="hubquant")
 

@@ -13,7 +13,7 @@ import hubquant.plugin
 import hubquant_llama
 from hubquant.plugin import Architecture
 from hubquant.testing import check
-from support.real_headers import needs_shared, real_checkpoint
+from support.real_headers import real_checkpoint
 from support.tiny import edit_config, rewrite
 
 ROOT = Path(__file__).parents[1]
@@ -86,7 +86,6 @@ def test_a_draft_passes_as_it_is(tiny, cli, site, kind):
     assert (report["package"], report["ok"], report["complete"]) == ("hubquant-drafted", True, True), report
 
 
-@needs_shared
 def test_a_draft_of_a_release_is_short_and_places_every_tensor(tmp_path, cli, site):
     source = real_checkpoint(tmp_path / "real", "Qwen3.5-35B-A3B")
     cli("plugins", "new", "drafted", "--from", source)

@@ -1,4 +1,4 @@
-"""The planner, on real headers where they are at hand and on tiny checkpoints everywhere."""
+"""The planner, on real models' headers and on tiny checkpoints."""
 
 import re
 from collections import Counter
@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 import hubquant
 from hubquant.plugin import Architecture, Module, Part, Role
 from hubquant.values.text import parse_size
-from support.outputs import read_json, weight_files
-from support.real_headers import SHARED, needs_shared, real_checkpoint
+from support.outputs import weight_files
+from support.published_recipes import optiq_122b
+from support.real_headers import real_checkpoint
 from support.tiny import write_tiny
 from support.tiny_deepseek import write_deepseek
 
@@ -28,17 +29,16 @@ def moe(tmp_path_factory):
     return write_tiny(tmp_path_factory.mktemp("moe"), "qwen3_5_moe")
 
 
-@needs_shared
 def test_the_rule_gives_the_published_122b_recipe(tmp_path):
-    recipe = read_json(SHARED / "recipes" / "qwen3.5-122b-a10b.optiq.json")
+    recipe = optiq_122b()
     report = hubquant.plan(real_checkpoint(tmp_path / "122b", "Qwen3.5-122B-A10B"), preset="2.5bpw")
-    assert linears(report) == recipe["per_layer"] and len(recipe["per_layer"]) == 613
+    assert linears(report) == recipe["per_layer"]
+    assert len(recipe["per_layer"]) == 613
     assert report.bpw == 2.500170325457317
     assert report.disk_bpw == pytest.approx(3.009762, abs=1e-6)
     assert report.dropped == {} and [artifact.folder for artifact in report.artifacts] == ["", "mtp"]
 
 
-@needs_shared
 @pytest.mark.parametrize(
     ("model", "bpw"),
     [("35B-A3B", 2.506547432000979), ("9B", pytest.approx(2.626, abs=5e-4)), ("0.8B", pytest.approx(2.573, abs=5e-4))],

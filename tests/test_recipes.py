@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import hubquant
 from support.outputs import read_json, weight_files
-from support.real_headers import SHARED, needs_shared, real_checkpoint
+from support.published_recipes import auto_round_moe, gptq_dense, optiq_122b, recipe_file
+from support.real_headers import real_checkpoint
 from support.tiny import write_tiny
 
-RECIPES = SHARED / "recipes"
 Q, K, UP = (f"model.layers.0.{name}" for name in ("self_attn.q_proj", "self_attn.k_proj", "mlp.up_proj"))
 
 
@@ -45,23 +45,21 @@ def says(report, *words):
     return any(all(word in note for word in words) for note in report.notes)
 
 
-@needs_shared
 def test_the_published_gptq_recipe(tmp_path):
-    report = hubquant.plan(real_checkpoint(tmp_path / "9b", "Qwen3.5-9B"), recipe=RECIPES / "qwen3.5-dense.gptq.json")
+    report = hubquant.plan(real_checkpoint(tmp_path / "9b", "Qwen3.5-9B"), recipe=recipe_file(gptq_dense()))
     schemes = Counter((packing["bits"], packing["group_size"]) for packing in report.modules.values())
     assert schemes == {(3, 128): 169, (4, 128): 30, (3, 64): 1}
     assert report.format == "gptq" and report.disk_bpw == pytest.approx(6.12, abs=0.01)
     assert report.artifacts[0].runtimes == ["GPTQModel"] and "qkv_proj" in report.artifacts[0].unfit_runtimes["vLLM"]
 
 
-@needs_shared
 def test_the_published_122b_recipes(tmp_path, cli):
     source = real_checkpoint(tmp_path / "122b", "Qwen3.5-122B-A10B")
-    report = hubquant.plan(source, recipe=RECIPES / "qwen3.5-moe.autoround.json")
+    report = hubquant.plan(source, recipe=recipe_file(auto_round_moe()))
     assert len(report.modules) == 48 * 256 * 3 and all(".mlp.experts." in name for name in report.modules)
     assert says(report, "[0-47]", "6 of 48 routers") and says(report, "match nothing", "shared_experts")
 
-    optiq = RECIPES / "qwen3.5-122b-a10b.optiq.json"
+    optiq = recipe_file(optiq_122b())
     assert cli("plan", source, "--recipe", optiq, "--export", "optiq").out.strip() == optiq.read_text().strip()
     by_rule = hubquant.plan(source, preset="2.5bpw", export="optiq").exported
     assert by_rule == read_json(optiq) | {"base_model": "122b"}

@@ -15,7 +15,6 @@ import hubquant
 from hubquant.hub import call
 from hubquant.sources.read_ahead import Span, merged
 from support.outputs import weight_files
-from support.real_headers import needs_shared
 from support.request_count import count_requests
 from support.tiny_deepseek import write_deepseek
 
@@ -152,7 +151,6 @@ def test_merged_requests_cover_what_is_wanted_and_little_else(wanted):
     assert sum(r.stop - r.start for r in requests) <= 1.125 * sum(s.stop - s.start for s in wanted) + (1 << 20)
 
 
-@needs_shared
 @pytest.mark.parametrize("model", ["Qwen3.5-122B-A10B", "DeepSeek-V4.1-Flash"])
 def test_real_models_stream_within_a_free_accounts_request_limit(tmp_path, model):
     count = count_requests(tmp_path, model, "by layer and dtype", 45 * 10**9, preset="2.5bpw")

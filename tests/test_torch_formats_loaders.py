@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 import hubquant
 from support.judges import mlx_logits, relative_error, transformers_logits
 from support.outputs import read_json
-from support.real_headers import SHARED, needs_shared
+from support.published_recipes import auto_round_moe, gptq_dense, optiq_122b, recipe_file
 from support.tiny import KINDS, edit_config, read_tensors, rewrite
 from support.tiny_deepseek import write_deepseek
 from support.torch_judges import TOKENS, Loaders, distance, reference_logits
@@ -154,13 +154,12 @@ def test_deepseek_loads_and_stays_close_to_its_source(tmp_path, loaders, release
     assert distance(loaded["logits"], reference) < 0.08
 
 
-@needs_shared
 @pytest.mark.parametrize(
     ("recipe", "kind", "layers", "method"),
     [
-        ("qwen3.5-122b-a10b.optiq.json", "qwen3_5_moe", 48, "rtn"),
-        ("qwen3.5-dense.gptq.json", "qwen3_5", 32, "gptq"),
-        ("qwen3.5-moe.autoround.json", "qwen3_5_moe", 48, "autoround"),
+        (optiq_122b, "qwen3_5_moe", 48, "rtn"),
+        (gptq_dense, "qwen3_5", 32, "gptq"),
+        (auto_round_moe, "qwen3_5_moe", 48, "autoround"),
     ],
 )
 def test_a_narrow_qwen_goes_through_each_published_recipe_with_its_method(tiny, loaders, recipe, kind, layers, method):
@@ -168,7 +167,7 @@ def test_a_narrow_qwen_goes_through_each_published_recipe_with_its_method(tiny, 
     # Random layers amplify every rounding error. Small outputs keep so many of them comparable in half precision.
     rewrite(source, lambda t: [t[name].mul_(0.1) for name in t if re.search("(down|o|out)_proj", name)])
     rewrite(source, lambda t: t["model.language_model.embed_tokens.weight"].mul_(11))
-    result = hubquant.convert(source, recipe=SHARED / "recipes" / recipe, samples=2, seq_len=32, iters=2)
+    result = hubquant.convert(source, recipe=recipe_file(recipe()), samples=2, seq_len=32, iters=2)
     assert result.plan.method == method
     if method == "rtn":
         expected = transformers_logits(source, result.output, TOKENS[0])

@@ -2,29 +2,19 @@
 
 import json
 import math
-import re
 import struct
 from pathlib import Path
 
-import pytest
-
-SHARED = Path(__file__).resolve().parents[3] / "shared"
-needs_shared = pytest.mark.skipif(
-    not (SHARED / "models").is_dir(),
-    reason="needs the real models' configs and tensor tables, in a folder named shared beside the repository",
-)
+from support.real_configs import QWEN_SIZES, real_config
+from support.tiny_deepseek_layouts import headers
 
 ITEM_BYTES = {"I64": 8, "F32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "I8": 1, "U8": 1}
 
 
 def tensor_table(model_name):
-    """Each tensor's (safetensors dtype, shape), checked against the totals that the table states."""
-    text = (SHARED / "models" / model_name / "tensors.md").read_text(encoding="utf-8")
-    parse = _deepseek_table if "| stored as |" in text else _qwen_table
-    table, count, size = parse(text)
-    found = len(table), sum(_nbytes(*entry) for entry in table.values())
-    assert found == (_number(count), _number(size)), f"{model_name}: parsed {found}, stated {count} and {size}"
-    return table
+    """Each tensor's (safetensors dtype, shape), by name."""
+    config = real_config(model_name)
+    return _qwen_table(config) if model_name in QWEN_SIZES else headers(config)
 
 
 def write_sparse(folder, config, table, shard_bytes=5 << 30):
@@ -44,73 +34,20 @@ def write_sparse(folder, config, table, shard_bytes=5 << 30):
 
 
 def real_checkpoint(folder, model_name):
-    config = json.loads((SHARED / "models" / model_name / "config.json").read_text())
-    return write_sparse(folder, config, tensor_table(model_name))
+    return write_sparse(folder, real_config(model_name), tensor_table(model_name))
 
 
-def _qwen_table(text):
-    sets = _placeholders(text)
-    table = {}
-    for pattern, shape, dtype, count in _rows(text):
-        names = _expand(pattern, sets)
-        assert len(names) == _number(count), pattern
-        table |= dict.fromkeys(names, (dtype, tuple(json.loads(shape))))
-    return table, *re.search(r"([\d,]+) tensors, .* ([\d,]+) bytes", text).groups()
+def _qwen_table(config):
+    # Imported late, because most benchmarks need only write_sparse, and torch takes seconds to load.
+    import torch
 
+    from support.tiny import _tensors
 
-def _placeholders(text):
-    """The numbers that each capital letter in braces stands for, from the sentence that defines them."""
-    sets = {letter: range(int(last) + 1) for letter, last in re.findall(r"`\{(\w)\}`[a-z ]+ 0\.\.(\d+)", text)}
-    first, second, last = map(int, re.search(r"`\{F\}`\D+(\d+), (\d+), \.\. (\d+)", text).groups())
-    sets["F"] = range(first, last + 1, second - first)
-    sets["G"] = [layer for layer in sets["L"] if layer not in sets["F"]]
-    return sets
-
-
-def _expand(pattern, sets):
-    match = re.search(r"\{(.*?)\}", pattern)
-    if not match:
-        return [pattern]
-    tails = _expand(pattern[match.end() :], sets)
-    options = sets.get(match[1]) or match[1].split(",")
-    return [f"{pattern[: match.start()]}{option}{tail}" for option in options for tail in tails]
-
-
-def _deepseek_table(text):
-    scale_suffix = re.search(r"is `<module>(\.\w+)`", text)[1]
-    table = {}
-    for pattern, layers, stored, scale, count, *_ in _rows(text):
-        sets = {"N": _layers(layers)}
-        # The number of experts is given only through the row's count, and can differ in the MTP stages.
-        sets["E"] = range(_number(count) // len(sets["N"]))
-        names = _expand(re.sub(r"\b[NE]\b", r"{\g<0>}", pattern), sets)
-        assert len(names) == _number(count), pattern
-        weight_entry, scale_entry = _stored(stored), scale and _stored(scale)
-        for name in names:
-            table[name] = weight_entry
-            if scale:
-                table[name.removesuffix(".weight") + scale_suffix] = scale_entry
-    return table, *re.search(r"\| total \| (\S+) \| \S+ \| (\S+) \|", text).groups()
-
-
-def _layers(cell):
-    if match := re.fullmatch(r"(\d+)\.\.(\d+)(?: step (\d+))?", cell):
-        return range(int(match[1]), int(match[2]) + 1, int(match[3] or 1))
-    return cell.split(",")
-
-
-def _stored(cell):
-    dtype, shape = cell.split()
-    return dtype, tuple(map(int, shape.split("x")))
-
-
-def _rows(text):
-    lines = [line for line in text.splitlines() if line.startswith("| `")]
-    return [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines]
-
-
-def _number(text):
-    return int(text.replace(",", ""))
+    # On the meta device, the tiny checkpoints' builder gives tensors of any size without their values.
+    with torch.device("meta"):
+        tensors = _tensors(config["model_type"], config, torch.bfloat16, seed=0)
+    dtypes = {torch.bfloat16: "BF16", torch.float32: "F32"}
+    return {name: (dtypes[tensor.dtype], tuple(tensor.shape)) for name, tensor in tensors.items()}
 
 
 def _nbytes(dtype, shape):

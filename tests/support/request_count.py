@@ -1,6 +1,5 @@
 """Counts the requests that streaming a real model takes, with the product's own planning and without its bytes."""
 
-import json
 import re
 from bisect import bisect
 from dataclasses import dataclass
@@ -14,10 +13,11 @@ from hubquant.pipeline.stages import Run
 from hubquant.sources.read_ahead import batches
 from hubquant.writing.blocks import Block, cut
 from hubquant.writing.order import in_reading_order
-from support.real_headers import SHARED, tensor_table, write_sparse
+from support.real_configs import real_config
+from support.real_headers import tensor_table, write_sparse
 
 WINDOW_BYTES = 300 * 10**9 // 8  # Five minutes at 1 Gbit/s.
-# The tables do not say in which order the releases' files have their tensors.
+# The order of the tensors in the releases' files is not known, so there are two likely ones.
 LAYOUTS = {
     "by name": lambda name, dtype: name,
     "by layer and dtype": lambda name, dtype: (re.match(r"\D*\d*", name)[0], dtype, name),
@@ -33,7 +33,7 @@ class Count:
 
 def count_requests(folder, model, layout, room, **options):
     table = sorted(tensor_table(model).items(), key=lambda item: LAYOUTS[layout](item[0], item[1][0]))
-    write_sparse(folder, json.loads((SHARED / "models" / model / "config.json").read_text()), dict(table))
+    write_sparse(folder, real_config(model), dict(table))
     (folder / "tokenizer.json").write_text("{}")  # V4.1 is refused without one.
     planned = prepare(folder, None, options, Progress())
     source, orders = planned.source, list(Run(planned, "cpu", Path(), Path()).orders())
