@@ -8,7 +8,6 @@ from pathlib import Path
 
 HUBQUANT = Path(sys.executable).with_name("hubquant")
 SMOLLM2, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
-SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 # A child's peak starts at its parent's size, so a small process stands between the benchmark and the command.
 _LAUNCHER = """

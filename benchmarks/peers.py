@@ -25,7 +25,7 @@ WINDOWS = """
 import sys, torch, transformers
 source, output, text = sys.argv[1:]
 tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-windows = torch.tensor(tokenizer(open(text).read()[:200_000])["input_ids"][: 32 * 512]).view(32, 512)
+windows = torch.tensor(tokenizer(open(text, encoding="utf-8").read()[:200_000])["input_ids"][: 32 * 512]).view(32, 512)
 """
 GPTQMODEL = f"""{WINDOWS}
 from gptqmodel import GPTQModel, QuantizeConfig

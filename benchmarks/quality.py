@@ -1,9 +1,10 @@
 """KL divergence against size and time, for our methods and the peers, on real weights.
 
     python benchmarks/quality.py [gptqmodel] [autoround] [bundled] [mlx_methods] [mlx_lm] [granite]
+                                 [--calibration FILE] [--evaluation FILE]
 
 Every output is dequantized by the tests' own readers and run whole in transformers, in float32. Calibration is the
-first 32 windows of 512 tokens of WikiText-2's validation split. KL is over 4 windows of its test split, and of text of
+first 32 windows of 512 tokens of the calibration text. KL is over 4 windows of the evaluation text, and of text of
 another kind: the language reference that comes with Python.
 """
 
@@ -18,16 +19,20 @@ from pydoc_data.topics import topics
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
-from measure import GRANITE, HUBQUANT, SHARED, SMOLLM2, download, run
+from command_line import Texts, read_arguments
+from measure import GRANITE, HUBQUANT, SMOLLM2, download, run
 from peers import AUTOROUND, GPTQMODEL
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
-CALIBRATION = SHARED / "text/calibration.txt"
 OURS = [HUBQUANT, "convert", "SOURCE", "-o", "OUTPUT"]
-WIKITEXT = ["--calibration", CALIBRATION, "--samples", 32, "--seq-len", 512]
 TUNING = ["--iters", 50, "--batch-size", 2]
 Case = tuple[str, str, list[object]]  # The source, a label and a command.
+
+
+def calibration_flags(texts: Texts) -> list[object]:
+    """The same windows as the peers take."""
+    return ["--calibration", texts.calibration, "--samples", 32, "--seq-len", 512]
 
 
 def ours(source: str, flags: str, *more: object) -> Case:
@@ -36,45 +41,49 @@ def ours(source: str, flags: str, *more: object) -> Case:
 
 
 # The peers' suites are at 3 bits, symmetric, in groups of 64, with embedding and head in float, in the peer's format.
-def gptqmodel() -> Iterator[Case]:
+def gptqmodel(texts: Texts) -> Iterator[Case]:
     yield ours(SMOLLM2, "--preset 3bit --format gptq")
-    yield SMOLLM2, "GPTQModel", [sys.executable, "-c", GPTQMODEL, "SOURCE", "OUTPUT", CALIBRATION]
-    yield ours(SMOLLM2, "--preset 3bit --format gptq --method gptq", *WIKITEXT)
+    yield SMOLLM2, "GPTQModel", [sys.executable, "-c", GPTQMODEL, "SOURCE", "OUTPUT", texts.calibration]
+    yield ours(SMOLLM2, "--preset 3bit --format gptq --method gptq", *calibration_flags(texts))
 
 
-def autoround() -> Iterator[Case]:
-    yield ours(SMOLLM2, "--preset 3bit --format auto-round --method autoround", *WIKITEXT)
-    yield SMOLLM2, "AutoRound", [sys.executable, "-c", AUTOROUND, "SOURCE", "OUTPUT", CALIBRATION]
+def autoround(texts: Texts) -> Iterator[Case]:
+    yield ours(SMOLLM2, "--preset 3bit --format auto-round --method autoround", *calibration_flags(texts))
+    yield SMOLLM2, "AutoRound", [sys.executable, "-c", AUTOROUND, "SOURCE", "OUTPUT", texts.calibration]
 
 
-def bundled() -> Iterator[Case]:
-    yield ours(SMOLLM2, "--preset 3bit --format gptq --method gptq", *WIKITEXT)
+def bundled(texts: Texts) -> Iterator[Case]:
+    yield ours(SMOLLM2, "--preset 3bit --format gptq --method gptq", *calibration_flags(texts))
     source, label, command = ours(SMOLLM2, "--preset 3bit --format gptq --method gptq", "--samples", 32)
     yield source, f"{label}, bundled text", command
 
 
-def mlx_methods() -> Iterator[Case]:
+def mlx_methods(texts: Texts) -> Iterator[Case]:
     """In MLX, where the embedding is packed too."""
     for method in ("imatrix", "gptq"):
-        yield ours(SMOLLM2, f"--preset 3bit --method {method}", *WIKITEXT)
+        yield ours(SMOLLM2, f"--preset 3bit --method {method}", *calibration_flags(texts))
 
 
-def granite() -> Iterator[Case]:
+def granite(texts: Texts) -> Iterator[Case]:
     yield ours(GRANITE, "--preset 2.5bpw")
-    yield ours(GRANITE, "--preset 2.5bpw --method gptq --measure", *WIKITEXT)
+    yield ours(GRANITE, "--preset 2.5bpw --method gptq --measure", *calibration_flags(texts))
 
 
-def mlx_lm() -> Iterator[Case]:
+def mlx_lm(texts: Texts) -> Iterator[Case]:
     stock = [HUBQUANT.with_name("mlx_lm.convert"), "--hf-path", "SOURCE", "--mlx-path", "OUTPUT", "-q"]
     yield SMOLLM2, "mlx-lm", stock
     yield ours(SMOLLM2, "--preset 4bit")
 
 
 class Judge:
-    def __init__(self, source: Path) -> None:
+    def __init__(self, source: Path, evaluation: Path) -> None:
         self.source, tokenizer = source, AutoTokenizer.from_pretrained(source)
-        texts = (SHARED / "text/evaluation.txt").read_text(), "\n".join(topics[name] for name in sorted(topics))
-        self.windows = [torch.tensor(tokenizer(t[:30_000])["input_ids"][: 4 * 512]).view(4, 512) for t in texts]
+        self.windows = []
+        for text in (evaluation.read_text(encoding="utf-8"), "\n".join(topics[name] for name in sorted(topics))):
+            tokens = tokenizer(text[:30_000])["input_ids"][: 4 * 512]
+            if len(tokens) < 4 * 512:
+                raise SystemExit(f"{evaluation} gives {len(tokens)} tokens. Give a text of at least {4 * 512}.")
+            self.windows.append(torch.tensor(tokens).view(4, 512))
         model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
         self.expected = [self.predict(model, windows) for windows in self.windows]
 
@@ -96,25 +105,25 @@ class Judge:
         return [float((p.exp() * (p - self.predict(model, windows))).sum(-1).mean()) for p, windows in pairs]
 
 
-def main(suites: list[str]) -> None:
+def main(scratch: Path) -> None:
     known = {suite.__name__: suite for suite in (gptqmodel, autoround, bundled, mlx_methods, mlx_lm, granite)}
-    suites, judge = suites or [*known], None
+    suites, texts = read_arguments(__doc__, known, scratch)
     logging.disable_progress_bar()
-    print("| Model | Made by | Size | KL, WikiText | KL, other text | Time, memory |\n|---|---|--:|--:|--:|--:|")
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ |= {"HUBQUANT_CACHE": scratch, "GPTQMODEL_CPU_WORKERS": "2"}
-        output = Path(scratch) / "output"
-        os.chdir(scratch)  # The peers leave logs where they run.
-        for repo, label, command in (case for name in suites for case in known[name]()):
-            source = download(repo)
-            result = run([{"SOURCE": source, "OUTPUT": output}.get(str(word), word) for word in command])
-            judge = judge if judge and judge.source == source else Judge(source)
-            size = sum(file.stat().st_size for file in output.rglob("*.safetensors"))
-            wiki, other = judge.divergences(output)
-            model = "SmolLM2" if repo == SMOLLM2 else "Granite"
-            print(f"| {model} | {label} | {size / 1e6:.1f} MB | {wiki:.3f} | {other:.3f} | {result} |", flush=True)
-            shutil.rmtree(output)
+    print("| Model | Made by | Size | KL, evaluation text | KL, other text | Time, memory |\n|---|---|--:|--:|--:|--:|")
+    os.environ |= {"HUBQUANT_CACHE": str(scratch), "GPTQMODEL_CPU_WORKERS": "2"}
+    output, judge = scratch / "output", None
+    os.chdir(scratch)  # The peers leave logs where they run.
+    for repo, label, command in (case for name in suites for case in known[name](texts)):
+        source = download(repo)
+        result = run([{"SOURCE": source, "OUTPUT": output}.get(str(word), word) for word in command])
+        judge = judge if judge and judge.source == source else Judge(source, texts.evaluation)
+        size = sum(file.stat().st_size for file in output.rglob("*.safetensors"))
+        kl, other_kl = judge.divergences(output)
+        model = "SmolLM2" if repo == SMOLLM2 else "Granite"
+        print(f"| {model} | {label} | {size / 1e6:.1f} MB | {kl:.3f} | {other_kl:.3f} | {result} |", flush=True)
+        shutil.rmtree(output)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))

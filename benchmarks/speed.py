@@ -1,11 +1,11 @@
 """hubquant's speed and memory, beside each peer's and beside plain I/O of the same bytes. Prints one table.
 
 python benchmarks/speed.py [start] [granite] [auto_round] [dense] [scale] [real_layer] [gptq] [autoround]
+                           [--calibration FILE] [--evaluation FILE]
 
-All parts together take about 15 minutes on two cores. Those that need real headers or WikiText skip without them.
+All parts together take about 15 minutes on two cores. Only gptq and autoround read the texts.
 """
 
-import json
 import os
 import shutil
 import statistics
@@ -15,7 +15,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import peers
-from measure import GRANITE, HUBQUANT, SHARED, SMOLLM2, Run, download, run
+from command_line import Texts, read_arguments
+from measure import GRANITE, HUBQUANT, SMOLLM2, Run, download, run
 from synthetic import write_llama, write_random
 
 OUTPUT = Path("output")
@@ -79,7 +80,7 @@ def start() -> None:
     from support.real_headers import real_checkpoint
 
     race("Start", None, {"`hubquant --help`": [HUBQUANT, "--help"]}, rounds=7)
-    for model in ("Qwen3.5-122B-A10B", "DeepSeek-V4.1-Flash") if SHARED.is_dir() else ():
+    for model in ("Qwen3.5-122B-A10B", "DeepSeek-V4.1-Flash"):
         (real_checkpoint(Path(model), model) / "tokenizer.json").write_text("{}")
         plan = [HUBQUANT, "plan", model, "--preset", "2.5bpw"]
         formats = {"`plan --format auto-round`": [*plan, "--format", "auto-round"]} if "Qwen" in model else {}
@@ -129,47 +130,60 @@ def scale() -> None:
 
 
 def real_layer() -> None:
-    """The first layer of the 122B model at its real size, with its embedding, head and tower."""
+    """One layer of the 122B model at its real size, with its embedding, head and tower.
+
+    It is layer 3, the first with full attention, because MLX cannot run a model that has no such layer.
+    """
+    from support.real_configs import real_config
     from support.real_headers import tensor_table
 
-    config = json.loads((SHARED / "models/Qwen3.5-122B-A10B/config.json").read_text())
-    config["text_config"] |= {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}
+    config = real_config("Qwen3.5-122B-A10B")
+    config["text_config"] |= {"num_hidden_layers": 1, "layer_types": ["full_attention"], "full_attention_interval": 1}
     table = {
-        name: entry
+        name.replace(".layers.3.", ".layers.0."): entry
         for name, entry in tensor_table("Qwen3.5-122B-A10B").items()
-        if not name.startswith("mtp.") and (".layers." not in name or ".layers.0." in name)
+        if not name.startswith("mtp.") and (".layers." not in name or ".layers.3." in name)
     }
     size = write_random(source := Path("layer"), config, table)
     commands = {f"`--format {f}`": ours(source, "--preset", "2.5bpw", "--format", f) for f in ("mlx", "auto-round")}
     race(f"One layer of the 122B, {size / 1e9:.1f} GB", source, commands, rounds=1)
 
 
-def calibrated(method: str, format: str, peer: str, script: str, *flags: object) -> None:
-    from quality import CALIBRATION, WIKITEXT, Judge
+def calibrated(texts: Texts, method: str, format: str, peer: str, script: str, *flags: object) -> None:
+    from quality import Judge, calibration_flags
 
     source = download(SMOLLM2)
-    judge, choices = Judge(source), ["--preset", "3bit", "--format", format, "--method", method]
+    judge, choices = Judge(source, texts.evaluation), ["--preset", "3bit", "--format", format, "--method", method]
     commands = {
-        f"`--method {method}`": ours(source, *choices, *WIKITEXT, *flags),
-        peer: [sys.executable, "-c", script, source, OUTPUT, CALIBRATION],
+        f"`--method {method}`": ours(source, *choices, *calibration_flags(texts), *flags),
+        peer: [sys.executable, "-c", script, source, OUTPUT, texts.calibration],
     }
     race("SmolLM2, 3 bits", source, commands, 1, lambda name: print(name, judge.divergences(OUTPUT), file=sys.stderr))
 
 
-def gptq() -> None:
-    calibrated("gptq", "gptq", "GPTQModel", peers.GPTQMODEL)
+def gptq(texts: Texts) -> None:
+    calibrated(texts, "gptq", "gptq", "GPTQModel", peers.GPTQMODEL)
 
 
-def autoround() -> None:
-    calibrated("autoround", "auto-round", "AutoRound", peers.AUTOROUND, "--iters", 50, "--batch-size", 2)
+def autoround(texts: Texts) -> None:
+    calibrated(texts, "autoround", "auto-round", "AutoRound", peers.AUTOROUND, "--iters", 50, "--batch-size", 2)
+
+
+def main(scratch: Path) -> None:
+    plain = {part.__name__: part for part in (start, granite, auto_round, dense, scale, real_layer)}
+    calibrating = {part.__name__: part for part in (gptq, autoround)}
+    names, texts = read_arguments(__doc__, [*plain, *calibrating], scratch)
+    os.environ["GPTQMODEL_CPU_WORKERS"] = "2"
+    print("| Task | Run | Time | Memory | Against the first |\n|---|---|--:|--:|--:|")
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            if name in calibrating:
+                calibrating[name](texts)
+            else:
+                plain[name]()
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (start, granite, auto_round, dense, scale, real_layer, gptq, autoround)}
-    os.environ["GPTQMODEL_CPU_WORKERS"] = "2"
-    print("| Task | Run | Time | Memory | Against the first |\n|---|---|--:|--:|--:|")
-    for name in sys.argv[1:] or parts:
-        if SHARED.is_dir() or name not in ("real_layer", "gptq", "autoround"):
-            with tempfile.TemporaryDirectory() as folder:
-                os.chdir(folder)
-                parts[name]()
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))

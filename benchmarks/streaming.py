@@ -7,7 +7,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from measure import HUBQUANT, SHARED, run
+from measure import HUBQUANT, run
 from synthetic import write_llama
 
 RATE, MAX_DISK = 400 * 10**6 // 8, 400 * 10**6
@@ -82,5 +82,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         if "requests" not in sys.argv:
             hub_to_hub(Path(folder))
-        if SHARED.is_dir() and "time" not in sys.argv:
+        if "time" not in sys.argv:
             requests(Path(folder))
