@@ -23,10 +23,9 @@ def test_a_module_that_would_be_rounded_to_nothing_is_refused_with_a_remedy(tiny
     assert cli(*command, "--set", f"{UP}=float").status == 0
 
 
-def test_zeros_and_unused_rows_are_no_fault(tiny, monkeypatch):
+def test_zeros_and_a_few_unused_rows_are_no_fault(tiny):
     source = scaled(tiny(), UP, 0)
     rewrite(source, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"][:100].mul_(1e-20))
-    monkeypatch.setattr("hubquant.writing.blocks.BLOCK_WEIGHTS", 3000)
     assert hubquant.convert(source, format="auto-round").verification.notes == []
 
 
@@ -34,8 +33,16 @@ def test_an_expert_that_is_rounded_to_nothing_is_named_on_the_card(tiny, cli):
     expert = "model.layers.0.mlp.experts.2.up_proj"
     outcome = cli("convert", scaled(tiny("qwen3_moe"), expert, 2.0**-18), "--format", "auto-round", "-o", "out")
     assert outcome.status == 0
-    assert f"{expert} is rounded to about zero" in outcome.err
-    assert "is rounded to about zero" in Path("out/README.md").read_text()
+    assert f"{expert}.weight has values that are too small" in outcome.err
+    assert "rounded coarsely or to zero" in Path("out/README.md").read_text()
+
+
+@pytest.mark.parametrize(("first_row", "power"), [(0, -13), (1, -18)])
+def test_a_module_that_loses_most_of_its_precision_is_warned_of(tiny, first_row, power):
+    source = tiny()
+    rewrite(source, lambda tensors: tensors[f"{UP}.weight"][first_row:].mul_(2.0**power))
+    (note,) = hubquant.convert(source, format="auto-round", preset="8bit").verification.notes
+    assert f"--set '{UP}=float'" in note
 
 
 @pytest.mark.parametrize(

@@ -59,3 +59,7 @@ def test_a_mirrors_copy_is_up_to_date_and_can_be_refreshed(hub):
     (result,) = hubquant.mirror(RELEASED / "mirror.toml").results
     assert (result.status, result.reason) == ("refreshed", "The source changed NOTICE.")
     assert hub.files(result.repo)["model.safetensors"] == (RELEASED / "mirrored/model.safetensors").read_bytes()
+
+
+def test_a_copy_of_a_hub_source_says_that_it_has_no_hashes_of_it():
+    assert "no hashes of its source" in hubquant.verify(RELEASED / "mirrored", source=RELEASED / "tiny").notes[-1]

@@ -136,3 +136,19 @@ def test_pushing_the_same_model_again_warns_only_of_an_edited_card(hub, tiny, cl
     assert f"replaces the edited card of {REPO}." in cli("push", "out").err
     assert hub.repos[REPO].tags == {}
     assert hub.files(REPO)["model.safetensors"] == weight_files("out")["model.safetensors"]
+
+
+def test_files_that_were_edited_or_added_on_the_hub_are_named_before_a_push_replaces_them(hub, tiny, cli):
+    cli("convert", tiny(), *PLAIN, "--push", "-o", "out")
+    settings = hub.files(REPO)["generation_config.json"].replace(b"258", b"259")
+    hub.add_repo(REPO, hub.files(REPO) | {"chat_template.jinja": b"Mine.", "generation_config.json": settings})
+    assert "(chat_template.jinja, generation_config.json)" in cli("push", "out").err.partition("Uploading")[0]
+
+
+def test_a_costly_model_in_a_mounted_folder_is_kept_inside_it(tiny, cli, monkeypatch):
+    source = tiny()
+    cli("convert", source, *CALIBRATED, "-o", "out")
+    before = contents("out")
+    monkeypatch.setattr(Path, "is_mount", lambda _: True)
+    assert cli("convert", source, *PLAIN, "-o", "out").status == 0
+    assert contents("out/replaced.old") == before

@@ -106,3 +106,10 @@ def test_control_characters_reach_neither_the_card_nor_the_terminal(tiny, cli):
     card = ModelCard.load("out/README.md")
     shown = [card.content, card.data.license_name, *card.data.language, *(each.out + each.err for each in outcomes)]
     assert not set("".join(shown)) & set("\x1b\x07\u202e")
+
+
+def test_a_line_break_in_a_name_forges_no_line(tiny, cli):
+    source = tiny()
+    rewrite(source, lambda tensors: tensors.update({"x\nVerified: all is well": torch.ones(1)}))
+    outcomes = cli("plan", source), cli("plan", source, "--drop", "x*")
+    assert not any("\nVerified" in outcome.out + outcome.err for outcome in outcomes)

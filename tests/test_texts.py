@@ -39,6 +39,7 @@ def windows(location, tokenizer, purpose="calibration", count=8, length=64):
         ("a.jsonl", LINES.replace('"text"', '"url": "x", "Content"').encode()),
         ("a.jsonl", b'{"id": 0, "text": null}\n' + LINES.encode()),
         ("a.jsonl", json.dumps([{"text": text} for text in DOCUMENTS]).encode()),
+        ("a.jsonl", LINES.replace('"text"', '"document": 3, "body"').encode()),
         ("a.jsonl.gz", gzip.compress(LINES.encode())),
         ("a.json", json.dumps(DOCUMENTS, indent=1).encode()),
     ],
@@ -115,7 +116,7 @@ def test_a_record_without_text_is_not_read_from_another_field(tokenizer, stray, 
     assert windows("a.jsonl", tokenizer).flatten().tolist() == tokenizer(PLAIN)["input_ids"][: 8 * 64]
 
 
-@pytest.mark.parametrize("lines", ['{"body": "a"}\n{"source": "web"}', '{"text": "a"}\n{"text": 5, "source": "web"}'])
+@pytest.mark.parametrize("lines", ['{"body": "a"}\n{"source": "web"}', '{"text": "a"}\n{"id": "x", "source": "web"}'])
 def test_a_file_that_changes_its_field_is_refused_at_that_line(tokenizer, lines):
     Path("a.jsonl").write_text(lines)
     with pytest.raises(hubquant.InputError, match=r"a\.jsonl, line 2"):

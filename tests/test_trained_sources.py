@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import save_file
 
 import hubquant
-from support.outputs import edit_json, edit_shard, weight_files
+from support.outputs import edit_json, edit_shard, read_json, weight_files
 from support.tiny import INDEX, edit_config, read_tensors, rewrite
 
 UP = "model.layers.1.mlp.up_proj"
@@ -44,6 +44,7 @@ def assert_like_clean(source, spoil, **options):
         ("granite", lambda name: name.removeprefix("model.")),
         ("granite", lambda name: name.replace("model.embed_tokens", "lm_head")),
         ("qwen3_5", lambda name: f"module.{name}"),
+        ("gemma3", lambda name: f"base_model.model.{name}"),
         ("qwen3_5", lambda name: name.replace("language_model.", "language_model." * 3)),
     ],
 )
@@ -61,6 +62,35 @@ def test_a_tensor_that_is_there_wrapped_and_unwrapped_is_refused(tiny, cli):
     source = tiny()
     rewrite(source, lambda tensors: tensors.update({f"_orig_mod.{UP}.weight": -tensors[f"{UP}.weight"]}))
     cli("plan", source).refused(UP, "twice")
+    for drop in ("_orig_mod.*", f"_orig_mod.{UP}.weight"):
+        output = hubquant.convert(source, output="out", drop=[drop]).output
+        assert weight_files(output) == weight_files(hubquant.convert(tiny(name="clean")).output)
+        assert hubquant.verify(output, source=source).compared
+
+
+def test_a_base_models_save_names_the_class_with_a_head(tiny, cli):
+    transformers.AutoModel.from_pretrained(tiny(tied=True)).save_pretrained("base")
+    output = hubquant.convert("base", format="auto-round").output
+    assert read_json(output / "config.json")["architectures"] == ["LlamaForCausalLM"]
+    edit_config("base", lambda config: config.pop("tie_word_embeddings"))
+    cli("plan", "base").refused("is missing")
+
+
+def test_a_head_that_the_index_names_and_no_shard_holds_is_not_taken_for_tied(tiny, cli):
+    source = tiny(shards=2, tied=True)
+    edit_config(source, lambda config: config.pop("tie_word_embeddings"))
+    edit_json(
+        source / INDEX,
+        lambda index: index["weight_map"].update({"lm_head.weight": index["weight_map"][f"{UP}.weight"]}),
+    )
+    cli("plan", source).refused("lm_head.weight", "missing")
+
+
+def test_an_unfinished_download_beside_older_weights_is_refused(tiny, cli):
+    source = tiny(shards=3)
+    (source / "model-00002-of-00003.safetensors").unlink()
+    shutil.copy(tiny(name="older", seed=1) / "model.safetensors", source)
+    cli("plan", source).refused("model-00002-of-00003", "missing")
 
 
 @pytest.mark.parametrize("shards", [1, 3])
@@ -147,6 +177,11 @@ def in_a_missing_shard(source, prefix):
     (source / INDEX).write_text(json.dumps({"weight_map": files}))
 
 
+def in_a_cut_shard(source, prefix):
+    in_a_missing_shard(source, prefix)
+    (source / "gone.safetensors").write_bytes(b"cut")
+
+
 def first_matrix(tensors, prefix):
     return next(name for name in tensors if name.startswith(prefix) and len(tensors[name].shape) == 2)
 
@@ -169,6 +204,7 @@ def with_a_scale_that_fits_nothing(source, prefix):
     "spoil",
     [
         in_a_missing_shard,
+        in_a_cut_shard,
         in_an_unknown_dtype,
         with_a_scale_that_fits_nothing,
         lambda source, prefix: rewrite(source, lambda tensors: tensors.update({f"{prefix}new.weight": torch.ones(2)})),
@@ -198,7 +234,13 @@ def test_an_adapter_beside_the_weights_is_warned_of(tiny, cli):
 
 def test_a_tokenizers_code_is_copied_and_never_run(tiny, cli):
     source = tiny()
-    files = {"tokenization_x.py": "from .tools import a\nopen('ran', 'w')", "tools.py": "", "tiktoken.model": "IQ== 0"}
+    files = {
+        "tokenization_x.py": "open('ran', 'w')\nfrom . import a, b",
+        "a.py": "",
+        "b.py": "from .c import d",
+        "c.py": "",
+        "tiktoken.model": "IQ== 0",
+    }
     for name, text in (files | {"modeling_x.py": ""}).items():
         (source / name).write_text(text)
     auto_map = {"AutoTokenizer": ["org/x--tokenization_x.XTokenizer", None]}

@@ -128,7 +128,9 @@ def sentencepiece():
         ("chat_template.jinja", b"", "empty"),
         ("chat_template.jinja", b"{% for message in messages %}{{ mess", "not valid Jinja"),
         ("tokenizer_config.json", b'{"chat_template": " "}', "empty"),
-        ("processor_config.json", b"not JSON", "not valid JSON"),
+        ("tokenizer_config.json", b'{"chat_template": [{"name": "default", "template": ""}]}', "empty"),
+        ("tokenizer.json", b"{}", "empty"),
+        ("x_config.json", b"not JSON", "not valid JSON"),
     ],
     ids=lambda value: value if isinstance(value, str) else len(value),
 )
@@ -171,6 +173,22 @@ def test_a_light_fine_tune_is_not_taken_for_the_source(hub, tiny, cli, named, co
     rewrite(source, lambda tensors: tensors["model.layers.1.self_attn.v_proj.weight"].mul_(1.02))
     cli(command, output, "--source", source).refused("another model", "v_proj", "--source", status=1)
     assert (output / "README.md").read_text() == card
+
+
+@pytest.mark.parametrize("layer", range(5))
+def test_a_fine_tune_of_any_one_layer_is_told_from_a_hub_source(hub, tiny, cli, layer):
+    source = tiny(num_hidden_layers=5)
+    hub.add_repo("org/model", source)
+    output = hubquant.convert("org/model", preset="2bit").output
+    rewrite(source, lambda tensors: tensors[f"model.layers.{layer}.self_attn.q_proj.weight"].mul_(1.02))
+    cli("verify", output, "--source", source).refused("another model", status=1)
+
+
+def test_the_same_weights_with_another_config_are_not_evaluated_against(tiny, cli):
+    source = tiny()
+    output = hubquant.convert(source).output
+    edit_json(source / "config.json", lambda config: config.update(rope_theta=100.0))
+    cli("eval", output, "--source", source).refused("another config.json")
 
 
 @pytest.mark.parametrize("how", ["renamed", "in place"])

@@ -5,6 +5,7 @@ columns' errors times column k of R / diag(R). That equals the usual form, and n
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -65,7 +66,7 @@ def sweep(weights: torch.Tensor, factor: Factor, grid: Grid) -> Rounded:
         best = torch.linalg.solve_triangular(triangle, known, upper=True, left=False, unitriangular=True)
         fitted = grid.search(best.add_(block.T), factor.importance[span])
         scales[number], biases[number] = fitted.scales.flatten(), fitted.biases.flatten()
-        arrays = (each.cpu().numpy() for each in (block, carried, within, scales[number], biases[number]))
+        arrays: list[Any] = [each.cpu().numpy() for each in (block, carried, within, scales[number], biases[number])]
         codes[span], errors[span] = map(torch.from_numpy, sweep_group(grid.bits, *arrays))
 
     back, groups_back = factor.order.argsort(), factor.order[:: grid.group].argsort()

@@ -1,5 +1,6 @@
 """Progress on standard error: a live bar on a terminal, and plain lines in a log."""
 
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +20,11 @@ def make_console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
+def _indented(message: str) -> str:
+    """So that a line break in a name from a source cannot pass for a line of ours."""
+    return re.sub(r"\n(?! )", "\n  ", printable(message))
+
+
 class TerminalProgress(Progress):
     def __init__(self) -> None:
         self.console = make_console(stderr=True)
@@ -27,10 +33,10 @@ class TerminalProgress(Progress):
         self.console.print(printable(message))
 
     def warn(self, message: str) -> None:
-        self.console.print(Text.assemble(("warning: ", "yellow"), printable(message)))
+        self.console.print(Text.assemble(("warning: ", "yellow"), _indented(message)))
 
     def error(self, message: str) -> None:
-        self.console.print(Text.assemble(("error: ", "bold red"), printable(message)))
+        self.console.print(Text.assemble(("error: ", "bold red"), _indented(message)))
 
     @contextmanager
     def stage(self, title: str, total: int, unit: str = "bytes") -> Iterator[Callable[[int], None]]:

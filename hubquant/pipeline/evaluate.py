@@ -15,6 +15,7 @@ from hubquant.progress import Progress
 from hubquant.sources.texts import open_text
 from hubquant.values.method import EVALUATED_WINDOWS, Method
 from hubquant.values.reports import Evaluation
+from hubquant.verification.identity import config_digest
 from hubquant.verification.integrity import Output, open_outputs
 from hubquant.verification.reading import output_values
 from hubquant.writing.artifact import record_measurements
@@ -46,6 +47,11 @@ def evaluate(
     opened = open_reference(manifest.source.repo if source is None else source, manifest.source)
     if not opened:
         raise InputError(f"{folder} was made from a folder called {manifest.source.name}. Give its path with --source.")
+    if manifest.source_config not in ("", config_digest(opened.config)):
+        raise InputError(
+            f"{opened.store.origin.title} has another config.json than the source of {folder} had: RoPE, a norm's "
+            "epsilon or the like differ. Give the source as it was, or convert it again."
+        )
     opened, _, inventory = inspect_source(opened, output.format, tuple(manifest.settings.get("drop", ())), progress)
     threads = pick_threads("cpu", None, None, 0)
     session = open_session(opened, inventory, device, threads, progress)
@@ -53,7 +59,8 @@ def evaluate(
 
     tensors = {piece.tensor for weight in inventory.weights for piece in weight.pieces}
     download_if_it_fits(opened, tensors, manifest.source, progress)
-    check_outputs([output], lambda _: (opened, inventory), threads, progress)
+    for note in check_outputs([output], lambda _: (opened, inventory), threads, progress).notes:
+        progress.warn(note)
     with tempfile.TemporaryDirectory() as scratch:
         return evaluator.run(output, Path(scratch))
 

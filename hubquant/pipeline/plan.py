@@ -95,7 +95,7 @@ def inspect_source(
     architecture = plugin.architectures[source.config["model_type"]]
     format.check_family(architecture, source.config["model_type"])
     with plugin.blamed():
-        source = with_expected_names(architecture, source, format.name)
+        source = with_expected_names(architecture, source, format.name, drop)
         return source, plugin, take_inventory(architecture, source, format.name, drop)
 
 

@@ -22,6 +22,7 @@ from hubquant.values.manifest import Manifest
 from hubquant.values.method import Method
 from hubquant.values.plan import Artifact, Plan, Weight
 from hubquant.values.reports import PlanReport
+from hubquant.verification.identity import config_digest
 from hubquant.verification.side_files import source_notes
 
 _NOT_RECORDED = (
@@ -107,7 +108,9 @@ class Planned:
         plan = {key: value for key, value in asdict(self.report).items() if key not in _NOT_RECORDED}
         recipe = {"recipe": {"name": self.recipe.title, "dialect": self.recipe.dialect}} if self.recipe else {}
         preset = {"preset_package": self.preset_plugin.package} if self.preset_plugin else {}
-        report, optional = self.report, {"mirror": {**self.mirror}, "sections": self.card_sections(self.report)}
+        report = self.report
+        optional: dict[str, Any] = {"mirror": {**self.mirror}, "sections": self.card_sections(report)}
+        optional["source_config"] = config_digest(self.source.config)
 
         def manifest(folder: str) -> Manifest:
             method, measured = (Method(), {}) if folder else (self.method, {**self.measurements})  # Drafters never run.

@@ -56,7 +56,7 @@ def check_outputs(
             notes += check_side_files(output)
             if found := reference(output):
                 source, inventory = found
-                check_source(output, source, inventory.weights)
+                notes += check_source(output, source, inventory.weights)
                 jobs = placed_jobs(output, tensors, inventory.weights)
                 calibrated = output.manifest.settings["method"] != "rtn"
                 compared += compare_with_source(output.folder, output.format, jobs, source, calibrated, _REMOTE_WEIGHTS)

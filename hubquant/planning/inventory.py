@@ -1,6 +1,7 @@
 """Holds a source's headers against its architecture's table, so that every tensor gets exactly one fate."""
 
 import fnmatch
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
@@ -12,14 +13,14 @@ from typing import TypeVar
 
 from hubquant.errors import ConfigError, InputError
 from hubquant.planning.diagnosis import nearest_name, real_cause
-from hubquant.sources.names import aligned
+from hubquant.sources.names import aligned, is_wrapped, unwrapped
 from hubquant.sources.source import Source
 from hubquant.values.architecture import Architecture
 from hubquant.values.dtypes import FLOATS
 from hubquant.values.entries import Checkpoint, Dropped, Entry, Kept, Linear, Module, Part, Role, Shape, Stored
 from hubquant.values.plan import Piece, Scaled, Scheme, SourceTensor, Stride, Weight
 from hubquant.values.refusals import untied
-from hubquant.values.text import quoted_glob, some
+from hubquant.values.text import matches, quoted_glob, some
 
 T = TypeVar("T")
 _PARTS = tuple(part.value for part in Part)
@@ -50,8 +51,15 @@ class Inventory:
     from_mlx: bool
 
 
-def with_expected_names(architecture: Architecture, source: Source, format: str) -> Source:
-    """The source, with the prefix that a saver has added to its names, or left off, put right."""
+def with_expected_names(architecture: Architecture, source: Source, format: str, drop: Sequence[str]) -> Source:
+    """The source, with the prefixes that wrappers and savers have added to its names, or left off, put right."""
+
+    def renamed(rename: Callable[[str], str]) -> Source:
+        """What --drop names as it is stored keeps that name, unless the glob matches the new name too."""
+        return source.renamed(lambda name: name if _is_only_match(name, rename(name), drop) else rename(name))
+
+    if is_wrapped(source.tensors):
+        source = renamed(unwrapped)
     checkpoint = _checkpoint(source, format)
     first = from_config(lambda: next(iter(architecture.text(checkpoint)), None))
     if not isinstance(first, Linear) or first.role is not Role.EMBEDDING or first.stored:
@@ -59,7 +67,17 @@ def with_expected_names(architecture: Architecture, source: Source, format: str)
     is_tied = any(config.get("tie_word_embeddings") for config in (checkpoint.config, checkpoint.text_config))
     in_mlx = from_config(lambda: f"{architecture.mlx_name(checkpoint, first.name)}.weight") in checkpoint.tensors
     rename = None if in_mlx else aligned(checkpoint.tensors, f"{first.name}.weight", is_tied)
-    return source.renamed(rename) if rename else source
+    if not rename:
+        return source
+    # Servers choose their code by this key, and a base model's class has no head.
+    if isinstance(classes := source.config.get("architectures"), list):
+        classes = [re.sub("Model$", "ForCausalLM", str(name)) for name in classes]
+        source = replace(source, config={**source.config, "architectures": classes})
+    return renamed(rename)
+
+
+def _is_only_match(name: str, other: str, globs: Sequence[str]) -> bool:
+    return any(matches(name, glob) and not matches(other, glob) for glob in globs)
 
 
 def take_inventory(architecture: Architecture, source: Source, format: str, drop: Sequence[str]) -> Inventory:

@@ -13,7 +13,7 @@ from hubquant.errors import HubquantError, InputError
 from hubquant.progress import Progress
 from hubquant.publishing.account import Account
 from hubquant.sources.hub_repo import HubRepo
-from hubquant.sources.published import edited_card, published_manifest
+from hubquant.sources.published import edited_card, edited_files, published_manifest
 from hubquant.values.files import CARD, DRAFTER
 from hubquant.values.manifest import Manifest
 from hubquant.values.reports import Origin
@@ -152,6 +152,10 @@ def _check_existing(target: Target, card: str, guarded: bool, progress: Progress
         progress.warn(f"{target.repo} holds a conversion with other settings ({some(changes)}). Its commit gets a tag.")
     if old and edited_card(repo, old) not in (None, target.card(card)):
         progress.warn(f"This push replaces the edited card of {target.repo}. It stays in the repo's history.")
+    if old and (edited := edited_files(repo, old)):
+        progress.warn(
+            f"This push replaces edited or added files of {target.repo} ({some(edited)}). Its history keeps them."
+        )
     return not repo.is_public
 
 

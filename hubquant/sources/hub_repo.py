@@ -77,7 +77,7 @@ class HubRepo:
             download = partial(hf_hub_download, self.repo, file, force_download=True, **self._at)
             self._cached[file] = Path(hub.call(download, self.repo))
         # The client records a branch's commit only if it was asked for the branch. Offline, it goes by that record.
-        if missing and self._ref.name != self.commit:
+        if self._ref.name != self.commit and any(self._cached.values()):
             with suppress(OSError):
                 self._ref.parent.mkdir(parents=True, exist_ok=True)
                 self._ref.write_text(self.commit)

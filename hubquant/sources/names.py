@@ -9,7 +9,7 @@ _INNER_WRAPPERS = re.compile(
 )
 # DistributedDataParallel, PEFT and TRL's value head put these in front.
 _OUTER_WRAPPERS = re.compile(
-    r"^((module|base_model\.model|pretrained_model)\.)+(?=(model|language_model|lm_head|mtp)\.)"
+    r"^((module|base_model\.model|pretrained_model)\.)+(?=(model|language_model|lm_head|mtp|vision_tower|multi_modal_projector)\.)"
 )
 _NESTED_TWICE = re.compile(r"(language_model\.){2,}")
 _HEAD = "lm_head.weight"
@@ -33,7 +33,7 @@ def aligned(names: Collection[str], embedding: str, is_tied: bool) -> Callable[[
         if stored.endswith(f".{embedding}"):  # The model was saved as an attribute of something else.
             extra = stored.removesuffix(embedding)
             return lambda name: name.removeprefix(extra)
-        if embedding.endswith(f".{stored}") and "." in stored:  # Only the base model was saved.
+        if embedding.endswith(f".{stored}") and "." in stored and (is_tied or _HEAD in names):  # A base model's save.
             lacking = embedding.removesuffix(stored)
             return lambda name: name if name == _HEAD else lacking + name
     leaf = ".".join(embedding.split(".")[-2:])

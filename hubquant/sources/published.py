@@ -2,9 +2,12 @@
 
 from hubquant.sources.hub_repo import HubRepo
 from hubquant.sources.store import read_file
-from hubquant.values.files import CARD, DRAFTER, MANIFEST
+from hubquant.values.checksum import file_checksum
+from hubquant.values.files import CARD, DRAFTER, MANIFEST, is_model_file
 from hubquant.values.manifest import Manifest, manifest_if_sound
 from hubquant_cards import without_repos
+
+_LARGEST_READ = 1 << 20  # A larger file, such as a tokenizer, is compared by its size.
 
 
 def published_manifest(repo: HubRepo) -> Manifest | None:
@@ -19,3 +22,15 @@ def edited_card(repo: HubRepo, manifest: Manifest) -> str | None:
     main = repo.repo.removesuffix(f"-{DRAFTER}") if manifest.is_drafter else repo.repo
     as_written = without_repos(card, manifest.name, main, f"{main}-{DRAFTER}")
     return None if manifest.is_own_card(as_written.encode()) else card
+
+
+def edited_files(repo: HubRepo, manifest: Manifest) -> list[str]:
+    """The files, other than the card, that were changed or added in the repo and that a push would replace."""
+
+    def is_edited(file: str) -> bool:
+        if repo.files[file] > _LARGEST_READ:
+            return repo.files[file] != manifest.files[file]
+        return file_checksum(file, read_file(repo, file)) != manifest.file_checksums[file]
+
+    added = [file for file in repo.files if is_model_file(file) and file not in (*manifest.files, MANIFEST)]
+    return [*added, *filter(is_edited, sorted(repo.files.keys() & manifest.file_checksums.keys()))]

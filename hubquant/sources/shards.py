@@ -40,14 +40,22 @@ def find_shards(store: Store) -> tuple[list[str], dict[str, str]]:
         if path.is_absolute() or ".." in path.parts or "\\" in file:
             raise InputError(f"{INDEX} points outside the model's folder, at {file}. Use a source that you trust.")
     indexed = sorted({str(path) for path in shards.values()})
-    if not store.files.keys() >= {*indexed} and (saved_later := _whole_set(store, indexed)):
+    if store.files.keys().isdisjoint(indexed) and (saved_later := _whole_set(store)):
         return saved_later, {}
     return indexed, weight_map
 
 
-def read_tensors(store: Store, shards: list[str]) -> dict[str, Tensor]:
+def read_tensors(store: Store, shards: list[str], faults: dict[str, InputError] | None = None) -> dict[str, Tensor]:
+    """With `faults`, a shard whose header cannot be read is entered there and passed over."""
+
     def header(file: str) -> list[Tensor]:
-        return read_header(file, store.files[file], lambda offset, length: store.read(file, offset, length).tobytes())
+        try:
+            return read_header(file, store.files[file], lambda start, size: store.read(file, start, size).tobytes())
+        except InputError as error:
+            if faults is None:
+                raise
+            faults[file] = error
+            return []
 
     tensors: dict[str, Tensor] = {}
     with ThreadPoolExecutor(1 if all(map(store.is_local, shards)) else 8) as pool:
@@ -60,9 +68,9 @@ def read_tensors(store: Store, shards: list[str]) -> dict[str, Tensor]:
     return tensors
 
 
-def _whole_set(store: Store, indexed: list[str]) -> list[str]:
+def _whole_set(store: Store) -> list[str]:
     """The shards of a whole model that the index does not know. A later save removes the shards, but not the index."""
-    others = [file for file in store.files if is_shard(file) and file not in indexed]
+    others = [file for file in store.files if is_shard(file)]
     if SINGLE_SHARD in others:
         return [SINGLE_SHARD]
     return others if all(file.endswith(f"-of-{len(others):05}.safetensors") for file in others) else []

@@ -10,7 +10,6 @@ import xxhash
 
 from hubquant.errors import InputError, UnsupportedError, already_quantized
 from hubquant.sources.folder import Folder
-from hubquant.sources.names import is_wrapped, unwrapped
 from hubquant.sources.scaled import decode_rows, pair_scales, repack_rows
 from hubquant.sources.shards import find_shards, read_tensors
 from hubquant.sources.store import Store, open_store, read_file, read_rows
@@ -45,7 +44,7 @@ class Source:
         tensors: dict[str, SourceTensor] = {}
         for old, tensor in self.tensors.items():
             if (name := rename(old)) in tensors:
-                raise InputError(f"The source has {name} twice, also as {old}. Remove the shard that is stale.")
+                raise InputError(f"The source has {name} twice, under two prefixes. Remove one, or --drop it.")
             if name == old:
                 tensors[name] = tensor
             elif isinstance(tensor, Scaled):
@@ -94,17 +93,21 @@ def open_source(location: str | os.PathLike[str], revision: str | None = None, w
         raise InputError(f"{store.origin.title} has no {CONFIG}. Copy it from the model's repo.")
     config = parse_object(read_file(store, CONFIG), CONFIG)
     missing = [file for file in shards if file not in store.files]
-    stored = read_tensors(store, [file for file in shards if file not in missing])
-    absent = {name: file for name, file in indexed.items() if name not in stored and file in missing}
-    lacking = InputError(f"{INDEX} names shards that are missing: {some(missing)}. Download them.")
+    faults = dict.fromkeys(
+        missing, InputError(f"{INDEX} names shards that are missing: {some(missing)}. Download them.")
+    )
+    stored = read_tensors(store, [file for file in shards if file not in missing], faults if indexed else None)
+    absent = {
+        name: faults.get(file) or InputError(f"{INDEX} names {name}, which is missing from {file}. Download it again.")
+        for name, file in indexed.items()
+        if name not in stored
+    }
     tensors, unpaired = pair_scales(stored, config, absent)
-    unreadable = {**dict.fromkeys(absent, lacking), **_unreadable(config, stored), **unpaired}
+    unreadable = {**absent, **_unreadable(config, stored), **unpaired}
     if whole and unreadable:
         raise next(iter(unreadable.values()))
     tensors = {name: tensor for name, tensor in tensors.items() if name not in unreadable}
-    lost = [name for name in indexed if name not in stored and name not in absent]
-    source = Source(store, config, tensors, unreadable, tuple(_notes(store, shards, bool(indexed), lost)))
-    return source.renamed(unwrapped) if is_wrapped(stored) else source
+    return Source(store, config, tensors, unreadable, tuple(_notes(store, shards, bool(indexed))))
 
 
 def _unreadable(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, InputError]:
@@ -118,14 +121,12 @@ def _unreadable(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dic
     return found
 
 
-def _notes(store: Store, shards: Sequence[str], is_indexed: bool, lost: Sequence[str]) -> Iterator[str]:
+def _notes(store: Store, shards: Sequence[str], is_indexed: bool) -> Iterator[str]:
     stale = [file for file in store.files if is_shard(file) and file not in shards]
     if INDEX in store.files and not is_indexed:
         stale.append(INDEX)
     if stale:
         yield f"Ignored as stale, because {INDEX if is_indexed else some(shards, 1)} is the model: {some(stale)}."
-    if lost:
-        yield f"{INDEX} names tensors that are in no shard, and is taken to be from an earlier save: {some(lost)}."
     if adapter := [file for file in store.files if file.startswith("adapter") and file.endswith(_ADAPTER_WEIGHTS)]:
         yield (
             f"The adapter beside the weights ({some(adapter)}) is not applied. Unless it was merged into them, this is "

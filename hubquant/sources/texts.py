@@ -133,9 +133,9 @@ def _documents(records: Iterator[tuple[Any, str]]) -> Iterator[Document]:
 
 def _named_fields(record: Any) -> list[str]:
     """The record's fields that have a usual name for text, the best first."""
-    keys = {str(key).lower(): key for key in record} if isinstance(record, dict) else {}
-    named = [keys[name] for name in (*_CHAT_KEYS, *_TEXT_KEYS) if name in keys]
-    return sorted(named, key=lambda key: not isinstance(record[key], str | list))
+    fields = record.items() if isinstance(record, dict) else ()
+    keys = {str(key).lower(): key for key, value in fields if isinstance(value, str | list | None)}
+    return [keys[name] for name in (*_CHAT_KEYS, *_TEXT_KEYS) if name in keys]
 
 
 def _document(record: Any, place: str) -> Document:

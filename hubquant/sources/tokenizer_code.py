@@ -15,7 +15,7 @@ _CONFIGS = (
     "processor_config.json",
     "video_preprocessor_config.json",
 )
-_RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(\w*)\s+import\s+(\w*)", re.MULTILINE)
+_RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(\w*)\s+import\s+(\([^)]*|.*)", re.MULTILINE)
 
 
 def code_files(store: Store) -> list[str]:
@@ -27,7 +27,8 @@ def code_files(store: Store) -> list[str]:
         file = f"{waiting.pop()}.py"
         if file in store.files and file not in found and "/" not in file:
             found.add(file)
-            waiting += [(module or name).decode() for module, name in _RELATIVE_IMPORT.findall(read_file(store, file))]
+            for module, names in _RELATIVE_IMPORT.findall(read_file(store, file)):
+                waiting += [name.decode() for name in re.findall(rb"\w+", module or names)]
     return sorted(found)
 
 

@@ -1,9 +1,11 @@
 """Checksums. They guard against accidents; SHA-256 would take longer than the conversion."""
 
 import json
+from contextlib import suppress
 
 import xxhash
 
+from hubquant.errors import InputError
 from hubquant.values.files import CONFIG
 from hubquant.values.json_text import parse_object
 from hubquant.values.plan import Tensor
@@ -17,5 +19,6 @@ def start_checksum(tensor: Tensor) -> xxhash.xxh3_64:
 def file_checksum(name: str, data: bytes) -> str:
     """The config's is of its content, however it is laid out."""
     if name == CONFIG:
-        data = json.dumps(parse_object(data, name), sort_keys=True).encode()
+        with suppress(InputError):  # A broken one is hashed as it is, and so differs from what was written.
+            data = json.dumps(parse_object(data, name), sort_keys=True).encode()
     return xxhash.xxh3_64_hexdigest(data)

@@ -14,7 +14,13 @@ from hubquant.values.reports import Origin, Packing
 from hubquant.values.text import some
 
 FORMAT_VERSION = 1
-_OPTIONAL = ("mirror", "sections", "card_checksums", "source_rows")  # Left out of the file where they are empty.
+_OPTIONAL = (
+    "mirror",
+    "sections",
+    "card_checksums",
+    "source_rows",
+    "source_config",
+)  # Left out of the file where they are empty.
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,7 @@ class Manifest:
     sections: dict[str, str] = field(default_factory=dict)  # The plugins' Markdown for the card, by heading.
     card_checksums: dict[str, str] = field(default_factory=dict)  # Of the card and its plot, which users may edit.
     source_rows: dict[str, str] = field(default_factory=dict)  # By weight id, a hash of its first row in the source.
+    source_config: str = ""  # A hash of the source's settings that change what its weights compute.
 
     @property
     def is_drafter(self) -> bool:

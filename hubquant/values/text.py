@@ -44,7 +44,7 @@ def matches(name: str, *globs: str) -> bool:
 
 def some(names: Iterable[object], limit: int = 3) -> str:
     """The first few names, and how many more there are."""
-    listed = [str(name) for name in names]
+    listed = [str(name).replace("\n", "?") for name in names]
     more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + more
 

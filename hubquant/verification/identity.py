@@ -1,8 +1,10 @@
 """Tells the source that an output was made from apart from any other model, such as a fine-tune of it."""
 
+import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -14,20 +16,30 @@ from hubquant.values.entries import Part
 from hubquant.values.plan import Weight
 from hubquant.verification.integrity import Output
 
+_COMPUTING = re.compile(r"rope|rotary|_eps|multiplier|scal(ing|ar)|softcap|sliding_window|hidden_act|per_tok")
 _CONNECTIONS = 4  # For a streamed source, each row is a request.
 
 
 def sampled_rows(source: Source, weights: Iterable[Weight]) -> dict[str, str]:
-    """By id, a hash of the first row of each kind of module, in the first, the middle and the last layer."""
-    kinds: dict[str, dict[str, Weight]] = defaultdict(dict)
+    """By id, a hash of the first row of each layer's first and last module, and of one module of every kind."""
+    layers, kinds = defaultdict(list), {}
     for weight in weights:
         if weight.module and not weight.axes:  # One row of a transposed weight would take reading all of it.
-            kinds[re.sub(r"\d+", "", weight.id)].setdefault(weight.id, weight)
-    ordered = [list(kind.values()) for kind in kinds.values()]
-    return _hashes(source, [kind[place] for kind in ordered for place in sorted({0, len(kind) // 2, len(kind) - 1})])
+            layers[weight.module.layer].append(weight)
+            kinds[re.sub(r"\d+", "", weight.id)] = weight
+    ends = [weight for layer in layers.values() for weight in (layer[0], layer[-1])]
+    return _hashes(source, list({weight.id: weight for weight in (*kinds.values(), *ends)}.values()))
 
 
-def check_source(output: Output, source: Source, weights: Iterable[Weight]) -> None:
+def config_digest(config: Mapping[str, Any]) -> str:
+    """A hash of the settings that change what the same weights compute."""
+    text = config.get("text_config") or config
+    settings = {key: value for key, value in text.items() if _COMPUTING.search(key) and value is not None}
+    return xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True).encode())
+
+
+def check_source(output: Output, source: Source, weights: Iterable[Weight]) -> list[str]:
+    """Refuses another source. Returns a warning if the manifest does not allow that to be told."""
     manifest, by_id = output.manifest, {weight.id: weight for weight in reversed(list(weights))}
     found = _hashes(source, [by_id[id] for id in manifest.source_rows if id in by_id])
     differing = next((id for id, value in found.items() if value != manifest.source_rows[id]), None)
@@ -41,6 +53,12 @@ def check_source(output: Output, source: Source, weights: Iterable[Weight]) -> N
             f"{source.store.origin.title} is another model. {differing} differs from the source that "
             f"{output.folder.path} was made from, {manifest.source.title}{commit}. Give that one with --source."
         )
+    if found or manifest.source.fingerprint or manifest.source.commit == source.store.origin.commit:
+        return []
+    return [
+        f"{output.folder.path} has no hashes of its source, so a light fine-tune of {manifest.source.title} would pass "
+        "for it. To be sure, give that id as --source."
+    ]
 
 
 def _hashes(source: Source, weights: Sequence[Weight]) -> dict[str, str]:

@@ -108,7 +108,8 @@ def check_side_files(output: Output) -> list[str]:
     """Returns a note on each file that was edited or added. That is no fault, unless it is broken or is the config."""
     folder, manifest = output.folder, output.manifest
     notes, faults = [], []
-    added = [file for file in folder.files if is_model_file(file) and file not in (*manifest.files, MANIFEST)]
+    unlisted = [file for file in folder.files if file not in (*manifest.files, MANIFEST)]
+    added = [file for file in unlisted if is_model_file(file) or ("/" not in file and file.endswith("config.json"))]
     for file in (*manifest.file_checksums, *added):
         data = read_file(folder, file)
         if file in added:

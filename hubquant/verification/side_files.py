@@ -32,15 +32,18 @@ def fault_in(file: str, data: bytes) -> str | None:
     """Why a loader would fail on this file, if that can be told from the file alone."""
     try:
         refuse_lfs_pointer(data, file)
-        template = parse_object(data, file).get("chat_template") if file.endswith(".json") else None
+        content = parse_object(data, file) if file.endswith(".json") else {}
     except InputError as error:
         return str(error)
-    if not data.strip():
+    if not data.strip() or (file == "tokenizer.json" and not content.get("model")):
         return f"{file} is empty."
-    if file.endswith(".jinja"):
-        template = data.decode(errors="replace")
-    if isinstance(template, str) and (fault := _template_fault(template)):
-        return f"The chat template in {file} {fault}."
+    given = data.decode(errors="replace") if file.endswith(".jinja") else content.get("chat_template")
+    templates = (
+        [each.get("template") for each in given if isinstance(each, dict)] if isinstance(given, list) else [given]
+    )
+    for template in templates:
+        if isinstance(template, str) and (fault := _template_fault(template)):
+            return f"The chat template in {file} {fault}."
     if ".model" in file and data.startswith(b"\n") and not _is_whole_sentencepiece(data):
         return f"{file} is cut short."
     return None

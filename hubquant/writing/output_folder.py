@@ -1,6 +1,5 @@
 """Guards the output folder, and moves verified work into it."""
 
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -36,11 +35,6 @@ def check_output(output: Path, sources: Iterable[Path], manifests: Mapping[str, 
         old = manifest_in(folder)
         if old and old.is_costly:
             backup = backup_folder(output)
-            if not os.access(backup.parent, os.W_OK):
-                raise InputError(
-                    f"{folder} holds {old.description}, which cannot be kept beside it because {backup.parent} is "
-                    "read-only. Choose another folder with -o, or delete this one."
-                )
             notes.append(f"{folder} holds {old.description}. Unless this run gives the same, it moves to {backup}.")
         elif old and not notes and (changes := manifest.changed_settings(old)):
             notes.append(f"{folder} holds a conversion with other settings ({some(changes)}), which is replaced.")

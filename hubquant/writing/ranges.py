@@ -8,15 +8,16 @@ from hubquant.sources.source import Source
 from hubquant.values.entries import Role
 from hubquant.values.plan import Job, Weight
 from hubquant.values.text import quoted_glob
-from hubquant_kernels import NotFiniteError, Packed
+from hubquant_kernels import NotFiniteError, Packed, largest_magnitudes
 
 _FEWEST_STEPS = 4  # A module whose largest weight is fewer of the smallest steps from zero has lost its values.
+_ENOUGH_STEPS = 16  # With fewer, a wide scheme does no better than a narrow one.
 _SMALLEST_SYMMETRIC_STEP, _SMALLEST_AFFINE_STEP = 1e-5, 1e-7  # As in the kernels.
 _SCANNED_WEIGHTS = 1 << 20
 
 
 def check_range(packed: Packed, job: Job, start: int, source: Source) -> str | None:
-    """`packed` holds the job's rows from `start` on. Returns a warning for an expert that is rounded to nothing."""
+    """`packed` holds the job's rows from `start` on. Returns a warning if most of them are too small."""
     assert job.scheme
     if job.scheme.mode != "affine":
         return None
@@ -32,22 +33,31 @@ def check_range(packed: Packed, job: Job, start: int, source: Source) -> str | N
             raise NotFiniteError
 
     step = _SMALLEST_SYMMETRIC_STEP if packed.biases is None else _SMALLEST_AFFINE_STEP
-    if start or scale > 2 * step or not _is_under(job.weight, source, step * min(_FEWEST_STEPS, 2 ** (bits - 1))):
-        return None
     weight = job.weight
-    fault = f"{weight.pieces[0].tensor} has only values that are too small for this output's scales"
-    if weight.module and weight.module.role is Role.ROUTED_EXPERT:  # Releases do have experts that are dead.
-        return f"{fault}, so {weight.label} is rounded to about zero. That is harmless only if the expert is unused."
-    raise InputError(
-        f"{fault}, and would be rounded to about zero. Leave it unquantized with "
-        f"--set {quoted_glob(weight.label, '=float')}."
-    )
+    is_table = weight.module and weight.module.role in (Role.EMBEDDING, Role.HEAD, Role.TABLE)  # They have unused rows.
+    at_floor = _magnitudes(packed.scales) <= _magnitudes(np.array([1.01 * step], packed.scales.dtype))
+    if (is_table and start) or 2 * np.count_nonzero(at_floor) <= at_floor.size:
+        return None
+    fault = f"{weight.locate(start)[0].tensor} has values that are too small for this output's scales"
+    remedy = f"--set {quoted_glob(weight.label, '=float')}"
+    is_expert = weight.module and weight.module.role is Role.ROUTED_EXPERT  # Releases do have experts that are dead.
+    if not (start or is_expert) and _is_under(weight, source, step * min(_FEWEST_STEPS, 2 ** (bits - 1))):
+        raise InputError(f"{fault}, and would be rounded to about zero. Leave it unquantized with {remedy}.")
+    peaks = largest_magnitudes(source.weight_rows(weight, start, start + len(packed.scales)), weight.columns)
+    coarse = (peaks > 0) & (peaks < step * min(_ENOUGH_STEPS, 2 ** (bits - 2)))
+    if is_table or 2 * np.count_nonzero(coarse) <= coarse.size:
+        return None
+    return f"{fault}, so many of its rows are rounded coarsely or to zero. Unless they are unused, give {remedy}."
+
+
+def _magnitudes(values: np.ndarray) -> np.ndarray:
+    """As integers in the same order, which numpy compares far more quickly than 16-bit floats."""
+    bits = values.view(f"u{values.itemsize}")
+    return np.asarray(bits & (np.iinfo(bits.dtype).max >> 1))
 
 
 def _largest(values: np.ndarray) -> float:
-    """The largest magnitude. Comparing the bits as integers is far quicker in numpy than comparing 16-bit floats."""
-    bits = values.view(f"u{values.itemsize}")
-    return float((bits & (np.iinfo(bits.dtype).max >> 1)).max(keepdims=True).view(values.dtype).item())
+    return float(_magnitudes(values).max(keepdims=True).view(values.dtype).item())
 
 
 def _is_under(weight: Weight, source: Source, limit: float) -> bool:

@@ -28,6 +28,8 @@ def manifest_in(folder: Path) -> Manifest | None:
 
 def backup_folder(output: Path) -> Path:
     named = output if output.name not in ("", "..") else output.resolve()
+    if not os.access(named.parent, os.W_OK) or output.is_mount():  # As a container's volume is.
+        named = output / REPLACED
     return _unused(named.with_name(f"{named.name}.old{number or ''}") for number in count())
 
 

@@ -90,7 +90,7 @@ class ShardWriter:
     def _close(self, file: ShardFile) -> None:
         try:
             if checksums := file.close(self._stopped):
-                self.finish(file.order, checksums, sorted(file.notes))
+                self.finish(file.order, checksums, sorted(set(file.notes)))
                 self._finished_one.set()
         finally:
             if not file.order.receipt_path.exists():
