@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from hubquant.errors import HubquantError, InputError, VerificationError
 from hubquant.progress import Progress
-from hubquant.values.mirror_report import Mirrored, MirrorReport
-from hubquant.values.reports import Conversion, Evaluation, PlanReport, Published, VerifyReport
+from hubquant.records.mirror_report import Mirrored, MirrorReport
+from hubquant.records.reports import Conversion, Evaluation, PlanReport, Published, VerifyReport
 
 __all__ = [
     "Conversion",
@@ -29,16 +29,16 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from hubquant.pipeline.convert import convert
-    from hubquant.pipeline.evaluate import evaluate
-    from hubquant.pipeline.mirror import mirror
-    from hubquant.pipeline.plan import plan
-    from hubquant.pipeline.push import push
-    from hubquant.pipeline.verify import verify
+    from hubquant.commands.convert import convert
+    from hubquant.commands.evaluate import evaluate
+    from hubquant.commands.mirror import mirror
+    from hubquant.commands.plan import plan
+    from hubquant.commands.push import push
+    from hubquant.commands.verify import verify
 else:
 
     def __getattr__(name):
         """Import each command on first use, so that `--help` and plugins do not pay for numpy."""
         if name in ("convert", "evaluate", "mirror", "plan", "push", "verify"):
-            return getattr(import_module(f"hubquant.pipeline.{name}"), name)
+            return getattr(import_module(f"hubquant.commands.{name}"), name)
         raise AttributeError(f"module 'hubquant' has no attribute {name!r}")

@@ -43,7 +43,7 @@ def connected(address: str) -> Iterator[ModuleType]:
 
 def spread(address: str, function: Callable[[T], R], items: Iterable[T], progress: Progress) -> Iterator[R]:
     """The results, as they finish. A machine takes one item at a time, because each uses all of its cores and disk."""
-    from hubquant.hub import token
+    from hubquant.hub.calls import token
 
     with connected(address) as ray:
         cores = [node["Resources"]["CPU"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]

@@ -27,6 +27,10 @@ class UnsupportedError(InputError):
     """A source that hubquant cannot convert, whatever the choices."""
 
 
+class NoRuntimeError(InputError):
+    """A plan that the format can hold, and that no runtime of the family would load."""
+
+
 class ConfigError(InputError):
     """An architecture's code failed on a config. The cause is the original error."""
 

@@ -1,18 +1,21 @@
 """The plugin API. A plugin imports this module and other plugins, and nothing else of hubquant."""
 
-import pluggy
-
 from hubquant.errors import InputError
+from hubquant.hooks import hookimpl
+from hubquant.methods.base import Method
+from hubquant.model.adapter import TransformersBinding
+from hubquant.model.architecture import Architecture
+from hubquant.model.binding import Binding
+from hubquant.model.bit_rule import raise_until
+from hubquant.model.entries import Checkpoint, Dropped, Entry, Kept, Linear, Module, Part, Role, Stored
+from hubquant.planning.preset import Preset
 from hubquant.progress import Progress
-from hubquant.values.architecture import Architecture
-from hubquant.values.bit_rule import raise_until
-from hubquant.values.entries import Checkpoint, Dropped, Entry, Kept, Linear, Module, Part, Role, Stored
-from hubquant.values.preset import Preset
-from hubquant.values.reports import Conversion, PlanReport
+from hubquant.records.reports import Conversion, PlanReport
 
 __all__ = [
     "API_VERSION",
     "Architecture",
+    "Binding",
     "Checkpoint",
     "Conversion",
     "Dropped",
@@ -20,6 +23,7 @@ __all__ = [
     "InputError",
     "Kept",
     "Linear",
+    "Method",
     "Module",
     "Part",
     "PlanReport",
@@ -27,9 +31,9 @@ __all__ = [
     "Progress",
     "Role",
     "Stored",
+    "TransformersBinding",
     "hookimpl",
     "raise_until",
 ]
 
 API_VERSION = 1  # A plugin names the version that it was written for in its own HUBQUANT_API. Without one, that is 1.
-hookimpl = pluggy.HookimplMarker("hubquant")

@@ -2,48 +2,35 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import version as installed_version
 from pathlib import Path
 from typing import Any
 
 import pluggy
 
 from hubquant.errors import ConfigError, HubquantError, InputError, UnsupportedError
+from hubquant.formats.base import Format
+from hubquant.hooks import PROJECT, Hooks
+from hubquant.methods.base import Method
+from hubquant.model.architecture import Architecture
+from hubquant.model.binding import Binding
+from hubquant.planning.preset import Preset
 from hubquant.plugin import API_VERSION
 from hubquant.progress import Progress
-from hubquant.values.architecture import Architecture
-from hubquant.values.preset import Preset
-from hubquant.values.reports import Conversion, PlanReport
+from hubquant.recipes.dialect import Dialect
+from hubquant.records.reports import Conversion, PlanReport
 
-PROJECT = "hubquant"  # The entry-point group, pluggy's project name, and the package of the built-in plugins.
-hookspec = pluggy.HookspecMarker(PROJECT)
-
-
-class Hooks:
-    @hookspec
-    def hubquant_architectures(self) -> list[Architecture]:
-        """The architectures that this plugin provides."""
-        raise NotImplementedError
-
-    @hookspec
-    def hubquant_presets(self) -> list[Preset]:
-        """The names that this plugin adds to `--preset`."""
-        raise NotImplementedError
-
-    @hookspec
-    def hubquant_card_sections(self, plan: PlanReport) -> Mapping[str, str] | None:
-        """Markdown for the card, by heading."""
-
-    @hookspec
-    def hubquant_after_conversion(self, conversion: Conversion, progress: Progress) -> None:
-        """Called when the output is verified, in place and, if that was asked for, published."""
-
-
+# These are found without entry points, so that an installation with stale metadata still has them.
+_BUILT_IN = (
+    *(f"formats.{name}" for name in ("mlx", "gptq", "compressed_tensors")),
+    *(f"methods.{name}" for name in ("rtn", "imatrix", "gptq", "autoround")),
+)
 _HOOKS = tuple(name for name in vars(Hooks) if name.startswith(PROJECT))
 _rehearsal = ContextVar("rehearsal", default=False)
 
@@ -55,6 +42,8 @@ class Plugin:
     version: str
     architectures: Mapping[str, Architecture]
     presets: Mapping[str, Preset]
+    formats: Mapping[str, Format]
+    methods: Mapping[str, Method]
     hooks: Mapping[str, pluggy.HookCaller] = field(compare=False)  # Those that it implements.
 
     @property
@@ -63,7 +52,7 @@ class Plugin:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Reports a failure of its architecture as the plugin's fault. For a built-in one, the config is at fault."""
+        """Reports a failure of its own code as the plugin's fault. For a built-in one, the config is at fault."""
         try:
             yield
         except Exception as error:
@@ -71,7 +60,7 @@ class Plugin:
             if self.package == PROJECT or cause is None or isinstance(cause, HubquantError | OSError):
                 raise
             frames = traceback.extract_tb(cause.__traceback__)
-            classes = (type(architecture) for architecture in self.architectures.values())
+            classes = map(type, (*self.architectures.values(), *self.methods.values()))
             own_files = {getattr(sys.modules.get(each.__module__), "__file__", None) for each in classes}
             frame = next((frame for frame in reversed(frames) if frame.filename in own_files), frames[-1])
             remedy = "Mend or update the plugin"
@@ -85,7 +74,7 @@ class Plugin:
 
 @dataclass(frozen=True)
 class Registry:
-    """For one model type or preset, the last of `plugins` wins. `failures` describes what did not load."""
+    """Where plugins provide the same name, the last of them wins. `failures` describes what did not load."""
 
     plugins: tuple[Plugin, ...]
     failures: tuple[str, ...]
@@ -98,6 +87,38 @@ class Registry:
     def preset_providers(self) -> dict[str, Plugin]:
         return {name: plugin for plugin in self.plugins for name in plugin.presets}
 
+    @property
+    def formats(self) -> dict[str, Format]:
+        return {name: format for plugin in self.plugins for name, format in plugin.formats.items()}
+
+    @property
+    def methods(self) -> dict[str, Method]:
+        return {name: method for plugin in self.plugins for name, method in plugin.methods.items()}
+
+    @property
+    def dialects(self) -> list[Dialect]:
+        return [dialect for format in self.formats.values() for dialect in format.dialects]
+
+    def owner(self, provided: Format | Method) -> Plugin:
+        """The plugin that a format or a method comes from."""
+        offers = (
+            (plugin, each) for plugin in self.plugins for each in (*plugin.formats.values(), *plugin.methods.values())
+        )
+        return next(plugin for plugin, each in offers if type(each) is type(provided))
+
+    def bindings(self, architecture: Architecture, progress: Progress) -> dict[str, Binding]:
+        """By format, for the formats in which some runtime loads the architecture."""
+        found: dict[str, Binding] = {}
+        for plugin in self.plugins:
+            if hook := plugin.hooks.get("hubquant_bindings"):
+                with _contained(f"{plugin.title} failed in {hook.name}", progress.warn):
+                    found |= {each.format: each for each in _instances(hook(architecture=architecture), Binding)}
+        return {
+            name: found[name]
+            for name, format in self.formats.items()
+            if name in found and format.runtimes_for(found[name])
+        }
+
     def describe(self) -> list[dict[str, Any]]:
         types, presets = self.providers, self.preset_providers
         return [
@@ -109,6 +130,8 @@ class Registry:
                 "overridden": {k: types[k].name for k in plugin.architectures if types[k] is not plugin},
                 "presets": [name for name in plugin.presets if presets[name] is plugin],
                 "overridden_presets": {n: presets[n].name for n in plugin.presets if presets[n] is not plugin},
+                "formats": list(plugin.formats),
+                "methods": list(plugin.methods),
                 "hooks": [hook.removeprefix(f"{PROJECT}_") for hook in plugin.hooks],
             }
             for plugin in self.plugins
@@ -177,7 +200,10 @@ def _load_all(path: tuple[str, ...]) -> Registry:
     plugins: list[Plugin] = []
     failures: list[str] = []
     points = {(point.dist.name, point.dist.version, point) for point in entry_points(group=PROJECT) if point.dist}
-    for package, version, point in sorted(points, key=lambda p: (p[0] != PROJECT, p[0], p[2].name)):
+    built_in = [
+        (PROJECT, installed_version(PROJECT), EntryPoint(name, f"{PROJECT}.{name}", PROJECT)) for name in _BUILT_IN
+    ]
+    for package, version, point in built_in + sorted(points, key=lambda p: (p[0] != PROJECT, p[0], p[2].name)):
         with _contained(f"{_title(point.name, package)} did not load", failures.append):
             plugins.append(_load(point, package, version, failures.append))
     return Registry(tuple(plugins), tuple(failures))
@@ -194,17 +220,30 @@ def _load(point: EntryPoint, package: str, version: str, warn: Callable[[str], N
     for name in sorted(callers.keys() - {*_HOOKS}):
         warn(f"{title} has {name}, which is not a hook and is never called. The hooks are {', '.join(_HOOKS)}.")
 
-    def provided(hook: str, kind: type) -> list[Any]:
+    def provided(
+        hook: str, kind: type, names: Callable[[Any], Iterable[str]] = lambda each: [each.name]
+    ) -> dict[str, Any]:
         with _contained(f"{title} failed in {hook}", warn):
-            found = [each for listed in getattr(manager.hook, hook)() for each in listed]
-            if wrong := [each for each in found if not isinstance(each, kind)]:
-                raise TypeError(f"{wrong[0]!r} is not an instance of {kind.__name__}")
-            return found
-        return []
+            return {name: each for each in _instances(getattr(manager.hook, hook)(), kind) for name in names(each)}
+        return {}
 
-    architectures = {k: each for each in provided("hubquant_architectures", Architecture) for k in _model_types(each)}
-    presets = {each.name: each for each in provided("hubquant_presets", Preset)}
-    return Plugin(point.name, package, version, architectures, presets, {n: callers[n] for n in _HOOKS if n in callers})
+    return Plugin(
+        point.name,
+        package,
+        version,
+        provided("hubquant_architectures", Architecture, _model_types),
+        provided("hubquant_presets", Preset),
+        provided("hubquant_formats", Format),
+        provided("hubquant_methods", Method),
+        {name: callers[name] for name in _HOOKS if name in callers},
+    )
+
+
+def _instances(results: Iterable[Iterable[Any]], kind: type) -> list[Any]:
+    found = [each for listed in results for each in listed]
+    if wrong := [each for each in found if not isinstance(each, kind)]:
+        raise TypeError(f"{wrong[0]!r} is not an instance of {kind.__name__}")
+    return found
 
 
 def _model_types(architecture: Architecture) -> tuple[str, ...]:

@@ -12,10 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hubquant
-from hubquant.calibration.gptq import factorize, sweep
-from hubquant.calibration.grid import Grid, Rounded
-from hubquant.planning.allocation import Option, allocate
-from hubquant.values.method import Method
+from hubquant.codecs.integers import Affine
+from hubquant.codecs.scheme import Scheme
+from hubquant.methods.gptq.solver import factorize, sweep
+from hubquant.methods.settings import MethodSettings
+from hubquant.planning.allocation import Candidate, allocate
+from hubquant.running.grid import Grid, Rounded
 from support import judges, torch_judges
 from support.outputs import edit_json, read_json, weight_files
 from support.tiny import rewrite
@@ -82,7 +84,7 @@ def test_every_method_beats_plain_rounding_in_the_same_bytes_and_says_that_it_ra
 def test_evaluation_agrees_with_the_whole_model_in_transformers(tiny, monkeypatch, kind, format, method):
     source = tiny(kind)
     result = convert(source, method, format=format, preset="4bit")
-    monkeypatch.setattr("hubquant.calibration.evaluation.LOGIT_TOKENS", 25)
+    monkeypatch.setattr("hubquant.running.evaluation.LOGIT_TOKENS", 25)
     ours = evaluate(result, source)
 
     ids = transformers.AutoTokenizer.from_pretrained(source)(prose(1))["input_ids"]
@@ -111,8 +113,8 @@ def test_the_sweep_is_textbook_gptq():
     chance = torch.Generator().manual_seed(0)
     inputs = torch.randn(400, 96, generator=chance) @ torch.randn(96, 96, generator=chance)
     weights, hessian = torch.randn(16, 96, generator=chance), inputs.T @ inputs
-    factor = factorize(hessian, 9600, 32, Method())
-    ours = sweep(weights, factor, Grid(3, 32, False, "F32"))
+    factor = factorize(hessian, 9600, 32, MethodSettings())
+    ours = sweep(weights, factor, Grid(Affine(Scheme(3, 32), "F32")))
 
     order, damped = factor.order, hessian + torch.diag(0.01 * hessian.diagonal() + 0.05 * hessian.diagonal().mean())
     assert (order.view(3, 32) // 32).unique(dim=1).shape == (3, 1) and order[0] == hessian.diagonal().argmax()
@@ -127,8 +129,8 @@ def test_the_sweep_is_textbook_gptq():
 
 def test_damping_rises_until_the_hessian_can_be_factored():
     singular = torch.ones(32, 32) + 0.1 * (torch.ones(32, 32) - torch.eye(32))
-    assert factorize(singular, 9600, 32, Method()).damping == pytest.approx(0.1, abs=0.011)
-    assert factorize(-torch.eye(32), 9600, 32, Method()) is None
+    assert factorize(singular, 9600, 32, MethodSettings()).damping == pytest.approx(0.1, abs=0.011)
+    assert factorize(-torch.eye(32), 9600, 32, MethodSettings()) is None
 
 
 @pytest.mark.parametrize("method", ["imatrix", "gptq", "autoround"])
@@ -161,7 +163,7 @@ def test_the_manifest_and_the_cards_command_repeat_a_calibration(tiny, cli, meth
 def test_taking_experts_in_turns_changes_nothing(tiny, monkeypatch):
     source = tiny("qwen3_moe")
     together = weight_files(convert(source, "gptq").output)
-    monkeypatch.setattr("hubquant.calibration.rounding.HESSIAN_BYTES", 1)
+    monkeypatch.setattr("hubquant.methods.calibration.HESSIAN_BYTES", 1)
     assert weight_files(convert(source, "gptq").output) == together
 
 
@@ -214,7 +216,7 @@ def test_a_ladder_of_presets_costs_one_measurement(tiny, cli):
     st.integers(0, 300),
 )
 def test_allocation_keeps_to_its_budget_and_takes_the_best_when_it_can(units, spare):
-    options = [[Option(*pair, scheme=pair) for pair in unit] for unit in units]
+    options = [[Candidate(*pair, scheme=pair) for pair in unit] for unit in units]
     budget = sum(min(unit)[0] for unit in units) + spare
     assert sum(size for size, _ in allocate(options, budget)) <= budget
     assert [cost for _, cost in allocate(options, 999)] == [min(cost for _, cost in unit) for unit in units]
@@ -302,7 +304,7 @@ def test_the_solver_gets_no_strided_view(tiny, monkeypatch):
 @pytest.mark.parametrize(("backend", "device"), [("cpu", "cuda:0"), ("mlx", "mps"), ("torch", "gpu")])
 def test_the_model_runs_on_a_device_that_the_kernels_lack(tiny, monkeypatch, backend, device):
     asked = []
-    monkeypatch.setattr("hubquant.calibration.session.pick_device", lambda name, _: asked.append(name) or CPU)
+    monkeypatch.setattr("hubquant.running.session.pick_device", lambda name, _: asked.append(name) or CPU)
     assert convert(tiny(), "imatrix", backend=backend, device=device).verification.compared
     assert asked == [device]
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 import hubquant
-from hubquant.calibration.runner import Runner
-from hubquant.pipeline.plan import prepare
-from hubquant.pipeline.running import Calibrator, open_session
+from hubquant.execution.preparing import prepare
+from hubquant.execution.running import Calibrator, open_session
 from hubquant.progress import Progress
+from hubquant.running.runner import Runner
 from support.outputs import weight_files
 from support.tiny import rewrite
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import hubquant
-from hubquant.calibration import rounding
-from hubquant.calibration.attention import attend
-from hubquant.calibration.statistics import Moments
+from hubquant.methods import calibration as rounding
+from hubquant.running.attention import attend
+from hubquant.running.statistics import Moments
 from support.outputs import weight_files
 
 
@@ -33,11 +33,11 @@ def test_a_hessian_summed_in_strips_is_whole():
 
 @pytest.mark.parametrize(("kind", "blocks"), [("llama", 2), ("qwen3_5_moe", 1)])
 def test_gptq_gives_the_same_without_its_shortcuts(tiny, monkeypatch, kind, blocks):
-    source, found, find = tiny(kind), [], rounding.find_blocks
-    monkeypatch.setattr("hubquant.calibration.activations.BATCH_TOKENS", 64)
+    source, found, find = tiny(kind), [], rounding.find_sublayers
+    monkeypatch.setattr("hubquant.running.activations.BATCH_TOKENS", 64)
     options = {"method": "gptq", "samples": 3, "seq_len": 32}
-    monkeypatch.setattr(rounding, "find_blocks", lambda *given: found.append(find(*given)) or found[-1])
+    monkeypatch.setattr(rounding, "find_sublayers", lambda *given: found.append(find(*given)) or found[-1])
     short = hubquant.convert(source, output="short", **options).output
-    monkeypatch.setattr(rounding, "find_blocks", lambda *_: {})
+    monkeypatch.setattr(rounding, "find_sublayers", lambda *_: {})
     assert weight_files(hubquant.convert(source, output="long", **options).output) == weight_files(short)
     assert {len(each) for each in found} == {blocks}

@@ -214,8 +214,8 @@ def test_damaged_mxfp4_scales_are_refused_by_name(tiny, cli, damage, words):
 def test_interleaved_and_doubled_weights_stream_without_a_request_of_their_own(releases, hub, monkeypatch, kind):
     hub.add_repo("org/model", releases[kind])
     monkeypatch.setattr("hubquant.writing.blocks.BLOCK_WEIGHTS", 9000)
-    monkeypatch.setattr("hubquant.pipeline.shards.REMOTE_WEIGHTS", 0)
-    monkeypatch.setattr("hubquant.pipeline.stages.sampled_rows", lambda *_: {})
+    monkeypatch.setattr("hubquant.execution.shards.REMOTE_WEIGHTS", 0)
+    monkeypatch.setattr("hubquant.execution.active.sampled_rows", lambda *_: {})
     streamed = hubquant.convert("org/model", stream=True, output="streamed").output
     assert len([path for _, path, _ in hub.log if path.endswith(".safetensors")]) == 3 + 3  # Headers, then the rest.
     assert weight_files(streamed) == weight_files(hubquant.convert(releases[kind]).output)

@@ -24,7 +24,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import hubquant
-from hubquant.values.text import parse_size
+from hubquant.text import parse_size
 from support.outputs import read_json, split_shard
 from support.tiny import INDEX, write_tiny
 from support.tiny_deepseek import MAIN_SHARD, write_deepseek

@@ -10,7 +10,7 @@ from huggingface_hub.utils import close_session, get_session, hf_raise_for_statu
 
 import hubquant
 from hubquant.errors import HubquantError
-from hubquant.hub import call
+from hubquant.hub.calls import call
 from support.hub_routes import COMMIT_QUOTA, REQUESTS_LEFT
 from support.outputs import weight_files
 
@@ -33,7 +33,7 @@ def slept(hub, monkeypatch):
         if seconds >= HOUR:
             hub.commits_left = 128
 
-    monkeypatch.setattr("hubquant.hub.time", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr("hubquant.hub.calls.time", SimpleNamespace(sleep=sleep))
     return waits
 
 
@@ -84,7 +84,7 @@ def test_a_429_is_waited_for_by_the_limit_that_was_reached(slept, reason, header
 
 @pytest.mark.parametrize(("path", "window"), [("/api/models/me/model/commit/main", HOUR), ("/api/whoami-v2", 300)])
 def test_the_tries_after_an_unexplained_429_last_for_its_window(slept, monkeypatch, path, window):
-    monkeypatch.setattr("hubquant.hub.RETRY_WAITS", (1, 3))
+    monkeypatch.setattr("hubquant.hub.calls.RETRY_WAITS", (1, 3))
     with pytest.raises(HubquantError):
         call(refusal(429, headers=REQUESTS_LEFT, path=path), REPO)
     assert sum(slept) == window

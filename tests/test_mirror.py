@@ -14,6 +14,7 @@ import pytest
 
 import hubquant
 from hubquant.errors import Outdated
+from hubquant.execution.execute import execute
 from support.outputs import weight_files
 from support.tiny import rewrite, write_tiny
 
@@ -147,7 +148,7 @@ def test_shards_that_no_longer_fit_the_plan_are_converted(hub, mirror, llama, mo
     hub.add_repo("org/model", llama)
     mirror()
     hub.add_repo("org/model", llama | {"NOTICE": b"New."})
-    monkeypatch.setattr("hubquant.pipeline.mirror.refresh", refuse)
+    monkeypatch.setattr("hubquant.commands.mirror.refresh", refuse)
     assert statuses(mirror()) == ["converted"] and "NOTICE" in hub.files(REPO)
 
 
@@ -294,13 +295,13 @@ def test_a_run_pauses_when_its_time_is_used_up_and_the_next_goes_on(hub, mirror,
 
 
 def test_a_model_that_kills_every_run_does_not_starve_the_others(hub, mirror, llama, monkeypatch):
-    def relay(orders, **_):
-        raise SystemExit(orders[0][1].repo)
+    def execute(conversions, *_, **__):
+        raise SystemExit(conversions[0][1].destination.repo)
 
     hub.add_repo("org/a", llama)
     hub.add_repo("org/b", llama)
-    monkeypatch.setattr("hubquant.pipeline.mirror.relay", relay)
-    monkeypatch.setattr("hubquant.pipeline.mirror.random", random.Random(1))
+    monkeypatch.setattr("hubquant.commands.mirror.execute", execute)
+    monkeypatch.setattr("hubquant.commands.mirror.random", random.Random(1))
     first = set()
     for _ in range(6):
         with pytest.raises(SystemExit) as death:
@@ -332,12 +333,14 @@ def test_a_preset_that_is_refused_does_not_hold_up_the_sources_others(hub, mirro
 
 
 def test_a_bug_fails_only_its_model(hub, mirror, llama, monkeypatch):
-    def relay(orders, **_):
-        return [[]] if orders[0][1].repo == "me/a-4bit-mlx" else 1 / 0
+    def execute_or_fail(conversions, *more, **options):
+        return (
+            execute(conversions, *more, **options) if conversions[0][1].destination.repo == "me/a-4bit-mlx" else 1 / 0
+        )
 
     hub.add_repo("org/a", llama)
     hub.add_repo("org/b", llama)
-    monkeypatch.setattr("hubquant.pipeline.mirror.relay", relay)
+    monkeypatch.setattr("hubquant.commands.mirror.execute", execute_or_fail)
     results = mirror(WATCH)
     assert statuses(results) == ["failed", "converted"] and "ZeroDivisionError" in results["me/b-4bit-mlx"].reason
 
@@ -389,7 +392,7 @@ def test_a_calibration_outlives_a_final_commit_that_fails(hub, mirror, llama, mo
     entry = MODEL + 'method = "imatrix"\nsamples = 2\nseq_len = 16'
     hub.fail("POST", "/commit/main", status=400)
     assert statuses(mirror(entry)) == ["failed"]
-    monkeypatch.setattr("hubquant.calibration.rounding.Calibration.run", lambda *_: 1 / 0)
+    monkeypatch.setattr("hubquant.methods.calibration.Calibration.run", lambda *_: 1 / 0)
     assert statuses(mirror(entry)) == ["converted"]
     assert list(Path(os.environ["HUBQUANT_CACHE"]).glob("work/**/.hubquant-partial")) == []
 
@@ -397,7 +400,7 @@ def test_a_calibration_outlives_a_final_commit_that_fails(hub, mirror, llama, mo
 def test_the_branch_of_a_run_that_was_killed_after_its_commit_is_removed(hub, mirror, checkpoints, monkeypatch):
     hub.add_repo("org/model", checkpoints["drafted"])
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("hubquant.pipeline.relay.remove_branch", sys.exit)
+        patch.setattr("hubquant.execution.hub_sink.remove_branch", sys.exit)
         mirror()
     assert statuses(mirror(dry_run=True)) == ["up-to-date"]
     assert "hubquant-partial" in hub.repos[REPO].branches

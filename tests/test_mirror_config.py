@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import hubquant
-from hubquant.mirroring.config import Config, Model, Watch, parse_duration
+from hubquant.mirroring.config import MirrorConfig, ModelTable, WatchTable, parse_duration
 
 TOP = 'namespace = "me"\n'
 MODEL = '[[model]]\nsource = "org/model"\n'
@@ -114,7 +114,7 @@ def lines(kind):
 @st.composite
 def configs(draw):
     tables = {"": {"namespace": '"me"'}, "[[model]]": {"source": '"org/model"'}, "[[watch]]": {"author": '"org"'}}
-    heading, kind = draw(st.sampled_from([*zip(tables, (Config, Model, Watch), strict=True)]))
+    heading, kind = draw(st.sampled_from([*zip(tables, (MirrorConfig, ModelTable, WatchTable), strict=True)]))
     tables[heading] |= draw(lines(kind))
     text = "".join(f"{name}\n" + "".join(f"{k} = {v}\n" for k, v in pairs.items()) for name, pairs in tables.items())
     data = text.encode(draw(st.sampled_from(["utf-8", "utf-16"])))

@@ -107,7 +107,7 @@ from hubquant.cli import main
 from hubquant.writing.shard_file import ShardFile
 put = ShardFile.put
 def stopping(file, *arguments):
-    if "00002" in file.order.shard.file:
+    if "00002" in file.task.shard.file:
         time.sleep(0.3)
         signal.pthread_kill(threading.get_ident(), {signal})  # The system may pick any thread.
         time.sleep(600)  # As a thread does that waits for the network.

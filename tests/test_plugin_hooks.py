@@ -91,7 +91,7 @@ def test_a_preset_changes_its_base_and_yields_to_set(tiny, cli, install):
     assert (bits["0.mlp.up_proj"], bits["0.self_attn.q_proj"], bits["1.self_attn.q_proj"]) == (3, 8, 5)
     assert "0.self_attn.o_proj" not in bits and {packing["group_size"] for packing in modules.values()} == {32}
     assert hubquant.plan(source, preset="edge_v2", format="gptq").name == "tiny-edge_v2-gptq"
-    cli("plan", source, "--preset", "edgy").refused("lossless, edge_v2")
+    cli("plan", source, "--preset", "edgy").refused("nvfp4, edge_v2")
     assert cli("plugins", "list", "--json").json["plugins"][-1]["presets"] == ["edge_v2"]
 
 

@@ -223,7 +223,7 @@ def test_what_is_no_recipe_is_refused(sources, cli, hub):
     cli("plan", sources["llama"], "--recipe", "huge.json").refused("64.00 MB")
     cli("plan", sources["llama"], "--recipe", "recipes/absent.json").refused("does not exist")
     cli("plan", sources["llama"], "--recipe", sources["llama"]).refused("holds no recipe")
-    cli("plan", sources["llama"], "--export", "awq").refused("optiq, auto-round, gptq, modules")
+    cli("plan", sources["llama"], "--export", "awq").refused("optiq, modules, gptq, auto-round, compressed-tensors")
     assert hub.log == []
 
 

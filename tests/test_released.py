@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import hubquant
-from hubquant.values.manifest import FORMAT_VERSION
+from hubquant.records.manifest import FORMAT_VERSION
 from support.outputs import read_json, weight_files
 from support.tiny import rewrite
 

@@ -39,11 +39,11 @@ def made(monkeypatch):
 
     names, begin = Made(), ShardFile.__init__
 
-    def counted(file, order):
+    def counted(file, task):
         if len(names) == names.room:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        names.append(order.shard.file)
-        begin(file, order)
+        names.append(task.shard.file)
+        begin(file, task)
 
     monkeypatch.setattr(ShardFile, "__init__", counted)
     return names
@@ -209,8 +209,8 @@ def test_plans_in_two_formats_share_one_reading_and_fail_apart(hub, tiny):
     Path("mirror.toml").write_text('namespace = "me"\n' + entry.format("mlx") + entry.format("auto-round"))
     hub.fail("POST", "mlx/commit/main", status=403)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hubquant.pipeline.shards.REMOTE_WEIGHTS", 0)
-        patch.setattr("hubquant.pipeline.stages.sampled_rows", lambda *_: {})
+        patch.setattr("hubquant.execution.shards.REMOTE_WEIGHTS", 0)
+        patch.setattr("hubquant.execution.active.sampled_rows", lambda *_: {})
         patch.setattr("hubquant.sources.read_ahead.BATCH_BYTES", 50_000)
         patch.setattr("hubquant.sources.read_ahead._GAP", 0)
         assert [result.status for result in hubquant.mirror("mirror.toml").results] == ["failed", "converted"]

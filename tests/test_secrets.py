@@ -51,7 +51,7 @@ def test_no_log_traceback_or_json_holds_the_token(cli, monkeypatch):
         raise RuntimeError({"authorization": "Bearer not-a-hub-token"})
 
     monkeypatch.setenv("HF_TOKEN", "not-a-hub-token")
-    monkeypatch.setattr("hubquant.pipeline.plan.prepare", fail)
+    monkeypatch.setattr("hubquant.commands.plan.prepare", fail)
     outcome = cli("plan", "org/model", "--json", "--debug")
     assert (outcome.out + outcome.err).count("Bearer ***") >= 4
     assert "not-a-hub-token" not in outcome.out + outcome.err

@@ -39,7 +39,7 @@ def model(tmp_path_factory):
 def processes():
     """Forks of a process that has done the importing."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["hubquant.pipeline.convert", "hubquant.pipeline.relay", "httpcore2"])
+    context.set_forkserver_preload(["hubquant.commands.convert", "hubquant.execution.hub_sink", "httpcore2"])
     return context
 
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hubquant
-from hubquant.hub import call
+from hubquant.hub.calls import call
 from hubquant.sources.read_ahead import Span, merged
 from support.outputs import weight_files
 from support.request_count import count_requests
@@ -54,8 +54,8 @@ def test_scaled_sources_stream_too(hub, tmp_path, monkeypatch, preset):
 
 
 def test_neighbouring_reads_are_merged(hub, local, monkeypatch):
-    monkeypatch.setattr("hubquant.pipeline.shards.REMOTE_WEIGHTS", 0)
-    monkeypatch.setattr("hubquant.pipeline.stages.sampled_rows", lambda *_: {})
+    monkeypatch.setattr("hubquant.execution.shards.REMOTE_WEIGHTS", 0)
+    monkeypatch.setattr("hubquant.execution.active.sampled_rows", lambda *_: {})
     streamed()
     assert len([path for _, path, _ in hub.log if path.endswith(".safetensors")]) == 3 + 3  # Headers, then the rest.
 
@@ -119,7 +119,7 @@ def test_a_429_is_waited_out(monkeypatch, caplog, headers, waits):
 
     request, slept = httpx2.Request("GET", "http://127.0.0.1/"), []
     replies = iter([httpx2.Response(status, headers=headers, request=request) for status in (429, 429, 200)])
-    monkeypatch.setattr("hubquant.hub.RETRY_WAITS", (1, 2))
+    monkeypatch.setattr("hubquant.hub.calls.RETRY_WAITS", (1, 2))
     monkeypatch.setattr(time, "sleep", slept.append)
     assert call(lambda: next(replies).raise_for_status(), "org/model").status_code == 200
     assert slept == waits and "request limit" in caplog.text
@@ -134,7 +134,7 @@ def test_a_server_that_stops_answering_times_out(hub, local, monkeypatch):
             over.wait(30 if len(asked) == 1 else 0)
 
     hub.before = stall_once
-    monkeypatch.setattr("hubquant.hub.TIMEOUT", 2)
+    monkeypatch.setattr("hubquant.hub.calls.TIMEOUT", 2)
     assert hubquant.plan("org/model").modules and len(asked) == 2
     over.set()
 

@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 import hubquant
-from hubquant.calibration.tokens import fingerprint, read_windows, unseen
+from hubquant.running.tokens import fingerprint, read_windows, unseen
 from hubquant.sources.texts import open_text
 from support.tiny import write_tiny
 

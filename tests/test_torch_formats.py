@@ -5,6 +5,7 @@ from collections import defaultdict
 import pytest
 
 import hubquant
+from hubquant.codecs.integers import Symmetric
 from support.outputs import edit_json, edit_shard, read_json, span, weight_files
 from support.tiny import read_tensors, rewrite
 
@@ -116,10 +117,8 @@ def test_recipes_reach_experts_that_the_format_renames(tiny, cli, tmp_path, kind
 
 @pytest.mark.parametrize("fault", [lambda rows: rows[::-1].copy(), lambda rows: rows * 0])
 def test_a_faulty_kernel_ends_the_conversion(tiny, cli, monkeypatch, fault):
-    from hubquant.formats.gptq import Gptq
-
-    pack = Gptq.pack
-    monkeypatch.setattr(Gptq, "pack", lambda self, backend, rows, job: pack(self, backend, fault(rows), job))
+    encode = Symmetric.encode
+    monkeypatch.setattr(Symmetric, "encode", lambda self, rows, backend: encode(self, fault(rows), backend))
     cli("convert", tiny(), "--format", "gptq", "--preset", "2bit").refused("differs from the source", status=1)
 
 

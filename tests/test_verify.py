@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import hubquant
+from hubquant.codecs.integers import Affine
 from support.outputs import edit_json, edit_shard, span
 from support.tiny import INDEX, rewrite
 
@@ -96,10 +97,8 @@ def test_another_source_of_the_same_shape_is_told_apart(tiny, cli, preset):
 
 @pytest.mark.parametrize("fault", [lambda rows: rows[::-1].copy(), lambda rows: rows * 0])
 def test_a_faulty_kernel_ends_the_conversion(tiny, cli, monkeypatch, fault):
-    from hubquant.formats.mlx import Mlx
-
-    pack = Mlx.pack
-    monkeypatch.setattr(Mlx, "pack", lambda self, backend, rows, job: pack(self, backend, fault(rows), job))
+    encode = Affine.encode
+    monkeypatch.setattr(Affine, "encode", lambda self, rows, backend: encode(self, fault(rows), backend))
     cli("convert", tiny(), "--preset", "2bit").refused("differs from the source", status=1)
 
 

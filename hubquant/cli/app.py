@@ -18,8 +18,8 @@ from hubquant.cli import options as opt
 from hubquant.cli.progress import TerminalProgress
 from hubquant.cli.streams import guarded_streams
 from hubquant.errors import HubquantError, InputError
-from hubquant.values.method import EVALUATED_WINDOWS, Method
-from hubquant.values.text import printable
+from hubquant.running.sizes import EVALUATED_WINDOWS, SEQ_LEN
+from hubquant.text import printable
 
 app = typer.Typer(
     name="hubquant",
@@ -89,7 +89,7 @@ def evaluate(
     source: opt.Reference = None,
     text: opt.Text = None,
     samples: opt.Windows = EVALUATED_WINDOWS,
-    seq_len: opt.WindowLength = Method.seq_len,
+    seq_len: opt.WindowLength = SEQ_LEN,
     device: opt.Device = None,
     as_json: opt.Json = False,
 ) -> None:

@@ -10,11 +10,21 @@ from rich.table import Table
 from rich.text import Text
 
 from hubquant.cli.progress import make_console
-from hubquant.values.reports import ArtifactReport, Conversion, Evaluation, PlanReport, Published, VerifyReport
-from hubquant.values.text import format_size, printable, some
+from hubquant.methods.settings import DEFAULT_METHOD
+from hubquant.records.reports import ArtifactReport, Conversion, Evaluation, PlanReport, Published, VerifyReport
+from hubquant.text import format_size, printable, some
 
 _MOST_FILES = 30  # --json has them all.
-_WIDTH_STYLES = {"2": "red", "3": "yellow", "4": "green", "5": "cyan", "6": "blue", "8": "magenta", "·": "dim"}
+_WIDTH_STYLES = {
+    "2": "red",
+    "3": "yellow",
+    "4": "green",
+    "5": "cyan",
+    "6": "blue",
+    "7": "bright_blue",
+    "8": "magenta",
+    "·": "dim",
+}
 
 
 def plan(report: PlanReport) -> None:
@@ -35,12 +45,12 @@ def plan(report: PlanReport) -> None:
     for note in report.notes:
         line(f"warning: {note}", "yellow")
     _remarks(report)
-    download = f", and {format_size(report.download_bytes)} in the Hub cache unless streamed" * bool(
-        report.download_bytes
+    download = (
+        f", and {format_size(report.download_bytes)} in the Hub cache unless streamed" if report.download_bytes else ""
     )
-    floor = "for the largest shard" + " and calibration" * (report.method != "rtn")
+    floor = "for the largest shard" if report.method == DEFAULT_METHOD else "for the largest shard and calibration"
     shards = sum(len(artifact.shards) for artifact in report.artifacts)
-    line(f"Output  {report.weight_bytes:,} bytes of weights in {shards} file{'s' * (shards > 1)}")
+    line(f"Output  {report.weight_bytes:,} bytes of weights in {shards} {'files' if shards > 1 else 'file'}")
     line(f"Method  {report.method}")
     line(f"Memory  up to {format_size(report.memory_bytes)}")
     line(f"Disk    {format_size(report.disk_bytes)}{download}")
@@ -110,7 +120,8 @@ def _title(artifact: ArtifactReport) -> str:
 
 def _figures(artifact: ArtifactReport) -> str:
     runtimes = [
-        name + " (untested: by its source code)" * (name in artifact.untested_runtimes) for name in artifact.runtimes
+        f"{name} (untested: by its source code)" if name in artifact.untested_runtimes else name
+        for name in artifact.runtimes
     ]
     return (
         f"{artifact.bpw:.3f} bpw, {artifact.disk_bpw:.3f} on disk, {format_size(artifact.weight_bytes)}, "

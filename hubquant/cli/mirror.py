@@ -8,8 +8,8 @@ import hubquant
 from hubquant.cli import display
 from hubquant.cli import options as opt
 from hubquant.cli.progress import TerminalProgress
-from hubquant.values.mirror_report import MirrorReport
-from hubquant.values.text import format_duration
+from hubquant.records.mirror_report import MirrorReport
+from hubquant.text import format_duration
 
 Config = Annotated[str, typer.Argument(help="A TOML file with the models to mirror.", metavar="CONFIG.toml")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and write nothing.")]

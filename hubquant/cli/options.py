@@ -22,19 +22,29 @@ Reference = Annotated[str | None, _option("Options", "SOURCE", "The model that t
 
 Preset = Annotated[
     str | None,
-    _option("Choices", "P", "A mean width (2.5bpw), one width (4bit, the default), mxfp4, mxfp8 or lossless."),
+    _option(
+        "Choices",
+        "P",
+        "A mean width (2.5bpw), one width (4bit, the default), or the format's own: mxfp4, mxfp8 or lossless in mlx; "
+        "fp8, fp8-block, nvfp4 or mxfp4 in compressed-tensors.",
+    ),
 ]
 Size = Annotated[str | None, _option("Choices", "SIZE", "The best plan within this size, such as 40GB.", "--size")]
 Set = Annotated[
     list[str] | None,
     _option("Choices", "PATTERN=BITS", "A width, or float, for the modules that a glob names. Repeatable.", "--set"),
 ]
-Format = Annotated[str | None, _option("Choices", "F", "mlx, gptq or auto-round. Default: the recipe's, or mlx.")]
+Format = Annotated[
+    str | None, _option("Choices", "F", "mlx, gptq, auto-round or compressed-tensors. Default: the recipe's, or mlx.")
+]
 Recipe = Annotated[
     str | None, _option("Choices", "FILE", "Widths by module, from a recipe, a config.json, a folder or a Hub id.")
 ]
 Export = Annotated[
-    str | None, _option("Options", "DIALECT", "Print the plan as a recipe: optiq, auto-round, gptq or modules.")
+    str | None,
+    _option(
+        "Options", "DIALECT", "Print the plan as a recipe: optiq, modules, gptq, auto-round or compressed-tensors."
+    ),
 ]
 GroupSize = Annotated[
     int | None, _option("Choices", "N", "Weights that share a scale: 32, 64 or 128. Default: 64 for mlx, else 128.")
@@ -47,7 +57,8 @@ Revision = Annotated[str | None, _option("Choices", "R", "A branch, tag or commi
 ShardSize = Annotated[str | None, _option("Choices", "SIZE", "The size of a weight file. Default: 5GiB.")]
 
 Method = Annotated[
-    str | None, _option("Quality", "M", "rtn, imatrix, gptq or autoround. Default: the recipe's, or rtn (no data).")
+    str | None,
+    _option("Quality", "M", "rtn, imatrix, gptq, autoround or a plugin's. Default: the recipe's, or rtn (no data)."),
 ]
 Measure = Annotated[
     bool, _option("Quality", None, "Choose widths by their measured cost, in the same bytes.", "--measure")

@@ -38,7 +38,7 @@ def plugins(context: typer.Context, as_json: opt.Json = False) -> None:
 
 @app.command("list")
 def list_plugins(as_json: opt.Json = False) -> None:
-    """Show which plugin provides each model type, preset and hook."""
+    """Show which plugin provides each model type, format, method, preset and hook."""
     from hubquant.registry import load_plugins
 
     rows = load_plugins(TerminalProgress()).describe()
@@ -102,8 +102,9 @@ def _show(described: Iterable[Mapping[str, Any]]) -> None:
             return ", ".join([*plugin[won], *(f"{name} (overridden by {by})" for name, by in plugin[lost].items())])
 
         presets = listed("presets", "overridden_presets")
-        steps = [hook.replace("_", " ") for hook in plugin["hooks"] if hook not in ("architectures", "presets")]
-        lines = (listed("model_types", "overridden"), presets and f"presets: {presets}", ", ".join(steps))
+        steps = [hook.replace("_", " ") for hook in plugin["hooks"] if hook in ("card_sections", "after_conversion")]
+        named = [f"{kind}: {', '.join(plugin[kind])}" for kind in ("formats", "methods") if plugin[kind]]
+        lines = (listed("model_types", "overridden"), presets and f"presets: {presets}", *named, ", ".join(steps))
         return "\n".join(filter(None, lines))
 
     rows = ((plugin["name"], f"{plugin['package']} {plugin['version']}", provides(plugin)) for plugin in described)

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from hubquant.progress import Progress
-from hubquant.values.text import format_duration, format_size, printable
+from hubquant.text import format_duration, format_size, printable
 
 _SECONDS_BETWEEN_LINES = 10.0
 

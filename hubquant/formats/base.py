@@ -1,113 +1,125 @@
 """What the host asks of a format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from hubquant.errors import InputError
-from hubquant.formats.configs import stale_list_notes, with_fitted_lists
-from hubquant.formats.runtimes import RUNTIMES, Runtime, formats_for, must_stay_float
-from hubquant.values.architecture import Architecture
-from hubquant.values.config import without_code
-from hubquant.values.dtypes import CONFIG_NAMES
-from hubquant.values.entries import Checkpoint, Part
-from hubquant.values.plan import Job, Scheme, Schemes, Tensor, Weight
-from hubquant_kernels import Backend, Packed
+from hubquant.codecs.base import Codec
+from hubquant.codecs.scheme import Scheme, Schemes
+from hubquant.containers.base import Container, PlacedWeight
+from hubquant.formats.runtimes import Runtime
+from hubquant.methods.base import Method
+from hubquant.model.binding import Binding
+from hubquant.model.entries import Module, Part
+from hubquant.model.inventory import Inventory
+from hubquant.model.tensors import Storage, Tensor
+from hubquant.model.weights import Weight
+from hubquant.recipes.dialect import Dialect
+from hubquant_cards import FormatWording
+from hubquant_kernels import Packed
 
-Arrays = tuple[np.ndarray, ...]
+Write = tuple[Tensor, int, np.ndarray]  # A tensor, the first row that is written, and the rows.
+Assembler = Callable[[PlacedWeight, int, Packed], list[Write]]
 RowReader = Callable[[Tensor, Sequence[int]], np.ndarray]
-_SOURCE_ONLY_KEYS = ("quantization", "quantization_config", "_name_or_path")
 
 
 class Format(ABC):
     name: str
-    widths: tuple[int, ...]
+    container: Container
+    widths: tuple[int, ...]  # Of its integer grid.
     group_size: int
-    header_metadata: Mapping[str, str]
-    microscaling = False  # It can hold MXFP4 and MXFP8.
-    served = False  # Servers load it. Presets then keep to their ways: fused modules share a scheme, the head is float.
-    transposed = False  # A module is stored by column, so it can be written only once all of it is packed.
-    symmetric = False  # Its grid has no bias of its own.
+    runtimes: tuple[Runtime, ...]  # The main loader comes first.
+    wording: FormatWording
+    presets: Mapping[str, Scheme | None] = {}  # Its other schemes, by name. None keeps the source's own values.
+    dialects: tuple[Dialect, ...] = ()
     settings_file: str | None = None  # Gets a copy of the config's `quantization_config`.
+
+    # Choosing schemes.
+
+    def runtimes_for(self, binding: Binding, folder: str = "") -> list[Runtime]:
+        return [runtime for runtime in self.runtimes if runtime.name in binding.runtimes]
+
+    def must_stay_float(self, binding: Binding, weight: Weight) -> str | None:
+        """Why this format cannot hold the module packed, if it cannot."""
+        return self.runtimes_for(binding)[0].must_stay_float(binding, weight)
+
+    def default_group(self, packable: Sequence[Weight]) -> int:
+        return self.group_size
+
+    def units(self, inventory: Inventory, packable: Sequence[Weight]) -> dict[Module, list[Weight]]:
+        """The sets of modules to which a preset gives one scheme each. A bit rule sees each set as one module."""
+        return {weight.module: [weight] for weight in packable if weight.module}
+
+    def free_scheme(self, weight: Weight) -> Scheme | None:
+        """The scheme that keeps the source's codes, if a preset should take it wherever it is no larger."""
+        return None
+
+    def substitutes(self, inventory: Inventory, schemes: Schemes) -> Iterator[tuple[Weight, Scheme, str]]:
+        """Each module whose scheme the loaders cannot take, with the one that it gets and the reason."""
+        return iter(())
+
+    def obstacles(self, runtime: Runtime, binding: Binding, weights: Sequence[Weight], schemes: Schemes) -> list[str]:
+        """Each reason why the runtime cannot load these weights in these schemes."""
+        return list(runtime.obstacles(binding, weights, schemes))
+
+    def notes(self, inventory: Inventory) -> list[str]:
+        """What users of this model should know of the format's loaders."""
+        return list(inventory.binding.notes(inventory.checkpoint))
+
+    # Laying out and writing.
 
     def folder(self, part: Part) -> str:
         """The artifact that holds a part."""
         return ""
 
-    def runtimes(self, architecture: Architecture, folder: str = "") -> list[Runtime]:
-        """Those that know the family, with the main loader first."""
-        return [runtime for runtime in RUNTIMES[self.name] if runtime.name in architecture.runtimes]
-
-    def check_family(self, architecture: Architecture, model_type: str) -> None:
-        if self.name not in (others := formats_for(architecture)):
-            raise InputError(
-                f"{RUNTIMES[self.name][0].name} cannot load {model_type} from hubquant's {self.name} format. "
-                f"Use --format {' or '.join(others) or 'mlx'}."
-            )
-
-    def must_stay_float(self, architecture: Architecture, weight: Weight) -> str | None:
-        """Why this format cannot hold the module packed, if it cannot."""
-        return must_stay_float(self.runtimes(architecture)[0], architecture, weight)
-
-    def notes(self, architecture: Architecture, checkpoint: Checkpoint) -> list[str]:
-        """What users of this model should know of the format's loaders."""
-        # This config, for every format, because it has what the architecture has mended and is never refused.
-        return list(stale_list_notes(architecture.torch_config(checkpoint)))
-
     def split(self, weight: Weight) -> Sequence[Weight]:
-        """The weight as the format's modules."""
+        """The weight as the format's modules, which are all of one shape."""
         return (weight,)
 
-    def job(self, weight: Weight, scheme: Scheme | None) -> Job:
-        if scheme:
-            return Job(weight, scheme, self.tensors(weight, scheme))
-        name = f"{weight.name}.weight" if weight.module else weight.name
-        return Job(weight, None, (Tensor(name, weight.dtype, weight.shape),))
-
-    def blank(self, job: Job) -> Arrays:
-        """A transposed module's tensors, whole. The first of them wait for the columns that `arrange` gives."""
-        raise NotImplementedError
+    def place(self, weight: Weight, scheme: Scheme | None) -> PlacedWeight:
+        """One of the modules that `split` gives, with its tensors."""
+        if not scheme:
+            name = f"{weight.name}.weight" if weight.module else weight.name
+            return PlacedWeight(weight, None, (Tensor(name, weight.dtype, weight.shape),))
+        codec = self.codec(scheme, weight.dtype, weight.storage)
+        return PlacedWeight(weight, codec, self.tensors(weight, codec))
 
     @abstractmethod
-    def tensors(self, weight: Weight, scheme: Scheme) -> tuple[Tensor, ...]:
+    def codec(self, scheme: Scheme, dtype: str, storage: Storage | None = None) -> Codec:
+        """The codec of one of its `presets`, or of a scheme without a mode, for a weight of this dtype and storage."""
+
+    @abstractmethod
+    def tensors(self, weight: Weight, codec: Codec) -> tuple[Tensor, ...]:
         """The tensors that hold a packed module."""
 
     @abstractmethod
-    def pack(self, backend: Backend, rows: np.ndarray, job: Job) -> Packed:
-        """Rounds a block of a module's rows plainly."""
+    def assembler(self) -> Assembler:
+        """For one shard, a function that any thread calls with a module, a first row, and the rows from there on."""
+
+    def buffered_bytes(self, placed: PlacedWeight) -> int:
+        """What the assembler holds of a module until it can be written."""
+        return 0
 
     @abstractmethod
-    def arrange(self, packed: Packed) -> Arrays:
-        """A block of rounded rows, in the order of its bytes in the file."""
+    def read_rows(self, read: RowReader, placed: PlacedWeight, rows: Sequence[int]) -> Packed:
+        """Some rows of a packed module, as they were given to the assembler."""
+
+    # The config.
 
     @abstractmethod
-    def unpack(self, read: RowReader, job: Job, rows: Sequence[int]) -> np.ndarray:
-        """The values that a loader gets for these rows of a packed module."""
-
-    @abstractmethod
-    def rounding_bound(self, low: np.ndarray, high: np.ndarray, scheme: Scheme) -> np.ndarray:
-        """How far rounding can move a weight, in groups with these extremes."""
-
-    @abstractmethod
-    def config(
-        self, architecture: Architecture, checkpoint: Checkpoint, weights: Sequence[Weight], schemes: Schemes
-    ) -> dict[str, Any]:
+    def config(self, inventory: Inventory, weights: Sequence[Weight], schemes: Schemes) -> dict[str, Any]:
         """The config.json of the artifact that holds `weights`."""
+
+    def with_method(self, config: Mapping[str, Any], method: Method) -> Mapping[str, Any]:
+        """The config with the method that chose the codes, if the format records that."""
+        return config
 
     @abstractmethod
     def declared(self, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Mapping[str, Scheme | None]:
-        """How a loader would read each module that the config or the tensors say is packed.
+        """How a loader would read each module that the config or the tensors say is packed. None if they disagree."""
 
-        It is None where the two disagree.
-        """
-
-
-def cleaned_config(config: Mapping[str, Any], weights: Sequence[Weight]) -> dict[str, Any]:
-    """Without what was true of the source alone."""
-    dtype = next(weight.dtype for weight in weights if weight.module)
-    cleaned = {key: value for key, value in without_code(config).items() if key not in _SOURCE_ONLY_KEYS}
-    cleaned |= {key: CONFIG_NAMES[dtype] for key in ("dtype", "torch_dtype") if key in cleaned}
-    nested = [key for key, value in cleaned.items() if key.endswith("_config") and isinstance(value, Mapping)]
-    return with_fitted_lists(cleaned) | {key: cleaned_config(cleaned[key], weights) for key in nested}
+    @property
+    def offer(self) -> str:
+        return f"The {self.name} format has widths of {', '.join(map(str, self.widths))} bits."

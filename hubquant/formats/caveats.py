@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
+from hubquant.codecs.scheme import GROUP_SIZES, Schemes
 from hubquant.formats.runtimes import Runtime
-from hubquant.values.entries import Checkpoint
-from hubquant.values.plan import Schemes, Weight
+from hubquant.model.entries import Checkpoint
+from hubquant.model.weights import Weight
 
 # Tensor parallelism divides the inputs of these, and so their groups. It divides the outputs of all others.
 _SPLIT_BY_INPUT = (".o_proj", ".out_proj", ".down_proj")
 
 
 def caveats(runtime: Runtime, checkpoint: Checkpoint, weights: Sequence[Weight], schemes: Schemes) -> list[str]:
-    packed = [weight for weight in weights if weight.id in schemes]
+    packed = [weight for weight in weights if weight.id in schemes and not schemes[weight.id].mode]
     notes = []
     if widths := sorted({schemes[weight.id].bits for weight in packed} & {*runtime.nvidia_widths}):
         notes.append(f"{runtime.name} needs an NVIDIA GPU for the modules of {' and '.join(map(str, widths))} bits.")
@@ -25,7 +26,7 @@ def _uneven_groups(runtime: Runtime, weights: Sequence[Weight], schemes: Schemes
     uneven = [weight for weight in weights if weight.columns // schemes[weight.id].group_size % 2]
     if not uneven:
         return
-    fitting = [size for size in runtime.groups if not any(weight.columns % (2 * size) for weight in weights)]
+    fitting = [size for size in GROUP_SIZES if not any(weight.columns % (2 * size) for weight in weights)]
     # For experts of 4 or 8 bits, vLLM has a second kernel that halves the groups as it loads them.
     blocking = [w for w in uneven if not (fitting and w.each and schemes[w.id].bits not in runtime.nvidia_widths)]
     named = blocking or uneven

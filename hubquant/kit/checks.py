@@ -8,26 +8,27 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from hubquant.errors import InputError
-from hubquant.formats import FORMATS
-from hubquant.formats.runtimes import RUNTIMES, formats_for
+from hubquant.errors import InputError, NoRuntimeError
+from hubquant.execution.preparing import Location
 from hubquant.kit.drafting import folded
 from hubquant.kit.shrinking import shrink_config, stored_tensors
 from hubquant.kit.trial import Trial
 from hubquant.kit.verdict import Check, Failed, NotChecked, brief, run_check
-from hubquant.pipeline.plan import Location
-from hubquant.planning.inventory import Inventory, take_inventory
+from hubquant.model.architecture import Architecture
+from hubquant.model.binding import Binding
+from hubquant.model.entries import Checkpoint, Dropped, Entry, Part
+from hubquant.model.inventory import Inventory
+from hubquant.planning.choices import parse_choices
+from hubquant.planning.inventory import take_inventory
 from hubquant.planning.planner import make_plan
 from hubquant.progress import Progress
 from hubquant.registry import Plugin, load_plugins
 from hubquant.sources.source import Source, open_source
-from hubquant.values.architecture import Architecture
-from hubquant.values.choices import parse_choices
-from hubquant.values.entries import Checkpoint, Dropped, Entry, Part
-from hubquant.values.text import matches, some
+from hubquant.text import matches, some
 
-RUNTIME_NAMES = tuple(dict.fromkeys(runtime.name for runtimes in RUNTIMES.values() for runtime in runtimes))
-CHECKS = ("tensors", "presets", "conversion", *RUNTIME_NAMES)
+_OWN_CHECKS = ("tensors", "presets", "conversion")
+# Public, and so fixed. The others are the `check` names of the built-in formats' runtimes.
+CHECKS = (*_OWN_CHECKS, "mlx-lm", "mlx-vlm", "GPTQModel", "transformers", "vLLM", "compressed-tensors")
 _PRESETS = ("2.5bpw", "4bit", "5.5bpw")
 
 
@@ -39,13 +40,22 @@ def open_checks(
         raise InputError(f"There is no check called {unknown[0]!r}. The checks are {', '.join(CHECKS)}.")
     registry, source = load_plugins(progress), open_source(location, revision)
     plugin = registry.provider(source.config)
-    return plugin, _run(source, plugin.architectures[source.config["model_type"]], only, shrink)
+    architecture = plugin.architectures[source.config["model_type"]]
+    return plugin, _run(source, architecture, registry.bindings(architecture, progress), only, shrink)
 
 
-def _run(source: Source, architecture: Architecture, only: Sequence[str], shrink: Mapping[str, Any]) -> Iterator[Check]:
-    wanted = [name for name in CHECKS if name in (only or ("tensors", "presets", "conversion", *architecture.runtimes))]
+def _run(
+    source: Source,
+    architecture: Architecture,
+    bindings: Mapping[str, Binding],
+    only: Sequence[str],
+    shrink: Mapping[str, Any],
+) -> Iterator[Check]:
+    formats = load_plugins().formats
+    claimed = {each.check for name, binding in bindings.items() for each in formats[name].runtimes_for(binding)}
+    wanted = [name for name in CHECKS if name in (only or (*_OWN_CHECKS, *claimed))]
     inventories: dict[str, Inventory] = {}
-    fates = run_check("tensors", lambda: _check_tensors(source, architecture, inventories))
+    fates = run_check("tensors", lambda: _check_tensors(source, architecture, bindings, inventories))
     if "tensors" in wanted or fates.status != "passed":
         yield fates
     with tempfile.TemporaryDirectory(prefix="hubquant-check-") as folder:
@@ -63,22 +73,25 @@ def _run(source: Source, architecture: Architecture, only: Sequence[str], shrink
         yield from (run_check(name, partial(check, name)) for name in wanted if name != "tensors")
 
 
-def _check_tensors(source: Source, architecture: Architecture, inventories: dict[str, Inventory]) -> str:
-    formats = formats_for(architecture)
-    if not formats or architecture.runtimes.keys() - {*RUNTIME_NAMES}:
-        raise Failed(f"`runtimes` must name a format's main loader, and none but {', '.join(RUNTIME_NAMES)}.")
+def _check_tensors(
+    source: Source, architecture: Architecture, bindings: Mapping[str, Binding], inventories: dict[str, Inventory]
+) -> str:
+    known = dict.fromkeys(runtime.name for format in load_plugins().formats.values() for runtime in format.runtimes)
+    if not bindings or architecture.runtimes.keys() - known.keys():
+        raise Failed(f"`runtimes` must name a format's main loader, and none but {', '.join(known)}.")
     files = source.store.files.keys()
-    for format in formats:
+    for format in bindings:
         checkpoint = Checkpoint(source.config, source.tensors.keys(), files, format)
         entries = [entry for part in Part for entry in getattr(architecture, part)(checkpoint)]
         try:
-            inventory = take_inventory(architecture, source, format, ())
+            inventory = take_inventory(source, bindings, format, ())
         except InputError as error:
             raise Failed(_table_advice(source, entries, error)) from error
         _check_coverage(inventory)
         inventories[format] = inventory
     dropped = [name for names in inventory.dropped.values() for name in names]
-    return f"Each of {len(source.tensors):,} tensors has one fate{f'. Dropped: {_kinds(dropped)}' * bool(dropped)}."
+    remark = f" Dropped: {_kinds(dropped)}." if dropped else ""
+    return f"Each of {len(source.tensors):,} tensors has one fate.{remark}"
 
 
 def _table_advice(source: Source, entries: Sequence[Entry], error: InputError) -> str:
@@ -130,10 +143,14 @@ def _check_presets(inventories: Mapping[str, Inventory]) -> str:
     for format, inventory in inventories.items():
         for preset in _PRESETS:
             try:
-                make_plan(inventory, FORMATS[format], parse_choices({"preset": preset}), {})
+                make_plan(inventory, load_plugins().formats[format], parse_choices({"preset": preset}), {})
+            except NoRuntimeError:
+                pass  # The loaders lack this mix of widths, which is no fault of the plugin.
             except Exception as error:
                 if isinstance(error, InputError) and not error.__cause__:
-                    advice = " If it can, see `mlx_assumes` and `mlx_ignores`." * ("mlx-lm cannot run" in str(error))
+                    advice = (
+                        " If it can, see `mlx_assumes` and `mlx_ignores`." if "mlx-lm cannot run" in str(error) else ""
+                    )
                     raise Failed(f"--preset {preset} --format {format} is refused: {error}{advice}") from error
                 cause = brief(error.__cause__ or error)
                 raise Failed(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
-from hubquant.values.entries import Shape
+from hubquant.model.entries import Shape
 
 GUESS = "# GUESS:"
 _OTHER_PARTS = r"(.*?(?:vision|visual|audio|multi_modal|\bmtp)\w*)\."

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from hubquant.values.files import CONFIG
+from hubquant.records.files import CONFIG
 
 
 def relative_error(a: Any, b: Any) -> float:
@@ -90,7 +90,7 @@ def quiet_transformers() -> Iterator[None]:
 
 
 def run_packed(folder: Path, runtime: str, tokens: Sequence[int]) -> np.ndarray:
-    """Logits of GPTQ or AutoRound files. Their loaders patch transformers, so each gets a process of its own."""
+    """Logits of a format that torch loads. Its loader may patch transformers, so it gets its own process."""
     command = [sys.executable, "-P", "-m", __name__, runtime, *map(str, tokens)]
     settings = {"HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1", "GPTQMODEL_CPU_WORKERS": "2"}
     done = subprocess.run(command, cwd=folder, env=os.environ | settings, capture_output=True, text=True)

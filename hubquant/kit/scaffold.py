@@ -13,10 +13,10 @@ import jinja2
 from hubquant.errors import InputError
 from hubquant.kit.drafting import GUESS, draft_table, literal
 from hubquant.kit.shrinking import stored_tensors, write_random
+from hubquant.model.entries import Checkpoint, Dropped
 from hubquant.plugin import API_VERSION
 from hubquant.registry import load_plugins
 from hubquant.sources.source import Source, open_source
-from hubquant.values.entries import Checkpoint, Dropped
 
 # The config of the example checkpoint that a package without a source is tested on.
 _EXAMPLE = {

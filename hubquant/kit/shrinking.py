@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from hubquant.containers.safetensors import header_for
 from hubquant.errors import InputError
-from hubquant.planning.inventory import Inventory
-from hubquant.values.dtypes import DTYPES, MX_GROUP
-from hubquant.values.entries import Dropped, Kept, Linear, Stored
-from hubquant.values.files import CONFIG, SINGLE_SHARD
-from hubquant.values.json_text import dump_object
-from hubquant.values.plan import Tensor
-from hubquant.values.safetensors import lay_out
+from hubquant.json_text import dump_object
+from hubquant.model.dtypes import DTYPES, MX_GROUP
+from hubquant.model.entries import Dropped, Kept, Linear, Stored
+from hubquant.model.inventory import Inventory
+from hubquant.model.tensors import Tensor
+from hubquant.records.files import CONFIG, SINGLE_SHARD
 
 VOCABULARY, FIRST_SPECIAL_TOKEN = 320, 256
 TOKENS = [(37 * position + 11) % FIRST_SPECIAL_TOKEN for position in range(24)]
@@ -138,7 +138,7 @@ def stored_tensors(entry: Linear | Kept) -> Iterator[list[Tensor]]:
 def write_random(folder: Path, config: Mapping[str, Any], tensors: Iterable[Tensor]) -> None:
     folder.mkdir(parents=True)
     (folder / CONFIG).write_bytes(dump_object(dict(config)))
-    header, placed = lay_out(SINGLE_SHARD, tensors, {"format": "pt"})
+    header, placed = header_for(SINGLE_SHARD, tensors, {"format": "pt"})
     random = np.random.default_rng(0)
     with (folder / SINGLE_SHARD).open("wb") as file:
         file.write(header)

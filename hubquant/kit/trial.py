@@ -15,30 +15,23 @@ from typing import Any
 
 import numpy as np
 
+from hubquant.commands.convert import convert
 from hubquant.errors import missing_extra
+from hubquant.json_text import dump_object
 from hubquant.kit import loading
 from hubquant.kit.drafting import folded
 from hubquant.kit.shrinking import TOKENS, VOCABULARY, shrink_config, shrunken_tensors, write_random
 from hubquant.kit.verdict import Failed, NotChecked, brief
-from hubquant.pipeline.convert import convert
-from hubquant.planning.inventory import Inventory
-from hubquant.registry import without_later_steps
+from hubquant.model.adapter import MlxBinding
+from hubquant.model.entries import Part
+from hubquant.model.inventory import Inventory
+from hubquant.records.reports import Conversion
+from hubquant.registry import load_plugins, without_later_steps
 from hubquant.sources.source import open_source
-from hubquant.values.entries import Part
-from hubquant.values.json_text import dump_object
-from hubquant.values.reports import Conversion
-from hubquant.values.text import some
+from hubquant.text import some
 
 _MOST_WEIGHTS = 300_000_000
 _SHRINK = "If a size in the config was shrunk badly, set it with --shrink KEY=VALUE."
-# For each runtime that runs on a processor: the format that it is given, and the module that reads it.
-_LOADERS = {
-    "mlx-lm": ("mlx", "mlx_lm"),
-    "mlx-vlm": ("mlx", "mlx_vlm"),
-    "GPTQModel": ("gptq", "gptqmodel"),
-    "transformers": ("auto-round", "auto_round"),
-}
-_TOLERANCES = {"mlx": 1e-3, "gptq": 0.03, "auto-round": 0.03}  # MLX computes in float32 here, the others in float16.
 
 
 @dataclass
@@ -89,28 +82,33 @@ class Trial:
         size = max(self.converted(format).plan.source_bytes for format in self.inventories) / 4
         return f"A random copy of {size / 1e6:.1f} million weights converts to {', '.join(self.inventories)}."
 
-    def check_runtime(self, runtime: str) -> str:
-        if runtime not in self.inventory.architecture.runtimes:
-            raise NotChecked(f"The architecture's `runtimes` does not name {runtime}.")
-        if runtime not in _LOADERS:
+    def check_runtime(self, check: str) -> str:
+        formats = load_plugins().formats
+        claims = (
+            (name, each) for name, i in self.inventories.items() for each in formats[name].runtimes_for(i.binding)
+        )
+        if not (claim := next(((name, each) for name, each in claims if each.check == check), None)):
+            raise NotChecked(f"The architecture's plugin does not claim {check}.")
+        format, runtime, module = claim[0], claim[1].name, claim[1].package
+        if not module:
             raise NotChecked("It needs a GPU. Cards say that it was not run.")
-        format, module = _LOADERS[runtime]
         if not find_spec(module):
             install = missing_extra("mlx") if runtime == "mlx-lm" else f"pip install {module.replace('_', '-')}"
             raise NotChecked(f"{module} is not installed: {install}")
+        is_mlx = isinstance(self.inventories[format].binding, MlxBinding)
         conversion = self.converted(format)
         if reason := conversion.plan.artifacts[0].unfit_runtimes.get(runtime):
             raise NotChecked(f"Cards say that it cannot load this model, because {reason}.")
         loaded = None
         try:
-            loaded = loading.load_in_mlx(conversion.output, runtime) if format == "mlx" else None
+            loaded = loading.load_in_mlx(conversion.output, runtime) if is_mlx else None
             logits = (
                 loading.run_in_mlx(loaded, TOKENS) if loaded else loading.run_packed(conversion.output, runtime, TOKENS)
             )
         except Exception as error:
             with suppress(NotChecked):
                 self._reference()  # A shape that transformers too refuses is the better clue.
-            side = "mlx" if format == "mlx" else "torch"
+            side = "mlx" if is_mlx else "torch"
             raise Failed(
                 f"It cannot run the output: {brief(error)} Give tensors its names in `{side}_name` and settings in "
                 f"`{side}_config`. In `runtimes`, list what it cannot take packed, or remove it if it lacks the family."
@@ -124,17 +122,14 @@ class Trial:
         from hubquant.kit.diagnosis import diagnose, hints
 
         def agree(ours: np.ndarray, theirs: np.ndarray) -> bool:
-            return _distance(ours, theirs) < _TOLERANCES[format]
+            return _distance(ours, theirs) < (1e-3 if loaded else 0.03)  # MLX runs in float32, the others in float16.
 
         with loading.quiet_transformers():
             distance = _distance(logits, reference)
             if not agree(logits, reference):
-                advice = diagnose(model, logits, agree, self._shifts() if format == "mlx" else {})
-                notes = (
-                    [*self.inventory.architecture.mlx_notes(replace(self.inventory.checkpoint, config=self.config))]
-                    if format == "mlx"
-                    else []
-                )
+                advice = diagnose(model, logits, agree, self._shifts() if loaded else {})
+                inventory = self.inventories[format]
+                notes = list(inventory.binding.notes(replace(inventory.checkpoint, config=self.config)))
                 # A note can excuse another rotation or window, neither of which touches the first token.
                 if notes and not advice and agree(logits[:1], reference[:1]):
                     raise NotChecked(
@@ -144,7 +139,7 @@ class Trial:
                 advice = advice or hints(model, logits, reference, loaded)
                 raise Failed(f"Its logits differ from transformers' by {distance:.1%}. {advice}")
         others = sorted({weight.part for weight in self.inventory.weights} - {Part.TEXT})
-        unrun = f" Not run: {', '.join(others)}." * bool(others)
+        unrun = f" Not run: {', '.join(others)}." if others else ""
         return f"It loads the {format} output, and its logits are within {distance:.0e} of the source's.{unrun}"
 
     def _reference(self) -> tuple[Any, np.ndarray]:
@@ -172,8 +167,8 @@ class Trial:
             ) from error
         if wrong := {folded(n): f"{folded(n)} is {list(a)}, not {list(b)}" for n, a, b in report["mismatched_keys"]}:
             raise Failed(
-                f"With other sizes in the config, the table and transformers part: {some(sorted(wrong.values()))}. "
-                "Express these shapes by the right keys."
+                f"With other sizes in the config, the plugin's shapes differ from transformers': "
+                f"{some(sorted(wrong.values()))}. Express these shapes by the right keys."
             )
         if not np.isfinite(logits).all():
             if missing := sorted({folded(name) for name in report["missing_keys"]}):

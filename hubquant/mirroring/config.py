@@ -18,7 +18,7 @@ Count = Annotated[int, Meta(ge=1)]
 S = TypeVar("S", bound=Struct)
 
 
-class Entry(Struct, frozen=True, kw_only=True):
+class CopyTable(Struct, frozen=True, kw_only=True):
     presets: Annotated[tuple[Text, ...], Meta(min_length=1)] | None = None
     size: Text | None = None
     recipe: Text | None = None
@@ -41,26 +41,26 @@ class Entry(Struct, frozen=True, kw_only=True):
     max_source_size: Text | None = None
 
 
-class Model(Entry, frozen=True, kw_only=True):
+class ModelTable(CopyTable, frozen=True, kw_only=True):
     source: Text
     revision: Text | None = None
 
 
-class Watch(Entry, frozen=True, kw_only=True):
+class WatchTable(CopyTable, frozen=True, kw_only=True):
     author: Text
     match: Text = "*"
     exclude: tuple[Text, ...] = ()
 
 
-class Config(Struct, frozen=True, kw_only=True):
+class MirrorConfig(Struct, frozen=True, kw_only=True):
     namespace: Text
     max_models: Count | None = None
     max_time: Text | None = None
-    model: tuple[Model, ...] = ()
-    watch: tuple[Watch, ...] = ()
+    model: tuple[ModelTable, ...] = ()
+    watch: tuple[WatchTable, ...] = ()
 
 
-_TABLES: dict[str, type[Entry]] = {"model": Model, "watch": Watch}
+_TABLES: dict[str, type[CopyTable]] = {"model": ModelTable, "watch": WatchTable}
 _MACHINE = ("max_disk", "max_memory", "threads", "backend", "device", "ray", "dry_run")
 _EXPECTED = {
     "presets": 'a list such as ["2.5bpw", "4bit"]',
@@ -78,14 +78,14 @@ _EXPECTED = {
 }
 
 
-def read_config(path: Path) -> Config:
+def read_config(path: Path) -> MirrorConfig:
     """Its errors do not name the file."""
     try:
         with path.open("rb") as file:
             content = _parse(file.read(MAX_BYTES + 1))
     except OSError as error:
         raise InputError(f"{error.strerror}. Give the path of a mirror's TOML file.") from error
-    _check_keys(content, Config, "")
+    _check_keys(content, MirrorConfig, "")
     for name, kind in _TABLES.items():
         tables = content.get(name, [])
         if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
@@ -93,7 +93,7 @@ def read_config(path: Path) -> Config:
         for number, table in enumerate(tables, 1):
             _check_keys(table, kind, f"[[{name}]] {number}: ")
             _convert(table, kind, f"[[{name}]] {number}: ")
-    config = _convert(content, Config, "")
+    config = _convert(content, MirrorConfig, "")
     if not (config.model or config.watch):
         raise InputError("There is nothing to mirror. Add a [[model]] or a [[watch]].")
     return config
@@ -148,7 +148,7 @@ def _advice(key: str, known: tuple[str, ...]) -> str:
 def _convert(table: dict[str, Any], kind: type[S], place: str) -> S:
     for field in msgspec.structs.fields(kind):
         if field.required and field.name not in table:
-            above = " above the first [[model]] or [[watch]]" * (kind is Config)
+            above = " above the first [[model]] or [[watch]]" * (kind is MirrorConfig)
             raise InputError(f'{place}`{field.name}` is missing. Add {field.name} = "..."{above}.')
     try:
         return msgspec.convert(table, kind)

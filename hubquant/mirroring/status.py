@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 from huggingface_hub.errors import RepositoryNotFoundError
 
 from hubquant.errors import InputError
+from hubquant.methods.settings import DEFAULT_METHOD
 from hubquant.mirroring.upstream import Upstream
 from hubquant.mirroring.wanted import Copy
+from hubquant.model.weights import DRAFTER
+from hubquant.records.files import CARD, CONFIG, INDEX, SETTINGS_FILES, is_shard
+from hubquant.records.manifest import Manifest
 from hubquant.sources.hub_repo import HubRepo
 from hubquant.sources.published import edited_card, published_manifest
-from hubquant.values.files import CARD, CONFIG, DRAFTER, INDEX, SETTINGS_FILES, is_shard
-from hubquant.values.manifest import Manifest
-from hubquant.values.text import some
+from hubquant.text import some
 
 _READ_BY_CALIBRATION = re.compile(r"^config\.json$|token|vocab|merges|piece|tekken|template|\.jinja$", re.IGNORECASE)
 
@@ -88,7 +90,8 @@ def _need(repo: HubRepo, manifest: Manifest, upstream: Upstream, copy: Copy) -> 
     sizes = manifest.files | {CARD: repo.files.get(CARD, 0)}
     damaged = [file for file, size in sizes.items() if repo.files.get(file) != size]
     damage = f"Missing or changed in {repo.repo}: {some(damaged)}."
-    calibrated = copy.settings["method"] != "rtn"  # Its widths may be measured, and then a plan cannot restore them.
+    # A calibrated copy's widths may be measured, and then a plan cannot restore them.
+    calibrated = copy.settings["method"] != DEFAULT_METHOD
     if any(is_shard(file) or (calibrated and file in (CONFIG, INDEX, *SETTINGS_FILES)) for file in damaged):
         return Need(Action.CONVERT, damage)
 

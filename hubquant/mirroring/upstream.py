@@ -8,14 +8,14 @@ from typing import Any
 from huggingface_hub.errors import GatedRepoError
 
 from hubquant.errors import InputError, UnsupportedError
+from hubquant.json_text import parse_object
 from hubquant.mirroring.wanted import Copy, digest
+from hubquant.records.files import CARD, CONFIG, MANIFEST
 from hubquant.sources.hub_repo import HubRepo
 from hubquant.sources.shards import find_shards
 from hubquant.sources.side_files import card_metadata, carried_metadata, side_file_names
 from hubquant.sources.store import read_file
-from hubquant.values.files import CARD, CONFIG, MANIFEST
-from hubquant.values.json_text import parse_object
-from hubquant.values.text import format_size
+from hubquant.text import format_size
 
 _INTEGER_METHODS = ("gptq", "awq", "auto-round", "bitsandbytes", "hqq", "aqlm", "eetq", "exl2", "exl3", "vptq")
 # Keys of config.json that never bear on how a weight is read or rounded. Any other is taken to.

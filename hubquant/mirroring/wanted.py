@@ -15,15 +15,15 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from hubquant.errors import InputError
-from hubquant.formats import Format
-from hubquant.mirroring.config import Config, Entry, Model, Watch, parse_duration, read_config
+from hubquant.formats.base import Format
+from hubquant.methods.base import Method
+from hubquant.mirroring.config import CopyTable, MirrorConfig, ModelTable, WatchTable, parse_duration, read_config
+from hubquant.model.entries import Part
+from hubquant.model.weights import DRAFTER
+from hubquant.planning.choices import Choices, Options
 from hubquant.recipes.recipe import Recipe
 from hubquant.sources.texts import is_dataset
-from hubquant.values.choices import FLOAT, Choices, Options
-from hubquant.values.entries import Part
-from hubquant.values.files import DRAFTER
-from hubquant.values.method import Method
-from hubquant.values.text import parse_size
+from hubquant.text import parse_size
 
 Settle = Callable[[Options], tuple[Recipe | None, Choices, Method, Format]]  # How `convert` reads its options.
 _FILE_OPTIONS = ("recipe", "calibration")
@@ -36,7 +36,7 @@ class Copy:
     `settings` are the choices in a form that is the same on any machine.
     """
 
-    entry: Model | Watch
+    entry: ModelTable | WatchTable
     place: str
     source: str
     repo: str
@@ -64,7 +64,7 @@ class Copy:
 
     @property
     def revision(self) -> str | None:
-        return self.entry.revision if isinstance(self.entry, Model) else None
+        return self.entry.revision if isinstance(self.entry, ModelTable) else None
 
     @property
     def is_drafter(self) -> bool:
@@ -80,7 +80,7 @@ class Copy:
         return [self.repo.lower(), self.drafter_repo.lower()]
 
 
-def load_copies(path: Path, settle: Settle) -> tuple[Config, list[Copy]]:
+def load_copies(path: Path, settle: Settle) -> tuple[MirrorConfig, list[Copy]]:
     """Those of the [[model]] entries come first."""
     copies: list[Copy] = []
     try:
@@ -111,7 +111,7 @@ def _at(place: str) -> Iterator[None]:
 
     def key(flag: re.Match[str]) -> str:
         name = "presets" if flag[1] == "preset" else flag[1].replace("-", "_")
-        return f"`{name}`" if name in (*Model.__struct_fields__, "max_time") else flag[0]
+        return f"`{name}`" if name in (*ModelTable.__struct_fields__, "max_time") else flag[0]
 
     try:
         yield
@@ -121,7 +121,7 @@ def _at(place: str) -> Iterator[None]:
         raise InputError(f"{place}A `recipe` or `calibration` file cannot be read: {error}.") from error
 
 
-def _copies(entry: Model | Watch, place: str, namespace: str, folder: Path, settle: Settle) -> Iterator[Copy]:
+def _copies(entry: ModelTable | WatchTable, place: str, namespace: str, folder: Path, settle: Settle) -> Iterator[Copy]:
     source = _source(entry)
     given = {key: value for key in Options.__annotations__ if (value := getattr(entry, key, None)) not in (None, ())}
     given |= {key: _locate(str(given[key]), key, folder) for key in _FILE_OPTIONS if key in given}
@@ -129,7 +129,6 @@ def _copies(entry: Model | Watch, place: str, namespace: str, folder: Path, sett
     for preset in entry.presets or (None,):
         options = cast(Options, given | ({"preset": preset} if preset else {}))
         recipe, choices, method, format = settle(options)
-        _check_widths(choices, format)
         label = choices.label
         if recipe and not (preset or entry.size):
             label = recipe.label or re.sub(r"[^A-Za-z0-9.]+", "-", Path(recipe.title).name.removesuffix(".json"))
@@ -142,8 +141,8 @@ def _copies(entry: Model | Watch, place: str, namespace: str, folder: Path, sett
         yield copy
 
 
-def _source(entry: Model | Watch) -> str:
-    if isinstance(entry, Model):
+def _source(entry: ModelTable | WatchTable) -> str:
+    if isinstance(entry, ModelTable):
         source = re.sub(r"^https?://(huggingface|hf)\.co/|/$", "", entry.source.strip())
         _check_id(source, "source", 2, "a Hub id such as org/model")
         return source
@@ -155,7 +154,7 @@ def _source(entry: Model | Watch) -> str:
     return f"{entry.author}/{{model}}"
 
 
-def _repo(entry: Entry, namespace: str, source: str, preset: str, format: str) -> str:
+def _repo(entry: CopyTable, namespace: str, source: str, preset: str, format: str) -> str:
     author, model = source.split("/")
     repo = entry.repo if "/" in entry.repo else f"{namespace}/{entry.repo}"
     for name, value in {"author": author, "model": model, "preset": preset, "format": format}.items():
@@ -185,26 +184,11 @@ def _locate(name: str, key: str, folder: Path) -> str:
     raise InputError(f"`{key}` {name!r} is neither a Hub id nor a file. A relative path starts at {folder}.")
 
 
-def _check_widths(choices: Choices, format: Format) -> None:
-    """The planner checks these too, but only for a model at hand."""
-    widths = format.widths
-    offer = f"The {format.name} format has widths of {', '.join(map(str, widths))} bits."
-    if choices.microscaled:
-        possible = format.microscaling
-    else:
-        possible = choices.bits in (None, *widths) and (choices.bpw is None or widths[0] <= choices.bpw <= widths[-1])
-    if not possible:
-        raise InputError(f"`presets` {choices.label} is not possible. {offer}")
-    for pattern, width in choices.overrides:
-        if width not in (*widths, FLOAT):
-            raise InputError(f"`set` '{pattern}={width}' is not possible. {offer}")
-
-
 def _settings(
     options: Options, recipe: Recipe | None, choices: Choices, method: Method, format: Format
 ) -> dict[str, Any]:
     """A method's defaults are left out, so that a release which changes one does not outdate every copy."""
-    used = {key: value for key, value in method.settings().items() if key == "method" or key in options}
+    used = {key: value for key, value in method.record().items() if key == "method" or key in options}
     if "calibration" in used and (text := Path(used["calibration"])).is_absolute():
         used["calibration"] = _file_hash(text)
     return {**choices.options(), "format": format.name, **used} | ({"recipe": digest(recipe.content)} if recipe else {})
@@ -220,7 +204,7 @@ def _check_clashes(copies: list[Copy]) -> None:
     """Whether two different watches clash, only their listings can tell."""
     seen: dict[object, Copy] = {}
     for copy in copies:
-        scope = (copy.source.lower(), copy.entry.match.lower()) if isinstance(copy.entry, Watch) else None
+        scope = (copy.source.lower(), copy.entry.match.lower()) if isinstance(copy.entry, WatchTable) else None
         for repo in copy.claims:
             if (other := seen.setdefault((scope, repo), copy)) is not copy:
                 who = (

@@ -4,21 +4,21 @@ from collections.abc import Callable, Sequence
 
 from huggingface_hub import HfApi
 
-from hubquant import hub
-from hubquant.mirroring.config import Watch
+from hubquant.hub import calls
+from hubquant.mirroring.config import WatchTable
 from hubquant.mirroring.wanted import Copy
 from hubquant.progress import Progress
-from hubquant.values.mirror_report import Mirrored
-from hubquant.values.text import matches
+from hubquant.records.mirror_report import Mirrored
+from hubquant.text import matches
 
 
 def find_copies(
     wanted: Sequence[Copy], explain: Callable[[Exception], str], progress: Progress
 ) -> tuple[list[Copy], list[Mirrored]]:
     """The copies to look after, and a result for each listing that failed and each copy that lost its repo."""
-    found = [copy for copy in wanted if not isinstance(copy.entry, Watch)]
+    found = [copy for copy in wanted if not isinstance(copy.entry, WatchTable)]
     results: list[Mirrored] = []
-    for place, watch in {copy.place: copy.entry for copy in wanted if isinstance(copy.entry, Watch)}.items():
+    for place, watch in {copy.place: copy.entry for copy in wanted if isinstance(copy.entry, WatchTable)}.items():
         try:
             models = _list_models(watch)
         except Exception as error:
@@ -32,7 +32,7 @@ def find_copies(
     owners: dict[str, Copy] = {}
     copies = []
     for copy in found:
-        if isinstance(copy.entry, Watch) and copy.source.lower() in outputs:
+        if isinstance(copy.entry, WatchTable) and copy.source.lower() in outputs:
             continue
         if owner := next((owners[repo] for repo in copy.claims if repo in owners), None):
             reason = f"{copy.place} finds it, but {owner.place} has this repo for {owner.source}."
@@ -43,9 +43,9 @@ def find_copies(
     return copies, results
 
 
-def _list_models(watch: Watch) -> list[str]:
+def _list_models(watch: WatchTable) -> list[str]:
     """The names that it matches, newest first."""
-    listed = hub.call(lambda: list(HfApi().list_models(author=watch.author, sort="created_at")), watch.author)
+    listed = calls.call(lambda: list(HfApi().list_models(author=watch.author, sort="created_at")), watch.author)
     names = dict.fromkeys(model.id.rpartition("/")[2] for model in listed)
     match, *exclude = map(str.lower, (watch.match, *watch.exclude))
     return [name for name in names if matches(name.lower(), match) and not matches(name.lower(), *exclude)]

@@ -2,31 +2,35 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from hubquant.formats import Format
-from hubquant.planning.inventory import Inventory
+from hubquant.codecs.base import GridCodec
+from hubquant.codecs.scheme import GROUP_SIZES, RequestedSchemes, Scheme
+from hubquant.formats.base import Format
+from hubquant.model.entries import Part
+from hubquant.model.inventory import Inventory
+from hubquant.model.weights import Weight
+from hubquant.planning.choices import Choices
+from hubquant.planning.plan import Plan
 from hubquant.planning.planner import choose, data_bytes, plan_of
-from hubquant.planning.presets import PRECISE, units
-from hubquant.planning.schemes import Wishes, overridden_ids
-from hubquant.values.choices import GROUP_SIZES, Choices
-from hubquant.values.entries import Part
-from hubquant.values.plan import Plan, Scheme, Weight
+from hubquant.planning.schemes import overridden_ids
+from hubquant.planning.widths import PRECISE
 
 Costs = Mapping[str, Mapping[Scheme, float]]  # By weight id, the loss that each scheme would add.
 
 
-class Option(NamedTuple):
+class Candidate(NamedTuple):
     nbytes: int
     cost: float
     scheme: Scheme
 
 
-def candidates(inventory: Inventory, format: Format) -> dict[str, list[Scheme]]:
-    """Every scheme that each module of the text model could have. One measurement of these serves every preset."""
+def candidates(inventory: Inventory, format: Format) -> dict[str, list[GridCodec]]:
+    """Every integer codec that each module of the text model could have. One measurement serves every preset."""
+    schemes = [Scheme(bits, group) for bits in format.widths for group in GROUP_SIZES]
     return {
         weight.id: [
-            Scheme(bits, group) for bits in format.widths for group in GROUP_SIZES if weight.columns % group == 0
+            cast(GridCodec, format.codec(s, weight.dtype)) for s in schemes if weight.columns % s.group_size == 0
         ]
         for weight in inventory.weights
         if weight.module and weight.part is Part.TEXT and weight.columns % GROUP_SIZES[0] == 0
@@ -34,16 +38,18 @@ def candidates(inventory: Inventory, format: Format) -> dict[str, list[Scheme]]:
 
 
 def open_units(
-    inventory: Inventory, format: Format, choices: Choices, recipe: Wishes, rule: Plan
+    inventory: Inventory, format: Format, choices: Choices, recipe: RequestedSchemes, rule: Plan
 ) -> list[list[Weight]]:
-    """The sets of modules that get a measured scheme each. A recipe and `--set` keep what they chose."""
+    """The sets of modules that get a measured scheme each. A named preset, a recipe and `--set` keep their choice."""
+    if choices.named:
+        return []
     fixed = {*recipe, *overridden_ids(inventory, choices)}
     packed = [weight for weight in inventory.weights if weight.id in rule.schemes and weight.part is Part.TEXT]
-    return [members for members in units(inventory, format, packed).values() if not any(w.id in fixed for w in members)]
+    return [members for members in format.units(inventory, packed).values() if not any(w.id in fixed for w in members)]
 
 
 def measured_plan(
-    inventory: Inventory, format: Format, choices: Choices, recipe: Wishes, rule: Plan, costs: Costs
+    inventory: Inventory, format: Format, choices: Choices, recipe: RequestedSchemes, rule: Plan, costs: Costs
 ) -> Plan | None:
     """A plan in no more bytes than the `rule`'s plan, or than `--size`. None if those bytes leave no choice."""
     free = [unit for unit in open_units(inventory, format, choices, recipe, rule) if all(w.id in costs for w in unit)]
@@ -61,7 +67,7 @@ def measured_plan(
     return None
 
 
-def allocate(options: Sequence[Sequence[Option]], budget: int) -> list[Scheme]:
+def allocate(options: Sequence[Sequence[Candidate]], budget: int) -> list[Scheme]:
     """One option of each unit. All start at their smallest, and the steps that save most per byte are taken first."""
     ladders = [_ladder(each) for each in options]
     chosen = [ladder[0] for ladder in ladders]
@@ -73,9 +79,9 @@ def allocate(options: Sequence[Sequence[Option]], budget: int) -> list[Scheme]:
     return [option.scheme for option in chosen]
 
 
-def _ladder(options: Sequence[Option]) -> list[Option]:
+def _ladder(options: Sequence[Candidate]) -> list[Candidate]:
     """The lower convex hull: each step costs bytes, and saves less per byte than the one before."""
-    ladder: list[Option] = []
+    ladder: list[Candidate] = []
     for option in sorted(options, key=lambda option: option[:2]):
         if not ladder or option.cost < ladder[-1].cost:
             while len(ladder) > 1 and _slope(ladder[-1], option) <= _slope(ladder[-2], ladder[-1]):
@@ -84,11 +90,11 @@ def _ladder(options: Sequence[Option]) -> list[Option]:
     return ladder
 
 
-def _slope(low: Option, high: Option) -> float:
+def _slope(low: Candidate, high: Candidate) -> float:
     return (high.cost - low.cost) / (high.nbytes - low.nbytes)
 
 
-def _options(format: Format, choices: Choices, members: Sequence[Weight], costs: Costs) -> list[Option]:
+def _options(format: Format, choices: Choices, members: Sequence[Weight], costs: Costs) -> list[Candidate]:
     schemes = [s for s in costs[members[0].id] if s.bits in format.widths and all(s in costs[w.id] for w in members)]
     if members[0].module and members[0].module.role in PRECISE:
         # A gradient cannot tell what it costs when a router picks another expert. They are tiny, so they stay precise.
@@ -98,9 +104,9 @@ def _options(format: Format, choices: Choices, members: Sequence[Weight], costs:
         schemes = [scheme for scheme in schemes if scheme.group_size == largest]
     split = [format.split(weight) for weight in members]
     options = [
-        Option(sum(data_bytes(format, each, s) for each in split), sum(costs[w.id][s] for w in members), s)
+        Candidate(sum(data_bytes(format, each, s) for each in split), sum(costs[w.id][s] for w in members), s)
         for s in schemes
     ]
-    if format.microscaling and (native := members[0].native):
-        options.append(Option(data_bytes(format, split[0], native), 0.0, native))
+    if free := format.free_scheme(members[0]):
+        options.append(Candidate(data_bytes(format, split[0], free), 0.0, free))
     return options

@@ -6,7 +6,8 @@ from difflib import get_close_matches
 from typing import Any
 
 from hubquant.errors import InputError, UnsupportedError, already_quantized
-from hubquant.values.plan import SourceTensor
+from hubquant.model.tensors import SourceTensor
+from hubquant.text import quoted_glob
 
 _OTHER_TASK = re.compile(r"For(SequenceClassification|TokenClassification|QuestionAnswering)|RewardModel")
 _OTHER_HEADS = ("score.weight", "classifier.weight", "qa_outputs.weight")
@@ -47,3 +48,10 @@ def nearest_name(wanted: str, names: Collection[str]) -> str | None:
     numbers = re.findall(r"\.\d+\.", wanted)
     candidates = sorted([name for name in names if re.findall(r"\.\d+\.", name) == numbers] or names)
     return next(iter(get_close_matches(wanted, candidates[:_MOST_COMPARED], 1, cutoff=0)), None)
+
+
+def untied(copy: str, original: str) -> InputError:
+    return InputError(
+        f"config.json ties {copy} to {original}, but they differ. Set tie_word_embeddings to false there, "
+        f"or --drop {quoted_glob(copy)} to use the embedding."
+    )

@@ -5,16 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from hubquant.codecs.scheme import FLOAT, RequestedSchemes, Scheme, Schemes, fitting_group
 from hubquant.errors import InputError
-from hubquant.formats import Format
-from hubquant.planning.inventory import Inventory
-from hubquant.planning.presets import fitting_group, offer, preset_schemes
-from hubquant.values.choices import FLOAT, GROUP_SIZES, Choices
-from hubquant.values.entries import Role
-from hubquant.values.plan import Scheme, Schemes, Weight
-from hubquant.values.text import matches, quoted_glob, some
-
-Wishes = Mapping[str, Scheme | None]  # By weight id. None asks for float.
+from hubquant.formats.base import Format
+from hubquant.model.entries import Role
+from hubquant.model.inventory import Inventory
+from hubquant.model.weights import Weight
+from hubquant.planning.choices import Choices
+from hubquant.planning.widths import preset_schemes
+from hubquant.text import matches, quoted_glob, some
 
 
 class Note(NamedTuple):
@@ -23,36 +22,39 @@ class Note(NamedTuple):
 
 
 def choose_schemes(
-    inventory: Inventory, format: Format, choices: Choices, recipe: Wishes
+    inventory: Inventory, format: Format, choices: Choices, recipe: RequestedSchemes
 ) -> tuple[Schemes, list[Note]]:
     """The schemes, and a note wherever they are not what was asked for. `choices` has a bpw or a width, not a size."""
-    limits = {w.id: format.must_stay_float(inventory.architecture, w) for w in inventory.weights if w.module}
+    limits = {w.id: format.must_stay_float(inventory.binding, w) for w in inventory.weights if w.module}
     candidates = [weight for weight in inventory.weights if weight.module and not limits[weight.id]]
-    packable = [weight for weight in candidates if fitting_group(weight, GROUP_SIZES[-1])]
+    packable = [weight for weight in candidates if fitting_group(weight.columns)]
     if not packable:
         raise InputError(f"The {format.name} format can pack no module of this model: their shapes do not allow it.")
 
-    group = choices.group_size or format.group_size
-    if format.served and not choices.group_size:  # transformers loads GPTQ files only with one group size for all.
-        group = min(fitting_group(weight, group) or group for weight in packable)
-    # What no group fits is wished for all the same, so that it gets its note below.
-    wishes: dict[str, Scheme | None] = {w.id: Scheme(8, group) for w in candidates if not fitting_group(w, group)}
-    wishes |= preset_schemes(inventory, format, choices, packable, group)
-    wishes |= recipe
+    group = choices.group_size or format.default_group(packable)
+    # A module that no group size fits is requested all the same, so that it gets its note below.
+    requested: dict[str, Scheme | None] = {
+        w.id: Scheme(8, group) for w in candidates if not fitting_group(w.columns, group)
+    }
+    requested |= preset_schemes(inventory, format, choices, packable, group)
+    requested |= recipe
     for pattern, width in choices.overrides:
-        for weight in _overridden(inventory, format, pattern, width, limits):
+        for weight in _overridden(inventory, pattern, width, limits):
             before = recipe.get(weight.id)
-            size = before.group_size if before and before.mode == "affine" else group
-            wishes[weight.id] = None if width == FLOAT else Scheme(width, size)
+            size = before.group_size if before and not before.mode else group
+            requested[weight.id] = None if width == FLOAT else Scheme(width, size)
 
     schemes, changes = {}, defaultdict(list)
     for weight in inventory.weights:
-        if wish := wishes.get(weight.id):
-            scheme, change = _nearest(format, weight, wish, limits[weight.id])
+        if asked := requested.get(weight.id):
+            scheme, change = _nearest(format, weight, asked, limits[weight.id])
             if scheme:
                 schemes[weight.id] = scheme
             if change:
                 changes[change].append(weight.label)
+    for weight, scheme, reason in list(format.substitutes(inventory, schemes)):
+        schemes[weight.id] = scheme
+        changes[Note(reason)].append(weight.label)
     return schemes, [note._replace(text=f"{note.text}: {some(names, 2)}.") for note, names in changes.items()]
 
 
@@ -60,29 +62,27 @@ def overridden_ids(inventory: Inventory, choices: Choices) -> set[str]:
     return {w.id for pattern, _ in choices.overrides for w in _named(inventory, pattern) if w.module}
 
 
-def _nearest(format: Format, weight: Weight, wish: Scheme, limit: str | None) -> tuple[Scheme | None, Note | None]:
-    """What the format can hold of a wish, and what was changed."""
+def _nearest(format: Format, weight: Weight, asked: Scheme, limit: str | None) -> tuple[Scheme | None, Note | None]:
+    """The nearest scheme to the one asked for that the format can hold, and a note on what was changed."""
     if limit:
         return None, Note(f"These modules stay float, because {limit}")
-    if (group := fitting_group(weight, wish.group_size)) is None:
+    if (
+        group := fitting_group(weight.columns, asked.group_size if asked.group_size > 0 else format.group_size)
+    ) is None:
         return None, Note(f"No group size divides a width of {weight.columns}, so these modules stay float")
-    if wish.bits not in format.widths or (wish.mode != "affine" and not format.microscaling):
-        bits = min(width for width in format.widths if width >= wish.bits)
-        asked = f"{wish.bits}-bit" if wish.mode == "affine" else wish.mode
-        change = f"The {format.name} format has no {asked} codes"
+    if asked in format.presets.values():
+        return asked, None
+    if asked.mode or asked.bits not in format.widths:
+        bits = min(width for width in format.widths if width >= asked.bits)
+        change = f"The {format.name} format has no {asked.mode or f'{asked.bits}-bit'} codes"
         return Scheme(bits, group), Note(f"{change}, so these modules get {bits} bits")
-    if group != wish.group_size:
-        change = f"Groups of {wish.group_size} do not divide a width of {weight.columns}"
-        return replace(wish, group_size=group), Note(f"{change}, so these modules get groups of {group}", True)
-    return wish, None
+    if group != asked.group_size:
+        change = f"Groups of {asked.group_size} do not divide a width of {weight.columns}"
+        return replace(asked, group_size=group), Note(f"{change}, so these modules get groups of {group}", True)
+    return asked, None
 
 
-def _overridden(
-    inventory: Inventory, format: Format, pattern: str, width: int, limits: Mapping[str, str | None]
-) -> Sequence[Weight]:
-    if width not in (*format.widths, FLOAT):
-        raise InputError(f"--set '{pattern}={width}' is not possible. {offer(format)} Use 16 or float to keep floats.")
-
+def _overridden(inventory: Inventory, pattern: str, width: int, limits: Mapping[str, str | None]) -> Sequence[Weight]:
     matched = _named(inventory, pattern)
     roles = {weight.module.role: weight for weight in inventory.weights if weight.module}
     if (
@@ -114,7 +114,7 @@ def _overridden(
 def _why_float(weight: Weight, limits: Mapping[str, str | None]) -> str | None:
     if not weight.module:
         return "only linear modules and embeddings are packed"
-    if not limits[weight.id] and not fitting_group(weight, GROUP_SIZES[-1]):
+    if not limits[weight.id] and not fitting_group(weight.columns):
         return f"no group size divides a width of {weight.columns}"
     return limits[weight.id]
 
@@ -129,7 +129,7 @@ def _named(inventory: Inventory, pattern: str) -> list[Weight]:
         weight
         for weight in inventory.weights
         if any(matches(name.removesuffix(".weight"), glob) for name in (weight.label, weight.id))
-        or all(matches(name, glob) for name in weight.torch_names)
+        or all(matches(name, glob) for name in weight.matrix_names)
     ]
     return named or [
         weight

@@ -5,20 +5,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from hubquant.values.choices import FLOAT
-from hubquant.values.entries import Part
-from hubquant.values.plan import Artifact, Job, Plan, Tensor
-from hubquant.values.reports import ArtifactReport, Packing, RoleReport
+from hubquant.codecs.scheme import FLOAT, Packing
+from hubquant.containers.base import PlacedWeight
+from hubquant.model.entries import Part
+from hubquant.model.tensors import Tensor
+from hubquant.planning.plan import Artifact, Plan
+from hubquant.records.reports import ArtifactReport, RoleReport
 
 
 def packings(plan: Plan) -> dict[str, Packing]:
-    return {job.weight.label: job.scheme.packing for job in plan.jobs if job.scheme}
+    return {placed.weight.label: placed.scheme.packing for placed in plan.contents if placed.scheme}
 
 
 def summarize(artifact: Artifact) -> ArtifactReport:
-    jobs = [_merged(list(parts)) for _, parts in groupby(artifact.jobs, key=lambda job: job.weight.id)]
-    model = [job for job in jobs if job.weight.part is jobs[0].weight.part]
-    packed = [(job.weight.module, job.scheme.bits) for job in model if job.scheme and job.weight.module]
+    contents = [_merged(list(parts)) for _, parts in groupby(artifact.contents, key=lambda placed: placed.weight.id)]
+    model = [placed for placed in contents if placed.weight.part is contents[0].weight.part]
+    packed = [(placed.weight.module, placed.scheme.bits) for placed in model if placed.scheme and placed.weight.module]
     # The drafter has no counted module, and its mean is over all that is packed.
     counted = [(module, bits) for module, bits in packed if module.counted] or packed
     size = sum(module.size for module, _ in counted)
@@ -29,73 +31,73 @@ def summarize(artifact: Artifact) -> ArtifactReport:
         runtimes=loaders,
         untested_runtimes=[name for name in loaders if name in artifact.untested],
         unfit_runtimes={name: reason for name, reason in artifact.obstacles.items() if reason},
-        vision=any(job.weight.part is Part.VISION for job in jobs),
+        vision=any(placed.weight.part is Part.VISION for placed in contents),
         bpw=sum(module.size * bits for module, bits in counted) / size if size else float(FLOAT),
-        disk_bpw=8 * sum(job.nbytes for job in model) / sum(job.weight.size for job in model),
+        disk_bpw=8 * sum(placed.nbytes for placed in model) / sum(placed.weight.size for placed in model),
         weight_bytes=sum(shards.values()),
         shards=shards,
-        roles=_roles(jobs),
+        roles=_roles(contents),
         bit_map=_bit_map(model),
         bits_by_layer=_bits_by_layer(model),
     )
 
 
-def _merged(jobs: Sequence[Job]) -> Job:
-    """A stack of experts as one job again, where the format has split it."""
-    first, count = jobs[0], len(jobs)
+def _merged(contents: Sequence[PlacedWeight]) -> PlacedWeight:
+    """A stack of experts as one weight again, where the format has split it."""
+    first, count = contents[0], len(contents)
     if count == 1:
         return first
     name = first.weight.name.replace(".experts.0.", ".experts.")
     tensors = tuple(Tensor(tensor.name, tensor.dtype, (count, *tensor.shape)) for tensor in first.tensors)
-    return Job(replace(first.weight, name=name, shape=(count, *first.weight.shape)), first.scheme, tensors)
+    return PlacedWeight(replace(first.weight, name=name, shape=(count, *first.weight.shape)), first.codec, tensors)
 
 
-def _roles(jobs: Sequence[Job]) -> list[RoleReport]:
+def _roles(contents: Sequence[PlacedWeight]) -> list[RoleReport]:
     by_role = defaultdict(list)
-    lead = jobs[0].weight.part
-    for job in sorted(jobs, key=lambda job: (job.weight.part is not lead, job.weight.module is None)):
-        part, module = job.weight.part, job.weight.module
-        by_role[part.value if part is not lead else module.role.value if module else "other"].append(job)
+    lead = contents[0].weight.part
+    for placed in sorted(contents, key=lambda placed: (placed.weight.part is not lead, placed.weight.module is None)):
+        part, module = placed.weight.part, placed.weight.module
+        by_role[part.value if part is not lead else module.role.value if module else "other"].append(placed)
     return [
         RoleReport(
             role,
             dict(sorted(Counter(map(_describe, members)).items())),
-            sum(job.weight.size for job in members),
-            sum(job.nbytes for job in members),
+            sum(placed.weight.size for placed in members),
+            sum(placed.nbytes for placed in members),
         )
         for role, members in by_role.items()
     ]
 
 
-def _describe(job: Job) -> str:
-    if not job.scheme:
-        return job.weight.dtype.lower()
-    if job.scheme.mode.startswith("mx"):
-        return f"{job.scheme.mode} (lossless)" if job.repacked else job.scheme.mode
-    return f"{job.scheme.bits}-bit/{job.scheme.group_size}"
+def _describe(placed: PlacedWeight) -> str:
+    if not placed.scheme:
+        return placed.weight.dtype.lower()
+    if placed.scheme.mode:
+        return f"{placed.scheme.mode} (lossless)" if placed.repacked else placed.scheme.mode
+    return f"{placed.scheme.bits}-bit/{placed.scheme.group_size}"
 
 
-def _bits_by_layer(jobs: Sequence[Job]) -> list[float]:
+def _bits_by_layer(contents: Sequence[PlacedWeight]) -> list[float]:
     """On disk."""
     layers = defaultdict(list)
-    for job in jobs:
-        if job.weight.module and job.weight.module.layer is not None:
-            layers[job.weight.module.layer].append(job)
-    return [round(8 * sum(j.nbytes for j in each) / sum(j.weight.size for j in each), 3) for each in layers.values()]
+    for placed in contents:
+        if placed.weight.module and placed.weight.module.layer is not None:
+            layers[placed.weight.module.layer].append(placed)
+    return [round(8 * sum(p.nbytes for p in each) / sum(p.weight.size for p in each), 3) for each in layers.values()]
 
 
-def _bit_map(jobs: Sequence[Job]) -> list[str]:
+def _bit_map(contents: Sequence[PlacedWeight]) -> list[str]:
     """A row for each kind of module and a column for each layer. A cell is a width, or `f` for float."""
     cells: dict[str, dict[str, dict[int, str]]] = defaultdict(lambda: defaultdict(dict))
     unlayered = {}
-    for job in jobs:
-        if module := job.weight.module:
-            cell = str(job.scheme.bits) if job.scheme else "f"
-            prefix, found, kind = job.weight.label.partition(f".{module.layer}.")
+    for placed in contents:
+        if module := placed.weight.module:
+            cell = str(placed.scheme.bits) if placed.scheme else "f"
+            prefix, found, kind = placed.weight.label.partition(f".{module.layer}.")
             if found and module.layer is not None:
                 cells[f"{prefix}.*"][f"  .{kind}"][module.layer] = cell
             else:
-                unlayered[job.weight.label] = cell
+                unlayered[placed.weight.label] = cell
     rows = []
     for prefix, kinds in cells.items():
         depth = max(layer for layers in kinds.values() for layer in layers) + 1

@@ -5,8 +5,9 @@ from typing import Any
 
 from huggingface_hub import HfApi
 
-from hubquant import hub
 from hubquant.errors import InputError
+from hubquant.hub import calls
+from hubquant.hub.errors import LOG_IN
 
 
 class Account:
@@ -14,16 +15,14 @@ class Account:
 
     @cached_property
     def _user(self) -> dict[str, Any]:
-        if not hub.token():
-            raise InputError(f"Pushing needs a token with write access. {hub.LOG_IN}.")
-        return hub.call(HfApi().whoami, "your token")
+        if not calls.token():
+            raise InputError(f"Pushing needs a token with write access. {LOG_IN}.")
+        return calls.call(HfApi().whoami, "your token")
 
     def full_name(self, repo: str) -> str:
         """The repo's id, in the user's namespace unless it names another. Refuses a token that cannot write."""
         if self._user.get("auth", {}).get("accessToken", {}).get("role") == "read":
-            raise InputError(
-                f"Your token can only read, and pushing needs write access. {hub.LOG_IN}, with a write token."
-            )
+            raise InputError(f"Your token can only read, and pushing needs write access. {LOG_IN}, with a write token.")
         return repo if "/" in repo else f"{self._user['name']}/{repo}"
 
     def is_free(self, namespace: str) -> bool:

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationCopy, CommitOperationDelete, HfApi
 
-from hubquant import hub
+from hubquant.hub import calls
 from hubquant.progress import Progress
 from hubquant.publishing.targets import Target, current_files
+from hubquant.records.files import CARD, is_model_file
+from hubquant.records.manifest import Manifest
+from hubquant.records.receipt import Uploaded
+from hubquant.records.reports import Published
 from hubquant.threads import result, start
-from hubquant.values.files import CARD, is_model_file
-from hubquant.values.manifest import Manifest
-from hubquant.values.receipt import Uploaded
-from hubquant.values.reports import Published
 
 
 def publish(
@@ -34,7 +34,7 @@ def publish(
         head, old = current_files(target)
         if head.files and _is_worth_a_tag(old, manifest):
             tag = f"replaced-{head.commit[:7]}"
-            hub.call(lambda: api.create_tag(repo, tag=tag, revision=head.commit, exist_ok=True), repo)
+            calls.call(lambda: api.create_tag(repo, tag=tag, revision=head.commit, exist_ok=True), repo)
             progress.say(f"What {repo} held is kept under the tag {tag}")
         theirs = (file for file in head.files if is_model_file(file) or (old and file in old.files))
         outdated = [CommitOperationDelete(file) for file in theirs if file not in contents]
@@ -43,9 +43,9 @@ def publish(
         message = f"Quantize {target.manifest.source.title} with hubquant"
         return str(api.create_commit(repo, operations, commit_message=message, parent_commit=head.commit).oid)
 
-    sha = result(start(lambda: hub.call(commit, repo)))  # In this thread, Ctrl-C would wait for the uploads.
+    sha = result(start(lambda: calls.call(commit, repo)))  # In this thread, Ctrl-C would wait for the uploads.
     if opened := target.is_private and target.private is False:  # Only now that it is whole.
-        hub.call(lambda: api.update_repo_settings(repo, private=False), repo)
+        calls.call(lambda: api.update_repo_settings(repo, private=False), repo)
     return Published(repo, f"{api.endpoint}/{repo}", sha, target.is_private and not opened)
 
 

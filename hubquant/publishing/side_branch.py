@@ -14,11 +14,11 @@ from huggingface_hub import CommitOperationAdd, HfApi
 from huggingface_hub.errors import RevisionNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 
-from hubquant import hub
 from hubquant.errors import HubquantError, InputError
+from hubquant.hub import calls
+from hubquant.records.receipt import SUFFIX, Receipt, Uploaded, receipt_for
 from hubquant.sources.hub_repo import HubRepo
 from hubquant.sources.store import read_file
-from hubquant.values.receipt import SUFFIX, Receipt, Uploaded, receipt_for
 
 BRANCH = "hubquant-partial"
 _FOLDER = "partial"  # Apart from the model that the branch inherits from main.
@@ -26,7 +26,7 @@ _FOLDER = "partial"  # Apart from the model that the branch inherits from main.
 
 def uploaded_shards(repo: str, keys: Mapping[str, str]) -> dict[str, tuple[Receipt, Uploaded]]:
     """Those of the shards, given with their keys, that the branch holds. Creates the branch if need be."""
-    hub.call(lambda: HfApi().create_branch(repo, branch=BRANCH, exist_ok=True), repo)
+    calls.call(lambda: HfApi().create_branch(repo, branch=BRANCH, exist_ok=True), repo)
     branch, found = HubRepo(repo, BRANCH), {}
     for file, key in keys.items():
         path = f"{_FOLDER}/{file}"
@@ -43,7 +43,7 @@ def upload_shard(repo: str, file: Path, receipt: Receipt) -> None:
     commit = partial(HfApi().create_commit, repo, commit_message=f"Add {file.name}", revision=BRANCH)
     try:
         with disable_progress_bars():  # They would tear the conversion's own.
-            hub.call(lambda: commit([copy(addition) for addition in additions]), repo)
+            calls.call(lambda: commit([copy(addition) for addition in additions]), repo)
     except InputError as error:
         if isinstance(error.__cause__, RevisionNotFoundError):
             raise lost(repo, file.name) from error
@@ -58,9 +58,9 @@ def lost(repo: str, file: str) -> HubquantError:
 
 
 def has_branch(repo: str) -> bool:
-    return any(branch.name == BRANCH for branch in hub.call(lambda: HfApi().list_repo_refs(repo), repo).branches)
+    return any(branch.name == BRANCH for branch in calls.call(lambda: HfApi().list_repo_refs(repo), repo).branches)
 
 
 def remove_branch(repo: str) -> None:
     with suppress(HubquantError):  # The model is published. A mirror's next run removes a branch that stays.
-        hub.call(lambda: HfApi().delete_branch(repo, branch=BRANCH), repo)
+        calls.call(lambda: HfApi().delete_branch(repo, branch=BRANCH), repo)

@@ -8,16 +8,17 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 from huggingface_hub.utils import validate_repo_id
 from yaml import YAMLError
 
-from hubquant import hub
 from hubquant.errors import HubquantError, InputError
+from hubquant.hub import calls
+from hubquant.model.weights import DRAFTER
 from hubquant.progress import Progress
 from hubquant.publishing.account import Account
+from hubquant.records.files import CARD
+from hubquant.records.manifest import Manifest
+from hubquant.records.reports import Origin
 from hubquant.sources.hub_repo import HubRepo
 from hubquant.sources.published import edited_card, edited_files, published_manifest
-from hubquant.values.files import CARD, DRAFTER
-from hubquant.values.manifest import Manifest
-from hubquant.values.reports import Origin
-from hubquant.values.text import format_size, some
+from hubquant.text import format_size, some
 from hubquant_cards import with_repos
 
 _FREE_PRIVATE_BYTES = 100 * 10**9
@@ -102,11 +103,11 @@ def current_files(target: Target) -> tuple[HubRepo, Manifest | None]:
 def _exists(api: HfApi, repo: str) -> bool:
     def ask() -> bool:  # Not `repo_exists`, which would wait for ever.
         try:
-            return bool(api.model_info(repo, timeout=hub.TIMEOUT))
+            return bool(api.model_info(repo, timeout=calls.TIMEOUT))
         except RepositoryNotFoundError as error:
             return isinstance(error, GatedRepoError)
 
-    return hub.call(ask, repo)
+    return calls.call(ask, repo)
 
 
 def _check_name(repo: str) -> None:
@@ -119,7 +120,7 @@ def _check_name(repo: str) -> None:
 def _check_card(target: Target, card: str) -> None:
     """The client would find a bad card only after the upload."""
     try:
-        hub.call(lambda: ModelCard(target.card(card)).validate(), target.repo)
+        calls.call(lambda: ModelCard(target.card(card)).validate(), target.repo)
     except (ValueError, YAMLError) as error:
         raise InputError(
             f"The Hub rejects the card's metadata: {error}. Convert without --push, mend {CARD} in the output "
@@ -132,7 +133,7 @@ def _is_restricted(api: HfApi, source: Origin) -> bool:
     if source.restricted is not None or not (repo := source.repo):
         return bool(source.restricted)
     try:
-        info = hub.call(lambda: api.model_info(repo, timeout=hub.TIMEOUT), repo)
+        info = calls.call(lambda: api.model_info(repo, timeout=calls.TIMEOUT), repo)
     except HubquantError:
         return True
     return bool(info.private or info.gated)
@@ -163,12 +164,12 @@ def _open(api: HfApi, target: Target, was_private: bool | None, guarded: bool) -
     """Creates the repo if need be, and closes it before any weights arrive. Returns whether it is private."""
     repo = target.repo
     private = True if guarded else target.private  # None follows an organisation's "private by default".
-    hub.call(lambda: api.create_repo(repo, private=private, exist_ok=True), repo)
-    hub.call(lambda: api.auth_check(repo, write=True), repo)
+    calls.call(lambda: api.create_repo(repo, private=private, exist_ok=True), repo)
+    calls.call(lambda: api.auth_check(repo, write=True), repo)
     if was_private is None:
-        was_private = bool(hub.call(lambda: api.model_info(repo, timeout=hub.TIMEOUT), repo).private)
+        was_private = bool(calls.call(lambda: api.model_info(repo, timeout=calls.TIMEOUT), repo).private)
     if target.private and not was_private:
-        hub.call(lambda: api.update_repo_settings(repo, private=True), repo)
+        calls.call(lambda: api.update_repo_settings(repo, private=True), repo)
     return was_private or bool(target.private)
 
 

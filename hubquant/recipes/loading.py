@@ -4,17 +4,20 @@ import json
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hubquant.errors import InputError
-from hubquant.recipes.dialects import parse_recipe
-from hubquant.recipes.recipe import Recipe
+from hubquant.json_text import refuse_lfs_pointer, shallow
+from hubquant.recipes.dialect import Dialect
+from hubquant.recipes.entries import EntryReader, layout_name
+from hubquant.recipes.manifests import ManifestDialect
+from hubquant.recipes.recipe import Content, Recipe
+from hubquant.records.files import CONFIG, MANIFEST, SETTINGS_FILES
 from hubquant.sources.store import open_store, read_file
-from hubquant.values.files import CONFIG, MANIFEST, SETTINGS_FILES
-from hubquant.values.json_text import refuse_lfs_pointer, shallow
-from hubquant.values.text import format_size, some
+from hubquant.text import format_size, some
 
 MAX_BYTES = 64_000_000  # Published recipes are under 0.1 MB, and the manifest of the largest MoE is about 30 MB.
 # Where a model keeps its recipe, the most telling place first.
@@ -22,16 +25,17 @@ _PLACES = (MANIFEST, SETTINGS_FILES[0], CONFIG, SETTINGS_FILES[1], "optiq/metada
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _COMMENT = re.compile(rf"({_STRING})|(?://|#)[^\n]*|/\*(?s:.*?)(?:\*/|\Z)")
 _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[}}\]])")
-_KEYS = '"per_layer" (OptiQ), "extra_config" (AutoRound), "dynamic" (GPTQ), "modules" or "quantization" (MLX)'
+_WRAPPERS = ("quantization", "quantization_config", "quantize_config", "text_config")
 
 
-def load_recipe(location: str | os.PathLike[str]) -> Recipe:
+def load_recipe(location: str | os.PathLike[str], dialects: Sequence[Dialect]) -> Recipe:
     path = Path(os.path.expanduser(location))  # noqa: PTH111  (pathlib raises for an unknown user)
     if path.exists() and not path.is_dir():
         with path.open("rb") as stream:
-            recipe, keys = _read(stream.read(MAX_BYTES + 1), path.name)
+            recipe, keys = _read(stream.read(MAX_BYTES + 1), path.name, dialects)
         if not recipe:
-            raise InputError(f"{path.name} is in no dialect that hubquant knows: it has {keys}, and none of {_KEYS}.")
+            known = ", ".join(dialect.key for dialect in dialects)
+            raise InputError(f"{path.name} is in no dialect that hubquant knows: it has {keys}, and none of {known}.")
         return replace(recipe, title=path.name)
     if not path.is_dir() and path.suffix.startswith(".json"):
         raise InputError(f"The recipe {location} does not exist. Give a file, a model's folder or a Hub id.")
@@ -39,12 +43,28 @@ def load_recipe(location: str | os.PathLike[str]) -> Recipe:
     store = open_store(location)
     for file in (file for file in _PLACES if file in store.files):
         _check_size(store.files[file], file)
-        if recipe := _read(read_file(store, file), file)[0]:
+        if recipe := _read(read_file(store, file), file, dialects)[0]:
             return replace(recipe, title=store.origin.title)
     raise InputError(f"{store.origin.title} holds no recipe in {some(_PLACES, 9)}. Name a quantized model.")
 
 
-def _read(data: bytes, file: str) -> tuple[Recipe | None, str]:
+def read_in(dialect: Dialect, content: Content) -> Recipe:
+    entries = EntryReader()
+    return replace(dialect.read(content, entries), content=content, notes=tuple(entries.notes))
+
+
+def _recognised(content: Content, dialects: Sequence[Dialect]) -> Recipe | None:
+    """The recipe in an object, which may be a whole config. None if it holds none."""
+    for dialect in sorted((ManifestDialect(), *dialects), key=lambda dialect: dialect.is_loose):
+        if dialect.recognises(content) and not (dialect.is_loose and "quant_method" in content):
+            return read_in(dialect, content)
+    if "quant_method" in content:
+        raise InputError(f'"quant_method" is {layout_name(content)!r}, a dialect that hubquant does not read.')
+    inner = (_recognised(content[key], dialects) for key in _WRAPPERS if isinstance(content.get(key), dict))
+    return next(filter(None, inner), None)
+
+
+def _read(data: bytes, file: str, dialects: Sequence[Dialect]) -> tuple[Recipe | None, str]:
     """The recipe if there is one, and a description of the file's keys."""
     _check_size(len(data), file)
     refuse_lfs_pointer(data, file)
@@ -63,7 +83,7 @@ def _read(data: bytes, file: str) -> tuple[Recipe | None, str]:
         content = shallow(json.loads(text, object_pairs_hook=to_object))
         if not isinstance(content, dict):
             return None, "no keys"
-        recipe = parse_recipe(content)
+        recipe = _recognised(content, dialects)
     except json.JSONDecodeError as error:
         raise InputError(f"{file} is not valid JSON at line {error.lineno}: {error.msg}. Mend it there.") from error
     except (ValueError, RecursionError) as error:

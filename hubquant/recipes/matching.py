@@ -4,12 +4,10 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hubquant.errors import InputError
-from hubquant.recipes.dialects import parse_recipe
 from hubquant.recipes.recipe import Match, Recipe, Rule
-from hubquant.values.plan import Scheme
 
 if TYPE_CHECKING:
     import regex
@@ -74,22 +72,6 @@ def winners(recipe: Recipe, names: Names, matches: Matches) -> dict[str, Rule]:
     """The rule that governs each name that has one."""
     ordered = sorted(recipe.rules, key=lambda rule: not names.is_exact(rule))
     return {name: rule for rule in reversed(ordered) for name in matches[rule]}
-
-
-def in_blocks(recipe: Recipe, name: str) -> bool:
-    """Whether the base setting of a GPTQ or AutoRound recipe reaches a linear module."""
-    if recipe.blocks:
-        return name.startswith(recipe.blocks)
-    return bool(re.search(r"\.\d+\.", name)) or (name == "lm_head" and recipe.content.get("lm_head") is True)
-
-
-def declared_schemes(settings: Mapping[str, Any], modules: Sequence[str]) -> dict[str, Scheme | None]:
-    """What the loader of a GPTQ or AutoRound config makes of each module."""
-    recipe, names = parse_recipe(settings), Names(modules)
-    if not recipe:
-        raise InputError("The config has no quantization settings.")
-    ruled = winners(recipe, names, names.matched_by_each(recipe))
-    return {n: ruled[n].scheme if n in ruled else recipe.base if in_blocks(recipe, n) else None for n in modules}
 
 
 def _compile(rule: Rule) -> "regex.Pattern[str]":

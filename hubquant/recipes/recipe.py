@@ -4,10 +4,15 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hubquant.values.method import Method
-from hubquant.values.plan import Scheme
+from hubquant.codecs.scheme import Scheme
+from hubquant.methods.settings import DEFAULT_METHOD, MethodSettings
+
+if TYPE_CHECKING:
+    from hubquant.recipes.dialect import Dialect
+
+Content = Mapping[str, Any]  # A JSON object.
 
 
 class Match(Enum):
@@ -27,31 +32,35 @@ class Rule:
 
 
 @dataclass(frozen=True)
+class NamedMethod:
+    """The method that a recipe states, if it does, and the one that its dialect implies otherwise."""
+
+    stated: object = None
+    implied: str = DEFAULT_METHOD
+    settings: MethodSettings = field(default_factory=MethodSettings)
+
+
+@dataclass(frozen=True)
 class Recipe:
     """Of the `rules` that match a module, an exact one wins, and then the first.
 
-    `base` is for modules that no rule names, within `blocks` (name prefixes) if there are any.
-    `content` is the object that all this was read from. If `only` has names, the
-    others in a block stay float. Our own manifest also brings `options` and the `label` of its preset.
+    `base` is for modules that no rule names, within `blocks` (name prefixes) if there are any. If `only` has names,
+    the other modules of a block stay float. `content` is the object that all this was read from. Our own manifest
+    also brings `options`, and the `label` of its preset.
     """
 
-    dialect: str
+    dialect: "Dialect"
     format: str
     rules: tuple[Rule, ...]
     base: Scheme | None = None
     blocks: tuple[str, ...] = ()
-    method: Method = field(default_factory=Method)
+    method: NamedMethod = field(default_factory=NamedMethod)
     notes: tuple[str, ...] = ()
-    content: Mapping[str, Any] = field(default_factory=dict)
+    content: Content = field(default_factory=dict)
     title: str = ""
     only: tuple[str, ...] = ()
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Content = field(default_factory=dict)
     label: str | None = None
-
-
-def widest(schemes: Iterable[Scheme | None]) -> Scheme | None:
-    """What OptiQ gives the embedding, which it does not list."""
-    return max(filter(None, schemes), key=lambda scheme: (scheme.bits, scheme.group_size), default=None)
 
 
 def commonest(schemes: Iterable[Scheme]) -> Scheme:

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from hubquant.errors import InputError
+from hubquant.model.entries import Part
+from hubquant.model.weights import Weight
+from hubquant.recipes.manifests import ManifestDialect
 from hubquant.recipes.matching import Matches, Names, winners
 from hubquant.recipes.recipe import Match, Recipe, Rule
-from hubquant.values.entries import Part
-from hubquant.values.plan import Weight
-from hubquant.values.text import some
+from hubquant.text import some
 
 _SHOWN = 3
 _NAMES_A_LAYER = re.compile(r"\.\d+\\?\.")
@@ -20,7 +21,7 @@ _NUMBER_RANGE = re.compile(r"\[(\d{1,3})-(\d{2,3})\]")
 
 def refuse_another_model(recipe: Recipe, matches: Matches, owners: Mapping[str, Weight]) -> None:
     """Entries for single modules show which model a recipe is for. Wildcards fit any."""
-    strict = recipe.dialect == "modules"
+    strict = recipe.dialect.is_strict
     entries = [
         rule
         for rule in recipe.rules
@@ -44,7 +45,7 @@ def refuse_another_model(recipe: Recipe, matches: Matches, owners: Mapping[str, 
     named = {modules[owners[name].id] for rule in entries for name in matches[rule] if owners[name].id in modules}
     layers, depth = {module.layer for module in named}, len({module.layer for module in modules.values()})
     thorough = 2 * len(named) > sum(module.layer in layers for module in modules.values())
-    lists_all = (recipe.dialect == "optiq" or len(entries) >= 100) and not _is_ours(recipe)
+    lists_all = (recipe.dialect.lists_every_module or len(entries) >= 100) and not _is_ours(recipe)
     if lists_all and not strict and thorough and 2 <= len(layers) < depth and layers == set(range(len(layers))):
         raise InputError(
             f"The recipe {recipe.title} is for another model: {count}, but they cover {len(layers)} layers and "
@@ -54,13 +55,13 @@ def refuse_another_model(recipe: Recipe, matches: Matches, owners: Mapping[str, 
 
 def review(recipe: Recipe, names: Names, matches: Matches, owners: Mapping[str, Weight]) -> Iterator[str]:
     idle = [rule for rule in recipe.rules if not matches[rule]]
-    if recipe.dialect == "hubquant":
+    if isinstance(recipe.dialect, ManifestDialect):
         idle = [rule for rule in idle if not _OPTIONAL_PART.search(rule.pattern)]
     if idle:
         yield f"These rules of the recipe match nothing: {some((rule.key for rule in idle), 5)}."
     for rule in [rule for rule in idle if rule.match is Match.START][:_SHOWN]:
         if names.matched_by(replace(rule, match=Match.ANYWHERE)):
-            yield f"GPTQModel matches from the start of a name, so {rule.key} needs a leading .* to take effect."
+            yield f"This dialect matches from the start of a name, so {rule.key} needs a leading .* to take effect."
     for rule in [rule for rule in recipe.rules if rule.match is not Match.EXACT and _NUMBER_RANGE.search(rule.pattern)]:
         yield from _misread_range(rule, names, matches, owners)
     yield from _conflicts(recipe, names, matches, owners)
@@ -81,7 +82,7 @@ def _misread_range(rule: Rule, names: Names, matches: Matches, owners: Mapping[s
     }
     actual = {owners[name].id for name in matches[rule]}
     if len(actual) < len(meant):
-        roles = {weight.module.role.value if weight.module else "tensor" for weight in meant.values()}
+        roles = {str(weight.role or "tensor") for weight in meant.values()}
         kind = f"{roles.pop()}s" if len(roles) == 1 else "modules"
         written = _NUMBER_RANGE.search(rule.pattern)
         yield (

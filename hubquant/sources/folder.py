@@ -12,7 +12,7 @@ import numpy as np
 
 from hubquant.errors import InputError
 from hubquant.progress import Progress
-from hubquant.values.reports import Origin
+from hubquant.records.reports import Origin
 
 _CACHE_PATH = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})")
 _DEPTH = 3  # Deep enough for chat templates and licences, and quick in a folder that is no model.

@@ -12,12 +12,12 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, validate_repo_id
 
-from hubquant import hub
 from hubquant.errors import HubquantError, InputError
+from hubquant.hub import calls
 from hubquant.progress import Progress
+from hubquant.records.reports import Origin
 from hubquant.sources.folder import read_range
-from hubquant.values.reports import Origin
-from hubquant.values.text import format_size
+from hubquant.text import format_size
 
 
 class HubRepo:
@@ -29,14 +29,14 @@ class HubRepo:
         except HFValidationError as error:
             raise InputError(f"{repo!r} is neither a folder nor a Hub id such as org/model.") from error
         api = HfApi()
-        info = hub.call(lambda: api.repo_info(repo, repo_type=kind, revision=revision, timeout=hub.TIMEOUT), repo)
+        info = calls.call(lambda: api.repo_info(repo, repo_type=kind, revision=revision, timeout=calls.TIMEOUT), repo)
         # The Hub resolves old names and other capitals; the card needs the real id.
         self.repo, self.commit = info.id, str(info.sha)
         self.is_public = not info.private
         self._at: dict[str, Any] = {"repo_type": kind, "revision": self.commit}
         if info.gated:
-            hub.call(lambda: api.auth_check(self.repo, repo_type=kind), repo)
-        tree = hub.call(lambda: list(api.list_repo_tree(self.repo, recursive=True, **self._at)), repo)
+            calls.call(lambda: api.auth_check(self.repo, repo_type=kind), repo)
+        tree = calls.call(lambda: list(api.list_repo_tree(self.repo, recursive=True, **self._at)), repo)
         entries = [
             entry
             for entry in tree
@@ -64,7 +64,7 @@ class HubRepo:
                 data.data[filled : filled + len(chunk)] = chunk
                 filled += len(chunk)
 
-        hub.call(get, self.repo)
+        calls.call(get, self.repo)
         return data
 
     def fetch(self, files: Iterable[str], progress: Progress) -> None:
@@ -75,7 +75,7 @@ class HubRepo:
             progress.say(f"Downloading {file} ({format_size(self.files[file])}, {number} of {len(missing)})")
             # Forced, because a damaged copy may be in the cache.
             download = partial(hf_hub_download, self.repo, file, force_download=True, **self._at)
-            self._cached[file] = Path(hub.call(download, self.repo))
+            self._cached[file] = Path(calls.call(download, self.repo))
         # The client records a branch's commit only if it was asked for the branch. Offline, it goes by that record.
         if self._ref.name != self.commit and any(self._cached.values()):
             with suppress(OSError):
@@ -98,7 +98,7 @@ class HubRepo:
         headers = build_hf_headers() | {"Range": f"bytes={span}", "Accept-Encoding": "identity"}
         url = hf_hub_url(self.repo, file, **self._at)
         # httpx leaves the token behind when it follows a redirect to another host.
-        with get_session().stream("GET", url, headers=headers, timeout=hub.TIMEOUT, follow_redirects=True) as reply:
+        with get_session().stream("GET", url, headers=headers, timeout=calls.TIMEOUT, follow_redirects=True) as reply:
             hf_raise_for_status(reply)
             said = reply.status_code, reply.headers.get("Content-Range", "").replace("/*", f"/{size}")
             if said != (206, f"bytes {span}/{size}") and (said[0], stop - start) != (200, size):

@@ -1,10 +1,11 @@
 """Reads a repo that hubquant may have published."""
 
+from hubquant.model.weights import DRAFTER
+from hubquant.records.checksum import file_checksum
+from hubquant.records.files import CARD, MANIFEST, is_model_file
+from hubquant.records.manifest import Manifest, manifest_if_sound
 from hubquant.sources.hub_repo import HubRepo
 from hubquant.sources.store import read_file
-from hubquant.values.checksum import file_checksum
-from hubquant.values.files import CARD, DRAFTER, MANIFEST, is_model_file
-from hubquant.values.manifest import Manifest, manifest_if_sound
 from hubquant_cards import without_repos
 
 _LARGEST_READ = 1 << 20  # A larger file, such as a tokenizer, is compared by its size.

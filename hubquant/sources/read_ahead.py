@@ -6,11 +6,12 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from hubquant.model.tensors import Scaled
+from hubquant.model.weights import Piece
 from hubquant.sources.scaled import scale_range
 from hubquant.sources.source import Source
 from hubquant.sources.store import Store
 from hubquant.threads import ahead
-from hubquant.values.plan import Piece, Scaled
 
 T = TypeVar("T")
 # A free account may make 5,000 requests in five minutes: at 1 Gbit/s, one for each 7.5 MB. A batch takes about three.

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from hubquant.errors import InputError, UnsupportedError, not_finite
+from hubquant.model.dtypes import FLOATS, MX_GROUP
+from hubquant.model.tensors import Scaled, SourceTensor, Tensor
 from hubquant.sources.store import Store, read_rows
-from hubquant.values.dtypes import FLOATS, MX_GROUP
-from hubquant.values.plan import Scaled, SourceTensor, Tensor
-from hubquant_kernels import NotFiniteError, decode
+from hubquant_kernels import NotFiniteError, all_finite, decode
 
 _BLOCKS = "_blocks"
 _EXPONENT_DTYPES = ("F8_E8M0", "U8")
@@ -58,15 +58,14 @@ def decode_rows(store: Store, tensor: Scaled, start: int, stop: int) -> np.ndarr
         raise not_finite(tensor.name) from error
 
 
-def repack_rows(store: Store, tensor: Scaled, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-    """The same values in the MX layout: the codes as words, and an exponent for each 32 of them."""
+def stored_codes(store: Store, tensor: Scaled, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+    """Rows of codes as bytes, and a row of scales for each."""
     codes, scales = read_rows(store, tensor.codes, start, stop), _scale_rows(store, tensor, start, stop)
-    if scales.max() == 255:
+    if scales.max() == 255 if tensor.exact else not all_finite(scales):
         raise not_finite(tensor.scale.name)
     if tensor.bits == 8 and (codes.max() == 0xFF or codes.view(np.int8).max() == 0x7F):
         raise not_finite(tensor.codes.name)
-    repeated = np.repeat(scales, tensor.tile[1] // MX_GROUP, axis=1)[:, : tensor.columns // MX_GROUP]
-    return codes.view(np.uint32), np.ascontiguousarray(repeated)
+    return codes.view(np.uint8), scales
 
 
 def _scale_name(codes: str, names: Container[str]) -> str | None:

@@ -1,15 +1,15 @@
 """Finds a checkpoint's shards and reads their headers."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
 
+from hubquant.containers.safetensors import read_header, weight_map
 from hubquant.errors import InputError, UnsupportedError
+from hubquant.model.tensors import Tensor
+from hubquant.records.files import INDEX, SINGLE_SHARD, is_shard
 from hubquant.sources.store import Store, read_file
-from hubquant.values.files import INDEX, SINGLE_SHARD, is_shard
-from hubquant.values.json_text import parse_object
-from hubquant.values.plan import Tensor
-from hubquant.values.safetensors import read_header
-from hubquant.values.text import matches, some
+from hubquant.text import matches, some
 
 _UNREADABLE = (  # Globs, what the files that match them are, and the remedy.
     (("adapter*",), "only an adapter", "Merge it into its base model, and convert the result."),
@@ -32,25 +32,28 @@ def find_shards(store: Store) -> tuple[list[str], dict[str, str]]:
     """The checkpoint's shards, and what its index (if any) says they hold."""
     if INDEX not in store.files:
         return _unindexed_shards(store), {}
-    weight_map = parse_object(read_file(store, INDEX), INDEX).get("weight_map")
-    if not weight_map or not isinstance(weight_map, dict) or not all(isinstance(f, str) for f in weight_map.values()):
-        raise InputError(f"{INDEX} has no weight_map from tensors to files. Download it again.")
-    shards = {file: PurePosixPath(file) for file in sorted(set(weight_map.values()))}
+    places = weight_map(read_file(store, INDEX))
+    shards = {file: PurePosixPath(file) for file in sorted(set(places.values()))}
     for file, path in shards.items():
         if path.is_absolute() or ".." in path.parts or "\\" in file:
             raise InputError(f"{INDEX} points outside the model's folder, at {file}. Use a source that you trust.")
     indexed = sorted({str(path) for path in shards.values()})
     if store.files.keys().isdisjoint(indexed) and (saved_later := _whole_set(store)):
         return saved_later, {}
-    return indexed, weight_map
+    return indexed, places
 
 
-def read_tensors(store: Store, shards: list[str], faults: dict[str, InputError] | None = None) -> dict[str, Tensor]:
+def read_tensors(
+    store: Store,
+    shards: list[str],
+    faults: dict[str, InputError] | None = None,
+    parse: Callable[..., list[Tensor]] = read_header,
+) -> dict[str, Tensor]:
     """With `faults`, a shard whose header cannot be read is entered there and passed over."""
 
     def header(file: str) -> list[Tensor]:
         try:
-            return read_header(file, store.files[file], lambda start, size: store.read(file, start, size).tobytes())
+            return parse(file, store.files[file], lambda start, size: store.read(file, start, size).tobytes())
         except InputError as error:
             if faults is None:
                 raise

@@ -7,11 +7,11 @@ from typing import Any
 
 import yaml
 
+from hubquant.json_text import parse_object, refuse_lfs_pointer
+from hubquant.records.files import CARD, CONFIG, INDEX, is_side_file
+from hubquant.records.reports import Origin
 from hubquant.sources.store import Store, read_file
 from hubquant.sources.tokenizer_code import code_files
-from hubquant.values.files import CARD, CONFIG, INDEX, is_side_file
-from hubquant.values.json_text import parse_object, refuse_lfs_pointer
-from hubquant.values.reports import Origin
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)
 _CARRIED = ("license", "license_name", "license_link", "language")

@@ -9,15 +9,16 @@ import numpy as np
 import xxhash
 
 from hubquant.errors import InputError, UnsupportedError, already_quantized
+from hubquant.json_text import parse_object
+from hubquant.model.dtypes import DTYPES
+from hubquant.model.tensors import Scaled, SourceTensor, Tensor
+from hubquant.model.weights import Weight
+from hubquant.records.files import CONFIG, INDEX, is_shard
 from hubquant.sources.folder import Folder
-from hubquant.sources.scaled import decode_rows, pair_scales, repack_rows
+from hubquant.sources.scaled import decode_rows, pair_scales, stored_codes
 from hubquant.sources.shards import find_shards, read_tensors
 from hubquant.sources.store import Store, open_store, read_file, read_rows
-from hubquant.values.dtypes import DTYPES
-from hubquant.values.files import CONFIG, INDEX, is_shard
-from hubquant.values.json_text import parse_object
-from hubquant.values.plan import Scaled, SourceTensor, Tensor, Weight
-from hubquant.values.text import some
+from hubquant.text import some
 
 _INTEGER_CODES = (".qweight", ".scales", ".weight_packed")
 _ADAPTER_WEIGHTS = (".safetensors", ".bin", ".npz")
@@ -67,14 +68,14 @@ class Source:
             return decode_rows(self.store, tensor, start, stop)
         return read_rows(self.store, tensor, start, stop)
 
-    def repacked_rows(self, weight: Weight, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """Rows of a weight in its `native` scheme."""
+    def weight_codes(self, weight: Weight, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """Rows of a weight that has a `storage`: its codes as bytes, and their scales."""
         piece = weight.source_rows(start, stop)
         tensor = self.tensors[piece.tensor]
         assert isinstance(tensor, Scaled)
-        words, scales = repack_rows(self.store, tensor, piece.start, piece.stop)
+        codes, scales = stored_codes(self.store, tensor, piece.start, piece.stop)
         mine = weight.row_stride.indices
-        return np.ascontiguousarray(words[mine]), np.ascontiguousarray(scales[mine])
+        return np.ascontiguousarray(codes[mine]), np.ascontiguousarray(scales[mine])
 
     def weight_rows(self, weight: Weight, start: int, stop: int) -> np.ndarray:
         """Rows of a weight as the output has them, but unquantized. They must lie within one of its pieces."""

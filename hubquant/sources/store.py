@@ -10,12 +10,12 @@ from urllib.parse import unquote
 import numpy as np
 
 from hubquant.errors import InputError
+from hubquant.model.dtypes import DTYPES
+from hubquant.model.tensors import Tensor
 from hubquant.progress import Progress
+from hubquant.records.checksum import start_checksum
+from hubquant.records.reports import Origin
 from hubquant.sources.folder import Folder
-from hubquant.values.checksum import start_checksum
-from hubquant.values.dtypes import DTYPES
-from hubquant.values.plan import Tensor
-from hubquant.values.reports import Origin
 
 _CHUNK = 1 << 20
 _HUB_URL = re.compile(

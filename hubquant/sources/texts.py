@@ -16,7 +16,7 @@ from typing import Any
 from hubquant.errors import InputError, missing_extra
 from hubquant.progress import Progress
 from hubquant.sources.store import open_repo
-from hubquant.values.text import some
+from hubquant.text import some
 
 Document = str | list[dict[str, str]]  # Text, or the messages of a chat.
 _TEXT_KEYS = ("text", "content", "document")

@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from hubquant.errors import InputError
+from hubquant.json_text import parse_object
 from hubquant.sources.store import Store, read_file
-from hubquant.values.json_text import parse_object
 
 _CONFIGS = (
     "tokenizer_config.json",

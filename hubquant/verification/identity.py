@@ -10,11 +10,11 @@ import numpy as np
 import xxhash
 
 from hubquant.errors import VerificationError
+from hubquant.model.entries import Part
+from hubquant.model.weights import Weight
 from hubquant.sources.source import Source
 from hubquant.threads import ahead
-from hubquant.values.entries import Part
-from hubquant.values.plan import Weight
-from hubquant.verification.integrity import Output
+from hubquant.verification.integrity import StoredArtifact
 
 _COMPUTING = re.compile(r"rope|rotary|_eps|multiplier|scal(ing|ar)|softcap|sliding_window|hidden_act|per_tok")
 _CONNECTIONS = 4  # For a streamed source, each row is a request.
@@ -38,7 +38,7 @@ def config_digest(config: Mapping[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True).encode())
 
 
-def check_source(output: Output, source: Source, weights: Iterable[Weight]) -> list[str]:
+def check_source(output: StoredArtifact, source: Source, weights: Iterable[Weight]) -> list[str]:
     """Refuses another source. Returns a warning if the manifest does not allow that to be told."""
     manifest, by_id = output.manifest, {weight.id: weight for weight in reversed(list(weights))}
     found = _hashes(source, [by_id[id] for id in manifest.source_rows if id in by_id])

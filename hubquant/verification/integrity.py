@@ -3,19 +3,22 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from hubquant.errors import InputError, VerificationError
-from hubquant.formats import FORMATS, Format
+from hubquant.formats.base import Format
+from hubquant.json_text import parse_object
+from hubquant.model.tensors import Tensor
+from hubquant.model.weights import DRAFTER
+from hubquant.records.checksum import file_checksum
+from hubquant.records.files import CONFIG, MANIFEST, is_model_file, is_shard
+from hubquant.records.manifest import Manifest, parse_manifest
+from hubquant.registry import load_plugins
 from hubquant.sources.folder import Folder
-from hubquant.sources.shards import find_shards, read_tensors
+from hubquant.sources.shards import read_tensors
 from hubquant.sources.store import Store, read_file, stored_checksum
-from hubquant.values.checksum import file_checksum
-from hubquant.values.files import CONFIG, DRAFTER, INDEX, MANIFEST, is_model_file, is_shard
-from hubquant.values.json_text import parse_object
-from hubquant.values.manifest import Manifest, parse_manifest
-from hubquant.values.plan import Tensor
-from hubquant.values.text import matches
+from hubquant.text import matches
 from hubquant.verification.side_files import fault_in
 
 _FAULTS_SHOWN = 10
@@ -23,7 +26,7 @@ _VOCABULARIES = ("*.model", "*.model.v*", "*.tiktoken", "merges.txt", "vocab.txt
 
 
 @dataclass(frozen=True)
-class Output:
+class StoredArtifact:
     """A finished artifact."""
 
     folder: Store
@@ -31,7 +34,7 @@ class Output:
 
     @property
     def format(self) -> Format:
-        return FORMATS[self.manifest.settings["format"]]
+        return load_plugins().formats[self.manifest.settings["format"]]
 
     @property
     def shards(self) -> list[str]:
@@ -41,11 +44,14 @@ class Output:
     def weight_bytes(self) -> int:
         return sum(self.manifest.files[file] for file in self.shards)
 
+    def read_tensors(self) -> dict[str, Tensor]:
+        return read_tensors(self.folder, self.shards, parse=self.format.container.read_header)
 
-def open_outputs(path: Path) -> list[Output]:
+
+def open_outputs(path: Path) -> list[StoredArtifact]:
     """The artifacts in a folder, the main model first."""
     outputs = [
-        Output(Folder(folder), parse_manifest((folder / MANIFEST).read_bytes(), str(folder / MANIFEST)))
+        StoredArtifact(Folder(folder), parse_manifest((folder / MANIFEST).read_bytes(), str(folder / MANIFEST)))
         for folder in (path, path / DRAFTER)
         if (folder / MANIFEST).is_file()
     ]
@@ -54,18 +60,20 @@ def open_outputs(path: Path) -> list[Output]:
         raise InputError(f"{path} {fault}. Give a folder that `hubquant convert` has finished.")
     if len({output.manifest.source.title for output in outputs}) > 1:
         raise InputError(f"{path / DRAFTER} is the drafter of another model than {path}. Move it out of that folder.")
-    if any(output.manifest.settings.get("format") not in FORMATS for output in outputs):
-        raise InputError(f"{path} is in a format that this hubquant does not know. Update hubquant.")
+    if any(output.manifest.settings.get("format") not in load_plugins().formats for output in outputs):
+        raise InputError(
+            f"{path} is in a format that this hubquant does not know. Update hubquant, or install that format's plugin."
+        )
     return outputs
 
 
-def check_structure(output: Output) -> dict[str, Tensor]:
+def check_structure(output: StoredArtifact) -> dict[str, Tensor]:
     """Reads only the shards' headers. Returns the artifact's tensors."""
     folder, manifest = output.folder, output.manifest
     fail_on(output.folder, _file_faults(output))
     try:
-        tensors = read_tensors(folder, output.shards)
-        _, weight_map = find_shards(folder)
+        tensors = output.read_tensors()
+        index_faults = output.format.container.index_faults(partial(read_file, folder), tensors)
         config = parse_object(read_file(folder, CONFIG), CONFIG)
         declared = output.format.declared(config, tensors)
         differing = {name for name, _ in declared.items() ^ manifest.schemes.items()}
@@ -83,13 +91,13 @@ def check_structure(output: Output) -> dict[str, Tensor]:
 
     faults += [f"{name} is missing" for name in manifest.tensors if name not in tensors]
     faults += [f"{name} was not written by the conversion" for name in tensors if name not in manifest.tensors]
-    places = {name: tensor.file for name, tensor in tensors.items()}
-    faults += [f"{INDEX} is wrong about {n}" for n in sorted({n for n, _ in places.items() ^ weight_map.items()})]
-    fail_on(output.folder, faults)
+    fail_on(output.folder, faults + index_faults)
     return tensors
 
 
-def check_checksums(output: Output, tensors: Collection[Tensor], threads: int, advance: Callable[[int], None]) -> None:
+def check_checksums(
+    output: StoredArtifact, tensors: Collection[Tensor], threads: int, advance: Callable[[int], None]
+) -> None:
     faults = []
     with ThreadPoolExecutor(threads) as pool:
         try:
@@ -104,7 +112,7 @@ def check_checksums(output: Output, tensors: Collection[Tensor], threads: int, a
     advance(output.weight_bytes - sum(tensor.nbytes for tensor in tensors))
 
 
-def check_side_files(output: Output) -> list[str]:
+def check_side_files(output: StoredArtifact) -> list[str]:
     """Returns a note on each file that was edited or added. That is no fault, unless it is broken or is the config."""
     folder, manifest = output.folder, output.manifest
     notes, faults = [], []
@@ -135,7 +143,7 @@ def fail_on(folder: Store, faults: Iterable[str]) -> None:
         raise VerificationError(f"{folder.path} is not sound. Download or convert it again.{lines}")
 
 
-def _file_faults(output: Output) -> list[str]:
+def _file_faults(output: StoredArtifact) -> list[str]:
     present: Mapping[str, int] = output.folder.files
     faults = [f"{file} is missing" for file in output.manifest.files if file not in present]
     for file in filter(is_shard, present):

@@ -7,31 +7,36 @@ from functools import partial
 
 import numpy as np
 
-from hubquant.formats import Format
-from hubquant.sources.shards import read_tensors
+from hubquant.containers.base import PlacedWeight
+from hubquant.formats.base import Format
+from hubquant.model.tensors import Tensor
+from hubquant.model.weights import Weight
 from hubquant.sources.store import Store, read_rows
-from hubquant.values.plan import Job, Tensor, Weight
-from hubquant.verification.integrity import Output, fail_on
+from hubquant.verification.integrity import StoredArtifact, fail_on
+from hubquant_kernels import Packed
 
 
-def placed_jobs(output: Output, tensors: Mapping[str, Tensor], weights: Iterable[Weight]) -> list[Job]:
+def placed_weights(
+    output: StoredArtifact, tensors: Mapping[str, Tensor], weights: Iterable[Weight]
+) -> list[PlacedWeight]:
     """Where the source's weights are in the artifact. It must have each of them, and nothing else."""
     format, schemes = output.format, output.manifest.schemes
-    jobs = [
-        format.job(module, schemes.get(module.name))
+    contents = [
+        format.place(module, schemes.get(module.name))
         for weight in weights
         if (format.folder(weight.part) == "") != output.manifest.is_drafter
         for module in format.split(weight)
     ]
-    expected = {(tensor.name, tensor.dtype, tensor.shape) for job in jobs for tensor in job.tensors}
+    expected = {(tensor.name, tensor.dtype, tensor.shape) for placed in contents for tensor in placed.tensors}
     differing = expected ^ {(tensor.name, tensor.dtype, tensor.shape) for tensor in tensors.values()}
     fail_on(
         output.folder, (f"{name} is not as the source implies" for name in sorted({name for name, _, _ in differing}))
     )
-    return [replace(job, tensors=tuple(tensors[tensor.name] for tensor in job.tensors)) for job in jobs]
+    return [replace(placed, tensors=tuple(tensors[tensor.name] for tensor in placed.tensors)) for placed in contents]
 
 
-def stored_rows(folder: Store, format: Format, job: Job, rows: Sequence[int]) -> np.ndarray:
+def stored_rows(folder: Store, format: Format, placed: PlacedWeight, rows: Sequence[int]) -> Packed | np.ndarray:
+    """Packed, unless the weight is float."""
     read = partial(read_rows, folder)
 
     def some_rows(tensor: Tensor, wanted: Sequence[int]) -> np.ndarray:
@@ -39,18 +44,32 @@ def stored_rows(folder: Store, format: Format, job: Job, rows: Sequence[int]) ->
             return read(tensor, wanted.start, wanted.stop)
         return np.concatenate([read(tensor, row, row + 1) for row in wanted])
 
-    return format.unpack(some_rows, job, rows) if job.scheme else some_rows(job.tensors[0], rows)
+    return format.read_rows(some_rows, placed, rows) if placed.codec else some_rows(placed.tensors[0], rows)
 
 
-def output_values(output: Output, weights: Iterable[Weight]) -> Callable[[Weight, int, int], np.ndarray]:
+def output_values(output: StoredArtifact, weights: Iterable[Weight]) -> Callable[[Weight, int, int], np.ndarray]:
     """The counterpart of `Source.weight_rows`."""
-    jobs = defaultdict(list)
-    for job in placed_jobs(output, read_tensors(output.folder, output.shards), weights):
-        jobs[job.weight.id].append(job)
+    contents = defaultdict(list)
+    for placed in placed_weights(output, output.read_tensors(), weights):
+        contents[placed.weight.id].append(placed)
+
+    def in_format(id: str, start: int, stop: int) -> np.ndarray:
+        # The format may have split a stack into its matrices.
+        index, first = divmod(start, contents[id][0].weight.piece_rows) if len(contents[id]) > 1 else (0, start)
+        placed = contents[id][index]
+        rows = stored_rows(output.folder, output.format, placed, range(first, first + stop - start))
+        return placed.codec.decode(rows) if placed.codec and isinstance(rows, Packed) else np.asarray(rows)
 
     def values(weight: Weight, start: int, stop: int) -> np.ndarray:
-        # The format may have split a stack into its matrices.
-        index, first = divmod(start, weight.piece_rows) if len(jobs[weight.id]) > 1 else (0, start)
-        return stored_rows(output.folder, output.format, jobs[weight.id][index], range(first, first + stop - start))
+        """`weight` may lack the format's shift and order of axes, which are then undone, as a loader's code does."""
+        written = contents[weight.id][0].weight
+        if written.axes == weight.axes:
+            rows = in_format(weight.id, start, stop)
+        else:
+            piece, first = divmod(start, weight.piece_rows)
+            rows = in_format(weight.id, piece * written.piece_rows, (piece + 1) * written.piece_rows)
+            rows = rows.reshape(written.shape[-len(written.axes) :]).transpose(np.argsort(written.axes))
+            rows = rows.reshape(-1, weight.columns)[first : first + stop - start]
+        return np.ascontiguousarray(rows) if written.shift == weight.shift else rows.astype(np.float32) - written.shift
 
     return values

@@ -5,13 +5,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from hubquant.formats import Format
+from hubquant.codecs.base import GridCodec
+from hubquant.containers.base import PlacedWeight
+from hubquant.formats.base import Format
+from hubquant.model.dtypes import DTYPES
 from hubquant.sources.source import Source
 from hubquant.sources.store import Store
-from hubquant.values.dtypes import DTYPES
-from hubquant.values.plan import Job
 from hubquant.verification.integrity import fail_on
 from hubquant.verification.reading import stored_rows
+from hubquant_kernels import Packed
 
 _SMALLEST_STEP = 2e-5  # Grids have a floor, and float16 scales lose precision near it.
 # Of a calibrated row against the source's. At 2 bits, SmolLM2's worst rows have a cosine of 0.6, and lengths of 0.7
@@ -20,34 +22,35 @@ _LEAST_COSINE, _SHORTEST, _LONGEST = 0.3, 0.2, 3.0
 
 
 def compare_with_source(
-    folder: Store, format: Format, jobs: Sequence[Job], source: Source, calibrated: bool, remote_limit: int
+    folder: Store, format: Format, contents: Sequence[PlacedWeight], source: Source, calibrated: bool, remote_limit: int
 ) -> int:
     """Returns how many weights were sampled. Of those on the Hub, where requests are rationed, only a few are."""
     chance = random.Random(0)
-    if not all(source.store.is_local(source.tensors[job.weight.pieces[0].tensor].file) for job in jobs):
-        jobs = chance.sample(jobs, min(len(jobs), remote_limit))
-    fail_on(folder, (fault for job in jobs for fault in _row_faults(folder, format, job, source, calibrated, chance)))
-    return len(jobs)
+    if not all(source.store.is_local(source.tensors[placed.weight.pieces[0].tensor].file) for placed in contents):
+        contents = chance.sample(contents, min(len(contents), remote_limit))
+    fail_on(
+        folder,
+        (fault for placed in contents for fault in _row_faults(folder, format, placed, source, calibrated, chance)),
+    )
+    return len(contents)
 
 
 def _row_faults(
-    folder: Store, format: Format, job: Job, source: Source, calibrated: bool, chance: random.Random
+    folder: Store, format: Format, placed: PlacedWeight, source: Source, calibrated: bool, chance: random.Random
 ) -> Iterator[str]:
-    weight = job.weight
+    weight = placed.weight
     count = weight.piece_rows * len(weight.pieces)
     rows = sorted({0, chance.randrange(count), count - 1})
     original = np.concatenate([source.weight_rows(weight, row, row + 1) for row in rows])
-    stored = stored_rows(folder, format, job, rows)
-    if not job.scheme:
-        sound = (stored.view(np.uint8) == original.astype(DTYPES[weight.dtype]).view(np.uint8)).all(axis=1)
+    stored = stored_rows(folder, format, placed, rows)
+    if placed.codec and isinstance(stored, Packed):
+        values, original = placed.codec.decode(stored), original.astype(np.float32)
+        bound = 0 if placed.repacked else placed.codec.error_bound(original, stored) + _SMALLEST_STEP
+        sound = (np.abs(values - original) <= bound).all(axis=1)
+        if calibrated and isinstance(placed.codec, GridCodec):
+            sound |= _are_alike(values.astype(np.float64), original.astype(np.float64))
     else:
-        groups = original.astype(np.float32).reshape(len(rows), -1, job.scheme.group_size)
-        errors = np.abs(stored.reshape(groups.shape) - groups).max(axis=2)
-        # The bound comes from the source alone, so that a wrong scale cannot excuse itself.
-        bound = format.rounding_bound(groups.min(axis=2), groups.max(axis=2), job.scheme) + _SMALLEST_STEP
-        sound = (errors <= (0 if job.repacked else bound)).all(axis=1)
-        if calibrated and not job.repacked:
-            sound |= _are_alike(stored.astype(np.float64), original.astype(np.float64))
+        sound = (np.asarray(stored).view(np.uint8) == original.astype(DTYPES[weight.dtype]).view(np.uint8)).all(axis=1)
     if not sound.all():
         yield f"{weight.label} differs from the source's {weight.locate(rows[sound.argmin()])[0].tensor}"
 

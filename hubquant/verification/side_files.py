@@ -8,7 +8,7 @@ import jinja2
 import msgspec
 
 from hubquant.errors import InputError
-from hubquant.values.json_text import parse_object, refuse_lfs_pointer
+from hubquant.json_text import parse_object, refuse_lfs_pointer
 
 _TOKEN_ID = re.compile(rb'[^\\]":\s*(\d+)')
 _GENERATION_TAG = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")  # transformers' own, which changes no syntax.

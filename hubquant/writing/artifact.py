@@ -6,25 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from hubquant.formats.base import Format
-from hubquant.values.checksum import file_checksum
-from hubquant.values.files import CARD, CONFIG, INDEX, MANIFEST, PLOT
-from hubquant.values.json_text import dump_object
-from hubquant.values.manifest import Manifest
-from hubquant.values.plan import Artifact
+from hubquant.json_text import dump_object
+from hubquant.planning.plan import Artifact
+from hubquant.records.checksum import file_checksum
+from hubquant.records.files import CARD, CONFIG, MANIFEST, PLOT
+from hubquant.records.manifest import Manifest
+from hubquant.registry import load_plugins
 from hubquant.writing.replacing import set_card_aside
 from hubquant_cards import render_card, render_plot
 
 
 def layout_files(artifact: Artifact, format: Format) -> dict[str, bytes]:
     """Those that tell a loader how to read the shards."""
-    index = {
-        "metadata": {
-            "total_size": sum(job.nbytes for job in artifact.jobs),
-            "total_parameters": sum(job.weight.size for job in artifact.jobs),
-        },
-        "weight_map": dict(sorted((tensor.name, tensor.file) for job in artifact.jobs for tensor in job.tensors)),
-    }
-    files = {INDEX: dump_object(index), CONFIG: dump_object(dict(artifact.config))}
+    files = {**format.container.index_files(artifact.shards), CONFIG: dump_object(dict(artifact.config))}
     if format.settings_file:
         files[format.settings_file] = dump_object(artifact.config["quantization_config"])
     return files
@@ -49,9 +43,17 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 def card_files(manifest: Manifest) -> dict[str, bytes]:
-    record = asdict(replace(manifest, tensors={}))
+    registry, settings, record = load_plugins(), manifest.settings, asdict(replace(manifest, tensors={}))
+    # A folder can be evaluated where the plugin of its method is not installed.
+    method = registry.methods.get(settings["method"])
+    title = (
+        method.with_settings(**{k: settings[k] for k in method.own_settings if k in settings}).title
+        if method
+        else settings["method"]
+    )
     plot = render_plot(record)
-    return {CARD: render_card(record, PLOT if plot else None).encode()} | ({PLOT: plot.encode()} if plot else {})
+    card = render_card(record, registry.formats[settings["format"]].wording, title, PLOT if plot else None)
+    return {CARD: card.encode()} | ({PLOT: plot.encode()} if plot else {})
 
 
 def record_measurements(folder: Path, manifest: Manifest, **measurements: Any) -> list[str]:

@@ -1,66 +1,81 @@
 """The unit of work: a block of rows, from the source through a kernel."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from math import lcm
 from typing import NamedTuple
 
 import numpy as np
 
+from hubquant.codecs.base import Codec
+from hubquant.containers.base import PlacedWeight
 from hubquant.errors import InputError, not_finite
-from hubquant.formats.base import Arrays
+from hubquant.model.dtypes import DTYPES, FLOATS
+from hubquant.model.weights import Piece
+from hubquant.planning.diagnosis import untied
+from hubquant.sources.peaks import Peaks
 from hubquant.sources.read_ahead import read_ahead
 from hubquant.sources.source import Source
-from hubquant.values.dtypes import DTYPES, FLOATS
-from hubquant.values.plan import Job, Piece
-from hubquant.values.refusals import untied
-from hubquant.values.text import quoted_glob
-from hubquant.writing.order import Order, Share
+from hubquant.text import quoted_glob
 from hubquant.writing.ranges import check_range
-from hubquant_kernels import Backend, NotFiniteError, all_finite
+from hubquant.writing.tasks import ShardTask, Slice
+from hubquant_kernels import Backend, NotFiniteError, Packed, all_finite
 
 BLOCK_WEIGHTS = 1 << 20  # Small enough to stay in the processor's cache between reading and rounding.
 
 
-class Block(NamedTuple):
-    order: Order
-    job: Job
+class RowBlock(NamedTuple):
+    """`codec` is the placed weight's, ready to encode."""
+
+    task: ShardTask
+    placed: PlacedWeight
+    codec: Codec | None
     start: int
     stop: int
 
     def needs(self) -> list[Piece]:
-        weight, codes = self.job.weight, self.order.codes
-        return [] if codes and codes.has(weight, self.start) else [weight.source_rows(self.start, self.stop)]
+        weight = self.placed.weight
+        return [] if self.task.is_calibrated(weight, self.start) else [weight.source_rows(self.start, self.stop)]
 
 
-def cut(shares: Iterable[list[Share]]) -> Iterator[Block]:
-    """Shares of the same source rows take turns, so that those rows are still at hand for each."""
-    for same in shares:
-        weight = same[0].job.weight
-        rows = weight.piece_rows
-        step = rows if weight.axes else max(1, BLOCK_WEIGHTS // weight.columns)  # Any row of it takes the whole piece.
-        for first in range(0, max(share.job.weight.piece_rows for share in same), step):
-            for order, job, start in same:
-                if first < job.weight.piece_rows:
-                    yield Block(order, job, start + first, start + min(first + step, job.weight.piece_rows))
+def cut(turns: Iterable[list[list[Slice]]], peaks: Peaks) -> Iterator[RowBlock]:
+    for turn in turns:
+        plain = (each for same in turn for each in same if not each.task.is_calibrated(each.placed.weight, each.start))
+        peaks.scan(piece for each in plain for piece in each.placed.peak_of)
+        for same in turn:
+            yield from _blocks(same, peaks)
 
 
-def compute(block: Block, source: Source, backend: Backend, warn: Callable[[str], None]) -> Arrays:
-    order, job, start, stop = block
-    weight, format = job.weight, order.format
+def _blocks(same: Sequence[Slice], peaks: Peaks) -> Iterator[RowBlock]:
+    """Slices of the same source rows take turns, so that those rows are still at hand for each."""
+    weight = same[0].placed.weight
+    codecs = [p.codec if task.is_calibrated(p.weight, start) else peaks.codec_for(p) for task, p, start in same]
+    tile = lcm(*(codec.block_rows for codec in codecs if codec))
+    # Any row of a transposed weight takes reading the whole piece.
+    step = weight.piece_rows if weight.axes else max(1, BLOCK_WEIGHTS // weight.columns // tile) * tile
+    for first in range(0, max(each.placed.weight.piece_rows for each in same), step):
+        for (task, placed, start), codec in zip(same, codecs, strict=True):
+            if first < placed.weight.piece_rows:
+                yield RowBlock(task, placed, codec, start + first, start + min(first + step, placed.weight.piece_rows))
+
+
+def compute(block: RowBlock, source: Source, backend: Backend, warn: Callable[[str], None]) -> Packed | np.ndarray:
+    task, placed, codec, start, stop = block
+    weight = placed.weight
     try:
-        if job.repacked:
-            return source.repacked_rows(weight, start, stop)
-        if job.scheme:
-            calibrated = order.codes.rows(weight, start, stop) if order.codes else None
-            packed = calibrated or format.pack(backend, source.weight_rows(weight, start, stop), job)
-            if note := check_range(packed, job, start, source):
+        if codec and weight.storage and placed.repacked:
+            return codec.repack(*source.weight_codes(weight, start, stop), weight.storage)
+        if codec:
+            calibrated = task.codes.rows(weight, start, stop) if task.codes else None
+            packed = calibrated or codec.encode(source.weight_rows(weight, start, stop), backend)
+            if note := check_range(packed, codec, weight, start, source):
                 warn(note)
-            return format.arrange(packed)
+            return packed
         rows = source.weight_rows(weight, start, stop)
         with np.errstate(over="ignore"):
             rows = rows.astype(DTYPES[weight.dtype], copy=False)
         if weight.dtype in FLOATS and not all_finite(rows):
             raise NotFiniteError
-        return (rows,)
+        return rows
     except NotFiniteError as error:
         tensor = weight.locate(start)[0].tensor
         if not all_finite(source.weight_rows(weight, start, stop)):

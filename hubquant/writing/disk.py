@@ -1,23 +1,17 @@
 """What fits on the disk."""
 
-import os
 import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from hubquant.errors import InputError
-from hubquant.values.reports import PlanReport
-from hubquant.values.text import format_size, parse_size
+from hubquant.records.reports import PlanReport
+from hubquant.text import format_size, parse_size
 from hubquant.writing.staging import left_behind
 
 _WAITING = 3  # Shards beside the one in hand. More gain nothing, and take long to upload when the time is up.
 _SPARE = 0.05  # The share of a disk's free space that is left to others, where there is a choice.
-
-
-def cache_folder() -> Path:
-    root = os.environ.get("HUBQUANT_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hubquant"
-    return Path(root).expanduser()
 
 
 def room_for_shards(

@@ -5,10 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from hubquant.errors import InputError
+from hubquant.model.weights import DRAFTER
+from hubquant.records.files import CONFIG, MANIFEST
+from hubquant.records.manifest import Manifest
 from hubquant.sources.folder import Folder
-from hubquant.values.files import CONFIG, DRAFTER, MANIFEST
-from hubquant.values.manifest import Manifest
-from hubquant.values.text import some
+from hubquant.text import some
 from hubquant.writing.replacing import INSTALLING, backup_folder, clear, keep_beside, manifest_in
 
 _MOST_LINKS = 40  # The system follows no more.

@@ -1,46 +1,34 @@
 """Refuses weights that are too large or too small for the floats in which a format stores its scales."""
 
-import ml_dtypes
 import numpy as np
 
+from hubquant.codecs.base import Codec
 from hubquant.errors import InputError
+from hubquant.model.entries import Role
+from hubquant.model.weights import Weight
 from hubquant.sources.source import Source
-from hubquant.values.entries import Role
-from hubquant.values.plan import Job, Weight
-from hubquant.values.text import quoted_glob
+from hubquant.text import quoted_glob
 from hubquant_kernels import NotFiniteError, Packed, largest_magnitudes
 
 _FEWEST_STEPS = 4  # A module whose largest weight is fewer of the smallest steps from zero has lost its values.
 _ENOUGH_STEPS = 16  # With fewer, a wide scheme does no better than a narrow one.
-_SMALLEST_SYMMETRIC_STEP, _SMALLEST_AFFINE_STEP = 1e-5, 1e-7  # As in the kernels.
 _SCANNED_WEIGHTS = 1 << 20
 
 
-def check_range(packed: Packed, job: Job, start: int, source: Source) -> str | None:
-    """`packed` holds the job's rows from `start` on. Returns a warning if most of them are too small."""
-    assert job.scheme
-    if job.scheme.mode != "affine":
-        return None
-    bits, scale = job.scheme.bits, _largest(packed.scales)
-    # A loader multiplies in the scales' own dtype, so each end of each group's grid must fit that.
-    limit = float(ml_dtypes.finfo(packed.scales.dtype).max)
-    reach = 2 ** (bits - 1) if packed.biases is None else 2**bits - 1
-    if scale * reach > limit:
+def check_range(packed: Packed, codec: Codec, weight: Weight, start: int, source: Source) -> str | None:
+    """`packed` holds the weight's rows from `start` on. Returns a warning if most of them are too small."""
+    if codec.overflows(packed):
         raise NotFiniteError
-    if packed.biases is not None and scale * reach + _largest(packed.biases) > limit:
-        ends = packed.scales.astype(np.float64) * reach + packed.biases.astype(np.float64)
-        if np.abs(ends).max() > limit:
-            raise NotFiniteError
-
-    step = _SMALLEST_SYMMETRIC_STEP if packed.biases is None else _SMALLEST_AFFINE_STEP
-    weight = job.weight
-    is_table = weight.module and weight.module.role in (Role.EMBEDDING, Role.HEAD, Role.TABLE)  # They have unused rows.
+    if not (step := codec.smallest_step):
+        return None
+    bits = codec.scheme.bits
+    is_table = weight.role in (Role.EMBEDDING, Role.HEAD, Role.TABLE)  # They have unused rows.
     at_floor = _magnitudes(packed.scales) <= _magnitudes(np.array([1.01 * step], packed.scales.dtype))
     if (is_table and start) or 2 * np.count_nonzero(at_floor) <= at_floor.size:
         return None
     fault = f"{weight.locate(start)[0].tensor} has values that are too small for this output's scales"
     remedy = f"--set {quoted_glob(weight.label, '=float')}"
-    is_expert = weight.module and weight.module.role is Role.ROUTED_EXPERT  # Releases do have experts that are dead.
+    is_expert = weight.role is Role.ROUTED_EXPERT  # Releases do have experts that are dead.
     if not (start or is_expert) and _is_under(weight, source, step * min(_FEWEST_STEPS, 2 ** (bits - 1))):
         raise InputError(f"{fault}, and would be rounded to about zero. Leave it unquantized with {remedy}.")
     peaks = largest_magnitudes(source.weight_rows(weight, start, start + len(packed.scales)), weight.columns)

@@ -11,13 +11,13 @@ from itertools import count
 from pathlib import Path
 
 from hubquant.errors import InputError
+from hubquant.records.checksum import file_checksum
+from hubquant.records.files import CARD, CONFIG, MANIFEST, OLD_CARD, PLOT, REPLACED, is_model_file, is_shard
+from hubquant.records.manifest import Manifest, manifest_if_sound
 from hubquant.sources.folder import Folder
 from hubquant.sources.shards import read_tensors
 from hubquant.sources.store import read_file, stored_checksum
-from hubquant.values.checksum import file_checksum
-from hubquant.values.files import CARD, CONFIG, MANIFEST, OLD_CARD, PLOT, REPLACED, is_model_file, is_shard
-from hubquant.values.manifest import Manifest, manifest_if_sound
-from hubquant.values.text import some
+from hubquant.text import some
 
 INSTALLING = ".hubquant-installing"  # While the folder has no manifest, this lists the files that are ours.
 

@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass
 
 from hubquant.errors import InputError, missing_extra
-from hubquant.formats import Format
-from hubquant.values.plan import Plan
-from hubquant.values.text import format_size, parse_size
+from hubquant.formats.base import Format
+from hubquant.planning.plan import Plan
+from hubquant.text import format_size, parse_size
 from hubquant_kernels import BACKENDS, Backend, load_backend
 
 _MOST_THREADS = 8  # Beyond this, the disk is the limit.
@@ -60,9 +60,9 @@ def open_backend(name: str, device: str | None) -> Backend:
 
 
 def bytes_held(plan: Plan, format: Format, source_tensors: int) -> int:
-    """The memory that depends on the model: its headers and, in a transposed format, its largest packed module."""
-    buffered = max((job.nbytes for job in plan.jobs if job.scheme and format.transposed), default=0)
-    return buffered + _BYTES_PER_TENSOR * (source_tensors + 2 * sum(len(job.tensors) for job in plan.jobs))
+    """The memory that depends on the model: its headers and what the format buffers of one module."""
+    buffered = max(map(format.buffered_bytes, plan.contents))
+    return buffered + _BYTES_PER_TENSOR * (source_tensors + 2 * sum(len(placed.tensors) for placed in plan.contents))
 
 
 def memory_needed(backend: str, threads: int, held: int) -> int:

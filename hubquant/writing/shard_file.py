@@ -9,36 +9,33 @@ import numpy as np
 import xxhash
 
 from hubquant import threads
+from hubquant.containers.base import PlacedWeight
 from hubquant.errors import VerificationError
-from hubquant.formats.base import Arrays
+from hubquant.records.checksum import start_checksum
 from hubquant.sources.folder import write_range
-from hubquant.values.checksum import start_checksum
-from hubquant.values.plan import Job
-from hubquant.writing.order import Order
+from hubquant.writing.tasks import ShardTask
+from hubquant_kernels import Packed
 
 _FLUSH_SECONDS = 0.1
 _CHUNK = 1 << 20
 
 
 class ShardFile:
-    def __init__(self, order: Order) -> None:
-        self.order = order
+    def __init__(self, task: ShardTask) -> None:
+        self.task = task
         self.notes: list[str] = []  # Warnings about its weights.
-        self._file = order.path.open("w+b", buffering=0)
-        self._lock, self._full, self._missing = Lock(), Event(), order.shard.nbytes
+        self._file = task.path.open("w+b", buffering=0)
+        self._lock, self._full, self._missing = Lock(), Event(), task.shard.nbytes
         self._writes = array("Q")  # The offset, length and hash of each.
-        self._gathered: dict[str, tuple[Arrays, int]] = {}  # Transposed modules, and how many rows each still lacks.
-        self._write(0, np.frombuffer(order.shard.header, np.uint8))
+        self._assemble = task.format.assembler()
+        self._write(0, np.frombuffer(task.shard.header, np.uint8))
 
-    def put(self, job: Job, start: int, stop: int, arrays: Arrays) -> int:
-        """Takes a range of a job's rows. Returns how many bytes that has added to the file."""
-        if job.scheme and self.order.format.transposed:
-            if not (arrays := self._gather(job, start, stop, arrays)):
-                return 0
-            start = 0
-        for tensor, rows in zip(job.tensors, arrays, strict=True):
-            self._write(tensor.span(start, start)[0], rows)
-        return sum(rows.nbytes for rows in arrays)
+    def put(self, placed: PlacedWeight, start: int, rows: Packed | np.ndarray) -> int:
+        """Takes a weight's rows from `start` on. Returns how many bytes that has added to the file."""
+        writes = self._assemble(placed, start, rows) if isinstance(rows, Packed) else [(placed.tensors[0], start, rows)]
+        for tensor, first, values in writes:
+            self._write(tensor.span(first, first)[0], values)
+        return sum(values.nbytes for _, _, values in writes)
 
     def close(self, stopped: Event) -> dict[str, str] | None:
         """Waits until the file is full, and returns its tensors' checksums, unless the run stops first."""
@@ -52,16 +49,6 @@ class ShardFile:
                 return self._read_back()
             finally:
                 flushed.result()
-
-    def _gather(self, job: Job, start: int, stop: int, arrays: Arrays) -> Arrays:
-        """Returns the module once it is whole."""
-        name = job.weight.name
-        with self._lock:
-            whole, missing = self._gathered.get(name) or (self.order.format.blank(job), job.weight.shape[0])
-            for tensor, columns in zip(whole, arrays, strict=False):
-                tensor[:, start:stop] = columns
-            self._gathered[name] = whole, missing - (stop - start)
-            return () if missing > stop - start else self._gathered.pop(name)[0]
 
     def _write(self, offset: int, values: np.ndarray) -> None:
         data = values.reshape(-1).view(np.uint8).data
@@ -78,7 +65,7 @@ class ShardFile:
     def _read_back(self) -> dict[str, str]:
         """The writes must tile the file, and it must hold what each of them wrote."""
         writes = np.frombuffer(self._writes, np.uint64).reshape(-1, 3)
-        starts = {tensor.offset: tensor for job in self.order.shard.jobs for tensor in job.tensors}
+        starts = {tensor.offset: tensor for placed in self.task.shard.contents for tensor in placed.tensors}
         sums, checksum = {}, xxhash.xxh3_64()
         buffer, end = memoryview(bytearray(_CHUNK)), 0
         for write in writes[writes[:, 0].argsort()]:
@@ -86,7 +73,7 @@ class ShardFile:
             data = buffer[: os.preadv(self._file.fileno(), [buffer[:length]], offset)]
             if offset != end or xxhash.xxh3_64_intdigest(data) != expected:
                 raise VerificationError(
-                    f"{self.order.path} does not hold what was written at byte {end:,}. Check the disk."
+                    f"{self.task.path} does not hold what was written at byte {end:,}. Check the disk."
                 )
             if tensor := starts.get(offset):
                 checksum = sums[tensor.name] = start_checksum(tensor)

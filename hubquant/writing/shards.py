@@ -8,15 +8,16 @@ from functools import partial
 from threading import Event, Lock
 
 from hubquant.errors import Paused
+from hubquant.sources.peaks import Peaks
 from hubquant.sources.read_ahead import read_ahead
 from hubquant.sources.source import Source
 from hubquant.threads import result, start
-from hubquant.writing.blocks import Block, compute, cut
-from hubquant.writing.order import Order, in_reading_order
+from hubquant.writing.blocks import RowBlock, compute, cut
 from hubquant.writing.shard_file import ShardFile
+from hubquant.writing.tasks import ShardTask, in_reading_order
 from hubquant_kernels import Backend
 
-Work = Iterator[tuple[Block, Source, ShardFile]]
+Work = Iterator[tuple[RowBlock, Source, ShardFile]]
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class ShardWriter:
     threads: int
     room: int
     deadline: float | None
-    finish: Callable[[Order, dict[str, str], list[str]], None]
+    finish: Callable[[ShardTask, dict[str, str], list[str]], None]
     advance: Callable[[int], None]
     _closing: dict[Future[None], int] = field(default_factory=dict)  # With each shard's size.
     _taken: set[Future[None]] = field(default_factory=set)  # Those of them that may still take up room.
@@ -40,8 +41,8 @@ class ShardWriter:
     _stopped: Event = field(default_factory=Event)
     _finished_one: Event = field(default_factory=Event)
 
-    def write(self, orders: Sequence[Order]) -> None:
-        work = partial(self._work, self._hand_out(orders), Lock(), Lock())
+    def write(self, tasks: Sequence[ShardTask]) -> None:
+        work = partial(self._work, self._hand_out(tasks), Lock(), Lock())
         try:
             for worker in [self._start(work) for _ in range(self.threads)]:
                 result(worker)
@@ -53,21 +54,21 @@ class ShardWriter:
         if self._failures:
             raise self._failures[0]
 
-    def _hand_out(self, orders: Sequence[Order]) -> Work:
-        files: dict[Order, ShardFile] = {}
-        blocks = cut(in_reading_order(self.source, orders, self.room))
-        for block, source in read_ahead(self.source, blocks, Block.needs):
-            if block.order not in files:
-                self._wait_for_room(block.order.shard.nbytes)
+    def _hand_out(self, tasks: Sequence[ShardTask]) -> Work:
+        files: dict[ShardTask, ShardFile] = {}
+        blocks = cut(in_reading_order(self.source, tasks, self.room), Peaks(self.source))
+        for block, source in read_ahead(self.source, blocks, RowBlock.needs):
+            if block.task not in files:
+                self._wait_for_room(block.task.shard.nbytes)
             if self._stopped.is_set():
                 return
             if self.deadline and time.time() > self.deadline and self._finished_one.is_set():
                 raise Paused("The time is up. The next run goes on from the shards that are finished.")
-            if block.order not in files:
-                file = files[block.order] = ShardFile(block.order)
-                self._closing[closing := self._start(partial(self._close, file))] = block.order.shard.nbytes
+            if block.task not in files:
+                file = files[block.task] = ShardFile(block.task)
+                self._closing[closing := self._start(partial(self._close, file))] = block.task.shard.nbytes
                 self._taken.add(closing)
-            yield block, source, files[block.order]
+            yield block, source, files[block.task]
 
     def _wait_for_room(self, size: int) -> None:
         self._taken.difference_update([future for future in self._taken if future.done()])
@@ -80,9 +81,7 @@ class ShardWriter:
                 if not (taken := next(work, None)):
                     return
             block, source, file = taken
-            written = file.put(
-                block.job, block.start, block.stop, compute(block, source, self.backend, file.notes.append)
-            )
+            written = file.put(block.placed, block.start, compute(block, source, self.backend, file.notes.append))
             del taken, source  # Or it would hold a batch of the source while it waits for the next.
             with reporting:
                 self.advance(written)
@@ -90,11 +89,11 @@ class ShardWriter:
     def _close(self, file: ShardFile) -> None:
         try:
             if checksums := file.close(self._stopped):
-                self.finish(file.order, checksums, sorted(set(file.notes)))
+                self.finish(file.task, checksums, sorted(set(file.notes)))
                 self._finished_one.set()
         finally:
-            if not file.order.receipt_path.exists():
-                file.order.path.unlink(missing_ok=True)
+            if not file.task.receipt_path.exists():
+                file.task.path.unlink(missing_ok=True)
 
     def _start(self, action: Callable[[], None]) -> Future[None]:
         def guarded() -> None:

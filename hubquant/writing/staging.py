@@ -9,8 +9,8 @@ from pathlib import Path
 
 from hubquant.errors import InputError
 from hubquant.progress import Progress
-from hubquant.values.receipt import SUFFIX
-from hubquant.values.text import format_size
+from hubquant.records.receipt import SUFFIX
+from hubquant.text import format_size
 
 STAGING = ".hubquant-partial"
 SCRATCH = ".scratch"

@@ -11,7 +11,7 @@ from .interface import (
     FLOAT32,
     FLOATS,
     MICROSCALED_GROUP_SIZE,
-    Grid,
+    GridKind,
     NotFiniteError,
     Packed,
     check_arguments,
@@ -33,19 +33,19 @@ class CpuBackend:
 
     def affine(self, weights: np.ndarray, bits: int, group_size: int, scale_dtype: np.dtype) -> Packed:
         check_float(scale_dtype)
-        return self._quantize(weights, Grid.AFFINE, bits, group_size, np.dtype(scale_dtype))
+        return self._quantize(weights, GridKind.AFFINE, bits, group_size, np.dtype(scale_dtype))
 
     def microscaled(self, weights: np.ndarray, bits: int) -> Packed:
-        return self._quantize(weights, Grid.MICROSCALED, bits, MICROSCALED_GROUP_SIZE, _E8M0)
+        return self._quantize(weights, GridKind.MICROSCALED, bits, MICROSCALED_GROUP_SIZE, _E8M0)
 
     def symmetric(self, weights: np.ndarray, bits: int, group_size: int, scale_dtype: np.dtype = FLOAT16) -> Packed:
         check_float(scale_dtype)
-        return self._quantize(weights, Grid.SYMMETRIC, bits, group_size, np.dtype(scale_dtype))
+        return self._quantize(weights, GridKind.SYMMETRIC, bits, group_size, np.dtype(scale_dtype))
 
     def _quantize(
         self,
         weights: np.ndarray,
-        grid: Grid,
+        grid: GridKind,
         bits: int,
         group_size: int,
         scale_dtype: np.dtype,
@@ -55,7 +55,7 @@ class CpuBackend:
         rows, columns = weights.shape
         words = np.empty((rows, columns * bits // 32), np.uint32)
         scales = np.empty((rows, columns // group_size), scale_dtype)
-        biases = np.empty(scales.shape if grid is Grid.AFFINE else 0, scale_dtype)
+        biases = np.empty(scales.shape if grid is GridKind.AFFINE else 0, scale_dtype)
         dtypes = _DTYPES.index(weights.dtype), _DTYPES.index(scale_dtype)
         buffers = [_bytes(weights), words, _bytes(scales), _bytes(biases)]
         if importance is not None:
@@ -65,7 +65,7 @@ class CpuBackend:
         if not _native.quantize(self.instruction_set, grid, bits, group_size, *dtypes, *buffers):
             require_finite(weights)
             raise overflow_error(scale_dtype)
-        return Packed(words, scales, biases if grid is Grid.AFFINE else None)
+        return Packed(words, scales, biases if grid is GridKind.AFFINE else None)
 
 
 def search_affine(
@@ -84,7 +84,7 @@ def search_affine(
     """
     check_float(scale_dtype)
     backend = CpuBackend(instruction_set)
-    return backend._quantize(weights, Grid.AFFINE, bits, group_size, np.dtype(scale_dtype), importance)
+    return backend._quantize(weights, GridKind.AFFINE, bits, group_size, np.dtype(scale_dtype), importance)
 
 
 def search_symmetric(
@@ -99,7 +99,7 @@ def search_symmetric(
     """As `search_affine`, for the grid of `Backend.symmetric`. Scales have either sign, and a size of 1e-5 or more."""
     check_float(scale_dtype)
     backend = CpuBackend(instruction_set)
-    return backend._quantize(weights, Grid.SYMMETRIC, bits, group_size, np.dtype(scale_dtype), importance)
+    return backend._quantize(weights, GridKind.SYMMETRIC, bits, group_size, np.dtype(scale_dtype), importance)
 
 
 def sweep_group(

@@ -6,7 +6,7 @@ and, if it has them, a column of biases.
 
 from typing import Any, Protocol
 
-from .interface import Grid
+from .interface import GridKind
 
 Array = Any
 """A torch.Tensor or an mlx.core.array."""
@@ -90,7 +90,7 @@ def _pack(library: Library, codes: Array, bits: int) -> Array:
     return eights if bits == 8 else library.xp.stack([byte(index) for index in range(bits)], 1)
 
 
-def run_grid(library: Library, weights: Array, grid: Grid, bits: int, scale_dtype: str) -> tuple[Array, ...]:
-    if grid is Grid.SYMMETRIC:  # Its codes are chosen against the scale as it is stored.
+def run_grid(library: Library, weights: Array, grid: GridKind, bits: int, scale_dtype: str) -> tuple[Array, ...]:
+    if grid is GridKind.SYMMETRIC:  # Its codes are chosen against the scale as it is stored.
         return symmetric(library, weights, bits, scale_dtype)
-    return affine(library, weights, bits) if grid is Grid.AFFINE else microscaled(library, weights, bits)
+    return affine(library, weights, bits) if grid is GridKind.AFFINE else microscaled(library, weights, bits)

@@ -12,7 +12,7 @@ GROUP_SIZES = (32, 64, 128)
 MICROSCALED_GROUP_SIZE = 32
 
 
-class Grid(IntEnum):
+class GridKind(IntEnum):
     """Numbered as in native/kernels.h."""
 
     AFFINE = 0
@@ -20,7 +20,7 @@ class Grid(IntEnum):
     MICROSCALED = 2
 
 
-WIDTHS = {Grid.AFFINE: (2, 3, 4, 5, 6, 8), Grid.SYMMETRIC: (2, 3, 4, 5, 6, 7, 8), Grid.MICROSCALED: (4, 8)}
+WIDTHS = {GridKind.AFFINE: (2, 3, 4, 5, 6, 8), GridKind.SYMMETRIC: (2, 3, 4, 5, 6, 7, 8), GridKind.MICROSCALED: (4, 8)}
 
 
 class NotFiniteError(ValueError):
@@ -34,6 +34,8 @@ class Packed:
     scales: np.ndarray
     """[rows, cols / group_size]"""
     biases: np.ndarray | None = None
+    global_scales: np.ndarray | None = None
+    """[rows, 1], where the scales are divided by one for the whole tensor."""
 
 
 class Backend(Protocol):
@@ -54,7 +56,7 @@ def check_float(dtype: np.dtype) -> None:
         raise ValueError(f"expected bfloat16, float16 or float32, not {dtype}")
 
 
-def check_arguments(weights: np.ndarray, grid: Grid, bits: int, group_size: int) -> None:
+def check_arguments(weights: np.ndarray, grid: GridKind, bits: int, group_size: int) -> None:
     check_float(weights.dtype)
     if bits not in WIDTHS[grid]:
         raise ValueError(f"the {grid.name.lower()} grid has widths {WIDTHS[grid]}, not {bits}")

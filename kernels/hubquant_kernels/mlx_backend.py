@@ -7,7 +7,7 @@ import numpy as np
 
 from .array_backend import ArrayBackend
 from .grids import run_grid
-from .interface import BFLOAT16, Grid
+from .interface import BFLOAT16, GridKind
 
 # MLX starts a worker for each thread that calls it, and never ends one. So the callers, which come and go, share these.
 _THREADS = ThreadPoolExecutor(thread_name_prefix="mlx")
@@ -19,14 +19,14 @@ class MlxBackend(ArrayBackend):
     def __init__(self, device: str | None = None) -> None:
         self.device = _find_device(device)
 
-    def compute(self, groups: np.ndarray, grid: Grid, bits: int, scale_dtype: np.dtype) -> list[np.ndarray]:
+    def compute(self, groups: np.ndarray, grid: GridKind, bits: int, scale_dtype: np.dtype) -> list[np.ndarray]:
         return _THREADS.submit(self._compute, groups, grid, bits, scale_dtype).result()
 
-    def _compute(self, groups: np.ndarray, grid: Grid, bits: int, scale_dtype: np.dtype) -> list[np.ndarray]:
+    def _compute(self, groups: np.ndarray, grid: GridKind, bits: int, scale_dtype: np.dtype) -> list[np.ndarray]:
         # A stream belongs to the thread that made it, so every array is made and evaluated within this call.
         with mx.stream(self.device):
             array = mx.array(groups.view(np.uint16)).view(mx.bfloat16) if groups.dtype == BFLOAT16 else mx.array(groups)
-            if grid is Grid.AFFINE:
+            if grid is GridKind.AFFINE:
                 # From float32, so that the scales are rounded only once, to the dtype that the caller wants.
                 results = tuple(mx.quantize(array.astype(mx.float32), groups.shape[1], bits))
             else:

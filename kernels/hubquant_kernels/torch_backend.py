@@ -7,7 +7,7 @@ import torch
 
 from .array_backend import ArrayBackend
 from .grids import run_grid
-from .interface import BFLOAT16, Grid
+from .interface import BFLOAT16, GridKind
 
 
 class TorchBackend(ArrayBackend):
@@ -16,7 +16,7 @@ class TorchBackend(ArrayBackend):
     def __init__(self, device: str | None = None) -> None:
         self.device = _find_device(device)
 
-    def compute(self, groups: np.ndarray, grid: Grid, bits: int, scale_dtype: np.dtype) -> list[np.ndarray]:
+    def compute(self, groups: np.ndarray, grid: GridKind, bits: int, scale_dtype: np.dtype) -> list[np.ndarray]:
         # torch takes neither read-only memory nor numpy's bfloat16.
         groups = np.require(groups, requirements=["C", "A", "W"])
         if groups.dtype == BFLOAT16:

@@ -11,12 +11,12 @@ import yaml
 
 from hubquant_cards.plot import bar_panels
 from hubquant_cards.usage import generate_command, python_lines, repeat_command
+from hubquant_cards.wording import FormatWording
 
-_FORMAT_TITLES = {"mlx": "for MLX", "gptq": "in the GPTQ format", "auto-round": "in the AutoRound format"}
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def render_card(manifest: Mapping[str, Any], plot: str | None = None) -> str:
+def render_card(manifest: Mapping[str, Any], wording: FormatWording, method_title: str, plot: str | None = None) -> str:
     """`plot` names the file that holds what `render_plot` gave."""
     environment = jinja2.Environment(
         undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
@@ -38,9 +38,10 @@ def render_card(manifest: Mapping[str, Any], plot: str | None = None) -> str:
         generate=partial(generate_command, trusting=trusting),
         repeat=repeat_command(manifest["source"], manifest["settings"], model if "main" in artifacts else drafter),
         python_lines=partial(python_lines, trusting=trusting),
-        format_title=_FORMAT_TITLES[manifest["settings"]["format"]],
+        wording=wording,
+        method_title=method_title,
     )
-    return f"---\n{yaml.safe_dump(_metadata(manifest, this), sort_keys=False)}---\n\n{_printable(body)}"
+    return f"---\n{yaml.safe_dump(_metadata(manifest, this, wording), sort_keys=False)}---\n\n{_printable(body)}"
 
 
 def render_plot(manifest: Mapping[str, Any]) -> str | None:
@@ -75,10 +76,10 @@ def _placeholders(name: str) -> tuple[str, str]:
     return f"path/to/{name}", f"path/to/{name}/mtp"
 
 
-def _metadata(manifest: Mapping[str, Any], artifact: Mapping[str, Any]) -> dict[str, Any]:
+def _metadata(manifest: Mapping[str, Any], artifact: Mapping[str, Any], wording: FormatWording) -> dict[str, Any]:
     source, format = manifest["source"], manifest["settings"]["format"]
     metadata = {"base_model": source["repo"], "base_model_relation": "quantized"} if source["repo"] else {}
-    library = "mlx" if format == "mlx" else "transformers" if "transformers" in artifact["runtimes"] else "gptqmodel"
+    library = "transformers" if "transformers" in artifact["runtimes"] else wording.library
     for key, value in source["metadata"].items():
         metadata[key] = _printable(value) if isinstance(value, str) else [_printable(item) for item in value]
     metadata["library_name"] = library

@@ -11,6 +11,7 @@ _FLAGS = (
     *("method", "calibration", "samples", "seq_len", "iters", "batch_size"),
 )
 _DEFAULTS = (("method", "rtn"), ("format", "mlx"), ("backend", "cpu"))
+_SERVERS = {"vLLM": ("vllm", "serve")}
 _PYTHON = {
     "GPTQModel": (
         "from gptqmodel import GPTQModel",
@@ -39,6 +40,8 @@ def generate_command(runtime: str, model: str, *extra: str, trusting: bool = Fal
     if lines := python_lines(runtime, model, trusting):
         return shlex.join(["python", "-c", "; ".join(lines)])
     flags = [*extra, "--trust-remote-code"] if trusting else extra
+    if runtime in _SERVERS:
+        return shlex.join([*_SERVERS[runtime], model, *flags])
     return shlex.join([f"{runtime.replace('-', '_')}.generate", "--model", model, *flags, "--prompt", _PROMPT])
 
 
@@ -52,7 +55,8 @@ def repeat_command(source: Mapping[str, Any], settings: Mapping[str, Any], this_
             "recipe": this_model,
             **{key: settings[key] for key in ("calibration", "backend") if key in settings},
         }
-    words += ["--measure"] * ("measure" in settings)
+    if "measure" in settings:
+        words.append("--measure")
     for key, value in settings.items():
         if key in _FLAGS and (key, value) not in _DEFAULTS:
             for item in value if isinstance(value, list) else [value]:

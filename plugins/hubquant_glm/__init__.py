@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from hubquant.plugin import Architecture, Entry, hookimpl
+from hubquant.plugin import Architecture, Binding, Entry, hookimpl
 from hubquant_deepseek import DeepSeekV3
-from hubquant_llama import Config, Llama
+from hubquant_llama import Config, Llama, compressed_tensors
 
 
 class Glm4Moe(DeepSeekV3):
@@ -32,3 +32,8 @@ class Glm4Moe(DeepSeekV3):
 @hookimpl
 def hubquant_architectures() -> list[Architecture]:
     return [Glm4Moe()]
+
+
+@hookimpl
+def hubquant_bindings(architecture: Architecture) -> list[Binding]:
+    return compressed_tensors(architecture, Glm4Moe)

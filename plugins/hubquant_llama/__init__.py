@@ -1,13 +1,21 @@
 """Llama and the families that are shaped like it."""
 
-from hubquant.plugin import Architecture, hookimpl
+from hubquant.plugin import Architecture, Binding, hookimpl
+from hubquant_llama.bindings import COMPRESSED_TENSORS, SERVED, compressed_tensors
 from hubquant_llama.dense import Granite, Llama, Qwen2, Qwen3
 from hubquant_llama.moe import GraniteMoe, Mixtral, Qwen3Moe
 from hubquant_llama.parts import Config, experts, linear, mlp
 
-__all__ = ["Config", "Llama", "Qwen3", "Qwen3Moe", "experts", "linear", "mlp"]
+__all__ = ["Config", "Llama", "Qwen3", "Qwen3Moe", "compressed_tensors", "experts", "linear", "mlp"]
 
 
 @hookimpl
 def hubquant_architectures() -> list[Architecture]:
     return [Llama(), Granite(), Qwen2(), Qwen3(), GraniteMoe(), Mixtral(), Qwen3Moe()]
+
+
+@hookimpl
+def hubquant_bindings(architecture: Architecture) -> list[Binding]:
+    if type(architecture) is Mixtral:  # In this format, both loaders expect the release's names.
+        return [Binding(architecture, COMPRESSED_TENSORS, SERVED, {"w13": ("w1", "w3")})]
+    return compressed_tensors(architecture, Llama, Granite, Qwen2, Qwen3, Qwen3Moe)

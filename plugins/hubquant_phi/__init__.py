@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from hubquant.plugin import Architecture, Checkpoint, Entry, Linear, Role, hookimpl
-from hubquant_llama import Config, Llama, rope
+from hubquant.plugin import Architecture, Binding, Checkpoint, Entry, Linear, Role, hookimpl
+from hubquant_llama import Config, Llama, compressed_tensors, rope
 
 
 class Phi3(Llama):
@@ -48,3 +48,8 @@ class Phi3(Llama):
 @hookimpl
 def hubquant_architectures() -> list[Architecture]:
     return [Phi3()]
+
+
+@hookimpl
+def hubquant_bindings(architecture: Architecture) -> list[Binding]:
+    return compressed_tensors(architecture, Phi3, runtimes={"transformers": ()})

@@ -30,9 +30,6 @@ class Qwen3Next(Qwen3Moe):
         kinds = config.get("layer_types") or []
         interval = kinds.index("full_attention") + 1 if "full_attention" in kinds else len(kinds) + 1
         config["full_attention_interval"] = interval if kinds else config.get("full_attention_interval", 4)
-        regular = all((kind == "full_attention") == ((layer + 1) % interval == 0) for layer, kind in enumerate(kinds))
-        if checkpoint.format == "mlx" and not regular:
-            raise InputError("MLX needs full attention at a regular interval, and layer_types in config.json has none.")
         return config
 
     def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
@@ -101,7 +98,10 @@ class Qwen3Next(Qwen3Moe):
 
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         config = super().mlx_config(checkpoint)
-        if config["full_attention_interval"] > config["num_hidden_layers"]:
+        kinds, interval = config.get("layer_types") or [], config["full_attention_interval"]
+        if any((kind == "full_attention") != ((layer + 1) % interval == 0) for layer, kind in enumerate(kinds)):
+            raise InputError("MLX needs full attention at a regular interval, and layer_types in config.json has none.")
+        if interval > config["num_hidden_layers"]:
             raise InputError("MLX needs a layer with full attention, and this model has none. Use --format auto-round.")
         return config
 

@@ -121,7 +121,7 @@ def test_strided_and_unaligned_weights_give_the_same_bytes(backend):
 @pytest.mark.parametrize(("bits", "group_size"), AFFINE)
 def test_affine_reads_back_as_in_mlx(mx, bits, group_size):
     packed = PORTABLE.affine(sample(FLOAT32), bits, group_size, FLOAT32)
-    expected = np.array(mx.dequantize(*map(mx.array, vars(packed).values()), group_size, bits))
+    expected = np.array(mx.dequantize(*map(mx.array, (packed.words, packed.scales, packed.biases)), group_size, bits))
     # MLX may fuse the multiplication with the addition.
     tolerance = 1e-6 * np.abs(expected).max(axis=1, keepdims=True)
     assert (np.abs(unpack_affine(packed, bits, group_size) - expected) <= tolerance).all()

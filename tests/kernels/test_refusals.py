@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from hubquant_kernels import NotFiniteError, _native, all_finite, load_backend, unpack_affine
 from hubquant_kernels.cpu import CpuBackend
-from hubquant_kernels.interface import BFLOAT16, FLOAT16, FLOAT32, FLOATS, Grid
+from hubquant_kernels.interface import BFLOAT16, FLOAT16, FLOAT32, FLOATS, GridKind
 
 NOT_FINITE = (np.nan, -np.nan, np.inf, -np.inf)
 
@@ -84,7 +84,7 @@ def test_reading_at_the_wrong_width_is_refused():
 @pytest.mark.parametrize(
     ("function", "options", "sizes"),
     [
-        (_native.quantize, (Grid.AFFINE, 4, 32, 0, 0), (128, 32, 4, 4)),
+        (_native.quantize, (GridKind.AFFINE, 4, 32, 0, 0), (128, 32, 4, 4)),
         (_native.decode, (8, 32, 32), (64, 8, 256)),
         (_native.encode, (4, 0, 32, 16), (128, 16, 32)),
         (_native.largest, (0, 32, 16), (128, 8)),

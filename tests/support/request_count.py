@@ -7,12 +7,13 @@ from itertools import accumulate
 from pathlib import Path
 
 from hubquant import Progress
-from hubquant.pipeline.plan import prepare
-from hubquant.pipeline.shards import REMOTE_WEIGHTS
-from hubquant.pipeline.stages import Run
+from hubquant.execution.active import ActiveConversion
+from hubquant.execution.preparing import prepare
+from hubquant.execution.shards import REMOTE_WEIGHTS
+from hubquant.sources.peaks import Peaks
 from hubquant.sources.read_ahead import batches
-from hubquant.writing.blocks import Block, cut
-from hubquant.writing.order import in_reading_order
+from hubquant.writing.blocks import RowBlock, cut
+from hubquant.writing.tasks import in_reading_order
 from support.real_configs import real_config
 from support.real_headers import tensor_table, write_sparse
 
@@ -36,13 +37,13 @@ def count_requests(folder, model, layout, room, **options):
     write_sparse(folder, real_config(model), dict(table))
     (folder / "tokenizer.json").write_text("{}")  # V4.1 is refused without one.
     planned = prepare(folder, None, options, Progress())
-    source, orders = planned.source, list(Run(planned, "cpu", Path(), Path()).orders())
+    source, tasks = planned.source, list(ActiveConversion(planned, "cpu", Path(), Path()).tasks())
     source.store.is_local = lambda file: False
     room = max(room, planned.report.min_disk_bytes)
 
     sizes, begun = [0] * 2 * len(source.store.files), set()  # A header takes at most two.
-    for blocks, requests in batches(source, cut(in_reading_order(source, orders, room)), Block.needs):
-        new = {block.order for block in blocks} - begun
+    for blocks, requests in batches(source, cut(in_reading_order(source, tasks, room), Peaks(source)), RowBlock.needs):
+        new = {block.task for block in blocks} - begun
         begun |= new
         sizes += [span.stop - span.start for span in requests]
         sizes += [0] * len(new) * REMOTE_WEIGHTS * 3 * 2  # Verification samples three rows, with their scales.

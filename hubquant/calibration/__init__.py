@@ -1,1 +1,0 @@
-"""Everything that runs the model: calibrated rounding, measuring and evaluation. Only this package imports torch."""

@@ -1,0 +1,1 @@
+"""Number types: how a block of weights becomes bytes, and how it is read back."""

@@ -1,0 +1,49 @@
+"""A codec's name, as presets, recipes and manifests give it. A format turns it into a codec."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import NotRequired, TypedDict
+
+FLOAT = 16  # The width that means "not quantized".
+GROUP_SIZES = (32, 64, 128)
+
+
+class Packing(TypedDict):
+    bits: int
+    group_size: int
+    mode: NotRequired[str]  # Only where it is not the format's integer grid.
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a module is packed. Without a `mode` it is the format's integer grid. A float weight has no scheme."""
+
+    bits: int
+    group_size: int
+    mode: str = ""
+
+    @property
+    def packing(self) -> Packing:
+        packing = Packing(bits=self.bits, group_size=self.group_size)
+        if self.mode:
+            packing["mode"] = self.mode
+        return packing
+
+
+Schemes = Mapping[str, Scheme]  # By weight id.
+RequestedSchemes = Mapping[str, Scheme | None]  # By weight id. None asks for float.
+
+MXFP4, MXFP8 = Scheme(4, 32, "mxfp4"), Scheme(8, 32, "mxfp8")
+NVFP4 = Scheme(4, 16, "nvfp4")
+FP8, FP8_BLOCK = Scheme(8, -1, "fp8"), Scheme(8, 128, "fp8-block")  # A group size of -1 is a whole row.
+LOSSLESS = "lossless"  # The preset that keeps the source's own values.
+NAMED_PRESETS = (*(scheme.mode for scheme in (MXFP4, MXFP8, NVFP4, FP8, FP8_BLOCK)), LOSSLESS)
+
+
+@cache
+def fitting_group(columns: int, wanted: int = GROUP_SIZES[-1]) -> int | None:
+    """The largest group size, up to the wanted one, that divides a row."""
+    return max(
+        (size for size in GROUP_SIZES if size <= max(wanted, GROUP_SIZES[0]) and not columns % size), default=None
+    )

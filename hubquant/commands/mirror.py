@@ -1,0 +1,290 @@
+"""Keeps quantized copies of Hub models up to date."""
+
+import random
+import tempfile
+import time
+import traceback
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from hubquant.errors import HubquantError, InputError, Outdated, Paused, UnsupportedError
+from hubquant.execution.execute import execute
+from hubquant.execution.hub_sink import HubSink
+from hubquant.execution.options import check_options
+from hubquant.execution.planned import PlannedConversion
+from hubquant.execution.preparing import Location, prepare
+from hubquant.execution.refresh import refresh
+from hubquant.formats.base import Format
+from hubquant.methods.base import Method
+from hubquant.mirroring.config import parse_duration
+from hubquant.mirroring.status import Action, Need, is_private, need_of, open_own, record
+from hubquant.mirroring.upstream import NoAccess, Upstream, look_at, not_allowed, objection
+from hubquant.mirroring.wanted import Copy, load_copies
+from hubquant.mirroring.watching import find_copies
+from hubquant.planning.choices import Choices, Options
+from hubquant.progress import Progress
+from hubquant.publishing.account import Account
+from hubquant.publishing.side_branch import has_branch, remove_branch
+from hubquant.publishing.targets import Destination
+from hubquant.recipes.recipe import Recipe
+from hubquant.records.mirror_report import Mirrored, MirrorReport
+from hubquant.redaction import redact
+from hubquant.registry import load_plugins
+from hubquant.running.cache import cache_folder
+from hubquant.sources.source import open_source
+from hubquant.text import format_size, parse_size
+from hubquant.writing.resources import Resources, pick_backend, pick_threads
+
+_USES_BUDGET = ("converted", "refreshed", "would-convert", "would-refresh", "paused")
+
+
+@dataclass(frozen=True)
+class SourceUpdate:
+    """The copies of one source. `files` carries the local files that they name to another machine."""
+
+    copies: Sequence[Copy]
+    resources: Resources
+    deadline: float | None
+    dry_run: bool
+    account: Account
+    files: Mapping[str, bytes] = field(default_factory=dict)
+
+    def destination(self, upstream: Upstream, copy: Copy) -> Destination:
+        return Destination(copy.repo, is_private(upstream, copy) or None, account=self.account)
+
+    def sink(self, upstream: Upstream, copy: Copy) -> HubSink:
+        # Only this copy works in its folder, so a calibration there for other settings will never be resumed.
+        return HubSink(cache_folder() / "work" / copy.repo, self.destination(upstream, copy), spares_calibration=False)
+
+
+def mirror(
+    config: Location,
+    *,
+    dry_run: bool = False,
+    max_models: int | None = None,
+    max_time: str | float | None = None,
+    ray: str | None = None,
+    backend: str = "auto",
+    device: str | None = None,
+    threads: int | None = None,
+    max_memory: str | int | None = None,
+    max_disk: str | int | None = None,
+    progress: Progress | None = None,
+) -> MirrorReport:
+    """Bring the copies that a TOML file asks for up to date. A model that fails is a result, not an exception."""
+    started, progress = time.time(), progress or Progress()
+    resources = Resources(backend, device, threads, max_memory, max_disk)
+    _check_flags(resources, max_models)
+    load_plugins(progress)
+    settings, wanted = load_copies(Path(config).expanduser(), _settle)
+    max_time = settings.max_time if max_time is None else max_time
+    deadline = None if max_time is None else started + parse_duration(max_time)
+
+    copies, results = find_copies(wanted, partial(_explain, progress=progress), progress)
+    by_source = defaultdict(list)
+    for copy in copies:
+        by_source[copy.source.lower(), copy.revision].append(copy)
+    account = Account()
+    updates = [SourceUpdate(group, resources, deadline, dry_run, account) for group in by_source.values()]
+    # With no memory of earlier runs, only chance gets past a model that uses up the time of every run.
+    if deadline and not dry_run and random.random() < 0.5:
+        random.shuffle(updates)
+
+    budget = max_models or settings.max_models or len(updates)
+    results += _within_budget(deque(updates), budget, deadline, None if dry_run else ray, progress)
+    order = {(copy.source, copy.repo): number for number, copy in enumerate(copies)}
+    results.sort(key=lambda result: order.get((result.source, result.repo or ""), len(order)))
+    return MirrorReport(results, dry_run, time.time() - started)
+
+
+def mirror_source(update: SourceUpdate, progress: Progress | None = None) -> list[Mirrored]:
+    """A result for each copy."""
+    progress = progress or Progress()
+    upstream, needs, results = _survey(update, progress)
+    if not (upstream and needs):
+        return results
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            needs = [(copy.with_files(update.files, Path(folder)), need) for copy, need in needs]
+            return [*results, *_bring_up_to_date(update, upstream, needs, progress)]
+    except Exception as error:
+        return results + _stopped([copy for copy, _ in needs], error, progress)
+
+
+def _survey(
+    update: SourceUpdate, progress: Progress
+) -> tuple[Upstream | None, list[tuple[Copy, Need]], list[Mirrored]]:
+    """The source, the copies that need work, and the results of the others."""
+    copies = update.copies
+    progress.say(f"Checking {copies[0].source}")
+    try:
+        upstream = look_at(copies[0].source, copies[0].revision, load_plugins().providers)
+    except Exception as error:
+        return None, [], _stopped(copies, error, progress)
+    needs, results = [], []
+    for copy in copies:
+        try:
+            if reason := objection(upstream, copy):
+                results.append(Mirrored(copy.source, copy.repo, "skipped", reason))
+            elif (need := need_of(upstream, copy)).action is Action.NOTHING:
+                if not update.dry_run:  # A run may have been killed right after its last commit.
+                    for repo in filter(has_branch, need.repos):
+                        remove_branch(repo)
+                results.append(Mirrored(copy.source, copy.repo, "up-to-date"))
+            else:
+                needs.append((copy, need))
+        except Exception as error:
+            results += _stopped([copy], error, progress)
+    return upstream, needs, results
+
+
+def _bring_up_to_date(
+    update: SourceUpdate, upstream: Upstream, needs: list[tuple[Copy, Need]], progress: Progress
+) -> Iterator[Mirrored]:
+    url = f"https://huggingface.co/{upstream.repo.repo}"  # A bare id could also be a folder's path.
+    source = open_source(url, upstream.repo.commit, whole=False)
+    conversions: list[tuple[Copy, PlannedConversion, str]] = []
+    for copy, (action, reason, _) in needs:
+        try:
+            planned = replace(prepare(source, None, copy.options, progress), mirror=record(upstream, copy))
+            if any(artifact.folder for artifact in planned.plan.artifacts):
+                open_own(copy.drafter_repo, upstream)
+            progress.say(f"{copy.repo}: {reason}")
+            if update.dry_run and action is Action.REFRESH:
+                yield Mirrored(copy.source, copy.repo, "would-refresh", reason)
+            elif update.dry_run:
+                size = format_size(planned.report.weight_bytes)
+                yield Mirrored(copy.source, copy.repo, "would-convert", f"{reason} It would take {size}.")
+            elif action is Action.REFRESH:
+                published = refresh(planned, update.destination(upstream, copy), progress)
+                yield Mirrored(copy.source, copy.repo, "refreshed", reason, published)
+            else:
+                conversions.append((copy, planned, reason))
+        except Outdated as error:
+            conversions.append((copy, planned, f"{reason} {error}"))
+        except Exception as error:
+            yield from _stopped([copy], error, progress)
+
+    if conversions:
+        yield from _convert(update, upstream, conversions, progress)
+
+
+def _convert(
+    update: SourceUpdate, upstream: Upstream, group: list[tuple[Copy, PlannedConversion, str]], progress: Progress
+) -> list[Mirrored]:
+    conversions = [(planned, update.sink(upstream, copy)) for copy, planned, _ in group]
+    try:
+        outcomes = execute(conversions, replace(update.resources, stream=True), progress, deadline=update.deadline)
+    except Exception as error:
+        if isinstance(error, InputError) and len(group) > 1:  # One preset that is refused must not hold up the rest.
+            progress.warn(f"Taking the presets one at a time, each with a reading of its own. Together: {error}")
+            return [result for one in group for result in _convert(update, upstream, [one], progress)]
+        return _stopped([copy for copy, _, _ in group], error, progress)
+    results = []
+    for outcome, (copy, _, reason) in zip(outcomes, group, strict=True):
+        if isinstance(outcome, Exception):
+            results += _stopped([copy], outcome, progress)
+        else:
+            results.append(Mirrored(copy.source, copy.repo, "converted", reason, outcome.published))
+    return results
+
+
+def _within_budget(
+    updates: deque[SourceUpdate], budget: int, deadline: float | None, ray: str | None, progress: Progress
+) -> Iterator[Mirrored]:
+    """A source is checked only when its turn comes, and the first always is, so that every run gets further.
+
+    One that is up to date, skipped or failing leaves its share of the budget to the next.
+    """
+    while updates and budget:
+        outcomes = _on_ray(ray, updates, budget, progress) if ray else [mirror_source(updates.popleft(), progress)]
+        for results in outcomes:
+            if any(result.status in _USES_BUDGET for result in results):
+                budget -= 1
+            yield from results
+        if _is_past(deadline):
+            break
+    for update in updates:
+        yield from _deferred(update, "max_time" if budget else "max_models")
+
+
+def _is_past(deadline: float | None) -> bool:
+    return deadline is not None and time.time() >= deadline
+
+
+def _deferred(update: SourceUpdate, key: str) -> list[Mirrored]:
+    return [Mirrored(copy.source, copy.repo, "deferred", f"`{key}` is used up.") for copy in update.copies]
+
+
+def _mirror_in_time(update: SourceUpdate) -> list[Mirrored]:
+    """On a cluster, an update may have waited for hours."""
+    return _deferred(update, "max_time") if _is_past(update.deadline) else mirror_source(update)
+
+
+def _on_ray(address: str, waiting: deque[SourceUpdate], budget: int, progress: Progress) -> Iterator[list[Mirrored]]:
+    """Takes up to `budget` sources that need work, and spends at most half of the time that is left on finding them."""
+    from hubquant.cluster import spread
+
+    deadline = waiting[0].deadline
+    halfway = None if deadline is None else (time.time() + deadline) / 2
+    updates: list[SourceUpdate] = []
+    while waiting and len(updates) < budget:
+        update = waiting.popleft()
+        _, needs, results = _survey(update, progress)
+        yield results
+        if needs:
+            updates.append(replace(update, copies=[copy for copy, _ in needs]))
+        if _is_past(halfway):
+            break
+    if not updates:
+        return
+
+    done: set[str | None] = set()
+    try:
+        packed = [
+            replace(update, files={f: Path(f).read_bytes() for c in update.copies for f in c.files})
+            for update in updates
+        ]
+        for results in spread(address, _mirror_in_time, packed, progress):
+            done |= {result.repo for result in results}
+            yield results
+    except Exception as error:
+        yield _stopped([copy for update in updates for copy in update.copies if copy.repo not in done], error, progress)
+
+
+def _stopped(copies: Sequence[Copy], error: Exception, progress: Progress) -> list[Mirrored]:
+    reason = _explain(error, progress)
+
+    def result(copy: Copy) -> Mirrored:
+        if isinstance(error, NoAccess) and "gated" not in copy.entry.allow:
+            return Mirrored(copy.source, copy.repo, "skipped", not_allowed("gated"))
+        if isinstance(error, UnsupportedError | Paused):
+            return Mirrored(copy.source, copy.repo, "paused" if isinstance(error, Paused) else "skipped", reason)
+        progress.warn(f"{copy.repo} failed: {reason}")
+        return Mirrored(copy.source, copy.repo, "failed", reason)
+
+    return list(map(result, copies))
+
+
+def _explain(error: Exception, progress: Progress) -> str:
+    if isinstance(error, HubquantError | OSError):
+        return redact(str(error))
+    # Nobody is there to run it again with --debug.
+    progress.warn(redact("".join(traceback.format_exception(error))))
+    return redact(f"Unexpected {error!r}. Please report it, with the traceback in the log.")
+
+
+def _check_flags(resources: Resources, max_models: int | None) -> None:
+    if max_models is not None and max_models < 1:
+        raise InputError(f"--max-models {max_models} is not possible. Use 1 or more.")
+    pick_threads(pick_backend(resources.backend, resources.device), resources.threads, resources.max_memory, 0)
+    if resources.max_disk is not None:
+        parse_size(resources.max_disk, "--max-disk")
+
+
+def _settle(options: Options) -> tuple[Recipe | None, Choices, Method, Format]:
+    checked = check_options(options, load_plugins(), Progress())
+    return checked.recipe, checked.choices, checked.method, checked.format

@@ -1,0 +1,32 @@
+"""Publishing a finished folder. The Hub's client is slow to import, so only a push imports it."""
+
+from pathlib import Path
+
+from hubquant.commands.verify import NO_SOURCE, check_outputs
+from hubquant.execution.preparing import Location
+from hubquant.execution.pushing import publish_all
+from hubquant.progress import Progress
+from hubquant.records.files import CARD
+from hubquant.records.reports import Published
+from hubquant.sources.store import read_file
+from hubquant.verification.integrity import open_outputs
+
+
+def push(
+    folder: Location,
+    *,
+    repo: str | None = None,
+    private: bool | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> list[Published]:
+    """Verify a converted folder and publish it, to the repos that `convert(push=True)` would have made."""
+    from hubquant.publishing.targets import Destination, prepare_targets
+
+    path, progress = Path(folder).expanduser(), progress or Progress()
+    outputs = open_outputs(path)
+    for note in check_outputs(outputs, lambda _: None, None, progress).notes:
+        if note != NO_SOURCE:
+            progress.warn(note)
+    cards = [(each.manifest, read_file(each.folder, CARD).decode("utf-8-sig", errors="replace")) for each in outputs]
+    return publish_all(prepare_targets(cards, Destination(repo, private, force), progress), path, progress)

@@ -1,0 +1,92 @@
+"""Verification of a folder, by itself and against its source."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from hubquant.errors import InputError
+from hubquant.execution.preparing import Location, inspect_source
+from hubquant.model.inventory import Inventory
+from hubquant.model.weights import DRAFTER
+from hubquant.progress import Progress
+from hubquant.records.reports import Origin, VerifyReport
+from hubquant.registry import load_plugins
+from hubquant.sources.source import Source, open_source
+from hubquant.verification.identity import check_source
+from hubquant.verification.integrity import (
+    StoredArtifact,
+    check_checksums,
+    check_side_files,
+    check_structure,
+    open_outputs,
+)
+from hubquant.verification.reading import placed_weights
+from hubquant.verification.sampling import compare_with_source
+from hubquant.writing.resources import pick_threads
+
+Reference = tuple[Source, Inventory]
+_REMOTE_WEIGHTS = 24
+NO_SOURCE = "The source is not at hand, so no rows were compared with it. Give --source for that."
+
+
+def verify(folder: Location, *, source: Location | None = None, progress: Progress | None = None) -> VerifyReport:
+    """Raise `VerificationError` unless the folder is sound. The source defaults to its copy in the Hub cache."""
+    progress = progress or Progress()
+
+    def reference(output: StoredArtifact) -> Reference | None:
+        # By artifact, because a drafter may have been added by a run of its own.
+        drop = tuple(output.manifest.settings.get("drop", ()))
+        try:
+            opened = open_reference(source, output.manifest.source)
+            if not opened:
+                return None
+            opened, _, inventory = inspect_source(opened, output.format, drop, load_plugins(progress), progress)
+        except InputError:
+            if source is None:  # The cache holds only a part of it.
+                return None
+            raise
+        return opened, inventory
+
+    return check_outputs(open_outputs(Path(folder).expanduser()), reference, None, progress)
+
+
+def check_outputs(
+    outputs: Sequence[StoredArtifact],
+    reference: Callable[[StoredArtifact], Reference | None],
+    threads: int | None,
+    progress: Progress,
+) -> VerifyReport:
+    count = compared = 0
+    notes: list[str] = []
+    total = sum(output.weight_bytes for output in outputs)
+    with progress.stage("Verifying", total) as advance:
+        for output in outputs:
+            tensors = check_structure(output)
+            check_checksums(output, tensors.values(), pick_threads("cpu", threads, None, 0), advance)
+            count += len(tensors)
+            notes += check_side_files(output)
+            if found := reference(output):
+                source, inventory = found
+                notes += check_source(output, source, inventory.weights)
+                contents = placed_weights(output, tensors, inventory.weights)
+                calibrated = output.manifest.is_calibrated
+                compared += compare_with_source(
+                    output.folder, output.format, contents, source, calibrated, _REMOTE_WEIGHTS
+                )
+    if not compared:
+        notes.append(NO_SOURCE)
+    if not outputs[-1].manifest.is_drafter and len(outputs[0].manifest.plan.get("artifacts", ())) > 1:
+        notes.append(f"The card speaks of a drafter, which is not in this folder's {DRAFTER}/.")
+    return VerifyReport(count, total, compared, notes)
+
+
+def open_reference(location: Location | None, origin: Origin) -> Source | None:
+    if location is not None:
+        # The recorded commit, not whatever the branch holds today.
+        pinned = location == origin.repo and not Path(location).is_dir()
+        return open_source(location, origin.commit if pinned else None, whole=False)
+    if not origin.repo:
+        return None
+    from hubquant.sources.hub_repo import cached_snapshot
+
+    snapshot = cached_snapshot(origin.repo, origin.commit)
+    return open_source(snapshot, whole=False) if snapshot else None

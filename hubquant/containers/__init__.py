@@ -1,0 +1,1 @@
+"""Kinds of weight file: their headers, and where each tensor lies."""

@@ -1,0 +1,110 @@
+"""What the user asks for, checked as far as that can be done without a source."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TypeVar, cast
+
+from hubquant.codecs.base import GridCodec
+from hubquant.errors import InputError
+from hubquant.formats.base import Format
+from hubquant.methods.base import Method
+from hubquant.methods.settings import DEFAULT_METHOD, MEASURING_METHOD, flag_of, given_settings
+from hubquant.model.entries import DEFAULT_FORMAT, Part
+from hubquant.planning.choices import Choices, Options, parse_choices
+from hubquant.planning.widths import check_choices
+from hubquant.progress import Progress
+from hubquant.recipes.loading import load_recipe
+from hubquant.recipes.recipe import NamedMethod, Recipe
+from hubquant.registry import Plugin, Registry
+from hubquant.sources.texts import is_dataset, open_text
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class CheckedOptions:
+    recipe: Recipe | None
+    choices: Choices
+    method: Method
+    format: Format
+    preset_plugin: Plugin | None
+    notes: list[str]
+
+
+def check_options(options: Options, registry: Registry, progress: Progress) -> CheckedOptions:
+    recipe = None if (named := options.get("recipe")) is None else load_recipe(named, registry.dialects)
+    format = _look_up(
+        registry.formats, options.get("format") or (recipe.format if recipe else DEFAULT_FORMAT), "format"
+    )
+    given = {key: value for key, value in options.items() if value not in (None, [], ())}
+    choices, preset_plugin = _choices(cast(Options, {**(recipe.options if recipe else {}), **given}), format, registry)
+    check_choices(choices, format, registry.formats.values())
+    method, notes = _method(options, recipe.method if recipe else NamedMethod(), registry)
+    if method.calibrated:
+        _check_calibration(method, choices, format)
+        # A recipe may name a Hub dataset. It must never make us read a local file.
+        if (text := method.settings.calibration) and not options.get("calibration") and not is_dataset(text):
+            method = method.with_settings(calibration=None)
+            notes.append(
+                f"The recipe was calibrated on {text}. Without --calibration, the bundled text takes its place."
+            )
+        open_text(method.settings.calibration, "calibration", progress)  # Refuses a file that is not there.
+    return CheckedOptions(recipe, choices, method, format, preset_plugin, notes)
+
+
+def _choices(options: Options, format: Format, registry: Registry) -> tuple[Choices, Plugin | None]:
+    """A plugin's preset is its base under another label. The plugin is returned with it."""
+    providers, name = registry.preset_providers, str(options.get("preset", "")).strip().lower()
+    named = dict.fromkeys(preset for each in registry.formats.values() for preset in each.presets)
+    if name not in providers or name in format.presets:
+        return parse_choices(options, named, providers), None
+    preset = providers[name].presets[name]
+    choices = parse_choices({"group_size": preset.group_size, **options, "preset": preset.base})
+    return replace(choices, label=name), providers[name]
+
+
+def _method(options: Options, of_recipe: NamedMethod, registry: Registry) -> tuple[Method, list[str]]:
+    """The method with its settings, and a note on each request of the user or the recipe that has no effect."""
+    methods, measure, notes = registry.methods, bool(options.get("measure")), []
+    if not (asked := methods.get(str(of_recipe.stated))):
+        asked = methods[of_recipe.implied]
+        if of_recipe.stated and not options.get("method"):
+            notes.append(f"The recipe's method {of_recipe.stated!r} is not installed, so {asked.name} takes its place.")
+    method = _look_up(methods, options.get("method") or asked.name, "method")
+    if measure and not method.calibrated:
+        if options.get("method"):
+            *others, last = (name for name, each in methods.items() if each.calibrated)
+            raise InputError(
+                f"--measure chooses widths for calibrated rounding. Use --method {', '.join(others)} or {last}."
+            )
+        method = methods[MEASURING_METHOD]
+    given = given_settings(options)
+    notes += [
+        f"{flag_of(key)} has no effect with --method {method.name}." for key in given if key not in method.used_settings
+    ]
+    if asked.calibrated and method.name != asked.name:
+        notes.append(f"The recipe asks for calibration ({asked.name}), and its widths are used with {method.name}.")
+    return replace(method, settings=replace(of_recipe.settings, measure=measure, **given)), notes
+
+
+def _check_calibration(method: Method, choices: Choices, format: Format) -> None:
+    scheme = format.presets.get(choices.named)
+    if choices.named and not (scheme and isinstance(format.codec(scheme, "BF16"), GridCodec)):
+        fault = f"--preset {choices.label} has no integer grid"
+    elif Part.TEXT in choices.drop:
+        fault = "--drop text removes the model"
+    else:
+        return
+    raise InputError(f"--method {method.name} has nothing to calibrate: {fault}. Use --method {DEFAULT_METHOD}.")
+
+
+def _look_up(known: Mapping[str, T], name: object, flag: str) -> T:
+    """Letter case, hyphens and underscores do not count."""
+
+    def plain(text: object) -> str:
+        return str(text).lower().replace("-", "").replace("_", "")
+
+    for each, value in known.items():
+        if plain(each) == plain(name):
+            return value
+    raise InputError(f"--{flag} {name!r} is not a {flag}. Use {', '.join(known)}.")

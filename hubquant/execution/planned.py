@@ -1,0 +1,144 @@
+"""A conversion that is planned, and all that is known of it so far."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from hubquant.codecs.scheme import RequestedSchemes
+from hubquant.errors import InputError, missing_extra
+from hubquant.execution.report import describe
+from hubquant.formats.base import Format
+from hubquant.hooks import PROJECT
+from hubquant.methods.base import Method
+from hubquant.methods.settings import DEFAULT_METHOD
+from hubquant.model.entries import Role
+from hubquant.model.inventory import Inventory
+from hubquant.model.weights import Weight
+from hubquant.planning.choices import Choices
+from hubquant.planning.plan import Artifact, Plan
+from hubquant.recipes.recipe import Recipe
+from hubquant.records.manifest import Manifest
+from hubquant.records.reports import PlanReport
+from hubquant.registry import Plugin, load_plugins
+from hubquant.running.estimates import Workload
+from hubquant.sources.source import Source
+from hubquant.verification.identity import config_digest
+from hubquant.verification.side_files import source_notes
+
+_NOT_RECORDED = (
+    "name",
+    "source",
+    "method",
+    "memory_bytes",
+    "disk_bytes",
+    "min_disk_bytes",
+    "download_bytes",
+    "exported",
+    "left_out",
+)
+
+
+@dataclass(frozen=True)
+class PlannedConversion:
+    """`requested` has the schemes that the recipe or a plugin's preset asks for. `notes` add to the plan's own."""
+
+    source: Source
+    plugin: Plugin
+    inventory: Inventory
+    format: Format
+    choices: Choices
+    method: Method
+    recipe: Recipe | None
+    requested: RequestedSchemes
+    plan: Plan
+    notes: tuple[str, ...]
+    preset_plugin: Plugin | None
+    card_sections: Callable[[PlanReport], dict[str, str]]
+    measurements: Mapping[str, Any] = field(default_factory=dict)
+    mirror: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def report(self) -> PlanReport:
+        governed = next(weight.id for weight in self.inventory.weights if weight.module) in self.requested
+        label = self.recipe.label if self.recipe and governed else self.choices.label
+        report = describe(self.source, self.plan, self.format, self.method.name, label, [*self.plan.notes, *self.notes])
+        if not self.method.calibrated:
+            return report
+        settings = self.method.settings
+        work = Workload(self.inventory, settings.samples, settings.seq_len, bool(report.download_bytes))
+        needs = [self.method.estimate(work), work.measuring()] if settings.measure else [self.method.estimate(work)]
+        # The rounded layers wait on disk until the shards are written.
+        scratch = report.weight_bytes + max(each.disk for each in needs)
+        disk, least = report.disk_bytes + scratch, report.min_disk_bytes + scratch
+        return replace(report, memory_bytes=max(each.memory for each in needs), disk_bytes=disk, min_disk_bytes=least)
+
+    @property
+    def artifacts(self) -> list[Artifact]:
+        """The plan's artifacts, with configs that name the method."""
+        return [replace(each, config=self.format.with_method(each.config, self.method)) for each in self.plan.artifacts]
+
+    @property
+    def plugins(self) -> list[Plugin]:
+        """The plugins whose code decides the output's bytes."""
+        registry = load_plugins()
+        return [
+            *filter(None, (self.plugin, self.preset_plugin)),
+            registry.owner(self.format),
+            registry.owner(self.method),
+        ]
+
+    def with_notes(self, notes: Sequence[str]) -> "PlannedConversion":
+        return replace(self, notes=(*self.notes, *notes)) if notes else self
+
+    def with_side_files(self, files: Mapping[str, bytes]) -> "PlannedConversion":
+        """With the warnings that the content of the files that are copied calls for."""
+        modules = (weight for weight in self.inventory.weights if weight.module)
+        rows = next((w.shape[0] for w in modules if w.module and w.module.role is Role.EMBEDDING), None)
+        return self.with_notes(list(source_notes(files, rows)))
+
+    def weights_in(self, artifact: Artifact) -> list[Weight]:
+        return [weight for weight in self.inventory.weights if self.format.folder(weight.part) == artifact.folder]
+
+    def manifests(self, backend: str) -> dict[str, Manifest]:
+        """By artifact folder, and as yet without files and checksums."""
+        versions = {"hubquant": version("hubquant")} | {plugin.package: plugin.version for plugin in self.plugins}
+        libraries = [] if backend == "cpu" else [backend]
+        if self.method.calibrated:
+            libraries += ["torch", "transformers"]
+        try:
+            versions |= {library: version(library) for library in libraries}
+        except PackageNotFoundError as error:
+            remedy = f"Use --method {DEFAULT_METHOD}, or run: {missing_extra('calibrate')}"
+            raise InputError(f"--method {self.method.name} needs {error.name}. {remedy}") from error
+        plan = {key: value for key, value in asdict(self.report).items() if key not in _NOT_RECORDED}
+        recipe = {"recipe": {"name": self.recipe.title, "dialect": self.recipe.dialect.name}} if self.recipe else {}
+        preset = {"preset_package": self.preset_plugin.package} if self.preset_plugin else {}
+        report = self.report
+        optional: dict[str, Any] = {"mirror": {**self.mirror}, "sections": self.card_sections(report)}
+        optional["source_config"] = config_digest(self.source.config)
+
+        def manifest(folder: str) -> Manifest:
+            # A drafter is never run, so it is neither calibrated nor measured.
+            method, measured = (
+                ({"method": DEFAULT_METHOD}, {}) if folder else (self._method_record, {**self.measurements})
+            )
+            settings = {
+                **self.choices.options(),
+                "format": self.format.name,
+                **method,
+                **preset,
+                **recipe,
+                "backend": backend,
+            }
+            return Manifest(
+                report.name, folder or "main", report.source, settings, plan, versions, measured, **optional
+            )
+
+        return {artifact.folder: manifest(artifact.folder) for artifact in self.plan.artifacts}
+
+    @property
+    def _method_record(self) -> dict[str, Any]:
+        package = load_plugins().owner(self.method).package
+        return self.method.record() | ({} if package == PROJECT else {"method_package": package})

@@ -1,0 +1,87 @@
+"""From a source's name and the options to a planned conversion. Only headers are read."""
+
+import os
+from dataclasses import replace
+from fnmatch import filter as matching
+
+from hubquant.codecs.scheme import FLOAT, GROUP_SIZES, RequestedSchemes, Scheme
+from hubquant.errors import InputError
+from hubquant.execution.options import check_options
+from hubquant.execution.planned import PlannedConversion
+from hubquant.formats.base import Format
+from hubquant.model.entries import Part
+from hubquant.model.inventory import Inventory
+from hubquant.planning.allocation import open_units
+from hubquant.planning.choices import Choices, Options
+from hubquant.planning.inventory import take_inventory
+from hubquant.planning.planner import make_plan
+from hubquant.planning.preset import Preset
+from hubquant.planning.renaming import with_expected_names
+from hubquant.planning.schemes import choose_schemes
+from hubquant.progress import Progress
+from hubquant.recipes.applying import apply_recipe
+from hubquant.registry import Plugin, Registry, load_plugins
+from hubquant.sources.source import Source, open_source
+
+Location = str | os.PathLike[str]
+
+
+def prepare(
+    location: Location | Source, revision: str | None, options: Options, progress: Progress
+) -> PlannedConversion:
+    registry = load_plugins(progress)
+    checked = check_options(options, registry, progress)
+    recipe, choices, method, format = checked.recipe, checked.choices, checked.method, checked.format
+    source = location if isinstance(location, Source) else open_source(location, revision, whole=False)
+    if not options.get("drop"):  # A fine-tune need not have the stray tensors of the recipe's own source.
+        choices = replace(choices, drop=tuple(d for d in choices.drop if d in [*Part] or matching(source.tensors, d)))
+    source, plugin, inventory = inspect_source(source, format, choices.drop, registry, progress)
+    with plugin.blamed():
+        requested, recipe_notes = apply_recipe(recipe, inventory) if recipe else ({}, [])
+        if checked.preset_plugin:
+            preset = checked.preset_plugin.presets[choices.label]
+            requested = {**_schemes_of_preset(preset, inventory, format, choices), **requested}
+        plan = make_plan(inventory, format, choices, requested)
+    notes = [*source.notes, *recipe_notes, *checked.notes]
+    if method.settings.measure and not open_units(inventory, format, choices, requested, plan):
+        method = method.with_settings(measure=False)
+        cause = f"--preset {choices.label} fixes" if choices.named else "the recipe and --set fix"
+        notes.append(f"--measure has nothing to choose, because {cause} every width.")
+    return PlannedConversion(
+        source,
+        plugin,
+        inventory,
+        format,
+        choices,
+        method,
+        recipe,
+        requested,
+        plan,
+        tuple(notes),
+        checked.preset_plugin,
+        registry.card_writer(progress),
+    )
+
+
+def inspect_source(
+    source: Source, format: Format, drop: tuple[str, ...], registry: Registry, progress: Progress
+) -> tuple[Source, Plugin, Inventory]:
+    """The source that is returned has the names that the architecture expects."""
+    plugin, model_type = registry.provider(source.config), source.config["model_type"]
+    bindings = registry.bindings(plugin.architectures[model_type], progress)
+    if format.name not in bindings:
+        remedy = f"Use --format {' or '.join(bindings)}." if bindings else "Its plugin names no runtime for any format."
+        raise InputError(
+            f"{format.runtimes[0].name} cannot load {model_type} from hubquant's {format.name} format. {remedy}"
+        )
+    with plugin.blamed():
+        source = with_expected_names(source, bindings, format.name, drop)
+        return source, plugin, take_inventory(source, bindings, format.name, drop)
+
+
+def _schemes_of_preset(preset: Preset, inventory: Inventory, format: Format, choices: Choices) -> RequestedSchemes:
+    """The preset's own widths, for the modules that its base packs, and in the base's groups."""
+    base, _ = choose_schemes(inventory, format, replace(choices, overrides=()), {})
+    widths = {w.id: preset.width(w.module) for w in inventory.weights if w.module and w.id in base}
+    groups = {id: s.group_size if s.group_size in GROUP_SIZES else format.group_size for id, s in base.items()}
+    return {id: None if bits == FLOAT else Scheme(bits, groups[id]) for id, bits in widths.items() if bits}

@@ -1,0 +1,143 @@
+"""The stages of a conversion that run the model. torch is imported only once one of them is needed."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hubquant.errors import InputError, missing_extra
+from hubquant.execution.planned import PlannedConversion
+from hubquant.execution.preparing import Location
+from hubquant.methods.codes import CodeStore
+from hubquant.methods.settings import DEFAULT_METHOD
+from hubquant.model.inventory import Inventory
+from hubquant.planning.allocation import candidates, measured_plan
+from hubquant.progress import Progress
+from hubquant.records.reports import Evaluation
+from hubquant.registry import load_plugins
+from hubquant.running.sizes import EVALUATED_WINDOWS, SEQ_LEN
+from hubquant.sources.source import Source
+from hubquant.sources.texts import open_text
+from hubquant.verification.integrity import StoredArtifact
+from hubquant.verification.reading import output_values
+from hubquant.writing.artifact import record_measurements
+from hubquant.writing.staging import CALIBRATION
+
+if TYPE_CHECKING:
+    import torch
+
+    from hubquant.running.session import Session
+
+
+def open_session(
+    source: Source, inventory: Inventory, device: str | None, threads: int, progress: Progress
+) -> "Session":
+    try:
+        from hubquant.running.session import Session
+    except ImportError as error:
+        raise InputError(
+            f"Calibration and evaluation run the model, which needs torch and transformers ({error}). "
+            f"Run: {missing_extra('calibrate')}"
+        ) from error
+    return Session(source, inventory, device, threads, progress)
+
+
+def check_runnable(inventory: Inventory) -> list[str]:
+    """Refuses a model that cannot be calibrated, or returns a warning if that cannot be told.
+
+    Importing torch takes seconds, so the model is built only where its layout gives reason to doubt.
+    """
+    in_layers = [weight for weight in inventory.weights if ".layers." in weight.id]
+    if "transformers" in inventory.architecture.runtimes and in_layers and not inventory.is_converted:
+        return []
+    try:
+        import torch
+
+        from hubquant.running.runner import Runner
+    except ImportError:
+        return ["Calibration runs the model in transformers, which is not installed, and may not know this model."]
+    Runner(inventory, torch.device("cpu"), torch.float32)
+    return []
+
+
+@dataclass(frozen=True)
+class Calibrator:
+    """A session and its calibration windows."""
+
+    session: "Session"
+    windows: "torch.Tensor"
+
+    @staticmethod
+    def open(session: "Session", planned: PlannedConversion) -> tuple["Calibrator", PlannedConversion]:
+        """Also records in the plan what the text really gave."""
+        from hubquant.running.tokens import fingerprint
+
+        settings = planned.method.settings
+        text = open_text(settings.calibration, "calibration", session.progress)
+        windows, notes = session.calibration_windows(text, settings.samples, settings.seq_len)
+        name = None if text.bundled else text.title
+        method = planned.method.with_settings(calibration=name, samples=len(windows), seq_len=windows.shape[1])
+        record = {"text": text.title, "tokens": windows.numel(), "fingerprint": fingerprint(windows)}
+        return Calibrator(session, windows), _with(replace(planned, method=method), notes, calibration=record)
+
+    def measure(self, planned: PlannedConversion, folder: Path) -> PlannedConversion:
+        inventory, format = planned.inventory, planned.format
+        costs = self.session.measure(self.windows, candidates(inventory, format), folder)
+        plan = measured_plan(inventory, format, planned.choices, planned.requested, planned.plan, costs)
+        if not plan:
+            unmeasured = replace(planned, method=planned.method.with_settings(measure=False))
+            return _with(unmeasured, ["--measure found no other plan that fits these bytes."])
+        by_layer: dict[int, float] = defaultdict(float)
+        for weight in inventory.weights:
+            if weight.id in costs and weight.module and weight.module.layer is not None:
+                # What the layer would cost in one and the same scheme, and not in the one that it got.
+                by_layer[weight.module.layer] += next(cost for s, cost in costs[weight.id].items() if s.bits == 4)
+        return _with(replace(planned, plan=plan), [], sensitivity_by_layer=[*by_layer.values()])
+
+    def calibrate(self, planned: PlannedConversion, folder: Path) -> tuple[CodeStore | None, PlannedConversion]:
+        from hubquant.methods.calibration import calibrate
+
+        registry, method = load_plugins(), planned.method
+        key = [(plugin.package, plugin.version) for plugin in planned.plugins], planned.source.identity
+        with registry.owner(method).blamed():
+            store, notes = calibrate(
+                self.session, self.windows, method, planned.plan.contents, folder / CALIBRATION, key
+            )
+        if not store:
+            notes.append(f"{method.name} had no module to calibrate, so this is plain rounding.")
+            plain = replace(registry.methods[DEFAULT_METHOD], settings=method.settings)
+            planned = replace(planned, method=plain, measurements={})
+        return store, _with(planned, notes)
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """A session and its evaluation windows."""
+
+    session: "Session"
+    windows: "torch.Tensor"
+    title: str
+
+    @staticmethod
+    def open(
+        session: "Session",
+        location: Location | None,
+        measurements: Mapping[str, Any],
+        samples: int = EVALUATED_WINDOWS,
+        seq_len: int = SEQ_LEN,
+    ) -> "Evaluator":
+        text = open_text(location, "evaluation", session.progress)
+        return Evaluator(
+            session, session.evaluation_windows(text, samples, seq_len, measurements.get("calibration")), text.title
+        )
+
+    def run(self, output: StoredArtifact, scratch: Path) -> Evaluation:
+        values = output_values(output, self.session.inventory.weights)
+        evaluation = self.session.evaluate(values, self.windows, self.title, scratch)
+        figures = {key: value for key, value in asdict(evaluation).items() if key != "notes"}
+        return replace(evaluation, notes=record_measurements(output.folder.path, output.manifest, evaluation=figures))
+
+
+def _with(planned: PlannedConversion, notes: list[str], **measurements: Any) -> PlannedConversion:
+    return replace(planned, notes=(*planned.notes, *notes), measurements={**planned.measurements, **measurements})

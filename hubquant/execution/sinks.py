@@ -1,0 +1,77 @@
+"""Where a conversion's output goes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hubquant.execution.active import ActiveConversion
+from hubquant.execution.planned import PlannedConversion
+from hubquant.execution.pushing import publish_all
+from hubquant.execution.running import Evaluator
+from hubquant.progress import Progress
+from hubquant.records.receipt import Receipt
+from hubquant.records.reports import Evaluation, Published
+from hubquant.verification.integrity import check_structure, open_outputs
+from hubquant.writing.artifact import write_files
+from hubquant.writing.output_folder import check_output, install
+from hubquant.writing.staging import SCRATCH
+
+if TYPE_CHECKING:
+    from hubquant.publishing.targets import Destination, Target
+
+
+@dataclass(frozen=True)
+class FinishedShards:
+    """A conversion whose shards are made and checked, with all that its sink needs to finish it."""
+
+    run: ActiveConversion
+    side_files: Mapping[str, bytes]
+    receipts: Mapping[Path, Receipt]
+    targets: Sequence["Target"]
+    evaluator: Evaluator | None
+
+
+@dataclass(frozen=True)
+class Sink(ABC):
+    """Work is done inside `folder`. With a `destination`, the model is published there.
+
+    If it `spares_calibration`, a plain run leaves another command's stopped calibration in the folder.
+    """
+
+    folder: Path
+    destination: "Destination | None" = None
+    force: bool = False
+    spares_calibration: bool = True
+
+    is_relayed = False  # Each shard is uploaded and deleted as soon as it is whole, so no model stays in the folder.
+
+    def check(self, planned: PlannedConversion, backend: str, progress: Progress) -> None:
+        """Refuses a folder that holds the source or another model, and warns of what will be replaced."""
+        source = planned.source
+        files = {file for tensor in source.tensors.values() for file in tensor.files}
+        paths = map(source.store.local_path, files | {file for file in source.store.files if "/" not in file})
+        for note in check_output(self.folder, filter(None, paths), planned.manifests(backend), self.force):
+            if not self.is_relayed:
+                progress.warn(note)
+
+    @abstractmethod
+    def finish(self, shards: FinishedShards, progress: Progress) -> tuple[Evaluation | None, list[Published]]:
+        """Adds the small files, checks the whole, and puts it in its place."""
+
+
+class FolderSink(Sink):
+    """Leaves the model in the folder, and pushes it from there."""
+
+    def finish(self, shards: FinishedShards, progress: Progress) -> tuple[Evaluation | None, list[Published]]:
+        staging, small_files = shards.run.staging, shards.run.small_files(shards.side_files, shards.receipts)
+        for name, (_, files) in small_files.items():
+            write_files(staging / name, files)
+        outputs = open_outputs(staging)
+        for output in outputs:
+            check_structure(output)
+        evaluation = shards.evaluator.run(outputs[0], staging / SCRATCH) if shards.evaluator else None
+        for note in install(staging, self.folder, list(small_files), self.force):
+            progress.warn(note)
+        return evaluation, publish_all(shards.targets, self.folder, progress)

@@ -1,0 +1,1 @@
+"""Requests to the Hugging Face Hub: retries, errors and memory."""

@@ -1,0 +1,70 @@
+"""What the host asks of a method. Importing one must not import torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from hubquant.methods.settings import MethodSettings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from hubquant.methods.calibration import Calibration
+    from hubquant.running.activations import Activations
+    from hubquant.running.estimates import Estimate, Workload
+    from hubquant.running.grid import Grid, Rounded
+    from hubquant.running.runner import Layer
+    from hubquant.running.statistics import Moments
+
+
+@dataclass(frozen=True)
+class Method:
+    """A way to choose the codes. A subclass needs `name` and `round_matrix`; the rest has defaults."""
+
+    settings: MethodSettings = field(default_factory=MethodSettings)
+
+    name: ClassVar[str]
+    own_settings: ClassVar[tuple[str, ...]] = ()  # The fields of `settings` that it reads, beside those of the text.
+    calibrated: ClassVar[bool] = True  # Otherwise the model is not run, and the writer rounds to nearest.
+    needs_hessian: ClassVar[bool] = False  # Otherwise only its diagonal is gathered, in a single pass over a layer.
+
+    @property
+    def title(self) -> str:
+        """What the card calls it."""
+        return self.name
+
+    def round_matrix(self, weights: Tensor, inputs: Any, grid: Grid) -> Rounded:
+        """Rounds float32 rows. `inputs` is what `prepare` gave. Rows must not depend on each other."""
+        raise NotImplementedError
+
+    def prepare(self, moments: Moments, group_size: int, note: Callable[[str], None]) -> Any:
+        """What the matrices with these inputs share, or None to round them plainly. `note` reports a difficulty."""
+        return moments
+
+    def round_layer(self, calibration: Calibration, layer: Layer, states: Sequence[Activations]) -> list[Activations]:
+        """Rounds a layer, and returns the next one's `states`. The first of them is the quantized model's."""
+        return [calibration.round_matrices(layer, states[0])]
+
+    def estimate(self, work: Workload) -> Estimate:
+        passes = 2 * work.tokens * work.per_token
+        if self.needs_hessian:
+            return work.with_hessians(work.estimate(12, passes + 8000 * work.size))
+        return work.estimate(6, passes + 1500 * work.size)
+
+    def with_settings(self, **changes: Any) -> Self:
+        return replace(self, settings=replace(self.settings, **changes))
+
+    @property
+    def used_settings(self) -> tuple[str, ...]:
+        return ("calibration", "samples", "seq_len", *self.own_settings, "fewest_tokens") if self.calibrated else ()
+
+    def record(self) -> dict[str, Any]:
+        """Its name and the settings that it uses, for the manifest."""
+        used = {
+            key: value
+            for key, value in asdict(self.settings).items()
+            if key in self.used_settings and value is not None
+        }
+        return {"method": self.name, **({"measure": True} if self.settings.measure else {}), **used}

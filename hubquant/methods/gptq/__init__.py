@@ -1,0 +1,48 @@
+"""GPTQ. The solver is imported only when it runs, because it imports torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from hubquant.hooks import hookimpl
+from hubquant.methods.base import Method
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from hubquant.methods.gptq.solver import Factor
+    from hubquant.running.grid import Grid, Rounded
+    from hubquant.running.statistics import Moments
+
+
+class Gptq(Method):
+    name = "gptq"
+    own_settings = ("damping", "damping_step", "group_aware")
+    needs_hessian = True
+
+    @property
+    def title(self) -> str:
+        return "GPTQ"
+
+    def prepare(self, moments: Moments, group_size: int, note: Callable[[str], None]) -> Factor | None:
+        from hubquant.methods.gptq.solver import factorize
+
+        factor = factorize(moments.hessian, moments.tokens, group_size, self.settings)
+        if not factor:
+            note("Rounded plainly, because no damping mended their singular Hessian")
+        elif factor.damping > self.settings.damping:
+            note("Damping was raised for the singular Hessian of")
+        elif moments.tokens < len(factor.order):
+            note("Fewer tokens than inputs gave a singular Hessian, which damping mended, in")
+        return factor
+
+    def round_matrix(self, weights: Tensor, inputs: Factor, grid: Grid) -> Rounded:
+        from hubquant.methods.gptq.solver import sweep
+
+        return sweep(weights, inputs, grid)
+
+
+@hookimpl
+def hubquant_methods() -> list[Method]:
+    return [Gptq()]

@@ -1,0 +1,48 @@
+"""The settings that flags and recipes can give a method."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hubquant.errors import InputError
+from hubquant.running.sizes import SAMPLES, SEQ_LEN
+
+DEFAULT_METHOD = "rtn"
+MEASURING_METHOD = "imatrix"  # What --measure implies.
+_FLAGS = ("calibration", "samples", "seq_len", "iters", "batch_size")
+
+
+@dataclass(frozen=True)
+class MethodSettings:
+    """`calibration` is None for the bundled text.
+
+    A module that gets less than the share `fewest_tokens` of the tokens falls back to RTN.
+    """
+
+    measure: bool = False
+    calibration: str | None = None
+    samples: int = SAMPLES
+    seq_len: int = SEQ_LEN
+    iters: int = 200
+    batch_size: int = 8
+    accumulation: int = 1
+    damping: float = 0.05
+    damping_step: float = 0.01
+    group_aware: bool = True
+    fewest_tokens: float = 0.005
+
+
+def given_settings(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings among a command's options, checked."""
+    given = {key: options[key] for key in _FLAGS if options.get(key) is not None}
+    for key, value in given.items():
+        least = 2 if key == "seq_len" else 1
+        if key == "calibration":
+            given[key] = str(value)
+        elif not isinstance(value, int) or value < least:
+            raise InputError(f"{flag_of(key)} {value} is not possible. Use a whole number of {least} or more.")
+    return given
+
+
+def flag_of(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"

@@ -1,0 +1,100 @@
+"""Tensors as files store them."""
+
+from dataclasses import dataclass
+from math import prod
+
+from hubquant.model.dtypes import DTYPES, FLOATS
+from hubquant.model.entries import Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """A tensor in a safetensors file. `offset` counts from the start of the file."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    file: str = ""
+    offset: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * DTYPES[self.dtype].itemsize
+
+    @property
+    def rows(self) -> int:
+        return prod(self.shape[:-1])
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1] if self.shape else 1
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return (self.file,)
+
+    def span(self, start: int, stop: int) -> tuple[int, int]:
+        """Where a range of rows starts and stops in the file. Rows run along the last axis, whatever the rank."""
+        width = self.columns * DTYPES[self.dtype].itemsize
+        return self.offset + start * width, self.offset + stop * width
+
+
+@dataclass(frozen=True, slots=True)
+class Scaled:
+    """A source tensor stored as FP8 or FP4 codes, with a scale for each tile of (rows, columns)."""
+
+    codes: Tensor
+    scale: Tensor
+    bits: int
+    tile: tuple[int, int]
+
+    @property
+    def name(self) -> str:
+        return self.codes.name
+
+    @property
+    def dtype(self) -> str:
+        return f"FP{self.bits}"
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.codes.shape[:-1], self.columns)
+
+    @property
+    def file(self) -> str:
+        return self.codes.file
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scale.nbytes
+
+    @property
+    def rows(self) -> int:
+        return self.codes.rows
+
+    @property
+    def columns(self) -> int:
+        return self.codes.columns * 8 // self.bits
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return self.codes.file, self.scale.file
+
+    @property
+    def exact(self) -> bool:
+        """Whether its scales are powers of two, so that bf16 holds its values exactly."""
+        return self.scale.dtype not in FLOATS
+
+
+SourceTensor = Tensor | Scaled
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How a source holds a weight in FP8 or FP4, which decides whether a codec can keep its codes."""
+
+    bits: int
+    tile: tuple[int, int]
+    is_exact: bool  # The scales are powers of two.
+    spans_rows: bool  # A tile is as wide as the weight.
+    is_aligned: bool  # The weight's rows begin where tiles do.

@@ -1,1 +1,0 @@
-"""The commands, as functions. Each runs the stages in order."""

@@ -1,0 +1,114 @@
+"""What the user asks for: the options as typed, and their checked form."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from hubquant.codecs.scheme import FLOAT, GROUP_SIZES, NAMED_PRESETS
+from hubquant.errors import InputError
+from hubquant.text import parse_size
+
+DEFAULT_SHARD_SIZE = 5 << 30
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments that `plan` and `convert` share. Each is the flag of that name."""
+
+    preset: str | None
+    size: str | int | None
+    set: Iterable[str] | Mapping[str, int | str] | None
+    group_size: int | None
+    drop: Iterable[str] | None
+    shard_size: str | int | None
+    format: str | None
+    recipe: str | os.PathLike[str] | None
+    method: str | None
+    measure: bool
+    calibration: str | os.PathLike[str] | None
+    samples: int | None
+    seq_len: int | None
+    iters: int | None
+    batch_size: int | None
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Exactly one of `bpw`, `bits`, `size` and `named` is set. `label` says which, in a form fit for a repo's name.
+
+    `named` is one of the format's own presets, such as `mxfp4`.
+    """
+
+    label: str = "4bit"
+    bpw: float | None = None
+    bits: int | None = None
+    size: int | None = None
+    named: str = ""
+    overrides: tuple[tuple[str, int], ...] = ()
+    group_size: int | None = None
+    drop: tuple[str, ...] = ()
+    shard_size: int = DEFAULT_SHARD_SIZE
+
+    def options(self) -> Options:
+        """The options that give these choices, without those at their defaults."""
+        options: Options = {"size": self.label} if self.size else {"preset": self.label}
+        if self.overrides:
+            options["set"] = [f"{pattern}={bits}" for pattern, bits in self.overrides]
+        if self.group_size:
+            options["group_size"] = self.group_size
+        if self.drop:
+            options["drop"] = list(self.drop)
+        if self.shard_size != DEFAULT_SHARD_SIZE:
+            options["shard_size"] = self.shard_size
+        return options
+
+
+def parse_choices(options: Options, named: Collection[str] = NAMED_PRESETS, others: Iterable[str] = ()) -> Choices:
+    """`named` are the formats' presets. `others` are offered too if the preset is unknown."""
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    group_size, shard_size, overrides = options.get("group_size"), options.get("shard_size"), options.get("set")
+    if group_size not in (None, *GROUP_SIZES):
+        raise InputError(f"--group-size {group_size} is not possible. Use 32, 64 or 128.")
+    if isinstance(overrides, Mapping):
+        overrides = [f"{pattern}={bits}" for pattern, bits in overrides.items()]
+    return Choices(
+        **_parse_target(options.get("preset"), options.get("size"), named, others),
+        overrides=tuple(map(_parse_override, _several(overrides))),
+        group_size=group_size,
+        drop=_several(options.get("drop")),
+        shard_size=DEFAULT_SHARD_SIZE if shard_size is None else parse_size(shard_size, "--shard-size"),
+    )
+
+
+def _several(values: Iterable[str] | None) -> tuple[str, ...]:
+    return (values,) if isinstance(values, str) else tuple(values or ())
+
+
+def _parse_target(
+    preset: str | None, size: str | int | None, named: Collection[str], others: Iterable[str]
+) -> dict[str, Any]:
+    if size is not None:
+        if preset is not None:
+            raise InputError("--preset and --size both set the model's size. Give only one of them.")
+        return {"size": parse_size(size, "--size"), "label": "".join(str(size).split())}
+    word = "4bit" if preset is None else str(preset).strip().lower()
+    if match := re.fullmatch(r"(\d{1,3}(?:\.\d{1,12})?)[ -]?bpw", word, re.ASCII):
+        return {"bpw": float(match[1]), "label": f"{float(match[1]):.14g}bpw"}
+    if match := re.fullmatch(r"(\d{1,3})[ -]?bits?", word, re.ASCII):
+        return {"bits": int(match[1]), "label": f"{int(match[1])}bit"}
+    if (name := word.replace("_", "-")) in named:
+        return {"named": name, "label": name}
+    raise InputError(
+        f"--preset {preset!r} is not a preset. Use a mean width such as 2.5bpw, one width such as 4bit, "
+        f"or one of {', '.join(dict.fromkeys([*named, *others]))}."
+    )
+
+
+def _parse_override(text: str) -> tuple[str, int]:
+    if match := re.fullmatch(r"\s*(\S+?)\s*=\s*(?:(\d{1,3})(?:bits?)?|float)\s*", text, re.ASCII):
+        return match[1], int(match[2] or FLOAT)
+    raise InputError(
+        f"--set {text!r} is not PATTERN=BITS. For example: --set '*.down_proj=6' or --set '*lm_head=float'."
+    )

@@ -1,0 +1,92 @@
+"""What a preset asks for."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from hubquant.codecs.scheme import FLOAT, Scheme, fitting_group
+from hubquant.errors import InputError
+from hubquant.formats.base import Format
+from hubquant.model.architecture import Architecture
+from hubquant.model.entries import Module, Part, Role
+from hubquant.model.inventory import Inventory
+from hubquant.model.tensors import Scaled
+from hubquant.model.weights import Weight
+from hubquant.planning.choices import Choices
+
+PRECISE = (Role.ROUTER, Role.GATE)
+
+
+def check_choices(choices: Choices, format: Format, others: Iterable[Format] = ()) -> None:
+    """Refuses what the format cannot hold for any model. One of the `others` may."""
+    widths = format.widths
+    if choices.named and choices.named not in format.presets:
+        remedy = " or ".join(other.name for other in others if choices.named in other.presets)
+        raise InputError(
+            f"--preset {choices.label} is not possible. {format.offer} Use one of them, or --format {remedy}."
+        )
+    if choices.bits not in (None, *widths):
+        raise InputError(f"--preset {choices.label} is not possible. {format.offer}")
+    if choices.bpw is not None and not widths[0] <= choices.bpw <= widths[-1]:
+        raise InputError(f"--preset {choices.label} cannot be reached. Choose from {widths[0]}bpw to {widths[-1]}bpw.")
+    for pattern, width in choices.overrides:
+        if width not in (*widths, FLOAT):
+            raise InputError(
+                f"--set '{pattern}={width}' is not possible. {format.offer} Use 16 or float to keep floats."
+            )
+
+
+def preset_schemes(
+    inventory: Inventory, format: Format, choices: Choices, packable: Sequence[Weight], group: int
+) -> dict[str, Scheme | None]:
+    named = format.presets.get(choices.named)
+    if choices.named and not named:
+        _check_lossless(inventory)
+        return {weight.id: format.free_scheme(weight) for weight in packable}
+
+    units = format.units(inventory, packable)
+    bits = _widths(inventory.architecture, format, replace(choices, bits=named.bits) if named else choices, list(units))
+    schemes: dict[str, Scheme | None] = {}
+    for module, members in units.items():
+        width = bits[module.name]
+        if named and width == named.bits and module.role not in PRECISE:
+            scheme = named
+        else:
+            # If the members' widths allow different groups, all take the smallest.
+            groups = {fitting_group(member.columns, group) or group for member in members}
+            scheme = Scheme(width, min(groups) if len(groups) > 1 else group)
+        for weight in members:
+            schemes[weight.id] = _or_free_scheme(format, weight, None if width == FLOAT else scheme)
+    return schemes
+
+
+def _widths(architecture: Architecture, format: Format, choices: Choices, modules: Sequence[Module]) -> dict[str, int]:
+    widths = format.widths
+
+    def own_bits(which: Sequence[Module], width: int) -> dict[str, int]:
+        wanted = architecture.own_bits(which, width)
+        return {name: min(width for width in (*widths, FLOAT) if width >= bits) for name, bits in wanted.items()}
+
+    if choices.bpw is None:
+        assert choices.bits
+        uniform = {module.name: 8 if module.role in PRECISE else choices.bits for module in modules}
+        return uniform | own_bits([module for module in modules if module.part is Part.MTP], choices.bits)
+    ceiling = min(width for width in widths if width >= choices.bpw)
+    counted = [module for module in modules if module.counted]
+    bits = dict(architecture.bits(counted, choices.bpw, widths)) if counted else {}
+    return bits | own_bits([module for module in modules if not module.counted], ceiling)
+
+
+def _or_free_scheme(format: Format, weight: Weight, asked: Scheme | None) -> Scheme | None:
+    """The scheme that keeps the source's codes wins wherever it is no larger."""
+    free = format.free_scheme(weight)
+    return free if free and format.place(weight, free).nbytes <= format.place(weight, asked).nbytes else asked
+
+
+def _check_lossless(inventory: Inventory) -> None:
+    for weight in inventory.weights:
+        for tensor in (inventory.tensors[piece.tensor] for piece in weight.pieces):
+            if isinstance(tensor, Scaled) and not tensor.exact:
+                raise InputError(
+                    f"--preset lossless is not possible: {tensor.name} has {tensor.scale.dtype} scales, and only "
+                    "power-of-two (E8M0) scales can be repacked without loss. --preset 8bit comes closest."
+                )

@@ -1,0 +1,1 @@
+"""What hubquant stores and returns: the manifest, receipts and reports."""

@@ -1,0 +1,39 @@
+"""The proof that a shard is finished, by which a later run can skip it."""
+
+from dataclasses import asdict, dataclass, field
+
+from hubquant.errors import InputError
+from hubquant.json_text import dump_object, parse_object
+
+SUFFIX = ".receipt"
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """`key` covers all that the shard's bytes depend on. `compared` counts the weights checked against the source."""
+
+    key: str
+    checksums: dict[str, str]
+    compared: int
+    sha256: str = ""  # Known once the shard is uploaded.
+    notes: list[str] = field(default_factory=list)
+
+    def to_bytes(self) -> bytes:
+        return dump_object(asdict(self))
+
+
+@dataclass(frozen=True)
+class Uploaded:
+    """A file that the repo already has, so that a commit can take it without sending it again."""
+
+    commit: str
+    path: str
+
+
+def receipt_for(key: str, data: bytes) -> Receipt | None:
+    """None if it is another conversion's, or was cut short."""
+    try:
+        receipt = Receipt(**parse_object(data, SUFFIX))
+    except (InputError, TypeError):
+        return None
+    return receipt if receipt.key == key else None
