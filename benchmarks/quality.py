@@ -76,21 +76,21 @@ def mlx_lm(texts: Texts) -> Iterator[Case]:
 
 
 class Judge:
-    def __init__(self, source: Path, evaluation: Path) -> None:
+    def __init__(self, source: Path, evaluation: Path, count: int = 4) -> None:
         self.source, tokenizer = source, AutoTokenizer.from_pretrained(source)
         self.windows = []
         for text in (evaluation.read_text(encoding="utf-8"), "\n".join(topics[name] for name in sorted(topics))):
-            tokens = tokenizer(text[:30_000])["input_ids"][: 4 * 512]
-            if len(tokens) < 4 * 512:
-                raise SystemExit(f"{evaluation} gives {len(tokens)} tokens. Give a text of at least {4 * 512}.")
-            self.windows.append(torch.tensor(tokens).view(4, 512))
+            tokens = tokenizer(text[: 7500 * count])["input_ids"][: count * 512]
+            if len(tokens) < count * 512:
+                raise SystemExit(f"{evaluation} gives {len(tokens)} tokens. Give a text of at least {count * 512}.")
+            self.windows.append(torch.tensor(tokens).view(count, 512))
         model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
         self.expected = [self.predict(model, windows) for windows in self.windows]
 
     @staticmethod
     @torch.no_grad()
     def predict(model: torch.nn.Module, windows: torch.Tensor) -> torch.Tensor:
-        return model(windows, use_cache=False).logits.log_softmax(-1)
+        return model(windows, use_cache=False).logits.float().log_softmax(-1)
 
     def divergences(self, output: Path) -> list[float]:
         from support import judges, torch_judges
@@ -101,6 +101,9 @@ class Judge:
         else:
             model = AutoModelForCausalLM.from_pretrained(self.source, dtype=torch.float32)
             assert not model.load_state_dict(torch_judges.dequantized(folder), strict=False).unexpected_keys
+        return self.divergences_of(model)
+
+    def divergences_of(self, model: torch.nn.Module) -> list[float]:
         pairs = zip(self.expected, self.windows, strict=True)
         return [float((p.exp() * (p - self.predict(model, windows))).sum(-1).mean()) for p, windows in pairs]
 

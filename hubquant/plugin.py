@@ -1,5 +1,7 @@
 """The plugin API. A plugin imports this module and other plugins, and nothing else of hubquant."""
 
+from typing import TYPE_CHECKING
+
 from hubquant.errors import InputError
 from hubquant.hooks import hookimpl
 from hubquant.methods.base import Method
@@ -11,6 +13,11 @@ from hubquant.model.entries import Checkpoint, Dropped, Entry, Kept, Linear, Mod
 from hubquant.planning.preset import Preset
 from hubquant.progress import Progress
 from hubquant.records.reports import Conversion, PlanReport
+
+if TYPE_CHECKING:  # These are for annotations only, because they import torch.
+    from hubquant.running.grid import Grid as Grid
+    from hubquant.running.grid import Rounded as Rounded
+    from hubquant.running.statistics import Moments as Moments
 
 __all__ = [
     "API_VERSION",

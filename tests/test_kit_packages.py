@@ -162,3 +162,19 @@ def test_the_manual_names_the_whole_api():
     members = [name for family in (Architecture, hubquant_llama.Llama) for name in vars(family) if name[0] != "_"]
     names = [*hubquant.plugin.__all__, *hubquant_llama.__all__, *members, *hubquant.plugin.Role.__members__]
     assert [name for name in names if not re.search(rf"[`.@]{name}\b", MANUAL)] == []
+
+
+def test_the_example_method_installs_and_beats_the_range_search_that_it_starts_from(tiny, cli, site):
+    package = shutil.copytree(ROOT / "examples/hubquant-descent", "package")
+    assert len(Path(package, "hubquant_descent.py").read_text().splitlines()) < 80
+    site("./package")
+    source, settings = tiny(), {"preset": "3bit", "samples": 16, "seq_len": 128, "eval": True}
+    ours, searched = (hubquant.convert(source, output=name, method=name, **settings) for name in ("descent", "imatrix"))
+    assert ours.evaluation.kl < 0.9 * searched.evaluation.kl
+    card = (ours.output / "README.md").read_text()
+    assert "| Coordinate descent, calibrated on 16 × 128" in card
+    assert "hubquant-descent 0.1.0" in card
+    assert cli("plugins", "--json").json["plugins"][-1]["methods"] == ["descent"]
+    for format, preset in (("gptq", "4bit"), ("compressed-tensors", "nvfp4")):
+        result = hubquant.convert(source, format=format, preset=preset, method="descent", samples=2, seq_len=32)
+        assert result.plan.method == "descent"

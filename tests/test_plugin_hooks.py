@@ -176,3 +176,53 @@ def test_a_drafter_that_no_runtime_loads_is_written_and_claimed_for_none(tiny, c
     assert (
         "--draft-model" not in outcome.out + Path("out/README.md").read_text() + Path("out/mtp/README.md").read_text()
     )
+
+
+BROKEN = {
+    "a format that raises": "@hookimpl\ndef hubquant_formats():\n    raise ImportError('no libgguf')",
+    "a format of the wrong kind": "@hookimpl\ndef hubquant_formats():\n    return ['gguf']",
+    "a method that raises": "@hookimpl\ndef hubquant_methods():\n    raise ImportError('no triton')",
+    "a method without a name": "@hookimpl\ndef hubquant_methods():\n    return [Method()]",
+    "a binding that raises": "@hookimpl\ndef hubquant_bindings(architecture):\n    return architecture.absent",
+}
+
+
+@pytest.mark.parametrize("fault", BROKEN)
+def test_a_format_or_method_that_does_not_load_is_named_and_stops_nothing(tiny, cli, install, fault):
+    install("faulty", BROKEN[fault] + EDGE)
+    outcome = cli("convert", tiny(), "--preset", "edge_v2")
+    assert outcome.status == 0, outcome.err
+    assert outcome.err.count("warning: The plugin 'faulty' of faulty failed in hubquant_") == 1, outcome.err
+
+
+CARELESS = """
+class Careless(Method):
+    name = "careless"
+
+    def round_matrix(self, weights, inputs, grid):
+        {body}
+
+@hookimpl
+def hubquant_methods():
+    return [Careless()]
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "words", "status"),
+    [
+        ("return weights.absent", ["'careless'", "AttributeError", "round_matrix"], 2),
+        ("return grid.plain(weights.flip(0))", ["differs from the source"], 1),
+        ("r = grid.plain(weights); r.codes[0, 0, 0] = 99; return r", ["'careless'", "outside 0 to 15"], 2),
+    ],
+)
+def test_a_faulty_method_gives_no_output(tiny, cli, install, body, words, status):
+    install("careless", CARELESS.format(body=body))
+    outcome = cli("convert", tiny(), "--method", "careless", "--samples", 2, "--seq-len", 32, "-o", "out")
+    outcome.refused(*words, status=status)
+    assert not Path("out/config.json").exists()
+
+
+def test_a_subclass_does_not_inherit_a_claim_to_compressed_tensors(tiny, cli, install):
+    install("alpaca", ALPACA)
+    cli("plan", tiny("mistral"), "--format", "compressed-tensors").refused("mistral", "Use --format mlx or gptq")

@@ -9,26 +9,13 @@ import torch
 import hubquant
 from support.judges import mlx_logits, relative_error, transformers_logits
 from support.outputs import weight_files
-from support.tiny import edit_config, read_tensors, rewrite
-from support.tiny_deepseek import encode, write_shards
+from support.scaled import CODES, SCALES, scale_down
+from support.tiny import read_tensors, rewrite
+from support.tiny_deepseek import write_shards
 
 TOKENS = np.random.default_rng(0).integers(0, 250, 24)
-CODES, SCALES = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 WHOLE = 1 << 10  # No side of a tiny matrix is longer.
 DOWN = "model.layers.1.mlp.down_proj.weight"
-
-
-def scale_down(folder, tile, dtype, suffix="_scale_inv", bits=8, reshape=lambda scales: scales, declared=False):
-    """Store the projections as codes, with their scales in another shard. Returns the values that they stand for."""
-    tensors, values, shard_of = read_tensors(folder), {}, {}
-    for name in [name for name in tensors if "_proj" in name and tensors[name].ndim > 1]:
-        scale = name.removesuffix(".weight") + suffix if suffix == ".scale" else name + suffix
-        tensors[name], scales, values[name] = encode(tensors[name].float().numpy(), bits, tile, dtype)
-        tensors[scale], shard_of[scale] = reshape(scales).contiguous(), SCALES
-    write_shards(folder, tensors, dict.fromkeys(tensors, CODES) | shard_of)
-    storage = {"quant_method": "fp8"} | ({"weight_block_size": list(tile)} if declared else {})
-    edit_config(folder, lambda config: config.update(quantization_config=storage))
-    return values
 
 
 def decoded_twin(tiny, kind, values, dtype="float32"):

@@ -136,7 +136,13 @@ class Evaluator:
         values = output_values(output, self.session.inventory.weights)
         evaluation = self.session.evaluate(values, self.windows, self.title, scratch)
         figures = {key: value for key, value in asdict(evaluation).items() if key != "notes"}
-        return replace(evaluation, notes=record_measurements(output.folder.path, output.manifest, evaluation=figures))
+        notes = []
+        if any(map(output.format.rounds_activations, output.manifest.schemes.values())):
+            figures["caveat"] = "Only the weights were quantized. A runtime also rounds activations, and so loses more."
+            notes.append(figures["caveat"])
+        return replace(
+            evaluation, notes=notes + record_measurements(output.folder.path, output.manifest, evaluation=figures)
+        )
 
 
 def _with(planned: PlannedConversion, notes: list[str], **measurements: Any) -> PlannedConversion:

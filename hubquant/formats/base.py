@@ -64,7 +64,11 @@ class Format(ABC):
         """Each reason why the runtime cannot load these weights in these schemes."""
         return list(runtime.obstacles(binding, weights, schemes))
 
-    def notes(self, inventory: Inventory) -> list[str]:
+    def rounds_activations(self, scheme: Scheme) -> bool:
+        """Whether runtimes also round the inputs of a module in this scheme, which evaluation does not."""
+        return False
+
+    def notes(self, inventory: Inventory, schemes: Schemes) -> list[str]:
         """What users of this model should know of the format's loaders."""
         return list(inventory.binding.notes(inventory.checkpoint))
 

@@ -79,3 +79,10 @@ def cleaned_config(config: Mapping[str, Any], weights: Sequence[Weight]) -> dict
     cleaned |= {key: CONFIG_NAMES[dtype] for key in ("dtype", "torch_dtype") if key in cleaned}
     nested = [key for key, value in cleaned.items() if key.endswith("_config") and isinstance(value, Mapping)]
     return with_fitted_lists(cleaned) | {key: cleaned_config(cleaned[key], weights) for key in nested}
+
+
+def with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
+    """The config of a model that is to be run in this dtype, whatever its tensors have."""
+    nested = {key: with_dtype(config[key], dtype) for key in ("text_config", "vision_config") if config.get(key)}
+    keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
+    return {**config, **nested, **dict.fromkeys(keys, CONFIG_NAMES[dtype])}

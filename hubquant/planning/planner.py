@@ -31,13 +31,14 @@ def choose(
     inventory: Inventory, format: Format, choices: Choices, recipe: RequestedSchemes
 ) -> tuple[Schemes, list[Note]]:
     """The schemes and all notes, also where `choices` has a size."""
-    notes = from_config(partial(_model_notes, inventory, format))
+    notes = []
     if choices.size:
         choices = replace(choices, bpw=_largest_bpw(inventory, format, choices, recipe, choices.size))
         if choices.bpw == format.widths[-1]:
             notes.append(f"--size {choices.label} is more than the widest plan needs, so that plan is used.")
     schemes, changes = choose_schemes(inventory, format, choices, recipe)
-    return schemes, [*map(Note, notes), *changes]
+    about_model = from_config(partial(_model_notes, inventory, format, schemes))
+    return schemes, [*map(Note, about_model + notes), *changes]
 
 
 def plan_of(inventory: Inventory, format: Format, schemes: Schemes, notes: Iterable[Note], shard_size: int) -> Plan:
@@ -59,9 +60,12 @@ def data_bytes(format: Format, modules: Sequence[Weight], scheme: Scheme | None)
     return len(modules) * format.place(modules[0], scheme).nbytes
 
 
-def _model_notes(inventory: Inventory, format: Format) -> list[str]:
+def _model_notes(inventory: Inventory, format: Format, schemes: Schemes) -> list[str]:
     # transformers' config serves every format here: it has what the architecture has mended, and is never refused.
-    return [*stale_list_notes(inventory.in_transformers.config(inventory.checkpoint)), *format.notes(inventory)]
+    return [
+        *stale_list_notes(inventory.in_transformers.config(inventory.checkpoint)),
+        *format.notes(inventory, schemes),
+    ]
 
 
 def _by_folder(inventory: Inventory, format: Format) -> dict[str, list[Weight]]:

@@ -62,26 +62,26 @@ def dequantized(folder):
     for module in (name.removesuffix(".qweight") for name in stored if name.endswith(".qweight")):
         words, zeros, scales = (stored[f"{module}.{kind}"].numpy() for kind in ("qweight", "qzeros", "scales"))
         bits = 32 * zeros.shape[1] // scales.shape[1]
-        codes = _fields(words.T, bits)
+        codes = bit_fields(words.T, bits)
         groups = np.arange(codes.shape[1]) * len(scales) // codes.shape[1]
         assert (np.asarray(stored.get(f"{module}.g_idx", groups)) == groups).all(), module
-        values = (codes - (_fields(zeros, bits) + 1)[groups].T) * scales.astype(np.float32)[groups].T
+        values = (codes - (bit_fields(zeros, bits) + 1)[groups].T) * scales.astype(np.float32)[groups].T
         for kind in ("qweight", "qzeros", "scales", "g_idx"):
             tensors.pop(f"{module}.{kind}", None)
         tensors[f"{module}.weight"] = torch.from_numpy(values).float()
     return tensors
 
 
-def reference_logits(source, output):
+def reference_logits(source, output, dequantize=dequantized):
     with torch.no_grad():
-        return dequantized_model(source, output)(torch.tensor(TOKENS)).logits[0]
+        return dequantized_model(source, output, dequantize)(torch.tensor(TOKENS)).logits[0]
 
 
-def dequantized_model(source, output):
+def dequantized_model(source, output, dequantize=dequantized):
     """The source's model in plain transformers, once each of its weights is replaced by the output's."""
     model = _auto_class(source).from_pretrained(source, dtype=torch.float32).eval()
     parameters = {_plain(name): tensor for name, tensor in model.state_dict().items()}
-    for name, value in dequantized(output).items():
+    for name, value in dequantize(output).items():
         if name.startswith("mtp."):
             continue
         place = _place(parameters, _plain(name))
@@ -101,7 +101,7 @@ def _read(folder):
     return {name: tensor for file in Path(folder).glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
-def _fields(words, bits):
+def bit_fields(words, bits):
     """Each row of words as one little-endian stream of bits, cut into numbers."""
     stream = np.unpackbits(np.ascontiguousarray(words).view(np.uint8), axis=1, bitorder="little")
     return stream.reshape(len(words), -1, bits) @ (1 << np.arange(bits))

@@ -18,6 +18,7 @@ from hubquant.formats.compressed_tensors.dialect import CompressedTensorsDialect
 from hubquant.formats.runtimes import Runtime
 from hubquant.formats.served import NOT_LINEAR, ServedFormat
 from hubquant.model.binding import Binding
+from hubquant.model.configs import with_dtype
 from hubquant.model.entries import Part
 from hubquant.model.fusing import fused_units
 from hubquant.model.inventory import Inventory
@@ -74,6 +75,15 @@ class CompressedTensors(ServedFormat):
             found.append("it drops the global scales of NVFP4 experts, and gives wrong results without an error")
         return found
 
+    def notes(self, inventory: Inventory, schemes: Schemes) -> list[str]:
+        notes = super().notes(inventory, schemes)
+        if _needs_bfloat16(inventory.weights, schemes):
+            notes.append("The config's dtype is now bfloat16, because transformers runs FP4 weights in no other.")
+        return notes
+
+    def rounds_activations(self, scheme: Scheme) -> bool:
+        return scheme in (FP8, FP8_BLOCK)
+
     def codec(self, scheme: Scheme, dtype: str, storage: Storage | None = None) -> Codec:
         # The loaders cast scales to the model's dtype, so codes are chosen against scales that already have it.
         if scheme in (FP8, FP8_BLOCK):
@@ -116,10 +126,14 @@ class CompressedTensors(ServedFormat):
         if all(found.values()):
             reasons = " ".join(f"{runtime} cannot, because {why[0]}." for runtime, why in found.items())
             raise NoRuntimeError(f"No runtime would load this plan. {reasons} Choose one width, such as --preset 4bit.")
-        return config
+        return with_dtype(config, "BF16") if _needs_bfloat16(weights, schemes) else config
 
     def matrix_shape(self, codes: Tensor, scheme: Scheme) -> tuple[int, int]:
         return codes.rows, codes.nbytes // codes.rows * 8 // scheme.bits
+
+
+def _needs_bfloat16(weights: Sequence[Weight], schemes: Schemes) -> bool:
+    return any(schemes.get(weight.id) in (NVFP4, MXFP4) and weight.dtype != "BF16" for weight in weights)
 
 
 def _by_row(placed: PlacedWeight, start: int, packed: Packed) -> list[Write]:

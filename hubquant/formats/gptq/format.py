@@ -62,16 +62,16 @@ class GptqFormat(ServedFormat):
             found.append("it needs the same modules packed in every layer")
         return found
 
-    def notes(self, inventory: Inventory) -> list[str]:
+    def notes(self, inventory: Inventory, schemes: Schemes) -> list[str]:
         binding, loader = inventory.binding, self.runtimes[0]
         sizes = {weight.id: weight.size for weight in inventory.weights if weight.module and weight.part is Part.TEXT}
         share = sum(size for id, size in sizes.items() if loader.is_barred(binding, id)) / max(1, sum(sizes.values()))
         if share < 0.5:
-            return super().notes(inventory)
+            return super().notes(inventory, schemes)
         note = f"{share:.0%} of this model's weights stay float, as {loader.name} does not load them packed."
         if loader.name != "transformers" and "transformers" in binding.runtimes:
             note += " --format auto-round packs them."
-        return [*super().notes(inventory), note]
+        return [*super().notes(inventory, schemes), note]
 
     def codec(self, scheme: Scheme, dtype: str, storage: Storage | None = None) -> Codec:
         return Symmetric(scheme, "F16")
