@@ -65,7 +65,8 @@ def race(
         ratio = f"{medians[name] / next(iter(medians.values())):.2f} ×" if number else ""
         memory, spread = max(each.peak_bytes for each in results) / 1e6, sorted(each.seconds for each in results)
         print(f"{name}: {spread[0]:.2f} to {spread[-1]:.2f} s", file=sys.stderr)
-        print(f"| {title * (not number)} | {name} | {medians[name]:.2f} s | {memory:,.0f} MB | {ratio} |", flush=True)
+        task = "" if number else title
+        print(f"| {task} | {name} | {medians[name]:.2f} s | {memory:,.0f} MB | {ratio} |", flush=True)
 
 
 def warm(source: Path | None) -> None:
@@ -114,7 +115,8 @@ def auto_round() -> None:
         "AutoRound, model-free": ["env", "TORCHDYNAMO_DISABLE=1", sys.executable, "peer.py", split, OUTPUT],
     }
     race("Granite, `auto-round` format", source, commands, 1, lambda _: packed.append(peers.packed_modules(OUTPUT)))
-    assert packed[0] and packed[0] == packed[1], "they packed different modules"
+    assert packed[0], "they packed different modules"
+    assert packed[0] == packed[1], "they packed different modules"
 
 
 def dense() -> None:

@@ -74,7 +74,7 @@ class Plugin:
 
 @dataclass(frozen=True)
 class Registry:
-    """Where plugins provide the same name, the last of them wins. `failures` describes what did not load."""
+    """The loaded plugins, of which the last wins for each name. `failures` describes what did not load."""
 
     plugins: tuple[Plugin, ...]
     failures: tuple[str, ...]
@@ -107,7 +107,7 @@ class Registry:
         return next(plugin for plugin, each in offers if type(each) is type(provided))
 
     def bindings(self, architecture: Architecture, progress: Progress) -> dict[str, Binding]:
-        """By format, for the formats in which some runtime loads the architecture."""
+        """The architecture's bindings, by format, for the formats in which some runtime loads it."""
         found: dict[str, Binding] = {}
         for plugin in self.plugins:
             if hook := plugin.hooks.get("hubquant_bindings"):
@@ -178,7 +178,7 @@ def after_conversion(result: Conversion, progress: Progress) -> None:
 
 @contextmanager
 def without_later_steps() -> Iterator[None]:
-    """For a check's conversions, which no plugin should announce or copy anywhere."""
+    """Turns `hubquant_after_conversion` off, so that no plugin announces a check's conversions."""
     token = _rehearsal.set(True)
     try:
         yield

@@ -32,7 +32,7 @@ def result(future: Future[R]) -> R:
 
 
 def ahead(function: Callable[[T], R], items: Iterable[T], count: int) -> Iterator[R]:
-    """Like `map`, with the next `count` results in the making."""
+    """Works like `map`, and computes the next `count` results in the background."""
     started: deque[Future[R]] = deque()
     for item in items:
         if len(started) < count:

@@ -96,7 +96,8 @@ class Outcome:
     def refused(self, *words, status=2):
         """Assert that the command failed with one message, which holds all the words."""
         assert self.status == status, self.err
-        assert self.err.count("error: ") == 1 and "Traceback" not in self.err, self.err
+        assert self.err.count("error: ") == 1, self.err
+        assert "Traceback" not in self.err, self.err
         message = self.err.partition("error: ")[2]
         assert [word for word in words if word not in message] == [], message
 

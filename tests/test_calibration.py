@@ -60,7 +60,8 @@ def test_every_method_beats_plain_rounding_in_the_same_bytes_and_says_that_it_ra
     source = tiny()
     results = {method: convert(source, method, format=format) for method in ("rtn", "imatrix", "gptq", "autoround")}
     kl = {method: evaluate(result, source).kl for method, result in results.items()}
-    assert max(kl["gptq"], kl["autoround"]) < 0.85 * kl["imatrix"] and kl["imatrix"] < kl["rtn"]
+    assert max(kl["gptq"], kl["autoround"]) < 0.85 * kl["imatrix"]
+    assert kl["imatrix"] < kl["rtn"]
     assert len({result.plan.weight_bytes for result in results.values()}) == 1
     for method, result in results.items():
         card = (result.output / "README.md").read_text()
@@ -117,7 +118,8 @@ def test_the_sweep_is_textbook_gptq():
     ours = sweep(weights, factor, Grid(Affine(Scheme(3, 32), "F32")))
 
     order, damped = factor.order, hessian + torch.diag(0.01 * hessian.diagonal() + 0.05 * hessian.diagonal().mean())
-    assert (order.view(3, 32) // 32).unique(dim=1).shape == (3, 1) and order[0] == hessian.diagonal().argmax()
+    assert (order.view(3, 32) // 32).unique(dim=1).shape == (3, 1)
+    assert order[0] == hessian.diagonal().argmax()
     upper = torch.linalg.cholesky(torch.linalg.inv(damped[order][:, order].double()), upper=True)
     left, codes = weights[:, order].double(), torch.zeros(16, 96)
     for k, column in enumerate(order):
@@ -143,7 +145,8 @@ def test_idle_experts_dead_channels_and_singular_hessians_give_finite_output_and
     source = tiny("mixtral")
     rewrite(source, starve)
     result = convert(source, method, samples=1)
-    assert says(result, "Rounded plainly", "expert") and says(result, "dead", "self_attn")
+    assert says(result, "Rounded plainly", "expert")
+    assert says(result, "dead", "self_attn")
     assert says(result, "singular Hessian") == (method != "imatrix")  # autoround leaves the head to GPTQ.
     assert np.isfinite(judges.mlx_logits(result.output, range(9))).all()
     assert "Rounded plainly" in (result.output / "README.md").read_text()
@@ -205,9 +208,13 @@ def test_a_ladder_of_presets_costs_one_measurement(tiny, cli):
     source = tiny()
     flags = ["--measure", "--calibration", "seen.txt", "--samples", 8, "--seq-len", 64]
     first, second = cli("plan", source, "--size", "300kB", "--json", *flags), cli("convert", source, "--json", *flags)
-    assert "Measuring on 8 × 64 tokens should take about" in first.err and "cached" not in first.err
-    assert "cached" in second.err and "Measuring" not in second.err and "2 layers" in second.err
-    assert 290_000 < first.json["weight_bytes"] <= 300_000 and second.json["method"] == "imatrix"
+    assert "Measuring on 8 × 64 tokens should take about" in first.err
+    assert "cached" not in first.err
+    assert "cached" in second.err
+    assert "Measuring" not in second.err
+    assert "2 layers" in second.err
+    assert 290_000 < first.json["weight_bytes"] <= 300_000
+    assert second.json["method"] == "imatrix"
     assert "cached" not in cli("plan", tiny(seed=1), *flags).err
 
 
@@ -245,11 +252,14 @@ def test_the_card_gets_the_figures_and_a_plot(tiny, cli, hub):
     source = tiny()
     result = cli("convert", source, "-o", "out", "--eval", "--push", "--json").json
     card = hub.files("me/tiny-4bit-mlx")["README.md"].decode()
-    assert f"{result['evaluation']['kl']:.4f} ±" in card and "bundled evaluation text (model-generated)" in card
-    assert "](layers.svg)" in card and b"<svg" in hub.files("me/tiny-4bit-mlx")["layers.svg"]
+    assert f"{result['evaluation']['kl']:.4f} ±" in card
+    assert "bundled evaluation text (model-generated)" in card
+    assert "](layers.svg)" in card
+    assert b"<svg" in hub.files("me/tiny-4bit-mlx")["layers.svg"]
 
     again = cli("eval", "out", "--source", source, "--text", "unseen.txt", "--seq-len", 64, "--json").json
-    assert f"{again['kl']:.4f} ±" in Path("out/README.md").read_text() and cli("verify", "out").status == 0
+    assert f"{again['kl']:.4f} ±" in Path("out/README.md").read_text()
+    assert cli("verify", "out").status == 0
     Path("out/README.md").write_text("My own words.")
     assert "was edited" in cli("eval", "out", "--source", source, "--samples", 2).out
     assert Path("out/README.md").read_text() == "My own words."
@@ -345,9 +355,11 @@ def test_a_short_tuning_is_no_worse_than_plain_rounding(tiny, preset):
 
 def test_no_method_is_claimed_that_had_nothing_to_do(tiny):
     result = convert(tiny(), "gptq", set=["*_proj=float", "lm_head=float"])
-    assert result.plan.method == "rtn" and "Plain rounding" in (result.output / "README.md").read_text()
+    assert result.plan.method == "rtn"
+    assert "Plain rounding" in (result.output / "README.md").read_text()
     result = convert(tiny("qwen3_5"), "imatrix", measure=True, set=["*=4"])
-    assert says(result, "nothing to choose") and "measured cost" not in (result.output / "README.md").read_text()
+    assert says(result, "nothing to choose")
+    assert "measured cost" not in (result.output / "README.md").read_text()
     assert read_json(result.output / "mtp/hubquant.json")["settings"]["method"] == "rtn"
     assert says(hubquant.convert(tiny("qwen3_5"), recipe=result.output), "seen.txt", "bundled text takes its place")
 
@@ -375,4 +387,6 @@ def test_a_kernel_that_the_config_names_is_neither_fetched_nor_passed_on(hub, ti
     source = tiny(cache_implementation="static")
     edit_json(source / "config.json", lambda config: config.update(attn_implementation="me/kernel"))
     output = hubquant.convert(source, method="imatrix", samples=2, seq_len=16).output
-    assert hub.log == [] and "me/kernel" not in (config := (output / "config.json").read_text()) and "static" in config
+    assert hub.log == []
+    assert "me/kernel" not in (config := (output / "config.json").read_text())
+    assert "static" in config

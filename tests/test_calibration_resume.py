@@ -86,7 +86,8 @@ def test_a_run_killed_anywhere_redoes_only_the_missing_layers_and_gives_the_same
         for name in ("replace", "unlink"):
             patch.setattr(Path, name, copying_first(getattr(Path, name)))
         whole = run("whole")
-    assert whole[0] and any("dead" in note for note in whole[2])
+    assert whole[0]
+    assert any("dead" in note for note in whole[2])
 
     redone = []
     for folder in [*remains, "whole"]:
@@ -96,8 +97,10 @@ def test_a_run_killed_anywhere_redoes_only_the_missing_layers_and_gives_the_same
         assert run(folder) == whole
         assert ("resuming at layer 2 of 2" in run.progress.said) == (loaded == [1])
         redone.append(len(loaded))
-    assert redone == sorted(redone, reverse=True) and set(redone) == {2, 1, 0}
-    assert "finished calibration" in run.progress.said and "Calibrating" not in run.progress.said
+    assert redone == sorted(redone, reverse=True)
+    assert set(redone) == {2, 1, 0}
+    assert "finished calibration" in run.progress.said
+    assert "Calibrating" not in run.progress.said
     assert sorted(file.name for file in Path("whole/calibration").iterdir()) == ["codes", "record"]
 
 
@@ -112,7 +115,8 @@ def test_a_full_disk_costs_one_layer(tiny, monkeypatch, loaded):
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr(os, "pwrite", filling)
         run("full")
-    assert run("full") == run("whole") and loaded == [0, 1, 1, 0, 1]
+    assert run("full") == run("whole")
+    assert loaded == [0, 1, 1, 0, 1]
 
 
 @pytest.mark.parametrize("file", ["record", "codes", "rounded-0.states"])
@@ -121,7 +125,8 @@ def test_damaged_state_is_discarded(tiny, monkeypatch, file):
     whole = run("whole")
     for damage in (Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-9] + b"123456789")):
         damage(stopped_at_second_layer(run, "work", monkeypatch) / file)
-        assert run("work") == whole and "resuming" not in run.progress.said
+        assert run("work") == whole
+        assert "resuming" not in run.progress.said
         shutil.rmtree("work")
 
 
@@ -167,7 +172,8 @@ def test_a_streamed_conversion_has_the_weights_and_figures_of_a_local_one(tiny, 
     options = {"method": "imatrix", "samples": 2, "seq_len": 32, "eval": "text.txt"}
     streamed = hubquant.convert("org/tiny", output="streamed", stream=True, **options)
     local = hubquant.convert(folder, output="local", **options)
-    assert weight_files("streamed") == weight_files("local") and streamed.evaluation.kl == local.evaluation.kl
+    assert weight_files("streamed") == weight_files("local")
+    assert streamed.evaluation.kl == local.evaluation.kl
     assert not list(Path(os.environ["HF_HUB_CACHE"]).rglob("*.safetensors"))
     sampled = len(json.loads(Path("streamed/hubquant.json").read_text())["source_rows"])
     assert sum(path.endswith(".safetensors") for _, path, _ in hub.log) < 25 + sampled

@@ -46,7 +46,8 @@ def test_v3_saved_again_by_transformers_converts_alike():
 def test_v3s_mtp_layer_is_dropped_with_a_reason_whatever_its_number(layers):
     result = hubquant.convert(write_deepseek("source", "V3", num_hidden_layers=layers))
     ((reason, names),) = result.plan.dropped.items()
-    assert "MTP" in reason and reason in (result.output / "README.md").read_text()
+    assert "MTP" in reason
+    assert reason in (result.output / "README.md").read_text()
     assert all(name.startswith(f"model.layers.{layers}.") for name in names)
     assert not (result.output / "mtp").exists()
 
@@ -95,7 +96,8 @@ def test_a_bf16_re_release_gives_the_weights_of_the_decoded_release(release):
 @pytest.mark.parametrize(("release", "runtime"), [("V3", "mlx_lm"), ("V4-Flash", "mlx_vlm"), ("V4.1-Flash", "mlx_vlm")])
 def test_the_card_names_the_runtime_that_loads_the_model(release, runtime):
     card = (hubquant.convert(write_deepseek("source", release)).output / "README.md").read_text()
-    assert runtime in card and ("mlx_lm" in card) == (release == "V3")
+    assert runtime in card
+    assert ("mlx_lm" in card) == (release == "V3")
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -201,7 +203,8 @@ def test_damaged_storage_is_refused_by_name_whether_repacked_or_rounded(cli, dam
 
 def test_the_output_config_no_longer_describes_the_sources_storage():
     config = read_json(hubquant.convert(write_deepseek("source", "V4-Flash")).output / "config.json")
-    assert "expert_dtype" not in config and "quant_method" not in config["quantization_config"]
+    assert "expert_dtype" not in config
+    assert "quant_method" not in config["quantization_config"]
 
 
 def test_the_host_knows_no_deepseek_name():

@@ -122,7 +122,8 @@ def test_the_published_recipe_gives_a_working_drafter_of_exactly_its_modules(cli
     output = hubquant.convert(source, recipe=recipe).output
     _, drafter, _ = load_with_drafter(output, output / "mtp")
     loaded = [(module.bits, module.group_size, module.mode) for module in drafter.modules() if "scales" in module]
-    assert len(wanted) == 33 and sorted(loaded) == sorted((entry["bits"], 64, "affine") for entry in wanted.values())
+    assert len(wanted) == 33
+    assert sorted(loaded) == sorted((entry["bits"], 64, "affine") for entry in wanted.values())
 
     exported = cli("plan", source, "--recipe", recipe, "--export", "modules").json["modules"]
     assert {name: entry for name, entry in exported.items() if name.startswith("mtp.")} == wanted

@@ -57,7 +57,8 @@ def test_every_bpw_is_passed_by_less_than_one_step_and_more_never_lowers_a_modul
         named = ARCHITECTURES[release].bits(modules, bpw, widths)
         bits = np.array([named[module.name] for module in modules])
         assert bpw <= bits @ sizes / sizes.sum() < bpw + step
-        assert set(bits) <= set(widths) and (bits >= before).all()
+        assert set(bits) <= set(widths)
+        assert (bits >= before).all()
         before = bits
 
 
@@ -96,7 +97,8 @@ def test_a_real_drafter_is_never_2_bit_and_never_larger_than_the_sources(release
     size = sum(ITEM_BYTES[dtype] * prod(shape) for dtype, shape in table.values())
     for preset, group in (("2bpw", 64), ("8bpw", 64), ("2bit", 128), ("4bit", 32), ("8bit", 64), ("mxfp8", 64)):
         plan = hubquant.plan(source, preset=preset, group_size=group, drop=["text"])
-        assert plan.weight_bytes <= size and min(packing["bits"] for packing in plan.modules.values()) == 4
+        assert plan.weight_bytes <= size
+        assert min(packing["bits"] for packing in plan.modules.values()) == 4
 
 
 def test_the_published_recipes_drafter_plans_at_8_42_gb(real):

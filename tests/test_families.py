@@ -192,7 +192,8 @@ def test_mxfp4_experts_keep_the_codes_that_mlx_lm_reads_from_the_release(release
     folders = (source, hubquant.convert(source, preset=preset).output)
     theirs, ours = (dict(tree_flatten(load_model(folder)[0].parameters())) for folder in folders)
     experts = [name for name in theirs if ".experts." in name]
-    assert len(experts) == 2 * 3 * 3 and all(mx.array_equal(ours[name], theirs[name]) for name in experts)
+    assert len(experts) == 2 * 3 * 3
+    assert all(mx.array_equal(ours[name], theirs[name]) for name in experts)
 
 
 @pytest.mark.parametrize(
@@ -233,7 +234,8 @@ def test_calibration_and_evaluation_run_the_model_that_transformers_runs(release
     Path("seen.txt").write_text(TEXT[::-1])
     Path("unseen.txt").write_text(TEXT)
     result = hubquant.convert(source, preset="3bit", method="gptq", measure=measure, calibration="seen.txt", **LITTLE)
-    assert result.plan.method == "gptq" and not any("as modules" in note for note in result.plan.notes)
+    assert result.plan.method == "gptq"
+    assert not any("as modules" in note for note in result.plan.notes)
     ours = hubquant.evaluate(result.output, source=source, text="unseen.txt", **LITTLE)
 
     windows = torch.tensor(transformers.AutoTokenizer.from_pretrained(source)(TEXT)["input_ids"][:128]).view(4, 32)

@@ -51,7 +51,8 @@ def test_the_main_job_from_hub_to_hub(hub, upstream):
     source, repo = upstream("qwen3_5_moe"), "me/model-2.5bpw-mlx"
     command = [Path(sys.executable).with_name("hubquant"), "convert", "org/model", "--preset", "2.5bpw", "--push"]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0 and f"{hub.url}/{repo} (public" in done.stdout, done.stderr
+    assert done.returncode == 0, done.stderr
+    assert f"{hub.url}/{repo} (public" in done.stdout, done.stderr
     assert [path.split("/")[4] for _, path, _ in hub.log if "/commit/" in path] == [f"{repo[3:]}-mtp", repo[3:]]
 
     model, drafter = Path(snapshot_download(repo)), Path(snapshot_download(f"{repo}-mtp"))
@@ -71,8 +72,10 @@ def test_the_main_job_from_hub_to_hub(hub, upstream):
                 "library_name": "mlx",
             }.items()
         )
-        assert "model-index" not in card.content and "scores 99" not in card.content
-        assert f"--model {repo} --draft-model {repo}-mtp " in card.text and "path/to" not in card.text
+        assert "model-index" not in card.content
+        assert "scores 99" not in card.content
+        assert f"--model {repo} --draft-model {repo}-mtp " in card.text
+        assert "path/to" not in card.text
         assert (folder / "TERMS.md").read_text() == "Be nice."
         assert hubquant.verify(folder).compared > 0  # The source is in the cache.
 
@@ -80,7 +83,8 @@ def test_the_main_job_from_hub_to_hub(hub, upstream):
 def test_plan_reads_headers_only(hub, upstream):
     source = upstream()
     report = hubquant.plan("org/model")
-    assert weights_read(hub) == [] and report.source.commit == hub.repos["org/model"].head
+    assert weights_read(hub) == []
+    assert report.source.commit == hub.repos["org/model"].head
     assert report.modules == hubquant.plan(source).modules
     assert report.download_bytes > report.source_bytes > 0
 
@@ -140,7 +144,9 @@ def test_a_push_that_cannot_work_is_refused_before_any_work(hub, upstream, cli, 
     elif token:
         monkeypatch.setenv("HF_TOKEN", token)
     cli("convert", "org/model", "--push", *arguments).refused(words)
-    assert weights_read(hub) == [] and list(hub.repos) == ["org/model"] and list(Path().glob("*-mlx")) == []
+    assert weights_read(hub) == []
+    assert list(hub.repos) == ["org/model"]
+    assert list(Path().glob("*-mlx")) == []
 
 
 def test_a_card_that_the_hub_rejects_is_known_before_any_work(hub, tiny, cli):
@@ -148,7 +154,8 @@ def test_a_card_that_the_hub_rejects_is_known_before_any_work(hub, tiny, cli):
     (source / "README.md").write_text("---\nlicense: Apache Two\n---\n")
     outcome = cli("convert", source, "--push")
     outcome.refused("rejects the card")
-    assert "Quantizing" not in outcome.err and not hub.repos
+    assert "Quantizing" not in outcome.err
+    assert not hub.repos
 
 
 def test_pushing_later_gives_the_same_repos(hub, upstream):
@@ -175,17 +182,21 @@ def test_a_repo_that_holds_something_else_needs_force_and_keeps_its_other_files(
     cli("convert", "org/model", "--push").refused(REPO, "holds something else")
     assert weights_read(hub) == []
     assert cli("convert", "org/model", "--push", "--force").status == 0
-    assert hub.files(REPO)["notes.md"] == b"mine" and "model-00001-of-00002.safetensors" not in hub.files(REPO)
+    assert hub.files(REPO)["notes.md"] == b"mine"
+    assert "model-00001-of-00002.safetensors" not in hub.files(REPO)
 
 
 @pytest.mark.parametrize("access", [{"private": True}, {"gated": True}])
 def test_a_restricted_source_is_published_privately_unless_told_otherwise(hub, upstream, cli, access):
     upstream(repo="team/model", **access)
     output = hubquant.convert("team/model").output
-    assert cli("push", output, "--json").json["published"][0]["private"] and hub.repos[REPO].private
-    assert cli("push", output, "--public").status == 0 and not hub.repos[REPO].private
+    assert cli("push", output, "--json").json["published"][0]["private"]
+    assert hub.repos[REPO].private
+    assert cli("push", output, "--public").status == 0
+    assert not hub.repos[REPO].private
     cli("push", output).refused("private or gated", "is public")
-    assert cli("push", output, "--private").status == 0 and hub.repos[REPO].private
+    assert cli("push", output, "--private").status == 0
+    assert hub.repos[REPO].private
 
 
 def test_a_gated_source_stays_private_when_it_is_named_by_its_cache_folder(hub, upstream):
@@ -210,7 +221,8 @@ def test_a_passing_fault_is_retried_and_gives_one_commit(hub, upstream, fault):
     upstream()
     hub.fail(**fault)
     result = hubquant.convert("org/model", push=True)
-    assert len(hub.repos[REPO].commits) == 2 and result.published[0].commit == hub.repos[REPO].head
+    assert len(hub.repos[REPO].commits) == 2
+    assert result.published[0].commit == hub.repos[REPO].head
     assert hub.files(REPO)["model.safetensors"] == weight_files(result.output)["model.safetensors"]
 
 
@@ -221,7 +233,8 @@ def test_a_failed_push_keeps_the_folder_and_says_how_to_go_on(hub, upstream, cli
     outcome.refused("400", "hubquant push", status=1)
     assert list(hub.files(REPO)) == [".gitattributes"]
     assert cli(*shlex.split(outcome.err.partition("run: hubquant")[2])).status == 0
-    assert "model.safetensors" in hub.files(REPO) and hub.repos[REPO].private
+    assert "model.safetensors" in hub.files(REPO)
+    assert hub.repos[REPO].private
 
 
 def test_a_damaged_folder_is_not_published_and_an_edited_card_is(hub, tiny, cli):
@@ -230,9 +243,8 @@ def test_a_damaged_folder_is_not_published_and_an_edited_card_is(hub, tiny, cli)
         card.write("A word from me.\n")
     (output / "secret.txt").write_text("not part of the model")
     hubquant.push(output, repo="edited")
-    assert hub.files("me/edited")["README.md"].endswith(b"A word from me.\n") and "secret.txt" not in hub.files(
-        "me/edited"
-    )
+    assert hub.files("me/edited")["README.md"].endswith(b"A word from me.\n")
+    assert "secret.txt" not in hub.files("me/edited")
     edit_shard(output / "model.safetensors", lambda _, data: data.reverse())
     cli("push", output).refused("not sound", status=1)
     assert list(hub.repos) == ["me/edited"]

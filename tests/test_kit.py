@@ -53,15 +53,19 @@ def test_a_hub_source_is_checked_without_its_weights(tiny, cli, hub, monkeypatch
 def test_a_missed_tensor_is_named(tiny, cli, monkeypatch):
     monkeypatch.setattr(Qwen3, "attention", Llama.attention)
     outcome = cli("plugins", "check", tiny("qwen3"))
-    assert outcome.status == 1 and "passed" not in outcome.out
-    assert "no entry for model.layers.*.self_attn.k_norm.weight [" in outcome.out and "q_norm.weight" in outcome.out
+    assert outcome.status == 1
+    assert "passed" not in outcome.out
+    assert "no entry for model.layers.*.self_attn.k_norm.weight [" in outcome.out
+    assert "q_norm.weight" in outcome.out
 
 
 def test_a_failure_is_one_json_object(tiny, cli, monkeypatch):
     monkeypatch.setattr(Qwen3, "attention", Llama.attention)
     outcome = cli("plugins", "check", tiny("qwen3"), "--json")
     report = json.loads(outcome.out)
-    assert outcome.status == 1 and not report["ok"] and report["checks"][0]["status"] == "failed"
+    assert outcome.status == 1
+    assert not report["ok"]
+    assert report["checks"][0]["status"] == "failed"
 
 
 def test_a_needed_tensor_that_is_dropped_is_named(tiny, monkeypatch):
@@ -98,7 +102,8 @@ def test_a_half_that_is_read_twice_is_caught(tiny, monkeypatch):
 def test_a_missed_or_needless_norm_shift_is_caught(tiny, monkeypatch, kind, family, shift, advice):
     monkeypatch.setattr(family, "norm_shift", shift)
     detail = failure(tiny(kind), "mlx-lm")
-    assert advice in detail and "model.layers.*." in detail
+    assert advice in detail
+    assert "model.layers.*." in detail
 
 
 def test_a_setting_that_the_runtime_reads_differently_is_named(tiny, monkeypatch):
@@ -130,7 +135,9 @@ def test_a_missing_runtime_is_no_pass(tiny, monkeypatch, module, install):
     monkeypatch.setattr("hubquant.kit.trial.find_spec", lambda name: name != module)
     source = tiny()
     result = verdicts(source, "mlx-lm")["mlx-lm"]
-    assert result.status == "not checked" and "pip install" in result.detail and install in result.detail
+    assert result.status == "not checked"
+    assert "pip install" in result.detail
+    assert install in result.detail
     with pytest.raises(pytest.skip.Exception):
         assert_check(source, "mlx-lm")
 
@@ -139,7 +146,8 @@ def test_a_difference_that_the_plugin_warns_of_can_be_set_aside(tiny):
     source = tiny("mistral")
     edit_config(source, lambda config: config.update(sliding_window=4))
     result = verdicts(source, "mlx-lm")["mlx-lm"]
-    assert result.status == "not checked" and "ignores sliding_window" in result.detail
+    assert result.status == "not checked"
+    assert "ignores sliding_window" in result.detail
     assert verdicts(source, "mlx-lm", shrink={"sliding_window": None})["mlx-lm"].status == "passed"
 
 

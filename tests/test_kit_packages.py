@@ -90,7 +90,8 @@ def test_a_draft_of_a_release_is_short_and_places_every_tensor(tmp_path, cli, si
     source = real_checkpoint(tmp_path / "real", "Qwen3.5-35B-A3B")
     cli("plugins", "new", "drafted", "--from", source)
     code = Path("hubquant-drafted/hubquant_drafted.py").read_text()
-    assert len(code.splitlines()) < 120 and "# GUESS: only" in code
+    assert len(code.splitlines()) < 120
+    assert "# GUESS: only" in code
     site("hubquant-drafted", with_pip=False)
     assert [result.status for result in check(source, only=["tensors"])] == ["passed"]
 
@@ -129,7 +130,8 @@ def test_the_tutorial_does_what_it_says_and_ends_in_the_example(cli, site):
                 elif program == "pip":
                     site(arguments[-1], with_pip=False)
                 else:
-                    assert program == "pytest" and outcomes_of_pytest(*arguments) == ["passed"] * 4
+                    assert program == "pytest"
+                    assert outcomes_of_pytest(*arguments) == ["passed"] * 4
         elif "save_pretrained" in block:
             exec(block)
         else:

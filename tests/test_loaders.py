@@ -136,7 +136,8 @@ def test_the_drafter_is_what_mlx_vlm_would_split_from_the_source(tiny, kind):
     in_float = hubquant.convert(source, output="float", set=["mtp.*=float"]).output
     (ours, drafter_kind), (theirs, _) = load_drafter(str(in_float / "mtp")), load_drafter(str(source))
     expected = dict(tree_flatten(theirs.parameters()))
-    assert drafter_kind == "mtp" and dict(tree_flatten(ours.parameters())).keys() == expected.keys()
+    assert drafter_kind == "mtp"
+    assert dict(tree_flatten(ours.parameters())).keys() == expected.keys()
     assert all(mx.array_equal(array, expected[name]) for name, array in tree_flatten(ours.parameters()))
 
     quantized, _ = load_drafter(str(hubquant.convert(source, preset="8bit").output / "mtp"))

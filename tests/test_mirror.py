@@ -114,9 +114,12 @@ def test_side_files_are_refreshed_in_one_commit_that_keeps_the_shards(hub, mirro
 
     assert statuses(mirror()) == ["refreshed"]
     files = hub.files(REPO)
-    assert shards(hub, REPO) == before and len(hub.repos[REPO].commits) == commits + 1
-    assert files["NOTICE"] == b"New." and b"license: cc0-1.0" in files["README.md"]
-    assert json.loads(files["config.json"])["eos_token_id"] == 7 and "generation_config.json" not in files
+    assert shards(hub, REPO) == before
+    assert len(hub.repos[REPO].commits) == commits + 1
+    assert files["NOTICE"] == b"New."
+    assert b"license: cc0-1.0" in files["README.md"]
+    assert json.loads(files["config.json"])["eos_token_id"] == 7
+    assert "generation_config.json" not in files
     assert weight_bytes_read(hub) < len(llama["model.safetensors"]) / 2
     assert statuses(mirror()) == ["up-to-date"]
 
@@ -135,10 +138,12 @@ def test_what_may_alter_values_is_never_refreshed(hub, mirror, llama):
     hub.add_repo("org/model", llama)
     mirror()
     result = mirror(MODEL + "group_size = 32", dry_run=True)[REPO]
-    assert result.status == "would-convert" and "group_size" in result.reason
+    assert result.status == "would-convert"
+    assert "group_size" in result.reason
     hub.add_repo("org/model", with_config(llama, norm_is_shifted=True))
     result = mirror(dry_run=True)[REPO]
-    assert result.status == "would-convert" and "config.json" in result.reason
+    assert result.status == "would-convert"
+    assert "config.json" in result.reason
 
 
 def test_shards_that_no_longer_fit_the_plan_are_converted(hub, mirror, llama, monkeypatch):
@@ -149,7 +154,8 @@ def test_shards_that_no_longer_fit_the_plan_are_converted(hub, mirror, llama, mo
     mirror()
     hub.add_repo("org/model", llama | {"NOTICE": b"New."})
     monkeypatch.setattr("hubquant.commands.mirror.refresh", refuse)
-    assert statuses(mirror()) == ["converted"] and "NOTICE" in hub.files(REPO)
+    assert statuses(mirror()) == ["converted"]
+    assert "NOTICE" in hub.files(REPO)
 
 
 def test_a_recipe_is_found_beside_the_config_and_counts_by_its_content(hub, mirror, llama):
@@ -187,16 +193,20 @@ def test_a_damaged_copy_is_mended(hub, mirror, checkpoints):
     mirror()
     model, drafter = hub.files(REPO), hub.files(f"{REPO}-mtp")
     hub.add_repo(f"{REPO}-mtp", {name: data for name, data in drafter.items() if name != "tokenizer.json"})
-    assert statuses(mirror()) == ["refreshed"] and hub.files(f"{REPO}-mtp") == drafter
+    assert statuses(mirror()) == ["refreshed"]
+    assert hub.files(f"{REPO}-mtp") == drafter
     del hub.repos[f"{REPO}-mtp"]
-    assert statuses(mirror()) == ["converted"] and hub.files(f"{REPO}-mtp") == drafter
+    assert statuses(mirror()) == ["converted"]
+    assert hub.files(f"{REPO}-mtp") == drafter
     hub.add_repo(REPO, model | {"model.safetensors": b"cut"})
-    assert statuses(mirror()) == ["converted"] and hub.files(REPO) == model
+    assert statuses(mirror()) == ["converted"]
+    assert hub.files(REPO) == model
 
 
 def test_a_drafter_alone_is_mirrored(hub, mirror, checkpoints):
     hub.add_repo("org/model", checkpoints["drafted"])
-    assert mirror(MODEL + 'drop = ["text"]')[f"{REPO}-mtp"].status == "converted" and REPO not in hub.repos
+    assert mirror(MODEL + 'drop = ["text"]')[f"{REPO}-mtp"].status == "converted"
+    assert REPO not in hub.repos
     assert statuses(mirror(MODEL + 'drop = ["text"]')) == ["up-to-date"]
 
 
@@ -209,7 +219,8 @@ def test_a_repo_that_the_mirror_did_not_make_is_never_written_to(hub, mirror, ch
     hubquant.convert("org/drafted", drop=["text"], push=True)
 
     results = mirror(MODEL + 'presets = ["3bit", "4bit", "8bit"]\n[[model]]\nsource = "org/drafted"')
-    assert statuses(results) == ["failed"] * 4 and writes(hub) == []
+    assert statuses(results) == ["failed"] * 4
+    assert writes(hub) == []
     assert all("is left alone" in result.reason for result in results.values())
     assert "other/model" in results["me/model-8bit-mlx"].reason
 
@@ -250,8 +261,10 @@ def test_copies_of_allowed_gated_and_private_sources_are_private(hub, mirror, ll
 
     hub.repos["team/open"].gated, hub.repos["team/gated"].granted = "manual", False
     results = mirror(config)
-    assert results["me/open"].status == "refreshed" and hub.repos["me/open"].private
-    assert results["me/gated"].status == "failed" and "Ask for access" in results["me/gated"].reason
+    assert results["me/open"].status == "refreshed"
+    assert hub.repos["me/open"].private
+    assert results["me/gated"].status == "failed"
+    assert "Ask for access" in results["me/gated"].reason
 
 
 def test_a_model_wins_over_a_watch_and_a_watch_leaves_out_the_mirrors_own_copies(hub, mirror, llama):
@@ -260,15 +273,18 @@ def test_a_model_wins_over_a_watch_and_a_watch_leaves_out_the_mirrors_own_copies
     config = '[[watch]]\nauthor = "me"\n' + MODEL
     assert statuses(mirror(config)) == ["converted", "skipped"]
     results = mirror(config)
-    assert statuses(results) == ["up-to-date", "skipped"] and "[[model]] 1" in results["me/Model-4bit-mlx"].reason
+    assert statuses(results) == ["up-to-date", "skipped"]
+    assert "[[model]] 1" in results["me/Model-4bit-mlx"].reason
     results = mirror('[[watch]]\nauthor = "me"\nmatch = "*-mlx"')
-    assert statuses(results) == ["skipped"] and "output of hubquant" in results[f"{REPO}-4bit-mlx"].reason
+    assert statuses(results) == ["skipped"]
+    assert "output of hubquant" in results[f"{REPO}-4bit-mlx"].reason
 
 
 def test_a_dry_run_writes_nothing(hub, mirror, llama):
     hub.add_repo("org/model", llama)
     assert statuses(mirror(dry_run=True)) == ["would-convert"]
-    assert writes(hub) == [] and [path.name for path in Path().rglob("*")] == ["bot", "mirror.toml"]
+    assert writes(hub) == []
+    assert [path.name for path in Path().rglob("*")] == ["bot", "mirror.toml"]
 
 
 def test_only_work_that_succeeds_uses_the_budget_of_models(hub, mirror, llama):
@@ -317,13 +333,17 @@ def test_failures_stop_nothing_else_and_the_summary_is_still_printed(hub, cli, l
     hub.fail("GET", "^/api/models$", 403, times=2)
 
     outcome = cli("mirror", "mirror.toml")
-    assert outcome.status == 1 and "3 failed, 1 converted" in outcome.out and "org/*" in outcome.out
+    assert outcome.status == 1
+    assert "3 failed, 1 converted" in outcome.out
+    assert "org/*" in outcome.out
     cli("mirror", "mirror.toml", "--max-time", "soon").refused("--max-time", "5h")
     cli("mirror", "nothing.toml").refused("nothing.toml", "No such file")
 
     outcome = cli("mirror", "mirror.toml", "--json")
     summary = json.loads(outcome.out)
-    assert outcome.status == 1 and not summary["ok"] and summary["counts"] == {"failed": 3, "up-to-date": 1}
+    assert outcome.status == 1
+    assert not summary["ok"]
+    assert summary["counts"] == {"failed": 3, "up-to-date": 1}
     assert [result["repo"] for result in summary["results"]] == ["me/gone-4bit-mlx", "me/x", REPO, None]
 
 
@@ -342,7 +362,8 @@ def test_a_bug_fails_only_its_model(hub, mirror, llama, monkeypatch):
     hub.add_repo("org/b", llama)
     monkeypatch.setattr("hubquant.commands.mirror.execute", execute_or_fail)
     results = mirror(WATCH)
-    assert statuses(results) == ["failed", "converted"] and "ZeroDivisionError" in results["me/b-4bit-mlx"].reason
+    assert statuses(results) == ["failed", "converted"]
+    assert "ZeroDivisionError" in results["me/b-4bit-mlx"].reason
 
 
 def test_a_job_takes_its_files_to_another_machine_and_a_lost_node_fails_only_its_job(hub, mirror, llama, monkeypatch):

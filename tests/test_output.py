@@ -30,7 +30,8 @@ def test_threads_memory_block_size_and_backend_do_not_change_the_bytes(tiny, mon
 def test_the_manifest_records_the_conversion_and_no_path(tiny, tmp_path):
     output = hubquant.convert(tiny(), output=tmp_path / "out", preset="3.5bpw", set=["*.v_proj=8"]).output
     manifest = read_json(output / "hubquant.json")
-    assert manifest["format_version"] == 1 and manifest["source"]["name"] == "tiny"
+    assert manifest["format_version"] == 1
+    assert manifest["source"]["name"] == "tiny"
     assert manifest["settings"].items() >= {"preset": "3.5bpw", "set": ["*.v_proj=8"], "method": "rtn"}.items()
     assert manifest["plan"]["modules"]["model.layers.0.self_attn.v_proj"] == {"bits": 8, "group_size": 64}
     assert not any(str(tmp_path).encode() in data for data in snapshot(output).values())
@@ -63,7 +64,8 @@ def test_a_model_and_a_drafter_share_a_folder_only_if_they_share_a_source(tiny, 
     cli("convert", qwen, "-o", "b", "--drop", "text").refused("holds something else")
     hubquant.convert(qwen, output="c", drop=["mtp"])
     hubquant.convert(qwen, output="c", drop=["text"])
-    assert len(weight_files("c")) == 2 and cli("verify", "c", "--source", qwen).status == 0
+    assert len(weight_files("c")) == 2
+    assert cli("verify", "c", "--source", qwen).status == 0
 
 
 def test_converting_again_keeps_the_users_files_and_card_but_not_the_last_models_licence(tiny, cli):
@@ -82,7 +84,8 @@ def test_converting_again_leaves_no_stale_shard_or_drafter(tiny):
     source = tiny("qwen3_5")
     hubquant.convert(source, output="out", shard_size="50kB")
     hubquant.convert(source, output="out", drop=["mtp"])
-    assert list(weight_files("out")) == ["model.safetensors"] and not Path("out/mtp").exists()
+    assert list(weight_files("out")) == ["model.safetensors"]
+    assert not Path("out/mtp").exists()
 
 
 def test_even_force_does_not_write_over_the_source(tiny, cli):
@@ -127,7 +130,8 @@ def test_a_stopped_run_looks_unfinished_and_the_next_one_succeeds(tiny, stop, st
         timeout=120,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    assert done.returncode == status and b"Traceback" not in done.stderr
+    assert done.returncode == status
+    assert b"Traceback" not in done.stderr
     assert (b"Run the same command again" in done.stderr) == (status == 130)
     assert list(Path().glob("out/[!.]*")) == []
     hubquant.convert(source, output="out")

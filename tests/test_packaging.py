@@ -42,9 +42,8 @@ def test_the_sdist_gives_a_whole_package_that_converts(tiny, tmp_path):
     # Without `site`, the editable install is out of reach and its dependencies are not.
     apart = os.environ | {"PYTHONPATH": os.pathsep.join([str(target), sysconfig.get_path("purelib")])}
     result = json.loads(python("-S", target / "bin" / "hubquant", "convert", tiny(), "--json", env=apart))
-    assert (
-        result["verification"]["compared"] > 0 and "mlx_lm.generate" in Path(result["output"], "README.md").read_text()
-    )
+    assert result["verification"]["compared"] > 0
+    assert "mlx_lm.generate" in Path(result["output"], "README.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -52,5 +51,6 @@ def test_the_sdist_gives_a_whole_package_that_converts(tiny, tmp_path):
 )
 def test_the_command_for_an_extra_names_its_requirements_and_not_hubquant(extra, package):
     interpreter, *arguments = shlex.split(missing_extra(extra))
-    assert interpreter == sys.executable and any(word.startswith(f"{package}>=") for word in arguments)
+    assert interpreter == sys.executable
+    assert any(word.startswith(f"{package}>=") for word in arguments)
     assert not any("hubquant" in word or "numpy" in word for word in arguments)

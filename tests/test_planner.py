@@ -36,7 +36,8 @@ def test_the_rule_gives_the_published_122b_recipe(tmp_path):
     assert len(recipe["per_layer"]) == 613
     assert report.bpw == 2.500170325457317
     assert report.disk_bpw == pytest.approx(3.009762, abs=1e-6)
-    assert report.dropped == {} and [artifact.folder for artifact in report.artifacts] == ["", "mtp"]
+    assert report.dropped == {}
+    assert [artifact.folder for artifact in report.artifacts] == ["", "mtp"]
 
 
 @pytest.mark.parametrize(
@@ -64,7 +65,8 @@ def test_a_mean_is_reached_and_passed_by_less_than_one_step(sizes, bpw):
     bits = Architecture().bits(modules, bpw, WIDTHS)
     mean = sum(bits[module.name] * module.size for module in modules) / sum(sizes)
     assert bpw <= mean < bpw + 2 * max(sizes) / sum(sizes)
-    assert set(bits.values()) <= set(WIDTHS) and len(set(bits.values())) <= 2
+    assert set(bits.values()) <= set(WIDTHS)
+    assert len(set(bits.values())) <= 2
 
 
 @pytest.mark.parametrize(
@@ -82,7 +84,8 @@ def test_one_width_leaves_routers_and_gates_precise(moe):
 
 def test_embedding_and_drafter_never_fall_to_two_bits(moe):
     report = hubquant.plan(moe, preset="2bpw")
-    assert report.bpw == 2 and min(v["bits"] for name, v in report.modules.items() if name not in linears(report)) == 4
+    assert report.bpw == 2
+    assert min(v["bits"] for name, v in report.modules.items() if name not in linears(report)) == 4
     assert min(v["bits"] for name, v in hubquant.plan(moe, preset="2bit").modules.items() if "mtp." in name) == 4
 
 
@@ -160,7 +163,8 @@ def test_every_file_has_exactly_its_planned_size(moe, tmp_path_factory, bpw, sha
     planned = hubquant.plan(moe, **options)
     files = weight_files(hubquant.convert(moe, output=tmp_path_factory.mktemp("out"), **options).output)
     sizes = {f"{a.folder}/{file}".lstrip("/"): size for a in planned.artifacts for file, size in a.shards.items()}
-    assert {file: len(data) for file, data in files.items()} == sizes and sum(sizes.values()) == planned.weight_bytes
+    assert {file: len(data) for file, data in files.items()} == sizes
+    assert sum(sizes.values()) == planned.weight_bytes
 
 
 @pytest.mark.parametrize(("text", "size"), [("40GB", 40 * 10**9), ("1.5 gib", 3 << 29), ("512M", 512 * 10**6), (7, 7)])

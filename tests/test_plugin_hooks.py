@@ -55,9 +55,8 @@ def test_a_card_claims_our_tests_only_for_a_built_in_family(tiny, install, prese
     ours, theirs = tiny(), tiny("mistral", name="other")
     assert "run in hubquant's tests" in (hubquant.convert(ours).output / "README.md").read_text()
     card = (hubquant.convert(theirs, preset=preset).output / "README.md").read_text()
-    assert (
-        "hubquant's tests" not in card and "|\n| Loads in (according to the architecture's plugin) | mlx-lm |" in card
-    )
+    assert "hubquant's tests" not in card
+    assert "|\n| Loads in (according to the architecture's plugin) | mlx-lm |" in card
 
 
 @pytest.mark.parametrize(
@@ -80,7 +79,8 @@ def test_a_faulty_plugin_is_named_once_and_stops_nothing(tiny, cli, install, cod
     install("sound", EDGE.replace("edge_v2", "sound"))
     outcome = cli("convert", tiny("mistral"), "--preset", "sound", "--json")
     assert outcome.json["name"] == "tiny-sound-mlx"
-    assert outcome.err.count("warning: The plugin 'broken'") == 1 and cause in " ".join(outcome.err.split())
+    assert outcome.err.count("warning: The plugin 'broken'") == 1
+    assert cause in " ".join(outcome.err.split())
 
 
 def test_a_preset_changes_its_base_and_yields_to_set(tiny, cli, install):
@@ -89,7 +89,8 @@ def test_a_preset_changes_its_base_and_yields_to_set(tiny, cli, install):
     modules = hubquant.plan(source, preset="EDGE_v2", set=["*.1.self_attn.q_proj=5"]).modules
     bits = {name.removeprefix("model.layers."): packing["bits"] for name, packing in modules.items()}
     assert (bits["0.mlp.up_proj"], bits["0.self_attn.q_proj"], bits["1.self_attn.q_proj"]) == (3, 8, 5)
-    assert "0.self_attn.o_proj" not in bits and {packing["group_size"] for packing in modules.values()} == {32}
+    assert "0.self_attn.o_proj" not in bits
+    assert {packing["group_size"] for packing in modules.values()} == {32}
     assert hubquant.plan(source, preset="edge_v2", format="gptq").name == "tiny-edge_v2-gptq"
     cli("plan", source, "--preset", "edgy").refused("nvfp4, edge_v2")
     assert cli("plugins", "list", "--json").json["plugins"][-1]["presets"] == ["edge_v2"]
@@ -116,7 +117,8 @@ def test_card_sections_outlive_their_plugin(tiny, install, monkeypatch):
     monkeypatch.setattr(sys, "path", path)
     hubquant.evaluate(folder, source=source, samples=2, seq_len=16)
     card = (folder / "README.md").read_text()
-    assert "## Quality" in card and "\n\n## Terms\n\nFor *mlx*.\n\n## Also\n\nYes.\n\n## Repeat" in card
+    assert "## Quality" in card
+    assert "\n\n## Terms\n\nFor *mlx*.\n\n## Also\n\nYes.\n\n## Repeat" in card
     assert "sections" not in json.loads((hubquant.convert(source, output="plain").output / "hubquant.json").read_text())
 
 
@@ -135,8 +137,10 @@ def test_the_step_after_conversion_sees_the_published_result(tiny, cli, install,
 def test_a_check_sets_off_no_step_after_conversion(tiny, cli, install, tmp_path):
     install("marker", "@hookimpl\ndef hubquant_after_conversion():\n    open('ran', 'w').close()")
     source = tiny()
-    assert cli("plugins", "check", source, "--only", "conversion").status == 0 and not (tmp_path / "ran").exists()
-    assert cli("convert", source).status == 0 and (tmp_path / "ran").exists()
+    assert cli("plugins", "check", source, "--only", "conversion").status == 0
+    assert not (tmp_path / "ran").exists()
+    assert cli("convert", source).status == 0
+    assert (tmp_path / "ran").exists()
 
 
 FAMILY = """

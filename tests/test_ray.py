@@ -62,8 +62,10 @@ def test_both_nodes_make_shards_with_no_shared_disk_and_the_bytes_are_the_local_
     done = command("convert", "org/model", "--push", "--ray", address, "--shard-size", "30kB", "-o", "out", "--json")
     assert done.returncode == 0, done.stderr
     assert published(hub, "me/model-4bit-mlx") == weight_files(hubquant.convert(source, shard_size="30kB").output)
-    assert busy == set(nodes) and len(hub.repos["me/model-4bit-mlx"].commits) == 2
-    assert not json.loads(done.stdout)["kept"] and not Path("out").exists()
+    assert busy == set(nodes)
+    assert len(hub.repos["me/model-4bit-mlx"].commits) == 2
+    assert not json.loads(done.stdout)["kept"]
+    assert not Path("out").exists()
     assert not [file for node in nodes for file in node.rglob("*.safetensors")]
 
 
@@ -74,7 +76,8 @@ def test_a_shared_disk_serves_without_a_push_and_a_nodes_error_is_the_usual_one(
     assert weight_files("out") == weight_files(hubquant.convert(source, shard_size="100kB").output)
     rewrite(source, lambda tensors: tensors["model.norm.weight"].fill_(float("nan")))
     done = command("convert", source, "--ray", cluster[0], "-o", "damaged")
-    assert done.returncode == 2 and "error: model.norm.weight holds NaN" in done.stderr, done.stderr
+    assert done.returncode == 2, done.stderr
+    assert "error: model.norm.weight holds NaN" in done.stderr, done.stderr
 
 
 def test_a_mirrors_models_are_spread(hub, tiny, cluster):
@@ -85,7 +88,8 @@ def test_a_mirrors_models_are_spread(hub, tiny, cluster):
     entries = (f'[[model]]\nsource = "org/{name}"\npresets = ["4bit"]\n' for name in sources)
     Path("mirror.toml").write_text('namespace = "me"\n' + "".join(entries))
     done = command("mirror", "mirror.toml", "--ray", cluster[0])
-    assert done.returncode == 0 and "2 machines" in done.stderr, done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "2 machines" in done.stderr, done.stderr
     for name, source in sources.items():
         assert published(hub, f"me/{name}-4bit-mlx") == weight_files(hubquant.convert(source).output)
 

@@ -49,15 +49,19 @@ def test_the_published_gptq_recipe(tmp_path):
     report = hubquant.plan(real_checkpoint(tmp_path / "9b", "Qwen3.5-9B"), recipe=recipe_file(gptq_dense()))
     schemes = Counter((packing["bits"], packing["group_size"]) for packing in report.modules.values())
     assert schemes == {(3, 128): 169, (4, 128): 30, (3, 64): 1}
-    assert report.format == "gptq" and report.disk_bpw == pytest.approx(6.12, abs=0.01)
-    assert report.artifacts[0].runtimes == ["GPTQModel"] and "qkv_proj" in report.artifacts[0].unfit_runtimes["vLLM"]
+    assert report.format == "gptq"
+    assert report.disk_bpw == pytest.approx(6.12, abs=0.01)
+    assert report.artifacts[0].runtimes == ["GPTQModel"]
+    assert "qkv_proj" in report.artifacts[0].unfit_runtimes["vLLM"]
 
 
 def test_the_published_122b_recipes(tmp_path, cli):
     source = real_checkpoint(tmp_path / "122b", "Qwen3.5-122B-A10B")
     report = hubquant.plan(source, recipe=recipe_file(auto_round_moe()))
-    assert len(report.modules) == 48 * 256 * 3 and all(".mlp.experts." in name for name in report.modules)
-    assert says(report, "[0-47]", "6 of 48 routers") and says(report, "match nothing", "shared_experts")
+    assert len(report.modules) == 48 * 256 * 3
+    assert all(".mlp.experts." in name for name in report.modules)
+    assert says(report, "[0-47]", "6 of 48 routers")
+    assert says(report, "match nothing", "shared_experts")
 
     optiq = recipe_file(optiq_122b())
     assert cli("plan", source, "--recipe", optiq, "--export", "optiq").out.strip() == optiq.read_text().strip()
@@ -73,15 +77,18 @@ def test_gptq_rules_match_from_the_start_and_any_float_rule_wins(sources):
     bits = widths(report)
     assert (bits[Q], bits[K], bits["model.layers.1.self_attn.v_proj"]) == (8, 3, 4)
     assert not {UP, "lm_head", "model.embed_tokens"} & bits.keys()
-    assert says(report, "match nothing", "v_proj") and says(report, "v_proj needs a leading .*")
-    assert says(report, "conflict", "+:.*q_proj wins over") and report.method == "gptq"
+    assert says(report, "match nothing", "v_proj")
+    assert says(report, "v_proj needs a leading .*")
+    assert says(report, "conflict", "+:.*q_proj wins over")
+    assert report.method == "gptq"
 
 
 def test_auto_round_rules_match_anywhere_and_an_exact_name_wins(sources):
     rules = {"q_proj": {"bits": 8}, Q: {"bits": 2}, "_proj": {"bits": 3}, "lm_head": {"bits": 8}}
     report = hubquant.plan(sources["llama"], recipe=saved(auto_round(rules, iters=0)))
     assert [widths(report)[name] for name in (Q, Q.replace("0", "1"), K, "lm_head")] == [2, 8, 3, 8]
-    assert report.format == "auto-round" and report.method == "rtn"
+    assert report.format == "auto-round"
+    assert report.method == "rtn"
     narrow = hubquant.plan(sources["llama"], recipe=saved(auto_round({}, block_name_to_quantize="model.layers.1")))
     assert {name.split(".")[2] for name in narrow.modules} == {"1"}
 
@@ -102,7 +109,8 @@ def test_experts_that_are_asked_to_differ_share_the_widest(sources):
 def test_a_short_mlx_map_lists_exceptions_and_a_whole_config_is_a_recipe(sources):
     config = {"model_type": "llama", "quantization": {"bits": 3, "group_size": 32, Q: {"bits": 6}, K: False}}
     bits = widths(hubquant.plan(sources["llama"], recipe=saved(config)))
-    assert (bits[Q], bits[UP], bits["model.embed_tokens"]) == (6, 3, 3) and K not in bits
+    assert (bits[Q], bits[UP], bits["model.embed_tokens"]) == (6, 3, 3)
+    assert K not in bits
 
 
 def test_choices_stack_as_preset_then_recipe_then_set(sources):
@@ -113,14 +121,16 @@ def test_choices_stack_as_preset_then_recipe_then_set(sources):
         "mtp.fc": {"bits": 8, "group_size": 32},
         "mtp.layers.0.mlp.up_proj": {"bits": 6, "group_size": 64},
     }
-    assert report.bpw == 3 and report.name == "qwen3_5-3bit-mlx"
+    assert report.bpw == 3
+    assert report.name == "qwen3_5-3bit-mlx"
 
 
 def test_what_a_format_cannot_hold_is_reported(sources):
     recipe = saved(hubquant.plan(sources["qwen3_5_moe"], preset="5bit", export="optiq").exported)
     report = hubquant.plan(sources["qwen3_5_moe"], recipe=recipe, format="gptq")
     assert set(widths(report).values()) == {8}
-    assert says(report, "no 5-bit codes") and says(report, "stay float", "embed_tokens")
+    assert says(report, "no 5-bit codes")
+    assert says(report, "stay float", "embed_tokens")
     assert says(hubquant.plan(sources["llama"], export="gptq"), "cannot express", "embed_tokens")
     assert says(hubquant.plan(sources["llama"], recipe=saved(gptq({}, sym=False, group_size=-1))), "symmetric")
 
@@ -132,7 +142,8 @@ def test_an_output_is_the_recipe_that_repeats_it(sources, tiny, hub, format):
     hub.add_repo("org/quantized", first.output)
     for recipe in (first.output / "hubquant.json", first.output, "org/quantized"):
         again = hubquant.convert(sources["qwen3_5_moe"], recipe=recipe)
-        assert weight_files(again.output) == weight_files(first.output) and again.plan.name == first.plan.name
+        assert weight_files(again.output) == weight_files(first.output)
+        assert again.plan.name == first.plan.name
     assert "--recipe path/to/" in (again.output / "README.md").read_text()
     fine_tune = tiny("qwen3_5_moe-per-expert", seed=1)
     assert hubquant.plan(fine_tune, recipe=first.output / "config.json", drop=["mtp"]).modules == first.plan.modules
@@ -157,7 +168,8 @@ def test_export_then_import_gives_the_plan_again(sources, tmp_path_factory, data
     again = hubquant.plan(source, recipe=recipe)
     drafter_only = dialect == "modules" and source.name.startswith("qwen")
     spoken = [{n: v for n, v in r.modules.items() if n.startswith("mtp.") == drafter_only} for r in (planned, again)]
-    assert spoken[0] == spoken[1] and again.format == format
+    assert spoken[0] == spoken[1]
+    assert again.format == format
     assert not any(says(report, word) for report in (planned, again) for word in ("express", "conflict", "nothing"))
 
 
@@ -183,7 +195,8 @@ def test_a_recipe_as_people_save_it_gives_the_clean_plan(sources, data):
     Path("clean.json").write_text(CLEAN)
     Path("saved.json").write_bytes(data)
     clean = hubquant.plan(sources["llama"], recipe="clean.json").modules
-    assert hubquant.plan(sources["llama"], recipe="saved.json").modules == clean and clean[Q]["bits"] == 8
+    assert hubquant.plan(sources["llama"], recipe="saved.json").modules == clean
+    assert clean[Q]["bits"] == 8
 
 
 @pytest.mark.parametrize(

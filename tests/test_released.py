@@ -20,7 +20,8 @@ def test_a_stored_folder_verifies_publishes_and_serves_as_a_recipe(tiny, hub, ve
     assert hubquant.push(folder)[0].repo == "me/tiny-2.5bpw-mlx"
     assert hub.files("me/tiny-2.5bpw-mlx").keys() - {".gitattributes"} == {file.name for file in folder.iterdir()}
     report = hubquant.plan(tiny(num_hidden_layers=1, hidden_size=64, intermediate_size=64, tied=True), recipe=folder)
-    assert report.modules == read_json(folder / "hubquant.json")["plan"]["modules"] and report.method == "imatrix"
+    assert report.modules == read_json(folder / "hubquant.json")["plan"]["modules"]
+    assert report.method == "imatrix"
 
 
 @pytest.fixture

@@ -67,10 +67,13 @@ def published(hub, repo=REPO):
 
 def test_the_same_command_redoes_only_the_missing_shards(source, expected, made):
     finished = stop_early(made, source)
-    assert finished and list(Path("out").glob("[!.]*")) == []
+    assert finished
+    assert list(Path("out").glob("[!.]*")) == []
     result = hubquant.convert(source, output="out", **SMALL)
-    assert weight_files("out") == expected and len(made) == len(expected) - finished
-    assert read_json("out/hubquant.json") == read_json("expected/hubquant.json") and not list(Path("out").glob(".*"))
+    assert weight_files("out") == expected
+    assert len(made) == len(expected) - finished
+    assert read_json("out/hubquant.json") == read_json("expected/hubquant.json")
+    assert not list(Path("out").glob(".*"))
     assert result.verification == hubquant.verify("out", source=source)
 
 
@@ -108,7 +111,8 @@ def test_a_push_that_failed_is_not_converted_again_and_needs_no_more_disk(hub, e
     free = hubquant.plan("org/model", shard_size="150kB").disk_bytes - sum(map(len, expected.values()))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(free))
     hubquant.convert("org/model", push=True, **SMALL)
-    assert made == [] and published(hub) == expected
+    assert made == []
+    assert published(hub) == expected
 
 
 def test_shards_go_up_as_they_finish_and_main_changes_in_one_commit(hub, expected, cli):
@@ -116,8 +120,11 @@ def test_shards_go_up_as_they_finish_and_main_changes_in_one_commit(hub, expecte
     assert floor == max(map(len, expected.values())) < sum(map(len, expected.values())) / 3
     hub.before = lambda *_: used.append(sum(len(data) for data in snapshot("out")))
     outcome = cli("convert", "org/model", "-o", "out", "--shard-size", "150kB", "--push", "--max-disk", floor)
-    assert outcome.status == 0 and f"--model {REPO} --draft-model {REPO}-mtp" in outcome.out, outcome.err
-    assert published(hub) == expected and max(used) == floor and not Path("out").exists()
+    assert outcome.status == 0, outcome.err
+    assert f"--model {REPO} --draft-model {REPO}-mtp" in outcome.out, outcome.err
+    assert published(hub) == expected
+    assert max(used) == floor
+    assert not Path("out").exists()
     assert all(
         len(repo.commits) == 2 and list(repo.branches) == ["main"] for repo in map(hub.repos.get, (REPO, REPO + "-mtp"))
     )
@@ -139,10 +146,12 @@ def test_another_machine_goes_on_from_the_side_branch_a_day_later(hub, expected,
     relayed = {"push": True, "max_disk": "1MB"}
     stop_early(made, "org/model", **relayed)
     there = [name for name in hub.files(REPO, "hubquant-partial") if name.endswith(".safetensors")]
-    assert there and list(hub.files(REPO)) == [".gitattributes"]
+    assert there
+    assert list(hub.files(REPO)) == [".gitattributes"]
     hub.forget_uploads()
     assert not hubquant.convert("org/model", output="elsewhere", **SMALL, **relayed).kept
-    assert published(hub) == expected and len(made) == len(expected) - len(there)
+    assert published(hub) == expected
+    assert len(made) == len(expected) - len(there)
 
 
 def test_a_shard_that_was_replaced_on_the_side_branch_is_not_published(hub, expected):
@@ -169,7 +178,8 @@ def test_too_little_max_disk_is_refused_before_any_work(hub, source, cli):
     )
     cli("convert", "org/model", "--max-disk", floor).refused("too little", "--push")
     cli("convert", "org/model", "--push", "--max-disk", "plenty").refused("not a size")
-    assert list(hub.repos) == ["org/model"] and list(Path().glob("*-mlx")) == []
+    assert list(hub.repos) == ["org/model"]
+    assert list(Path().glob("*-mlx")) == []
 
 
 def test_a_disk_that_returns_other_bytes_is_noticed(source, monkeypatch):
@@ -185,7 +195,8 @@ def test_a_missing_token_loses_no_work(source, made, cli, monkeypatch):
     monkeypatch.delenv("HF_TOKEN")
     outcome = cli("convert", source, "-o", "out", "--shard-size", "150kB", "--push")
     outcome.refused("needs a token")
-    assert len(list(Path("out").rglob("*.receipt"))) == finished and "kept in out/.hubquant-partial" in outcome.err
+    assert len(list(Path("out").rglob("*.receipt"))) == finished
+    assert "kept in out/.hubquant-partial" in outcome.err
 
 
 def test_ctrl_c_does_not_wait_for_uploads(hub, source):
@@ -196,7 +207,8 @@ def test_ctrl_c_does_not_wait_for_uploads(hub, source):
         try:
             assert uploading.wait(100)
             process.terminate()
-            assert process.wait(60) == 130 and b"Run the same command again" in process.stderr.read()
+            assert process.wait(60) == 130
+            assert b"Run the same command again" in process.stderr.read()
         finally:
             over.set()
 

@@ -69,7 +69,8 @@ def test_reruns_end_with_the_right_bytes_and_main_is_never_half_written(hub, mod
     assert process.exitcode == 0
     for repo, prefix in zip(REPOS, ("", "mtp/"), strict=True):
         created, *published = hub.repos[repo].commits
-        assert list(created.files) == [".gitattributes"] and len(published) == 1
+        assert list(created.files) == [".gitattributes"]
+        assert len(published) == 1
         files = hub.files(repo)
         assert {prefix + name: data for name, data in files.items() if name.endswith(".safetensors")} == {
             name: data for name, data in expected.items() if name.startswith("mtp/") == bool(prefix)

@@ -227,7 +227,8 @@ def test_a_stale_single_file_beside_indexed_shards_is_ignored_with_a_warning(tin
     clean = hubquant.convert(source, output="clean").output
     shutil.copy(tiny(name="other", seed=1) / "model.safetensors", source)
     outcome = cli("convert", source, "-o", "out")
-    assert "warning: " in outcome.err and "stale" in outcome.err
+    assert "warning: " in outcome.err
+    assert "stale" in outcome.err
     assert weight_files("out") == weight_files(clean)
 
 

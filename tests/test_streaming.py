@@ -62,13 +62,17 @@ def test_neighbouring_reads_are_merged(hub, local, monkeypatch):
 
 def test_a_source_is_downloaded_only_where_it_fits_and_a_cached_one_is_not_read_again(hub, local, monkeypatch):
     report = hubquant.plan("org/model")
-    assert weight_files(hubquant.convert("org/model", max_disk=report.disk_bytes).output) == local and stored() == []
+    assert weight_files(hubquant.convert("org/model", max_disk=report.disk_bytes).output) == local
+    assert stored() == []
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(report.disk_bytes))
-        assert weight_files(hubquant.convert("org/model").output) == local and stored() == []
-    assert weight_files(hubquant.convert("org/model").output) == local and stored()
+        assert weight_files(hubquant.convert("org/model").output) == local
+        assert stored() == []
+    assert weight_files(hubquant.convert("org/model").output) == local
+    assert stored()
     hub.log.clear()
-    assert streamed() == local and not [path for _, path, _ in hub.log if path.endswith(".safetensors")]
+    assert streamed() == local
+    assert not [path for _, path, _ in hub.log if path.endswith(".safetensors")]
 
 
 @pytest.mark.parametrize("status", [429, 500, 503, None, "cut"])
@@ -89,7 +93,8 @@ def after_the_headers(hub, action):
 def test_a_reply_that_is_cut_short_is_continued(hub, local):
     assert streamed(progress=after_the_headers(hub, lambda: (hub.log.clear(), hub.cut("00001-of", 2)))) == local
     spans = [span.removeprefix("bytes=").split("-") for _, path, span in hub.log if "00001-of" in path][:3]
-    assert int(spans[0][0]) < int(spans[1][0]) < int(spans[2][0]) and spans[0][1] == spans[2][1]
+    assert int(spans[0][0]) < int(spans[1][0]) < int(spans[2][0])
+    assert spans[0][1] == spans[2][1]
 
 
 def test_a_server_that_begins_to_ignore_ranges_yields_no_output(hub, local):
@@ -107,7 +112,8 @@ def test_a_branch_that_moves_midway_changes_nothing(hub, local, tiny):
 def test_the_token_does_not_follow_a_redirect(hub, local, stream):
     hub.redirect = True
     assert weight_files(hubquant.convert("org/model", stream=stream).output) == local
-    assert hub.elsewhere and not any(os.environ["HF_TOKEN"] in str(dict(headers)) for headers in hub.elsewhere)
+    assert hub.elsewhere
+    assert not any(os.environ["HF_TOKEN"] in str(dict(headers)) for headers in hub.elsewhere)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +128,8 @@ def test_a_429_is_waited_out(monkeypatch, caplog, headers, waits):
     monkeypatch.setattr("hubquant.hub.calls.RETRY_WAITS", (1, 2))
     monkeypatch.setattr(time, "sleep", slept.append)
     assert call(lambda: next(replies).raise_for_status(), "org/model").status_code == 200
-    assert slept == waits and "request limit" in caplog.text
+    assert slept == waits
+    assert "request limit" in caplog.text
 
 
 def test_a_server_that_stops_answering_times_out(hub, local, monkeypatch):
@@ -135,7 +142,8 @@ def test_a_server_that_stops_answering_times_out(hub, local, monkeypatch):
 
     hub.before = stall_once
     monkeypatch.setattr("hubquant.hub.calls.TIMEOUT", 2)
-    assert hubquant.plan("org/model").modules and len(asked) == 2
+    assert hubquant.plan("org/model").modules
+    assert len(asked) == 2
     over.set()
 
 
@@ -154,4 +162,5 @@ def test_merged_requests_cover_what_is_wanted_and_little_else(wanted):
 @pytest.mark.parametrize("model", ["Qwen3.5-122B-A10B", "DeepSeek-V4.1-Flash"])
 def test_real_models_stream_within_a_free_accounts_request_limit(tmp_path, model):
     count = count_requests(tmp_path, model, "by layer and dtype", 45 * 10**9, preset="2.5bpw")
-    assert count.busiest < 5000 and 0.95 < count.share_read < 1.05
+    assert count.busiest < 5000
+    assert 0.95 < count.share_read < 1.05

@@ -99,7 +99,8 @@ def test_the_bundled_texts_are_long_enough_and_apart(real_model):
         windows(None, tokenizer, count=999, length=512),
         windows(None, tokenizer, "evaluation", 16, 512),
     )
-    assert len(calibration) >= 128 and len(unseen(evaluation, fingerprint(calibration))) == 16
+    assert len(calibration) >= 128
+    assert len(unseen(evaluation, fingerprint(calibration))) == 16
 
 
 def test_too_little_bundled_text_gives_fewer_samples_and_says_so(tiny):

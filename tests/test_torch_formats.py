@@ -35,7 +35,8 @@ def test_the_formats_share_their_tensors_but_for_g_idx(tiny):
 def test_the_planned_size_is_exact(tiny, format):
     source, choices = tiny("qwen3_5_moe"), {"format": format, "preset": "3.5bpw", "shard_size": "1MB"}
     files = weight_files(hubquant.convert(source, **choices).output)
-    assert len(files) > 1 and sum(map(len, files.values())) == hubquant.plan(source, **choices).weight_bytes
+    assert len(files) > 1
+    assert sum(map(len, files.values())) == hubquant.plan(source, **choices).weight_bytes
 
 
 @either_format
@@ -43,7 +44,8 @@ def test_the_tower_and_the_drafter_are_kept_as_they_are(tiny, format):
     source = tiny("qwen3_5_moe")
     written = read_tensors(hubquant.convert(source, format=format).output)
     kept = {name: t for name, t in read_tensors(source).items() if name.startswith(("mtp.", "model.visual."))}
-    assert kept and all(written[name].equal(tensor) for name, tensor in kept.items())
+    assert kept
+    assert all(written[name].equal(tensor) for name, tensor in kept.items())
 
 
 def test_a_tower_saved_inside_the_language_model_is_put_in_its_place(tiny):
@@ -57,7 +59,8 @@ def test_a_tower_saved_inside_the_language_model_is_put_in_its_place(tiny):
 def test_the_config_says_that_plain_rounding_was_used(tiny, format):
     output = hubquant.convert(tiny(), format=format).output
     settings = read_json(output / "config.json")["quantization_config"]
-    assert settings["meta"]["method"] == "rtn" and settings.get("iters", 0) == 0
+    assert settings["meta"]["method"] == "rtn"
+    assert settings.get("iters", 0) == 0
     assert read_json(output / SETTINGS_FILES[format]) == settings
 
 
@@ -133,7 +136,8 @@ def test_presets_give_one_scheme_to_what_a_server_fuses(tiny, format, preset):
             units[name.partition(".experts.")[0]].add(str(scheme))
         elif leaf in ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "in_proj_qkv", "in_proj_z"):
             units[parent].add(str(scheme))
-    assert len(units) == 3 * 4 and all(len(schemes) == 1 for schemes in units.values())
+    assert len(units) == 3 * 4
+    assert all(len(schemes) == 1 for schemes in units.values())
     assert len({scheme["bits"] for scheme in modules.values()}) > 1
 
 
@@ -176,7 +180,8 @@ def test_a_matrix_that_the_architecture_keeps_is_declared_float(tiny, cli, monke
 def test_a_model_that_stays_mostly_float_is_pointed_to_the_other_format(tiny):
     source = tiny("granitemoe")
     (note,) = hubquant.plan(source, format="gptq").notes
-    assert "stay float" in note and "--format auto-round" in note
+    assert "stay float" in note
+    assert "--format auto-round" in note
     assert hubquant.plan(source, format="auto-round").notes == []
 
 

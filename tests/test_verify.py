@@ -84,9 +84,11 @@ def test_it_says_whether_the_source_was_at_hand(tiny, cli):
     source = tiny("qwen3_5_moe")
     result = hubquant.convert(source)
     alone = cli("verify", result.output, "--json").json
-    assert alone["compared"] == 0 and "not at hand" in alone["notes"][0]
+    assert alone["compared"] == 0
+    assert "not at hand" in alone["notes"][0]
     beside = cli("verify", result.output, "--source", source, "--json").json
-    assert beside["compared"] == result.verification.compared > 0 and beside["notes"] == []
+    assert beside["compared"] == result.verification.compared > 0
+    assert beside["notes"] == []
 
 
 @pytest.mark.parametrize("preset", ["2bit", "8bit"])

@@ -167,7 +167,7 @@ def _run(arguments: list[str]) -> None:
 
 
 def _for_typer(arguments: list[str]) -> list[str]:
-    """It knows neither a flag that may stand anywhere, nor one whose value is optional."""
+    """Rewrites the arguments, because typer has no flag that may stand anywhere, and no optional value."""
     words = [word for word in arguments if word != "--debug"]
     return [
         "--eval=" if word == "--eval" and after.startswith("-") else word for word, after in pairwise([*words, "-"])

@@ -21,7 +21,7 @@ def make_console(stderr: bool = False) -> Console:
 
 
 def _indented(message: str) -> str:
-    """So that a line break in a name from a source cannot pass for a line of ours."""
+    """Indents later lines, so that a line break in a source's name cannot pass for a line of ours."""
     return re.sub(r"\n(?! )", "\n  ", printable(message))
 
 

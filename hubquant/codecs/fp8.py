@@ -12,7 +12,7 @@ LARGEST_FP8 = 448.0
 
 
 class Fp8(Codec):
-    """In a `Packed`, every row has its scales. A format stores those of each tile's first row."""
+    """The FP8 codec. A `Packed` has scales for every row, and a format stores those of each tile's first row."""
 
     @property
     def block_rows(self) -> int:  # type: ignore[override]

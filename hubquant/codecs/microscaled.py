@@ -16,7 +16,7 @@ class Microscaled(Codec):
         return unpack_microscaled(packed, self.scheme.bits)
 
     def error_bound(self, rows: np.ndarray, packed: Packed) -> np.ndarray:
-        """Half of the widest gap between two of its values."""
+        """The bound is half of the widest gap between two neighbouring values."""
         low, high = by_group(rows, MX_GROUP)
         return np.asarray(np.maximum(-low, high) / {4: 3.9, 8: 15}[self.scheme.bits])
 

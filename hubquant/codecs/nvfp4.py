@@ -73,7 +73,7 @@ class Nvfp4(GridCodec):
         return self._with_global_scale(pack_codes(_FROM_LEVEL[codes], 4), self._scale_codes(2 * scales))
 
     def _scale_codes(self, scales: np.ndarray) -> np.ndarray:
-        """Never that of zero, which no weight could be divided by."""
+        """Rounds scales to FP8, but never to zero, since weights are divided by them."""
         divisors = np.full((len(scales), 1), 1 / self.global_scale, np.float32)
         return encode(scales, 8, divisors, scales.shape[1]).clip(min=1)
 

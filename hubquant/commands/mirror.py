@@ -220,7 +220,7 @@ def _deferred(update: SourceUpdate, key: str) -> list[Mirrored]:
 
 
 def _mirror_in_time(update: SourceUpdate) -> list[Mirrored]:
-    """On a cluster, an update may have waited for hours."""
+    """Mirrors a source unless the deadline has passed while it waited on the cluster."""
     return _deferred(update, "max_time") if _is_past(update.deadline) else mirror_source(update)
 
 

@@ -67,4 +67,4 @@ class Container(ABC):
 
     @abstractmethod
     def index_faults(self, read: Callable[[str], bytes], tensors: Mapping[str, Tensor]) -> list[str]:
-        """Where the index files, which `read` gives by name, disagree with the shards' tensors."""
+        """Describes each disagreement between the index files, which `read` gives by name, and the tensors."""

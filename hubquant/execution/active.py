@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ActiveConversion:
-    """It is made in `staging`, a hidden part of `output`. With `relays`, each shard goes to one of these repos."""
+    """A conversion in progress in its `staging` folder. If it has `relays`, its shards are uploaded to them."""
 
     planned: PlannedConversion
     backend: str

@@ -93,7 +93,7 @@ class PlannedConversion:
         return replace(self, notes=(*self.notes, *notes)) if notes else self
 
     def with_side_files(self, files: Mapping[str, bytes]) -> "PlannedConversion":
-        """With the warnings that the content of the files that are copied calls for."""
+        """Adds warnings about the tokenizer and the other files that are copied."""
         modules = (weight for weight in self.inventory.weights if weight.module)
         rows = next((w.shape[0] for w in modules if w.module and w.module.role is Role.EMBEDDING), None)
         return self.with_notes(list(source_notes(files, rows)))
@@ -102,7 +102,7 @@ class PlannedConversion:
         return [weight for weight in self.inventory.weights if self.format.folder(weight.part) == artifact.folder]
 
     def manifests(self, backend: str) -> dict[str, Manifest]:
-        """By artifact folder, and as yet without files and checksums."""
+        """The manifest of each artifact, by folder. They have no files or checksums yet."""
         versions = {"hubquant": version("hubquant")} | {plugin.package: plugin.version for plugin in self.plugins}
         libraries = [] if backend == "cpu" else [backend]
         if self.method.calibrated:

@@ -70,7 +70,7 @@ class Calibrator:
 
     @staticmethod
     def open(session: "Session", planned: PlannedConversion) -> tuple["Calibrator", PlannedConversion]:
-        """Also records in the plan what the text really gave."""
+        """Reads the calibration text, and records in the plan how many tokens it really gave."""
         from hubquant.running.tokens import fingerprint
 
         settings = planned.method.settings

@@ -100,7 +100,7 @@ class Format(ABC):
 
     @abstractmethod
     def assembler(self) -> Assembler:
-        """For one shard, a function that any thread calls with a module, a first row, and the rows from there on."""
+        """Returns a thread-safe function that turns blocks of packed rows into writes, for one shard."""
 
     def buffered_bytes(self, placed: PlacedWeight) -> int:
         """What the assembler holds of a module until it can be written."""
@@ -108,7 +108,7 @@ class Format(ABC):
 
     @abstractmethod
     def read_rows(self, read: RowReader, placed: PlacedWeight, rows: Sequence[int]) -> Packed:
-        """Some rows of a packed module, as they were given to the assembler."""
+        """Reads rows of a packed module back, as they were given to the assembler."""
 
     # The config.
 

@@ -21,7 +21,7 @@ def kept_matrices(weights: Sequence[Weight]) -> list[str]:
 
 
 def float_parts(weights: Sequence[Weight], schemes: Schemes) -> list[str]:
-    """For each other part that is all float, a word that only its names have, such as `visual`."""
+    """A word that identifies each float tower or drafter in tensor names, such as `visual`."""
     text_words = {word for weight in weights if weight.part is Part.TEXT for word in weight.name.split(".")}
     packed_parts = {Part.TEXT} | {weight.part for weight in weights if weight.id in schemes}
     firsts = (
@@ -33,7 +33,7 @@ def float_parts(weights: Sequence[Weight], schemes: Schemes) -> list[str]:
 
 
 def tail(name: str) -> str:
-    """From `layers.3.` on. Loaders disagree about what comes before."""
+    """The name from `layers.3.` on, because loaders disagree about what comes before."""
     match = re.search(r"\w+\.\d+\..*", name)
     return match[0] if match else name
 

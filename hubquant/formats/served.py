@@ -77,7 +77,7 @@ class ServedFormat(Format):
 
     @property
     def dialect(self) -> ConfigDialect:
-        """That of its config."""
+        """The dialect in which its config is written."""
         return cast(ConfigDialect, self.dialects[0])
 
     def is_matrix(self, tensor: Tensor) -> bool:

@@ -86,7 +86,7 @@ def _remember(reply: httpx2.Response) -> None:
 
 
 def _rationed_wait(response: httpx2.Response, reason: str, wait: float) -> float:
-    """Until every limit that is reached has ended. If the reply does not say when, the retries last for one window."""
+    """The wait until the rate limits reset. If the reply does not say when, the retries last for one window."""
     ends = []
     limit = parse_ratelimit_headers(response.headers)
     if limit and limit.remaining == 0:  # The header comes with every reply, also when another quota is the cause.

@@ -38,7 +38,7 @@ def diagnose(
 
 
 def hints(model: Any, logits: np.ndarray, reference: np.ndarray, runtime_model: Any) -> str:
-    """Where to look, for a mistake that is not a common one."""
+    """Advice on where to look for a mistake that is not a common one."""
     theirs = model.config.get_text_config()
     ours = getattr(getattr(runtime_model, "language_model", runtime_model), "args", None)
     settings = {**(getattr(theirs, "rope_parameters", None) or {}), **theirs.to_dict()}

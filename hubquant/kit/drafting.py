@@ -127,7 +127,7 @@ def _statements(tensors: Mapping[str, Shape], sizes: "_Sizes") -> Iterator[tuple
             ]
             inner, hidden = rest[f"{block}.experts.0.{names[0]}.weight"]
             count, option = len(taken) // 3, "" if names == _PROJECTIONS[0] else f", names={_tuple(names)}"
-            guess = [f"{GUESS} {names[0]} is the gate, and {names[1]} the up projection."] * bool(option)
+            guess = [f"{GUESS} {names[0]} is the gate, and {names[1]} the up projection."] if option else []
         elif len(shape) == 3 and shape[1] % 2 == 0 and (down := _down_projection(name, shape, rest)):
             block = name.rpartition(".experts.")[0] or name.rsplit(".", 2)[0]
             taken, (count, hidden, inner) = [name, down], rest[down]
@@ -202,7 +202,7 @@ class _Sizes:
         return numbers, list(dict.fromkeys(doubts))
 
     def _value(self, expression: str) -> int | None:
-        """Of a sum of products of keys and whole numbers."""
+        """Evaluates a sum of products of config keys and whole numbers."""
         total = 0
         for term in expression.split(" + "):
             product = 1

@@ -48,7 +48,7 @@ def run_in_mlx(model: Any, tokens: Sequence[int]) -> np.ndarray:
 
 
 def transformers_class(config: dict[str, Any]) -> Any:
-    """None if transformers has no code for the model. A renamed family is known by the class that its config names."""
+    """The class that loads the model, if transformers has one. A renamed family is known by `architectures`."""
     import transformers
 
     if config["model_type"] not in transformers.CONFIG_MAPPING:

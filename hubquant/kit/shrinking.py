@@ -128,7 +128,7 @@ def shrunken_tensors(inventory: Inventory, config: Mapping[str, Any]) -> list[Te
 
 
 def stored_tensors(entry: Linear | Kept) -> Iterator[list[Tensor]]:
-    """For each way in which a release may store the entry, its tensors."""
+    """The tensors of each way in which a release may store the entry."""
     plain = Stored(f"{entry.name}.weight" if isinstance(entry, Linear) else entry.name, entry.shape)
     for way in entry.stored or (plain,):
         count = entry.shape[0] if "{expert}" in way.name else 1

@@ -11,7 +11,7 @@ from hubquant.errors import HubquantError
 
 @dataclass(frozen=True)
 class Check:
-    """Unless it has passed, `detail` says what to change or to install."""
+    """The result of one check. Unless it has passed, `detail` says what to change or to install."""
 
     name: str
     status: Literal["passed", "failed", "not checked"]

@@ -145,7 +145,7 @@ class Calibration:
         return stages(layer, [weight for weight in weights if weight.id in layer.linears], _sample(states))
 
     def _round_in_sequence(self, layer: Layer, states: Activations, outputs: Activations) -> None:
-        """In true sequential order: each group's inputs are taken after the groups before it were rounded."""
+        """Rounds in true sequential order: each group's inputs come from the rounded groups before it."""
         groups, sublayers = self._groups(layer, states), find_sublayers(layer, _sample(states))
         with ExitStack() as finished:
             for group in groups:
@@ -199,7 +199,7 @@ class Calibration:
         return [weight for weight in weights if (weight.id, weight.pieces[0]) in self.on_grid]
 
     def _spare(self, purpose: object, width: int | None = None) -> Activations:
-        """Shared by all layers, because writing a file again takes a fraction of the time of writing a new one."""
+        """A scratch file that all layers reuse, because overwriting a file is much faster than making one."""
         if (purpose, width) not in self.spares:
             self.spares[purpose, width] = self.runner.states(self.state.folder, self.tokens, width)
         return self.spares[purpose, width]
@@ -209,5 +209,5 @@ class Calibration:
 
 
 def _sample(states: Activations) -> torch.Tensor:
-    """Enough to trace a layer with."""
+    """A few tokens' hidden states, which are enough to trace a layer."""
     return states[[0]][:, :16]

@@ -39,7 +39,7 @@ class CodeStore:
         return (weight.id, weight.locate(start)[0]) in self._places
 
     def rows(self, weight: Weight, start: int, stop: int) -> Packed | None:
-        """None for what was left to plain rounding."""
+        """The stored codes of these rows, or None if they were left to RTN."""
         if not self.has(weight, start):
             return None
         piece, first = weight.locate(start)

@@ -35,7 +35,7 @@ class CalibrationState:
                 file.unlink()
 
     def next_states(self, name: str) -> Path:
-        """Where the current step puts outputs that the next one needs."""
+        """The file in which the current step stores outputs for the next one."""
         return self.folder / f"{name}-{self.done}.states"
 
     def finish_step(self, states: Sequence[Path]) -> None:

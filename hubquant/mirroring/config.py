@@ -79,7 +79,7 @@ _EXPECTED = {
 
 
 def read_config(path: Path) -> MirrorConfig:
-    """Its errors do not name the file."""
+    """Parses the TOML file. The caller adds the file's name to errors."""
     try:
         with path.open("rb") as file:
             content = _parse(file.read(MAX_BYTES + 1))

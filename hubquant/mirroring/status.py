@@ -60,7 +60,7 @@ def need_of(upstream: Upstream, copy: Copy) -> Need:
 
 
 def open_own(name: str, upstream: Upstream) -> tuple[HubRepo, Manifest] | None:
-    """None if the repo is missing or empty. One that holds anything but a mirror's copy of this source is refused."""
+    """Opens the mirror's copy, or returns None if the repo is missing or empty. Refuses any other content."""
     try:
         repo = HubRepo(name, None)
     except InputError as error:

@@ -53,7 +53,7 @@ class Copy:
         return {str(v): key for key, v in self.options.items() if key in _FILE_OPTIONS and Path(str(v)).is_absolute()}
 
     def with_files(self, contents: Mapping[str, bytes], folder: Path) -> "Copy":
-        """On another machine: write those of `files` that came along into `folder`, and name them there."""
+        """Writes the local files that came along to another machine into `folder`, and names them there."""
         options = dict(self.options)
         for file in self.files.keys() & contents.keys():
             path = folder / digest(file) / Path(file).name
@@ -81,7 +81,7 @@ class Copy:
 
 
 def load_copies(path: Path, settle: Settle) -> tuple[MirrorConfig, list[Copy]]:
-    """Those of the [[model]] entries come first."""
+    """Reads the config and lists its copies, first those of the [[model]] entries."""
     copies: list[Copy] = []
     try:
         config = read_config(path)

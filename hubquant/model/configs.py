@@ -16,7 +16,7 @@ _MOST_LAYERS = 10_000  # A config that claims more is refused for its tensors.
 
 
 def with_fitted_lists(config: Mapping[str, Any]) -> dict[str, Any]:
-    """With one entry for each layer in the per-layer lists. Tools that remove or add layers leave them as they were."""
+    """Gives per-layer lists one entry for each layer. Tools that remove or add layers leave them stale."""
     fitted = dict(config)
     for key, entries in _stale_lists(config).items():
         period = next(step for step in range(1, len(entries) + 1) if entries[step:] == entries[:-step])
@@ -36,7 +36,7 @@ def stale_list_notes(config: Mapping[str, Any]) -> Iterator[str]:
 
 
 def without_absent_drafter(config: Mapping[str, Any], weights: Sequence[Weight]) -> dict[str, Any]:
-    """With no MTP layers declared if there are none, so that a server does not look for them."""
+    """Declares no MTP layers if there are none, so that a server does not look for them."""
     if any(weight.part is Part.MTP or _DRAFTER_NAME.search(weight.name) for weight in weights):
         return dict(config)
     mended = {key: 0 if key in _DRAFTER_DEPTHS else value for key, value in config.items()}
@@ -63,7 +63,7 @@ def _stale_lists(config: Mapping[str, Any]) -> dict[str, list[Any]]:
 
 
 def without_code(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the keys that name code: the repo's own, or a kernel on the Hub that transformers would fetch and run."""
+    """Removes keys that name code: the repo's own, or a Hub kernel that transformers would fetch and run."""
 
     def is_code(key: str, value: Any) -> bool:
         return key in ("auto_map", "model_file") or ("_implementation" in key and "/" in str(value))
@@ -73,7 +73,7 @@ def without_code(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def cleaned_config(config: Mapping[str, Any], weights: Sequence[Weight]) -> dict[str, Any]:
-    """Without what was true of the source alone."""
+    """Removes the keys that describe only the source, and mends the dtype and the per-layer lists."""
     dtype = next(weight.dtype for weight in weights if weight.module)
     cleaned = {key: value for key, value in without_code(config).items() if key not in _SOURCE_ONLY_KEYS}
     cleaned |= {key: CONFIG_NAMES[dtype] for key in ("dtype", "torch_dtype") if key in cleaned}

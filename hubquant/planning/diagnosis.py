@@ -44,7 +44,7 @@ def real_cause(
 
 
 def nearest_name(wanted: str, names: Collection[str]) -> str | None:
-    """Of the same layer and expert, if there is any. Comparing all names of a large model would take a minute."""
+    """The most similar name, from the same layer and expert if possible. Comparing all would take a minute."""
     numbers = re.findall(r"\.\d+\.", wanted)
     candidates = sorted([name for name in names if re.findall(r"\.\d+\.", name) == numbers] or names)
     return next(iter(get_close_matches(wanted, candidates[:_MOST_COMPARED], 1, cutoff=0)), None)

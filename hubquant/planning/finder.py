@@ -17,7 +17,7 @@ _DECODABLE = (*FLOATS, "FP8", "FP4")
 
 
 class MissingTensor(Exception):
-    """Its arguments are the names under which a tensor was looked for."""
+    """A tensor was not found. The arguments are the names under which it was looked for."""
 
 
 class Finder:
@@ -88,7 +88,7 @@ class Finder:
         return any(theirs != ours and f"{theirs}.weight" in self.tensors for ours, theirs in names)
 
     def _storage(self, pieces: Sequence[Piece], stride: Stride) -> Storage | None:
-        """None unless all pieces are FP8 or FP4 codes of one kind."""
+        """How the source stores the pieces, if all are FP8 or FP4 codes of one kind."""
         kinds = set()
         for piece in pieces:
             if not isinstance(tensor := self.tensors[piece.tensor], Scaled):

@@ -78,7 +78,7 @@ def _describe(placed: PlacedWeight) -> str:
 
 
 def _bits_by_layer(contents: Sequence[PlacedWeight]) -> list[float]:
-    """On disk."""
+    """The bits per weight that each layer takes on disk."""
     layers = defaultdict(list)
     for placed in contents:
         if placed.weight.module and placed.weight.module.layer is not None:

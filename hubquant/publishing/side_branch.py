@@ -25,7 +25,7 @@ _FOLDER = "partial"  # Apart from the model that the branch inherits from main.
 
 
 def uploaded_shards(repo: str, keys: Mapping[str, str]) -> dict[str, tuple[Receipt, Uploaded]]:
-    """Those of the shards, given with their keys, that the branch holds. Creates the branch if need be."""
+    """Finds the shards that the branch already holds under these keys. Creates the branch if need be."""
     calls.call(lambda: HfApi().create_branch(repo, branch=BRANCH, exist_ok=True), repo)
     branch, found = HubRepo(repo, BRANCH), {}
     for file, key in keys.items():

@@ -55,9 +55,9 @@ class Target:
 
     @property
     def flags(self) -> list[str]:
-        """Those that make `hubquant push` choose this target."""
+        """The flags that make `hubquant push` choose this target."""
         visibility = {True: ["--private"], False: ["--public"], None: []}[self.private]
-        return ["--repo", self.main_repo, *visibility, *["--force"] * self.force]
+        return ["--repo", self.main_repo, *visibility, *(["--force"] if self.force else [])]
 
 
 def prepare_targets(

@@ -33,7 +33,7 @@ class Making:
 
 
 class Dialect(ABC):
-    """By default, a recipe has an exact name for each module, in any of the module's usual spellings."""
+    """One tool's form of recipe. By default it has an exact name for each module, in any usual spelling."""
 
     name: str
     format: str  # That of a conversion with this recipe, unless --format is given.
@@ -131,7 +131,7 @@ class ConfigDialect(Dialect):
 
 
 def _matrix_spellings(inventory: Inventory, weight: Weight) -> list[set[str]]:
-    """For the weight, or for each of its experts: its names in the architecture, transformers and the source."""
+    """The names of the weight, or of each of its experts, in the architecture, transformers and the source."""
     name, live = weight.id.removesuffix(".weight"), partial(inventory.in_transformers.name, inventory.checkpoint)
     stored = [piece.tensor.removesuffix(".weight") for piece in weight.pieces]
     if not weight.each:

@@ -24,7 +24,7 @@ class EntryReader:
         self.notes[text] = None
 
     def exact_rules(self, entries: Content, defaults: Content, is_ours: bool = False) -> tuple[Rule, ...]:
-        """With `is_ours`, an entry may have any scheme of any format."""
+        """A rule for each named module. With `is_ours`, an entry may have any scheme of any format."""
         read = self._own_scheme if is_ours else partial(self.scheme, defaults=defaults)
         return tuple(Rule(k, k.strip().removesuffix(".weight"), Match.EXACT, read(k, v)) for k, v in entries.items())
 

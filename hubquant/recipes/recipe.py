@@ -42,7 +42,7 @@ class NamedMethod:
 
 @dataclass(frozen=True)
 class Recipe:
-    """Of the `rules` that match a module, an exact one wins, and then the first.
+    """Schemes by module. Of the `rules` that match a module, an exact one wins, and then the first.
 
     `base` is for modules that no rule names, within `blocks` (name prefixes) if there are any. If `only` has names,
     the other modules of a block stay float. `content` is the object that all this was read from. Our own manifest
@@ -64,5 +64,5 @@ class Recipe:
 
 
 def commonest(schemes: Iterable[Scheme]) -> Scheme:
-    """As a base setting, it leaves the fewest names to list."""
+    """The most frequent scheme. As a base setting, it leaves the fewest names to list."""
     return Counter(schemes).most_common(1)[0][0]

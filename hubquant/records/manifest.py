@@ -26,7 +26,7 @@ _OPTIONAL = (
 
 @dataclass(frozen=True)
 class Manifest:
-    """It holds no time, path or host name, so the same conversion gives the same file anywhere.
+    """The content of hubquant.json. It has no time, path or host name, so it is the same on any machine.
 
     `plan` covers all artifacts of the conversion. This artifact's own are `files` (sizes), and the checksums of its
     `tensors` and of the other files that a loader reads.

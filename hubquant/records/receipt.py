@@ -31,7 +31,7 @@ class Uploaded:
 
 
 def receipt_for(key: str, data: bytes) -> Receipt | None:
-    """None if it is another conversion's, or was cut short."""
+    """Parses a receipt. Returns None if it belongs to another conversion, or was cut short."""
     try:
         receipt = Receipt(**parse_object(data, SUFFIX))
     except (InputError, TypeError):

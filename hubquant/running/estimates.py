@@ -39,7 +39,7 @@ class Workload:
         self.per_token = 2 * sum(w.size * (active / w.shape[0] if w.each else 1) for w in self.modules)  # Operations.
 
     def estimate(self, bytes_per_weight: int, operations: float, states: int = 2) -> Estimate:
-        """Of a run that takes so many bytes for each weight of a layer, and keeps so many copies of the hidden states.
+        """Estimates a run from its bytes for each weight of a layer, and its copies of the hidden states.
 
         Two copies are the least: a layer's inputs stay until its outputs are whole, so that a stopped run can go on.
         """
@@ -47,7 +47,7 @@ class Workload:
         return Estimate(_LIBRARIES + memory, 4 * self.tokens * states * self.embedding.columns, operations)
 
     def with_hessians(self, estimate: Estimate) -> Estimate:
-        """With Hessians in memory and, on disk, attention's result and what enters the last module of each sublayer."""
+        """Adds the Hessians' memory, and disk for attention's result and each sublayer's last inputs."""
         hidden = self.embedding.columns
         largest = max(max(min(4 * len(w.pieces) * w.columns**2, HESSIAN_BYTES), 4 * w.columns**2) for w in self.modules)
         width = hidden + sum({w.columns for w in self.modules if not w.each and w.shape[-2] == hidden})

@@ -129,7 +129,7 @@ class Runner:
         return _IN_LAYER.split(self.inventory.in_transformers.name(self.inventory.checkpoint, name))[2]
 
     def _places(self, weight: Weight) -> list[tuple[str, int]]:
-        """For each piece, the layer's tensor that holds it, and its first row there."""
+        """The layer's tensor that holds each piece, and the piece's first row there."""
         if weight.each:
             return [(f"{self._live_name(weight.id)}.{expert}.weight", 0) for expert in range(weight.shape[0])]
         if not weight.module:
@@ -142,7 +142,7 @@ class Runner:
         return Activations(place, len(tokens), shape, self.dtype, self.device)
 
     def embed(self, folder: Path, tokens: torch.Tensor, reader: Reader) -> Activations:
-        """In one pass over the embedding, whatever the order of the tokens."""
+        """Looks the tokens up in one pass over the embedding, whatever their order."""
         embedded, ids = self.states(folder, tokens), tokens.flatten().numpy()
         for first, block in reader.blocks(self.embedding, stop=int(ids.max()) + 1):
             found = np.flatnonzero((first <= ids) & (ids < first + len(block)))
@@ -154,7 +154,7 @@ class Runner:
         return embedded
 
     def inputs(self, folder: Path, tokens: torch.Tensor, reader: Reader) -> Activations:
-        """Those of the first layer."""
+        """The hidden states that enter the first layer."""
         states = self.embed(folder, tokens, reader)
         for batch in states.batches():
             states[batch] = self.enter(states[batch])

@@ -40,7 +40,7 @@ def measure_costs(
     folder: Path,
     advance: Callable[[int], None],
 ) -> dict[str, list[float]]:
-    """By weight id, the KL divergence per token that each of its `options` would add."""
+    """Estimates, by weight id, the KL divergence per token that each of its `options` would add."""
     chance = torch.Generator().manual_seed(0)
     costs: dict[str, list[float]] = {}
     for weight, fishers, values in _fishers(runner, reader, tokens, folder, chance, advance):

@@ -74,7 +74,7 @@ class Session:
     def measure(
         self, windows: torch.Tensor, options: Mapping[str, list[GridCodec]], folder: Path
     ) -> dict[str, dict[Scheme, float]]:
-        """By weight id, the loss that the scheme of each of its `options` would add."""
+        """Estimates, by weight id, the loss that the scheme of each of its `options` would add."""
         windows = windows[:: math.ceil(windows.numel() / MEASURED_TOKENS)]
 
         def run() -> Table:

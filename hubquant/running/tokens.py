@@ -19,7 +19,7 @@ _MOST_MARKS = 4096
 
 
 def load_tokenizer(side_files: Mapping[str, bytes], config: Mapping[str, Any]) -> Any:
-    """From a copy, so that the source's files stay as they are and none of its code is in reach."""
+    """Loads a copy of the tokenizer, so that the source's files stay untouched and its code is not run."""
     with tempfile.TemporaryDirectory() as folder:
         for name in (name for name in side_files if not name.endswith(".py")):
             (Path(folder) / name).parent.mkdir(parents=True, exist_ok=True)

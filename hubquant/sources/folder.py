@@ -36,7 +36,7 @@ class Folder:
     """`stamps` has the state of each file at its first reading. A file that changes after that is refused."""
 
     def __init__(self, path: Path, listed: bool = True) -> None:
-        """Unless it is `listed`, it has no `files`, and can read only those that the caller knows of."""
+        """A folder that is not `listed` has no `files`, and reads only those that the caller names."""
         self.path = path
         self.files = _list_files(path) if listed else {}
         self.stamps: dict[str, Stamp] = {}

@@ -28,7 +28,7 @@ class Span(NamedTuple):
 
 
 def spans(source: Source, rows: Piece) -> list[Span]:
-    """Where rows lie, and after them their scales."""
+    """The byte ranges of the rows, followed by those of their scales."""
     name, start, stop = rows
     tensor = source.tensors[name]
     if not isinstance(tensor, Scaled):

@@ -49,7 +49,7 @@ def read_tensors(
     faults: dict[str, InputError] | None = None,
     parse: Callable[..., list[Tensor]] = read_header,
 ) -> dict[str, Tensor]:
-    """With `faults`, a shard whose header cannot be read is entered there and passed over."""
+    """Reads the shards' headers. With `faults`, an unreadable shard is entered there and skipped."""
 
     def header(file: str) -> list[Tensor]:
         try:

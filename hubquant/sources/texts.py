@@ -61,7 +61,8 @@ def _read_dataset(name: str, pattern: str | None, purpose: str, progress: Progre
     repo = open_repo(name, None, "dataset")
     data = [file for file in repo.files if _DATA_FILE.fullmatch(file) and not file.startswith("dataset_info")]
     if not (files := fnmatch.filter(data, f"*{pattern or ''}*")):
-        raise InputError(f"{name} has no text, JSON or Parquet file{f' that matches {pattern}' * bool(pattern)}.")
+        condition = f" that matches {pattern}" if pattern else ""
+        raise InputError(f"{name} has no text, JSON or Parquet file{condition}.")
     splits = ("train",) if purpose == "calibration" else ("test", "valid")
     for file in sorted(files, key=lambda file: (not any(split in file for split in splits), file)):
         repo.fetch([file], progress)

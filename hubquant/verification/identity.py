@@ -21,7 +21,7 @@ _CONNECTIONS = 4  # For a streamed source, each row is a request.
 
 
 def sampled_rows(source: Source, weights: Iterable[Weight]) -> dict[str, str]:
-    """By id, a hash of the first row of each layer's first and last module, and of one module of every kind."""
+    """Hashes the first row of each layer's first and last module, and of one module of every kind."""
     layers, kinds = defaultdict(list), {}
     for weight in weights:
         if weight.module and not weight.axes:  # One row of a transposed weight would take reading all of it.

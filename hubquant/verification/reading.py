@@ -19,7 +19,7 @@ from hubquant_kernels import Packed
 def placed_weights(
     output: StoredArtifact, tensors: Mapping[str, Tensor], weights: Iterable[Weight]
 ) -> list[PlacedWeight]:
-    """Where the source's weights are in the artifact. It must have each of them, and nothing else."""
+    """Finds the source's weights in the artifact, which must have each of them and nothing else."""
     format, schemes = output.format, output.manifest.schemes
     contents = [
         format.place(module, schemes.get(module.name))
@@ -36,7 +36,7 @@ def placed_weights(
 
 
 def stored_rows(folder: Store, format: Format, placed: PlacedWeight, rows: Sequence[int]) -> Packed | np.ndarray:
-    """Packed, unless the weight is float."""
+    """Reads rows as they are stored: packed, or as floats."""
     read = partial(read_rows, folder)
 
     def some_rows(tensor: Tensor, wanted: Sequence[int]) -> np.ndarray:

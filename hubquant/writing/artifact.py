@@ -17,7 +17,7 @@ from hubquant_cards import render_card, render_plot
 
 
 def layout_files(artifact: Artifact, format: Format) -> dict[str, bytes]:
-    """Those that tell a loader how to read the shards."""
+    """The config and the index, which tell a loader how to read the shards."""
     files = {**format.container.index_files(artifact.shards), CONFIG: dump_object(dict(artifact.config))}
     if format.settings_file:
         files[format.settings_file] = dump_object(artifact.config["quantization_config"])

@@ -53,7 +53,7 @@ def download_fits(cache: Path, size: int, folder: Path, output: int, max_disk: s
     if max_disk is not None and size + output > parse_size(max_disk, "--max-disk"):
         return False
     shared = _existing(cache).stat().st_dev == _existing(folder).stat().st_dev
-    return size + output * shared <= _free(cache) * (1 - _SPARE)
+    return (size + output if shared else size) <= _free(cache) * (1 - _SPARE)
 
 
 def _existing(folder: Path) -> Path:

@@ -39,7 +39,7 @@ def check_range(packed: Packed, codec: Codec, weight: Weight, start: int, source
 
 
 def _magnitudes(values: np.ndarray) -> np.ndarray:
-    """As integers in the same order, which numpy compares far more quickly than 16-bit floats."""
+    """The magnitudes as integers in the same order, which numpy compares much faster than 16-bit floats."""
     bits = values.view(f"u{values.itemsize}")
     return np.asarray(bits & (np.iinfo(bits.dtype).max >> 1))
 

@@ -89,7 +89,7 @@ def _recorded(manifest: Manifest | None) -> list[str]:
 
 
 def _interrupted_files(folder: Path) -> set[str]:
-    """Those of a run that was killed while it moved its files."""
+    """The files of a run that was killed while it moved them into place."""
     with suppress(OSError, ValueError):
         return set(json.loads((folder / INSTALLING).read_text()))
     return set()

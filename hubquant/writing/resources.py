@@ -71,7 +71,7 @@ def memory_needed(backend: str, threads: int, held: int) -> int:
 
 
 def pick_threads(backend: str, threads: int | None, max_memory: str | int | None, held: int) -> int:
-    """As many as were asked for, or as there are cores, less what does not fit the memory."""
+    """The threads that were asked for, or one for each core, but no more than fit the memory."""
     if threads is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         threads = min(cores or 1, _MOST_THREADS)

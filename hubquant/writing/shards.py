@@ -22,7 +22,7 @@ Work = Iterator[tuple[RowBlock, Source, ShardFile]]
 
 @dataclass(frozen=True)
 class ShardWriter:
-    """For one use. `finish` gets each whole shard with its checksums and warnings.
+    """Writes one list of shards. `finish` gets each whole shard with its checksums and warnings.
 
     Until that returns, the shard takes up `room`.
     Past `deadline`, the writer stops, but not before one shard is finished: so every run gets further.

@@ -71,7 +71,8 @@ def _size_of(folder: Path) -> int:
     total = 0
     for path in folder.rglob("*"):
         with suppress(OSError):  # A thread may still be removing what it had begun.
-            total += 512 * path.stat().st_blocks * path.is_file()
+            if path.is_file():
+                total += 512 * path.stat().st_blocks
     return total
 
 

@@ -52,7 +52,7 @@ class Slice(NamedTuple):
 
 
 def in_reading_order(source: Source, tasks: Sequence[ShardTask], room: int) -> Iterator[list[list[Slice]]]:
-    """Layer by layer, and within a layer as the source has them. Slices of the same source rows come together.
+    """Yields slices layer by layer, in the source's order. Slices of the same source rows come together.
 
     The pieces of a stack of experts lie between those of other weights. Taken weight by weight, each would be a
     request of its own. The tasks may be of several plans, which then share one reading of the source.

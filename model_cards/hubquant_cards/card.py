@@ -45,7 +45,7 @@ def render_card(manifest: Mapping[str, Any], wording: FormatWording, method_titl
 
 
 def render_plot(manifest: Mapping[str, Any]) -> str | None:
-    """None if nothing was measured."""
+    """The plot as SVG, or None if nothing was measured."""
     measured, panels = manifest["measurements"], []
     if "sensitivity_by_layer" in measured:
         panels.append(

@@ -14,7 +14,8 @@ def test_codes_pack_as_in_plain_python_and_come_back(bits, rows, length, seed):
     streams = [sum(code << (i * bits) for i, code in enumerate(row)) for row in codes.tolist()]
     for layout in (np.ascontiguousarray, np.asfortranarray):
         words = pack_codes(layout(codes), bits)
-        assert words.dtype == np.uint32 and words.shape == (rows, columns * bits // 32)
+        assert words.dtype == np.uint32
+        assert words.shape == (rows, columns * bits // 32)
         assert [int.from_bytes(row.tobytes(), "little") for row in words] == streams
         np.testing.assert_array_equal(unpack_codes(layout(words), bits), codes, strict=True)
 

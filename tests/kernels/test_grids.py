@@ -45,7 +45,9 @@ def test_symmetric_puts_the_largest_weight_on_code_zero(backend, bits, group_siz
     weights = (codes.astype(np.float32) - (1 << (bits - 1))) * scale
     packed = backend.symmetric(weights, bits, group_size)
     assert [row.tobytes() for row in packed.words] == [bit_stream(row, bits) for row in codes]
-    assert packed.scales.dtype == FLOAT16 and (packed.scales == scale).all() and packed.biases is None
+    assert packed.scales.dtype == FLOAT16
+    assert (packed.scales == scale).all()
+    assert packed.biases is None
     np.testing.assert_array_equal(unpack_symmetric(packed, bits, group_size), weights, strict=True)
 
 

@@ -68,7 +68,8 @@ def test_no_group_is_worse_than_with_plain_rounding(bits, dtype):
             )
             assert (ours <= theirs * (1 + 1e-5)).all()
             steps = np.abs(packed.scales.astype(float))
-            assert np.isfinite(steps).all() and (steps >= 1e-5 if dtype is None else steps > 0).all()
+            assert np.isfinite(steps).all()
+            assert (steps >= 1e-5 if dtype is None else steps > 0).all()
 
 
 @each_scheme

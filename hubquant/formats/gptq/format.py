@@ -152,7 +152,7 @@ def _blank(placed: PlacedWeight) -> list[np.ndarray]:
 
 
 def _columns(read: RowReader, tensor: Tensor, columns: Sequence[int]) -> np.ndarray:
-    """Some columns of a stored tensor, as rows."""
+    """Reads some columns of a stored tensor, and returns them as rows."""
     rows, step = range(tensor.rows), max(1, _READ_BYTES * tensor.rows // tensor.nbytes)
     bands = [read(tensor, rows[start : start + step]).take(columns, axis=1) for start in rows[::step]]
     return np.ascontiguousarray(np.concatenate(bands).T)

@@ -108,7 +108,7 @@ def _entry(scheme: Scheme) -> dict[str, Any]:
 
 
 def _with_stop_tokens(config: Mapping[str, Any]) -> dict[str, Any]:
-    """With the text model's `eos_token_id` on top, unless one is there. mlx-lm does not look into `text_config`."""
+    """Copies `eos_token_id` from `text_config` to the top of the config, which is where mlx-lm looks."""
     nested = (config.get("text_config") or {}).get("eos_token_id")
     if nested is None or config.get("eos_token_id") is not None:
         return dict(config)

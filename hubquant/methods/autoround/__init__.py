@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class AutoRound(Gptq):
-    """It tunes whole layers. The head is no layer, and is left to GPTQ."""
+    """Tunes the rounding of whole layers. The head is not a layer, so GPTQ rounds it."""
 
     name = "autoround"
     own_settings = ("iters", "batch_size", "accumulation")

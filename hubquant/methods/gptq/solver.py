@@ -27,7 +27,7 @@ class Factor:
 
 
 def factorize(hessian: torch.Tensor, tokens: int, group: int, settings: MethodSettings) -> Factor | None:
-    """None if no damping makes the Hessian positive definite."""
+    """Factors the damped Hessian. Returns None if no damping makes it positive definite."""
     diagonal = hessian.diagonal()
     order = torch.arange(len(diagonal), device=hessian.device)
     if settings.group_aware:  # Active columns go first, but each stays in its group, so that loaders need no index.
