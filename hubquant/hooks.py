@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
@@ -12,9 +12,12 @@ if TYPE_CHECKING:
     from hubquant.methods.base import Method
     from hubquant.model.architecture import Architecture
     from hubquant.model.binding import Binding
+    from hubquant.model.entries import Checkpoint, Shape
     from hubquant.planning.preset import Preset
     from hubquant.progress import Progress
     from hubquant.records.reports import Conversion, PlanReport
+
+    Derive = Callable[[Checkpoint, Mapping[str, Shape], Progress], Architecture]
 
 PROJECT = "hubquant"  # The entry-point group, pluggy's project name, and the package of the built-in plugins.
 hookspec = pluggy.HookspecMarker(PROJECT)
@@ -26,6 +29,10 @@ class Hooks:
     def hubquant_architectures(self) -> list[Architecture]:
         """The architectures that this plugin provides."""
         raise NotImplementedError
+
+    @hookspec
+    def hubquant_fallback(self, config: Mapping[str, Any]) -> Derive | None:
+        """For a model type that no plugin provides: a function that describes the model, if this plugin has one."""
 
     @hookspec
     def hubquant_formats(self) -> list[Format]:

@@ -10,7 +10,7 @@ from functools import lru_cache
 from importlib.metadata import EntryPoint, entry_points
 from importlib.metadata import version as installed_version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
@@ -21,10 +21,15 @@ from hubquant.methods.base import Method
 from hubquant.model.architecture import Architecture
 from hubquant.model.binding import Binding
 from hubquant.planning.preset import Preset
+from hubquant.planning.tables import checkpoint_of
 from hubquant.plugin import API_VERSION
 from hubquant.progress import Progress
 from hubquant.recipes.dialect import Dialect
 from hubquant.records.reports import Conversion, PlanReport
+from hubquant.sources.source import Source
+
+if TYPE_CHECKING:
+    from hubquant.hooks import Derive
 
 # These are found without entry points, so that an installation with stale metadata still has them.
 _BUILT_IN = (
@@ -137,16 +142,30 @@ class Registry:
             for plugin in self.plugins
         ]
 
-    def provider(self, config: Mapping[str, Any]) -> Plugin:
-        model_type = config.get("model_type")
-        if isinstance(model_type, str) and model_type in self.providers:
-            return self.providers[model_type]
-        fault = f"has the unknown model_type {model_type!r}" if model_type else "has no model_type"
-        known = ", ".join(sorted(self.providers))
+    def provider(self, config: Mapping[str, Any]) -> tuple[Plugin, "Architecture | Derive"]:
+        """The plugin for a config, with its architecture or its fallback's function. Refuses what none knows."""
+        if not isinstance(model_type := config.get("model_type"), str) or not model_type:
+            raise UnsupportedError("config.json has no model_type. Restore it from the model's repo.")
+        if plugin := self.providers.get(model_type):
+            return plugin, plugin.architectures[model_type]
+        for plugin in reversed(self.plugins):
+            if hook := plugin.hooks.get("hubquant_fallback"):
+                with plugin.blamed():
+                    if found := hook(config=config):
+                        return plugin, found[0]
         raise UnsupportedError(
-            f"config.json {fault}. Install a plugin for that architecture, or draft one with "
-            f"`hubquant plugins new NAME --from SOURCE`. The known ones are: {known}."
+            f"config.json has the unknown model_type {model_type!r}: no plugin describes it, and the installed mlx-lm "
+            "and transformers do not run it. Update them, or install a plugin for that architecture."
         )
+
+    def architecture(self, source: Source, format: str, progress: Progress) -> tuple[Plugin, Architecture]:
+        """The source's architecture. One that a fallback derives may hold only for this format."""
+        plugin, found = self.provider(source.config)
+        if isinstance(found, Architecture):
+            return plugin, found
+        shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
+        with plugin.blamed():
+            return plugin, found(checkpoint_of(source, format), shapes, progress)
 
     def card_writer(self, progress: Progress) -> Callable[[PlanReport], dict[str, str]]:
         """Gives the plugins' sections for a plan. Measuring changes the plan, so a run may ask more than once."""

@@ -228,7 +228,7 @@ def test_a_repo_that_the_mirror_did_not_make_is_never_written_to(hub, mirror, ch
 def test_a_watch_skips_with_the_reason_before_any_header_is_read(hub, mirror, llama):
     rest = {name: data for name, data in llama.items() if name != "model.safetensors"}
     sources = {
-        "architecture (alien)": (with_config(llama, model_type="alien"), {}),
+        "model_type 'alien'": (with_config(llama, model_type="alien"), {}),
         "integer codes (awq)": (with_config(llama, quantization_config={"quant_method": "awq"}), {}),
         "integer codes (MLX)": (with_config(llama, quantization={"bits": 4}), {}),
         "pickled": (rest | {"pytorch_model.bin": b"0"}, {}),

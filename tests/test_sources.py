@@ -112,7 +112,7 @@ def test_a_half_converted_source_is_refused_and_not_guessed_at(tiny, refuses):
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
-        (lambda config: config.update(model_type="gpt9"), ["gpt9", "llama", "qwen3_5_moe"]),
+        (lambda config: config.update(model_type="gpt9"), ["gpt9", "install a plugin"]),
         (lambda config: config.pop("model_type"), ["no model_type"]),
         (lambda config: config.pop("hidden_size"), ["config.json", "hidden_size"]),
         (lambda config: config.update(num_hidden_layers="two"), ["config.json", "num_hidden_layers"]),

@@ -121,7 +121,7 @@ def _survey(
     copies = update.copies
     progress.say(f"Checking {copies[0].source}")
     try:
-        upstream = look_at(copies[0].source, copies[0].revision, load_plugins().providers)
+        upstream = look_at(copies[0].source, copies[0].revision, load_plugins().provider)
     except Exception as error:
         return None, [], _stopped(copies, error, progress)
     needs, results = [], []

@@ -115,6 +115,8 @@ class PlannedConversion:
         plan = {key: value for key, value in asdict(self.report).items() if key not in _NOT_RECORDED}
         recipe = {"recipe": {"name": self.recipe.title, "dialect": self.recipe.dialect.name}} if self.recipe else {}
         preset = {"preset_package": self.preset_plugin.package} if self.preset_plugin else {}
+        if evidence := self.inventory.binding.evidence:
+            plan["derived"] = evidence
         report = self.report
         optional: dict[str, Any] = {"mirror": {**self.mirror}, "sections": self.card_sections(report)}
         optional["source_config"] = config_digest(self.source.config)

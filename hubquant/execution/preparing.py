@@ -67,8 +67,8 @@ def inspect_source(
     source: Source, format: Format, drop: tuple[str, ...], registry: Registry, progress: Progress
 ) -> tuple[Source, Plugin, Inventory]:
     """The source that is returned has the names that the architecture expects."""
-    plugin, model_type = registry.provider(source.config), source.config["model_type"]
-    bindings = registry.bindings(plugin.architectures[model_type], progress)
+    plugin, architecture = registry.architecture(source, format.name, progress)
+    bindings, model_type = registry.bindings(architecture, progress), source.config["model_type"]
     if format.name not in bindings:
         remedy = f"Use --format {' or '.join(bindings)}." if bindings else "Its plugin names no runtime for any format."
         raise InputError(

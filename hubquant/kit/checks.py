@@ -16,7 +16,7 @@ from hubquant.kit.trial import Trial
 from hubquant.kit.verdict import Check, Failed, NotChecked, brief, run_check
 from hubquant.model.architecture import Architecture
 from hubquant.model.binding import Binding
-from hubquant.model.entries import Checkpoint, Dropped, Entry, Part
+from hubquant.model.entries import DEFAULT_FORMAT, Checkpoint, Dropped, Entry, Part
 from hubquant.model.inventory import Inventory
 from hubquant.planning.choices import parse_choices
 from hubquant.planning.inventory import take_inventory
@@ -39,8 +39,7 @@ def open_checks(
     if unknown := [name for name in only if name not in CHECKS]:
         raise InputError(f"There is no check called {unknown[0]!r}. The checks are {', '.join(CHECKS)}.")
     registry, source = load_plugins(progress), open_source(location, revision)
-    plugin = registry.provider(source.config)
-    architecture = plugin.architectures[source.config["model_type"]]
+    plugin, architecture = registry.architecture(source, DEFAULT_FORMAT, progress)
     return plugin, _run(source, architecture, registry.bindings(architecture, progress), only, shrink)
 
 

@@ -1,7 +1,7 @@
 """What a source's tree, card and config say of it. No weight file is touched."""
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,7 +39,7 @@ class Upstream:
     state: dict[str, Any]
 
 
-def look_at(source: str, revision: str | None, model_types: Container[str]) -> Upstream:
+def look_at(source: str, revision: str | None, check_family: Callable[[Mapping[str, Any]], object]) -> Upstream:
     """Raises UnsupportedError for a source that no choice could convert."""
     try:
         repo = HubRepo(source, revision)
@@ -52,8 +52,7 @@ def look_at(source: str, revision: str | None, model_types: Container[str]) -> U
     if CONFIG not in repo.files:
         raise UnsupportedError(f"It has no {CONFIG}.")
     config = parse_object(read_file(repo, CONFIG), CONFIG)
-    if str(config.get("model_type")) not in model_types:
-        raise UnsupportedError(f"No plugin knows its architecture ({config.get('model_type', 'no model_type')}).")
+    check_family(config)
     if kind := _integer_codes(config):
         raise UnsupportedError(f"It is already quantized to integer codes ({kind}).")
 

@@ -26,6 +26,11 @@ class Binding:
     source_layout = ""  # If a float model with these names and transforms is a valid source: what users call it.
 
     @property
+    def evidence(self) -> str:
+        """For a family that was derived and has no plugin: from what, and what was checked."""
+        return ""
+
+    @property
     def fused(self) -> Mapping[str, tuple[str, ...]]:
         return {**self.architecture.fused, **self.more_fused}
 

@@ -1,0 +1,1 @@
+"""LFM2, dense and MoE."""

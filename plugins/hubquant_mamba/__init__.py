@@ -1,0 +1,1 @@
+"""Hybrids of Mamba 2 and attention."""
