@@ -49,6 +49,10 @@ Export = Annotated[
 GroupSize = Annotated[
     int | None, _option("Choices", "N", "Weights that share a scale: 32, 64 or 128. Default: 64 for mlx, else 128.")
 ]
+Dtype = Annotated[
+    str | None,
+    _option("Choices", "T", "bfloat16 or float16, for scales and what is not packed. Default: the source's."),
+]
 Drop = Annotated[
     list[str] | None,
     _option("Choices", "WHAT", "Leave out vision, mtp, text, or tensors that a glob names. Repeatable."),
@@ -105,6 +109,7 @@ CHOICES = {
     "set": (Set, None),
     "format": (Format, None),
     "group_size": (GroupSize, None),
+    "dtype": (Dtype, None),
     "drop": (Drop, None),
     "revision": (Revision, None),
     "shard_size": (ShardSize, None),

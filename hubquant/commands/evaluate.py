@@ -3,14 +3,13 @@
 import tempfile
 from pathlib import Path
 
-from hubquant.commands.verify import check_outputs, open_reference
+from hubquant.commands.verify import check_outputs, inspect_reference, open_reference
 from hubquant.errors import InputError
-from hubquant.execution.preparing import Location, inspect_source
+from hubquant.execution.preparing import Location
 from hubquant.execution.report import download_if_it_fits
 from hubquant.execution.running import Evaluator, open_session
 from hubquant.progress import Progress
 from hubquant.records.reports import Evaluation
-from hubquant.registry import load_plugins
 from hubquant.running.sizes import EVALUATED_WINDOWS, SEQ_LEN
 from hubquant.verification.identity import config_digest
 from hubquant.verification.integrity import open_outputs
@@ -42,8 +41,7 @@ def evaluate(
             f"{opened.store.origin.title} has another config.json than the source of {folder} had: RoPE, a norm's "
             "epsilon or the like differ. Give the source as it was, or convert it again."
         )
-    drop = tuple(manifest.settings.get("drop", ()))
-    opened, _, inventory = inspect_source(opened, output.format, drop, load_plugins(progress), progress)
+    opened, inventory = inspect_reference(opened, output, progress)
     threads = pick_threads("cpu", None, None, 0)
     session = open_session(opened, inventory, device, threads, progress)
     evaluator = Evaluator.open(session, text, manifest.measurements, samples, seq_len)

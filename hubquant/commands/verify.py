@@ -7,6 +7,7 @@ from hubquant.errors import InputError
 from hubquant.execution.preparing import Location, inspect_source
 from hubquant.model.inventory import Inventory
 from hubquant.model.weights import DRAFTER
+from hubquant.planning.choices import parse_dtype
 from hubquant.progress import Progress
 from hubquant.records.reports import Origin, VerifyReport
 from hubquant.registry import load_plugins
@@ -34,17 +35,13 @@ def verify(folder: Location, *, source: Location | None = None, progress: Progre
 
     def reference(output: StoredArtifact) -> Reference | None:
         # By artifact, because a drafter may have been added by a run of its own.
-        drop = tuple(output.manifest.settings.get("drop", ()))
         try:
             opened = open_reference(source, output.manifest.source)
-            if not opened:
-                return None
-            opened, _, inventory = inspect_source(opened, output.format, drop, load_plugins(progress), progress)
+            return inspect_reference(opened, output, progress) if opened else None
         except InputError:
             if source is None:  # The cache holds only a part of it.
                 return None
             raise
-        return opened, inventory
 
     return check_outputs(open_outputs(Path(folder).expanduser()), reference, None, progress)
 
@@ -77,6 +74,14 @@ def check_outputs(
     if not outputs[-1].manifest.is_drafter and len(outputs[0].manifest.plan.get("artifacts", ())) > 1:
         notes.append(f"The card speaks of a drafter, which is not in this folder's {DRAFTER}/.")
     return VerifyReport(count, total, compared, notes)
+
+
+def inspect_reference(source: Source, output: StoredArtifact, progress: Progress) -> Reference:
+    """The source as the conversion saw it, by the settings in the output's manifest."""
+    settings = output.manifest.settings
+    drop, dtype = tuple(settings.get("drop", ())), parse_dtype(settings.get("dtype"))
+    source, _, inventory = inspect_source(source, output.format, drop, load_plugins(progress), progress, dtype)
+    return source, inventory
 
 
 def open_reference(location: Location | None, origin: Origin) -> Source | None:

@@ -35,7 +35,7 @@ def prepare(
     source = location if isinstance(location, Source) else open_source(location, revision, whole=False)
     if not options.get("drop"):  # A fine-tune need not have the stray tensors of the recipe's own source.
         choices = replace(choices, drop=tuple(d for d in choices.drop if d in [*Part] or matching(source.tensors, d)))
-    source, plugin, inventory = inspect_source(source, format, choices.drop, registry, progress)
+    source, plugin, inventory = inspect_source(source, format, choices.drop, registry, progress, choices.dtype)
     with plugin.blamed():
         requested, recipe_notes = apply_recipe(recipe, inventory) if recipe else ({}, [])
         if checked.preset_plugin:
@@ -43,6 +43,8 @@ def prepare(
             requested = {**_schemes_of_preset(preset, inventory, format, choices), **requested}
         plan = make_plan(inventory, format, choices, requested)
     notes = [*source.notes, *recipe_notes, *checked.notes]
+    if choices.dtype == "F16" and any(tensor.dtype == "BF16" for tensor in source.tensors.values()):
+        notes.append("The source is in bfloat16, and its activations may overflow float16. Try the output before use.")
     if method.settings.measure and not open_units(inventory, format, choices, requested, plan):
         method = method.with_settings(measure=False)
         cause = f"--preset {choices.label} fixes" if choices.named else "the recipe and --set fix"
@@ -64,7 +66,12 @@ def prepare(
 
 
 def inspect_source(
-    source: Source, format: Format, drop: tuple[str, ...], registry: Registry, progress: Progress
+    source: Source,
+    format: Format,
+    drop: tuple[str, ...],
+    registry: Registry,
+    progress: Progress,
+    dtype: str | None = None,
 ) -> tuple[Source, Plugin, Inventory]:
     """The source that is returned has the names that the architecture expects."""
     plugin, architecture = registry.architecture(source, format.name, progress)
@@ -76,7 +83,7 @@ def inspect_source(
         )
     with plugin.blamed():
         source = with_expected_names(source, bindings, format.name, drop)
-        return source, plugin, take_inventory(source, bindings, format.name, drop)
+        return source, plugin, take_inventory(source, bindings, format.name, drop, dtype)
 
 
 def _schemes_of_preset(preset: Preset, inventory: Inventory, format: Format, choices: Choices) -> RequestedSchemes:

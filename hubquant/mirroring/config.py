@@ -25,6 +25,7 @@ class CopyTable(Struct, frozen=True, kw_only=True):
     set: tuple[Text, ...] = ()
     format: Text | None = None
     group_size: int | None = None
+    dtype: Text | None = None
     drop: tuple[Text, ...] = ()
     shard_size: Text | None = None
     method: Text | None = None

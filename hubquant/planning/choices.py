@@ -8,9 +8,11 @@ from typing import Any, TypedDict
 
 from hubquant.codecs.scheme import FLOAT, GROUP_SIZES, NAMED_PRESETS
 from hubquant.errors import InputError
+from hubquant.model.dtypes import CONFIG_NAMES
 from hubquant.text import parse_size
 
 DEFAULT_SHARD_SIZE = 5 << 30
+_DTYPES = {"bfloat16": "BF16", "bf16": "BF16", "float16": "F16", "fp16": "F16", "f16": "F16"}
 
 
 class Options(TypedDict, total=False):
@@ -20,6 +22,7 @@ class Options(TypedDict, total=False):
     size: str | int | None
     set: Iterable[str] | Mapping[str, int | str] | None
     group_size: int | None
+    dtype: str | None
     drop: Iterable[str] | None
     shard_size: str | int | None
     format: str | None
@@ -37,7 +40,7 @@ class Options(TypedDict, total=False):
 class Choices:
     """Exactly one of `bpw`, `bits`, `size` and `named` is set. `label` says which, in a form fit for a repo's name.
 
-    `named` is one of the format's own presets, such as `mxfp4`.
+    `named` is one of the format's own presets, such as `mxfp4`. Without a `dtype`, the source's own is kept.
     """
 
     label: str = "4bit"
@@ -49,6 +52,7 @@ class Choices:
     group_size: int | None = None
     drop: tuple[str, ...] = ()
     shard_size: int = DEFAULT_SHARD_SIZE
+    dtype: str | None = None
 
     def options(self) -> Options:
         """The options that give these choices, without those at their defaults."""
@@ -57,6 +61,8 @@ class Choices:
             options["set"] = [f"{pattern}={bits}" for pattern, bits in self.overrides]
         if self.group_size:
             options["group_size"] = self.group_size
+        if self.dtype:
+            options["dtype"] = CONFIG_NAMES[self.dtype]
         if self.drop:
             options["drop"] = list(self.drop)
         if self.shard_size != DEFAULT_SHARD_SIZE:
@@ -79,7 +85,17 @@ def parse_choices(options: Options, named: Collection[str] = NAMED_PRESETS, othe
         group_size=group_size,
         drop=_several(options.get("drop")),
         shard_size=DEFAULT_SHARD_SIZE if shard_size is None else parse_size(shard_size, "--shard-size"),
+        dtype=parse_dtype(options.get("dtype")),
     )
+
+
+def parse_dtype(name: object) -> str | None:
+    """The name that safetensors has for a `--dtype`."""
+    if name is None:
+        return None
+    if dtype := _DTYPES.get(str(name).strip().lower().removeprefix("torch.")):
+        return dtype
+    raise InputError(f"--dtype {name!r} is not possible. Use bfloat16 or float16.")
 
 
 def _several(values: Iterable[str] | None) -> tuple[str, ...]:

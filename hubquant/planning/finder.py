@@ -30,6 +30,7 @@ class Finder:
         checkpoint: Checkpoint,
         tensors: Mapping[str, SourceTensor],
         entries: Sequence[Entry],
+        dtype: str | None = None,
     ) -> None:
         self.binding, self.checkpoint, self.tensors, self.entries = binding, checkpoint, tensors, entries
         # Names decide this once for the whole source. Shapes then only confirm it, so no norm is shifted on a guess.
@@ -40,7 +41,7 @@ class Finder:
             if ordinary and (name := next(filter(tensors.__contains__, self.names(entry)), None)):
                 sizes[tensors[name].dtype] += prod(tensors[name].shape)
         # One dtype for all: a single wider norm or scale would turn MLX's activations into float32.
-        self.dtype = max(FLOATS, key=lambda dtype: sizes[dtype])
+        self.dtype = dtype or max(FLOATS, key=sizes.__getitem__)
 
     def names(self, entry: Entry) -> Iterator[str]:
         """Every tensor that might hold the entry."""

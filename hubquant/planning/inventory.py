@@ -28,15 +28,18 @@ _NEVER_USED = (
 _GLOBS_OF_PARTS = {Part.VISION: ("*vision*", "*visual.*", "*multi_modal_projector.*"), Part.MTP: ("mtp.*", "*.mtp.*")}
 
 
-def take_inventory(source: Source, bindings: Mapping[str, Binding], format: str, drop: Sequence[str]) -> Inventory:
-    """`bindings` are those of the source's architecture, by format.
+def take_inventory(
+    source: Source, bindings: Mapping[str, Binding], format: str, drop: Sequence[str], dtype: str | None = None
+) -> Inventory:
+    """`bindings` are those of the source's architecture, by format. `dtype` replaces the source's own float type.
 
     What is dropped need not be sound: its shards may be missing, and its config or its tensors broken.
     """
     binding, checkpoint, tensors = bindings[format], checkpoint_of(source, format), source.tensors
     left_out = [part for part in Part if part in drop or (part is Part.VISION and Part.TEXT in drop)]
     entries = {part: _table(binding.architecture, checkpoint, part, part in left_out) for part in Part}
-    finder = Finder(binding, bindings.values(), checkpoint, tensors, [e for table in entries.values() for e in table])
+    all_entries = [entry for table in entries.values() for entry in table]
+    finder = Finder(binding, bindings.values(), checkpoint, tensors, all_entries, dtype)
     if finder.layout and finder.layout is not binding:
         raise InputError(
             f"The source is {finder.layout.source_layout}. "

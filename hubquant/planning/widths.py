@@ -7,6 +7,7 @@ from hubquant.codecs.scheme import FLOAT, Scheme, fitting_group
 from hubquant.errors import InputError
 from hubquant.formats.base import Format
 from hubquant.model.architecture import Architecture
+from hubquant.model.dtypes import FLOATS
 from hubquant.model.entries import Module, Part, Role
 from hubquant.model.inventory import Inventory
 from hubquant.model.tensors import Scaled
@@ -40,7 +41,7 @@ def preset_schemes(
 ) -> dict[str, Scheme | None]:
     named = format.presets.get(choices.named)
     if choices.named and not named:
-        _check_lossless(inventory)
+        _check_lossless(inventory, choices)
         return {weight.id: format.free_scheme(weight) for weight in packable}
 
     units = format.units(inventory, packable)
@@ -82,9 +83,13 @@ def _or_free_scheme(format: Format, weight: Weight, asked: Scheme | None) -> Sch
     return free if free and format.place(weight, free).nbytes <= format.place(weight, asked).nbytes else asked
 
 
-def _check_lossless(inventory: Inventory) -> None:
+def _check_lossless(inventory: Inventory, choices: Choices) -> None:
     for weight in inventory.weights:
         for tensor in (inventory.tensors[piece.tensor] for piece in weight.pieces):
+            if choices.dtype and tensor.dtype in FLOATS and tensor.dtype != weight.dtype:
+                raise InputError(
+                    f"--preset lossless keeps every value, and --dtype would round {tensor.name}. Give one of them."
+                )
             if isinstance(tensor, Scaled) and not tensor.exact:
                 raise InputError(
                     f"--preset lossless is not possible: {tensor.name} has {tensor.scale.dtype} scales, and only "

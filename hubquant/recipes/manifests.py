@@ -32,7 +32,7 @@ class ManifestDialect(Dialect):
         plan, settings = object_at(content, "plan"), object_at(content, "settings")
         rules = entries.exact_rules(object_at(plan, "modules"), {}, is_ours=True)
         format = str(settings.get("format", self.format))
-        options = {"drop": names_at(settings, "drop"), "shard_size": settings.get("shard_size")}
+        options = {"drop": names_at(settings, "drop"), **{key: settings.get(key) for key in ("shard_size", "dtype")}}
         label = re.search(rf"-(fp8-block|[\w.]+)-{re.escape(format)}$", str(content.get("name")))
         artifacts = plan.get("artifacts")
         if not isinstance(artifacts, list) or not all(isinstance(artifact, dict) for artifact in artifacts):

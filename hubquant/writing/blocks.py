@@ -80,10 +80,11 @@ def compute(block: RowBlock, source: Source, backend: Backend, warn: Callable[[s
         tensor = weight.locate(start)[0].tensor
         if not all_finite(source.weight_rows(weight, start, stop)):
             raise not_finite(tensor) from error
-        raise InputError(
-            f"{tensor} has a value that is too large for this output's 16-bit floats. Leave it unquantized with "
-            f"--set {quoted_glob(weight.label, '=float')}, or convert a bf16 release to --format mlx."
-        ) from error
+        remedy = "Give --dtype bfloat16, or the source's own dtype."
+        if codec:
+            unpacked = quoted_glob(weight.label, "=float")
+            remedy = f"Leave it unquantized with --set {unpacked}, or use --format mlx with --dtype bfloat16."
+        raise InputError(f"{tensor} has a value that is too large for this output's 16-bit floats. {remedy}") from error
 
 
 def check_copies(source: Source, copies: Mapping[str, str]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 _PROMPT = "Why is the sky blue?"
 _FLAGS = (
-    *("preset", "size", "recipe", "set", "group_size", "format", "drop", "shard_size", "backend"),
+    *("preset", "size", "recipe", "set", "group_size", "dtype", "format", "drop", "shard_size", "backend"),
     *("method", "calibration", "samples", "seq_len", "iters", "batch_size"),
 )
 _DEFAULTS = (("method", "rtn"), ("format", "mlx"), ("backend", "cpu"))
