@@ -26,6 +26,7 @@ from hubquant.plugin import API_VERSION
 from hubquant.progress import Progress
 from hubquant.recipes.dialect import Dialect
 from hubquant.records.reports import Conversion, PlanReport
+from hubquant.sources.names import is_wrapped, unwrapped
 from hubquant.sources.source import Source
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 _BUILT_IN = (
     *(f"formats.{name}" for name in ("mlx", "gptq", "compressed_tensors")),
     *(f"methods.{name}" for name in ("rtn", "imatrix", "gptq", "autoround")),
+    "deriving",
 )
 _HOOKS = tuple(name for name in vars(Hooks) if name.startswith(PROJECT))
 _rehearsal = ContextVar("rehearsal", default=False)
@@ -163,6 +165,7 @@ class Registry:
         plugin, found = self.provider(source.config)
         if isinstance(found, Architecture):
             return plugin, found
+        source = source.renamed(unwrapped) if is_wrapped(source.tensors) else source
         shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
         with plugin.blamed():
             return plugin, found(checkpoint_of(source, format), shapes, progress)

@@ -37,8 +37,8 @@ def diagnose(
     return None
 
 
-def hints(model: Any, logits: np.ndarray, reference: np.ndarray, runtime_model: Any) -> str:
-    """Advice on where to look for a mistake that is not a common one."""
+def differences(model: Any, runtime_model: Any) -> str:
+    """A sentence on the settings that the runtime and transformers read differently, if there are any."""
     theirs = model.config.get_text_config()
     ours = getattr(getattr(runtime_model, "language_model", runtime_model), "args", None)
     settings = {**(getattr(theirs, "rope_parameters", None) or {}), **theirs.to_dict()}
@@ -48,7 +48,14 @@ def hints(model: Any, logits: np.ndarray, reference: np.ndarray, runtime_model: 
         for key, (a, b) in pairs.items()
         if isinstance(a, int | float) and isinstance(b, int | float) and a != b
     ]:
-        return f"It reads the config differently: {some(differing)}. Write the right value out in `mlx_config`."
+        return f"It reads the config differently: {some(differing)}."
+    return ""
+
+
+def hints(model: Any, logits: np.ndarray, reference: np.ndarray, runtime_model: Any) -> str:
+    """Advice on where to look for a mistake that is not a common one."""
+    if found := differences(model, runtime_model):
+        return f"{found} Write the right value out in `mlx_config`."
     if relative_error(logits[0], reference[0]) < relative_error(logits, reference) / 100:
         return (
             "The first token agrees, so the fault is in how tokens attend: check the rope settings that the runtime "

@@ -24,6 +24,7 @@ from hubquant.records.files import CONFIG, SINGLE_SHARD
 
 VOCABULARY, FIRST_SPECIAL_TOKEN = 320, 256
 TOKENS = [(37 * position + 11) % FIRST_SPECIAL_TOKEN for position in range(24)]
+MOST_WEIGHTS = 300_000_000
 _HEADS, _EXPERTS = 4, 4
 # An `attn_implementation` may name a repo, from which transformers would fetch a kernel and run it.
 _STORAGE_AND_CODE = r"quantization_config|transformers_weights|auto_map|.*_implementation(_internal)?"
@@ -32,7 +33,7 @@ _LIMITS = {  # By a regex over the whole key.
     r".*experts_per_tok(en)?|moe_top_?k|moe_k|(n|o)_groups?": 2,
     r"topk_group": 1,
     r".*(key_value|key|kv)_heads": _HEADS // 2,
-    r".*heads": _HEADS,
+    r".*heads|n_head": _HEADS,
     r".*vocab_size.*": VOCABULARY,
 }
 _OFTEN_UNSTATED = (
@@ -43,8 +44,10 @@ _OFTEN_UNSTATED = (
     "num_key_value_heads",
     "head_dim",
 )
+_HEAD_KEYS = ("num_attention_heads", "num_heads", "n_head", "n_heads")
+_WIDTH_KEYS = ("hidden_size", "n_embd", "n_embed", "d_model", "model_dim", "word_embed_proj_dim")
 _BLOCKS = "_blocks"  # MXFP4 codes under a name of their own. They stay codes, because no float tensor has that name.
-_INNER = r".*(intermediate|ffn).*_(size|dim).*|.*_rank"
+_INNER = r".*(intermediate|ffn).*_(size|dim).*|.*_rank|n_inner|d_ff"
 
 
 def shrink_config(inventory: Inventory, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,11 +57,19 @@ def shrink_config(inventory: Inventory, given: Mapping[str, Any]) -> dict[str, A
     defaults = getattr(inventory.architecture, "defaults", {})
     text = {key: defaults[key] for key in _OFTEN_UNSTATED if key in defaults} | dict(text)
     config = {**config, "text_config": text} if config.get("text_config") else text
-    hidden = {text.get("hidden_size"): _section(text, {}).get("hidden_size")}
+    shrunken = shrunken_sections(config, given)
+    storage = {"quantization_config": {"quant_method": "mxfp4", "dequantize": True}}
+    return shrunken | (storage if any(name.endswith(_BLOCKS) for name in inventory.tensors) else {})
+
+
+def shrunken_sections(config: Mapping[str, Any], given: Mapping[str, Any], keeps_width: bool = False) -> dict[str, Any]:
+    """Shrinks the config and those nested in it. If it `keeps_width`, the hidden size and the heads stay as they are."""
+    text = config.get("text_config") or config
+    hidden = {text.get("hidden_size"): _section(text, {}, keeps_width).get("hidden_size")}
     settable: set[str] = set()
 
     def walk(section: Mapping[str, Any], path: str) -> dict[str, Any]:
-        small = _section(section, hidden)
+        small = _section(section, hidden, keeps_width)
         small |= {k: walk(v, f"{path}{k}.") for k, v in small.items() if k.endswith("_config") and isinstance(v, dict)}
         settable.update(small, (path + key for key in small))
         return small | {key: given.get(path + key, given.get(key, value)) for key, value in small.items()}
@@ -69,13 +80,14 @@ def shrink_config(inventory: Inventory, given: Mapping[str, Any]) -> dict[str, A
             f"--shrink names {unknown[0]}, which is not a key of config.json or of a `*_config` in it. Check its "
             "spelling. Give any other nested object, such as rope_parameters, as a whole."
         )
-    storage = {"quantization_config": {"quant_method": "mxfp4", "dequantize": True}}
-    return shrunken | (storage if any(name.endswith(_BLOCKS) for name in inventory.tensors) else {})
+    return shrunken
 
 
-def _section(config: Mapping[str, Any], hidden: Mapping[Any, Any]) -> dict[str, Any]:
+def _section(config: Mapping[str, Any], hidden: Mapping[Any, Any], keeps_width: bool) -> dict[str, Any]:
     small = {key: value for key, value in config.items() if not re.fullmatch(_STORAGE_AND_CODE, key)}
     sizes = {key: value for key, value in small.items() if type(value) is int and value > 0}
+    if keeps_width:
+        sizes = {key: value for key, value in sizes.items() if not re.search(r"head|groups?$|_rank$", key)}
     # Sizes that differ stay different, so that a shape which names the wrong key is found out.
     inner = sorted({value for key, value in sizes.items() if re.fullmatch(_INNER, key)})
     for key, value in sizes.items():
@@ -85,16 +97,17 @@ def _section(config: Mapping[str, Any], hidden: Mapping[Any, Any]) -> dict[str, 
             small[key] = min(value, 64 + 96 * inner.index(value))
         elif key.endswith("_hidden_size"):
             small[key] = hidden.get(value, value)
-    heads = next((key for key in ("num_attention_heads", "num_heads") if key in sizes), None)
-    if heads and "hidden_size" in sizes:
-        plain = sizes["hidden_size"] // sizes[heads]
+    heads, width = (next((key for key in keys if key in sizes), None) for keys in (_HEAD_KEYS, _WIDTH_KEYS))
+    if heads and width:
+        plain = sizes[width] // sizes[heads]
         head_dim = sizes.get("head_dim", plain)
         # Some rotations are described number by number, or cover a fixed part of a head.
         if not re.search(r'_factor": \[|_section"|rotary_(dim|pct)|rope_head_dim', json.dumps(config)):
             head_dim = min(head_dim, 32 if head_dim == plain else 64)
             head_dim = head_dim if head_dim * _rotated_share(config) % 2 == 0 else sizes.get("head_dim", plain)
         is_plain = sizes.get("head_dim", plain) == plain
-        small["hidden_size"] = small[heads] * head_dim if is_plain else min(sizes["hidden_size"], 128)
+        new_width = small[heads] * head_dim if is_plain else min(sizes[width], 128)
+        small |= {key: new_width for key in _WIDTH_KEYS if sizes.get(key) == sizes[width]}
         small |= {"head_dim": head_dim} if "head_dim" in sizes else {}
         small |= {"num_key_value_heads": small[heads]} if sizes.get("num_key_value_heads") == sizes[heads] else {}
     for number, key in enumerate(key for key in small if re.search(r"token_(id|index)$", key)):
@@ -160,3 +173,11 @@ def _values(tensor: Tensor, random: np.random.Generator) -> np.ndarray:
     # compute what its source computes, with no need to know which weight became which.
     step = np.float32(2.0 ** -round(log2(2 * tensor.columns) / 2))
     return np.where(random.integers(3, size=tensor.shape, dtype=np.uint8), step, -2 * step)
+
+
+def write_tokenizer(folder: Path) -> None:
+    """Writes a tokenizer of numbers, because GPTQModel loads no model without one."""
+    words = {"type": "WordLevel", "vocab": {str(token): token for token in range(VOCABULARY)}, "unk_token": "0"}
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "1", "pad_token": "2"}
+    (folder / "tokenizer.json").write_bytes(dump_object({"version": "1.0", "added_tokens": [], "model": words}))
+    (folder / "tokenizer_config.json").write_bytes(dump_object(settings))

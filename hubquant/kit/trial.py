@@ -17,10 +17,17 @@ import numpy as np
 
 from hubquant.commands.convert import convert
 from hubquant.errors import missing_extra
-from hubquant.json_text import dump_object
 from hubquant.kit import loading
 from hubquant.kit.drafting import folded
-from hubquant.kit.shrinking import TOKENS, VOCABULARY, shrink_config, shrunken_tensors, write_random
+from hubquant.kit.reference import HALF_TOLERANCE, MLX_TOLERANCE, logit_distance, reference_in_transformers
+from hubquant.kit.shrinking import (
+    MOST_WEIGHTS,
+    TOKENS,
+    shrink_config,
+    shrunken_tensors,
+    write_random,
+    write_tokenizer,
+)
 from hubquant.kit.verdict import Failed, NotChecked, brief
 from hubquant.model.adapter import MlxBinding
 from hubquant.model.entries import Part
@@ -28,9 +35,7 @@ from hubquant.model.inventory import Inventory
 from hubquant.records.reports import Conversion
 from hubquant.registry import load_plugins, without_later_steps
 from hubquant.sources.source import open_source
-from hubquant.text import some
 
-_MOST_WEIGHTS = 300_000_000
 _SHRINK = "If a size in the config was shrunk badly, set it with --shrink KEY=VALUE."
 
 
@@ -58,14 +63,14 @@ class Trial:
             folded(t.name) for t in tensors
         }:
             raise NotChecked("The source is not in its release's layout, as an MLX folder is not. Check the release.")
-        if sum(prod(tensor.shape) for tensor in tensors) > _MOST_WEIGHTS:
+        if sum(prod(tensor.shape) for tensor in tensors) > MOST_WEIGHTS:
             largest = max(tensors, key=lambda tensor: tensor.nbytes)
             raise NotChecked(
                 f"The model did not shrink enough: {largest.name} is still {list(largest.shape)}. "
                 "Lower the config's keys that size it, with --shrink KEY=VALUE."
             )
         write_random(folder, self.config, tensors)
-        _write_tokenizer(folder)
+        write_tokenizer(folder)
         return folder
 
     def converted(self, format: str) -> Conversion:
@@ -122,10 +127,10 @@ class Trial:
         from hubquant.kit.diagnosis import diagnose, hints
 
         def agree(ours: np.ndarray, theirs: np.ndarray) -> bool:
-            return _distance(ours, theirs) < (1e-3 if loaded else 0.03)  # MLX runs in float32, the others in float16.
+            return logit_distance(ours, theirs) < (MLX_TOLERANCE if loaded else HALF_TOLERANCE)
 
         with loading.quiet_transformers():
-            distance = _distance(logits, reference)
+            distance = logit_distance(logits, reference)
             if not agree(logits, reference):
                 advice = diagnose(model, logits, agree, self._shifts() if loaded else {})
                 inventory = self.inventories[format]
@@ -150,46 +155,14 @@ class Trial:
 
     @cached_property
     def _source_in_transformers(self) -> tuple[Any, np.ndarray]:
-        import torch
-
         if not loading.transformers_class(self.config):
             raise NotChecked("It loads and runs, but transformers lacks this family, so there is nothing to compare.")
         try:
-            model, report = loading.load_in_transformers(self.source, ignore_mismatched_sizes=True)
-            torch.nn.Module.float(model)  # MXFP4 is decoded to bfloat16, whatever was asked for.
-            for name in report["missing_keys"]:  # So that it shows whether they are needed.
-                if (tensor := model.state_dict()[name]).is_floating_point():
-                    tensor.fill_(float("nan"))
-            logits = loading.run_in_torch(model, TOKENS)
-        except Exception as error:
-            raise NotChecked(
-                f"It loads and runs, but transformers fails on the source: {brief(error)} {_SHRINK}"
-            ) from error
-        if wrong := {folded(n): f"{folded(n)} is {list(a)}, not {list(b)}" for n, a, b in report["mismatched_keys"]}:
-            raise Failed(
-                f"With other sizes in the config, the plugin's shapes differ from transformers': "
-                f"{some(sorted(wrong.values()))}. Express these shapes by the right keys."
-            )
-        if not np.isfinite(logits).all():
-            if missing := sorted({folded(name) for name in report["missing_keys"]}):
-                raise Failed(f"transformers needs {some(missing)}. Narrow the `Dropped` that matches, and keep them.")
-            raise NotChecked(f"It loads and runs, but transformers' own logits are not finite. {_SHRINK}")
-        return model, logits
+            return reference_in_transformers(self.source)
+        except NotChecked as error:
+            raise NotChecked(f"It loads and runs, but {error} {_SHRINK}") from error
 
     def _shifts(self) -> dict[bytes, float]:
         source = open_source(self.source)
         shifted = [weight for weight in self.inventory.weights if weight.shift and len(weight.shape) == 1]
         return {source.rows(*weight.pieces[0]).tobytes(): weight.shift for weight in shifted}
-
-
-def _distance(logits: np.ndarray, reference: np.ndarray) -> float:
-    """The relative error that three tokens in four stay within. Rounding can flip a router's near tie."""
-    return float(np.quantile([loading.relative_error(*pair) for pair in zip(logits, reference, strict=True)], 0.75))
-
-
-def _write_tokenizer(folder: Path) -> None:
-    """GPTQModel loads no model without one."""
-    words = {"type": "WordLevel", "vocab": {str(token): token for token in range(VOCABULARY)}, "unk_token": "0"}
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "1", "pad_token": "2"}
-    (folder / "tokenizer.json").write_bytes(dump_object({"version": "1.0", "added_tokens": [], "model": words}))
-    (folder / "tokenizer_config.json").write_bytes(dump_object(settings))

@@ -1,0 +1,185 @@
+"""Derives a description, and accepts it only if a shrunken copy converts and computes what its source does.
+
+Run as a module, it answers the question.json of its working directory in answer.json.
+"""
+
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
+from importlib.metadata import version
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import transformers
+
+from hubquant.commands.convert import convert
+from hubquant.deriving import lookup
+from hubquant.deriving.description import Description, Underivable
+from hubquant.deriving.from_mlx import MlxModel, is_in_mlx
+from hubquant.deriving.from_transformers import TorchModel, is_language_model
+from hubquant.deriving.lookup import Answer, Question, not_a_language_model
+from hubquant.errors import UnsupportedError
+from hubquant.kit import loading
+from hubquant.kit.diagnosis import differences
+from hubquant.kit.reference import HALF_TOLERANCE, MLX_TOLERANCE, logit_distance, reference_in_transformers
+from hubquant.kit.shrinking import MOST_WEIGHTS, TOKENS, shrunken_sections, write_random, write_tokenizer
+from hubquant.kit.verdict import Failed, NotChecked, brief
+from hubquant.model.configs import without_code
+from hubquant.model.entries import Shape
+from hubquant.model.tensors import Tensor
+from hubquant.registry import load_plugins, without_later_steps
+
+Model = MlxModel | TorchModel
+_STORAGE_KEYS = ("quantization", "quantization_config")
+
+
+def answer(question: Question) -> Answer:
+    model_type = question.config["model_type"]
+    try:
+        with loading.quiet_transformers():
+            return Answer(_proven(question))
+    except UnsupportedError as error:
+        return Answer(refusal=str(error))
+    except Underivable as error:
+        return Answer(
+            refusal=f"No plugin describes {model_type}, and it cannot be derived for the {question.format} format, "
+            f"because {str(error).rstrip('.')}. It needs a plugin: see `hubquant plugins new --help`."
+        )
+
+
+def describe(format: str, config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> tuple[Model, Description]:
+    """The runtime's model and the description, which is not checked yet."""
+    loader = load_plugins().formats[format].runtimes[0]
+    if loader.name not in ("mlx-lm", "transformers"):
+        raise Underivable(f"nothing can be derived from {loader.name}. Try --format auto-round")
+    config = {key: value for key, value in without_code(config).items() if key not in _STORAGE_KEYS}
+    is_in_transformers = is_language_model(config)
+    if not is_in_transformers and config["model_type"] in transformers.CONFIG_MAPPING and not is_in_mlx(config):
+        raise not_a_language_model(config["model_type"])
+    model = MlxModel(config) if loader.name == "mlx-lm" else TorchModel(config)
+    description = model.describe(format, shapes)
+    if is_in_transformers:
+        live = model if isinstance(model, TorchModel) else TorchModel(config)
+        description = replace(description, live_names=live.live_names(description.entries))
+    return model, description
+
+
+def _proven(question: Question) -> Description:
+    model, description = describe(question.format, question.config, question.shapes)
+    faults = []
+    for config in shrunken_configs(question.config, description.config):
+        try:
+            return replace(description, evidence=_check(description, config, type(model)))
+        except NotChecked as error:  # Sizes that depend on each other may have been shrunk apart.
+            faults.append(error)
+        except Failed as error:
+            raise Underivable(f"a shrunken copy fails its check in {description.runtime}: {error}") from error
+    raise Underivable(f"no shrunken copy of it could be checked: {faults[0]}")
+
+
+def shrunken_configs(config: Mapping[str, Any], completed: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """The smallest first. Each has the source's own keys, and those defaults that had to shrink."""
+    for keeps_width in (False, True):
+        small = shrunken_sections(without_code(completed), {}, keeps_width)
+        yield {key: value for key, value in small.items() if key in config or value != completed.get(key)}
+
+
+def shrunken_description(
+    description: Description, config: dict[str, Any], kind: type[Model]
+) -> tuple[Question, Description]:
+    try:
+        model = kind(config)
+        shapes = _stored_shapes(
+            description, {entry.name: model.shape_of(entry, description) for entry in description.entries}
+        )
+        small = describe(description.format, config, shapes)[1]
+    except (Underivable, KeyError) as error:
+        raise NotChecked(str(error)) from error
+    if _outline(small) != _outline(description):
+        raise NotChecked("its tensors are mapped differently")
+    return Question(description.format, config, shapes), small
+
+
+def _check(description: Description, config: dict[str, Any], kind: type[Model]) -> str:
+    question, small = shrunken_description(description, config, kind)
+    if sum(map(prod, question.shapes.values())) > MOST_WEIGHTS:
+        raise NotChecked("it does not shrink enough")
+    with tempfile.TemporaryDirectory(prefix="hubquant-check-") as folder:
+        source = Path(folder, "shrunken")
+        write_random(source, config, [Tensor(name, "F32", shape) for name, shape in question.shapes.items()])
+        write_tokenizer(source)
+        lookup.unproven[replace(question, config=json.loads(json.dumps(config))).key] = small
+        try:
+            judge, distance = _compare(source, small, Path(folder, "output"))
+        finally:
+            lookup.unproven.clear()
+    library = f"{description.runtime} {version(description.runtime)}"
+    return (
+        f"No plugin describes {config['model_type']}, so it was derived from {library}. A shrunken random copy was "
+        f"converted and run there on {len(TOKENS)} tokens, and its logits were within {distance:.1%} of its source's in {judge}."
+    )
+
+
+def _compare(source: Path, description: Description, output: Path) -> tuple[str, float]:
+    """The library that ran the source, and the tolerance within which the output agrees with it."""
+    is_mlx, judge = description.runtime == "mlx-lm", "transformers"
+    if is_language_model(description.config):
+        model, reference = reference_in_transformers(source)
+    else:
+        model, judge = None, "mlx-lm"
+        try:
+            reference = loading.run_in_mlx(loading.load_in_mlx(source, judge), TOKENS)
+        except Exception as error:
+            raise NotChecked(f"mlx-lm fails on it: {brief(error)}") from error
+    try:
+        with without_later_steps():
+            unfit = convert(source, output=output, format=description.format).plan.artifacts[0].unfit_runtimes
+        if reason := unfit.get(description.runtime):
+            raise ValueError(reason)
+        loaded = loading.load_in_mlx(output, description.runtime) if is_mlx else None
+        logits = (
+            loading.run_in_mlx(loaded, TOKENS) if is_mlx else loading.run_packed(output, description.runtime, TOKENS)
+        )
+    except Exception as error:
+        raise NotChecked(f"{description.runtime} cannot run the output: {brief(error)}") from error
+    tolerance, distance = MLX_TOLERANCE if is_mlx else HALF_TOLERANCE, logit_distance(logits, reference)
+    if not distance < tolerance:
+        raise Failed(
+            f"its logits differ from those of {judge} by {distance:.1%}. {differences(model, loaded) if model else ''}".strip()
+        )
+    return judge, tolerance
+
+
+def _stored_shapes(description: Description, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    """The source's tensors, if its entries had these shapes. Entries that share a tensor add up in it."""
+    stored: dict[str, Shape] = {entry.name: shapes[entry.name] for entry in description.kept}
+    for entry in description.linears:
+        way, (count, rows, columns) = entry.stored[0], (1, *shapes[entry.name])[-3:]
+        part, axis = [count, rows, columns], 1
+        if way.transposed:
+            part, axis = [count, columns, rows], 1 if way.shape[-1] == entry.shape[-2] else 2
+        if "{expert}" in way.name:
+            part = [1, *part[1:]]
+        shape = part if len(way.shape) == 3 else [part[0] * part[1], part[2]]
+        for name in {way.name.replace("{expert}", str(expert)) for expert in range(count)}:
+            total = list(shape)
+            total[axis - 3] += stored[name][axis - 3] if name in stored else 0
+            stored[name] = tuple(total)
+    return stored
+
+
+def _outline(description: Description) -> object:
+    """All that a description says, but for sizes."""
+    linears = {
+        (e.name, e.stored[0].name, e.stored[0].transposed, e.stored[0].step, e.stored[0].first_row > 0)
+        for e in description.linears
+    }
+    return linears, {(entry.name, entry.mlx_shift, entry.mlx_axes) for entry in description.kept}, description.names
+
+
+if __name__ == "__main__":
+    asked = msgspec.convert(json.loads(Path("question.json").read_bytes()), Question)
+    Path("answer.json").write_text(json.dumps(asdict(answer(asked))))

@@ -1,0 +1,120 @@
+"""Learns what mlx-lm's `sanitize` does to a source's tensors, from its graph of operations. No weight is read."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+from unittest import mock
+
+import mlx.core as mx
+import numpy as np
+
+from hubquant.model.entries import Shape
+
+_SAME = ("AsType", "Copy", "StopGradient")
+_RESHAPES = ("Reshape", "ExpandDims", "Squeeze", "Flatten", "Unflatten")
+_ORIGIN = np.zeros(1, np.int8)
+
+
+@dataclass(frozen=True)
+class View:
+    """Some elements of a source tensor, with `shift` added. `array` has their strides, and must never be read."""
+
+    tensor: str
+    array: np.ndarray
+    shift: float = 0.0
+
+    @property
+    def offset(self) -> int:
+        return int(self.array.ctypes.data - _ORIGIN.ctypes.data)
+
+
+@dataclass(frozen=True)
+class Traced:
+    """An output of `sanitize`: its `views`, joined along the first axis. If it is anything else, `fault` says what."""
+
+    shape: Shape = ()
+    views: tuple[View, ...] = ()
+    is_float32: bool = False
+    fault: str = ""
+    constant: float | None = None
+
+
+def trace(sanitize: Callable[[dict[str, Any]], dict[str, Any]], shapes: Mapping[str, Shape]) -> dict[str, Traced]:
+    """`sanitize` gets bfloat16 tensors of these shapes. Its outputs are returned by name."""
+    names: list[str] = []
+    nodes: dict[str, Traced] = {}
+    outputs: list[Any] = []
+
+    def run(*arrays: Any) -> list[Any]:
+        result = sanitize(dict(zip(shapes, arrays, strict=True)))
+        names.extend(result)
+        return list(result.values())
+
+    def record(event: Mapping[str, Any]) -> None:
+        if event["type"] == "inputs":
+            for (node, shape, _), name in zip(event["inputs"], shapes, strict=True):
+                nodes[node] = Traced(shape, (View(name, phantom(shape)),))
+        elif event["type"] == "outputs":
+            outputs.extend(event["outputs"])
+        elif event["type"] == "constants":
+            for node, value in event["constants"]:
+                nodes[node] = Traced(fault="makes it up", constant=float(value.item()) if value.size == 1 else None)
+        elif event["type"] == "primitive":
+            nodes.update(_results(event, [nodes[node] for node, *_ in event["inputs"]]))
+
+    # These only manage memory, and a graph cannot hold them.
+    with (
+        mock.patch.object(mx, "contiguous", lambda array, *_, **__: array),
+        mock.patch.object(mx, "eval", lambda *_: None),
+    ):
+        mx.export_function(record, run, *(mx.zeros(shape, mx.bfloat16) for shape in shapes.values()))
+    return {
+        name: replace(nodes[node], is_float32=dtype == mx.float32)
+        for name, (node, _, dtype) in zip(names, outputs, strict=True)
+    }
+
+
+def phantom(shape: Shape) -> np.ndarray:
+    """An array of this shape without memory, so that numpy works out the strides of its views."""
+    return np.lib.stride_tricks.as_strided(_ORIGIN, shape, [prod(shape[axis + 1 :]) for axis in range(len(shape))])
+
+
+def _results(event: Mapping[str, Any], inputs: Sequence[Traced]) -> Iterator[tuple[str, Traced]]:
+    operation, first = event["name"], inputs[0] if inputs else Traced(fault="makes it up")
+    for number, (node, shape, _) in enumerate(event["outputs"]):
+        if operation in _SAME or (first.fault and operation != "Add"):
+            yield node, first if operation in (*_SAME, "Broadcast") else Traced(fault=first.fault)
+            continue
+        try:
+            yield node, Traced(shape, tuple(_views(operation, event["arguments"], inputs, shape, number)))
+        except ValueError:
+            yield node, Traced(fault=f"applies {operation} to it")
+
+
+def _views(operation: str, arguments: Sequence[Any], inputs: Sequence[Traced], shape: Shape, output: int) -> list[View]:
+    """Raises ValueError if the result is no view, and no stack of views."""
+    first = inputs[0]
+    if operation == "Add":
+        constant, other = sorted(inputs, key=lambda each: each.constant is None)
+        if constant.constant is None or other.fault:
+            raise ValueError
+        return [replace(view, shift=view.shift + constant.constant) for view in other.views]
+    if operation == "Concatenate" and arguments[0] == 0 and not any(each.fault for each in inputs):
+        return [view for each in inputs for view in each.views]
+    is_stack = len(first.views) > 1
+    if is_stack and shape[0] != first.shape[0]:
+        raise ValueError
+
+    def apply(array: np.ndarray) -> np.ndarray:
+        if operation in _RESHAPES:
+            return array.reshape((len(array), *shape[1:]) if is_stack else shape, copy=False)
+        if operation == "Transpose" and not (is_stack and arguments[0][0]):
+            return array.transpose(arguments[0])
+        if operation == "Slice":
+            return array[tuple(map(slice, *arguments))]
+        if operation == "Split":
+            return np.split(array, list(arguments[0]), arguments[1])[output]
+        raise ValueError
+
+    return [replace(view, array=apply(view.array)) for view in first.views]
