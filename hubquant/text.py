@@ -49,6 +49,12 @@ def some(names: Iterable[object], limit: int = 3) -> str:
     return ", ".join(listed[:limit]) + more
 
 
+def listed(items: Iterable[object]) -> str:
+    """The items with commas between them, and "and" before the last."""
+    *others, last = map(str, items)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
 def printable(text: str) -> str:
     """The text without the control characters by which a name from a source could steer a terminal."""
     return _CONTROLS.sub("?", text)

@@ -227,3 +227,43 @@ def test_a_real_mixture_plans_with_a_short_config(tmp_path, preset):
     report = hubquant.plan(source, format=FORMAT, preset=preset, export=FORMAT)
     assert "vLLM" in report.artifacts[0].runtimes
     assert len(json.dumps(report.exported)) < 10_000
+
+
+def test_a_packed_head_is_named_even_in_the_base_scheme(tiny):
+    settings = hubquant.plan(tiny(), format=FORMAT, preset="8bit", set=["lm_head=8"], export=FORMAT).exported
+    assert settings["config_groups"]["group_0"]["targets"] == ["Linear", "re:.*lm_head$"]
+
+
+def test_the_hub_is_not_told_to_offer_a_loader_that_would_be_wrong(tiny):
+    assert "library_name: vllm" in (convert(tiny("mixtral"), preset="nvfp4").output / "README.md").read_text()
+
+
+@pytest.mark.parametrize("preset", ["fp8", "nvfp4", "8bit"])
+def test_a_config_as_a_recipe_gives_its_name_and_no_warning(tiny, preset):
+    source = tiny(tied=True, intermediate_size=256)
+    result = convert(source, preset=preset)
+    again = hubquant.plan(source, recipe=result.output / "config.json")
+    assert (again.name, again.notes) == (result.plan.name, result.plan.notes)
+
+
+@pytest.mark.parametrize(
+    ("choices", "words"),
+    [
+        ({"preset": "4bit"}, "cannot split this model"),
+        ({"preset": "fp8-block"}, "no whole number of tiles"),
+        ({"preset": "mxfp4"}, "Blackwell"),
+        ({"preset": "3bit", "set": ["*.o_proj=5", "*.[qkv]_proj=6"]}, "3, 5 and 6 bits"),
+    ],
+)
+def test_the_plan_says_what_limits_vllm(tiny, choices, words):
+    notes = hubquant.plan(tiny("qwen3_moe", moe_intermediate_size=384), format=FORMAT, **choices).notes
+    assert [note for note in notes if words in note]
+
+
+def test_measuring_keeps_a_plan_that_some_runtime_loads(tiny):
+    report = hubquant.plan(tiny("qwen3_moe"), format=FORMAT, measure=True, set=["*q_proj=8"], samples=2, seq_len=32)
+    assert report.artifacts[0].runtimes == ["transformers"]
+
+
+def test_a_dialect_without_the_number_type_is_refused(tiny, cli):
+    cli("plan", tiny(), "--format", FORMAT, "--preset", "fp8", "--export", "optiq").refused("optiq", "number types")

@@ -48,7 +48,7 @@ def list_plugins(as_json: opt.Json = False) -> None:
 @app.command()
 def new(name: Name, source: From = None) -> None:
     """Write an installable package for a new architecture, with its tests."""
-    from hubquant.kit.scaffold import new_plugin
+    from hubquant.scaffolding.scaffold import new_plugin
 
     folder, guesses = new_plugin(name, source, Path())
     display.line(f"Wrote {folder}", "bold green")

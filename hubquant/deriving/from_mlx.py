@@ -20,8 +20,7 @@ from hubquant.deriving.description import Description, Underivable, described
 from hubquant.deriving.from_transformers import completed
 from hubquant.deriving.roles import with_roles
 from hubquant.deriving.tracing import Traced, View, phantom, trace
-from hubquant.kit.drafting import folded
-from hubquant.kit.verdict import brief
+from hubquant.kit.verdict import brief, folded
 from hubquant.model.entries import Dropped, Entry, Kept, Linear, Role, Shape, Stored
 from hubquant.text import some
 
@@ -41,8 +40,9 @@ class MlxModel:
             raise Underivable("the installed mlx-lm lacks this family. Try --format auto-round")
         model_class, settings_class = _get_classes(dict(config))
         self.config = completed(config, [each.name for each in fields(settings_class)])
+        self._new_model = lambda: model_class(settings_class.from_dict(deepcopy(self.config)))
         try:
-            self.model = model_class(settings_class.from_dict(deepcopy(self.config)))
+            self.model = self._new_model()
         except Exception as error:
             raise Underivable(f"mlx-lm cannot build it from this config ({brief(error)})") from error
         self.parameters: dict[str, Any] = dict(tree_flatten(self.model.parameters()))
@@ -83,10 +83,14 @@ class MlxModel:
         return described(format, "mlx-lm", self.config, with_roles(entries), names)
 
     def _trace(self, shapes: Mapping[str, Shape]) -> dict[str, Traced]:
+        """`sanitize` may remove a module, such as an absent head, so each call gets a new model."""
         try:
-            return trace(getattr(self.model, "sanitize", dict), shapes)
+            self.model = self._new_model()
+            traced = trace(getattr(self.model, "sanitize", dict), shapes)
         except Exception as error:
             raise Underivable(f"mlx-lm's `sanitize` cannot be followed on these tensors ({brief(error)})") from error
+        self.parameters = dict(tree_flatten(self.model.parameters()))
+        return traced
 
     def _sanitized(self, shapes: Mapping[str, Shape]) -> dict[str, Traced]:
         """Releases and transformers' own saves differ in the body's prefix, and mlx-lm often reads only one of them."""
@@ -145,7 +149,8 @@ def linear_entry(path: str, role: Role, traced: Traced, shapes: Mapping[str, Sha
     is_whole = prod(first.shape) * len(tensors) == prod(traced.shape)
     name, leaf = first.name.removesuffix(".weight"), path.rpartition(".")[2]
     if role is not Role.ROUTED_EXPERT:
-        return Linear(name if is_whole else f"{name.rpartition('.')[0]}.{leaf}", role, traced.shape, (first,))
+        part = re.split(r"\.(?=\d+\.\w+$|\w+$)", path, maxsplit=1)[-1]  # With its number, if it is one expert.
+        return Linear(name if is_whole else f"{name.rpartition('.')[0]}.{part}", role, traced.shape, (first,))
     if len(tensors) > 1 and is_whole:
         return Linear(re.sub(r"\.?\{expert\}", "", name), role, traced.shape, (first,))
     # A way with `{expert}` makes a stack one of experts, even if the source does not store it so.
@@ -169,15 +174,18 @@ def _way(view: View, stored: Shape, path: str) -> Stored:
                 and is_in_step
             ):
                 return Stored(view.tensor, stored, first, step=step)
-            if (rows * step, strides[1], strides[2]) == (width, step, width) and (
-                view.offset < step or (step, rest) == (1, 0)
-            ):
-                return Stored(view.tensor, stored, first if step == 1 else rest, transposed=True, step=step)
+            if strides[1:] == (step, width):
+                if (rows, step, rest) == (width, 1, 0):  # A range of the stored rows.
+                    return Stored(view.tensor, stored, first, transposed=True)
+                if first == 0 and columns * width == share and (step == 1 or (rows * step == width and rest < step)):
+                    return Stored(view.tensor, stored, rest, transposed=True, step=step)
     raise Underivable(f"mlx-lm cuts {folded(path)} out of {folded(view.tensor)} in a way that hubquant cannot stream")
 
 
 def kept_entry(name: str, traced: Traced, shapes: Mapping[str, Shape], is_precise: bool) -> Kept:
     view, stored = traced.views[0], shapes[traced.views[0].tensor]
+    if len(traced.views) == 1 and prod(stored) == 1:
+        return Kept(view.tensor, traced.shape, is_precise, view.shift, stored=(Stored(view.tensor, stored),))
     if len(traced.views) == 1 and view.offset == 0:
         for axes in permutations(range(len(stored))):
             moved = phantom(stored).transpose(axes)

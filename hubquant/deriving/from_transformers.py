@@ -25,14 +25,16 @@ _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
 def completed(config: Mapping[str, Any], wanted: Collection[str]) -> dict[str, Any]:
-    """Adds the `wanted` keys as transformers reads them, because mlx-lm has other defaults and older keys for RoPE."""
+    """Adds the `wanted` keys as transformers reads them. mlx-lm has other defaults, and older keys for RoPE."""
     if config.get("model_type") not in transformers.CONFIG_MAPPING:
         return dict(config)
     read = _read_config(config)
     result = _completed(config, read, wanted)
     if isinstance(config.get("text_config"), dict) and (text := getattr(read, "text_config", None)):
+        is_tied = getattr(read, "tie_word_embeddings", None)  # transformers ties by the outer config.
         keys = (*text.to_diff_dict(), *text.attribute_map, *_ROPE_KEYS, "tie_word_embeddings")
-        result["text_config"] = _completed(config["text_config"], text, keys)
+        result["text_config"] = _completed(config["text_config"], text, keys, tie_word_embeddings=is_tied)
+    _read_config(result)  # The output's tokenizer is loaded through its config.
     return result
 
 
@@ -48,15 +50,16 @@ def _plain(config: dict[str, Any]) -> dict[str, Any]:
     return cast(dict[str, Any], transformers.PreTrainedConfig._decode_special_floats(config))
 
 
-def _completed(config: Mapping[str, Any], read: Any, wanted: Iterable[str]) -> dict[str, Any]:
-    rope, added = getattr(read, "rope_parameters", None) or {}, {}
+def _completed(config: Mapping[str, Any], read: Any, wanted: Iterable[str], **shared: Any) -> dict[str, Any]:
+    values, added = read.to_dict() | shared, {}
+    values |= {alias: values.get(key) for alias, key in read.attribute_map.items()}
+    rope = values.get("rope_parameters") or {}
     kind = rope.get("rope_type", "default")
-    implied = {**rope, "rope_scaling": None if kind == "default" else {**rope, "type": kind}}
-    if getattr(read, "num_attention_heads", None) and not getattr(read, "head_dim", None):
-        implied["head_dim"] = read.hidden_size // read.num_attention_heads
+    values |= {**rope, "rope_scaling": None if kind == "default" else {**rope, "type": kind}}
+    if isinstance(heads := values.get("num_attention_heads"), int) and heads and not values.get("head_dim"):
+        values["head_dim"] = values["hidden_size"] // heads
     for key in (key for key in wanted if config.get(key) is None):
-        name = _OLDER_KEYS.get(key, key)
-        value = implied[name] if name in implied else getattr(read, name, None)
+        value = values.get(_OLDER_KEYS.get(key, key))
         if isinstance(value, int | float | str | list | tuple | dict) or key == "rope_scaling":
             added[key] = list(value) if isinstance(value, tuple) else value
     return {**config, **added}

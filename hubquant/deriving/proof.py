@@ -119,7 +119,8 @@ def _check(description: Description, config: dict[str, Any], kind: type[Model]) 
     library = f"{description.runtime} {version(description.runtime)}"
     return (
         f"No plugin describes {config['model_type']}, so it was derived from {library}. A shrunken random copy was "
-        f"converted and run there on {len(TOKENS)} tokens, and its logits were within {distance:.1%} of its source's in {judge}."
+        f"converted and run there on {len(TOKENS)} tokens, and its logits were within {distance:.1%} of its source's "
+        f"in {judge}."
     )
 
 
@@ -147,15 +148,16 @@ def _compare(source: Path, description: Description, output: Path) -> tuple[str,
         raise NotChecked(f"{description.runtime} cannot run the output: {brief(error)}") from error
     tolerance, distance = MLX_TOLERANCE if is_mlx else HALF_TOLERANCE, logit_distance(logits, reference)
     if not distance < tolerance:
-        raise Failed(
-            f"its logits differ from those of {judge} by {distance:.1%}. {differences(model, loaded) if model else ''}".strip()
-        )
+        remark = differences(model, loaded) if model else ""
+        raise Failed(f"its logits differ from those of {judge} by {distance:.1%}. {remark}".strip())
     return judge, tolerance
 
 
 def _stored_shapes(description: Description, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
     """The source's tensors, if its entries had these shapes. Entries that share a tensor add up in it."""
-    stored: dict[str, Shape] = {entry.name: shapes[entry.name] for entry in description.kept}
+    stored: dict[str, Shape] = {
+        each.name: each.stored[0].shape if each.stored else shapes[each.name] for each in description.kept
+    }
     for entry in description.linears:
         way, (count, rows, columns) = entry.stored[0], (1, *shapes[entry.name])[-3:]
         part, axis = [count, rows, columns], 1

@@ -24,6 +24,7 @@ class Runtime:
     fuses: bool = False  # It runs some projections as one matrix, and a layer's experts as one kernel.
     nvidia_widths: tuple[int, ...] = ()  # Its kernels for these need an NVIDIA GPU.
     splits: bool = False  # It can divide each matrix among GPUs.
+    halves_groups: bool = False  # To divide experts of its usual widths, it can halve their groups.
 
     def is_barred(self, binding: Binding, module: str) -> bool:
         """Whether the binding says that this runtime cannot take the module of this id packed."""

@@ -10,10 +10,9 @@ from typing import Any
 
 from hubquant.errors import InputError, NoRuntimeError
 from hubquant.execution.preparing import Location
-from hubquant.kit.drafting import folded
 from hubquant.kit.shrinking import shrink_config, stored_tensors
 from hubquant.kit.trial import Trial
-from hubquant.kit.verdict import Check, Failed, NotChecked, brief, run_check
+from hubquant.kit.verdict import Check, Failed, NotChecked, brief, folded, run_check
 from hubquant.model.architecture import Architecture
 from hubquant.model.binding import Binding
 from hubquant.model.entries import DEFAULT_FORMAT, Checkpoint, Dropped, Entry, Part
@@ -40,7 +39,10 @@ def open_checks(
         raise InputError(f"There is no check called {unknown[0]!r}. The checks are {', '.join(CHECKS)}.")
     registry, source = load_plugins(progress), open_source(location, revision)
     plugin, architecture = registry.architecture(source, DEFAULT_FORMAT, progress)
-    return plugin, _run(source, architecture, registry.bindings(architecture, progress), only, shrink)
+    bindings = registry.bindings(architecture, progress)
+    if (binding := bindings.get(DEFAULT_FORMAT)) and binding.evidence:  # Deriving it has run the check.
+        return plugin, iter([Check(name, "passed", binding.evidence) for name in binding.runtimes])
+    return plugin, _run(source, architecture, bindings, only, shrink)
 
 
 def _run(

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from hubquant.kit.drafting import folded
 from hubquant.kit.loading import relative_error, run_in_torch
 from hubquant.kit.shrinking import TOKENS
+from hubquant.kit.verdict import folded
 from hubquant.text import some
 
 Mistake = tuple[str, Mapping[str, torch.Tensor]]  # What to say, and the parameters' values under that mistake.

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from hubquant.kit import loading
-from hubquant.kit.drafting import folded
 from hubquant.kit.shrinking import TOKENS
-from hubquant.kit.verdict import Failed, NotChecked, brief
+from hubquant.kit.verdict import Failed, NotChecked, brief, folded
 from hubquant.text import some
 
 MLX_TOLERANCE, HALF_TOLERANCE = 1e-3, 0.03  # MLX runs in float32, and the other loaders in float16.

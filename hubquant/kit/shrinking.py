@@ -63,7 +63,7 @@ def shrink_config(inventory: Inventory, given: Mapping[str, Any]) -> dict[str, A
 
 
 def shrunken_sections(config: Mapping[str, Any], given: Mapping[str, Any], keeps_width: bool = False) -> dict[str, Any]:
-    """Shrinks the config and those nested in it. If it `keeps_width`, the hidden size and the heads stay as they are."""
+    """Shrinks the config and those nested in it. If it `keeps_width`, the hidden size and the heads stay."""
     text = config.get("text_config") or config
     hidden = {text.get("hidden_size"): _section(text, {}, keeps_width).get("hidden_size")}
     settable: set[str] = set()

@@ -18,7 +18,6 @@ import numpy as np
 from hubquant.commands.convert import convert
 from hubquant.errors import missing_extra
 from hubquant.kit import loading
-from hubquant.kit.drafting import folded
 from hubquant.kit.reference import HALF_TOLERANCE, MLX_TOLERANCE, logit_distance, reference_in_transformers
 from hubquant.kit.shrinking import (
     MOST_WEIGHTS,
@@ -28,7 +27,7 @@ from hubquant.kit.shrinking import (
     write_random,
     write_tokenizer,
 )
-from hubquant.kit.verdict import Failed, NotChecked, brief
+from hubquant.kit.verdict import Failed, NotChecked, brief, folded
 from hubquant.model.adapter import MlxBinding
 from hubquant.model.entries import Part
 from hubquant.model.inventory import Inventory

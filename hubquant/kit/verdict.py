@@ -1,5 +1,6 @@
 """How a check ends."""
 
+import re
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -43,3 +44,8 @@ def brief(error: BaseException) -> str:
     """Loaders list every tensor that they miss."""
     text = " ".join(f"{type(error).__name__}: {error}".removeprefix("RuntimeError: ").split())
     return f"{text[:300]}…" if len(text) > 300 else f"{text.rstrip('.')}."
+
+
+def folded(name: str) -> str:
+    """The name with its layer and expert numbers as `*`."""
+    return re.sub(r"(?<=\.)\d+(?=\.)", "*", name)

@@ -59,7 +59,8 @@ class Stored:
     among the matrices. Each matrix begins at `first_row` of its share, which is how a fused tensor is split.
 
     Where `step` projections take turns output by output, `first_row` says which of them this is. Outputs are the
-    columns of a `transposed` tensor, and of a bias.
+    columns of a `transposed` tensor, and of a bias. If a `transposed` tensor has more columns than the matrix has
+    outputs, they are those from `first_row` on.
     """
 
     name: str

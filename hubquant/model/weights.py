@@ -21,14 +21,15 @@ class Piece(NamedTuple):
 
 
 class Stride(NamedTuple):
-    """Every `step`th row or column, from `first` on."""
+    """Every `step`th row or column, from `first` on and before `stop`."""
 
     first: int = 0
     step: int = 1
+    stop: int | None = None
 
     @property
     def indices(self) -> slice:
-        return slice(self.first, None, self.step)
+        return slice(self.first, self.stop, self.step)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import NamedTuple, cast
 
 from hubquant.codecs.base import GridCodec
 from hubquant.codecs.scheme import GROUP_SIZES, RequestedSchemes, Scheme
+from hubquant.errors import NoRuntimeError
 from hubquant.formats.base import Format
 from hubquant.model.entries import Part
 from hubquant.model.inventory import Inventory
@@ -60,7 +61,10 @@ def measured_plan(
     notes = [note for note in choose(inventory, format, choices, recipe)[1] if not note.about_groups]
     while options and budget >= sum(min(option.nbytes for option in each) for each in options):
         measured = {w.id: scheme for unit, scheme in zip(free, allocate(options, budget), strict=True) for w in unit}
-        plan = plan_of(inventory, format, {**rule.schemes, **measured}, notes, choices.shard_size)
+        try:
+            plan = plan_of(inventory, format, {**rule.schemes, **measured}, notes, choices.shard_size)
+        except NoRuntimeError:  # The rule's plan can be loaded, so the work that follows need not be lost.
+            return None
         if plan.artifacts[0].nbytes <= ceiling:
             return plan
         budget -= plan.artifacts[0].nbytes - ceiling  # Headers change a little with the plan.

@@ -69,6 +69,8 @@ class Finder:
             shift, axes = (0.0, ()) if self.layout else self.binding.transform(entry)
             return Weight(entry.name, entry.name, part, shape, dtype, whole, None, shift, axes, column_stride=stride)
 
+        if stored.transposed and stored.step == 1 and stored.shape[-1] > entry.shape[-2]:
+            stride = Stride(stored.first_row, stop=stored.first_row + entry.shape[-2])
         share = found[0].rows * len(found) // prod(entry.shape[:-2])
         rows = entry.shape[-1] if stored.transposed else entry.shape[-2] * stored.step
         pieces = tuple(

@@ -21,6 +21,10 @@ def export_recipe(
         part = modules[0].part if modules else Part.TEXT
         raise InputError(f"--export {dialect.name} describes the {part} model, of which this plan packs nothing.")
     content = dialect.write(inventory, schemes, about)
-    read_back, _ = apply_recipe(read_in(dialect, content), inventory)
+    try:
+        read_back, _ = apply_recipe(read_in(dialect, content), inventory)
+    except InputError as error:
+        remedy = "Export it in its own format's dialect, or choose another preset"
+        raise InputError(f"The {dialect.name} dialect has no words for this plan's number types. {remedy}.") from error
     lost = [w.label for w in modules if read_back.get(w.id) != schemes.get(w.id) and w.columns % 32 == 0]
     return content, [f"The {dialect.name} dialect cannot express the plan for {some(lost)}."] if lost else []

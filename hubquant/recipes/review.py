@@ -54,7 +54,8 @@ def refuse_another_model(recipe: Recipe, matches: Matches, owners: Mapping[str, 
 
 
 def review(recipe: Recipe, names: Names, matches: Matches, owners: Mapping[str, Weight]) -> Iterator[str]:
-    idle = [rule for rule in recipe.rules if not matches[rule]]
+    # A tied head has no tensor, but the loaders still want it listed as float.
+    idle = [rule for rule in recipe.rules if not matches[rule] and (rule.scheme or "lm_head" not in rule.key)]
     if isinstance(recipe.dialect, ManifestDialect):
         idle = [rule for rule in idle if not _OPTIONAL_PART.search(rule.pattern)]
     if idle:

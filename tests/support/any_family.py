@@ -2,13 +2,23 @@
 
 import copy
 import json
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
+import msgspec
 import torch
 import transformers
 
+import hubquant
+from hubquant.deriving import lookup, proof
+from hubquant.kit import loading
 from hubquant.kit.loading import transformers_class
-from hubquant.kit.shrinking import shrunken_sections, write_tokenizer
+from hubquant.kit.reference import MLX_TOLERANCE, logit_distance
+from hubquant.kit.shrinking import TOKENS, shrunken_sections, write_tokenizer
+from hubquant.registry import load_plugins
+from support.outputs import read_json
 from support.tiny import edit_config
 
 LAYERS = 4
@@ -27,7 +37,6 @@ SETTINGS = {
     "dbrx": {"attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 10000.0}},
     "deepseek_v2": {**_ROUTED, "rope_parameters": _YARN, "topk_method": "greedy", "first_k_dense_replace": 1},
     "dots1": {**_ROUTED, "n_routed_experts": 4, "n_shared_experts": 1},
-    "exaone4": _HEADS,
     "exaone_moe": {**_HEADS, "is_moe_layer": [False, True, True, True]},
     "falcon_h1": {"mamba_d_ssm": 128, "mamba_d_head": 32, "mamba_d_state": 32, "head_dim": 32},
     "glm4": {"partial_rotary_factor": 0.5},
@@ -35,7 +44,8 @@ SETTINGS = {
     "glm_moe_dsa": {**_DEEPSEEK, "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]},
     "gpt2": {"n_ctx": 1024},
     "gpt_bigcode": {"n_inner": 256},
-    "gpt_neox": {"rotary_emb_base": 10000, "rotary_pct": 0.25},
+    "exaone4": {**_HEADS, "sliding_window_pattern": "LLLG"},
+    "gpt_neox": {"intermediate_size": 512, "rotary_emb_base": 10000, "rotary_pct": 0.25},
     "hunyuan_v1_dense": {"head_dim": 32},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {**_LFM, "block_dim": 128},
@@ -50,7 +60,7 @@ SETTINGS = {
     "qwen2_vl": _MROPE,
     "qwen3_vl": {"tie_word_embeddings": False},
     "qwen3_vl_moe": {"num_experts": 4, "norm_topk_prob": True},
-    "recurrent_gemma": {"lru_width": 128},
+    "recurrent_gemma": {"lru_width": 128, "num_key_value_heads": 1},
     "solar_open": {"intermediate_size": 64, "first_k_dense_replace": 0, "partial_rotary_factor": 1.0},
     "stablelm": {"partial_rotary_factor": 0.25},
 }
@@ -82,6 +92,51 @@ def write_family(folder, model_type, dtype=torch.float32, **settings):
     write_tokenizer(Path(folder))
     edit_config(folder, lambda saved: _add_older_keys(saved, settings))
     return Path(folder)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    is_run_by_mlx_lm: bool
+    described_by: str
+    result: str
+    detail: str = ""
+
+
+def derive_here(question):
+    """Stands in for the process that derives, which would import the libraries once more for each family."""
+    return msgspec.convert(json.loads(json.dumps(asdict(proof.answer(question)))), lookup.Answer)
+
+
+def try_family(folder, model_type):
+    """Converts a tiny checkpoint to MLX, and compares the output with its source."""
+    described_by = "plugin" if model_type in load_plugins().providers else "derived"
+    with loading.quiet_transformers():
+        try:
+            source = write_family(folder / "source", model_type)
+        except Exception:
+            return Outcome(False, described_by, "not built")
+        try:
+            expected = _mlx_logits(source)
+        except Exception:
+            expected = None
+        outcome = partial(Outcome, expected is not None, described_by)
+        try:
+            with mock.patch.object(lookup, "_ask", derive_here):
+                output = hubquant.convert(source, output=folder / "output").output
+        except hubquant.InputError as error:
+            return outcome("refused", str(error).split(", because ", 1)[-1].split(". ")[0])
+        runtime = read_json(output / "hubquant.json")["plan"]["artifacts"][0]["runtimes"][0]
+        logits = loading.run_in_mlx(loading.load_in_mlx(output, runtime), TOKENS)
+        if expected is not None and logit_distance(logits, expected) < MLX_TOLERANCE:
+            return outcome("converted")
+        reference = loading.run_in_torch(loading.load_in_transformers(source)[0], TOKENS)
+        if (distance := logit_distance(logits, reference)) < MLX_TOLERANCE:
+            return outcome("converted", "It has transformers' logits")
+        return outcome("wrong", f"Its logits differ from transformers' by {distance:.1%}")
+
+
+def _mlx_logits(folder):
+    return loading.run_in_mlx(loading.load_in_mlx(folder, "mlx-lm"), TOKENS)
 
 
 def _shallow(config):

@@ -53,7 +53,8 @@ class CompressedTensorsDialect(ConfigDialect):
         rules.sort(key=lambda rule: (rule.key.startswith(_REGEX), rule.key))
         if content.get("kv_cache_scheme") or content.get("sparsity_config") or content.get("transform_config"):
             entries.note("The recipe's KV cache scheme, sparsity and rotations are not applied.")
-        return Recipe(self, self.format, (*(_rule(name, None) for name in names_at(content, "ignore")), *rules), base)
+        ignored = (_rule(name, None) for name in names_at(content, "ignore"))
+        return Recipe(self, self.format, (*ignored, *rules), base, label=base.mode if base and base.mode else None)
 
     def settings(self, weights: Sequence[Weight], schemes: Schemes, fused: Fused) -> dict[str, Any]:
         modules = [weight for weight in weights if weight.module and weight.part is Part.TEXT]
@@ -63,7 +64,8 @@ class CompressedTensorsDialect(ConfigDialect):
         targets: dict[Scheme | None, list[str]] = {schemes[weight.id]: [] for weight in packed if weight.each}
         targets.setdefault(base, []).append(_EVERY_LINEAR)
         for pattern, weight in _patterns(modules, schemes, fused):
-            if schemes.get(weight.id) != base or weight.each:
+            # In vLLM the head is of another class than `Linear`, so it is named even in the base scheme.
+            if schemes.get(weight.id) != base or weight.each or weight.role is Role.HEAD:
                 targets.setdefault(schemes.get(weight.id), []).append(_REGEX + pattern)
 
         floats = [f".*{word}.*" for word in float_parts(weights, schemes)]

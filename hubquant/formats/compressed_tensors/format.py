@@ -41,7 +41,7 @@ class CompressedTensors(ServedFormat):
     wording = FormatWording(
         "in the compressed-tensors format",
         stored_beside_codes="scales",
-        library="transformers",
+        library="vllm",
         packages="transformers compressed-tensors",
         server="vLLM",
     )
@@ -77,6 +77,10 @@ class CompressedTensors(ServedFormat):
 
     def notes(self, inventory: Inventory, schemes: Schemes) -> list[str]:
         notes = super().notes(inventory, schemes)
+        if MXFP4 in schemes.values() and _VLLM.name in inventory.binding.runtimes:
+            notes.append(
+                "On Blackwell GPUs, vLLM also rounds the activations of MXFP4 modules to 4 bits, and so loses more."
+            )
         if _needs_bfloat16(inventory.weights, schemes):
             notes.append("The config's dtype is now bfloat16, because transformers runs FP4 weights in no other.")
         return notes
@@ -125,7 +129,9 @@ class CompressedTensors(ServedFormat):
         found = {each.name: self.obstacles(each, binding, weights, schemes) for each in self.runtimes_for(binding)}
         if all(found.values()):
             reasons = " ".join(f"{runtime} cannot, because {why[0]}." for runtime, why in found.items())
-            raise NoRuntimeError(f"No runtime would load this plan. {reasons} Choose one width, such as --preset 4bit.")
+            raise NoRuntimeError(
+                f"No runtime would load this plan. {reasons} Change the preset, --set or the recipe so that one of them can."
+            )
         return with_dtype(config, "BF16") if _needs_bfloat16(weights, schemes) else config
 
     def matrix_shape(self, codes: Tensor, scheme: Scheme) -> tuple[int, int]:

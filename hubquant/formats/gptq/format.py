@@ -29,7 +29,7 @@ from hubquant_kernels import Packed
 
 _READ_BYTES = 1 << 22
 _loader = partial(Runtime, multiple=32, float_roles=NOT_LINEAR)
-_vllm = partial(_loader, "vLLM", fuses=True, splits=True)
+_vllm = partial(_loader, "vLLM", fuses=True, splits=True, halves_groups=True)
 _OPTIMUM = _loader("transformers", package="optimum", float_roles=(*NOT_LINEAR, Role.HEAD))
 _wording = partial(
     FormatWording,

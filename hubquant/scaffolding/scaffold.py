@@ -1,8 +1,10 @@
 """Writes a plugin's package."""
 
+import glob
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
@@ -10,13 +12,16 @@ from typing import Any
 
 import jinja2
 
-from hubquant.errors import InputError
-from hubquant.kit.drafting import GUESS, draft_table, literal
+from hubquant.deriving.description import Description, Underivable
+from hubquant.errors import InputError, UnsupportedError
 from hubquant.kit.shrinking import stored_tensors, write_random
-from hubquant.model.entries import Checkpoint, Dropped
+from hubquant.model.entries import DEFAULT_FORMAT, Checkpoint, Dropped, Shape
 from hubquant.plugin import API_VERSION
 from hubquant.registry import load_plugins
+from hubquant.scaffolding.drafting import draft_table, from_headers, literal
+from hubquant.scaffolding.sizes import GUESS
 from hubquant.sources.source import Source, open_source
+from hubquant.text import printable
 
 # The config of the example checkpoint that a package without a source is tested on.
 _EXAMPLE = {
@@ -74,18 +79,24 @@ def _drafted(source: Source, location: str, folder: Path) -> dict[str, Any]:
     if not isinstance(model_type, str) or not re.fullmatch(r"[\w.-]+", model_type):
         raise InputError("config.json has no usable model_type, by which a plugin is found. Restore it from its repo.")
     checkpoint = Checkpoint(source.config, source.tensors.keys(), source.store.files.keys())
+    shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
+    description, obstacle = _description(source.config, shapes)
     try:  # What `Llama` does for a config is of use to any family whose config it understands.
         settings, base = Llama().settings(checkpoint), "Llama"
     except (InputError, KeyError, TypeError, ArithmeticError):
         settings, base = dict(checkpoint.text_config), "Architecture"
-    tied = bool(settings.get("tie_word_embeddings", not any(n.endswith("lm_head.weight") for n in source.tensors)))
-    draft = draft_table(settings, {name: tensor.shape for name, tensor in source.tensors.items()}, tied)
+    if "text_config" in source.config:
+        settings, base = dict(checkpoint.text_config), "Architecture"
+    draft = draft_table(description, settings, shapes)
+    defaults = {key: value for key, value in description.config.items() if key not in {*settings, *source.config}}
     code = re.sub(r'"(\\.|[^"\\])*"|#.*', "", "\n".join((*draft.before, *draft.layer, *draft.after)))
     words = dict.fromkeys(re.findall(r"\w+", code))
     local = Path(location).expanduser()
     return {
         "model_type": model_type,
         "draft": draft,
+        "obstacle": " ".join(printable(obstacle).split()),
+        "defaults": {key: value for key, value in defaults.items() if key != "rope_scaling" or value},
         "base": base,
         "keys": [word for word in words if word in settings and "_" in word],
         "used": words,
@@ -93,6 +104,23 @@ def _drafted(source: Source, location: str, folder: Path) -> dict[str, Any]:
         "source": source.store.origin.repo or os.path.relpath(local.absolute(), folder.absolute()),
         "is_local": not source.store.origin.repo,
     }
+
+
+def _description(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> tuple[Description, str]:
+    """What mlx-lm says of the source, unchecked. Otherwise what its headers say, and why mlx-lm could not be asked."""
+    try:
+        from hubquant.deriving.proof import describe
+
+        description = describe(DEFAULT_FORMAT, config, shapes)[1]
+    except ImportError:
+        return from_headers(config, shapes), "the extras `mlx` and `calibrate` are not both installed"
+    except (Underivable, UnsupportedError) as error:
+        return from_headers(config, shapes), str(error).rstrip(".")
+    # mlx-lm has no place for these, so the author must decide what becomes of them.
+    placed = {tensor.name for entry in description.entries for tensor in next(stored_tensors(entry))}
+    unplaced = shapes.keys() - placed - {entry.pattern for entry in description.dropped}
+    extra = (Dropped(glob.escape(name), "mlx-lm has no place for them") for name in sorted(unplaced))
+    return replace(description, dropped=(*description.dropped, *extra)), ""
 
 
 def _write_example(folder: Path, config: Mapping[str, Any]) -> None:

@@ -1,0 +1,1 @@
+"""`hubquant plugins new`: writes the package of a new plugin."""
