@@ -1,11 +1,12 @@
 """hubquant's speed and memory, beside each peer's and beside plain I/O of the same bytes. Prints one table.
 
-python benchmarks/speed.py [start] [granite] [auto_round] [dense] [scale] [real_layer] [gptq] [autoround]
+python benchmarks/speed.py [start] [granite] [auto_round] [dense] [derived] [scale] [real_layer] [gptq] [autoround]
                            [--calibration FILE] [--evaluation FILE]
 
 All parts together take about 15 minutes on two cores. Only gptq and autoround read the texts.
 """
 
+import json
 import os
 import shutil
 import statistics
@@ -125,6 +126,18 @@ def dense() -> None:
     race(f"Dense, {size / 1e9:.1f} GB", source, commands | {"Plain I/O": plain_io(source)}, rounds=5)
 
 
+def derived() -> None:
+    """The same tensors as a Llama, and as Seed-OSS, which no plugin describes."""
+    size = write_llama(source := Path("dense"), layers=36)
+    shutil.copytree(source, other := Path("derived"), copy_function=os.link)
+    config = json.loads((source / "config.json").read_text()) | {"model_type": "seed_oss", "head_dim": 64}
+    (other / "config.json").unlink()
+    (other / "config.json").write_text(json.dumps(config | {"architectures": ["SeedOssForCausalLM"]}))
+    os.environ["HUBQUANT_CACHE"] = str(Path("cache").absolute())
+    race("Deriving and checking", None, {"The first `plan`": [HUBQUANT, "plan", other]}, rounds=1)
+    race(f"Dense, {size / 1e9:.1f} GB", source, {"With a plugin": ours(source), "Derived": ours(other)}, rounds=5)
+
+
 def scale() -> None:
     for layers in (8, 97):
         size = write_llama(source := Path(f"dense-{layers}"), layers)
@@ -172,7 +185,7 @@ def autoround(texts: Texts) -> None:
 
 
 def main(scratch: Path) -> None:
-    plain = {part.__name__: part for part in (start, granite, auto_round, dense, scale, real_layer)}
+    plain = {part.__name__: part for part in (start, granite, auto_round, dense, derived, scale, real_layer)}
     calibrating = {part.__name__: part for part in (gptq, autoround)}
     names, texts = read_arguments(__doc__, [*plain, *calibrating], scratch)
     os.environ["GPTQMODEL_CPU_WORKERS"] = "2"

@@ -13,6 +13,7 @@ import hubquant.plugin
 import hubquant_llama
 from hubquant.plugin import Architecture
 from hubquant.testing import check
+from support.any_family import write_family
 from support.real_headers import real_checkpoint
 from support.tiny import edit_config, rewrite
 
@@ -77,10 +78,10 @@ def test_names_that_cannot_work_are_refused(cli):
     assert not Path("hubquant-other").exists()
 
 
-@pytest.mark.parametrize("kind", ["qwen2", "granitemoe", "mixtral", "qwen3_moe", "phi3"])
+@pytest.mark.parametrize("kind", ["qwen2", "granitemoe", "mixtral", "qwen3_moe", "phi3", "olmo3", "starcoder2"])
 def test_a_draft_passes_as_it_is(tiny, cli, site, kind):
-    source = tiny(kind)
-    assert "guesses" in cli("plugins", "new", "drafted", "--from", source).out
+    source = write_family(Path("source"), kind) if kind in ("olmo3", "starcoder2") else tiny(kind)
+    assert cli("plugins", "new", "drafted", "--from", source).status == 0
     site("hubquant-drafted", with_pip=False)
     report = cli("plugins", "check", source, "--json").json
     assert (report["package"], report["ok"], report["complete"]) == ("hubquant-drafted", True, True), report

@@ -3,7 +3,7 @@
 import glob
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import fields, replace
 from itertools import permutations
@@ -40,7 +40,7 @@ class MlxModel:
             raise Underivable("the installed mlx-lm lacks this family. Try --format auto-round")
         model_class, settings_class = _get_classes(dict(config))
         self.config = completed(config, [each.name for each in fields(settings_class)])
-        self._new_model = lambda: model_class(settings_class.from_dict(deepcopy(self.config)))
+        self._new_model: Callable[[], Any] = lambda: model_class(settings_class.from_dict(deepcopy(self.config)))
         try:
             self.model = self._new_model()
         except Exception as error:

@@ -4,6 +4,7 @@ Run as a module, it answers the question.json of its working directory in answer
 """
 
 import json
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
@@ -56,6 +57,13 @@ def describe(format: str, config: Mapping[str, Any], shapes: Mapping[str, Shape]
     if loader.name not in ("mlx-lm", "transformers"):
         raise Underivable(f"nothing can be derived from {loader.name}. Try --format auto-round")
     config = {key: value for key, value in without_code(config).items() if key not in _STORAGE_KEYS}
+    depths = (value for key, value in (config.get("text_config") or config).items() if re.search(r"layers?$", key))
+    if any(
+        isinstance(depth, int) and depth > max(len(shapes), 1000) for depth in depths
+    ):  # Building it would never end.
+        raise UnsupportedError(
+            "config.json asks for more layers than the source has tensors. Restore it from its repo."
+        )
     is_in_transformers = is_language_model(config)
     if not is_in_transformers and config["model_type"] in transformers.CONFIG_MAPPING and not is_in_mlx(config):
         raise not_a_language_model(config["model_type"])
@@ -84,7 +92,10 @@ def shrunken_configs(config: Mapping[str, Any], completed: Mapping[str, Any]) ->
     """The smallest first. Each has the source's own keys, and those defaults that had to shrink."""
     for keeps_width in (False, True):
         small = shrunken_sections(without_code(completed), {}, keeps_width)
-        yield {key: value for key, value in small.items() if key in config or value != completed.get(key)}
+        small = {key: value for key, value in small.items() if key in config or value != completed.get(key)}
+        yield small
+        if "hidden_size" in small and config.get("intermediate_size") == 4 * completed["hidden_size"]:
+            yield small | {"intermediate_size": 4 * small["hidden_size"]}  # mlx-lm may take this ratio for granted.
 
 
 def shrunken_description(
@@ -128,7 +139,10 @@ def _compare(source: Path, description: Description, output: Path) -> tuple[str,
     """The library that ran the source, and the tolerance within which the output agrees with it."""
     is_mlx, judge = description.runtime == "mlx-lm", "transformers"
     if is_language_model(description.config):
-        model, reference = reference_in_transformers(source)
+        try:
+            model, reference = reference_in_transformers(source)
+        except Failed as error:  # The rest of its message is advice for a plugin's author.
+            raise NotChecked(str(error).split(". ")[0].replace("the plugin's", "its")) from error
     else:
         model, judge = None, "mlx-lm"
         try:

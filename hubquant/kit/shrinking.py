@@ -105,6 +105,8 @@ def _section(config: Mapping[str, Any], hidden: Mapping[Any, Any], keeps_width: 
         if not re.search(r'_factor": \[|_section"|rotary_(dim|pct)|rope_head_dim', json.dumps(config)):
             head_dim = min(head_dim, 32 if head_dim == plain else 64)
             head_dim = head_dim if head_dim * _rotated_share(config) % 2 == 0 else sizes.get("head_dim", plain)
+        elif "rotary_dim" in sizes and "head_dim" not in sizes:
+            head_dim = min(head_dim, 2 * sizes["rotary_dim"])
         is_plain = sizes.get("head_dim", plain) == plain
         new_width = small[heads] * head_dim if is_plain else min(sizes[width], 128)
         small |= {key: new_width for key in _WIDTH_KEYS if sizes.get(key) == sizes[width]}

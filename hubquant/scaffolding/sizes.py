@@ -59,7 +59,7 @@ class Sizes:
 def _usual(name: str, axis: int, rank: int) -> tuple[str, ...]:
     """What this axis of a tensor of this name most often is. Where one of them fits, it is no guess."""
     queries, keys = " * ".join(_QUERIES), " * ".join(_KEYS)
-    inner = ("intermediate_size", "2 * intermediate_size")
+    inner: tuple[str, ...] = ("intermediate_size", "2 * intermediate_size")
     if "experts" in name and "shared" not in name:
         inner = ("moe_intermediate_size", "2 * moe_intermediate_size", *inner)
         sides = (("hidden_size",), inner) if re.search("down|w2|output", name) else (inner, ("hidden_size",))

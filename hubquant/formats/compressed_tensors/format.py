@@ -78,9 +78,7 @@ class CompressedTensors(ServedFormat):
     def notes(self, inventory: Inventory, schemes: Schemes) -> list[str]:
         notes = super().notes(inventory, schemes)
         if MXFP4 in schemes.values() and _VLLM.name in inventory.binding.runtimes:
-            notes.append(
-                "On Blackwell GPUs, vLLM also rounds the activations of MXFP4 modules to 4 bits, and so loses more."
-            )
+            notes.append("On Blackwell GPUs, vLLM also rounds MXFP4 modules' activations to 4 bits.")
         if _needs_bfloat16(inventory.weights, schemes):
             notes.append("The config's dtype is now bfloat16, because transformers runs FP4 weights in no other.")
         return notes
