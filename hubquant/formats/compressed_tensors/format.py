@@ -128,7 +128,7 @@ class CompressedTensors(ServedFormat):
         if all(found.values()):
             reasons = " ".join(f"{runtime} cannot, because {why[0]}." for runtime, why in found.items())
             raise NoRuntimeError(
-                f"No runtime would load this plan. {reasons} Change the preset, --set or the recipe so that one of them can."
+                f"No runtime would load this plan. {reasons} Change the preset, --set or the recipe."
             )
         return with_dtype(config, "BF16") if _needs_bfloat16(weights, schemes) else config
 
