@@ -127,9 +127,7 @@ class CompressedTensors(ServedFormat):
         found = {each.name: self.obstacles(each, binding, weights, schemes) for each in self.runtimes_for(binding)}
         if all(found.values()):
             reasons = " ".join(f"{runtime} cannot, because {why[0]}." for runtime, why in found.items())
-            raise NoRuntimeError(
-                f"No runtime would load this plan. {reasons} Change the preset, --set or the recipe."
-            )
+            raise NoRuntimeError(f"No runtime would load this plan. {reasons} Change the preset, --set or the recipe.")
         return with_dtype(config, "BF16") if _needs_bfloat16(weights, schemes) else config
 
     def matrix_shape(self, codes: Tensor, scheme: Scheme) -> tuple[int, int]:
