@@ -1,4 +1,4 @@
-"""Where mlx-lm's router for DeepSeek V3 and GLM-4 MoE differs from transformers'."""
+"""Where mlx-lm's router for DeepSeek V3, and for the families that copy it, differs from transformers'."""
 
 from collections.abc import Iterator
 

@@ -8,6 +8,7 @@ from hubquant_deepseek import routing
 from hubquant_deepseek.bit_rules import DeepSeekBits
 from hubquant_llama import Config, Llama, experts, mlp, rope
 
+LATENT_INPUTS = {"fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa")}  # vLLM runs them as one matrix.
 _HALVES = (".embed_q", ".unembed_out")
 # transformers' defaults, where mlx-lm has others.
 _ROUTING = {"n_group": 8, "topk_group": 4, "num_experts_per_tok": 8, "routed_scaling_factor": 2.5}
@@ -18,7 +19,7 @@ class DeepSeekV3(DeepSeekBits, Llama):
     title = "DeepSeek V3"
     runtimes: Mapping[str, tuple[str, ...]] = {"mlx-lm": (), "mlx-vlm": (), "GPTQModel": (), "transformers": ()}
     defaults: Config = {"rope_theta": 10000.0, "rms_norm_eps": 1e-6, "moe_layer_freq": 1}
-    mlx_assumes: Config = {"rope_interleave": True, "tie_word_embeddings": False}
+    mlx_assumes: Config = {"rope_interleave": True, "tie_word_embeddings": False, "topk_method": "noaux_tc"}
 
     def text(self, checkpoint: Checkpoint) -> Iterator[Entry]:
         for entry in super().text(checkpoint):
@@ -46,8 +47,11 @@ class DeepSeekV3(DeepSeekBits, Llama):
         yield Linear(f"{block}.unembed_out", Role.ATTENTION, (heads, values, latent), (Stored(*fused, plain),))
         yield Linear(f"{block}.o_proj", Role.ATTENTION, (hidden, heads * values))
 
+    def has_experts(self, config: Config, layer: int) -> bool:
+        return bool(layer >= config["first_k_dense_replace"] and layer % config["moe_layer_freq"] == 0)
+
     def feed_forward(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
-        if layer < config["first_k_dense_replace"] or layer % config["moe_layer_freq"]:
+        if not self.has_experts(config, layer):
             yield from super().feed_forward(config, prefix, layer)
             return
         block, count = f"{prefix}.mlp", config["n_routed_experts"]

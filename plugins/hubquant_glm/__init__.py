@@ -1,39 +1,20 @@
-"""GLM-4 MoE: DeepSeek V3's experts and MTP layer, with Llama's attention."""
+"""GLM's mixtures of experts, which descend from DeepSeek V3 and V3.2."""
 
-from collections.abc import Iterator
+from hubquant.plugin import Architecture, Binding, hookimpl
+from hubquant_deepseek.v3 import LATENT_INPUTS
+from hubquant_glm.glm4 import Glm4Moe, Glm4MoeLite
+from hubquant_glm.glm5 import GlmMoeDsa
+from hubquant_llama import compressed_tensors
 
-from hubquant.plugin import Architecture, Binding, Entry, hookimpl
-from hubquant_deepseek import DeepSeekV3
-from hubquant_llama import Config, Llama, compressed_tensors
-
-
-class Glm4Moe(DeepSeekV3):
-    model_types = ("glm4_moe",)
-    title = "GLM-4 MoE"
-    runtimes = {"mlx-lm": (), "transformers": ()}  # GPTQModel loads it, but fails in the router.
-    defaults: Config = {
-        **DeepSeekV3.defaults,
-        **{"rms_norm_eps": 1e-5, "rope_scaling": None, "partial_rotary_factor": 0.5, "attention_bias": False},
-        **{"use_qk_norm": False, "norm_topk_prob": True, "routed_scaling_factor": 1.0, "n_group": 1, "topk_group": 1},
-        "max_position_embeddings": 131072,
-    }
-    mlx_assumes: Config = {"tie_word_embeddings": False}
-    mlx_scales_rope = False
-
-    def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
-        yield from Llama.attention(self, config, prefix, layer)
-        if config["use_qk_norm"]:
-            yield from (self.norm(f"{prefix}.self_attn.{letter}_norm", config["head_dim"]) for letter in "qk")
-
-    def has_bias(self, config: Config, letter: str) -> bool:
-        return config["attention_bias"] and letter != "o"
+__all__ = ["Glm4Moe"]
 
 
 @hookimpl
 def hubquant_architectures() -> list[Architecture]:
-    return [Glm4Moe()]
+    return [Glm4Moe(), Glm4MoeLite(), GlmMoeDsa()]
 
 
 @hookimpl
 def hubquant_bindings(architecture: Architecture) -> list[Binding]:
-    return compressed_tensors(architecture, Glm4Moe)
+    latent = compressed_tensors(architecture, Glm4MoeLite, GlmMoeDsa, more_fused=LATENT_INPUTS)
+    return latent or compressed_tensors(architecture, Glm4Moe)

@@ -1,1 +1,16 @@
-"""Hybrids of Mamba 2 and attention."""
+"""Hybrids of Mamba-2 and attention: Nemotron-H and Granite 4."""
+
+from hubquant.plugin import Architecture, Binding, hookimpl
+from hubquant_llama import compressed_tensors
+from hubquant_mamba.granite import GraniteMoeHybrid
+from hubquant_mamba.nemotron import NemotronH
+
+
+@hookimpl
+def hubquant_architectures() -> list[Architecture]:
+    return [NemotronH(), GraniteMoeHybrid()]
+
+
+@hookimpl
+def hubquant_bindings(architecture: Architecture) -> list[Binding]:
+    return compressed_tensors(architecture, NemotronH, runtimes={"transformers": ()})

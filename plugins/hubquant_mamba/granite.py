@@ -1,0 +1,96 @@
+"""Granite 4: Granite MoE with Mamba-2 in place of most attention layers, and a shared expert that may be alone."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from hubquant.plugin import Checkpoint, Entry, Linear, Role, Stored
+from hubquant_deepseek.bit_rules import MixtureBits
+from hubquant_llama import Config
+from hubquant_llama.moe import GraniteMoe
+from hubquant_mamba.mixer import mamba2, time_step_limit
+
+
+class GraniteMoeHybrid(MixtureBits, GraniteMoe):
+    model_types = ("granitemoehybrid",)
+    runtimes = {"mlx-lm": (), "transformers": ()}  # GPTQModel patches a method that transformers no longer has.
+    defaults: Config = {
+        **GraniteMoe.defaults,
+        **{"num_local_experts": 8, "num_experts_per_tok": 2, "shared_intermediate_size": 1024},
+        **{"mamba_n_heads": 128, "mamba_n_groups": 1, "mamba_d_state": 256, "mamba_d_conv": 4, "mamba_expand": 2},
+        **{"mamba_conv_bias": True, "mamba_proj_bias": False},
+    }
+    mlx_ignores = ("head_dim",)
+    mlx_assumes: Config = {"mamba_n_groups": 1}  # It would normalize all groups as one.
+    mlx_scales_rope = False
+
+    def text(self, checkpoint: Checkpoint) -> Iterator[Entry]:
+        is_split = checkpoint.format == "mlx" and self._is_dense(checkpoint)
+        for entry in super().text(checkpoint):
+            if is_split and isinstance(entry, Linear) and entry.name.endswith(".input_linear"):
+                yield from _gate_and_up(entry)
+            else:
+                yield entry
+
+    def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
+        if not _is_mamba(config, layer):
+            return super().attention(config, prefix, layer)
+        return mamba2(
+            f"{prefix}.mamba",
+            hidden=config["hidden_size"],
+            inner=config["mamba_expand"] * config["hidden_size"],
+            heads=config["mamba_n_heads"],
+            state=config["mamba_n_groups"] * config["mamba_d_state"],
+            kernel=config["mamba_d_conv"],
+            bias=config["mamba_proj_bias"],
+            conv_bias=config["mamba_conv_bias"],
+        )
+
+    def feed_forward(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
+        if config["num_local_experts"]:
+            yield from super().feed_forward(config, prefix, layer)
+        role = Role.SHARED_EXPERT if config["num_local_experts"] else Role.FEED_FORWARD
+        hidden, inner = config["hidden_size"], config["shared_intermediate_size"]
+        yield Linear(f"{prefix}.shared_mlp.input_linear", role, (2 * inner, hidden))
+        yield Linear(f"{prefix}.shared_mlp.output_linear", role, (hidden, inner))
+
+    def mlx_name(self, checkpoint: Checkpoint, name: str) -> str:
+        if self._is_dense(checkpoint):  # mlx-lm then has Llama's feed-forward block.
+            return name.replace(".shared_mlp.", ".mlp.").replace(".output_linear", ".down_proj")
+        return super().mlx_name(checkpoint, name)
+
+    def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        config = super().mlx_config(checkpoint)
+        config.pop("rope_parameters", None)  # mlx-lm would prefer it to the `rope_theta` that is in effect.
+        if self._is_dense(checkpoint):
+            config |= {"intermediate_size": config["shared_intermediate_size"], "mlp_bias": False}
+        layers = range(config["num_hidden_layers"])
+        return config | {
+            "layer_types": ["mamba" if _is_mamba(config, layer) else "attention" for layer in layers],
+            "position_embedding_type": "rope" if _rotates(config) else "nope",
+            "mamba_d_head": config["mamba_expand"] * config["hidden_size"] // config["mamba_n_heads"],
+            "time_step_limit": time_step_limit(config),
+        }
+
+    def mlx_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
+        if _rotates(checkpoint.config):
+            yield from super().mlx_notes(checkpoint)
+
+    def _is_dense(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.config.get("num_local_experts") == 0
+
+
+def _is_mamba(config: Config, layer: int) -> bool:
+    kinds = config.get("layers_block_type") or config.get("layer_types")
+    return not kinds or kinds[layer] in ("mamba", "linear_attention")
+
+
+def _rotates(config: Config) -> bool:
+    """transformers rotates only if it is told to, and mlx-lm unless it is told not to."""
+    return config.get("position_embedding_type") == "rope"
+
+
+def _gate_and_up(fused: Linear) -> Iterator[Entry]:
+    block, (rows, hidden) = fused.name.removesuffix(".input_linear"), fused.shape
+    for name, first_row in (("gate_proj", 0), ("up_proj", rows // 2)):
+        stored = Stored(f"{fused.name}.weight", fused.shape, first_row)
+        yield Linear(f"{block}.{name}", fused.role, (rows // 2, hidden), (stored,))

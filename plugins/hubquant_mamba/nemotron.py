@@ -1,0 +1,148 @@
+"""Nemotron-H: each layer is one block of Mamba-2, attention, a feed-forward net or a mixture of experts."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from hubquant.plugin import Checkpoint, Dropped, Entry, InputError, Kept, Linear, Role, Stored
+from hubquant_deepseek import routing
+from hubquant_deepseek.bit_rules import MixtureBits
+from hubquant_llama import Config, Llama, linear
+from hubquant_mamba.mixer import mamba2, time_step_limit
+
+_MAMBA, _ATTENTION, _DENSE, _EXPERTS = "M*-E"
+_LETTERS = {
+    **{"linear_attention": _MAMBA, "full_attention": _ATTENTION, "mlp": _DENSE, "moe": _EXPERTS},
+    **{"mamba": _MAMBA, "attention": _ATTENTION},
+}
+_PATTERN, _LISTS = "hybrid_override_pattern", ("layers_block_type", "layer_types")
+_OLDER_KEYS = {  # transformers prefers them, and mlx-lm does not know them.
+    "mamba_n_groups": "n_groups",
+    "mamba_d_conv": "conv_kernel",
+    "mamba_dt_limit": "time_step_limit",
+    "mamba_conv_bias": "use_conv_bias",
+}
+_MLX_EXPERTS = {".experts.up_proj": ".switch_mlp.fc1", ".experts.down_proj": ".switch_mlp.fc2"}
+
+
+class NemotronH(MixtureBits, Llama):
+    model_types = ("nemotron_h",)
+    runtimes = {"mlx-lm": (), "transformers": ()}  # GPTQModel runs it only with the repo's own code.
+    fused = {"qkv_proj": Llama.fused["qkv_proj"]}
+    defaults: Config = {
+        **{"layer_norm_epsilon": 1e-5, "max_position_embeddings": 4096, "head_dim": 128, "num_key_value_heads": 8},
+        **{"intermediate_size": 21504, "mlp_bias": False, "use_bias": False, "use_conv_bias": True},
+        **{"mamba_num_heads": 128, "mamba_head_dim": 64, "ssm_state_size": 128, "n_groups": 8, "conv_kernel": 4},
+        **{"n_shared_experts": 1, "num_experts_per_tok": 2, "routed_scaling_factor": 1.0, "norm_topk_prob": True},
+        **{"n_group": 1, "topk_group": 1},
+    }
+    mlx_assumes: Config = {"mlp_hidden_act": "relu2", "mamba_hidden_act": "silu"}
+    mlx_scales_rope = False
+
+    def text(self, checkpoint: Checkpoint) -> Iterator[Entry]:
+        config, model = self.settings(checkpoint), self.prefix(checkpoint)
+        table = (config["vocab_size"], config["hidden_size"])
+        yield Linear(f"{model}.embeddings", Role.EMBEDDING, table)
+        for layer in range(config["num_hidden_layers"]):
+            yield from self.layer(config, f"{model}.layers.{layer}", layer)
+        yield self.norm(f"{model}.norm_f", config["hidden_size"])
+        yield Linear("lm_head", Role.HEAD, table)
+
+    def prefix(self, checkpoint: Checkpoint) -> str:
+        return "model" if "model.embeddings.weight" in checkpoint.tensors else "backbone"
+
+    def settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        config = super().settings(checkpoint)
+        config |= {key: config[older] for older, key in _OLDER_KEYS.items() if older in config}
+        pattern = _pattern(config)
+        # transformers has no tied head and no attention bias here, and reads `use_bias` for the Mamba projections.
+        fixed = {"tie_word_embeddings": False, "attention_bias": False, "mamba_proj_bias": config["use_bias"]}
+        return config | fixed | {_PATTERN: pattern, "num_hidden_layers": len(pattern)}
+
+    def layer(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
+        kind, block = config[_PATTERN][layer], f"{prefix}.mixer"
+        yield self.norm(f"{prefix}.norm", config["hidden_size"])
+        if kind == _MAMBA:
+            yield from _mamba(config, block)
+        elif kind == _ATTENTION:
+            yield from self.attention(config, prefix, layer)
+        elif kind == _DENSE:
+            yield from _ungated(config, block, Role.FEED_FORWARD, config["intermediate_size"])
+        else:
+            yield from _mixture(config, block)
+
+    def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
+        for entry in super().attention(config, prefix, layer):
+            assert isinstance(entry, Linear)
+            yield replace(entry, name=entry.name.replace(".self_attn.", ".mixer."))
+
+    def mtp(self, checkpoint: Checkpoint) -> Iterator[Entry]:
+        yield Dropped("mtp.*", "no tested loader runs Nemotron's MTP layers")
+
+    def torch_name(self, checkpoint: Checkpoint, name: str) -> str:
+        return name.replace("backbone.", "model.", 1)
+
+    def mlx_name(self, checkpoint: Checkpoint, name: str) -> str:
+        for ours, theirs in _MLX_EXPERTS.items():
+            name = name.replace(ours, theirs)
+        return name.replace("model.", "backbone.", 1)
+
+    def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        config = {key: value for key, value in super().mlx_config(checkpoint).items() if key not in _LISTS}
+        if _MAMBA not in config[_PATTERN] or _ATTENTION not in config[_PATTERN]:
+            raise InputError(
+                "mlx-lm needs layers of both Mamba and attention, and this model lacks one kind. "
+                "Use --format auto-round."
+            )
+        return config | {"time_step_limit": time_step_limit(config), "num_nextn_predict_layers": 0}
+
+    def mlx_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
+        """Its attention has neither RoPE nor a window, so only the router can differ."""
+        config = self.settings(checkpoint)
+        if _EXPERTS in config[_PATTERN]:
+            yield from routing.differences(config)
+
+
+def _pattern(config: Config) -> str:
+    """A letter for each layer. transformers prefers a list to the pattern, and mlx-lm the pattern."""
+    kinds = next((config[key] for key in _LISTS if config.get(key)), None) or config[_PATTERN]
+    letters = [_LETTERS.get(kind, kind) for kind in kinds]
+    if unknown := [letter for letter in letters if letter not in _LETTERS.values()]:
+        raise InputError(f"config.json has a layer of the type {unknown[0]!r}, which nemotron_h does not have.")
+    return "".join(letters)
+
+
+def _mamba(config: Config, block: str) -> Iterator[Entry]:
+    return mamba2(
+        block,
+        hidden=config["hidden_size"],
+        inner=config["mamba_num_heads"] * config["mamba_head_dim"],
+        heads=config["mamba_num_heads"],
+        state=config["n_groups"] * config["ssm_state_size"],
+        kernel=config["conv_kernel"],
+        bias=config["use_bias"],
+        conv_bias=config["use_conv_bias"],
+    )
+
+
+def _ungated(config: Config, block: str, role: Role, inner: int) -> Iterator[Entry]:
+    yield from linear(f"{block}.up_proj", role, inner, config["hidden_size"], config["mlp_bias"])
+    yield from linear(f"{block}.down_proj", role, config["hidden_size"], inner, config["mlp_bias"])
+
+
+def _mixture(config: Config, block: str) -> Iterator[Entry]:
+    count, hidden, inner = config["n_routed_experts"], config["hidden_size"], config["moe_intermediate_size"]
+    yield Kept(f"{block}.gate.weight", (count, hidden), precise=True)  # A bare array in MLX.
+    yield Kept(f"{block}.gate.e_score_correction_bias", (count,), precise=True)
+    latent = config.get("moe_latent_size")  # If it is set, the routed experts work in a narrower space.
+    if latent:
+        yield from linear(f"{block}.fc1_latent_proj", Role.PROJECTION, latent, hidden, config["mlp_bias"])
+    width = latent or hidden
+    for name, shape in {"up_proj": (inner, width), "down_proj": (width, inner)}.items():
+        stack = f"{block}.experts.{name}"
+        ways = Stored(f"{block}.experts.{{expert}}.{name}.weight", shape), Stored(stack, (count, *shape))
+        yield Linear(stack, Role.ROUTED_EXPERT, (count, *shape), ways)
+    if latent:
+        yield from linear(f"{block}.fc2_latent_proj", Role.PROJECTION, hidden, latent, config["mlp_bias"])
+    shared = config["moe_shared_expert_intermediate_size"]
+    yield from _ungated(config, f"{block}.shared_experts", Role.SHARED_EXPERT, shared)
