@@ -1,6 +1,8 @@
-"""Gemma 3, with and without its vision tower."""
+"""Gemma 2, 3 and 4, with and without their towers."""
 
 from hubquant.plugin import Architecture, Binding, hookimpl
+from hubquant_gemma.gemma2 import Gemma2
+from hubquant_gemma.gemma4 import Gemma4, Gemma4Text
 from hubquant_gemma.multimodal import Gemma3
 from hubquant_gemma.text import Gemma3Text
 from hubquant_llama import compressed_tensors
@@ -8,9 +10,12 @@ from hubquant_llama import compressed_tensors
 
 @hookimpl
 def hubquant_architectures() -> list[Architecture]:
-    return [Gemma3Text(), Gemma3()]
+    return [Gemma2(), Gemma3Text(), Gemma3(), Gemma4Text(), Gemma4()]
 
 
 @hookimpl
 def hubquant_bindings(architecture: Architecture) -> list[Binding]:
-    return compressed_tensors(architecture, Gemma3Text, Gemma3)
+    return [
+        *compressed_tensors(architecture, Gemma2, Gemma3Text, Gemma3),
+        *compressed_tensors(architecture, Gemma4Text, Gemma4, runtimes={"transformers": ()}),
+    ]

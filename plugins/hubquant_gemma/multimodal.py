@@ -5,7 +5,7 @@ from typing import Any
 
 from hubquant.plugin import Checkpoint, Entry, Kept
 from hubquant_gemma.text import Gemma3Text
-from hubquant_llama import Config
+from hubquant_llama import Config, nesting
 
 # What the releases and MLX call each part, and what transformers' live model does. Fine-tunes are saved either way.
 _PARTS = {
@@ -15,7 +15,6 @@ _PARTS = {
     "multi_modal_projector": "model.multi_modal_projector",
 }
 _TOWERS = ("vision_tower.vision_model", "model.vision_tower.vision_model", "model.vision_tower", "vision_tower")
-_SHARED_KEYS = ("dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id")
 
 
 class Gemma3(Gemma3Text):
@@ -38,21 +37,20 @@ class Gemma3(Gemma3Text):
 
     def mlx_name(self, checkpoint: Checkpoint, name: str) -> str:
         spellings = dict.fromkeys(_TOWERS, _TOWERS[0]) | {live: old for old, live in _PARTS.items()}
-        return _renamed(name, spellings)
+        return nesting.renamed(name, spellings)
 
     def torch_name(self, checkpoint: Checkpoint, name: str) -> str:
         text_only = {} if _tower(checkpoint) else {"language_model.model": "model"}
-        return _renamed(self.mlx_name(checkpoint, name), _PARTS | text_only)
+        return nesting.renamed(self.mlx_name(checkpoint, name), _PARTS | text_only)
 
     def torch_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """The multimodal class always builds a tower, so a model without one must be of the text-only class."""
         if _tower(checkpoint):
             return dict(checkpoint.config)
-        shared = {key: checkpoint.config[key] for key in _SHARED_KEYS if checkpoint.config.get(key) is not None}
         text = self.settings(checkpoint)
         if not checkpoint.text_config.get("rope_scaling") and text.get("rope_scaling"):
             del text["rope_scaling"]  # It is a copy for MLX of what `rope_parameters` says.
-        return text | shared | {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
+        return nesting.text_only(checkpoint, text, "gemma3_text", "Gemma3ForCausalLM")
 
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         # mlx-lm takes the vocabulary's size from the top, and mlx-vlm an image's tokens from the text model.
@@ -71,10 +69,6 @@ def _as_stored(checkpoint: Checkpoint, part: str) -> str:
 
 def _tower(checkpoint: Checkpoint) -> str | None:
     return next((tower for tower in _TOWERS if f"{tower}.post_layernorm.weight" in checkpoint.tensors), None)
-
-
-def _renamed(name: str, prefixes: dict[str, str]) -> str:
-    return next((new + name.removeprefix(old) for old, new in prefixes.items() if name.startswith(old)), name)
 
 
 def _siglip(config: Config, tower: str) -> Iterator[Entry]:

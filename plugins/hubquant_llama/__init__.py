@@ -2,8 +2,9 @@
 
 from hubquant.plugin import Architecture, Binding, hookimpl
 from hubquant_llama.bindings import COMPRESSED_TENSORS, SERVED, compressed_tensors
-from hubquant_llama.dense import Granite, Llama, Qwen2, Qwen3
-from hubquant_llama.moe import GraniteMoe, Mixtral, Qwen3Moe
+from hubquant_llama.dense import Granite, Llama, Qwen2, Qwen3, SmolLm3
+from hubquant_llama.moe import GraniteMoe, Mixtral, Qwen2Moe, Qwen3Moe
+from hubquant_llama.olmo import Olmo3
 from hubquant_llama.parts import Config, experts, linear, mlp
 
 __all__ = ["Config", "Llama", "Qwen3", "Qwen3Moe", "compressed_tensors", "experts", "linear", "mlp"]
@@ -11,11 +12,13 @@ __all__ = ["Config", "Llama", "Qwen3", "Qwen3Moe", "compressed_tensors", "expert
 
 @hookimpl
 def hubquant_architectures() -> list[Architecture]:
-    return [Llama(), Granite(), Qwen2(), Qwen3(), GraniteMoe(), Mixtral(), Qwen3Moe()]
+    return [Llama(), Granite(), Qwen2(), Qwen3(), SmolLm3(), Olmo3(), GraniteMoe(), Mixtral(), Qwen2Moe(), Qwen3Moe()]
 
 
 @hookimpl
 def hubquant_bindings(architecture: Architecture) -> list[Binding]:
     if type(architecture) is Mixtral:  # In this format, both loaders expect the release's names.
         return [Binding(architecture, COMPRESSED_TENSORS, SERVED, {"w13": ("w1", "w3")})]
+    if type(architecture) in (SmolLm3, Olmo3, Qwen2Moe):  # vLLM has no code of its own for these.
+        return compressed_tensors(architecture, type(architecture), runtimes={"transformers": ()})
     return compressed_tensors(architecture, Llama, Granite, Qwen2, Qwen3, Qwen3Moe)

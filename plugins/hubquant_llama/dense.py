@@ -152,3 +152,27 @@ class Qwen3(Llama):
         yield from super().attention(config, prefix, layer)
         yield self.norm(f"{prefix}.self_attn.q_norm", config["head_dim"])
         yield self.norm(f"{prefix}.self_attn.k_norm", config["head_dim"])
+
+
+class SmolLm3(Llama):
+    """Llama in which some layers do not rotate. mlx-lm reads which ones as transformers does."""
+
+    model_types = ("smollm3",)
+    runtimes = {"mlx-lm": (), "GPTQModel": (), "transformers": ()}
+    defaults: Config = {
+        **Llama.defaults,
+        "rope_theta": 2e6,
+        "max_position_embeddings": 32768,
+        "no_rope_layer_interval": 4,
+    }
+
+    def settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        config = super().settings(checkpoint)
+        if config.get("layer_types"):
+            return config
+        # Unless the types are listed, the layers that slide are those that do not rotate.
+        numbers = range(1, config["num_hidden_layers"] + 1)
+        rotating = config.get("no_rope_layers") or [number % config["no_rope_layer_interval"] for number in numbers]
+        has_window = config.get("use_sliding_window") and config.get("sliding_window")
+        kinds = [windows.SLIDING if has_window and not rotates else windows.FULL for rotates in rotating]
+        return config | {"layer_types": kinds}

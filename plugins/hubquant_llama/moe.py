@@ -5,7 +5,7 @@ from typing import Any
 
 from hubquant.plugin import Checkpoint, Entry, Linear, Role
 from hubquant_llama.dense import Granite, Llama, Qwen3
-from hubquant_llama.parts import Config, experts
+from hubquant_llama.parts import Config, experts, gated_shared_expert
 
 # For the families whose experts transformers renames. Its names are written, and vLLM looks for the release's.
 _WITHOUT_VLLM = {name: barred for name, barred in Llama.runtimes.items() if name != "vLLM"}
@@ -68,3 +68,33 @@ class Qwen3Moe(Qwen3):
         count, hidden = config["num_experts"], config["hidden_size"]
         yield Linear(f"{block}.gate", Role.ROUTER, (count, hidden))
         yield from experts(block, count, hidden, config["moe_intermediate_size"])
+
+
+class Qwen2Moe(Qwen3Moe):
+    """Qwen3 MoE with Qwen2's attention and a shared expert."""
+
+    model_types = ("qwen2_moe",)
+    runtimes = {**_WITHOUT_VLLM, "GPTQModel": Qwen3Moe.runtimes["GPTQModel"]}
+    defaults: Config = {**Qwen3Moe.defaults, "qkv_bias": True, "num_experts_per_tok": 4}
+    mlx_ignores = ("head_dim",)
+    mlx_assumes: Config = {
+        "qkv_bias": True,
+        "norm_topk_prob": False,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
+        "tie_word_embeddings": False,
+    }
+
+    def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
+        return Llama.attention(self, config, prefix, layer)
+
+    def has_bias(self, config: Config, letter: str) -> bool:
+        return config["qkv_bias"] and letter != "o"
+
+    def mixture(self, config: Config, block: str) -> Iterator[Entry]:
+        yield from super().mixture(config, block)
+        yield from gated_shared_expert(block, config["hidden_size"], config["shared_expert_intermediate_size"])
+
+    def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        # mlx-lm follows no scaling for this family, and would not load a config that has one.
+        return super().mlx_config(checkpoint) | {"rope_scaling": None}

@@ -43,3 +43,9 @@ def experts(
     for projection, name, shape, stack in zip(PROJECTIONS, names, shapes, stacks, strict=True):
         each = Stored(f"{prefix}.experts.{{expert}}.{name}.weight", shape)
         yield Linear(f"{prefix}.experts.{projection}", Role.ROUTED_EXPERT, (count, *shape), (each, stack))
+
+
+def gated_shared_expert(prefix: str, hidden: int, inner: int) -> Iterator[Entry]:
+    """Qwen's expert for every token, with the gate that weighs its output."""
+    yield from mlp(f"{prefix}.shared_expert", Role.SHARED_EXPERT, hidden, inner)
+    yield Linear(f"{prefix}.shared_expert_gate", Role.GATE, (1, hidden))

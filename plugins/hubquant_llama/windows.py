@@ -1,4 +1,4 @@
-"""Sliding windows. Of the Llama-shaped families, mlx-lm has them only in Llama and Mistral, and only in some layers."""
+"""Sliding windows. Of the Llama-shaped families, mlx-lm has them only in a few, and only in some layers."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,15 +6,22 @@ from typing import Any
 from hubquant_llama.parts import Config
 
 SLIDING, FULL = "sliding_attention", "full_attention"
-_IN_MLX = ("llama", "mistral")
-_OPT_IN = ("qwen2", "qwen3", "qwen3_moe")  # Their window is off unless `use_sliding_window` is set.
-_BY_LAYER = ("mistral", "qwen2", "qwen3")  # transformers reads their `layer_types`.
+_IN_MLX = ("llama", "mistral", "smollm3")
+_OPT_IN = ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe")  # Their window is off unless `use_sliding_window` is set.
+_NO_SWITCH = ("mistral", "ministral3", "mixtral", "phi3", "smollm3", "gemma2")  # That key does not turn theirs off.
+_BY_LAYER = ("mistral", "qwen2", "qwen2_moe", "qwen3", "smollm3", "gemma2")  # transformers reads their `layer_types`.
 _WINDOW, _FULL_LAYERS = 4096, 28  # transformers' `sliding_window` for Mistral and Qwen, and Qwen's `max_window_layers`.
 
 
 def layer_types(config: Config) -> list[str]:
     """Those that the config lists, without the entries of layers that were removed."""
     return list((config.get("layer_types") or [])[: config["num_hidden_layers"]])
+
+
+def alternating(config: Config, interval: int) -> list[str]:
+    """The layer types of a family in which, unless they are listed, each `interval`th layer has full attention."""
+    numbers = range(1, config["num_hidden_layers"] + 1)
+    return layer_types(config) or [SLIDING if number % interval else FULL for number in numbers]
 
 
 def loadable(config: Config) -> dict[str, Any]:
@@ -45,7 +52,7 @@ def _is_followed(config: Config) -> bool:
 def _window(config: Config) -> int | None:
     """The window, if any layer has one."""
     family, kinds = config.get("model_type"), layer_types(config)
-    if not config.get("use_sliding_window", family not in _OPT_IN) and family not in ("mistral", "mixtral", "phi3"):
+    if not config.get("use_sliding_window", family not in _OPT_IN) and family not in _NO_SWITCH:
         return None
     if family in _BY_LAYER and kinds and SLIDING not in kinds:
         return None

@@ -1,18 +1,20 @@
-"""Qwen's hybrid models, in which gated delta nets replace most attention layers."""
+"""Qwen3-VL, and Qwen's hybrid models, in which gated delta nets replace most attention layers."""
 
 from hubquant.plugin import Architecture, Binding, hookimpl
 from hubquant_llama import compressed_tensors
 from hubquant_qwen.qwen3_5 import Qwen35
 from hubquant_qwen.qwen3_next import Qwen3Next
+from hubquant_qwen.qwen3_vl import Qwen3Vl, Qwen3VlMoe
 
 __all__ = ["Qwen3Next", "Qwen35"]
 
 
 @hookimpl
 def hubquant_architectures() -> list[Architecture]:
-    return [Qwen3Next(), Qwen35()]
+    return [Qwen3Next(), Qwen35(), Qwen3Vl(), Qwen3VlMoe()]
 
 
 @hookimpl
 def hubquant_bindings(architecture: Architecture) -> list[Binding]:
-    return compressed_tensors(architecture, Qwen3Next, Qwen35)
+    # transformers does not find Qwen3-VL MoE's experts in this format.
+    return compressed_tensors(architecture, Qwen3Next, Qwen35, Qwen3Vl)

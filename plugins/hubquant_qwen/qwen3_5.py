@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from hubquant.plugin import Checkpoint, Entry, Kept
+from hubquant.plugin import Checkpoint, Entry
 from hubquant_llama import Config, rope
 from hubquant_qwen.qwen3_next import Qwen3Next
+from hubquant_qwen.tower import vision_tower
 
 _MLX_PREFIXES = {
     "model.language_model.visual.": "vision_tower.",
@@ -32,7 +33,7 @@ class Qwen35(Qwen3Next):
         if config := checkpoint.config.get("vision_config"):
             # Some fine-tunes were saved with the tower inside the language model.
             nested = "model.language_model.visual.pos_embed.weight" in checkpoint.tensors
-            yield from _tower(config, "model.language_model.visual" if nested else "model.visual")
+            yield from vision_tower(config, "model.language_model.visual" if nested else "model.visual")
 
     def torch_name(self, checkpoint: Checkpoint, name: str) -> str:
         name = name.replace("model.language_model.", "model.", 1)
@@ -79,25 +80,3 @@ class Qwen35(Qwen3Next):
 
 def _has_tower(checkpoint: Checkpoint) -> bool:
     return any(f"{model}.visual.pos_embed.weight" in checkpoint.tensors for model in ("model", "model.language_model"))
-
-
-def _tower(config: Config, tower: str) -> Iterator[Entry]:
-    def with_bias(name: str, *shape: int, mlx_axes: tuple[int, ...] = ()) -> Iterator[Entry]:
-        yield Kept(f"{tower}.{name}.weight", shape, mlx_axes=mlx_axes)
-        yield Kept(f"{tower}.{name}.bias", shape[:1])
-
-    hidden, inner, patch = config["hidden_size"], config["intermediate_size"], config["patch_size"]
-    merged = hidden * config["spatial_merge_size"] ** 2
-    kernel = (config["in_channels"], config["temporal_patch_size"], patch, patch)
-    yield from with_bias("patch_embed.proj", hidden, *kernel, mlx_axes=(0, 2, 3, 4, 1))
-    yield Kept(f"{tower}.pos_embed.weight", (config["num_position_embeddings"], hidden))
-    for block in range(config["depth"]):
-        yield from with_bias(f"blocks.{block}.norm1", hidden)
-        yield from with_bias(f"blocks.{block}.attn.qkv", 3 * hidden, hidden)
-        yield from with_bias(f"blocks.{block}.attn.proj", hidden, hidden)
-        yield from with_bias(f"blocks.{block}.norm2", hidden)
-        yield from with_bias(f"blocks.{block}.mlp.linear_fc1", inner, hidden)
-        yield from with_bias(f"blocks.{block}.mlp.linear_fc2", hidden, inner)
-    yield from with_bias("merger.norm", hidden)
-    yield from with_bias("merger.linear_fc1", merged, merged)
-    yield from with_bias("merger.linear_fc2", config["out_hidden_size"], merged)

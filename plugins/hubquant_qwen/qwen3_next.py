@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hubquant.plugin import Checkpoint, Dropped, Entry, InputError, Kept, Linear, Role
-from hubquant_llama import Config, Qwen3Moe, mlp, rope
+from hubquant_llama import Config, Qwen3Moe, rope
+from hubquant_llama.parts import gated_shared_expert
 
 _MIXER = re.compile(r"model\.layers\.(\d+)\.(self_attn|linear_attn)\.")
 _LAYER_TYPES = {"self_attn": "full_attention", "linear_attn": "linear_attention"}
@@ -58,10 +59,8 @@ class Qwen3Next(Qwen3Moe):
         return {"qkvz": qkv + values, "ba": 2 * heads}
 
     def mixture(self, config: Config, block: str) -> Iterator[Entry]:
-        hidden = config["hidden_size"]
         yield from super().mixture(config, block)
-        yield from mlp(f"{block}.shared_expert", Role.SHARED_EXPERT, hidden, config["shared_expert_intermediate_size"])
-        yield Linear(f"{block}.shared_expert_gate", Role.GATE, (1, hidden))
+        yield from gated_shared_expert(block, config["hidden_size"], config["shared_expert_intermediate_size"])
 
     def mtp(self, checkpoint: Checkpoint) -> Iterator[Entry]:
         if any(".switch_mlp." in name or name.startswith("language_model.") for name in checkpoint.tensors):
