@@ -1,14 +1,18 @@
 """Qwen2 MoE, Olmo 3, SmolLM3, Gemma 2 and 4, Qwen3-VL and Mistral 3 in MLX, held against their source."""
 
+import json
+
 import mlx.core as mx
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import hubquant
 from hubquant.kit import loading
 from support.judges import load_in_transformers, mlx_logits, relative_error
 from support.outputs import read_json
+from support.real_headers import write_sparse
 from support.tiny import edit_config, rewrite
 from support.tiny_dense import (
     ABSENT,
@@ -193,6 +197,32 @@ def test_without_its_towers_a_model_still_matches(kind):
     names = read_json(result.output / "model.safetensors.index.json")["weight_map"]
     assert {name.partition(".")[0] for name in names} == {"language_model"}
     assert_matches(source, result)
+
+
+@pytest.mark.parametrize(
+    ("model_class", "settings"),
+    [
+        ("Qwen2MoeForCausalLM", {"num_hidden_layers": 2}),
+        ("Olmo3ForCausalLM", {"num_hidden_layers": 4, "num_key_value_heads": 8}),
+        ("SmolLM3ForCausalLM", {"num_hidden_layers": 4}),
+        ("Gemma2ForCausalLM", {"num_hidden_layers": 2}),
+        ("Ministral3ForCausalLM", {"hidden_size": 3072}),
+        ("Mistral3ForConditionalGeneration", {"vision_feature_layer": [-1, -2]}),
+        ("Qwen3VLForConditionalGeneration", {}),
+        ("Qwen3VLMoeForConditionalGeneration", {}),
+        ("Gemma4ForConditionalGeneration", {"vision_config": {}, "audio_config": {}}),
+    ],
+)
+def test_a_model_of_real_size_plans(tmp_path, model_class, settings):
+    """In a tiny model some sizes are equal, and a shape could name the wrong one."""
+    model_class = getattr(transformers, model_class)
+    with torch.device("meta"):
+        model = model_class(model_class.config_class(**settings))
+    table = {name: ("BF16", tuple(tensor.shape)) for name, tensor in model.state_dict().items()}
+    if model.config.tie_word_embeddings:
+        del table["lm_head.weight"]
+    source = write_sparse(tmp_path / "source", json.loads(model.config.to_json_string()), table)
+    assert hubquant.plan(source, preset="3.5bpw").bpw == pytest.approx(3.5, abs=0.3)
 
 
 def test_ministrals_fp8_release_is_decoded(tmp_path):

@@ -1,9 +1,10 @@
 """Qwen3-VL, dense and MoE: Qwen3 with a vision tower, and a rotation that has three axes for images."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-from hubquant.plugin import Checkpoint, Entry
+from hubquant.plugin import Checkpoint, Entry, Linear, Role, Stored
 from hubquant_llama import Config, Qwen3, Qwen3Moe, nesting, rope
 from hubquant_qwen.tower import vision_tower
 
@@ -86,6 +87,22 @@ class Qwen3VlMoe(Qwen3Vl, Qwen3Moe):
     def settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
         # transformers always normalises the routing weights of this family, and MLX follows the key.
         return super().settings(checkpoint) | {"norm_topk_prob": True}
+
+    def text(self, checkpoint: Checkpoint) -> Iterator[Entry]:
+        """The releases hold the experts as (inputs, outputs). transformers 5 turns them, and keeps their names."""
+        is_resaved = str(checkpoint.config.get("transformers_version")).partition(".")[0] not in ("4", "None")
+        for entry in super().text(checkpoint):
+            if isinstance(entry, Linear) and entry.role is Role.ROUTED_EXPERT:
+                each, stack = entry.stored
+                stacks = (stack, _transposed(stack)) if is_resaved else (_transposed(stack), stack)
+                yield replace(entry, stored=(each, *stacks))
+            else:
+                yield entry
+
+
+def _transposed(stack: Stored) -> Stored:
+    count, outputs, inputs = stack.shape
+    return replace(stack, shape=(count, inputs, outputs), transposed=True)
 
 
 def _has_tower(checkpoint: Checkpoint) -> bool:

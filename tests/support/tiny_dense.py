@@ -30,7 +30,7 @@ _TEXT = {
     "eos_token_id": 2,
     "pad_token_id": None,
 }
-_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "decoder_sparse_step": 1}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 160, "decoder_sparse_step": 1}
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 8, "beta_fast": 32, "beta_slow": 1}
 MINISTRAL_ROPE = YARN | {"type": "yarn", "rope_theta": 1e6, "mscale": 1.0, "mscale_all_dim": 1.0}
 MINISTRAL_ROPE["llama_4_scaling_beta"] = 0.1
@@ -91,7 +91,8 @@ def _qwen3_vl(model_class, model_type, text, tied):
     tokens = {"image_token_id": IMAGE, "video_token_id": VIDEO}
     tokens |= {"vision_start_token_id": IMAGE_START, "vision_end_token_id": IMAGE_END}
     text = _QWEN3_VL | {"model_type": f"{model_type}_text"} | text
-    return _nested(model_class, model_type, text, vision_config=tower, tie_word_embeddings=tied, **tokens)
+    outer = {"tie_word_embeddings": tied, "transformers_version": "4.57.0.dev0"}
+    return _nested(model_class, model_type, text, vision_config=tower, **outer, **tokens)
 
 
 def _mistral3(text, rotation):
@@ -176,6 +177,8 @@ def _as_released(tensors, config):
     family, text = config["model_type"], config.get("text_config", config)
     if family == "qwen2_moe":
         return _split_experts(tensors)
+    if family == "qwen3_vl_moe":
+        return {name: tensor.mT.contiguous() if ".experts." in name else tensor for name, tensor in tensors.items()}
     if family == "mistral3":
         for live, released in _MISTRAL3_NAMES.items():
             tensors = {name.replace(live, released): tensor for name, tensor in tensors.items()}
