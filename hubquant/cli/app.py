@@ -77,9 +77,11 @@ def plan(source: opt.Source, export: opt.Export = None, as_json: opt.Json = Fals
 
 
 @app.command()
-def verify(folder: opt.Folder, source: opt.Reference = None, as_json: opt.Json = False) -> None:
+def verify(
+    folder: opt.Folder, source: opt.Reference = None, adapter: opt.ReferenceAdapter = None, as_json: opt.Json = False
+) -> None:
     """Check that a converted folder is whole and unchanged."""
-    report = hubquant.verify(folder, source=source, progress=TerminalProgress())
+    report = hubquant.verify(folder, source=source, adapter=adapter, progress=TerminalProgress())
     display.as_json(report.to_dict()) if as_json else display.verification(report)
 
 
@@ -87,6 +89,7 @@ def verify(folder: opt.Folder, source: opt.Reference = None, as_json: opt.Json =
 def evaluate(
     folder: opt.Folder,
     source: opt.Reference = None,
+    adapter: opt.ReferenceAdapter = None,
     text: opt.Text = None,
     samples: opt.Windows = EVALUATED_WINDOWS,
     seq_len: opt.WindowLength = SEQ_LEN,
@@ -95,7 +98,14 @@ def evaluate(
 ) -> None:
     """Measure how far a converted folder is from its source, and put the figures on its card."""
     result = hubquant.evaluate(
-        folder, source=source, text=text, samples=samples, seq_len=seq_len, device=device, progress=TerminalProgress()
+        folder,
+        source=source,
+        adapter=adapter,
+        text=text,
+        samples=samples,
+        seq_len=seq_len,
+        device=device,
+        progress=TerminalProgress(),
     )
     display.as_json(result.to_dict()) if as_json else display.evaluation(result)
 

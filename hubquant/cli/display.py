@@ -30,7 +30,11 @@ _WIDTH_STYLES = {
 def plan(report: PlanReport) -> None:
     console, source = make_console(), report.source
     commit = f" at {source.commit[:7]}" if source.commit else ""
-    line(f"{source.title}{commit} ({report.model_type}, {format_size(report.source_bytes)}) → {report.name}", "bold")
+    adapter = f" with {source.adapter.title}" if source.adapter else ""
+    line(
+        f"{source.title}{commit}{adapter} ({report.model_type}, {format_size(report.source_bytes)}) → {report.name}",
+        "bold",
+    )
     for artifact in report.artifacts:
         line(f"\n{_title(artifact)}: {_figures(artifact)}\n", "bold")
         rows = (

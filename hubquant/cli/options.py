@@ -19,6 +19,9 @@ Output = Annotated[
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace the model in a folder or repo that holds another.")]
 Reference = Annotated[str | None, _option("Options", "SOURCE", "The model that the folder was made from.", "--source")]
+ReferenceAdapter = Annotated[
+    str | None, _option("Options", "SOURCE", "The adapter that was merged into it.", "--adapter")
+]
 
 Preset = Annotated[
     str | None,
@@ -56,6 +59,9 @@ Dtype = Annotated[
 Drop = Annotated[
     list[str] | None,
     _option("Choices", "WHAT", "Leave out vision, mtp, text, or tensors that a glob names. Repeatable."),
+]
+Adapter = Annotated[
+    str | None, _option("Choices", "SOURCE", "A LoRA adapter to merge. An adapter given as SOURCE brings its base.")
 ]
 Revision = Annotated[str | None, _option("Choices", "R", "A branch, tag or commit of a Hub source.")]
 ShardSize = Annotated[str | None, _option("Choices", "SIZE", "The size of a weight file. Default: 5GiB.")]
@@ -111,6 +117,7 @@ CHOICES = {
     "group_size": (GroupSize, None),
     "dtype": (Dtype, None),
     "drop": (Drop, None),
+    "adapter": (Adapter, None),
     "revision": (Revision, None),
     "shard_size": (ShardSize, None),
     "method": (Method, None),

@@ -21,6 +21,7 @@ def convert(
     *,
     output: Location | None = None,
     revision: str | None = None,
+    adapter: Location | None = None,
     push: bool = False,
     repo: str | None = None,
     private: bool | None = None,
@@ -41,7 +42,7 @@ def convert(
     if not push and (repo is not None or private is not None):
         raise InputError("--repo, --private and --public apply to a push. Add --push, or leave them out.")
     resources = Resources(backend, device, threads, max_memory, max_disk, stream, ray)
-    planned = prepare(source, revision, options, progress)
+    planned = prepare(source, revision, options, progress, adapter)
     folder = Path(planned.report.name if output is None else output).expanduser()
     sink: Sink = FolderSink(folder, force=force)
     if push:  # These import the Hub's client, which is slow.

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from hubquant.commands.verify import check_outputs, inspect_reference, open_reference
+from hubquant.commands.verify import check_outputs, inspect_reference
 from hubquant.errors import InputError
 from hubquant.execution.preparing import Location
 from hubquant.execution.report import download_if_it_fits
@@ -13,6 +13,7 @@ from hubquant.records.reports import Evaluation
 from hubquant.running.sizes import EVALUATED_WINDOWS, SEQ_LEN
 from hubquant.verification.identity import config_digest
 from hubquant.verification.integrity import open_outputs
+from hubquant.verification.reference import open_reference
 from hubquant.writing.resources import pick_threads
 
 
@@ -20,6 +21,7 @@ def evaluate(
     folder: Location,
     *,
     source: Location | None = None,
+    adapter: Location | None = None,
     text: Location | None = None,
     samples: int = EVALUATED_WINDOWS,
     seq_len: int = SEQ_LEN,
@@ -33,9 +35,8 @@ def evaluate(
         raise InputError(f"{folder} is a drafter, which cannot predict text alone. Evaluate its main model.")
     if min(samples, seq_len) < 2:
         raise InputError("--samples and --seq-len must each be 2 or more.")
-    opened = open_reference(manifest.source.repo if source is None else source, manifest.source)
-    if not opened:
-        raise InputError(f"{folder} was made from a folder called {manifest.source.name}. Give its path with --source.")
+    opened = open_reference(manifest.source, source, adapter, progress, is_needed=True)
+    assert opened
     if manifest.source_config not in ("", config_digest(opened.config)):
         raise InputError(
             f"{opened.store.origin.title} has another config.json than the source of {folder} had: RoPE, a norm's "

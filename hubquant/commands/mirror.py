@@ -34,7 +34,6 @@ from hubquant.records.mirror_report import Mirrored, MirrorReport
 from hubquant.redaction import redact
 from hubquant.registry import load_plugins
 from hubquant.running.cache import cache_folder
-from hubquant.sources.source import open_source
 from hubquant.text import format_size, parse_size
 from hubquant.writing.resources import Resources, pick_backend, pick_threads
 
@@ -86,7 +85,7 @@ def mirror(
     copies, results = find_copies(wanted, partial(_explain, progress=progress), progress)
     by_source = defaultdict(list)
     for copy in copies:
-        by_source[copy.source.lower(), copy.revision].append(copy)
+        by_source[copy.source.lower(), copy.revision, copy.adapter].append(copy)
     account = Account()
     updates = [SourceUpdate(group, resources, deadline, dry_run, account) for group in by_source.values()]
     # With no memory of earlier runs, only chance gets past a model that uses up the time of every run.
@@ -121,7 +120,7 @@ def _survey(
     copies = update.copies
     progress.say(f"Checking {copies[0].source}")
     try:
-        upstream = look_at(copies[0].source, copies[0].revision, load_plugins().provider)
+        upstream = look_at(copies[0], load_plugins().provider, progress)
     except Exception as error:
         return None, [], _stopped(copies, error, progress)
     needs, results = [], []
@@ -144,8 +143,7 @@ def _survey(
 def _bring_up_to_date(
     update: SourceUpdate, upstream: Upstream, needs: list[tuple[Copy, Need]], progress: Progress
 ) -> Iterator[Mirrored]:
-    url = f"https://huggingface.co/{upstream.repo.repo}"  # A bare id could also be a folder's path.
-    source = open_source(url, upstream.repo.commit, whole=False)
+    source = upstream.open()
     conversions: list[tuple[Copy, PlannedConversion, str]] = []
     for copy, (action, reason, _) in needs:
         try:

@@ -23,6 +23,7 @@ def plan(
     source: Location,
     *,
     revision: str | None = None,
+    adapter: Location | None = None,
     export: str | None = None,
     progress: Progress | None = None,
     **options: Unpack[Options],
@@ -32,7 +33,7 @@ def plan(
     dialects = {dialect.name: dialect for dialect in load_plugins().dialects if dialect.is_exported}
     if export not in (None, *dialects):
         raise InputError(f"--export {export!r} is not a dialect. Use {', '.join(dialects)}.")
-    planned = prepare(source, revision, options, progress)
+    planned = prepare(source, revision, options, progress, adapter)
     if planned.method.settings.measure:
         planned = _measured(planned, progress)
     elif planned.method.calibrated:

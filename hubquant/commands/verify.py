@@ -9,9 +9,9 @@ from hubquant.model.inventory import Inventory
 from hubquant.model.weights import DRAFTER
 from hubquant.planning.choices import parse_dtype
 from hubquant.progress import Progress
-from hubquant.records.reports import Origin, VerifyReport
+from hubquant.records.reports import VerifyReport
 from hubquant.registry import load_plugins
-from hubquant.sources.source import Source, open_source
+from hubquant.sources.source import Source
 from hubquant.verification.identity import check_source
 from hubquant.verification.integrity import (
     StoredArtifact,
@@ -21,6 +21,7 @@ from hubquant.verification.integrity import (
     open_outputs,
 )
 from hubquant.verification.reading import placed_weights
+from hubquant.verification.reference import open_reference
 from hubquant.verification.sampling import compare_with_source
 from hubquant.writing.resources import pick_threads
 
@@ -29,17 +30,23 @@ _REMOTE_WEIGHTS = 24
 NO_SOURCE = "The source is not at hand, so no rows were compared with it. Give --source for that."
 
 
-def verify(folder: Location, *, source: Location | None = None, progress: Progress | None = None) -> VerifyReport:
+def verify(
+    folder: Location,
+    *,
+    source: Location | None = None,
+    adapter: Location | None = None,
+    progress: Progress | None = None,
+) -> VerifyReport:
     """Raise `VerificationError` unless the folder is sound. The source defaults to its copy in the Hub cache."""
     progress = progress or Progress()
 
     def reference(output: StoredArtifact) -> Reference | None:
         # By artifact, because a drafter may have been added by a run of its own.
         try:
-            opened = open_reference(source, output.manifest.source)
+            opened = open_reference(output.manifest.source, source, adapter, progress)
             return inspect_reference(opened, output, progress) if opened else None
         except InputError:
-            if source is None:  # The cache holds only a part of it.
+            if source is None and adapter is None:  # The cache holds only a part of it.
                 return None
             raise
 
@@ -82,16 +89,3 @@ def inspect_reference(source: Source, output: StoredArtifact, progress: Progress
     drop, dtype = tuple(settings.get("drop", ())), parse_dtype(settings.get("dtype"))
     source, _, inventory = inspect_source(source, output.format, drop, load_plugins(progress), progress, dtype)
     return source, inventory
-
-
-def open_reference(location: Location | None, origin: Origin) -> Source | None:
-    if location is not None:
-        # The recorded commit, not whatever the branch holds today.
-        pinned = location == origin.repo and not Path(location).is_dir()
-        return open_source(location, origin.commit if pinned else None, whole=False)
-    if not origin.repo:
-        return None
-    from hubquant.sources.hub_repo import cached_snapshot
-
-    snapshot = cached_snapshot(origin.repo, origin.commit)
-    return open_source(snapshot, whole=False) if snapshot else None

@@ -151,7 +151,7 @@ def _make_shards(runs: Sequence[ActiveConversion], maker: ShardMaker, progress: 
     if runs[0].relays:
         verb += " and uploading"
     total = sum(placed.nbytes for task in missing for placed in task.shard.contents)
-    with progress.stage(f"{verb} {runs[0].planned.report.source.title}", total) as advance:
+    with progress.stage(f"{verb} {runs[0].planned.report.source.full_title}", total) as advance:
         if address := maker.resources.ray:
             receipts |= maker.make_on_cluster(missing, address, progress, advance)
         else:

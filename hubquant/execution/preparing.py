@@ -21,18 +21,23 @@ from hubquant.planning.schemes import choose_schemes
 from hubquant.progress import Progress
 from hubquant.recipes.applying import apply_recipe
 from hubquant.registry import Plugin, Registry, load_plugins
-from hubquant.sources.source import Source, open_source
+from hubquant.sources.adapters.opening import open_tuned
+from hubquant.sources.source import Source
 
 Location = str | os.PathLike[str]
 
 
 def prepare(
-    location: Location | Source, revision: str | None, options: Options, progress: Progress
+    location: Location | Source,
+    revision: str | None,
+    options: Options,
+    progress: Progress,
+    adapter: Location | None = None,
 ) -> PlannedConversion:
     registry = load_plugins(progress)
     checked = check_options(options, registry, progress)
     recipe, choices, method, format = checked.recipe, checked.choices, checked.method, checked.format
-    source = location if isinstance(location, Source) else open_source(location, revision, whole=False)
+    source = location if isinstance(location, Source) else open_tuned(location, revision, adapter, progress)
     if not options.get("drop"):  # A fine-tune need not have the stray tensors of the recipe's own source.
         choices = replace(choices, drop=tuple(d for d in choices.drop if d in [*Part] or matching(source.tensors, d)))
     source, plugin, inventory = inspect_source(source, format, choices.drop, registry, progress, choices.dtype)

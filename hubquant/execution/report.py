@@ -9,10 +9,10 @@ from hubquant.formats.base import Format
 from hubquant.planning.plan import Plan
 from hubquant.planning.summary import packings, summarize
 from hubquant.progress import Progress
-from hubquant.records.files import CARD, CONFIG, INDEX, SETTINGS_FILES
+from hubquant.records.files import ADAPTER_CONFIG, CARD, CONFIG, INDEX, SETTINGS_FILES
 from hubquant.records.reports import Origin, PlanReport
 from hubquant.sources import read_ahead
-from hubquant.sources.side_files import card_metadata, carried_metadata, left_out_files, side_file_names
+from hubquant.sources.side_files import described_origin, left_out_files, side_file_names
 from hubquant.sources.source import Source
 from hubquant.text import matches, some
 from hubquant.writing.disk import download_fits
@@ -21,7 +21,7 @@ from hubquant.writing.resources import bytes_held, memory_needed, pick_backend, 
 # Room for an artifact's config, index, card and manifest, which grow with its tensors.
 _SMALL_FILES, _SMALL_FILES_PER_TENSOR = 1 << 20, 400
 _LOADABLE = ("*config.json", "token*.py")
-_KNOWN = ("adapter_config.json", *SETTINGS_FILES)
+_KNOWN = (ADAPTER_CONFIG, *SETTINGS_FILES)
 
 
 def describe(
@@ -40,6 +40,8 @@ def describe(
             "Loading it needs trust_remote_code, so read it first.",
         ]
     left_out = left_out_files(store, {*side_files, *(f for tensor in source.tensors.values() for f in tensor.files)})
+    if origin.adapter:
+        left_out.remove(ADAPTER_CONFIG)
     # The others are named to the user only: a training folder's files are no business of the card's readers.
     if configs := [
         file for file in left_out if "/" not in file and matches(file, *_LOADABLE) and not matches(file, *_KNOWN)
@@ -54,7 +56,7 @@ def describe(
     download = sum(store.files[file] for file in downloads(source, plan.source_tensors, origin))
     held += min(read_ahead.MEMORY, download)  # In case it is streamed.
     return PlanReport(
-        name=f"{_slug(origin.name)}-{label}-{plan.format}",
+        name=f"{_model_name(origin)}-{label}-{plan.format}",
         source=origin,
         model_type=source.config["model_type"],
         format=plan.format,
@@ -93,14 +95,21 @@ def download_if_it_fits(source: Source, tensors: Set[str], origin: Origin, progr
 
 
 def _origin(source: Source) -> Origin:
-    origin, metadata = source.store.origin, card_metadata(source.store)
-    # A folder has no settings to ask, but a gated model's card keeps the gate's wording.
-    gated_copy = not origin.repo and any(str(key).startswith("extra_gated") for key in metadata)
-    restricted, fingerprint = gated_copy or origin.restricted, None if origin.repo else source.fingerprint()
-    return replace(origin, restricted=restricted, metadata=carried_metadata(metadata), fingerprint=fingerprint)
+    origin = described_origin(source.store)
+    return origin if origin.repo else replace(origin, fingerprint=source.fingerprint())
 
 
-def _slug(name: str) -> str:
+def _model_name(origin: Origin) -> str:
+    """An adapter on the Hub has a model's name. A folder is often just called `final`, so its base's name is added."""
+    adapter = origin.adapter
+    if not adapter:
+        return _slug(origin.name)
+    if adapter.repo or origin.name.lower() in adapter.name.lower():
+        return _slug(adapter.name)
+    return f"{_slug(origin.name, 40)}-{_slug(adapter.name, 24)}"
+
+
+def _slug(name: str, length: int = 64) -> str:
     """A folder's name may hold characters that a repo's cannot."""
     plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
-    return re.sub(r"-+", "-", re.sub(r"[^\w.]|\.{2,}", "-", plain))[:64].strip("-.") or "model"
+    return re.sub(r"-+", "-", re.sub(r"[^\w.]|\.{2,}", "-", plain))[:length].strip("-.") or "model"

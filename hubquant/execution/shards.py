@@ -11,6 +11,7 @@ from threading import Lock
 from hubquant.errors import InputError
 from hubquant.progress import Progress
 from hubquant.records.receipt import Receipt, Uploaded, receipt_for
+from hubquant.sources.adapters.overlay import Overlay
 from hubquant.sources.folder import Folder
 from hubquant.sources.source import Source
 from hubquant.sources.store import stored_checksum
@@ -72,8 +73,10 @@ class ShardMaker:
     def _make_elsewhere(self, numbered: tuple[int, ShardTask]) -> tuple[int, Receipt]:
         number, task = numbered
         store = self.source.store
-        for path in (store.path if isinstance(store, Folder) else None, None if task.repo else task.folder):
-            if path and not path.is_dir():
+        stores = (store.base, store.adapter) if isinstance(store, Overlay) else (store,)
+        folders = [each.path for each in stores if isinstance(each, Folder)]
+        for path in folders if task.repo else [*folders, task.folder]:
+            if not path.is_dir():
                 raise InputError(
                     f"A machine of the cluster cannot see {path}. Put it on a disk that all share, or convert a Hub "
                     "model with --push."

@@ -45,6 +45,7 @@ class CopyTable(Struct, frozen=True, kw_only=True):
 class ModelTable(CopyTable, frozen=True, kw_only=True):
     source: Text
     revision: Text | None = None
+    adapter: Text | None = None
 
 
 class WatchTable(CopyTable, frozen=True, kw_only=True):

@@ -38,7 +38,7 @@ def record(upstream: Upstream, copy: Copy) -> dict[str, Any]:
 
 
 def is_private(upstream: Upstream, copy: Copy) -> bool:
-    return copy.entry.private or bool(upstream.repo.origin.restricted)
+    return copy.entry.private or any(repo.origin.restricted for repo in upstream.repos)
 
 
 def need_of(upstream: Upstream, copy: Copy) -> Need:
@@ -72,8 +72,8 @@ def open_own(name: str, upstream: Upstream) -> tuple[HubRepo, Manifest] | None:
     manifest = published_manifest(repo)
     if manifest is None or not manifest.mirror:
         fault = "was not made by a mirror"
-    elif manifest.source.title.lower() != upstream.repo.repo.lower():
-        fault = f"is a mirror of {manifest.source.title}"
+    elif [part.title.lower() for part in manifest.source.parts] != [each.repo.lower() for each in upstream.repos]:
+        fault = f"is a mirror of {manifest.source.full_title}"
     else:
         return repo, manifest
     raise InputError(f"{name} {fault}, and is left alone. Give this entry another `repo`, or delete that one.")

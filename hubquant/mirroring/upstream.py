@@ -2,18 +2,23 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
 from huggingface_hub.errors import GatedRepoError
 
 from hubquant.errors import InputError, UnsupportedError
 from hubquant.json_text import parse_object
 from hubquant.mirroring.wanted import Copy, digest
-from hubquant.records.files import CARD, CONFIG, MANIFEST
+from hubquant.progress import Progress
+from hubquant.records.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, CONFIG, MANIFEST
+from hubquant.records.reports import Origin
+from hubquant.sources.adapters.opening import check_base_name, is_adapter, named_base, with_adapter
+from hubquant.sources.adapters.overlay import Overlay
 from hubquant.sources.hub_repo import HubRepo
 from hubquant.sources.shards import find_shards
-from hubquant.sources.side_files import card_metadata, carried_metadata, side_file_names
+from hubquant.sources.side_files import described_origin, side_file_names
+from hubquant.sources.source import Source, read_source
 from hubquant.sources.store import read_file
 from hubquant.text import format_size
 
@@ -34,19 +39,22 @@ class Upstream:
     """`state` holds hashes of all that a copy is made from. It goes into the copy's manifest."""
 
     repo: HubRepo
+    adapter: HubRepo | None
     weight_bytes: int
     licensed: bool
     state: dict[str, Any]
 
+    @property
+    def repos(self) -> tuple[HubRepo, ...]:
+        return (self.repo, self.adapter) if self.adapter else (self.repo,)
 
-def look_at(source: str, revision: str | None, check_family: Callable[[Mapping[str, Any]], object]) -> Upstream:
+    def open(self) -> Source:
+        return with_adapter(self.repo, self.adapter) if self.adapter else read_source(self.repo, whole=False)
+
+
+def look_at(copy: Copy, check_family: Callable[[Mapping[str, Any]], object], progress: Progress) -> Upstream:
     """Raises UnsupportedError for a source that no choice could convert."""
-    try:
-        repo = HubRepo(source, revision)
-    except InputError as error:
-        if isinstance(error.__cause__, GatedRepoError):
-            raise NoAccess(str(error)) from error
-        raise
+    repo, adapter = _open_repos(copy, progress)
     if MANIFEST in repo.files:
         raise UnsupportedError("It is itself an output of hubquant.")
     if CONFIG not in repo.files:
@@ -56,23 +64,53 @@ def look_at(source: str, revision: str | None, check_family: Callable[[Mapping[s
     if kind := _integer_codes(config):
         raise UnsupportedError(f"It is already quantized to integer codes ({kind}).")
 
-    shards, metadata = find_shards(repo)[0], carried_metadata(card_metadata(repo))
-    side_files = side_file_names(repo, replace(repo.origin, metadata=metadata))
+    shards, origin = find_shards(repo)[0], described_origin(repo)
+    licensed = _is_licensed(repo, origin)
+    weights = {file: repo.hashes.get(file) for file in sorted(shards)}
+    files = {file: repo.hashes[file] for file in side_file_names(repo, origin)}
+    if adapter:
+        own = described_origin(adapter)
+        both = Overlay(repo, adapter, own)
+        licensed = licensed and _is_licensed(adapter, own)
+        weights |= {file: adapter.hashes[file] for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
+        places = {name: both.places[name] for name in side_file_names(both, origin)}
+        files = {name: cast(HubRepo, store).hashes[file] for name, (store, file) in places.items()}
+        files[f"the adapter's {CARD}"] = digest(_in_order(own.metadata))
     state = {
-        "weights": digest({file: repo.hashes.get(file) for file in sorted(shards)}),
+        "weights": digest(weights),
         "config": digest(_in_order(config, _INERT)),
-        "files": {file: repo.hashes[file] for file in sorted(side_files)}
-        | {CONFIG: digest(_in_order(config)), CARD: digest(_in_order(metadata))},
+        "files": dict(sorted(files.items()))
+        | {CONFIG: digest(_in_order(config)), CARD: digest(_in_order(origin.metadata))},
     }
-    has_terms = any(re.search("licen[sc]e|copying", file, re.IGNORECASE) for file in side_files)
-    licensed = has_terms or metadata.get("license", "unknown") not in ("unknown", ["unknown"])
-    return Upstream(repo, sum(repo.files.get(file, 0) for file in shards), licensed, state)
+    return Upstream(repo, adapter, sum(repo.files.get(file, 0) for file in shards), licensed, state)
+
+
+def _open_repos(copy: Copy, progress: Progress) -> tuple[HubRepo, HubRepo | None]:
+    """The model, and its adapter if it has one."""
+    try:
+        repo = HubRepo(copy.source, copy.revision)
+        if copy.adapter:
+            adapter = HubRepo(copy.adapter, None)
+            check_base_name(repo, adapter, progress)
+            return repo, adapter
+        if is_adapter(repo):
+            return cast(HubRepo, named_base(repo, progress)), repo
+    except InputError as error:
+        if isinstance(error.__cause__, GatedRepoError):
+            raise NoAccess(str(error)) from error
+        raise
+    return repo, None
+
+
+def _is_licensed(repo: HubRepo, origin: Origin) -> bool:
+    has_terms = any(re.search("licen[sc]e|copying", file, re.IGNORECASE) for file in side_file_names(repo, origin))
+    return has_terms or origin.metadata.get("license", "unknown") not in ("unknown", ["unknown"])
 
 
 def objection(upstream: Upstream, copy: Copy) -> str | None:
     """Why this entry leaves the source alone, if it does."""
-    is_private = not upstream.repo.is_public
-    is_gated = bool(upstream.repo.origin.restricted) and not is_private
+    is_private = not all(repo.is_public for repo in upstream.repos)
+    is_gated = any(repo.origin.restricted and repo.is_public for repo in upstream.repos)
     for word, applies in (("private", is_private), ("gated", is_gated), ("unlicensed", not upstream.licensed)):
         if applies and word not in copy.entry.allow:
             return not_allowed(word)

@@ -67,6 +67,10 @@ class Copy:
         return self.entry.revision if isinstance(self.entry, ModelTable) else None
 
     @property
+    def adapter(self) -> str | None:
+        return _adapter(self.entry)
+
+    @property
     def is_drafter(self) -> bool:
         return Part.TEXT in self.settings.get("drop", ())
 
@@ -123,6 +127,7 @@ def _at(place: str) -> Iterator[None]:
 
 def _copies(entry: ModelTable | WatchTable, place: str, namespace: str, folder: Path, settle: Settle) -> Iterator[Copy]:
     source = _source(entry)
+    copy_of = _adapter(entry) or source
     given = {key: value for key in Options.__annotations__ if (value := getattr(entry, key, None)) not in (None, ())}
     given |= {key: _locate(str(given[key]), key, folder) for key in _FILE_OPTIONS if key in given}
     limit = None if entry.max_source_size is None else parse_size(entry.max_source_size, "--max-source-size")
@@ -132,26 +137,35 @@ def _copies(entry: ModelTable | WatchTable, place: str, namespace: str, folder: 
         label = choices.label
         if recipe and not (preset or entry.size):
             label = recipe.label or re.sub(r"[^A-Za-z0-9.]+", "-", Path(recipe.title).name.removesuffix(".json"))
-        repo = _repo(entry, namespace, source, label, format.name)
+        repo = _repo(entry, namespace, copy_of, label, format.name)
         copy = Copy(entry, place, source, repo, options, _settings(options, recipe, choices, method, format), limit)
         if copy.is_drafter:
             copy = replace(copy, repo=f"{repo.removesuffix(f'-{DRAFTER}')}-{DRAFTER}")
-        if source.lower() in copy.claims:
-            raise InputError(f"`repo` names {source}, which is the source itself. Choose another name.")
+        for name in (source, copy_of):
+            if name.lower() in copy.claims:
+                raise InputError(f"`repo` names {name}, which is the source itself. Choose another name.")
         yield copy
 
 
 def _source(entry: ModelTable | WatchTable) -> str:
     if isinstance(entry, ModelTable):
-        source = re.sub(r"^https?://(huggingface|hf)\.co/|/$", "", entry.source.strip())
-        _check_id(source, "source", 2, "a Hub id such as org/model")
-        return source
+        return _hub_id(entry.source, "source")
     _check_id(entry.author, "author", 1, "a user or an organisation such as Qwen")
     if any("/" in pattern for pattern in (entry.match, *entry.exclude)):
         raise InputError('`match` and `exclude` are globs over names without their author, such as "Qwen3.5-*".')
     if "{model}" not in entry.repo:
         raise InputError("`repo` must hold {model}, or all that the watch finds would go to one repo.")
     return f"{entry.author}/{{model}}"
+
+
+def _adapter(entry: ModelTable | WatchTable) -> str | None:
+    return _hub_id(entry.adapter, "adapter") if isinstance(entry, ModelTable) and entry.adapter else None
+
+
+def _hub_id(text: str, key: str) -> str:
+    id = re.sub(r"^https?://(huggingface|hf)\.co/|/$", "", text.strip())
+    _check_id(id, key, 2, "a Hub id such as org/model")
+    return id
 
 
 def _repo(entry: CopyTable, namespace: str, source: str, preset: str, format: str) -> str:

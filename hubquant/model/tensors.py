@@ -86,7 +86,66 @@ class Scaled:
         return self.scale.dtype not in FLOATS
 
 
-SourceTensor = Tensor | Scaled
+@dataclass(frozen=True, slots=True)
+class LowRank:
+    """LoRA's update of a matrix: `scaling` x B x A, or the transpose of that. `magnitudes` are DoRA's row lengths.
+
+    For a stack of `experts`, A has each expert's rows in turn, and B interleaves their columns. The tensor that is
+    updated may hold only a part, which begins at `first_expert`, and at `first_row` of each matrix.
+    """
+
+    a: Tensor
+    b: Tensor
+    scaling: float
+    transposed: bool = False
+    experts: int = 1
+    first_expert: int = 0
+    first_row: int = 0
+    magnitudes: Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Adapted:
+    """A source tensor that an adapter changes: `stored`, with some tokens' rows replaced and an update added.
+
+    `stored` is the base's tensor or the adapter's copy of it. `dtype` is the base's in either case, because trainers
+    keep their copies in float32.
+    """
+
+    name: str
+    dtype: str
+    stored: Tensor | Scaled
+    update: LowRank | None = None
+    token_ids: tuple[int, ...] = ()
+    token_rows: Tensor | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.stored.shape
+
+    @property
+    def file(self) -> str:
+        return self.stored.file
+
+    @property
+    def nbytes(self) -> int:
+        return self.stored.nbytes
+
+    @property
+    def rows(self) -> int:
+        return self.stored.rows
+
+    @property
+    def columns(self) -> int:
+        return self.stored.columns
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        added = self.update.a if self.update else self.token_rows
+        return (*self.stored.files, added.file) if added else self.stored.files
+
+
+SourceTensor = Tensor | Scaled | Adapted
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from math import prod
 
 from hubquant.errors import InputError
 from hubquant.model.binding import Binding
-from hubquant.model.dtypes import FLOATS
+from hubquant.model.dtypes import DTYPES, FLOATS
 from hubquant.model.entries import Checkpoint, Dropped, Entry, Kept, Linear, Module, Part, Shape, Stored
 from hubquant.model.tensors import Scaled, SourceTensor, Storage
 from hubquant.model.weights import Piece, Stride, Weight
@@ -64,7 +64,7 @@ class Finder:
         stride = Stride(stored.first_row, stored.step) if stored.step > 1 else Stride()
         if isinstance(entry, Kept):
             tensor = found[0]
-            dtype = tensor.dtype if entry.precise and not isinstance(tensor, Scaled) else self.dtype
+            dtype = tensor.dtype if entry.precise and tensor.dtype in DTYPES else self.dtype
             whole, shape = (Piece(tensor.name, 0, tensor.rows),), _shape_in(self.binding, entry)
             shift, axes = (0.0, ()) if self.layout else self.binding.transform(entry)
             return Weight(entry.name, entry.name, part, shape, dtype, whole, None, shift, axes, column_stride=stride)

@@ -9,6 +9,7 @@ from hubquant.model.architecture import Architecture
 from hubquant.model.binding import Binding
 from hubquant.model.entries import Checkpoint, Dropped, Entry, Kept, Linear, Part
 from hubquant.model.inventory import Inventory
+from hubquant.model.tensors import Adapted
 from hubquant.planning.diagnosis import real_cause, untied
 from hubquant.planning.finder import Finder, MissingTensor, missing_error
 from hubquant.planning.tables import checkpoint_of, table_of
@@ -44,6 +45,10 @@ def take_inventory(
         raise InputError(
             f"The source is {finder.layout.source_layout}. "
             f"For --format {format}, convert the release that it came from."
+        )
+    if finder.layout and source.store.origin.adapter:
+        raise InputError(
+            f"The base is {finder.layout.source_layout}. Give the release that the adapter was trained on."
         )
     unwanted = _matching(drop, checkpoint.tensors)
 
@@ -97,6 +102,12 @@ def take_inventory(
                 f"{quoted_glob(unknown[0])} (globs work too)."
             )
         )
+    for name, reason in fates.items():
+        if isinstance(tensors.get(name), Adapted) and reason != _BY_DROP and name not in copies:
+            raise InputError(
+                f"The adapter changes {name}, which this family leaves out ({reason}). If the model works without "
+                f"that change, give --drop {quoted_glob(name)}."
+            )
     dropped = {reason: tuple(sorted(n for n in fates if fates[n] == reason)) for reason in sorted(set(fates.values()))}
     kept = replace(checkpoint, tensors=tensors.keys() - fates.keys())
     named = tuple(binding.named(weights, checkpoint, kept))

@@ -10,7 +10,7 @@ from hubquant.model.architecture import Architecture
 from hubquant.model.dtypes import FLOATS
 from hubquant.model.entries import Module, Part, Role
 from hubquant.model.inventory import Inventory
-from hubquant.model.tensors import Scaled
+from hubquant.model.tensors import Adapted, Scaled
 from hubquant.model.weights import Weight
 from hubquant.planning.choices import Choices
 
@@ -86,6 +86,11 @@ def _or_free_scheme(format: Format, weight: Weight, asked: Scheme | None) -> Sch
 def _check_lossless(inventory: Inventory, choices: Choices) -> None:
     for weight in inventory.weights:
         for tensor in (inventory.tensors[piece.tensor] for piece in weight.pieces):
+            if isinstance(tensor, Adapted):
+                raise InputError(
+                    f"--preset lossless is not possible: the adapter changes {tensor.name}, which must then be "
+                    "rounded. --preset 8bit comes closest."
+                )
             if choices.dtype and tensor.dtype in FLOATS and tensor.dtype != weight.dtype:
                 raise InputError(
                     f"--preset lossless keeps every value, and --dtype would round {tensor.name}. Give one of them."

@@ -69,13 +69,13 @@ def prepare_targets(
     _check_name(name)
     main = destination.account.full_name(name)
     main = main.removesuffix(f"-{DRAFTER}") if first.is_drafter else main
-    guarded = destination.private is None and _is_restricted(api, first.source)
+    guarded = destination.private is None and any(_is_restricted(api, part) for part in first.source.parts)
     targets = [Target(main, manifest, destination.private, destination.force) for manifest, _ in artifacts]
     found: dict[str, bool] = {}  # Whether each repo that exists is private.
     for target, (_, card) in zip(targets, artifacts, strict=True):
         _check_name(target.repo)
         _check_card(target, card)
-        if target.repo.lower() == str(first.source.repo).lower():
+        if target.repo.lower() in (str(part.repo).lower() for part in first.source.parts):
             raise InputError(f"{target.repo} is the source itself. Choose another repo with --repo.")
         if _exists(api, target.repo):
             found[target.repo] = _check_existing(target, card, guarded, progress)

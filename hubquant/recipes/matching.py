@@ -3,11 +3,11 @@
 import re
 import time
 from collections.abc import Mapping, Sequence
-from math import prod
 from typing import TYPE_CHECKING
 
 from hubquant.errors import InputError
 from hubquant.recipes.recipe import Match, Recipe, Rule
+from hubquant.sources.regexes import compile_untrusted
 
 if TYPE_CHECKING:
     import regex
@@ -15,9 +15,6 @@ if TYPE_CHECKING:
 Matches = Mapping[Rule, Sequence[str]]
 SECONDS_PER_REGEX = 1.0  # Real ones take milliseconds on the largest models.
 SECONDS_PER_RECIPE = 20.0
-_MOST_REPEATS = 10_000  # Counted repeats are unrolled as a regex is compiled, before any time limit applies.
-_SPACED_REPEAT = re.compile(r"\(\?[\w-]*x.*\{", re.DOTALL)  # In verbose mode, {9 9 9} is {999}.
-_RECURSION = re.compile(r"\(\?(?:R|[+-]?\d|&|P[>&])")  # It can take half a gigabyte within the time limit.
 _LITERAL = re.compile(r"\^?((?:\w|\\?\.)+)\$")
 _EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+")
 
@@ -75,13 +72,7 @@ def winners(recipe: Recipe, names: Names, matches: Matches) -> dict[str, Rule]:
 
 
 def _compile(rule: Rule) -> "regex.Pattern[str]":
-    import regex
-
     try:
-        if prod(int(count) or 1 for count in re.findall(r"\{(\d+)", rule.pattern)) > _MOST_REPEATS:
-            raise ValueError(f"it repeats more than {_MOST_REPEATS:,} times")
-        if _SPACED_REPEAT.search(rule.pattern) or _RECURSION.search(rule.pattern):
-            raise ValueError("recursion, and counted repeats in verbose mode, are not supported")
-        return regex.compile(rule.pattern)
-    except (regex.error, ValueError, RecursionError, OverflowError) as error:
+        return compile_untrusted(rule.pattern)
+    except ValueError as error:
         raise InputError(f"The key {rule.key!r} is not a valid regex: {error}. Mend it.") from error

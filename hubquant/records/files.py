@@ -10,6 +10,8 @@ OLD_CARD = "README.old{}.md"
 REPLACED = "replaced"  # The subfolder for files that were in the way of a new conversion.
 PLOT = "layers.svg"
 MANIFEST = "hubquant.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 SETTINGS_FILES = ("quantize_config.json", "quantization_config.json")  # GPTQModel's and AutoRound's.
 
 # Side files are listed, not inferred, because they get published: a training folder also holds logs and secrets.
@@ -46,7 +48,11 @@ def is_side_file(path: str) -> bool:
     """Whether a source's file travels with the weights."""
     if path.endswith((".py", ".safetensors")) or printable(path) != path:
         return False
-    return _is_runtime_file(path) or _at_root(path, _LEGAL_FILES) or path.lower().startswith("licenses/")
+    return _is_runtime_file(path) or is_legal_file(path)
+
+
+def is_legal_file(path: str) -> bool:
+    return _at_root(path, _LEGAL_FILES) or path.lower().startswith("licenses/")
 
 
 def is_shard(path: str) -> bool:

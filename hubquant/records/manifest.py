@@ -70,8 +70,11 @@ class Manifest:
 
     def replaces(self, other: "Manifest | None") -> bool:
         """Whether `other` is an earlier conversion of the same thing, which may be overwritten."""
-        ours = self.source.title, self.source.fingerprint, self.artifact
-        return other is not None and (other.source.title, other.source.fingerprint, other.artifact) == ours
+        return other is not None and other._subject == self._subject
+
+    @property
+    def _subject(self) -> object:
+        return [(part.title, part.fingerprint) for part in self.source.parts], self.artifact
 
     @property
     def is_calibrated(self) -> bool:
@@ -107,6 +110,8 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         record = {key: value for key, value in asdict(self).items() if value or key not in _OPTIONAL}
+        innermost = record["source"]["adapter"] or record["source"]
+        del innermost["adapter"]
         return dump_object({"format_version": FORMAT_VERSION, **record})
 
 

@@ -11,7 +11,8 @@ from hubquant.codecs.scheme import Packing
 class Origin:
     """Where a source came from. `restricted` says that it is private or gated, and is None where that is unknown.
 
-    A source without a repo has a `fingerprint` of sampled weights, because many folders are called `final`.
+    A source without a repo has a `fingerprint` of sampled weights, because many folders are called `final`. The
+    other fields describe the base alone if an `adapter` is merged into it.
     """
 
     name: str
@@ -20,10 +21,20 @@ class Origin:
     restricted: bool | None = False
     metadata: dict[str, str | list[str]] = field(default_factory=dict)
     fingerprint: str | None = None
+    adapter: "Origin | None" = None
 
     @property
     def title(self) -> str:
         return self.repo or self.name
+
+    @property
+    def full_title(self) -> str:
+        return f"{self.title} with {self.adapter.title}" if self.adapter else self.title
+
+    @property
+    def parts(self) -> tuple["Origin", ...]:
+        """The base, and the adapter if there is one."""
+        return (self, self.adapter) if self.adapter else (self,)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from hubquant.model.tensors import Scaled
+from hubquant.model.tensors import Adapted, Scaled, SourceTensor
 from hubquant.model.weights import Piece
+from hubquant.sources.adapters.merging import adapter_rows
 from hubquant.sources.scaled import scale_range
 from hubquant.sources.source import Source
 from hubquant.sources.store import Store
@@ -28,9 +29,14 @@ class Span(NamedTuple):
 
 
 def spans(source: Source, rows: Piece) -> list[Span]:
-    """The byte ranges of the rows, followed by those of their scales."""
-    name, start, stop = rows
-    tensor = source.tensors[name]
+    """The byte ranges of the rows, followed by those of their scales and of an adapter's factors."""
+    return _spans(source.tensors[rows.tensor], rows.start, rows.stop)
+
+
+def _spans(tensor: SourceTensor, start: int, stop: int) -> list[Span]:
+    if isinstance(tensor, Adapted):
+        added = (Span(each.file, *each.span(first, last)) for each, first, last in adapter_rows(tensor, start, stop))
+        return [*_spans(tensor.stored, start, stop), *added]
     if not isinstance(tensor, Scaled):
         return [Span(tensor.file, *tensor.span(start, stop))]
     grid, first, last = scale_range(tensor, start, stop)

@@ -12,7 +12,7 @@ from hubquant.sources.store import Store, read_file
 from hubquant.text import matches, some
 
 _UNREADABLE = (  # Globs, what the files that match them are, and the remedy.
-    (("adapter*",), "only an adapter", "Merge it into its base model, and convert the result."),
+    (("adapter*",), "only an adapter", "Give its base as SOURCE, and it as --adapter."),
     (
         ("consolidated*.safetensors",),
         "only weights in Mistral's own layout",

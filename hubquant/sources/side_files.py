@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import yaml
@@ -37,6 +38,14 @@ def carried_metadata(metadata: dict[str, Any]) -> dict[str, str | list[str]]:
         return bool(items) and all(isinstance(item, str) and item not in ("", "null", "~") for item in items)
 
     return {key: metadata[key] for key in _CARRIED if is_text(metadata.get(key))}
+
+
+def described_origin(store: Store) -> Origin:
+    """The store's origin, with what its card says."""
+    origin, metadata = store.origin, card_metadata(store)
+    # A folder has no settings to ask, but a gated model's card keeps the gate's wording.
+    gated_copy = not origin.repo and any(str(key).startswith("extra_gated") for key in metadata)
+    return replace(origin, restricted=gated_copy or origin.restricted, metadata=carried_metadata(metadata))
 
 
 def side_file_names(store: Store, origin: Origin) -> list[str]:

@@ -11,9 +11,11 @@ import xxhash
 from hubquant.errors import InputError, UnsupportedError, already_quantized
 from hubquant.json_text import parse_object
 from hubquant.model.dtypes import DTYPES
-from hubquant.model.tensors import Scaled, SourceTensor, Tensor
+from hubquant.model.tensors import Adapted, Scaled, SourceTensor, Tensor
 from hubquant.model.weights import Weight
 from hubquant.records.files import CONFIG, INDEX, is_shard
+from hubquant.sources.adapters.merging import merged_rows
+from hubquant.sources.adapters.overlay import Overlay
 from hubquant.sources.folder import Folder
 from hubquant.sources.scaled import decode_rows, pair_scales, stored_codes
 from hubquant.sources.shards import find_shards, read_tensors
@@ -35,6 +37,8 @@ class Source:
     @property
     def identity(self) -> object:
         """Changes whenever the weights may have."""
+        if isinstance(self.store, Overlay):
+            return self.store.identity
         if self.store.origin.commit or not isinstance(self.store, Folder):
             return self.store.origin.commit
         files = sorted({file for tensor in self.tensors.values() for file in tensor.files})
@@ -56,14 +60,20 @@ class Source:
 
     def fingerprint(self) -> str:
         """A hash of the first bytes of some matrices."""
-        stored = (tensor.codes if isinstance(tensor, Scaled) else tensor for _, tensor in sorted(self.tensors.items()))
+        unadapted = (each.stored if isinstance(each, Adapted) else each for _, each in sorted(self.tensors.items()))
+        stored = (tensor.codes if isinstance(tensor, Scaled) else tensor for tensor in unadapted)
         matrices = [tensor for tensor in stored if len(tensor.shape) > 1]
         samples = (self.store.read(t.file, t.offset, min(t.nbytes, 256)) for t in matrices[:: len(matrices) // 64 + 1])
         return xxhash.xxh3_64_hexdigest(b"".join(sample.tobytes() for sample in samples))
 
     def rows(self, name: str, start: int, stop: int) -> np.ndarray:
-        """FP8 and FP4 come decoded, in float32."""
+        """Codes come decoded, and what an adapter changes comes merged, both in float32."""
         tensor = self.tensors[name]
+        if isinstance(tensor, Adapted):
+            return merged_rows(self.store, tensor, self._stored_rows(tensor.stored, start, stop), start)
+        return self._stored_rows(tensor, start, stop)
+
+    def _stored_rows(self, tensor: Tensor | Scaled, start: int, stop: int) -> np.ndarray:
         if isinstance(tensor, Scaled):
             return decode_rows(self.store, tensor, start, stop)
         return read_rows(self.store, tensor, start, stop)
@@ -87,8 +97,11 @@ class Source:
 
 
 def open_source(location: str | os.PathLike[str], revision: str | None = None, whole: bool = True) -> Source:
+    return read_source(open_store(location, revision), whole)
+
+
+def read_source(store: Store, whole: bool, warns_of_adapter: bool = True) -> Source:
     """Reads headers only. Unless it must be `whole`, it may have unreadable tensors, as in a missing shard."""
-    store = open_store(location, revision)
     shards, indexed = find_shards(store)
     if CONFIG not in store.files:
         raise InputError(f"{store.origin.title} has no {CONFIG}. Copy it from the model's repo.")
@@ -108,7 +121,7 @@ def open_source(location: str | os.PathLike[str], revision: str | None = None, w
     if whole and unreadable:
         raise next(iter(unreadable.values()))
     tensors = {name: tensor for name, tensor in tensors.items() if name not in unreadable}
-    return Source(store, config, tensors, unreadable, tuple(_notes(store, shards, bool(indexed))))
+    return Source(store, config, tensors, unreadable, tuple(_notes(store, shards, bool(indexed), warns_of_adapter)))
 
 
 def _unreadable(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, InputError]:
@@ -122,14 +135,15 @@ def _unreadable(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dic
     return found
 
 
-def _notes(store: Store, shards: Sequence[str], is_indexed: bool) -> Iterator[str]:
+def _notes(store: Store, shards: Sequence[str], is_indexed: bool, warns_of_adapter: bool) -> Iterator[str]:
     stale = [file for file in store.files if is_shard(file) and file not in shards]
     if INDEX in store.files and not is_indexed:
         stale.append(INDEX)
     if stale:
         yield f"Ignored as stale, because {INDEX if is_indexed else some(shards, 1)} is the model: {some(stale)}."
-    if adapter := [file for file in store.files if file.startswith("adapter") and file.endswith(_ADAPTER_WEIGHTS)]:
+    adapter = [file for file in store.files if file.startswith("adapter") and file.endswith(_ADAPTER_WEIGHTS)]
+    if adapter and warns_of_adapter:
         yield (
             f"The adapter beside the weights ({some(adapter)}) is not applied. Unless it was merged into them, this is "
-            "the base model: merge it with peft's merge_and_unload(), save the model, and convert that."
+            "the base model: to merge the adapter, give the source as --adapter too."
         )

@@ -47,11 +47,17 @@ def check_source(output: StoredArtifact, source: Source, weights: Iterable[Weigh
     is_whole = not source.unreadable and Part.TEXT not in manifest.settings.get("drop", ())
     if not differing and is_whole and manifest.source.fingerprint not in (None, source.fingerprint()):
         differing = "Its fingerprint"
-    if differing:
-        commit = f" at {manifest.source.commit[:7]}" if manifest.source.commit else ""
+    recorded, given = manifest.source.adapter, source.store.origin.adapter
+    if recorded and given and given.fingerprint and recorded.fingerprint not in (None, given.fingerprint):
         raise VerificationError(
-            f"{source.store.origin.title} is another model. {differing} differs from the source that "
-            f"{output.folder.path} was made from, {manifest.source.title}{commit}. Give that one with --source."
+            f"{given.title} is another adapter than the {recorded.title} that {output.folder.path} was made with. "
+            "Give that one with --adapter."
+        )
+    if differing:
+        commit = f" at {manifest.source.commit[:7]}" if manifest.source.commit and not recorded else ""
+        raise VerificationError(
+            f"{source.store.origin.full_title} is another model. {differing} differs from the source that "
+            f"{output.folder.path} was made from, {manifest.source.full_title}{commit}. Give that one with --source."
         )
     if found or manifest.source.fingerprint or manifest.source.commit == source.store.origin.commit:
         return []

@@ -73,7 +73,7 @@ def _foreign_content(output: Path, name: str, manifests: Mapping[str, Manifest])
         held = [path for path in folder.iterdir() if not path.name.startswith(".") and not _is_drafter(path)]
     # The model and its drafter may come from two runs, but not from two sources.
     for other in (output / each for each in ("", DRAFTER) if each not in manifests):
-        if (old := manifest_in(other)) and old.source.title != manifest.source.title:
+        if (old := manifest_in(other)) and old.source.full_title != manifest.source.full_title:
             held.append(other / MANIFEST)
     return held
 

@@ -78,7 +78,7 @@ def _placeholders(name: str) -> tuple[str, str]:
 
 def _metadata(manifest: Mapping[str, Any], artifact: Mapping[str, Any], wording: FormatWording) -> dict[str, Any]:
     source, format = manifest["source"], manifest["settings"]["format"]
-    metadata = {"base_model": source["repo"], "base_model_relation": "quantized"} if source["repo"] else {}
+    metadata = _lineage(source)
     library = "transformers" if "transformers" in artifact["runtimes"] else wording.library
     for key, value in source["metadata"].items():
         metadata[key] = _printable(value) if isinstance(value, str) else [_printable(item) for item in value]
@@ -89,6 +89,17 @@ def _metadata(manifest: Mapping[str, Any], artifact: Mapping[str, Any], wording:
     else:
         metadata["pipeline_tag"] = "image-text-to-text" if artifact["vision"] else "text-generation"
     return metadata | {"tags": tags}
+
+
+def _lineage(source: Mapping[str, Any]) -> dict[str, Any]:
+    """The model's place in the Hub's model tree."""
+    adapter = source.get("adapter")
+    repos = [part["repo"] for part in (source, adapter) if part and part["repo"]]
+    if not repos:
+        return {}
+    # Without its adapter, the model must not pass for a quantized copy of the base.
+    relation = "finetune" if adapter and not adapter["repo"] else "quantized"
+    return {"base_model": repos if len(repos) > 1 else repos[0], "base_model_relation": relation}
 
 
 def _printable(text: str) -> str:

@@ -49,6 +49,9 @@ def repeat_command(source: Mapping[str, Any], settings: Mapping[str, Any], this_
     words = ["hubquant", "convert", source["repo"] or f"path/to/{source['name']}"]
     if source["commit"]:
         words += ["--revision", source["commit"]]
+    if adapter := source.get("adapter"):
+        pinned = f"https://huggingface.co/{adapter['repo']}/tree/{adapter['commit']}"
+        words += ["--adapter", pinned if adapter["repo"] else f"path/to/{adapter['name']}"]
     # The recipe's file or the preset's plugin may not be at hand, but the model's own manifest is a recipe too.
     if "recipe" in settings or "preset_package" in settings:
         settings = {
