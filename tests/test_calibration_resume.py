@@ -161,7 +161,7 @@ def test_a_streamed_source_is_read_once_in_a_pass_and_gives_the_same(tiny, hub, 
         hub.log.clear()
         assert task(streamed) == task(local)
         spans = [span.removeprefix("bytes=").split("-") for _, path, span in hub.log if "/resolve/" in path]
-        assert 0 < len(spans) <= passes * 5  # The embedding, two layers, the norm and the head.
+        assert 0 < len(spans) <= passes * 6  # The embedding, two layers, the head, and the norm at either end.
         assert sum(int(last) + 1 - int(first) for first, last in spans) <= passes * size
 
 

@@ -34,7 +34,8 @@ def calibrate(
     session: Session, windows: torch.Tensor, method: Method, contents: Iterable[PlacedWeight], folder: Path, key: object
 ) -> tuple[CodeStore | None, list[str]]:
     """The codes, unless nothing could be calibrated, and notes. Goes on from what a run of this `key` left."""
-    on_grid = {(p.weight.id, piece): p for p in contents if isinstance(p.codec, GridCodec) for piece in p.weight.pieces}
+    rounded = (placed for placed in contents if isinstance(placed.codec, GridCodec) and not placed.repacked)
+    on_grid = {(placed.weight.id, piece): placed for placed in rounded for piece in placed.weight.pieces}
     codecs = [(placed.weight.label, placed.codec) for placed in on_grid.values()]
     state = CalibrationState(folder, (key, codecs, method, windows.tolist(), session.runner.dtype, session.device))
     done, layers = state.done, len(session.runner.layers)
@@ -105,7 +106,7 @@ class Calibration:
     def is_informed(self, weight: Weight, piece: int, moments: Moments) -> bool:
         """Whether the text says enough about the matrix. If not, that is noted, and it must be rounded plainly."""
         name, share = (
-            f"{weight.label} (expert {piece})" if weight.each else weight.label,
+            f"{weight.label} (expert {piece})" if len(weight.shape) == 3 else weight.label,
             self.method.settings.fewest_tokens,
         )
         if moments.tokens < max(1, share * self.tokens.numel()):
@@ -139,10 +140,12 @@ class Calibration:
     def _groups(self, layer: Layer, states: Activations) -> list[list[Weight]]:
         """The layer's weights that are to be rounded, grouped where they have the same inputs."""
         weights = self._rounded(self.runner.by_layer[layer.index])
+        groups = stages(layer, [weight for weight in weights if weight.id in layer.linears], _sample(states))
+        called = {weight.id for group in groups for weight in group}
         self.state.events["Rounded plainly, because the running model does not have them as modules"] += [
-            weight.label for weight in weights if weight.id not in layer.linears
+            weight.label for weight in weights if weight.id not in called
         ]
-        return stages(layer, [weight for weight in weights if weight.id in layer.linears], _sample(states))
+        return groups
 
     def _round_in_sequence(self, layer: Layer, states: Activations, outputs: Activations) -> None:
         """Rounds in true sequential order: each group's inputs come from the rounded groups before it."""
@@ -176,10 +179,10 @@ class Calibration:
         )
 
     def _round_head(self, states: Activations) -> None:
-        weight, norm = self.runner.head, self.runner.load_norm(self.reader)
+        weight, head_inputs = self.runner.head, self.runner.load_head_inputs(self.reader)
         moments = Moments.empty(weight.columns, self.method.needs_hessian, states.device)
         for batch in states.batches():
-            moments.add(norm(states[batch]))
+            moments.add(head_inputs(states[batch]))
         inputs, grid = self._prepared(weight, 0, moments), self.grid(weight, 0)
         for _, block in self.reader.blocks(weight, _HEAD_BLOCK):
             rows = as_tensor(block).to(states.device)

@@ -14,13 +14,14 @@ _EXTRAS = ("softcap", "position_bias", "s_aux")
 
 
 def attend(
-    module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **options: Any
+    module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
     """The tensors are (samples, heads, tokens, width), and the result is (samples, tokens, heads, width)."""
     samples, _, tokens, width = query.shape
-    plain = mask is None and getattr(module, "is_causal", False) and all(options.get(name) is None for name in _EXTRAS)
+    is_causal = attention_mask is None and getattr(module, "is_causal", False)
+    plain = is_causal and all(options.get(name) is None for name in _EXTRAS)
     if not plain or query.device.type != "cpu" or tokens > _LONGEST:
-        return _USUAL(module, query, key, value, mask, **options)  # type: ignore[no-any-return]
+        return _USUAL(module, query, key, value, attention_mask, **options)  # type: ignore[no-any-return]
 
     # Heads that share their keys become rows of one matrix. Scores need more precision than bf16 has.
     shared = query.shape[1] // key.shape[1]

@@ -29,7 +29,8 @@ def compare(
         for reader, each in zip(both, states, strict=True):
             with runner.layer(index, reader) as layer:
                 layer.advance(each, each)
-        errors = [(ours[b] - exact[b]).square().sum(-1) / exact[b].square().sum(-1).add(1e-30) for b in exact.batches()]
+        pairs = ((runner.hidden(ours[batch]), runner.hidden(exact[batch])) for batch in exact.batches())
+        errors = [(found - wanted).square().sum(-1) / wanted.square().sum(-1).add(1e-30) for found, wanted in pairs]
         drift.append(float(torch.cat(errors).mean().sqrt()))
         advance(1)
 

@@ -1,52 +1,50 @@
 """Runs a model one layer at a time, on transformers' own classes."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from copy import deepcopy
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import nn
 
 from hubquant.errors import InputError, not_finite
-from hubquant.model.configs import cleaned_config
-from hubquant.model.entries import Part, Role
+from hubquant.model.entries import Role
 from hubquant.model.inventory import Inventory
 from hubquant.model.weights import Weight
-from hubquant.running import attention
 from hubquant.running.activations import Activations
-from hubquant.running.experts import Enough, Experts
 from hubquant.running.machine import release_memory
+from hubquant.running.places import Place, find_places
 from hubquant.running.reading import Reader, Values, as_tensor
+from hubquant.running.rehearsal import rehearse
+from hubquant.running.shell import Call
 from hubquant.running.sizes import BATCH_TOKENS
+from hubquant.running.skeleton import NotRunnable, build_skeleton
 from hubquant_kernels import all_finite
 
-_IN_LAYER = re.compile(r"\.layers\.(\d+)\.(.+)")
+Stage = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Layer:
     """A decoder layer with its weights in memory. `linears` has, by weight id, a module for each matrix of a weight.
 
-    `values` reads its weights as they were, at no cost in requests.
+    `values` reads its weights as they were, at no cost in requests. The first `hidden` values of a token's state are
+    its hidden state.
     """
 
     index: int
     module: nn.Module
     linears: Mapping[str, Sequence[nn.Module]]
-    arguments: Callable[[torch.Tensor], tuple[tuple[Any, ...], dict[str, Any]]]
+    run: Stage
     values: Values
+    hidden: int
 
-    def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
-        args, kwargs = self.arguments(hidden)
-        output = self.module(hidden, *args, **kwargs)
-        return output[0] if isinstance(output, tuple) else output  # type: ignore[no-any-return]
+    def __call__(self, states: torch.Tensor) -> torch.Tensor:
+        return self.run(states)
 
     def advance(self, states: Activations, into: Activations) -> Activations:
         """Run every sample through the layer."""
@@ -56,185 +54,132 @@ class Layer:
         return into
 
 
-class _StandIn(nn.Module):
-    """Takes a layer's place in the real forward pass, to learn its arguments or to give its result."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.call: tuple[torch.Tensor, tuple[Any, ...], dict[str, Any]]
-        self.result: torch.Tensor | None = None
-
-    def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        self.call = hidden_states, args, kwargs
-        return hidden_states if self.result is None else self.result
-
-
 class Runner:
-    """The text model, built without weights. Each part gets them from a `Reader` only while it is in use."""
+    """The text model, built without weights. Each part gets them from a `Reader` only while it is in use.
+
+    `tables` are the weights in which tokens are looked up, and `outside` the others that are in no layer, but for the
+    `head`.
+    """
 
     def __init__(self, inventory: Inventory, device: torch.device, dtype: torch.dtype) -> None:
-        self.inventory, self.device, self.dtype = inventory, device, dtype
-        text = [weight for weight in inventory.weights if weight.part is Part.TEXT]
-        roles = {weight.module.role: weight for weight in text if weight.module}
+        self.device, self.dtype = device, dtype
         try:
-            self.embedding = roles[Role.EMBEDDING]
-            self.head = roles.get(Role.HEAD, self.embedding)
-            self.by_layer: dict[int, list[Weight]] = defaultdict(list)
-            outside: list[Weight] = []
-            for weight in text:
-                found = _IN_LAYER.search(weight.id)
-                (self.by_layer[int(found[1])] if found else outside).append(weight)
-            (self.final_norm,) = [weight for weight in outside if not weight.module]
-            self._build()
-        except (KeyError, ValueError, AttributeError, TypeError, IndexError) as error:
+            self._build(inventory)
+        except InputError:
+            raise
+        except Exception as error:  # transformers' configs and models can raise what they like.
+            reason = error if isinstance(error, NotRunnable) else f"it fails with {type(error).__name__}: {error}"
             raise InputError(
-                f"transformers cannot run {inventory.checkpoint.config['model_type']} from these tensors, and "
-                "calibration (also a recipe's), --measure and evaluation run the model. With --method rtn, every "
-                "preset and recipe works for it, and so do `plan`, `verify` and `push`."
+                f"transformers cannot run {inventory.checkpoint.config['model_type']} layer by layer: "
+                f"{' '.join(str(reason).split())[:300].rstrip('.')}. Calibration (also a recipe's), --measure and "
+                "evaluation need that. With --method rtn, every preset and recipe works for this model, and so do "
+                "`plan`, `verify` and `push`."
             ) from error
 
-    def _build(self) -> None:
-        inventory = self.inventory
-        settings = cleaned_config(inventory.in_transformers.config(inventory.checkpoint), inventory.weights)
-        config = transformers.AutoConfig.for_model(**deepcopy(settings)).get_text_config()
-        with torch.device("meta"):
-            self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=self.dtype).eval()
-            if config._attn_implementation == "sdpa":
-                config._attn_implementation = attention.NAME
-            self.body = self.model.base_model
-            self.layers = list(self.body.layers)
-            for index, layer in enumerate(self.layers):
-                self._adapt_experts(layer, self.by_layer[index])
-                filled = {name for weight in self.by_layer[index] for name, _ in self._places(weight)}
-                if filled != layer.state_dict().keys():
-                    raise KeyError(filled ^ layer.state_dict().keys())
-        self.model.requires_grad_(False)
-        self.body.rotary_emb = type(self.body.rotary_emb)(config).to(self.device)
-        self.stand_ins = [_StandIn() for _ in self.layers]
-        self.body.layers = nn.ModuleList(self.stand_ins)
-        self.model.lm_head = nn.Linear(
-            self.head.columns, self.head.shape[0], bias=False, device="meta", dtype=self.dtype
-        )
-        self._traced: torch.Size | None = None
+    def _build(self, inventory: Inventory) -> None:
+        skeleton = self._skeleton = build_skeleton(inventory, self.device, self.dtype)
+        self.config, self.layers = skeleton.model.config.get_text_config(), skeleton.layers
+        self._places: dict[int | None, list[Place]] = defaultdict(list)
+        for place in find_places(inventory, skeleton):
+            self._places[skeleton.layer_of(place.tensors[0])].append(place)
+        self.by_layer = [[place.weight for place in self._places[index]] for index in range(len(self.layers))]
 
-    def _adapt_experts(self, layer: nn.Module, weights: Sequence[Weight]) -> None:
-        if stack := next((weight for weight in weights if weight.each), None):
-            name = self._live_name(stack.id).rpartition(".")[0]
-            count, inner, hidden = stack.shape
-            layer.set_submodule(name, Experts(count, hidden, inner, layer.get_submodule(name)).to(self.dtype))
-        layer.requires_grad_(False)
+        live, head = skeleton.model.state_dict(), f"{skeleton.head_name}.weight"
+        names = [head, *(name for places in self._places.values() for place in places for name in place.tensors)]
+        self._empty = {name: live[name] for name in names}
+        self.shell, self.layout = rehearse(skeleton, self._empty, self.device)
+        self._blanks: tuple[torch.Size, list[Call]] = torch.Size(), []
 
-    def _live_name(self, name: str) -> str:
-        """Within its layer."""
-        return _IN_LAYER.split(self.inventory.in_transformers.name(self.inventory.checkpoint, name))[2]
-
-    def _places(self, weight: Weight) -> list[tuple[str, int]]:
-        """The layer's tensor that holds each piece, and the piece's first row there."""
-        if weight.each:
-            return [(f"{self._live_name(weight.id)}.{expert}.weight", 0) for expert in range(weight.shape[0])]
-        if not weight.module:
-            return [(self._live_name(weight.id), 0)]
-        return [(self._live_name(piece.tensor), piece.start) for piece in weight.pieces]
+        whole = {place.tensors[0]: place.weight for place in self._places[None] if place.is_whole}
+        self.tables = [whole[f"{name}.weight"] for name in self.shell.tables]
+        if not (embeddings := [table for table in self.tables if table.role is Role.EMBEDDING]):
+            raise NotRunnable("the architecture has no embedding in which it looks tokens up")
+        self.embedding = embeddings[0]
+        is_tied = all(head not in place.tensors for place in self._places[None])
+        self.head = self.embedding if is_tied else whole[head]
+        if self.head.shape != live[head].shape:
+            raise NotRunnable(f"the source has no {head}")
+        self._outside = [place for place in self._places[None] if place.weight not in (*self.tables, self.head)]
+        self.outside = [place.weight for place in self._outside]
 
     def states(self, place: Path, tokens: torch.Tensor, width: int | None = None) -> Activations:
-        """Room for the hidden states of `tokens`, or for vectors of another `width`."""
-        shape = tokens.shape[1], width or self.embedding.columns
+        """Room for the states of `tokens`, or for vectors of another `width`."""
+        shape = tokens.shape[1], width or self.layout.width
         return Activations(place, len(tokens), shape, self.dtype, self.device)
 
-    def embed(self, folder: Path, tokens: torch.Tensor, reader: Reader) -> Activations:
-        """Looks the tokens up in one pass over the embedding, whatever their order."""
-        embedded, ids = self.states(folder, tokens), tokens.flatten().numpy()
-        for first, block in reader.blocks(self.embedding, stop=int(ids.max()) + 1):
+    def hidden(self, states: torch.Tensor) -> torch.Tensor:
+        """The part of the states that is the hidden state."""
+        return states[..., : self.layout.hidden].contiguous()
+
+    def look_up(self, table: Weight, folder: Path, tokens: torch.Tensor, reader: Reader) -> Activations:
+        """Looks the tokens up in one pass over the table, whatever their order."""
+        embedded, ids = self.states(folder, tokens, table.columns), tokens.flatten().numpy()
+        for first, block in reader.blocks(table, stop=int(ids.max()) + 1):
             found = np.flatnonzero((first <= ids) & (ids < first + len(block)))
             for start in range(0, len(found), BATCH_TOKENS):
                 positions = found[start : start + BATCH_TOKENS]
                 if not all_finite(rows := block[ids[positions] - first]):
-                    raise not_finite(self.embedding.pieces[0].tensor)
+                    raise not_finite(table.pieces[0].tensor)
                 embedded.set_tokens(positions.tolist(), as_tensor(rows))
         return embedded
 
     def inputs(self, folder: Path, tokens: torch.Tensor, reader: Reader) -> Activations:
-        """The hidden states that enter the first layer."""
-        states = self.embed(folder, tokens, reader)
+        """The states that enter the first layer."""
+        rows, enter = [self.look_up(table, folder, tokens, reader) for table in self.tables], self.load_entry(reader)
+        states = rows[0] if self.tables[0].columns == self.layout.width else self.states(folder, tokens)
         for batch in states.batches():
-            states[batch] = self.enter(states[batch])
+            states[batch] = enter([each[batch] for each in rows])
         return states
 
-    def enter(self, embedded: torch.Tensor) -> torch.Tensor:
-        """The first layer's input. The real forward pass makes it, and with it every layer's other arguments."""
-        stop = self.body.norm.register_forward_pre_hook(_stop)
-        # Some models scale inside the embedding module, which this pass does not go through.
-        scale = getattr(self.body.get_input_embeddings(), "scalar_embed_scale", 1.0)
-        with suppress(Enough), stop:
-            self.body(inputs_embeds=embedded * scale, use_cache=False)
-        self._traced = embedded.shape
-        return self.stand_ins[0].call[0]
+    def load_entry(self, reader: Reader) -> Callable[[Sequence[torch.Tensor]], torch.Tensor]:
+        """A function from the tokens' rows in the `tables` to the states that enter the first layer."""
+        weights = self._load(self._outside, reader.holding(self.outside))
+        return lambda rows: self.layout.first(self.shell.calls(rows, weights))
 
     @contextmanager
     def layer(self, index: int, reader: Reader) -> Iterator[Layer]:
-        def arguments(hidden: torch.Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
-            if hidden.shape != self._traced:
-                self.enter(hidden.detach())
-            return self.stand_ins[index].call[1:]
-
         def values(weight: Weight, start: int, stop: int) -> np.ndarray:
             return held[0](weight, start, stop)
 
         held = [reader.holding(self.by_layer[index])]  # Emptied below, as callers' variables outlive the layer.
-        module = self.layers[index].to_empty(device=self.device)
+        places, model = self._places[index], self._skeleton.model
         try:
-            tensors, linears = module.state_dict(), {}
-            for weight in self.by_layer[index]:
-                places = self._places(weight)
-                for number, (name, first) in enumerate(places):
-                    _fill(tensors[name], first, weight.as_stored, number, values)
-                if weight.module and all(tensors[name].shape == weight.shape[-2:] for name, _ in places):
-                    linears[weight.id] = [module.get_submodule(name.removesuffix(".weight")) for name, _ in places]
-            del tensors
-            yield Layer(index, module, linears, arguments, values)
+            self._skeleton.assign(self._load(places, values))
+            linears = {
+                place.weight.id: [model.get_submodule(name.removesuffix(".weight")) for name in place.tensors]
+                for place in places
+                if place.weight.module and place.is_whole and place.tensors[0].endswith(".weight")
+            }
+            yield Layer(index, self.layers[index], linears, partial(self._through, index), values, self.layout.hidden)
         finally:
             held.clear()
-            module.requires_grad_(False).zero_grad()
-            module.to("meta")
+            self._skeleton.assign({name: self._empty[name] for place in places for name in place.tensors})
             release_memory()
 
-    def load_norm(self, reader: Reader) -> nn.Module:
-        """The final norm. Its output is the head's input."""
-        values = reader.holding([self.final_norm])
-        _fill(self.body.norm.to_empty(device=self.device).weight.data, 0, self.final_norm.as_stored, 0, values)
-        return self.body.norm  # type: ignore[no-any-return]
+    def load_head_inputs(self, reader: Reader) -> Stage:
+        """A function from the last layer's states to what the head multiplies."""
+        weights = self._load(self._outside, reader.holding(self.outside))
+        return lambda states: self.shell.head_inputs(self.hidden(states), weights)
 
-    def load_head(self, reader: Reader) -> Callable[[torch.Tensor], torch.Tensor]:
-        """A function from the last layer's output to logits, through whatever scaling the model has."""
-        norm = self.load_norm(reader).get_parameter("weight").clone()
+    def load_head(self, reader: Reader) -> Stage:
+        """A function from the last layer's states to logits."""
+        weights = self._load(self._outside, reader.holding(self.outside))
         head = torch.empty(self.head.shape, device=self.device, dtype=self.dtype)
         for first, block in reader.blocks(self.head):
             if not all_finite(block):
                 raise not_finite(self.head.pieces[0].tensor)
             head[first : first + len(block)] = as_tensor(block)
+        weights[f"{self._skeleton.head_name}.weight"] = head
+        return lambda states: self.shell.logits(self.hidden(states), weights)
 
-        def logits(hidden: torch.Tensor) -> torch.Tensor:
-            self.stand_ins[-1].result, self._traced = hidden, None
-            try:
-                weights = {"lm_head.weight": head, f"{self.model.base_model_prefix}.norm.weight": norm}
-                inputs = {"inputs_embeds": hidden.detach(), "use_cache": False}
-                return torch.func.functional_call(self.model, weights, (), inputs).logits.float()  # type: ignore[no-any-return]
-            finally:
-                self.stand_ins[-1].result = None
+    def _through(self, index: int, states: torch.Tensor) -> torch.Tensor:
+        if states.shape != self._blanks[0]:
+            self._blanks = states.shape, self.shell.blank_calls(states)
+        return self.layout.through(index, states, self._blanks[1][index], partial(self.shell.run_layer, index))
 
-        return logits
-
-
-def _stop(*_: object) -> None:
-    raise Enough
-
-
-def _fill(target: torch.Tensor, first: int, weight: Weight, piece: int, values: Values) -> None:
-    """Copy a piece into a live tensor from row `first` on."""
-    rows, offset = target.view(-1, target.shape[-1]), piece * weight.piece_rows
-    step = weight.piece_rows if weight.axes else max(1, (1 << 20) // weight.columns)
-    for start in range(0, weight.piece_rows, step):
-        block = values(weight, offset + start, offset + min(start + step, weight.piece_rows))
-        if block.dtype.kind != "i" and not all_finite(block):
-            raise not_finite(weight.pieces[piece].tensor)
-        rows[first + start : first + start + len(block)] = as_tensor(block)
+    def _load(self, places: Sequence[Place], values: Values) -> dict[str, torch.Tensor]:
+        names = {name for place in places for name in place.tensors}
+        tensors = {name: torch.empty_like(self._empty[name], device=self.device) for name in names}
+        for place in places:
+            place.fill(tensors, values)
+        return tensors

@@ -62,9 +62,10 @@ def _fishers(
     advance: Callable[[int], None],
 ) -> Iterator[tuple[Weight, list[_Fisher], Values]]:
     """Each weight, with values that have it at hand."""
-    embedded, inputs = runner.embed(folder, tokens, reader), [runner.states(folder, tokens)]
-    for batch in embedded.batches():
-        inputs[0][batch] = runner.enter(embedded[batch])
+    embedded = [runner.look_up(table, folder, tokens, reader) for table in runner.tables]
+    enter, inputs = runner.load_entry(reader), [runner.states(folder, tokens)]
+    for batch in inputs[0].batches():
+        inputs[0][batch] = enter([rows[batch] for rows in embedded])
     for index in range(len(runner.layers)):
         inputs.append(runner.states(folder, tokens))
         with runner.layer(index, reader) as layer:
@@ -72,7 +73,7 @@ def _fishers(
         advance(1)
 
     gradients = inputs.pop()
-    values = reader.holding([runner.final_norm, runner.head])
+    values = reader.holding([*runner.outside, runner.head])
     yield runner.head, [_through_head(runner, Reader(values), gradients, chance)], values
     del values
     for index in reversed(range(len(runner.layers))):
@@ -81,38 +82,43 @@ def _fishers(
             weights = [weight for weight in runner.by_layer[index] if weight.id in layer.linears]
             found = {weight.id: [_Fisher.empty(weight) for _ in weight.pieces] for weight in weights}
             watched = [
-                (linear.get_parameter("weight").requires_grad_(True), fisher)
+                (linear.get_parameter("weight").requires_grad_(True), fisher, name)
                 for name, fishers in found.items()
                 for linear, fisher in zip(layer.linears[name], fishers, strict=True)
             ]
+            reached = set()
             for batch in states.batches():
                 hidden = states[batch].requires_grad_(True)
                 layer(hidden).backward(gradients[batch])
                 assert hidden.grad is not None
                 gradients[batch] = hidden.grad
-                for parameter, fisher in watched:
+                for parameter, fisher, name in watched:
                     if parameter.grad is not None:
+                        reached.add(name)
                         squares, parameter.grad = parameter.grad.float().square_(), None
                         fisher.rows.add_(squares.sum(1).cpu())
                         fisher.columns.add_(squares.sum(0).cpu())
             del watched
-            yield from ((weight, found[weight.id], layer.values) for weight in weights)
+            # What only selects, as an indexer does, gets no gradient. That does not make it free to round.
+            yield from ((weight, found[weight.id], layer.values) for weight in weights if weight.id in reached)
         advance(1)
 
-    fisher = _Fisher.empty(runner.embedding)
+    of_tables = [_Fisher.empty(table) for table in runner.tables]
     for batch in gradients.batches():
-        hidden = embedded[batch].requires_grad_(True)
-        squares = torch.autograd.grad(runner.enter(hidden), hidden, gradients[batch])[0].float().square().cpu()
-        fisher.rows.index_add_(0, tokens[list(batch)].flatten(), squares.sum(-1).flatten())
-        fisher.columns.add_(squares.sum((0, 1)))
-    yield runner.embedding, [fisher], reader.holding([runner.embedding])
+        rows = [each[batch].requires_grad_(True) for each in embedded]
+        for fisher, slope in zip(of_tables, torch.autograd.grad(enter(rows), rows, gradients[batch]), strict=True):
+            squares = slope.float().square().cpu()
+            fisher.rows.index_add_(0, tokens[list(batch)].flatten(), squares.sum(-1).flatten())
+            fisher.columns.add_(squares.sum((0, 1)))
+    for table, fisher in zip(runner.tables, of_tables, strict=True):
+        yield table, [fisher], reader.holding([table])
 
 
 def _through_head(runner: Runner, reader: Reader, states: Activations, chance: torch.Generator) -> _Fisher:
     """Replaces the last layer's outputs with their gradients."""
     head, fisher = runner.load_head(reader), _Fisher.empty(runner.head)
     seen: list[torch.Tensor] = []
-    with runner.model.lm_head.register_forward_hook(lambda _, inputs, output: seen.extend((inputs[0], output))):
+    with runner.shell.head.register_forward_hook(lambda _, inputs, output: seen.extend((inputs[0], output))):
         for sample in range(states.count):
             window = states[[sample]]
             for part in window.split(LOGIT_TOKENS, dim=1):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 from hubquant.codecs.base import GridCodec
 from hubquant.codecs.scheme import Scheme
@@ -31,6 +32,7 @@ from hubquant.text import format_duration, format_size
 from hubquant_kernels import NotFiniteError
 
 _FEWEST_DISTINCT_TOKENS = 10
+_LONGEST = "max_position_embeddings"
 
 
 class Session:
@@ -39,7 +41,9 @@ class Session:
         self.source, self.inventory, self.progress = source, inventory, progress
         self.device = pick_device(device, threads)
         self.runner = Runner(inventory, self.device, fastest_dtype(self.device))
-        self.tokenizer = load_tokenizer(read_side_files(source.store, source.store.origin), source.config)
+        known = source.config["model_type"] in transformers.CONFIG_MAPPING
+        model_type = source.config["model_type"] if known else self.runner.config.model_type
+        self.tokenizer = load_tokenizer(read_side_files(source.store, source.store.origin), model_type)
 
     def calibration_windows(self, text: Text, samples: int, seq_len: int) -> tuple[torch.Tensor, list[str]]:
         windows, notes = self._windows(text, samples, seq_len)
@@ -97,9 +101,10 @@ class Session:
         return Evaluation(text=title, windows=len(windows), seq_len=windows.shape[1], **figures)
 
     def _windows(self, text: Text, count: int, length: int) -> tuple[torch.Tensor, list[str]]:
-        longest = self.inventory.checkpoint.text_config.get("max_position_embeddings") or length
+        key = self.runner.config.attribute_map.get(_LONGEST, _LONGEST)  # GPT-2 calls it n_positions.
+        longest = self.inventory.checkpoint.text_config.get(key) or length
         windows = read_windows(text, self.tokenizer, count, min(length, longest))
-        if windows.numel() and windows.max() >= (vocabulary := self.runner.embedding.shape[0]):
+        if windows.numel() and windows.max() >= (vocabulary := min(table.shape[0] for table in self.runner.tables)):
             raise InputError(
                 f"The tokenizer has tokens beyond the model's {vocabulary}. Check that both are of one model."
             )

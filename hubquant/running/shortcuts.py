@@ -47,18 +47,28 @@ class Sublayer:
 
 def find_sublayers(layer: Layer, sample: torch.Tensor) -> dict[nn.Module, Sublayer]:
     """The sublayers, by their last module."""
-    made: list[tuple[nn.Module, torch.Tensor]] = []
+    if sample.shape[-1] != layer.hidden:  # Attention that is not run would leave no keys and values for later layers.
+        return {}
+    made: list[tuple[nn.Module, torch.Tensor, torch.Tensor]] = []  # Each module, its output and a copy of that.
     sublayers = {}
 
     def note(child: nn.Module, _: object, output: Any) -> None:
         result, rest = (output[0], output[1:]) if isinstance(output, tuple) else (output, None)
-        if made and made[-1][1] is result and made[-1][0] is not child and all(each is None for each in rest or ()):
-            sublayers[made[-1][0]] = Sublayer(child, made[-1][0], rest)
+        if not made or any(each is not None for each in rest or ()):
+            return
+        last, given, as_given = made[-1]
+        is_unchanged = given is result and result.shape == sample.shape and torch.equal(result, as_given)
+        if is_unchanged and last is not child and last in child.modules():
+            sublayers[last] = Sublayer(child, last, rest)
+
+    def keep(linear: nn.Module, _: object, output: Any) -> None:
+        if isinstance(output, torch.Tensor):
+            made.append((linear, output, output.clone()))
 
     with ExitStack() as hooks, torch.no_grad():
         for linear, *others in layer.linears.values():
             if not others:
-                hooks.enter_context(linear.register_forward_hook(lambda m, _, output: made.append((m, output))))
+                hooks.enter_context(linear.register_forward_hook(keep))
         for child in layer.module.children():
             hooks.enter_context(child.register_forward_hook(note))
         layer(sample)

@@ -51,14 +51,15 @@ class Moments:
 
 
 def stages(layer: Layer, weights: Sequence[Weight], sample: torch.Tensor) -> list[list[Weight]]:
-    """The weights in the order in which the layer uses them, grouped where they have the same input."""
+    """The weights in the order in which the layer calls their modules, grouped where they have the same input."""
+    seen: set[str] = set()
     inputs: dict[object, tuple[torch.Tensor, list[Weight]]] = {}  # Holding the tensors keeps their addresses apart.
 
     def note(weight: Weight, _: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
-        # Of a stack, the gate and up projections share each expert's tokens.
-        key = ("experts", weight.id.endswith("down_proj")) if weight.each else arguments[0].data_ptr()
-        if weight not in (members := inputs.setdefault(key, (arguments[0], []))[1]):
-            members.append(weight)
+        # Of a stack, the first expert that runs speaks for all.
+        if weight.id not in seen and arguments and arguments[0].shape[-1] == weight.columns:
+            seen.add(weight.id)
+            inputs.setdefault((arguments[0].data_ptr(), weight.columns), (arguments[0], []))[1].append(weight)
 
     with ExitStack() as hooks, torch.no_grad():
         for weight in weights:
@@ -97,7 +98,7 @@ def observe(
         for (weight, pieces), each in zip(watched, found, strict=True):
             for piece, linear in enumerate(layer.linears[weight.id]):
                 moments = each[piece - pieces.start] if piece in pieces else None
-                watch = hook(moments, bool(weight.each), last=not into and weight is watched[-1][0])
+                watch = hook(moments, len(weight.shape) == 3, last=not into and weight is watched[-1][0])
                 hooks.enter_context(linear.register_forward_pre_hook(watch))
         for batch in states.batches():
             with suppress(Enough):

@@ -18,14 +18,14 @@ _PHRASE = 16  # Tokens.
 _MOST_MARKS = 4096
 
 
-def load_tokenizer(side_files: Mapping[str, bytes], config: Mapping[str, Any]) -> Any:
+def load_tokenizer(side_files: Mapping[str, bytes], model_type: str) -> Any:
     """Loads a copy of the tokenizer, so that the source's files stay untouched and its code is not run."""
     with tempfile.TemporaryDirectory() as folder:
         for name in (name for name in side_files if not name.endswith(".py")):
             (Path(folder) / name).parent.mkdir(parents=True, exist_ok=True)
             (Path(folder) / name).write_bytes(side_files[name])
         try:
-            described = transformers.AutoConfig.for_model(config["model_type"])
+            described = transformers.AutoConfig.for_model(model_type)
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=described, trust_remote_code=False)
             if not tokenizer("a", add_special_tokens=False)["input_ids"]:  # Some classes load without their files.
                 raise ValueError("it has no vocabulary")

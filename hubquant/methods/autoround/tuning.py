@@ -94,7 +94,7 @@ def tune(
             waiting = chance.sample(range(inputs.count), inputs.count)
         samples, waiting = waiting[:per_step], waiting[per_step:]
         for batch in inputs.batches(samples):
-            target, output = targets[batch].float(), layer(inputs[batch])
+            target, output = targets[batch][..., : layer.hidden].float(), layer(inputs[batch])[..., : layer.hidden]
             # The squared error relative to each token's size, as the next norm will see it. Otherwise the few
             # tokens with huge activations would be all that counts.
             gradient = (output.detach() - target).div_(target.square().mean(-1, keepdim=True).add_(1e-12))
