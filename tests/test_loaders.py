@@ -7,6 +7,7 @@ import torch
 from mlx.utils import tree_flatten
 
 import hubquant
+from support import tiny_dense
 from support.judges import dequantized_model, mlx_logits, relative_error, transformers_logits
 from support.outputs import read_json, weight_files
 from support.tiny import KINDS, edit_config, read_tensors, rewrite
@@ -31,7 +32,7 @@ def test_every_family_loads_strictly_and_matches_transformers(tiny, kind):
 
 def test_every_claimed_model_type_has_a_tiny_checkpoint(cli):
     plugins = {plugin["name"]: plugin["model_types"] for plugin in cli("plugins", "list", "--json").json["plugins"]}
-    assert {*plugins["llama"], *plugins["qwen"]} <= set(KINDS)
+    assert {*plugins["llama"], *plugins["qwen"]} <= {*KINDS, *tiny_dense.CONFIGS}
 
 
 @pytest.mark.parametrize(

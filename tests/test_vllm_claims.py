@@ -26,6 +26,11 @@ def test_a_packed_head_comes_without_the_list_that_would_hide_it_from_vllm(tiny,
     assert hubquant.plan(source, format="gptq", recipe=result.output / "config.json").modules == result.plan.modules
 
 
+def test_a_packed_head_is_not_claimed_for_qwen3_next(tiny):
+    (model, *_) = hubquant.plan(tiny("qwen3_next", tied=False), format="gptq", set=["lm_head=8"]).artifacts
+    assert "lm_head" in model.unfit_runtimes["vLLM"]
+
+
 @pytest.mark.parametrize(("preset", "words"), [("2bit", "of 2 bits"), ("3bit", "of 3 bits"), ("2.5bpw", "of 2")])
 def test_two_and_three_bits_need_an_nvidia_gpu(tiny, preset, words):
     (note,) = vllm_notes(tiny(intermediate_size=512), format="auto-round", preset=preset)

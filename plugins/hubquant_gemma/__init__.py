@@ -16,6 +16,7 @@ def hubquant_architectures() -> list[Architecture]:
 @hookimpl
 def hubquant_bindings(architecture: Architecture) -> list[Binding]:
     return [
-        *compressed_tensors(architecture, Gemma2, Gemma3Text, Gemma3),
-        *compressed_tensors(architecture, Gemma4Text, Gemma4, runtimes={"transformers": ()}),
+        *compressed_tensors(architecture, Gemma2, Gemma3Text),
+        # vLLM looks for Gemma 3's tower under the release's names, and the output has those of transformers 5.
+        *compressed_tensors(architecture, Gemma3, Gemma4Text, Gemma4, runtimes={"transformers": ()}),
     ]

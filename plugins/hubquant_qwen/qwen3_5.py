@@ -21,7 +21,7 @@ _MROPE_SECTION = [11, 11, 10]  # transformers' default. mlx-vlm has none.
 
 class Qwen35(Qwen3Next):
     model_types = ("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text")
-    runtimes = {**Qwen3Next.runtimes, "GPTQModel": ("*.in_proj_a", "*.in_proj_b")}
+    runtimes = {**Qwen3Next.runtimes, "GPTQModel": ("*.in_proj_a", "*.in_proj_b"), "vLLM": ()}
 
     def prefix(self, checkpoint: Checkpoint) -> str:
         return "model" if "model.embed_tokens.weight" in checkpoint.tensors else "model.language_model"

@@ -18,6 +18,7 @@ class Qwen3Next(Qwen3Moe):
         **Qwen3Moe.runtimes,
         "mlx-vlm": (),
         "GPTQModel": (*Qwen3Moe.runtimes["GPTQModel"], "*.in_proj_ba"),
+        "vLLM": ("lm_head",),  # It builds this family's head without the quantization settings.
     }
     fused = {**Qwen3Moe.fused, "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"), "in_proj_ba": ("in_proj_b", "in_proj_a")}
     defaults: Config = {**Qwen3Moe.defaults, "norm_topk_prob": True, "partial_rotary_factor": 0.25}
