@@ -7,14 +7,28 @@ hubquant mends a config that mlx-lm misreads, they differ, and the output must t
 """
 
 import os
+import re
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import transformers
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+
+
+def short(reason: str) -> str:
+    """The reason without the names of tensors and arguments."""
+    for pattern, plain in (
+        (r"mlx-lm needs .*", "mlx-lm needs tensors that the source lacks"),
+        (r"The tensor .* is missing", "it lacks tensors under their release's names"),
+        (r".* has no place for .*", "it has tensors that only `--drop` removes"),
+        (r"a shrunken copy fails its check.*", "in mlx-lm, a shrunken copy does not have transformers' logits"),
+        (r" \(\w+Error.*", ""),
+    ):
+        reason = re.sub(pattern, plain, reason)
+    return reason
 
 
 def main(scratch: Path) -> None:
@@ -24,12 +38,15 @@ def main(scratch: Path) -> None:
     os.environ["HUBQUANT_CACHE"] = str(scratch / "cache")
     types = sys.argv[1:] or sorted(each for each in transformers.CONFIG_MAPPING if is_in_mlx({"model_type": each}))
     counts: Counter[tuple[bool, str]] = Counter()
-    print("| `model_type` | Stock mlx-lm runs the source | Described by | Result | Detail |\n|---|---|---|---|---|")
+    rows = defaultdict(list)
     for model_type in types:
         outcome = try_family(scratch / model_type, model_type)
         counts[outcome.is_run_by_mlx_lm, outcome.result] += 1
-        runs = "yes" if outcome.is_run_by_mlx_lm else "no"
-        print(f"| `{model_type}` | {runs} | {outcome.described_by} | {outcome.result} | {outcome.detail} |", flush=True)
+        reason = f": {short(outcome.detail)}" if outcome.result in ("refused", "wrong") else ""
+        rows[outcome.is_run_by_mlx_lm, outcome.result + reason, outcome.described_by].append(f"`{model_type}`")
+    print("| Stock mlx-lm runs it | Family | Result | `model_type` |\n|---|---|---|---|")
+    for (runs, result, described_by), names in sorted(rows.items(), key=lambda row: (not row[0][0], row[0][1:])):
+        print(f"| {'yes' if runs else 'no'} | {described_by} | {result} | {', '.join(names)} |")
     for (runs, result), count in sorted(counts.items()):
         print(f"{count} {result}, whose source mlx-lm {'runs' if runs else 'does not run'}", file=sys.stderr)
     if counts[True, "wrong"] or counts[False, "wrong"]:

@@ -127,12 +127,12 @@ def dense() -> None:
 
 
 def derived() -> None:
-    """The same tensors as a Llama, and as Seed-OSS, which no plugin describes."""
+    """The same tensors as a Llama, and as ERNIE 4.5, which no plugin describes."""
     size = write_llama(source := Path("dense"), layers=36)
     shutil.copytree(source, other := Path("derived"), copy_function=os.link)
-    config = json.loads((source / "config.json").read_text()) | {"model_type": "seed_oss", "head_dim": 64}
+    config = json.loads((source / "config.json").read_text()) | {"model_type": "ernie4_5", "head_dim": 64}
     (other / "config.json").unlink()
-    (other / "config.json").write_text(json.dumps(config | {"architectures": ["SeedOssForCausalLM"]}))
+    (other / "config.json").write_text(json.dumps(config | {"architectures": ["Ernie4_5ForCausalLM"]}))
     os.environ["HUBQUANT_CACHE"] = str(Path("cache").absolute())
     race("Deriving and checking", None, {"The first `plan`": [HUBQUANT, "plan", other]}, rounds=1)
     race(f"Dense, {size / 1e9:.1f} GB", source, {"With a plugin": ours(source), "Derived": ours(other)}, rounds=5)

@@ -76,7 +76,9 @@ def conversion(result: Conversion) -> None:
 
     first, last = result.plan.artifacts[0], result.plan.artifacts[-1]
     line("\nNext:", "bold")
-    if first.runtimes and not first.folder:
+    if result.plan.source.is_embedding_model:
+        line("  The card shows how to compute embeddings.")
+    elif first.runtimes and not first.folder:
         line(f"  {generate_command(first.runtimes[0], folder, trusting=result.plan.trust_remote_code)}")
     if last.runtimes and last.folder:
         model = "MAIN_MODEL" if first.folder else folder

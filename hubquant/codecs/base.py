@@ -43,7 +43,7 @@ class Codec(ABC):
         return self
 
     def holds(self, storage: Storage) -> bool:
-        """Whether `repack` can take a source's FP8 or FP4 codes as they are."""
+        """Whether `repack` can take a source's codes as they are."""
         return False
 
     def repack(self, codes: np.ndarray, scales: np.ndarray, storage: Storage) -> Packed:

@@ -39,9 +39,11 @@ class Fp8(Codec):
         return float(packed.scales.max()) * LARGEST_FP8 > float(ml_dtypes.finfo(packed.scales.dtype).max)
 
     def holds(self, storage: Storage) -> bool:
+        if storage.bits != 8 or storage.integer_scales:
+            return False
         if self.block_rows == 1:
-            return storage.bits == 8 and storage.spans_rows
-        return storage.bits == 8 and storage.tile == (self.block_rows, self.block_rows) and storage.is_aligned
+            return storage.spans_rows
+        return storage.tile == (self.block_rows, self.block_rows) and storage.is_aligned
 
     def repack(self, codes: np.ndarray, scales: np.ndarray, storage: Storage) -> Packed:
         numbers = scales.view(ml_dtypes.float8_e8m0fnu) if storage.is_exact else scales

@@ -5,9 +5,12 @@ import numpy as np
 
 from hubquant.codecs.base import GridCodec, by_group
 from hubquant.model.dtypes import DTYPES
+from hubquant.model.tensors import Storage
 from hubquant_kernels import (
     Backend,
+    NotFiniteError,
     Packed,
+    all_finite,
     largest_magnitudes,
     pack_codes,
     search_affine,
@@ -17,8 +20,33 @@ from hubquant_kernels import (
     unpack_symmetric,
 )
 
+# For each dtype, those whose scales it can take. float16 holds every bfloat16 from 2^-17 up to its own largest number.
+_EXACT_IN = {"BF16": ("BF16",), "F16": ("F16", "BF16"), "F32": ("F32", "F16", "BF16")}
 
-class Affine(GridCodec):
+
+class IntegerGrid(GridCodec):
+    """Evenly spaced values. Either kind of such a grid can hold the symmetric integers of a source."""
+
+    @property
+    def _middle(self) -> int:
+        return 1 << self.scheme.bits - 1
+
+    def holds(self, storage: Storage) -> bool:
+        has_grid = storage.bits == self.scheme.bits and storage.tile[1] % self.scheme.group_size == 0
+        return has_grid and storage.integer_scales in _EXACT_IN[self.dtype]
+
+    def repack(self, codes: np.ndarray, scales: np.ndarray, storage: Storage) -> Packed:
+        with np.errstate(over="ignore"):
+            own = scales.repeat(storage.tile[1] // self.scheme.group_size, axis=1).astype(DTYPES[self.dtype])
+            packed = Packed(
+                codes.view(np.uint32), own, None if self.is_symmetric else own * own.dtype.type(-self._middle)
+            )
+        if not all_finite(own) or self.overflows(packed):
+            raise NotFiniteError
+        return packed
+
+
+class Affine(IntegerGrid):
     """MLX's grid: a value is code x scale + bias."""
 
     smallest_step = 1e-7  # As in the kernels.
@@ -56,15 +84,11 @@ class Affine(GridCodec):
         return Packed(pack_codes(codes, self.scheme.bits), scales.astype(dtype), biases.astype(dtype))
 
 
-class Symmetric(GridCodec):
+class Symmetric(IntegerGrid):
     """AutoRound's full-range grid: a value is (code - 2^(bits - 1)) x scale, and a scale may be negative."""
 
     smallest_step = 1e-5  # As in the kernels.
     is_symmetric = True
-
-    @property
-    def _middle(self) -> int:
-        return 1 << self.scheme.bits - 1
 
     def encode(self, rows: np.ndarray, backend: Backend) -> Packed:
         return backend.symmetric(rows, self.scheme.bits, self.scheme.group_size, DTYPES[self.dtype])

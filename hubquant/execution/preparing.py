@@ -13,6 +13,7 @@ from hubquant.model.entries import Part
 from hubquant.model.inventory import Inventory
 from hubquant.planning.allocation import open_units
 from hubquant.planning.choices import Choices, Options
+from hubquant.planning.headless import with_tied_head
 from hubquant.planning.inventory import take_inventory
 from hubquant.planning.planner import make_plan
 from hubquant.planning.preset import Preset
@@ -79,6 +80,7 @@ def inspect_source(
     dtype: str | None = None,
 ) -> tuple[Source, Plugin, Inventory]:
     """The source that is returned has the names that the architecture expects."""
+    source = with_tied_head(source)
     plugin, architecture = registry.architecture(source, format.name, progress)
     bindings, model_type = registry.bindings(architecture, progress), source.config["model_type"]
     if format.name not in bindings:

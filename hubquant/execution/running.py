@@ -138,8 +138,11 @@ class Evaluator:
         figures = {key: value for key, value in asdict(evaluation).items() if key != "notes"}
         notes = []
         if any(map(output.format.rounds_activations, output.manifest.schemes.values())):
-            figures["caveat"] = "Only the weights were quantized. A runtime also rounds activations, and so loses more."
-            notes.append(figures["caveat"])
+            notes.append("Only the weights were quantized. A runtime also rounds activations, and so loses more.")
+        if output.manifest.source.is_embedding_model:
+            notes.append("An embedding model does not predict text, so these figures serve only to rank its copies.")
+        if notes:
+            figures["caveat"] = " ".join(notes)
         return replace(
             evaluation, notes=notes + record_measurements(output.folder.path, output.manifest, evaluation=figures)
         )

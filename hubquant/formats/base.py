@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hubquant.codecs.base import Codec
-from hubquant.codecs.scheme import Scheme, Schemes
+from hubquant.codecs.scheme import Scheme, Schemes, fitting_group
 from hubquant.containers.base import Container, PlacedWeight
 from hubquant.formats.runtimes import Runtime
 from hubquant.methods.base import Method
@@ -53,8 +53,12 @@ class Format(ABC):
         return {weight.module: [weight] for weight in packable if weight.module}
 
     def free_scheme(self, weight: Weight) -> Scheme | None:
-        """The scheme that keeps the source's codes, if a preset should take it wherever it is no larger."""
-        return None
+        """The scheme that keeps the source's codes, if a preset should take it where it costs no more bits."""
+        storage = weight.storage
+        if not storage or not storage.integer_scales or not (group := fitting_group(storage.tile[1])):
+            return None
+        scheme = Scheme(storage.bits, group)
+        return scheme if self.codec(scheme, weight.dtype, storage).holds(storage) else None
 
     def substitutes(self, inventory: Inventory, schemes: Schemes) -> Iterator[tuple[Weight, Scheme, str]]:
         """Each module whose scheme the loaders cannot take, with the one that it gets and the reason."""

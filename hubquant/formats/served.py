@@ -39,7 +39,9 @@ class ServedFormat(Format):
 
     def default_group(self, packable: Sequence[Weight]) -> int:
         """One that fits every module, because some loaders take only one group size for all."""
-        return min(fitting_group(weight.columns, self.group_size) or self.group_size for weight in packable)
+        of_source = [scheme.group_size for scheme in map(self.free_scheme, packable) if scheme]
+        fitting = [fitting_group(weight.columns, self.group_size) or self.group_size for weight in packable]
+        return min(*fitting, *of_source, self.group_size)
 
     def units(self, inventory: Inventory, packable: Sequence[Weight]) -> dict[Module, list[Weight]]:
         ids = {weight.id for weight in packable}

@@ -38,7 +38,7 @@ class CopyTable(Struct, frozen=True, kw_only=True):
 
     repo: Text = "{model}-{preset}-{format}"
     private: bool = False
-    allow: tuple[Literal["gated", "private", "unlicensed"], ...] = ()
+    allow: tuple[Literal["gated", "private", "unlicensed", "quantized"], ...] = ()
     max_source_size: Text | None = None
 
 
@@ -69,7 +69,7 @@ _EXPECTED = {
     "set": 'a list such as ["*.down_proj=6"]',
     "drop": 'a list such as ["vision"]',
     "exclude": 'a list such as ["*-Base"]',
-    "allow": 'a list of any of "gated", "private" and "unlicensed"',
+    "allow": 'a list of any of "gated", "private", "unlicensed" and "quantized"',
     "max_time": 'a time in quotes, such as "5h"',
     **dict.fromkeys(("size", "shard_size", "max_source_size"), 'a size in quotes, such as "40GB"'),
     **dict.fromkeys(("measure", "private"), "true or false, without quotes"),

@@ -16,6 +16,7 @@ from hubquant.records.reports import Origin
 from hubquant.sources.adapters.opening import check_base_name, is_adapter, named_base, with_adapter
 from hubquant.sources.adapters.overlay import Overlay
 from hubquant.sources.hub_repo import HubRepo
+from hubquant.sources.integers import integer_grids
 from hubquant.sources.shards import find_shards
 from hubquant.sources.side_files import described_origin, side_file_names
 from hubquant.sources.source import Source, read_source
@@ -42,6 +43,7 @@ class Upstream:
     adapter: HubRepo | None
     weight_bytes: int
     licensed: bool
+    has_integers: bool  # Most such repos are someone's quantized copy, and only a few are a model's own release.
     state: dict[str, Any]
 
     @property
@@ -82,7 +84,8 @@ def look_at(copy: Copy, check_family: Callable[[Mapping[str, Any]], object], pro
         "files": dict(sorted(files.items()))
         | {CONFIG: digest(_in_order(config)), CARD: digest(_in_order(origin.metadata))},
     }
-    return Upstream(repo, adapter, sum(repo.files.get(file, 0) for file in shards), licensed, state)
+    weight_bytes = sum(repo.files.get(file, 0) for file in shards)
+    return Upstream(repo, adapter, weight_bytes, licensed, bool(integer_grids(config)), state)
 
 
 def _open_repos(copy: Copy, progress: Progress) -> tuple[HubRepo, HubRepo | None]:
@@ -111,7 +114,13 @@ def objection(upstream: Upstream, copy: Copy) -> str | None:
     """Why this entry leaves the source alone, if it does."""
     is_private = not all(repo.is_public for repo in upstream.repos)
     is_gated = any(repo.origin.restricted and repo.is_public for repo in upstream.repos)
-    for word, applies in (("private", is_private), ("gated", is_gated), ("unlicensed", not upstream.licensed)):
+    traits = {
+        "private": is_private,
+        "gated": is_gated,
+        "unlicensed": not upstream.licensed,
+        "quantized": upstream.has_integers,
+    }
+    for word, applies in traits.items():
         if applies and word not in copy.entry.allow:
             return not_allowed(word)
     if copy.max_source_bytes and upstream.weight_bytes > copy.max_source_bytes:

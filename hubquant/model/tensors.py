@@ -41,12 +41,16 @@ class Tensor:
 
 @dataclass(frozen=True, slots=True)
 class Scaled:
-    """A source tensor stored as FP8 or FP4 codes, with a scale for each tile of (rows, columns)."""
+    """A source tensor stored as codes in bytes, with a scale for each tile of (rows, columns).
+
+    The codes are FP8 or FP4 numbers, or else integers that stand for themselves less 2^(bits - 1).
+    """
 
     codes: Tensor
     scale: Tensor
     bits: int
     tile: tuple[int, int]
+    is_integer: bool = False
 
     @property
     def name(self) -> str:
@@ -54,7 +58,7 @@ class Scaled:
 
     @property
     def dtype(self) -> str:
-        return f"FP{self.bits}"
+        return f"INT{self.bits}" if self.is_integer else f"FP{self.bits}"
 
     @property
     def shape(self) -> Shape:
@@ -150,10 +154,11 @@ SourceTensor = Tensor | Scaled | Adapted
 
 @dataclass(frozen=True)
 class Storage:
-    """How a source holds a weight in FP8 or FP4, which decides whether a codec can keep its codes."""
+    """How a source holds a weight as codes, which decides whether a codec can keep its codes."""
 
     bits: int
     tile: tuple[int, int]
     is_exact: bool  # The scales are powers of two.
     spans_rows: bool  # A tile is as wide as the weight.
+    integer_scales: str  # The dtype of the scales if the codes are integers. Empty for FP8 and FP4.
     is_aligned: bool  # The weight's rows begin where tiles do.

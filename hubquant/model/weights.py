@@ -38,7 +38,7 @@ class Weight:
 
     `id` is the architecture's name for it and `name` the format's. Its rows are those of its equally long `pieces`,
     each thinned by the strides, with its axes put in the order `axes` and `shift` added. `dtype` is what it is stored
-    in if it is not packed. `storage` describes the source's FP8 or FP4 codes, if it has such. For a stack of
+    in if it is not packed. `storage` describes the source's codes, if it has such. For a stack of
     experts, `each` is the name of one, with `{expert}` for its number. Two weights with one `id` are the same bytes.
     """
 

@@ -29,7 +29,7 @@ def real_cause(
     if adapter := next((name for name in sorted(unknown) if re.search(r"\.lora_(embedding_)?[AB]\b", name)), None):
         return UnsupportedError(
             f"The source holds a LoRA adapter that was never merged ({adapter}). Merge it with peft's "
-            "merge_and_unload(), save the model, and convert that."
+            "merge_and_unload(), save the model, and convert that. Or save the adapter alone, and give it as --adapter."
         )
     for name in sorted(unknown & tensors.keys()):
         module = next((name[: dot.start()] for dot in re.finditer(r"\.", name) if name[: dot.start()] in modules), None)

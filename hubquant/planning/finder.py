@@ -13,7 +13,7 @@ from hubquant.model.tensors import Scaled, SourceTensor, Storage
 from hubquant.model.weights import Piece, Stride, Weight
 from hubquant.planning.diagnosis import nearest_name
 
-_DECODABLE = (*FLOATS, "FP8", "FP4")
+_DECODABLE = (*FLOATS, "FP8", "FP4", "INT8", "INT4")
 
 
 class MissingTensor(Exception):
@@ -91,14 +91,16 @@ class Finder:
         return any(theirs != ours and f"{theirs}.weight" in self.tensors for ours, theirs in names)
 
     def _storage(self, pieces: Sequence[Piece], stride: Stride) -> Storage | None:
-        """How the source stores the pieces, if all are FP8 or FP4 codes of one kind."""
-        kinds = set()
-        for piece in pieces:
-            if not isinstance(tensor := self.tensors[piece.tensor], Scaled):
-                return None
-            is_aligned = stride.step == 1 and piece.start % tensor.shape[-2] % tensor.tile[0] == 0
-            kinds.add((tensor.bits, tensor.tile, tensor.exact, tensor.tile[1] >= tensor.columns, is_aligned))
-        return Storage(*min(kinds)) if len({kind[:-1] for kind in kinds}) == 1 else None
+        """How the source stores the pieces, if all are codes of one kind."""
+        found = [each for piece in pieces if isinstance(each := self.tensors[piece.tensor], Scaled)]
+        kinds = {(each.bits, each.tile, each.scale.dtype, each.is_integer) for each in found}
+        if len(found) < len(pieces) or len(kinds) > 1:
+            return None
+        tensor, starts = found[0], {piece.start for piece in pieces}
+        is_aligned = stride.step == 1 and not any(start % tensor.shape[-2] % tensor.tile[0] for start in starts)
+        integer_scales = tensor.scale.dtype if tensor.is_integer else ""
+        spans_rows = tensor.tile[1] >= tensor.columns
+        return Storage(tensor.bits, tensor.tile, tensor.exact, spans_rows, integer_scales, is_aligned)
 
     def _ways(self, entry: Linear | Kept) -> tuple[Stored, ...]:
         suffix = ".weight" if isinstance(entry, Linear) else ""

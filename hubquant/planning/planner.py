@@ -20,7 +20,7 @@ from hubquant.planning.choices import Choices
 from hubquant.planning.plan import Artifact, Plan
 from hubquant.planning.schemes import Note, choose_schemes
 from hubquant.planning.tables import from_config
-from hubquant.text import format_size
+from hubquant.text import format_size, some
 
 
 def make_plan(inventory: Inventory, format: Format, choices: Choices, recipe: RequestedSchemes) -> Plan:
@@ -65,7 +65,22 @@ def _model_notes(inventory: Inventory, format: Format, schemes: Schemes) -> list
     return [
         *stale_list_notes(inventory.in_transformers.config(inventory.checkpoint)),
         *format.notes(inventory, schemes),
+        *_second_rounding_notes(inventory, format, schemes),
     ]
+
+
+def _second_rounding_notes(inventory: Inventory, format: Format, schemes: Schemes) -> list[str]:
+    rounded = [
+        weight.label
+        for weight in inventory.weights
+        if weight.id in schemes
+        and inventory.tensors[weight.pieces[0].tensor].dtype.startswith("INT")
+        and schemes[weight.id].bits < 8
+        and not format.place(format.split(weight)[0], schemes[weight.id]).repacked
+    ]
+    if not rounded:
+        return []
+    return [f"These modules are integers in the source, and lose more for being rounded again: {some(rounded, 2)}."]
 
 
 def _by_folder(inventory: Inventory, format: Format) -> dict[str, list[Weight]]:

@@ -72,9 +72,8 @@ def _roles(contents: Sequence[PlacedWeight]) -> list[RoleReport]:
 def _describe(placed: PlacedWeight) -> str:
     if not placed.scheme:
         return placed.weight.dtype.lower()
-    if placed.scheme.mode:
-        return f"{placed.scheme.mode} (lossless)" if placed.repacked else placed.scheme.mode
-    return f"{placed.scheme.bits}-bit/{placed.scheme.group_size}"
+    name = placed.scheme.mode or f"{placed.scheme.bits}-bit/{placed.scheme.group_size}"
+    return f"{name} (lossless)" if placed.repacked else name
 
 
 def _bits_by_layer(contents: Sequence[PlacedWeight]) -> list[float]:

@@ -41,7 +41,7 @@ def preset_schemes(
 ) -> dict[str, Scheme | None]:
     named = format.presets.get(choices.named)
     if choices.named and not named:
-        _check_lossless(inventory, choices)
+        _check_lossless(inventory, format, choices)
         return {weight.id: format.free_scheme(weight) for weight in packable}
 
     units = format.units(inventory, packable)
@@ -55,8 +55,11 @@ def preset_schemes(
             # If the members' widths allow different groups, all take the smallest.
             groups = {fitting_group(member.columns, group) or group for member in members}
             scheme = Scheme(width, min(groups) if len(groups) > 1 else group)
-        for weight in members:
-            schemes[weight.id] = _or_free_scheme(format, weight, None if width == FLOAT else scheme)
+        asked = None if width == FLOAT else scheme
+        free = format.free_scheme(members[0])
+        is_shared = all(format.free_scheme(member) == free for member in members)
+        chosen = free if free and is_shared and _keeps_codes(format, choices, members[0], free, asked) else asked
+        schemes |= dict.fromkeys((weight.id for weight in members), chosen)
     return schemes
 
 
@@ -77,13 +80,20 @@ def _widths(architecture: Architecture, format: Format, choices: Choices, module
     return bits | own_bits([module for module in modules if not module.counted], ceiling)
 
 
-def _or_free_scheme(format: Format, weight: Weight, asked: Scheme | None) -> Scheme | None:
-    """The scheme that keeps the source's codes wins wherever it is no larger."""
-    free = format.free_scheme(weight)
-    return free if free and format.place(weight, free).nbytes <= format.place(weight, asked).nbytes else asked
+def _keeps_codes(format: Format, choices: Choices, weight: Weight, free: Scheme, asked: Scheme | None) -> bool:
+    """The scheme that keeps the source's codes wins wherever it is no larger.
+
+    Integers also keep their smaller groups, unless a size was asked for: rounding them again costs more than it saves.
+    """
+    if not free.mode and asked:
+        if asked.mode:  # A preset such as fp8 is chosen for the hardware that runs it.
+            return False
+        if asked.bits == free.bits and not (choices.group_size or choices.size):
+            return True
+    return format.place(weight, free).nbytes <= format.place(weight, asked).nbytes
 
 
-def _check_lossless(inventory: Inventory, choices: Choices) -> None:
+def _check_lossless(inventory: Inventory, format: Format, choices: Choices) -> None:
     for weight in inventory.weights:
         for tensor in (inventory.tensors[piece.tensor] for piece in weight.pieces):
             if isinstance(tensor, Adapted):
@@ -95,7 +105,13 @@ def _check_lossless(inventory: Inventory, choices: Choices) -> None:
                 raise InputError(
                     f"--preset lossless keeps every value, and --dtype would round {tensor.name}. Give one of them."
                 )
-            if isinstance(tensor, Scaled) and not tensor.exact:
+            if isinstance(tensor, Scaled) and tensor.is_integer:
+                if not format.free_scheme(weight):
+                    raise InputError(
+                        f"--preset lossless is not possible: the {format.name} format cannot hold the integers of "
+                        f"{tensor.name} as they are. --preset 8bit comes closest."
+                    )
+            elif isinstance(tensor, Scaled) and not tensor.exact:
                 raise InputError(
                     f"--preset lossless is not possible: {tensor.name} has {tensor.scale.dtype} scales, and only "
                     "power-of-two (E8M0) scales can be repacked without loss. --preset 8bit comes closest."

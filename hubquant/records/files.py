@@ -1,5 +1,7 @@
 """The files of a model folder, by name."""
 
+import re
+
 from hubquant.text import matches, printable
 
 CONFIG = "config.json"
@@ -31,6 +33,11 @@ _RUNTIME_FILES = (
     "generation_config.json",
     "*processor_config.json",
 )
+EMBEDDING_STEPS = "modules.json"  # Lists the steps by which sentence-transformers makes one vector of a text.
+_EMBEDDING_FILES = re.compile(
+    r"modules\.json|config_sentence_transformers\.json|sentence_\w+_config\.json"
+    r"|\d+_\w+/(config\.json|model\.safetensors)"
+)
 _LEGAL_FILES = ("*license*", "*licence*", "*notice*", "copying*", "*use_policy*", "*use-policy*")
 
 
@@ -51,6 +58,11 @@ def is_side_file(path: str) -> bool:
     return _is_runtime_file(path) or is_legal_file(path)
 
 
+def is_embedding_file(path: str) -> bool:
+    """Whether an embedding model needs this file to pool or project its hidden states."""
+    return bool(_EMBEDDING_FILES.fullmatch(path))
+
+
 def is_legal_file(path: str) -> bool:
     return _at_root(path, _LEGAL_FILES) or path.lower().startswith("licenses/")
 
@@ -64,4 +76,6 @@ def is_model_file(path: str) -> bool:
     """Whether a loader would read this file, so that it cannot stay beside another model."""
     is_template = path == "chat_template.jinja" or matches(path, "additional_chat_templates/*.jinja")
     is_data = path.endswith((".json", ".txt", ".model", ".tiktoken")) and _at_root(path, _RUNTIME_FILES)
-    return path in (CONFIG, INDEX, MANIFEST, *SETTINGS_FILES) or is_shard(path) or is_template or is_data
+    return (
+        path in (CONFIG, INDEX, MANIFEST, EMBEDDING_STEPS, *SETTINGS_FILES) or is_shard(path) or is_template or is_data
+    )

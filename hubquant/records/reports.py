@@ -6,6 +6,8 @@ from typing import Any
 
 from hubquant.codecs.scheme import Packing
 
+EMBEDDING_TASKS = ("feature-extraction", "sentence-similarity")  # The Hub's `pipeline_tag`s for embedding models.
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -30,6 +32,10 @@ class Origin:
     @property
     def full_title(self) -> str:
         return f"{self.title} with {self.adapter.title}" if self.adapter else self.title
+
+    @property
+    def is_embedding_model(self) -> bool:
+        return self.metadata.get("pipeline_tag") in EMBEDDING_TASKS
 
     @property
     def parts(self) -> tuple["Origin", ...]:

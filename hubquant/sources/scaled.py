@@ -1,4 +1,4 @@
-"""FP8 and FP4 tensors: pairs each with its scales, from dtypes and shapes alone, and reads them by row."""
+"""Tensors of codes: pairs FP8 and FP4 with their scales, from dtypes and shapes alone, and reads any by row."""
 
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
@@ -11,7 +11,7 @@ from hubquant.errors import InputError, UnsupportedError, not_finite
 from hubquant.model.dtypes import FLOATS, MX_GROUP
 from hubquant.model.tensors import Scaled, SourceTensor, Tensor
 from hubquant.sources.store import Store, read_rows
-from hubquant_kernels import NotFiniteError, all_finite, decode
+from hubquant_kernels import NotFiniteError, Packed, all_finite, decode, unpack_symmetric
 
 _BLOCKS = "_blocks"
 _EXPONENT_DTYPES = ("F8_E8M0", "U8")
@@ -52,6 +52,8 @@ def decode_rows(store: Store, tensor: Scaled, start: int, stop: int) -> np.ndarr
     scales = _POWERS[scales] if tensor.scale.dtype in _EXPONENT_DTYPES else scales.astype(np.float32)
     if not np.isfinite(scales).all():
         raise not_finite(tensor.scale.name)
+    if tensor.is_integer:
+        return unpack_symmetric(Packed(codes.view(np.uint32), scales), tensor.bits, tensor.tile[1])
     try:
         return decode(codes.view(np.uint8), tensor.bits, scales, tensor.tile[1])  # Headers call FP4 pairs I8.
     except NotFiniteError as error:
@@ -63,7 +65,7 @@ def stored_codes(store: Store, tensor: Scaled, start: int, stop: int) -> tuple[n
     codes, scales = read_rows(store, tensor.codes, start, stop), _scale_rows(store, tensor, start, stop)
     if scales.max() == 255 if tensor.exact else not all_finite(scales):
         raise not_finite(tensor.scale.name)
-    if tensor.bits == 8 and (codes.max() == 0xFF or codes.view(np.int8).max() == 0x7F):
+    if tensor.dtype == "FP8" and (codes.max() == 0xFF or codes.view(np.int8).max() == 0x7F):
         raise not_finite(tensor.codes.name)
     return codes.view(np.uint8), scales
 

@@ -9,13 +9,14 @@ from typing import Any
 import yaml
 
 from hubquant.json_text import parse_object, refuse_lfs_pointer
-from hubquant.records.files import CARD, CONFIG, INDEX, is_side_file
-from hubquant.records.reports import Origin
+from hubquant.records.files import CARD, CONFIG, EMBEDDING_STEPS, INDEX, is_embedding_file, is_side_file
+from hubquant.records.reports import EMBEDDING_TASKS, Origin
 from hubquant.sources.store import Store, read_file
 from hubquant.sources.tokenizer_code import code_files
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)
 _CARRIED = ("license", "license_name", "license_link", "language")
+_OTHER_TASKS = (*EMBEDDING_TASKS, "text-ranking")  # For the rest, the output's own parts decide its `pipeline_tag`.
 
 
 def card_metadata(store: Store) -> dict[str, Any]:
@@ -45,14 +46,21 @@ def described_origin(store: Store) -> Origin:
     origin, metadata = store.origin, card_metadata(store)
     # A folder has no settings to ask, but a gated model's card keeps the gate's wording.
     gated_copy = not origin.repo and any(str(key).startswith("extra_gated") for key in metadata)
-    return replace(origin, restricted=gated_copy or origin.restricted, metadata=carried_metadata(metadata))
+    carried = carried_metadata(metadata)
+    if (task := metadata.get("pipeline_tag")) in _OTHER_TASKS:
+        carried["pipeline_tag"] = task
+    elif EMBEDDING_STEPS in store.files and not task:
+        carried["pipeline_tag"] = EMBEDDING_TASKS[0]
+    return replace(origin, restricted=gated_copy or origin.restricted, metadata=carried)
 
 
 def side_file_names(store: Store, origin: Origin) -> list[str]:
     """A card's licence link may name a file of the repo."""
     linked = str(origin.metadata.get("license_link")).removeprefix("./")
     is_text = linked.endswith((".md", ".txt", ".pdf", ".html")) and linked != CARD
-    return [file for file in store.files if is_side_file(file) or (file == linked and is_text)] + code_files(store)
+    pooling = [file for file in store.files if is_embedding_file(file)] if EMBEDDING_STEPS in store.files else []
+    usual = [file for file in store.files if is_side_file(file) or (file == linked and is_text)]
+    return list(dict.fromkeys([*usual, *pooling, *code_files(store)]))
 
 
 def left_out_files(store: Store, copied: Collection[str]) -> list[str]:

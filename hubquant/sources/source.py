@@ -17,6 +17,7 @@ from hubquant.records.files import CONFIG, INDEX, is_shard
 from hubquant.sources.adapters.merging import merged_rows
 from hubquant.sources.adapters.overlay import Overlay
 from hubquant.sources.folder import Folder
+from hubquant.sources.integers import join_integers
 from hubquant.sources.scaled import decode_rows, pair_scales, stored_codes
 from hubquant.sources.shards import find_shards, read_tensors
 from hubquant.sources.store import Store, open_store, read_file, read_rows
@@ -116,7 +117,9 @@ def read_source(store: Store, whole: bool, warns_of_adapter: bool = True) -> Sou
         for name, file in indexed.items()
         if name not in stored
     }
+    integers, stored = join_integers(stored, config)
     tensors, unpaired = pair_scales(stored, config, absent)
+    tensors |= integers
     unreadable = {**absent, **_unreadable(config, stored), **unpaired}
     if whole and unreadable:
         raise next(iter(unreadable.values()))

@@ -45,7 +45,9 @@ def _row_faults(
     stored = stored_rows(folder, format, placed, rows)
     if placed.codec and isinstance(stored, Packed):
         values, original = placed.codec.decode(stored), original.astype(np.float32)
-        bound = 0 if placed.repacked else placed.codec.error_bound(original, stored) + _SMALLEST_STEP
+        bound = placed.codec.error_bound(original, stored) + _SMALLEST_STEP
+        if placed.repacked:  # float16 rounds the scales that are under the smallest step.
+            bound = np.full_like(bound, placed.codec.smallest_step)
         sound = (np.abs(values - original) <= bound).all(axis=1)
         if calibrated and isinstance(placed.codec, GridCodec):
             sound |= _are_alike(values.astype(np.float64), original.astype(np.float64))

@@ -10,7 +10,7 @@ import jinja2
 import yaml
 
 from hubquant_cards.plot import bar_panels
-from hubquant_cards.usage import generate_command, python_lines, repeat_command
+from hubquant_cards.usage import embedding_lines, generate_command, python_lines, repeat_command
 from hubquant_cards.wording import FormatWording
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -38,6 +38,7 @@ def render_card(manifest: Mapping[str, Any], wording: FormatWording, method_titl
         generate=partial(generate_command, trusting=trusting),
         repeat=repeat_command(manifest["source"], manifest["settings"], model if "main" in artifacts else drafter),
         python_lines=partial(python_lines, trusting=trusting),
+        embedding_lines=embedding_lines,
         wording=wording,
         method_title=method_title,
     )
@@ -85,9 +86,10 @@ def _metadata(manifest: Mapping[str, Any], artifact: Mapping[str, Any], wording:
     metadata["library_name"] = library
     tags = [format, "quantized", "hubquant"]
     if manifest["artifact"] == "mtp":
-        tags += ["mtp", "speculative-decoding"]  # It has no pipeline: alone, it cannot generate.
+        tags += ["mtp", "speculative-decoding"]
+        metadata.pop("pipeline_tag", None)  # Alone, it cannot do anything.
     else:
-        metadata["pipeline_tag"] = "image-text-to-text" if artifact["vision"] else "text-generation"
+        metadata.setdefault("pipeline_tag", "image-text-to-text" if artifact["vision"] else "text-generation")
     return metadata | {"tags": tags}
 
 

@@ -24,6 +24,28 @@ _PYTHON = {
         'print(generate({prompt}, max_new_tokens=40)[0]["generated_text"])',
     ),
 }
+_HIDDEN_STATES = {
+    "mlx-lm": (
+        "import mlx.core as mx",
+        "from mlx_lm import load",
+        "model, tokenizer = load({model})",
+        'body = getattr(model, "language_model", model).model',
+        "states = body(mx.array([tokenizer.encode({prompt})]))",
+    ),
+    "transformers": (
+        "from transformers import AutoModelForCausalLM, AutoTokenizer",
+        "model = AutoModelForCausalLM.from_pretrained({model})",
+        'tokens = AutoTokenizer.from_pretrained({model})({prompt}, return_tensors="pt")',
+        "states = model(**tokens, output_hidden_states=True).hidden_states[-1]",
+    ),
+}
+
+
+def embedding_lines(runtime: str, model: str) -> list[str]:
+    """A program that computes the hidden states which an embedding model pools."""
+    return [
+        line.format(model=json.dumps(model), prompt=json.dumps(_PROMPT)) for line in _HIDDEN_STATES.get(runtime, ())
+    ]
 
 
 def python_lines(runtime: str, model: str, trusting: bool = False) -> list[str]:

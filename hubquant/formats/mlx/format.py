@@ -46,7 +46,7 @@ class Mlx(Format):
     def free_scheme(self, weight: Weight) -> Scheme | None:
         """Rounding FP4 to affine 4-bit, or FP8 to 8-bit, would be both larger and worse than keeping the codes."""
         held = (scheme for scheme in (MXFP4, MXFP8) if weight.storage and self.place(weight, scheme).repacked)
-        return next(held, None)
+        return next(held, None) or super().free_scheme(weight)
 
     def obstacles(self, runtime: Runtime, binding: Binding, weights: Sequence[Weight], schemes: Schemes) -> list[str]:
         found = super().obstacles(runtime, binding, weights, schemes)

@@ -120,7 +120,8 @@ def _check_kind(content: Mapping[str, Any], title: str) -> None:
 
 def _by_pattern(pattern: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
     """For each name, the value of the first key that matches its end. A key is a regex."""
-    deadline, found = time.process_time() + PATTERN_SECONDS, {}
+    deadline = time.process_time() + PATTERN_SECONDS
+    found: dict[str, Any] = {}
     by_ending: dict[str, list[str]] = {}
     for name in names if pattern else ():
         words = name.split(".")

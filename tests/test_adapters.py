@@ -1,0 +1,219 @@
+"""LoRA adapters, made and judged by peft."""
+
+import json
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from huggingface_hub import ModelCard
+from safetensors.torch import save_file
+
+import hubquant
+from hubquant.kit import loading
+from support.any_family import derive_here, write_family
+from support.judges import load_in_transformers, mlx_logits, relative_error
+from support.outputs import edit_json, read_json, weight_files
+from support.tiny import read_tensors, write_tiny
+
+TOKENS = list(range(5, 25))
+ATTENTION = ["q_proj", "v_proj"]
+EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def train(base, folder="adapter", added_tokens=0, seed=0, named=None, **settings):
+    """Saves an adapter with random weights, and returns peft's own merge of it."""
+    torch.manual_seed(seed)
+    model = load_in_transformers(base)
+    if added_tokens:
+        model.resize_token_embeddings(model.config.vocab_size + added_tokens, mean_resizing=False)
+    tuned = peft.get_peft_model(
+        model, peft.LoraConfig(**{"r": 4, "lora_alpha": 12, "target_modules": ATTENTION, **settings})
+    )
+    for parameter in tuned.parameters():
+        if parameter.requires_grad:
+            parameter.data += torch.randn_like(parameter) * 0.05
+    tuned.save_pretrained(folder)
+    if named:
+        edit_json(f"{folder}/adapter_config.json", lambda config: config.update(base_model_name_or_path=named))
+    return tuned.merge_and_unload()
+
+
+def edit_adapter(edit):
+    tensors = read_tensors("adapter")
+    edit(tensors)
+    save_file(tensors, "adapter/adapter_model.safetensors")
+
+
+CASES = {
+    "plain": ("llama", {}, {"target_modules": "all-linear"}),
+    "rslora": ("llama", {}, {"use_rslora": True}),
+    "dora": ("llama", {}, {"use_dora": True}),
+    "patterns": ("llama", {}, {"rank_pattern": {"layers.1.self_attn.q_proj": 2}, "alpha_pattern": {"v_.*": 40}}),
+    "some layers": ("llama", {}, {"layers_to_transform": [0]}),
+    "biases": ("qwen2", {}, {"bias": "lora_only"}),
+    "saved modules": ("llama", {"tied": False}, {"modules_to_save": ["lm_head", "post_attention_layernorm"]}),
+    "saved tied modules": ("llama", {"tied": True}, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+    "embedding": ("llama", {"tied": False}, {"target_modules": ["embed_tokens", "lm_head"]}),
+    "added tokens": ("llama", {"tied": False}, {"added_tokens": 3, "modules_to_save": ["embed_tokens", "lm_head"]}),
+    "added tied tokens": ("llama", {"tied": True}, {"added_tokens": 3}),
+    "single tokens": ("llama", {"tied": True}, {"trainable_token_indices": [6, 11]}),
+    "experts one by one": ("qwen3_moe", {}, EXPERTS),
+    "renamed experts": ("mixtral", {}, EXPERTS),
+    "stacked experts": ("granitemoe", {}, EXPERTS),
+    "fused": ("phi3", {}, {"target_modules": ["qkv_proj", "gate_up_proj"]}),
+    "multimodal": ("qwen3_5", {}, {"target_modules": ["q_proj", "in_proj_qkv", "down_proj"]}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_merge_gives_the_logits_of_pefts_own(tiny, case):
+    kind, config, settings = CASES[case]
+    base = tiny(kind, dtype="float32", **config)
+    expected = loading.run_in_torch(train(base, **settings), TOKENS)
+    output = hubquant.convert(base, adapter="adapter", set=["*=float"]).output
+    assert relative_error(mlx_logits(output, TOKENS), expected) < 1e-4
+    unmerged = loading.run_in_torch(load_in_transformers(base), TOKENS)
+    assert relative_error(unmerged, expected[:, : unmerged.shape[1]]) > 0.02
+
+
+def test_gpt2s_transposed_modules_merge_in_a_derived_family(monkeypatch):
+    monkeypatch.setattr("hubquant.deriving.lookup._ask", derive_here)
+    base = write_family(Path("gpt2"), "gpt2")
+    expected = loading.run_in_torch(train(base, target_modules=["c_attn", "c_proj"]).eval(), TOKENS)
+    output = hubquant.convert(base, adapter="adapter", set=["*=float"]).output
+    assert relative_error(mlx_logits(output, TOKENS), expected) < 1e-4
+
+
+@pytest.fixture
+def on_hub(tiny, hub):
+    """org/base and its adapter you/tuned."""
+    base = tiny(name="base")
+    train(base, named="org/base")
+    for folder, repo in ((base, "org/base"), (Path("adapter"), "you/tuned")):
+        (folder / "README.md").write_text("---\nlicense: mit\n---\n")
+        hub.add_repo(repo, folder)
+    return base
+
+
+def test_an_adapter_brings_its_base_and_the_card_names_both(on_hub, cli, monkeypatch):
+    result = cli("convert", "you/tuned", "--stream", "--json").json
+    assert result["output"] == "tuned-4bit-mlx"
+    card = ModelCard.load("tuned-4bit-mlx/README.md")
+    assert card.data.base_model == ["org/base", "you/tuned"]
+    assert "with the adapter [you/tuned]" in card.text
+
+    monkeypatch.setattr("hubquant.writing.blocks.BLOCK_WEIGHTS", 1000)
+    local = hubquant.convert(on_hub, adapter="adapter", output="local").output
+    assert weight_files(local) == weight_files("tuned-4bit-mlx")
+    assert weight_files(local) != weight_files(hubquant.convert(on_hub).output)
+    command = next(line for line in card.text.splitlines() if line.startswith("hubquant convert"))
+    assert weight_files(cli(*command.split()[1:], "-o", "again", "--json").json["output"]) == weight_files(local)
+
+
+def test_the_adapters_tokenizer_and_template_win(tiny):
+    train(base := tiny())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    tokenizer.chat_template = "{{ messages[0].content }}!"
+    tokenizer.save_pretrained("adapter")
+    output = hubquant.convert(base, adapter="adapter").output
+    chat = [{"role": "user", "content": "Hello"}]
+    assert transformers.AutoTokenizer.from_pretrained(output).apply_chat_template(chat, tokenize=False) == "Hello!"
+
+
+def test_verify_and_eval_need_the_same_adapter(tiny, cli):
+    train(base := tiny())
+    train(base, "other", seed=1)
+    hubquant.convert(base, adapter="adapter", output="out", preset="8bit", method="gptq", samples=2, seq_len=32)
+    assert hubquant.evaluate("out", source=base, adapter="adapter", samples=2, seq_len=32).kl < 0.01
+    cli("verify", "out", "--source", base).refused("--adapter")
+    cli("verify", "out", "--source", base, "--adapter", "other").refused("another adapter", status=1)
+    cli("convert", base, "--adapter", "other", "-o", "out").refused("holds something else")
+
+
+def test_a_mirror_follows_the_adapter(on_hub, hub):
+    Path("mirror.toml").write_text('namespace = "me"\n[[model]]\nsource = "you/tuned"\n')
+
+    def status():
+        (result,) = hubquant.mirror("mirror.toml").results
+        return result.status
+
+    assert [status(), status()] == ["converted", "up-to-date"]
+    train(on_hub, seed=1, named="org/base")
+    hub.add_repo("you/tuned", Path("adapter"))
+    assert status() == "converted"
+    expected = weight_files(hubquant.convert(on_hub, adapter="adapter").output)["model.safetensors"]
+    assert hub.files("me/tuned-4bit-mlx")["model.safetensors"] == expected
+
+
+def test_an_adapter_from_the_hub_never_leads_to_a_local_folder(tiny, hub, cli):
+    train(tiny())
+    hub.add_repo("you/tuned", Path("adapter"))
+    cli("plan", "you/tuned").refused("names no model on the Hub")
+
+
+def test_another_base_on_the_hub_is_refused_by_name(on_hub, hub, cli):
+    hub.add_repo("org/base-instruct", on_hub)
+    cli("plan", "org/base-instruct", "--adapter", "you/tuned").refused("trained on 'org/base'")
+
+
+@pytest.mark.parametrize(
+    ("other", "words"), [({"hidden_size": 64}, "q_proj"), ({"num_hidden_layers": 3}, "ends at layer 1")]
+)
+def test_a_base_of_another_shape_is_refused(tiny, cli, other, words):
+    train(tiny())
+    cli("plan", write_tiny("other", "llama", **other), "--adapter", "adapter").refused("does not fit other", words)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"peft_type": "IA3"}, "IA3"),
+        ({"init_lora_weights": "pissa"}, "pissa"),
+        ({"layer_replication": [[0, 2]]}, "layer_replication"),
+        ({"r": 8}, "rank 8"),
+        ({"lora_alpha": "high"}, "lora_alpha"),
+        ({"rank_pattern": {"(": 2}}, "not a valid regex"),
+    ],
+)
+def test_a_config_that_cannot_be_followed_is_refused(tiny, cli, change, words):
+    train(base := tiny())
+    edit_json("adapter/adapter_config.json", lambda config: config.update(change))
+    cli("plan", base, "--adapter", "adapter").refused(words)
+
+
+QUERY = "base_model.model.model.layers.1.self_attn.q_proj"
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (
+            lambda tensors: tensors.update({"base_model.model.score.weight": torch.ones(2, 2)}),
+            "score.weight matches no",
+        ),
+        (lambda tensors: tensors.pop(f"{QUERY}.lora_B.weight"), "lacks the lora_B"),
+        (lambda tensors: tensors[f"{QUERY}.lora_A.weight"].fill_(torch.nan), "lora_A.weight holds NaN"),
+    ],
+)
+def test_a_tensor_without_a_place_or_a_value_is_refused(tiny, cli, edit, words):
+    train(base := tiny())
+    edit_adapter(edit)
+    cli("convert", base, "--adapter", "adapter").refused(words)
+
+
+def test_a_pickled_adapter_is_never_loaded(tiny, cli):
+    train(base := tiny())
+    Path("adapter/adapter_model.safetensors").rename("adapter/adapter_model.bin")
+    cli("plan", base, "--adapter", "adapter").refused("pickled")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_that_an_editor_has_saved_gives_the_same(tiny, encoding):
+    train(base := tiny())
+    clean = weight_files(hubquant.convert(base, adapter="adapter", output="clean").output)
+    config = Path("adapter/adapter_config.json")
+    config.write_text(json.dumps(read_json(config), indent=2), encoding=encoding, newline="\r\n")
+    assert weight_files(hubquant.convert(base, adapter="adapter").output) == clean
