@@ -12,10 +12,13 @@ from safetensors.torch import save_file
 
 import hubquant
 from hubquant.kit import loading
+from hubquant.progress import Progress
+from hubquant.sources.adapters.opening import open_tuned
 from support.any_family import derive_here, write_family
 from support.judges import load_in_transformers, mlx_logits, relative_error
 from support.outputs import edit_json, read_json, weight_files
 from support.tiny import read_tensors, write_tiny
+from support.tiny_dense import write_dense
 
 TOKENS = list(range(5, 25))
 ATTENTION = ["q_proj", "v_proj"]
@@ -85,6 +88,8 @@ def test_gpt2s_transposed_modules_merge_in_a_derived_family(monkeypatch):
     expected = loading.run_in_torch(train(base, target_modules=["c_attn", "c_proj"]).eval(), TOKENS)
     output = hubquant.convert(base, adapter="adapter", set=["*=float"]).output
     assert relative_error(mlx_logits(output, TOKENS), expected) < 1e-4
+    with pytest.raises(hubquant.InputError, match="ends at layer 3"):
+        hubquant.plan(write_family(Path("deeper"), "gpt2", n_layer=5), adapter="adapter")
 
 
 @pytest.fixture
@@ -217,3 +222,32 @@ def test_a_config_that_an_editor_has_saved_gives_the_same(tiny, encoding):
     config = Path("adapter/adapter_config.json")
     config.write_text(json.dumps(read_json(config), indent=2), encoding=encoding, newline="\r\n")
     assert weight_files(hubquant.convert(base, adapter="adapter").output) == clean
+
+
+@pytest.mark.parametrize("saved", [["embed_tokens"], ["embed_tokens", "lm_head"]])
+def test_the_embedding_is_found_where_the_config_leaves_its_size_to_a_default(tiny, saved):
+    train(base := tiny("gemma3", dtype="float32"), modules_to_save=saved)
+    stated = hubquant.plan(base, adapter="adapter")
+    edit_json(base / "config.json", lambda config: config["text_config"].pop("vocab_size"))
+    assert any("unties" in note for note in stated.notes)
+    assert open_tuned(base, None, "adapter", Progress()).config["tie_word_embeddings"] is False
+
+
+def test_a_head_that_cannot_be_untied_is_blamed_on_the_adapter(cli):
+    write_dense(base := Path("base"), "gemma2")
+    train(base, modules_to_save=["lm_head"])
+    cli("plan", base, "--adapter", "adapter").refused("adapter was trained with the head apart", "auto-round")
+
+
+def test_the_adapters_pooling_task_and_licence_count(tiny):
+    train(base := tiny())
+    (base / "README.md").write_text("---\nlicense: mit\npipeline_tag: text-generation\n---\n")
+    Path("adapter/README.md").write_text("---\nlicense: cc-by-nc-4.0\n---\n")
+    for folder, pooling in ((base, "lasttoken"), (Path("adapter"), "mean_tokens")):
+        (folder / "modules.json").write_text("[]")
+        (folder / "1_Pooling").mkdir()
+        (folder / "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{pooling}": True}))
+    output = hubquant.convert(base, adapter="adapter").output
+    assert read_json(output / "1_Pooling/config.json") == {"pooling_mode_mean_tokens": True}
+    card = ModelCard.load(output / "README.md").data
+    assert (card.pipeline_tag, card.license) == ("feature-extraction", ["mit", "cc-by-nc-4.0"])

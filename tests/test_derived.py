@@ -1,5 +1,6 @@
 """Families that no plugin describes. `benchmarks/families.py` tries all of them, and these tests a sample."""
 
+import errno
 import shutil
 import subprocess
 import sys
@@ -149,3 +150,16 @@ def test_gpt2_converts_with_no_plugin_and_speaks(real_model):
     assert done.returncode == 0, done.stderr
     assert not {"torch", "transformers", "mlx"} & {*done.stdout.split()}
     assert "five" in mlx_lm.generate(*mlx_lm.load("out"), "one, two, three, four,", max_tokens=1)
+
+
+def test_a_full_disk_is_not_remembered_as_a_refusal(monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("hubquant.deriving.lookup._ask", derive_here)
+    source = write_family(Path("source"), "helium", rms_norm_eps=3e-6)
+    with monkeypatch.context() as patch:
+        patch.setattr("hubquant.deriving.proof.convert", fail)
+        with pytest.raises(OSError, match="No space"):
+            hubquant.plan(source)
+    assert hubquant.plan(source).modules

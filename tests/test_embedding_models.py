@@ -11,7 +11,8 @@ import transformers
 from huggingface_hub import ModelCard
 
 import hubquant
-from support.tiny import rewrite
+from support.any_family import derive_here, write_family
+from support.tiny import edit_config, rewrite
 
 POOLING = {
     "modules.json": [{"idx": 1, "path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}],
@@ -61,6 +62,7 @@ def test_pooling_files_and_the_task_go_to_the_hub(embedder, hub, cli):
     assert {name: json.loads(files[name]) for name in POOLING} == POOLING
     assert ModelCard(files["README.md"].decode()).data.pipeline_tag == "sentence-similarity"
     assert "generate" not in outcome.out
+    assert "damaged" not in outcome.err
     assert cli("verify", "tiny-4bit-mlx", "--source", source, "--json").json["compared"]
 
 
@@ -78,3 +80,20 @@ def test_evaluation_says_what_its_figures_are_worth(embedder):
     output = hubquant.convert(source := embedder(), method="imatrix", samples=2, seq_len=32).output
     assert hubquant.evaluate(output, source=source, samples=2, seq_len=32).drift_by_layer[-1] > 0
     assert "only to rank its copies" in Path(output, "README.md").read_text()
+
+
+def test_attention_in_both_directions_is_refused_for_mlx(embedder, cli):
+    edit_config(source := embedder(), lambda config: config.update(is_causal=False))
+    cli("plan", source).refused("is_causal")
+
+
+def test_a_pickled_projection_is_named_on_the_card(embedder):
+    output = hubquant.convert(embedder(files={"modules.json": [], "2_Dense/pytorch_model.bin": ""})).output
+    assert "pickled, so the output lacks their weights: 2_Dense" in (output / "README.md").read_text()
+
+
+def test_the_body_of_a_derived_family_converts(monkeypatch):
+    monkeypatch.setattr("hubquant.deriving.lookup._ask", derive_here)
+    rewrite(source := write_family(Path("body"), "olmo2"), as_body_alone)
+    (source / "modules.json").write_text("[]")
+    assert "model.layers.0.mlp.up_proj" in hubquant.convert(source).plan.modules

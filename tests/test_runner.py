@@ -41,6 +41,7 @@ FAMILIES = {
     "bloom": PLAIN,  # A norm on the embedding, ALiBi, and layers that return tuples.
     "opt": {**PLAIN, "ffn_dim": 128, "word_embed_proj_dim": 32},  # Projections before and after the layers.
     "gpt_neox": PLAIN,
+    "afmoe": {**SIZES, **MOE, "num_experts": 4, "num_dense_layers": 1},  # It takes a view of attention's result.
     "gemma2": {**SIZES, **WINDOWS, "attn_logit_softcapping": 0.5},
     "gemma4_text": GEMMA4,
     "mamba": {**PLAIN, "time_step_rank": 32},  # It multiplies by dt_proj's weight, and never calls the module.

@@ -97,10 +97,17 @@ class MlxModel:
         traced = self._trace(shapes)
         if not (missing := self.parameters.keys() - traced.keys()):
             return traced
-        prefix = Counter(name.partition(".")[0] for name in shapes).most_common(1)[0][0] + "."
-        stored = {name.removeprefix(prefix): name for name in shapes}
-        traced = self._trace({short: shapes[name] for short, name in stored.items()})
-        if self.parameters.keys() - traced.keys():
+        theirs, ours = (
+            Counter(name.partition(".")[0] for name in each).most_common(1)[0][0] for each in (self.parameters, shapes)
+        )
+        spellings = [{name.removeprefix(f"{ours}."): name for name in shapes}]
+        # A body that was saved alone, as embedding models are, lacks the prefix.
+        spellings += [{f"{prefix}.{name}": name for name in shapes} for prefix in (theirs, self.config["model_type"])]
+        for stored in spellings:
+            traced = self._trace({spelled: shapes[name] for spelled, name in stored.items()})
+            if not self.parameters.keys() - traced.keys():
+                break
+        else:
             raise Underivable(f"mlx-lm needs {some(sorted({*map(folded, missing)}))}, which the source lacks")
         return {
             name: replace(each, views=tuple(replace(view, tensor=stored[view.tensor]) for view in each.views))

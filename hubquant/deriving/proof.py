@@ -3,6 +3,7 @@
 Run as a module, it answers the question.json of its working directory in answer.json.
 """
 
+import errno
 import json
 import re
 import tempfile
@@ -35,6 +36,7 @@ from hubquant.registry import load_plugins, without_later_steps
 
 Model = MlxModel | TorchModel
 _STORAGE_KEYS = ("quantization", "quantization_config")
+_SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE)
 
 
 def answer(question: Question) -> Answer:
@@ -45,10 +47,19 @@ def answer(question: Question) -> Answer:
     except UnsupportedError as error:
         return Answer(refusal=str(error))
     except Underivable as error:
+        if fault := _passing_fault(error):  # A refusal would be cached, and outlive it.
+            raise fault from None
         return Answer(
             refusal=f"No plugin describes {model_type}, and it cannot be derived for the {question.format} format, "
             f"because {str(error).rstrip('.')}. It needs a plugin: see `hubquant plugins new --help`."
         )
+
+
+def _passing_fault(error: BaseException | None) -> BaseException | None:
+    """The lack of disk or memory that led to the error, if one did."""
+    while error and not (isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _SHORTAGES)):
+        error = error.__cause__
+    return error
 
 
 def describe(format: str, config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> tuple[Model, Description]:
@@ -85,7 +96,7 @@ def _proven(question: Question) -> Description:
             faults.append(error)
         except Failed as error:
             raise Underivable(f"a shrunken copy fails its check in {description.runtime}: {error}") from error
-    raise Underivable(f"no shrunken copy of it could be checked: {faults[0]}")
+    raise Underivable(f"no shrunken copy of it could be checked: {faults[0]}") from faults[0]
 
 
 def shrunken_configs(config: Mapping[str, Any], completed: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

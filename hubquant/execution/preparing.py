@@ -1,6 +1,8 @@
 """From a source's name and the options to a planned conversion. Only headers are read."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from fnmatch import filter as matching
 
@@ -22,6 +24,7 @@ from hubquant.planning.schemes import choose_schemes
 from hubquant.progress import Progress
 from hubquant.recipes.applying import apply_recipe
 from hubquant.registry import Plugin, Registry, load_plugins
+from hubquant.sources.adapters.applying import UNTIED
 from hubquant.sources.adapters.opening import open_tuned
 from hubquant.sources.source import Source
 
@@ -41,8 +44,9 @@ def prepare(
     source = location if isinstance(location, Source) else open_tuned(location, revision, adapter, progress)
     if not options.get("drop"):  # A fine-tune need not have the stray tensors of the recipe's own source.
         choices = replace(choices, drop=tuple(d for d in choices.drop if d in [*Part] or matching(source.tensors, d)))
-    source, plugin, inventory = inspect_source(source, format, choices.drop, registry, progress, choices.dtype)
-    with plugin.blamed():
+    with _untying_blamed(source):
+        source, plugin, inventory = inspect_source(source, format, choices.drop, registry, progress, choices.dtype)
+    with plugin.blamed(), _untying_blamed(source):
         requested, recipe_notes = apply_recipe(recipe, inventory) if recipe else ({}, [])
         if checked.preset_plugin:
             preset = checked.preset_plugin.presets[choices.label]
@@ -91,6 +95,19 @@ def inspect_source(
     with plugin.blamed():
         source = with_expected_names(source, bindings, format.name, drop)
         return source, plugin, take_inventory(source, bindings, format.name, drop, dtype)
+
+
+@contextmanager
+def _untying_blamed(source: Source) -> Iterator[None]:
+    """A refusal may speak of a head or a setting that is the adapter's doing, and in none of the user's files."""
+    try:
+        yield
+    except InputError as error:
+        if UNTIED not in source.notes or not any(word in str(error) for word in ("tie_word_embeddings", "lm_head")):
+            raise
+        raise type(error)(
+            f"{UNTIED} This format cannot do that for this family: try --format auto-round. {error}"
+        ) from error
 
 
 def _schemes_of_preset(preset: Preset, inventory: Inventory, format: Format, choices: Choices) -> RequestedSchemes:

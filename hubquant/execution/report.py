@@ -48,6 +48,13 @@ def describe(
     ]:
         notes = [*notes, f"These files of the source are not copied, although a loader may want them: {some(configs)}."]
 
+    steps = [match[1] for file in left_out if (match := re.fullmatch(r"(\d+_\w+)/pytorch_model\.bin", file))]
+    if pickled := [step for step in steps if f"{step}/model.safetensors" not in side_files]:
+        notes = [
+            *notes,
+            f"These steps of the embedding are pickled, so the output lacks their weights: {some(pickled)}.",
+        ]
+
     artifacts = [summarize(artifact) for artifact in plan.artifacts]
     bpw, weight_bytes = artifacts[0].bpw, sum(artifact.weight_bytes for artifact in artifacts)
     label = label or (f"{bpw:g}bit" if bpw.is_integer() else f"{round(bpw, 2):g}bpw")

@@ -80,7 +80,10 @@ def _second_rounding_notes(inventory: Inventory, format: Format, schemes: Scheme
     ]
     if not rounded:
         return []
-    return [f"These modules are integers in the source, and lose more for being rounded again: {some(rounded, 2)}."]
+    return [
+        "These modules are integers in the source, and lose more for being rounded again, to another width, to larger "
+        f"groups or to scales of another dtype: {some(rounded, 2)}."
+    ]
 
 
 def _by_folder(inventory: Inventory, format: Format) -> dict[str, list[Weight]]:

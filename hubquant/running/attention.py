@@ -36,7 +36,7 @@ def attend(
         scores.data[..., start:] += future[: block.shape[1], : tokens - start]
         outputs.append(scores.softmax(-1) @ values[:, : start + _BLOCK])
     output = torch.cat(outputs, 1).to(query.dtype).view(samples, -1, tokens, shared, value.shape[-1])
-    return output.transpose(1, 2).flatten(2, 3), None
+    return output.transpose(1, 2).flatten(2, 3).contiguous(), None
 
 
 AttentionInterface.register(NAME, attend)

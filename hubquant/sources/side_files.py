@@ -47,8 +47,9 @@ def described_origin(store: Store) -> Origin:
     # A folder has no settings to ask, but a gated model's card keeps the gate's wording.
     gated_copy = not origin.repo and any(str(key).startswith("extra_gated") for key in metadata)
     carried = carried_metadata(metadata)
-    if (task := metadata.get("pipeline_tag")) in _OTHER_TASKS:
-        carried["pipeline_tag"] = task
+    task = (origin.adapter and origin.adapter.metadata.get("pipeline_tag")) or metadata.get("pipeline_tag")
+    if task in _OTHER_TASKS:
+        carried["pipeline_tag"] = str(task)
     elif EMBEDDING_STEPS in store.files and not task:
         carried["pipeline_tag"] = EMBEDDING_TASKS[0]
     return replace(origin, restricted=gated_copy or origin.restricted, metadata=carried)

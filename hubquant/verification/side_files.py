@@ -9,6 +9,7 @@ import msgspec
 
 from hubquant.errors import InputError
 from hubquant.json_text import parse_object, refuse_lfs_pointer
+from hubquant.records.files import EMBEDDING_STEPS
 
 _TOKEN_ID = re.compile(rb'[^\\]":\s*(\d+)')
 _GENERATION_TAG = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")  # transformers' own, which changes no syntax.
@@ -32,7 +33,8 @@ def fault_in(file: str, data: bytes) -> str | None:
     """Why a loader would fail on this file, if that can be told from the file alone."""
     try:
         refuse_lfs_pointer(data, file)
-        content = parse_object(data, file) if file.endswith(".json") else {}
+        text = b'{"steps": %s}' % data if file == EMBEDDING_STEPS else data  # This one holds a list.
+        content = parse_object(text, file) if file.endswith(".json") else {}
     except InputError as error:
         return str(error)
     if not data.strip() or (file == "tokenizer.json" and not content.get("model")):

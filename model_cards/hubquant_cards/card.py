@@ -83,6 +83,9 @@ def _metadata(manifest: Mapping[str, Any], artifact: Mapping[str, Any], wording:
     library = "transformers" if "transformers" in artifact["runtimes"] else wording.library
     for key, value in source["metadata"].items():
         metadata[key] = _printable(value) if isinstance(value, str) else [_printable(item) for item in value]
+    licences = [_licences(part) for part in (source, source.get("adapter") or source)]
+    if {*licences[1]} - {*licences[0]}:  # Both apply.
+        metadata["license"] = [_printable(name) for name in dict.fromkeys(licences[0] + licences[1])]
     metadata["library_name"] = library
     tags = [format, "quantized", "hubquant"]
     if manifest["artifact"] == "mtp":
@@ -91,6 +94,11 @@ def _metadata(manifest: Mapping[str, Any], artifact: Mapping[str, Any], wording:
     else:
         metadata.setdefault("pipeline_tag", "image-text-to-text" if artifact["vision"] else "text-generation")
     return metadata | {"tags": tags}
+
+
+def _licences(source: Mapping[str, Any]) -> list[str]:
+    named = source["metadata"].get("license", [])
+    return [named] if isinstance(named, str) else list(named)
 
 
 def _lineage(source: Mapping[str, Any]) -> dict[str, Any]:

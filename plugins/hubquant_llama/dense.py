@@ -95,6 +95,8 @@ class Llama(Architecture):
 
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         config = self.settings(checkpoint)
+        if config.get("is_causal") is False:
+            raise InputError("config.json sets is_causal to false, and mlx-lm attends only to earlier tokens.")
         plain = {"head_dim": config["hidden_size"] // config["num_attention_heads"], "attention_bias": False}
         runs = {key: (plain.get(key), "silu", "swish") for key in (*self.mlx_ignores, "hidden_act")}
         for key, values in (runs | {key: (value,) for key, value in self.mlx_assumes.items()}).items():

@@ -15,6 +15,8 @@ from hubquant.sources.source import Source
 _EMBEDDING = re.compile(r"(?:\w+\.)?(?:embed_tokens|wte|embeddings|word_embeddings|embed_in|embed)\.weight")
 _HEADS = ("lm_head.weight", "embed_out.weight")
 _TIED = "tie_word_embeddings"
+_DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+UNTIED = "The adapter was trained with the head apart from the embedding, so the output unties them."
 
 
 @dataclass(frozen=True)
@@ -96,10 +98,7 @@ def _with_vocabulary(
             head = replace(embedding, name=head.name)
         elif own or head.token_ids != embedding.token_ids:
             settings[_TIED] = False
-            notes = (
-                *notes,
-                "The adapter was trained with the head apart from the embedding, so the output unties them.",
-            )
+            notes = (*notes, UNTIED)
         # A tied head that has a tensor of its own stays, so that it is compared with the embedding.
         tensors.pop(head.name, None)
         if _TIED in settings or replace(embedding, name=head.name) != head:
@@ -114,8 +113,10 @@ def _with_vocabulary(
 
 def _vocabulary(base: Source) -> _Vocabulary | None:
     text = _text_config(base.config)
-    tables = (name for name, tensor in base.tensors.items() if tensor.shape[:-1] == (text.get("vocab_size"),))
-    embedding = min((name for name in tables if _EMBEDDING.fullmatch(essence(name))), key=essence, default=None)
+    # A config may leave `vocab_size` to its default. Any other table of such a name, as a drafter's, lies deeper.
+    tables = (name for name, tensor in base.tensors.items() if len(tensor.shape) == 2 and name.endswith(".weight"))
+    named = (name for name in tables if _EMBEDDING.fullmatch(essence(name)))
+    embedding = min(named, key=lambda name: essence(name).count("."), default=None)
     if not embedding:
         return None
     if head := next(
@@ -142,7 +143,7 @@ def _check_depth(base: Source, updated: Iterable[str]) -> None:
         return re.sub(r"\.\d+\.", ".", name)
 
     layers = {name: layer for name in updated if (layer := layer_of(name)) is not None}
-    count, kinds = _text_config(base.config).get("num_hidden_layers"), set(map(kind, layers))
+    count, kinds = next(filter(None, map(_text_config(base.config).get, _DEPTHS)), None), set(map(kind, layers))
     if not layers or not isinstance(count, int):
         return
     deepest = max(layers.values())

@@ -7,7 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from hubquant.progress import Progress
-from hubquant.records.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, is_legal_file, is_side_file
+from hubquant.records.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CARD,
+    EMBEDDING_STEPS,
+    is_embedding_file,
+    is_legal_file,
+    is_side_file,
+)
 from hubquant.records.reports import Origin
 from hubquant.sources.store import Store, read_file
 from hubquant.sources.tokenizer_code import code_files
@@ -33,7 +41,10 @@ class Overlay(Store):
         self.origin = replace(base.origin, adapter=adapter_origin)
         replaced = _replaced(adapter)
         self.places = {file: (base, file) for file in base.files if not matches(file, *replaced)}
-        for file in (*filter(is_side_file, adapter.files), *code_files(adapter), ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+        if EMBEDDING_STEPS in adapter.files:  # It was trained for its own way of pooling, and for its own prompts.
+            self.places = {file: place for file, place in self.places.items() if not is_embedding_file(file)}
+        own = (file for file in adapter.files if is_side_file(file) or is_embedding_file(file))
+        for file in (*own, *code_files(adapter), ADAPTER_CONFIG, ADAPTER_WEIGHTS):
             self.places[f"licenses/adapter/{file}" if is_legal_file(file) else file] = adapter, file
         self.files = {name: store.files[file] for name, (store, file) in self.places.items()}
 
