@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := SmolLM2-135M-Instruct-4bit-mlx
 NATIVE := $(shell find kernels -name '*.c' -o -name '*.h')
+CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 
 .PHONY: demo test check
 
@@ -10,7 +11,7 @@ demo: .venv/installed
 	$(BIN)/hubquant convert HuggingFaceTB/SmolLM2-135M-Instruct -o $(DEMO)
 	$(BIN)/mlx_lm.generate --model $(DEMO) --prompt 'What is the capital of France?' --max-tokens 20
 
-test: .venv/installed-dev
+test: .venv/installed-dev $(BIN)/llama-debug
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 check: .venv/installed-dev
@@ -31,3 +32,12 @@ $(BIN)/python:
 	$(BIN)/pip install -q -r requirements-dev.txt
 	$(BIN)/pip install -q --no-deps mlx-vlm==0.8.6
 	touch $@
+
+# llama.cpp judges the GGUF files. Where it cannot be installed, the tests that need it skip, or in CI fail.
+$(BIN)/llama-debug: | $(BIN)/python
+ifeq ($(CONDA),)
+	@echo 'llama.cpp is not installed, because that needs micromamba, mamba or conda.'
+else
+	-$(CONDA) create -y -q -p $(CURDIR)/.venv/llama.cpp --override-channels -c conda-forge 'llama.cpp=9222=cpu*' \
+		&& ln -sf $(CURDIR)/.venv/llama.cpp/bin/llama-* $(BIN)/
+endif

@@ -31,6 +31,10 @@ class NoRuntimeError(InputError):
     """A plan that the format can hold, and that no runtime of the family would load."""
 
 
+class CannotRunError(NoRuntimeError, UnsupportedError):
+    """A model, or its tokenizer, that the format's runtime cannot run, whatever the plan."""
+
+
 class ConfigError(InputError):
     """An architecture's code failed on a config. The cause is the original error."""
 

@@ -10,6 +10,8 @@ from hubquant.model.architecture import Architecture
 from hubquant.model.binding import Binding
 from hubquant.model.bit_rule import raise_until
 from hubquant.model.entries import Checkpoint, Dropped, Entry, Kept, Linear, Module, Part, Role, Stored
+from hubquant.model.gguf_binding import GgufBinding
+from hubquant.model.weights import Arrangement
 from hubquant.planning.preset import Preset
 from hubquant.progress import Progress
 from hubquant.records.reports import Conversion, PlanReport
@@ -22,11 +24,13 @@ if TYPE_CHECKING:  # These are for annotations only, because they import torch.
 __all__ = [
     "API_VERSION",
     "Architecture",
+    "Arrangement",
     "Binding",
     "Checkpoint",
     "Conversion",
     "Dropped",
     "Entry",
+    "GgufBinding",
     "InputError",
     "Kept",
     "Linear",

@@ -33,6 +33,7 @@ os.environ.update(
     HUBQUANT_CACHE=str(_HOME / "measurements"),
     HF_HUB_DISABLE_XET="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
+    PATH=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),  # `make test` puts llama.cpp there.
     OMP_NUM_THREADS="1",
     OMP_WAIT_POLICY="passive",  # torch's threads would spin on the cores that other workers need.
 )

@@ -31,9 +31,9 @@ def plan(report: PlanReport) -> None:
     console, source = make_console(), report.source
     commit = f" at {source.commit[:7]}" if source.commit else ""
     adapter = f" with {source.adapter.title}" if source.adapter else ""
+    output = f"{report.name}/{next(iter(report.artifacts[0].shards))}" if report.variant else report.name
     line(
-        f"{source.title}{commit}{adapter} ({report.model_type}, {format_size(report.source_bytes)}) → {report.name}",
-        "bold",
+        f"{source.title}{commit}{adapter} ({report.model_type}, {format_size(report.source_bytes)}) → {output}", "bold"
     )
     for artifact in report.artifacts:
         line(f"\n{_title(artifact)}: {_figures(artifact)}\n", "bold")
@@ -79,13 +79,22 @@ def conversion(result: Conversion) -> None:
     if result.plan.source.is_embedding_model:
         line("  The card shows how to compute embeddings.")
     elif first.runtimes and not first.folder:
-        line(f"  {generate_command(first.runtimes[0], folder, trusting=result.plan.trust_remote_code)}")
+        model = _runnable(result, folder)
+        line(f"  {generate_command(first.runtimes[0], model, trusting=result.plan.trust_remote_code)}")
     if last.runtimes and last.folder:
         model = "MAIN_MODEL" if first.folder else folder
         drafter = str(result.output / last.folder) if result.kept else result.published[0].repo
         line(f"  {generate_command(last.runtimes[0], model, '--draft-model', drafter)}")
     if not result.published:
         line(f"  hubquant push {shlex.quote(folder)}")
+
+
+def _runnable(result: Conversion, folder: str) -> str:
+    """What a runtime is given: the folder or repo, or one variant in it."""
+    if not result.plan.variant:
+        return folder
+    first_file = next(iter(result.plan.artifacts[0].shards))
+    return str(result.output / first_file) if result.kept else f"{folder}:{result.plan.variant}"
 
 
 def verification(report: VerifyReport) -> None:

@@ -54,7 +54,9 @@ def mirror(
 def _show(report: MirrorReport) -> None:
     """Rows are never wrapped: the summary is mostly read in a log, where a folded name cannot be searched for."""
     rows = [("status", "source", "repo", "reason")]
-    rows += [(each.status, each.source, each.repo or "", " ".join(each.reason.split())) for each in report.results]
+    for each in report.results:
+        repo = f"{each.repo}:{each.variant}" if each.variant else each.repo or ""
+        rows.append((each.status, each.source, repo, " ".join(each.reason.split())))
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
     for row in rows:
         display.line("   ".join(map(str.ljust, row, widths)).rstrip(), _STYLES.get(row[0], ""))

@@ -29,16 +29,22 @@ Preset = Annotated[
         "Choices",
         "P",
         "A mean width (2.5bpw), one width (4bit, the default), or the format's own: mxfp4, mxfp8 or lossless in mlx; "
-        "fp8, fp8-block, nvfp4 or mxfp4 in compressed-tensors.",
+        "fp8, fp8-block, nvfp4 or mxfp4 in compressed-tensors; Q4_K_M (its default), Q8_0 or bf16 in gguf.",
     ),
 ]
 Size = Annotated[str | None, _option("Choices", "SIZE", "The best plan within this size, such as 40GB.", "--size")]
 Set = Annotated[
     list[str] | None,
-    _option("Choices", "PATTERN=BITS", "A width, or float, for the modules that a glob names. Repeatable.", "--set"),
+    _option(
+        "Choices",
+        "PATTERN=BITS",
+        "A width, a GGUF type or float, for the modules that a glob names. Repeatable.",
+        "--set",
+    ),
 ]
 Format = Annotated[
-    str | None, _option("Choices", "F", "mlx, gptq, auto-round or compressed-tensors. Default: the recipe's, or mlx.")
+    str | None,
+    _option("Choices", "F", "mlx, gptq, auto-round, compressed-tensors or gguf. Default: the recipe's, or mlx."),
 ]
 Recipe = Annotated[
     str | None, _option("Choices", "FILE", "Widths by module, from a recipe, a config.json, a folder or a Hub id.")
@@ -64,7 +70,9 @@ Adapter = Annotated[
     str | None, _option("Choices", "SOURCE", "A LoRA adapter to merge. An adapter given as SOURCE brings its base.")
 ]
 Revision = Annotated[str | None, _option("Choices", "R", "A branch, tag or commit of a Hub source.")]
-ShardSize = Annotated[str | None, _option("Choices", "SIZE", "The size of a weight file. Default: 5GiB.")]
+ShardSize = Annotated[
+    str | None, _option("Choices", "SIZE", "The size of a weight file. Default: 5GiB, or 50GB for gguf.")
+]
 
 Method = Annotated[
     str | None,

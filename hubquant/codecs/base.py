@@ -10,6 +10,9 @@ from hubquant.codecs.scheme import Scheme
 from hubquant.model.tensors import Storage
 from hubquant_kernels import Backend, Packed
 
+# uint8 codes [rows, columns], and float32 scales and biases [rows, groups].
+GridArrays = tuple[np.ndarray, np.ndarray, np.ndarray]
+
 
 @dataclass(frozen=True)
 class Codec(ABC):
@@ -21,6 +24,7 @@ class Codec(ABC):
     block_rows = 1  # Rows that share scales. They are encoded together.
     needs_peak = False  # Whether `with_peak` must come before `encode`.
     smallest_step = 0.0  # If there is one, weights that are about this small lose their values.
+    bounds_mean_error = False  # Whether `error_bound` holds only for a row's root mean square, as `encode` may clip.
 
     @abstractmethod
     def encode(self, rows: np.ndarray, backend: Backend) -> Packed:
@@ -55,12 +59,34 @@ class GridCodec(Codec):
     """A codec that methods can calibrate: in each group, a value is code x scale + bias."""
 
     levels: tuple[int, ...] = ()  # The codes that exist, if not all up to `top` do.
-    is_symmetric = False  # Whether the middle code is zero, so that a group has no bias of its own.
+    is_symmetric = False  # Whether one code is zero, so that a group has no bias of its own.
+    shares_units = False  # Whether several groups of a row share the unit of their scales, which `for_matrix` fixes.
 
     @property
     def top(self) -> int:
         """The highest code."""
         return (1 << self.scheme.bits) - 1
+
+    @property
+    def zero(self) -> int:
+        """The code that stands for zero, if the codec `is_symmetric`."""
+        return (self.top + 1) // 2
+
+    @property
+    def multiples(self) -> tuple[tuple[np.ndarray, np.ndarray], tuple[int, int]] | None:
+        """If scales and biases are multiples of units that `for_matrix` has fixed: those, and the multiples' range."""
+        return None
+
+    def for_matrix(self, rows: np.ndarray, importance: np.ndarray | None) -> Self:
+        """The codec for these very rows. It has fixed what their groups share, so that each can be fitted alone."""
+        return self
+
+    def for_group(self, number: int) -> Self:
+        """The codec for one group of those rows' columns."""
+        return self
+
+    def search_grid(self, rows: np.ndarray, importance: np.ndarray) -> GridArrays:
+        return self.to_grid(self.search(rows, importance))
 
     @property
     def scale_storage(self) -> tuple[str, float]:
@@ -72,8 +98,8 @@ class GridCodec(Codec):
         """Like `encode`, with each group's range searched for the least squared error, weighted by column."""
 
     @abstractmethod
-    def to_grid(self, packed: Packed) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Codes as uint8 [rows, columns], and scales and biases as float32 [rows, groups]."""
+    def to_grid(self, packed: Packed) -> GridArrays:
+        """The codes, scales and biases that the packed rows hold."""
 
     @abstractmethod
     def from_grid(self, codes: np.ndarray, scales: np.ndarray, biases: np.ndarray) -> Packed:

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from hubquant.codecs.base import GridCodec, by_group
+from hubquant.codecs.base import GridArrays, GridCodec, by_group
 from hubquant.model.dtypes import DTYPES
 from hubquant.model.tensors import Storage
 from hubquant_kernels import (
@@ -27,10 +27,6 @@ _EXACT_IN = {"BF16": ("BF16",), "F16": ("F16", "BF16"), "F32": ("F32", "F16", "B
 class IntegerGrid(GridCodec):
     """Evenly spaced values. Either kind of such a grid can hold the symmetric integers of a source."""
 
-    @property
-    def _middle(self) -> int:
-        return 1 << self.scheme.bits - 1
-
     def holds(self, storage: Storage) -> bool:
         has_grid = storage.bits == self.scheme.bits and storage.tile[1] % self.scheme.group_size == 0
         return has_grid and storage.integer_scales in _EXACT_IN[self.dtype]
@@ -38,9 +34,7 @@ class IntegerGrid(GridCodec):
     def repack(self, codes: np.ndarray, scales: np.ndarray, storage: Storage) -> Packed:
         with np.errstate(over="ignore"):
             own = scales.repeat(storage.tile[1] // self.scheme.group_size, axis=1).astype(DTYPES[self.dtype])
-            packed = Packed(
-                codes.view(np.uint32), own, None if self.is_symmetric else own * own.dtype.type(-self._middle)
-            )
+            packed = Packed(codes.view(np.uint32), own, None if self.is_symmetric else own * own.dtype.type(-self.zero))
         if not all_finite(own) or self.overflows(packed):
             raise NotFiniteError
         return packed
@@ -74,7 +68,7 @@ class Affine(IntegerGrid):
         ends = packed.scales.astype(np.float64) * self.top + packed.biases.astype(np.float64)
         return bool(max(span, np.abs(ends).max()) > limit)
 
-    def to_grid(self, packed: Packed) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def to_grid(self, packed: Packed) -> GridArrays:
         assert packed.biases is not None
         codes = unpack_codes(packed.words, self.scheme.bits)
         return codes, packed.scales.astype(np.float32), packed.biases.astype(np.float32)
@@ -103,14 +97,14 @@ class Symmetric(IntegerGrid):
         # The grid is a step short on the side opposite to the largest weight. The rest is for the scale's rounding.
         low, high = by_group(rows, self.scheme.group_size)
         rounding = 2 * float(ml_dtypes.finfo(DTYPES[self.dtype]).eps)
-        return np.asarray(np.maximum(-low, high) * (1.01 / self._middle + rounding))
+        return np.asarray(np.maximum(-low, high) * (1.01 / self.zero + rounding))
 
     def overflows(self, packed: Packed) -> bool:
-        return _largest(packed.scales) * self._middle > float(ml_dtypes.finfo(packed.scales.dtype).max)
+        return _largest(packed.scales) * self.zero > float(ml_dtypes.finfo(packed.scales.dtype).max)
 
-    def to_grid(self, packed: Packed) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def to_grid(self, packed: Packed) -> GridArrays:
         scales = packed.scales.astype(np.float32)
-        return unpack_codes(packed.words, self.scheme.bits), scales, -self._middle * scales
+        return unpack_codes(packed.words, self.scheme.bits), scales, -self.zero * scales
 
     def from_grid(self, codes: np.ndarray, scales: np.ndarray, biases: np.ndarray) -> Packed:
         return Packed(pack_codes(codes, self.scheme.bits), scales.astype(DTYPES[self.dtype]))

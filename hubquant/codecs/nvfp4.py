@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from hubquant.codecs.base import GridCodec, by_group
+from hubquant.codecs.base import GridArrays, GridCodec, by_group
 from hubquant.codecs.fp8 import LARGEST_FP8
 from hubquant_kernels import Backend, Packed, decode, encode, largest_magnitudes, pack_codes, unpack_codes
 
@@ -65,7 +65,7 @@ class Nvfp4(GridCodec):
         low, high = by_group(rows, _GROUP)
         return np.asarray(np.maximum(-low, high) / 5 + _LARGEST_FP4 / 1000 / packed.global_scales)
 
-    def to_grid(self, packed: Packed) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def to_grid(self, packed: Packed) -> GridArrays:
         scales = _numbers(packed.scales) * np.float32(self.scale_storage[1])
         return _TO_LEVEL[unpack_codes(packed.words, 4)], scales, -12 * scales
 

@@ -31,6 +31,8 @@ def evaluate(
     """Compare a converted folder with its source, and put the figures in its manifest and card."""
     progress, output = progress or Progress(), open_outputs(Path(folder).expanduser())[0]
     manifest = output.manifest
+    if manifest.siblings and Path(folder).expanduser().is_dir():
+        progress.say(f"Evaluating {output.shards[0]}, the latest of this folder's files. To choose, give a file.")
     if manifest.is_drafter:
         raise InputError(f"{folder} is a drafter, which cannot predict text alone. Evaluate its main model.")
     if min(samples, seq_len) < 2:

@@ -30,7 +30,8 @@ from hubquant.publishing.account import Account
 from hubquant.publishing.side_branch import has_branch, remove_branch
 from hubquant.publishing.targets import Destination
 from hubquant.recipes.recipe import Recipe
-from hubquant.records.mirror_report import Mirrored, MirrorReport
+from hubquant.records.mirror_report import Mirrored, MirrorReport, Status
+from hubquant.records.reports import Published
 from hubquant.redaction import redact
 from hubquant.registry import load_plugins
 from hubquant.running.cache import cache_folder
@@ -56,7 +57,8 @@ class SourceUpdate:
 
     def sink(self, upstream: Upstream, copy: Copy) -> HubSink:
         # Only this copy works in its folder, so a calibration there for other settings will never be resumed.
-        return HubSink(cache_folder() / "work" / copy.repo, self.destination(upstream, copy), spares_calibration=False)
+        folder = cache_folder() / "work" / f"{copy.repo} {copy.variant}".strip()
+        return HubSink(folder, self.destination(upstream, copy), spares_calibration=False)
 
 
 def mirror(
@@ -94,8 +96,8 @@ def mirror(
 
     budget = max_models or settings.max_models or len(updates)
     results += _within_budget(deque(updates), budget, deadline, None if dry_run else ray, progress)
-    order = {(copy.source, copy.repo): number for number, copy in enumerate(copies)}
-    results.sort(key=lambda result: order.get((result.source, result.repo or ""), len(order)))
+    order = {(copy.source, copy.repo, copy.variant): number for number, copy in enumerate(copies)}
+    results.sort(key=lambda result: order.get((result.source, result.repo or "", result.variant), len(order)))
     return MirrorReport(results, dry_run, time.time() - started)
 
 
@@ -127,12 +129,12 @@ def _survey(
     for copy in copies:
         try:
             if reason := objection(upstream, copy):
-                results.append(Mirrored(copy.source, copy.repo, "skipped", reason))
+                results.append(_result(copy, "skipped", reason))
             elif (need := need_of(upstream, copy)).action is Action.NOTHING:
                 if not update.dry_run:  # A run may have been killed right after its last commit.
-                    for repo in filter(has_branch, need.repos):
-                        remove_branch(repo)
-                results.append(Mirrored(copy.source, copy.repo, "up-to-date"))
+                    for repo in (repo for repo in need.repos if has_branch(repo, copy.variant)):
+                        remove_branch(repo, copy.variant)
+                results.append(_result(copy, "up-to-date"))
             else:
                 needs.append((copy, need))
         except Exception as error:
@@ -150,15 +152,15 @@ def _bring_up_to_date(
             planned = replace(prepare(source, None, copy.options, progress), mirror=record(upstream, copy))
             if any(artifact.folder for artifact in planned.plan.artifacts):
                 open_own(copy.drafter_repo, upstream)
-            progress.say(f"{copy.repo}: {reason}")
+            progress.say(f"{copy.title}: {reason}")
             if update.dry_run and action is Action.REFRESH:
-                yield Mirrored(copy.source, copy.repo, "would-refresh", reason)
+                yield _result(copy, "would-refresh", reason)
             elif update.dry_run:
                 size = format_size(planned.report.weight_bytes)
-                yield Mirrored(copy.source, copy.repo, "would-convert", f"{reason} It would take {size}.")
+                yield _result(copy, "would-convert", f"{reason} It would take {size}.")
             elif action is Action.REFRESH:
                 published = refresh(planned, update.destination(upstream, copy), progress)
-                yield Mirrored(copy.source, copy.repo, "refreshed", reason, published)
+                yield _result(copy, "refreshed", reason, published)
             else:
                 conversions.append((copy, planned, reason))
         except Outdated as error:
@@ -186,7 +188,7 @@ def _convert(
         if isinstance(outcome, Exception):
             results += _stopped([copy], outcome, progress)
         else:
-            results.append(Mirrored(copy.source, copy.repo, "converted", reason, outcome.published))
+            results.append(_result(copy, "converted", reason, outcome.published))
     return results
 
 
@@ -214,7 +216,7 @@ def _is_past(deadline: float | None) -> bool:
 
 
 def _deferred(update: SourceUpdate, key: str) -> list[Mirrored]:
-    return [Mirrored(copy.source, copy.repo, "deferred", f"`{key}` is used up.") for copy in update.copies]
+    return [_result(copy, "deferred", f"`{key}` is used up.") for copy in update.copies]
 
 
 def _mirror_in_time(update: SourceUpdate) -> list[Mirrored]:
@@ -240,17 +242,22 @@ def _on_ray(address: str, waiting: deque[SourceUpdate], budget: int, progress: P
     if not updates:
         return
 
-    done: set[str | None] = set()
+    done: set[tuple[str | None, str]] = set()
     try:
         packed = [
             replace(update, files={f: Path(f).read_bytes() for c in update.copies for f in c.files})
             for update in updates
         ]
         for results in spread(address, _mirror_in_time, packed, progress):
-            done |= {result.repo for result in results}
+            done |= {(result.repo, result.variant) for result in results}
             yield results
     except Exception as error:
-        yield _stopped([copy for update in updates for copy in update.copies if copy.repo not in done], error, progress)
+        unfinished = [copy for update in updates for copy in update.copies if (copy.repo, copy.variant) not in done]
+        yield _stopped(unfinished, error, progress)
+
+
+def _result(copy: Copy, status: Status, reason: str = "", published: Sequence[Published] = ()) -> Mirrored:
+    return Mirrored(copy.source, copy.repo, status, reason, list(published), copy.variant)
 
 
 def _stopped(copies: Sequence[Copy], error: Exception, progress: Progress) -> list[Mirrored]:
@@ -258,11 +265,11 @@ def _stopped(copies: Sequence[Copy], error: Exception, progress: Progress) -> li
 
     def result(copy: Copy) -> Mirrored:
         if isinstance(error, NoAccess) and "gated" not in copy.entry.allow:
-            return Mirrored(copy.source, copy.repo, "skipped", not_allowed("gated"))
+            return _result(copy, "skipped", not_allowed("gated"))
         if isinstance(error, UnsupportedError | Paused):
-            return Mirrored(copy.source, copy.repo, "paused" if isinstance(error, Paused) else "skipped", reason)
-        progress.warn(f"{copy.repo} failed: {reason}")
-        return Mirrored(copy.source, copy.repo, "failed", reason)
+            return _result(copy, "paused" if isinstance(error, Paused) else "skipped", reason)
+        progress.warn(f"{copy.title} failed: {reason}")
+        return _result(copy, "failed", reason)
 
     return list(map(result, copies))
 
@@ -283,6 +290,6 @@ def _check_flags(resources: Resources, max_models: int | None) -> None:
         parse_size(resources.max_disk, "--max-disk")
 
 
-def _settle(options: Options) -> tuple[Recipe | None, Choices, Method, Format]:
+def _settle(options: Options) -> tuple[Recipe | None, Choices, Method, Format, str]:
     checked = check_options(options, load_plugins(), Progress())
-    return checked.recipe, checked.choices, checked.method, checked.format
+    return checked.recipe, checked.choices, checked.method, checked.format, checked.label

@@ -24,9 +24,9 @@ def push(
     from hubquant.publishing.targets import Destination, prepare_targets
 
     path, progress = Path(folder).expanduser(), progress or Progress()
-    outputs = open_outputs(path)
+    outputs, folder = open_outputs(path), path if path.is_dir() else path.parent
     for note in check_outputs(outputs, lambda _: None, None, progress).notes:
         if note != NO_SOURCE:
             progress.warn(note)
     cards = [(each.manifest, read_file(each.folder, CARD).decode("utf-8-sig", errors="replace")) for each in outputs]
-    return publish_all(prepare_targets(cards, Destination(repo, private, force), progress), path, progress)
+    return publish_all(prepare_targets(cards, Destination(repo, private, force), progress), folder, progress)

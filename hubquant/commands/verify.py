@@ -12,6 +12,7 @@ from hubquant.progress import Progress
 from hubquant.records.reports import VerifyReport
 from hubquant.registry import load_plugins
 from hubquant.sources.source import Source
+from hubquant.text import some
 from hubquant.verification.identity import check_source
 from hubquant.verification.integrity import (
     StoredArtifact,
@@ -80,7 +81,9 @@ def check_outputs(
         notes.append(NO_SOURCE)
     if not outputs[-1].manifest.is_drafter and len(outputs[0].manifest.plan.get("artifacts", ())) > 1:
         notes.append(f"The card speaks of a drafter, which is not in this folder's {DRAFTER}/.")
-    return VerifyReport(count, total, compared, notes)
+    if unchecked := {each.variant for each in outputs[0].manifest.siblings} - {o.manifest.variant for o in outputs}:
+        notes.append(f"The card also lists {some(sorted(unchecked))}, which this check does not cover.")
+    return VerifyReport(count, total, compared, list(dict.fromkeys(notes)))
 
 
 def inspect_reference(source: Source, output: StoredArtifact, progress: Progress) -> Reference:

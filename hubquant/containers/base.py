@@ -39,16 +39,26 @@ class PlacedWeight:
 
 @dataclass(frozen=True)
 class Shard:
+    """`gaps` has the offset and the length of the zeros that align its tensors."""
+
     file: str
     header: bytes
     contents: tuple[PlacedWeight, ...]
+    gaps: tuple[tuple[int, int], ...] = ()
 
     @property
     def nbytes(self) -> int:
-        return len(self.header) + sum(placed.nbytes for placed in self.contents)
+        return len(self.header) + sum(placed.nbytes for placed in self.contents) + sum(size for _, size in self.gaps)
 
 
 class Container(ABC):
+    holds_config = False  # Its headers hold the model's settings and tokenizer, which then need no files of their own.
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most that the headers take besides what `header_bound` counts."""
+        return 0
+
     @abstractmethod
     def lay_out(self, contents: Sequence[PlacedWeight], limit: int) -> tuple[Shard, ...]:
         """Shards of at most `limit` bytes, in which every tensor has its file and its offset."""
@@ -57,14 +67,14 @@ class Container(ABC):
     def header_bound(self, weight: Weight) -> int:
         """The most bytes that a weight can add to the headers, in any scheme."""
 
-    @abstractmethod
     def index_files(self, shards: Sequence[Shard]) -> dict[str, bytes]:
         """The files that tell a loader where each tensor is."""
+        return {}
 
     @abstractmethod
     def read_header(self, file: str, size: int, read: Callable[[int, int], bytes]) -> list[Tensor]:
         """The tensors of a file of `size` bytes. `read` takes an offset and a length."""
 
-    @abstractmethod
     def index_faults(self, read: Callable[[str], bytes], tensors: Mapping[str, Tensor]) -> list[str]:
         """Describes each disagreement between the index files, which `read` gives by name, and the tensors."""
+        return []

@@ -11,6 +11,7 @@ from hubquant.execution.planned import PlannedConversion
 from hubquant.execution.running import Calibrator
 from hubquant.methods.codes import CodeStore
 from hubquant.progress import Progress
+from hubquant.records.checksum import file_checksum
 from hubquant.records.manifest import Manifest
 from hubquant.records.receipt import Receipt
 from hubquant.records.reports import VerifyReport
@@ -53,7 +54,7 @@ class ActiveConversion:
             for shard in artifact.shards:
                 # The weights too, since a plugin under development changes them and keeps its version.
                 shard_key = _digest(key, shard.header, [placed.weight for placed in shard.contents])
-                yield ShardTask(shard, planned.format, position, folder, shard_key, self.codes, repo)
+                yield ShardTask(shard, planned.format, position, folder, shard_key, self.codes, repo, planned.variant)
                 position += sum(placed.weight.size for placed in shard.contents)
 
     def verification(self, receipts: Mapping[Path, Receipt]) -> VerifyReport:
@@ -76,8 +77,12 @@ class ActiveConversion:
             checksums = {name: checksum for receipt in ours for name, checksum in receipt.checksums.items()}
             rows = sampled_rows(self.planned.source, self.planned.weights_in(artifact))
             manifest = replace(manifests[artifact.folder], tensors=checksums, source_rows=rows)
+            if self.planned.format.container.holds_config:
+                headers = {shard.file: file_checksum(shard.file, shard.header) for shard in artifact.shards}
+                manifest = replace(manifest, header_checksums=headers)
             sizes = {shard.file: shard.nbytes for shard in artifact.shards}
-            files[artifact.folder] = complete(manifest, side_files, layout_files(artifact, self.planned.format), sizes)
+            layout = layout_files(artifact, self.planned.format)
+            files[artifact.folder] = complete(manifest, self.planned.copied(side_files), layout, sizes)
         return files
 
 

@@ -27,14 +27,14 @@ class HubSink(Sink):
         uploaded, published = on_the_hub(tasks), []
         for task in tasks:
             if task not in uploaded or uploaded[task][0].checksums != receipts[task.path].checksums:
-                raise lost(str(task.repo), task.shard.file)
+                raise lost(str(task.repo), task.variant, task.shard.file)
         for artifact, target in reversed(list(zip(run.planned.plan.artifacts, run.relays, strict=True))):
             manifest, files = small_files[artifact.folder]
             check_structure(StoredArtifact(_Unsent(target.repo, artifact, manifest, files), manifest))
             on_branch = {task.shard.file: uploaded[task][1] for task in tasks if task.repo == target.repo}
             published.append(publish(target, manifest, {**on_branch, **files}, progress))
         for target in run.relays:
-            remove_branch(target.repo)
+            remove_branch(target.repo, run.planned.variant)
         return None, published
 
 

@@ -1,7 +1,9 @@
 """What the user asks for, checked as far as that can be done without a source."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TypeVar, cast
 
 from hubquant.codecs.base import GridCodec
@@ -10,7 +12,7 @@ from hubquant.formats.base import Format
 from hubquant.methods.base import Method
 from hubquant.methods.settings import DEFAULT_METHOD, MEASURING_METHOD, flag_of, given_settings
 from hubquant.model.entries import DEFAULT_FORMAT, Part
-from hubquant.planning.choices import Choices, Options, parse_choices
+from hubquant.planning.choices import Choices, Options, parse_choices, preset_named
 from hubquant.planning.widths import check_choices
 from hubquant.progress import Progress
 from hubquant.recipes.loading import load_recipe
@@ -23,12 +25,15 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class CheckedOptions:
+    """`label` names the preset, or else the recipe, before anything is planned."""
+
     recipe: Recipe | None
     choices: Choices
     method: Method
     format: Format
     preset_plugin: Plugin | None
     notes: list[str]
+    label: str
 
 
 def check_options(options: Options, registry: Registry, progress: Progress) -> CheckedOptions:
@@ -49,18 +54,32 @@ def check_options(options: Options, registry: Registry, progress: Progress) -> C
                 f"The recipe was calibrated on {text}. Without --calibration, the bundled text takes its place."
             )
         open_text(method.settings.calibration, "calibration", progress)  # Refuses a file that is not there.
-    return CheckedOptions(recipe, choices, method, format, preset_plugin, notes)
+    return CheckedOptions(recipe, choices, method, format, preset_plugin, notes, _label(options, choices, recipe))
 
 
 def _choices(options: Options, format: Format, registry: Registry) -> tuple[Choices, Plugin | None]:
     """A plugin's preset is its base under another label. The plugin is returned with it."""
     providers, name = registry.preset_providers, str(options.get("preset", "")).strip().lower()
-    named = dict.fromkeys(preset for each in registry.formats.values() for preset in each.presets)
-    if name not in providers or name in format.presets:
-        return parse_choices(options, named, providers), None
-    preset = providers[name].presets[name]
-    choices = parse_choices({"group_size": preset.group_size, **options, "preset": preset.base})
-    return replace(choices, label=name), providers[name]
+    named = dict.fromkeys(preset for each in (format, *registry.formats.values()) for preset in each.presets)
+    if "preset" not in options and "size" not in options:
+        options = {**options, "preset": format.default_preset}
+    if name not in providers or preset_named(name, format.presets):
+        choices, plugin = parse_choices(options, named, providers), None
+    else:
+        preset, plugin = providers[name].presets[name], providers[name]
+        group_size = preset.group_size if format.group_sizes else None
+        choices = replace(parse_choices({"group_size": group_size, **options, "preset": preset.base}), label=name)
+    if choices.shard_size == format.shard_size:  # A manifest and a mirror's record have only what is not the default.
+        choices = replace(choices, shard_size=None)
+    if choices.dtype and format.preset_dtypes.get(choices.named, choices.dtype) != choices.dtype:
+        raise InputError(f"--preset {choices.label} and --dtype name two float types. Give only one of them.")
+    return replace(choices, dtype=format.preset_dtypes.get(choices.named, choices.dtype)), plugin
+
+
+def _label(options: Options, choices: Choices, recipe: Recipe | None) -> str:
+    if not recipe or options.get("preset") or options.get("size"):
+        return choices.label
+    return recipe.label or re.sub(r"[^A-Za-z0-9.]+", "-", Path(recipe.title).name.removesuffix(".json"))
 
 
 def _method(options: Options, of_recipe: NamedMethod, registry: Registry) -> tuple[Method, list[str]]:

@@ -37,6 +37,7 @@ _NOT_RECORDED = (
     "download_bytes",
     "exported",
     "left_out",
+    "variant",
 )
 
 
@@ -56,6 +57,7 @@ class PlannedConversion:
     notes: tuple[str, ...]
     preset_plugin: Plugin | None
     card_sections: Callable[[PlanReport], dict[str, str]]
+    variant: str
     measurements: Mapping[str, Any] = field(default_factory=dict)
     mirror: Mapping[str, Any] = field(default_factory=dict)
 
@@ -63,7 +65,8 @@ class PlannedConversion:
     def report(self) -> PlanReport:
         governed = next(weight.id for weight in self.inventory.weights if weight.module) in self.requested
         label = self.recipe.label if self.recipe and governed else self.choices.label
-        report = describe(self.source, self.plan, self.format, self.method.name, label, [*self.plan.notes, *self.notes])
+        notes = [*self.plan.notes, *self.notes]
+        report = describe(self.source, self.plan, self.format, self.method.name, self.variant or label, notes)
         if not self.method.calibrated:
             return report
         settings = self.method.settings
@@ -98,6 +101,9 @@ class PlannedConversion:
         rows = next((w.shape[0] for w in modules if w.module and w.module.role is Role.EMBEDDING), None)
         return self.with_notes(list(source_notes(files, rows)))
 
+    def copied(self, side_files: Mapping[str, bytes]) -> dict[str, bytes]:
+        return {file: data for file, data in side_files.items() if self.format.copies(file)}
+
     def weights_in(self, artifact: Artifact) -> list[Weight]:
         return [weight for weight in self.inventory.weights if self.format.folder(weight.part) == artifact.folder]
 
@@ -119,7 +125,7 @@ class PlannedConversion:
             plan["derived"] = evidence
         report = self.report
         optional: dict[str, Any] = {"mirror": {**self.mirror}, "sections": self.card_sections(report)}
-        optional["source_config"] = config_digest(self.source.config)
+        optional |= {"source_config": config_digest(self.source.config), "variant": self.variant}
 
         def manifest(folder: str) -> Manifest:
             # A drafter is never run, so it is neither calibrated nor measured.

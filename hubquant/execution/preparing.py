@@ -10,7 +10,8 @@ from hubquant.codecs.scheme import FLOAT, GROUP_SIZES, RequestedSchemes, Scheme
 from hubquant.errors import InputError
 from hubquant.execution.options import check_options
 from hubquant.execution.planned import PlannedConversion
-from hubquant.formats.base import Format
+from hubquant.execution.report import model_name
+from hubquant.formats.base import Format, Naming
 from hubquant.model.entries import Part
 from hubquant.model.inventory import Inventory
 from hubquant.planning.allocation import open_units
@@ -51,7 +52,9 @@ def prepare(
         if checked.preset_plugin:
             preset = checked.preset_plugin.presets[choices.label]
             requested = {**_schemes_of_preset(preset, inventory, format, choices), **requested}
-        plan = make_plan(inventory, format, choices, requested)
+        own_preset = choices.named if checked.label == choices.label else ""
+        naming = Naming(model_name(source.store.origin), checked.label, own_preset)
+        plan = make_plan(inventory, format, choices, requested, naming)
     notes = [*source.notes, *recipe_notes, *checked.notes]
     if choices.dtype == "F16" and any(tensor.dtype == "BF16" for tensor in source.tensors.values()):
         notes.append("The source is in bfloat16, and its activations may overflow float16. Try the output before use.")
@@ -72,6 +75,7 @@ def prepare(
         tuple(notes),
         checked.preset_plugin,
         registry.card_writer(progress),
+        checked.label if format.shared_name else "",
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hubquant.cards import card_files
 from hubquant.errors import HubquantError
 from hubquant.execution.planned import PlannedConversion
 from hubquant.progress import Progress
@@ -13,7 +14,6 @@ from hubquant.records.reports import Published
 from hubquant.sources.store import read_file
 from hubquant.text import format_size
 from hubquant.verification.integrity import open_outputs
-from hubquant.writing.artifact import card_files
 
 if TYPE_CHECKING:
     from hubquant.publishing.targets import Destination, Target
@@ -35,7 +35,10 @@ def publish_all(targets: Sequence["Target"], folder: Path, progress: Progress) -
     for target in reversed(targets):
         from hubquant.publishing.commit import publish
 
-        output = next(each for each in open_outputs(folder) if each.manifest.artifact == target.manifest.artifact)
+        wanted = target.manifest.artifact, target.manifest.variant
+        output = next(
+            each for each in open_outputs(folder) if (each.manifest.artifact, each.manifest.variant) == wanted
+        )
         progress.say(f"Uploading {format_size(output.weight_bytes)} to {target.repo}")
         try:
             paths = {file: output.folder.path / file for file in (*output.manifest.files, MANIFEST)}

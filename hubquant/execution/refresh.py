@@ -8,7 +8,7 @@ from hubquant.execution.pushing import open_drafts
 from hubquant.progress import Progress
 from hubquant.publishing.commit import publish
 from hubquant.publishing.targets import Destination, current_files
-from hubquant.records.files import is_shard
+from hubquant.records.files import is_weight_file
 from hubquant.records.receipt import Uploaded
 from hubquant.records.reports import Published
 from hubquant.sources.side_files import read_side_files
@@ -22,8 +22,9 @@ def refresh(planned: PlannedConversion, destination: Destination, progress: Prog
     planned = planned.with_side_files(side_files)
     targets, commits = open_drafts(planned, "cpu", destination, Progress()), []  # Nothing of value is replaced.
     for artifact, target in zip(planned.artifacts, targets, strict=True):
-        head, old = current_files(target)
-        shards = {file: size for file, size in old.files.items() if is_shard(file)} if old else {}
+        head, latest = current_files(target)
+        old = next(iter(target.manifest.displaces(latest)), None)
+        shards = {file: size for file, size in old.files.items() if is_weight_file(file)} if old else {}
         layout, new = layout_files(artifact, planned.format), target.manifest
         if not old or not (shards.items() <= head.files.items() and layout.keys() <= head.files.keys()):
             raise Outdated(f"{target.repo} lacks some of its files.")
@@ -39,8 +40,7 @@ def refresh(planned: PlannedConversion, destination: Destination, progress: Prog
         ):
             raise Outdated(f"The shards of {target.repo} do not fit the plan.")
         new = replace(new, settings=old.settings, versions=old.versions, measurements=old.measurements)
-        new, files = complete(
-            replace(new, tensors=old.tensors, source_rows=old.source_rows), side_files, layout, shards
-        )
+        new = replace(new, tensors=old.tensors, source_rows=old.source_rows, header_checksums=old.header_checksums)
+        new, files = complete(new, planned.copied(side_files), layout, shards)
         commits.append((target, new, {file: Uploaded(head.commit, file) for file in shards}, files))
     return [publish(target, new, {**kept, **files}, progress) for target, new, kept, files in reversed(commits)]

@@ -30,9 +30,10 @@ def describe(
     """`label` stands for the preset in the output's name. Without one, the mean width does."""
     store, origin = source.store, _origin(source)
     side_files = side_file_names(store, origin)
+    copied = [file for file in side_files if format.copies(file)]
     if not plan.artifacts[0].folder and not any("token" in f or f.startswith(("vocab", "tekken")) for f in side_files):
         notes = [*notes, "The source has no tokenizer files, so the output cannot generate text until you add them."]
-    code = [file for file in side_files if file.endswith(".py")]
+    code = [file for file in copied if file.endswith(".py")]
     if code:
         notes = [
             *notes,
@@ -43,9 +44,10 @@ def describe(
     if origin.adapter:
         left_out.remove(ADAPTER_CONFIG)
     # The others are named to the user only: a training folder's files are no business of the card's readers.
-    if configs := [
+    configs = [
         file for file in left_out if "/" not in file and matches(file, *_LOADABLE) and not matches(file, *_KNOWN)
-    ]:
+    ]
+    if configs and not format.container.holds_config:
         notes = [*notes, f"These files of the source are not copied, although a loader may want them: {some(configs)}."]
 
     steps = [match[1] for file in left_out if (match := re.fullmatch(r"(\d+_\w+)/pytorch_model\.bin", file))]
@@ -58,12 +60,12 @@ def describe(
     artifacts = [summarize(artifact) for artifact in plan.artifacts]
     bpw, weight_bytes = artifacts[0].bpw, sum(artifact.weight_bytes for artifact in artifacts)
     label = label or (f"{bpw:g}bit" if bpw.is_integer() else f"{round(bpw, 2):g}bpw")
-    small_files = len(artifacts) * (_SMALL_FILES + sum(store.files[file] for file in side_files))
+    small_files = len(artifacts) * (_SMALL_FILES + sum(store.files[file] for file in copied))
     backend, held = pick_backend("auto", None), bytes_held(plan, format, len(source.tensors))
     download = sum(store.files[file] for file in downloads(source, plan.source_tensors, origin))
     held += min(read_ahead.MEMORY, download)  # In case it is streamed.
     return PlanReport(
-        name=f"{_model_name(origin)}-{label}-{plan.format}",
+        name=format.shared_name.format(model=model_name(origin)) or f"{model_name(origin)}-{label}-{plan.format}",
         source=origin,
         model_type=source.config["model_type"],
         format=plan.format,
@@ -84,6 +86,7 @@ def describe(
         min_disk_bytes=max(size for artifact in artifacts for size in artifact.shards.values()),
         left_out=left_out,
         trust_remote_code=bool(code),
+        variant=label if format.shared_name else "",
     )
 
 
@@ -106,7 +109,7 @@ def _origin(source: Source) -> Origin:
     return origin if origin.repo else replace(origin, fingerprint=source.fingerprint())
 
 
-def _model_name(origin: Origin) -> str:
+def model_name(origin: Origin) -> str:
     """An adapter on the Hub has a model's name. A folder is often just called `final`, so its base's name is added."""
     adapter = origin.adapter
     if not adapter:

@@ -90,7 +90,7 @@ def send(task: ShardTask, receipt: Receipt, progress: Progress) -> None:
     if task.repo:
         from hubquant.publishing.side_branch import upload_shard
 
-        upload_shard(task.repo, task.path, receipt)
+        upload_shard(task.repo, task.variant, task.path, receipt)
         task.path.unlink()
         task.receipt_path.unlink()
         progress.say(f"Uploaded {task.shard.file} for {task.repo}")
@@ -98,11 +98,11 @@ def send(task: ShardTask, receipt: Receipt, progress: Progress) -> None:
 
 def on_the_hub(tasks: Sequence[ShardTask]) -> dict[ShardTask, tuple[Receipt, Uploaded]]:
     found: dict[ShardTask, tuple[Receipt, Uploaded]] = {}
-    for repo in dict.fromkeys(task.repo for task in tasks if task.repo):
+    for repo, variant in dict.fromkeys((task.repo, task.variant) for task in tasks if task.repo):
         from hubquant.publishing.side_branch import uploaded_shards
 
-        wanted = {task.shard.file: task for task in tasks if task.repo == repo}
-        shards = uploaded_shards(repo, {file: task.key for file, task in wanted.items()})
+        wanted = {task.shard.file: task for task in tasks if (task.repo, task.variant) == (repo, variant)}
+        shards = uploaded_shards(repo, variant, {file: task.key for file, task in wanted.items()})
         found |= {wanted[file]: shard for file, shard in shards.items()}
     return found
 

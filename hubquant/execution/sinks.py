@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hubquant.cards import with_card
 from hubquant.execution.active import ActiveConversion
 from hubquant.execution.planned import PlannedConversion
 from hubquant.execution.pushing import publish_all
@@ -13,9 +14,11 @@ from hubquant.execution.running import Evaluator
 from hubquant.progress import Progress
 from hubquant.records.receipt import Receipt
 from hubquant.records.reports import Evaluation, Published
+from hubquant.sources.folder import Folder
 from hubquant.verification.integrity import check_structure, open_outputs
 from hubquant.writing.artifact import write_files
 from hubquant.writing.output_folder import check_output, install
+from hubquant.writing.replacing import manifest_in
 from hubquant.writing.staging import SCRATCH
 
 if TYPE_CHECKING:
@@ -66,7 +69,9 @@ class FolderSink(Sink):
 
     def finish(self, shards: FinishedShards, progress: Progress) -> tuple[Evaluation | None, list[Published]]:
         staging, small_files = shards.run.staging, shards.run.small_files(shards.side_files, shards.receipts)
-        for name, (_, files) in small_files.items():
+        for name, (manifest, files) in small_files.items():
+            if manifest.variant:
+                files |= with_card(manifest.beside(manifest_in(self.folder), Folder(self.folder).files))[1]
             write_files(staging / name, files)
         outputs = open_outputs(staging)
         for output in outputs:

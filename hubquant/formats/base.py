@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hubquant.codecs.base import Codec
-from hubquant.codecs.scheme import Scheme, Schemes, fitting_group
+from hubquant.codecs.scheme import GROUP_SIZES, RequestedSchemes, Scheme, Schemes, fitting_group
 from hubquant.containers.base import Container, PlacedWeight
 from hubquant.formats.runtimes import Runtime
 from hubquant.methods.base import Method
@@ -17,12 +17,29 @@ from hubquant.model.inventory import Inventory
 from hubquant.model.tensors import Storage, Tensor
 from hubquant.model.weights import Weight
 from hubquant.recipes.dialect import Dialect
+from hubquant.records.files import is_read_by_runtimes
 from hubquant_cards import FormatWording
 from hubquant_kernels import Packed
 
 Write = tuple[Tensor, int, np.ndarray]  # A tensor, the first row that is written, and the rows.
 Assembler = Callable[[PlacedWeight, int, Packed], list[Write]]
 RowReader = Callable[[Tensor, Sequence[int]], np.ndarray]
+
+
+class Change(NamedTuple):
+    """Why a module does not get the scheme that was asked for, and how many more bits each weight then takes."""
+
+    reason: str
+    about_groups: bool = False  # Measuring chooses group sizes anew, after which such a change no longer holds.
+    added_bits: float = 0.0
+
+
+class Naming(NamedTuple):
+    """What an output is called: the model's name, the preset's label, and the format's own preset if it is one."""
+
+    model: str
+    label: str
+    preset: str = ""
 
 
 class Format(ABC):
@@ -35,6 +52,12 @@ class Format(ABC):
     presets: Mapping[str, Scheme | None] = {}  # Its other schemes, by name. None keeps the source's own values.
     dialects: tuple[Dialect, ...] = ()
     settings_file: str | None = None  # Gets a copy of the config's `quantization_config`.
+    default_preset = "4bit"
+    shard_size = 5 << 30
+    group_sizes: tuple[int, ...] = GROUP_SIZES  # Those that a user may choose.
+    types: Mapping[str, Scheme] = {}  # The schemes that --set can name.
+    preset_dtypes: Mapping[str, str] = {}  # For each preset that is a float type, that type.
+    shared_name = ""  # If conversions of one model share a folder and a repo: its name, with {model} in it.
 
     # Choosing schemes.
 
@@ -51,6 +74,30 @@ class Format(ABC):
     def units(self, inventory: Inventory, packable: Sequence[Weight]) -> dict[Module, list[Weight]]:
         """The sets of modules to which a preset gives one scheme each. A bit rule sees each set as one module."""
         return {weight.module: [weight] for weight in packable if weight.module}
+
+    def mix(self, preset: str, inventory: Inventory, packable: Sequence[Weight]) -> RequestedSchemes | None:
+        """Each module's scheme, if this one of its `presets` is a mix of several."""
+        return None
+
+    def nearest(self, weight: Weight, asked: Scheme) -> tuple[Scheme | None, Change | None]:
+        """The scheme that it can hold which is nearest to the one asked for, and what was changed."""
+        group = fitting_group(weight.columns, asked.group_size if asked.group_size > 0 else self.group_size)
+        if group is None:
+            return None, Change(f"No group size divides a width of {weight.columns}, so these modules stay float")
+        if asked in self.presets.values():
+            return asked, None
+        if asked.mode or asked.bits not in self.widths:
+            bits = min(width for width in self.widths if width >= asked.bits)
+            change = f"The {self.name} format has no {asked.mode or f'{asked.bits}-bit'} codes"
+            return Scheme(bits, group), Change(f"{change}, so these modules get {bits} bits")
+        if group != asked.group_size:
+            change = f"Groups of {asked.group_size} do not divide a width of {weight.columns}"
+            return Scheme(asked.bits, group), Change(f"{change}, so these modules get groups of {group}", True)
+        return asked, None
+
+    def candidates(self, weight: Weight) -> list[Scheme]:
+        """The schemes among which --measure chooses."""
+        return [Scheme(bits, size) for bits in self.widths for size in GROUP_SIZES if weight.columns % size == 0]
 
     def free_scheme(self, weight: Weight) -> Scheme | None:
         """The scheme that keeps the source's codes, if a preset should take it where it costs no more bits."""
@@ -78,9 +125,17 @@ class Format(ABC):
 
     # Laying out and writing.
 
+    def container_for(self, inventory: Inventory, naming: Naming) -> Container:
+        """The container, with all that its files hold of this model beside the weights."""
+        return self.container
+
     def folder(self, part: Part) -> str:
         """The artifact that holds a part."""
         return ""
+
+    def copies(self, side_file: str) -> bool:
+        """Whether the output gets a copy of this file of the source."""
+        return not (self.container.holds_config and is_read_by_runtimes(side_file))
 
     def split(self, weight: Weight) -> Sequence[Weight]:
         """The weight as the format's modules, which are all of one shape."""
@@ -106,6 +161,12 @@ class Format(ABC):
     def assembler(self) -> Assembler:
         """Returns a thread-safe function that turns blocks of packed rows into writes, for one shard."""
 
+    def float_writes(self, placed: PlacedWeight, start: int, rows: np.ndarray) -> list[Write]:
+        return [(placed.tensors[0], start, rows)]
+
+    def read_floats(self, read: RowReader, placed: PlacedWeight, rows: Sequence[int]) -> np.ndarray:
+        return read(placed.tensors[0], rows)
+
     def buffered_bytes(self, placed: PlacedWeight) -> int:
         """What the assembler holds of a module until it can be written."""
         return 0
@@ -114,19 +175,19 @@ class Format(ABC):
     def read_rows(self, read: RowReader, placed: PlacedWeight, rows: Sequence[int]) -> Packed:
         """Reads rows of a packed module back, as they were given to the assembler."""
 
-    # The config.
+    # config.json, unless the container holds the config.
 
-    @abstractmethod
     def config(self, inventory: Inventory, weights: Sequence[Weight], schemes: Schemes) -> dict[str, Any]:
-        """The config.json of the artifact that holds `weights`."""
+        """That of the artifact that holds `weights`."""
+        return {}
 
     def with_method(self, config: Mapping[str, Any], method: Method) -> Mapping[str, Any]:
         """The config with the method that chose the codes, if the format records that."""
         return config
 
-    @abstractmethod
     def declared(self, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Mapping[str, Scheme | None]:
         """How a loader would read each module that the config or the tensors say is packed. None if they disagree."""
+        raise NotImplementedError
 
     @property
     def offer(self) -> str:

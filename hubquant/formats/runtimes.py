@@ -16,7 +16,8 @@ class Runtime:
     """One runtime, for one format."""
 
     name: str
-    package: str = ""  # The module with which our tests load the output. Without one, only its source was read.
+    package: str = ""  # The module with which our tests load the output.
+    program: str = ""  # Or the program. With neither, only its source was read.
     check: str = ""  # The check of `hubquant plugins check` that stands for it.
     widths: tuple[int, ...] = ()  # Those that it takes, if not all of the format's.
     multiple: int = 1  # Both sides of a packed matrix must be multiples of this.
@@ -25,6 +26,10 @@ class Runtime:
     nvidia_widths: tuple[int, ...] = ()  # Its kernels for these need an NVIDIA GPU.
     splits: bool = False  # It can divide each matrix among GPUs.
     halves_groups: bool = False  # To divide experts of its usual widths, it can halve their groups.
+
+    @property
+    def is_tested(self) -> bool:
+        return bool(self.package or self.program)
 
     def is_barred(self, binding: Binding, module: str) -> bool:
         """Whether the binding says that this runtime cannot take the module of this id packed."""

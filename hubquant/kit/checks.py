@@ -8,7 +8,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from hubquant.errors import InputError, NoRuntimeError
+from hubquant.errors import CannotRunError, InputError, NoRuntimeError
 from hubquant.execution.preparing import Location
 from hubquant.kit.shrinking import shrink_config, stored_tensors
 from hubquant.kit.trial import Trial
@@ -27,7 +27,7 @@ from hubquant.text import matches, some
 
 _OWN_CHECKS = ("tensors", "presets", "conversion")
 # Public, and so fixed. The others are the `check` names of the built-in formats' runtimes.
-CHECKS = (*_OWN_CHECKS, "mlx-lm", "mlx-vlm", "GPTQModel", "transformers", "vLLM", "compressed-tensors")
+CHECKS = (*_OWN_CHECKS, "mlx-lm", "mlx-vlm", "GPTQModel", "transformers", "vLLM", "compressed-tensors", "llama.cpp")
 _PRESETS = ("2.5bpw", "4bit", "5.5bpw")
 
 
@@ -145,8 +145,8 @@ def _check_presets(inventories: Mapping[str, Inventory]) -> str:
         for preset in _PRESETS:
             try:
                 make_plan(inventory, load_plugins().formats[format], parse_choices({"preset": preset}), {})
-            except NoRuntimeError:
-                pass  # The loaders lack this mix of widths, which is no fault of the plugin.
+            except (NoRuntimeError, CannotRunError):
+                pass  # The loaders lack this mix of widths, or this tokenizer, which is no fault of the plugin.
             except Exception as error:
                 if isinstance(error, InputError) and not error.__cause__:
                     advice = (

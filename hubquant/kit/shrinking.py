@@ -178,8 +178,20 @@ def _values(tensor: Tensor, random: np.random.Generator) -> np.ndarray:
 
 
 def write_tokenizer(folder: Path) -> None:
-    """Writes a tokenizer of numbers, because GPTQModel loads no model without one."""
-    words = {"type": "WordLevel", "vocab": {str(token): token for token in range(VOCABULARY)}, "unk_token": "0"}
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "1", "pad_token": "2"}
-    (folder / "tokenizer.json").write_bytes(dump_object({"version": "1.0", "added_tokens": [], "model": words}))
+    """Writes a tokenizer of numbers, because GPTQModel and llama.cpp load no model without one."""
+    options = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    vocabulary = {spelled([token]): token for token in range(VOCABULARY)}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [{"id": token, "content": text, **options} for text, token in vocabulary.items()],
+        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+    }
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": spelled([1]), "pad_token": spelled([2])}
+    (folder / "tokenizer.json").write_bytes(dump_object(tokenizer))
     (folder / "tokenizer_config.json").write_bytes(dump_object(settings))
+
+
+def spelled(tokens: Iterable[int]) -> str:
+    """The text of which that tokenizer makes these tokens."""
+    return "".join(f"<{token}>" for token in tokens)

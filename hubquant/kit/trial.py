@@ -4,6 +4,7 @@ transformers reads the shrunken source itself, so the reference owes nothing to 
 it checks. A mistake in the table cannot cancel out.
 """
 
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -16,14 +17,15 @@ from typing import Any
 import numpy as np
 
 from hubquant.commands.convert import convert
-from hubquant.errors import missing_extra
-from hubquant.kit import loading
+from hubquant.errors import CannotRunError, missing_extra
+from hubquant.kit import llama_cpp, loading
 from hubquant.kit.reference import HALF_TOLERANCE, MLX_TOLERANCE, logit_distance, reference_in_transformers
 from hubquant.kit.shrinking import (
     MOST_WEIGHTS,
     TOKENS,
     shrink_config,
     shrunken_tensors,
+    spelled,
     write_random,
     write_tokenizer,
 )
@@ -36,6 +38,12 @@ from hubquant.registry import load_plugins, without_later_steps
 from hubquant.sources.source import open_source
 
 _SHRINK = "If a size in the config was shrunk badly, set it with --shrink KEY=VALUE."
+_PLACES = [0, 6, 12, 18, 23]  # llama.cpp is started anew for each token whose logits are compared.
+_LLAMA_CPP_TOLERANCE = 0.01  # It looks some activations up in tables of float16.
+
+
+class _Refused(NotChecked):
+    """The plugin says that a format's runtime cannot run a setting of this config."""
 
 
 @dataclass
@@ -75,16 +83,29 @@ class Trial:
     def converted(self, format: str) -> Conversion:
         if format not in self.conversions:
             source, output = self.source, self.folder / format
+            # A searched grid would miss the values that a plain one holds exactly, so such a format keeps floats.
+            floats = ["*=float"] if load_plugins().formats[format].types else []
             try:
                 with without_later_steps():
-                    self.conversions[format] = convert(source, output=output, format=format, backend="cpu")
+                    self.conversions[format] = convert(source, output=output, format=format, backend="cpu", set=floats)
+            except CannotRunError as error:
+                raise _Refused(f"The shrunken model is refused in {format}: {error} {_SHRINK}") from error
             except Exception as error:
                 raise Failed(f"The shrunken model does not convert to {format}: {brief(error)} {_SHRINK}") from error
         return self.conversions[format]
 
     def check_conversion(self) -> str:
-        size = max(self.converted(format).plan.source_bytes for format in self.inventories) / 4
-        return f"A random copy of {size / 1e6:.1f} million weights converts to {', '.join(self.inventories)}."
+        refusals = []
+        for format in self.inventories:
+            try:
+                self.converted(format)
+            except _Refused as error:
+                refusals.append(str(error))
+        if not self.conversions:
+            raise NotChecked(" ".join(refusals))
+        size = max(each.plan.source_bytes for each in self.conversions.values()) / 4
+        summary = f"A random copy of {size / 1e6:.1f} million weights converts to {', '.join(self.conversions)}."
+        return " ".join([summary, *refusals])
 
     def check_runtime(self, check: str) -> str:
         formats = load_plugins().formats
@@ -94,6 +115,8 @@ class Trial:
         if not (claim := next(((name, each) for name, each in claims if each.check == check), None)):
             raise NotChecked(f"The architecture's plugin does not claim {check}.")
         format, runtime, module = claim[0], claim[1].name, claim[1].package
+        if claim[1].program:
+            return self._check_llama_cpp(format, claim[1].program)
         if not module:
             raise NotChecked("It needs a GPU. Cards say that it was not run.")
         if not find_spec(module):
@@ -121,6 +144,38 @@ class Trial:
             raise Failed(f"Its logits are not finite. Check what `mlx_config` or `torch_config` gives it. {_SHRINK}")
         return self._compare(logits, format, loaded)
 
+    def _check_llama_cpp(self, format: str, program: str) -> str:
+        if not shutil.which(program):
+            raise NotChecked(f"{program} is not on the PATH. It is a part of llama.cpp, which conda-forge has.")
+        conversion = self.converted(format)
+        file = conversion.output / next(iter(conversion.plan.artifacts[0].shards))
+        try:
+            logits = np.stack([llama_cpp.last_logits(file, spelled(TOKENS[: place + 1])) for place in _PLACES])
+        except RuntimeError as error:
+            with suppress(NotChecked):
+                self._reference()  # A shape that transformers too refuses is the better clue.
+            raise Failed(
+                f"It cannot run the output: {brief(error)} Check the `GgufBinding`'s names of tensors, and its keys."
+            ) from error
+        reference = self._reference()[1][_PLACES]
+        if (distance := logit_distance(logits, reference)) < _LLAMA_CPP_TOLERANCE:
+            return f"It loads the {format} output, and its logits are within {distance:.0e} of the source's."
+        if logit_distance(logits[:1], reference[:1]) < _LLAMA_CPP_TOLERANCE:
+            self._excuse(format, distance)
+            advice = "The first token agrees, so check the RoPE keys, and the order of the rows of queries and keys."
+        else:
+            advice = "Check the `GgufBinding`'s keys and `arrangements`, and the shift of norms in its `transform`."
+        raise Failed(f"Its logits differ from transformers' by {distance:.1%}. {advice}")
+
+    def _excuse(self, format: str, distance: float) -> None:
+        """A note can excuse another rotation or window, neither of which touches the first token."""
+        inventory = self.inventories[format]
+        if notes := list(inventory.binding.notes(replace(inventory.checkpoint, config=self.config))):
+            raise NotChecked(
+                f"It loads, and the first token agrees. Later ones differ by {distance:.1%}, and the plugin "
+                f"warns: {' '.join(notes)} To compare without that setting, change it with --shrink KEY=VALUE."
+            )
+
     def _compare(self, logits: np.ndarray, format: str, loaded: Any) -> str:
         model, reference = self._reference()
         from hubquant.kit.diagnosis import diagnose, hints
@@ -132,14 +187,8 @@ class Trial:
             distance = logit_distance(logits, reference)
             if not agree(logits, reference):
                 advice = diagnose(model, logits, agree, self._shifts() if loaded else {})
-                inventory = self.inventories[format]
-                notes = list(inventory.binding.notes(replace(inventory.checkpoint, config=self.config)))
-                # A note can excuse another rotation or window, neither of which touches the first token.
-                if notes and not advice and agree(logits[:1], reference[:1]):
-                    raise NotChecked(
-                        f"It loads, and the first token agrees. Later ones differ by {distance:.1%}, and the plugin "
-                        f"warns: {' '.join(notes)} To compare without that setting, change it with --shrink KEY=VALUE."
-                    )
+                if not advice and agree(logits[:1], reference[:1]):
+                    self._excuse(format, distance)
                 advice = advice or hints(model, logits, reference, loaded)
                 raise Failed(f"Its logits differ from transformers' by {distance:.1%}. {advice}")
         others = sorted({weight.part for weight in self.inventory.weights} - {Part.TEXT})

@@ -91,7 +91,7 @@ class Calibration:
             self._round_in_sequence(layer, states, outputs)
             return outputs
         for weight, piece, moments in self.observed(layer, states):
-            self._round(layer, weight, piece, self._prepared(weight, piece, moments))
+            self._round(layer, weight, piece, moments, self._prepared(weight, piece, moments))
         return layer.advance(states, outputs)
 
     def observed(
@@ -128,10 +128,10 @@ class Calibration:
         rows = layer.values(weight, piece * weight.piece_rows, (piece + 1) * weight.piece_rows)
         return as_tensor(rows).to(self.runner.device)
 
-    def keep(self, layer: Layer, weight: Weight, piece: int, rounded: Rounded) -> None:
+    def keep(self, layer: Layer, weight: Weight, piece: int, grid: Grid, rounded: Rounded) -> None:
         """Stores a matrix's codes, and gives the running layer their values."""
         layer.linears[weight.id][piece].get_parameter("weight").data.copy_(rounded.values())
-        self.state.store.add(weight, piece, self.grid(weight, piece).pack(rounded))
+        self.state.store.add(weight, piece, grid.pack(rounded))
 
     def next_states(self, name: str) -> Activations:
         """Room for hidden states that the next layer needs, and so outlive a stopped run."""
@@ -170,13 +170,12 @@ class Calibration:
             for weight in group:
                 if (size := self.grid(weight, 0).group) not in prepared:
                     prepared[size] = [self._prepared(weight, *each) for each in zip(pieces, found, strict=True)]
-                for piece, inputs in zip(pieces, prepared[size], strict=True):
-                    self._round(layer, weight, piece, inputs)
+                for piece, moments, inputs in zip(pieces, found, prepared[size], strict=True):
+                    self._round(layer, weight, piece, moments, inputs)
 
-    def _round(self, layer: Layer, weight: Weight, piece: int, inputs: Any) -> None:
-        self.keep(
-            layer, weight, piece, self._rounding(self.matrix(layer, weight, piece), inputs, self.grid(weight, piece))
-        )
+    def _round(self, layer: Layer, weight: Weight, piece: int, moments: Moments, inputs: Any) -> None:
+        rows = self.matrix(layer, weight, piece)
+        self.keep(layer, weight, piece, *self._rounding(rows, moments, inputs, self.grid(weight, piece)))
 
     def _round_head(self, states: Activations) -> None:
         weight, head_inputs = self.runner.head, self.runner.load_head_inputs(self.reader)
@@ -188,15 +187,18 @@ class Calibration:
             rows = as_tensor(block).to(states.device)
             if not rows.isfinite().all():
                 raise not_finite(weight.pieces[0].tensor)
-            self.state.store.add(weight, 0, grid.pack(self._rounding(rows, inputs, grid)))
+            own, rounded = self._rounding(rows, moments, inputs, grid)
+            self.state.store.add(weight, 0, own.pack(rounded))
 
     def _prepared(self, weight: Weight, piece: int, moments: Moments) -> Any:
         if not self.is_informed(weight, piece, moments):
             return None
         return self.method.prepare(moments, self.grid(weight, piece).group, partial(self._note, weight.label))
 
-    def _rounding(self, rows: torch.Tensor, inputs: Any, grid: Grid) -> Rounded:
-        return grid.plain(rows) if inputs is None else self.method.round_matrix(rows, inputs, grid)
+    def _rounding(self, rows: torch.Tensor, moments: Moments, inputs: Any, grid: Grid) -> tuple[Grid, Rounded]:
+        """The grid of these very rows, and their codes on it."""
+        grid = grid.for_matrix(rows, None if inputs is None else moments.importance)
+        return grid, grid.plain(rows) if inputs is None else self.method.round_matrix(rows, inputs, grid)
 
     def _rounded(self, weights: Iterable[Weight]) -> list[Weight]:
         return [weight for weight in weights if (weight.id, weight.pieces[0]) in self.on_grid]

@@ -36,7 +36,7 @@ class CopyTable(Struct, frozen=True, kw_only=True):
     iters: Count | None = None
     batch_size: Count | None = None
 
-    repo: Text = "{model}-{preset}-{format}"
+    repo: Text | None = None
     private: bool = False
     allow: tuple[Literal["gated", "private", "unlicensed", "quantized"], ...] = ()
     max_source_size: Text | None = None

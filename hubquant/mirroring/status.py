@@ -12,7 +12,7 @@ from hubquant.methods.settings import DEFAULT_METHOD
 from hubquant.mirroring.upstream import Upstream
 from hubquant.mirroring.wanted import Copy
 from hubquant.model.weights import DRAFTER
-from hubquant.records.files import CARD, CONFIG, INDEX, SETTINGS_FILES, is_shard
+from hubquant.records.files import CARD, CONFIG, INDEX, SETTINGS_FILES, is_read_by_runtimes, is_weight_file
 from hubquant.records.manifest import Manifest
 from hubquant.sources.hub_repo import HubRepo
 from hubquant.sources.published import edited_card, published_manifest
@@ -42,7 +42,11 @@ def is_private(upstream: Upstream, copy: Copy) -> bool:
 
 
 def need_of(upstream: Upstream, copy: Copy) -> Need:
-    if (main := open_own(copy.repo, upstream)) is None:
+    main = open_own(copy.repo, upstream)
+    if main and main[1].variant:  # If the copy is now of another format, the latest variant tells that.
+        own = main[1].variant_named(copy.variant) if copy.variant else main[1]
+        main = (main[0], own) if own else None
+    if main is None:
         return Need(Action.CONVERT, "There is no copy yet.")
     found, needs = [main], []
     if not copy.is_drafter and any(artifact["folder"] == DRAFTER for artifact in main[1].plan["artifacts"]):
@@ -70,7 +74,7 @@ def open_own(name: str, upstream: Upstream) -> tuple[HubRepo, Manifest] | None:
     if not repo.files:
         return None
     manifest = published_manifest(repo)
-    if manifest is None or not manifest.mirror:
+    if manifest is None or not any(each.mirror for each in (manifest, *manifest.siblings)):
         fault = "was not made by a mirror"
     elif [part.title.lower() for part in manifest.source.parts] != [each.repo.lower() for each in upstream.repos]:
         fault = f"is a mirror of {manifest.source.full_title}"
@@ -81,6 +85,10 @@ def open_own(name: str, upstream: Upstream) -> tuple[HubRepo, Manifest] | None:
 
 def _need(repo: HubRepo, manifest: Manifest, upstream: Upstream, copy: Copy) -> Need:
     old, new = manifest.mirror, record(upstream, copy)
+    if not old:
+        raise InputError(
+            f"{repo.repo}:{manifest.variant} was not made by a mirror, and is left alone. Delete it, or this preset."
+        )
     if old.get("weights") != new["weights"]:
         return Need(Action.CONVERT, "The source's weights changed.")
     if settings := _differences(old.get("settings", {}), new["settings"]):
@@ -92,12 +100,14 @@ def _need(repo: HubRepo, manifest: Manifest, upstream: Upstream, copy: Copy) -> 
     damage = f"Missing or changed in {repo.repo}: {some(damaged)}."
     # A calibrated copy's widths may be measured, and then a plan cannot restore them.
     calibrated = copy.settings["method"] != DEFAULT_METHOD
-    if any(is_shard(file) or (calibrated and file in (CONFIG, INDEX, *SETTINGS_FILES)) for file in damaged):
+    if any(is_weight_file(file) or (calibrated and file in (CONFIG, INDEX, *SETTINGS_FILES)) for file in damaged):
         return Need(Action.CONVERT, damage)
 
     changed = _differences(old.get("files", {}), new["files"])
     if CONFIG in changed and old.get("config") != new["config"]:
         return Need(Action.CONVERT, f"The source's {CONFIG} changed in a way that may alter values.")
+    if manifest.header_checksums and (embedded := [f for f in changed if f == CONFIG or is_read_by_runtimes(f)]):
+        return Need(Action.CONVERT, f"What its header holds changed: {some(embedded)}.")
     if calibrated and (read := [f for f in changed if _READ_BY_CALIBRATION.search(f) and not f.endswith(".py")]):
         return Need(Action.CONVERT, f"What calibration reads changed: {some(read)}.")
     if changed or damaged:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ from huggingface_hub.utils import validate_repo_id
 from hubquant.errors import InputError
 from hubquant.formats.base import Format
 from hubquant.methods.base import Method
-from hubquant.mirroring.config import CopyTable, MirrorConfig, ModelTable, WatchTable, parse_duration, read_config
+from hubquant.mirroring.config import MirrorConfig, ModelTable, WatchTable, parse_duration, read_config
 from hubquant.model.entries import Part
 from hubquant.model.weights import DRAFTER
 from hubquant.planning.choices import Choices, Options
@@ -25,7 +26,9 @@ from hubquant.recipes.recipe import Recipe
 from hubquant.sources.texts import is_dataset
 from hubquant.text import parse_size
 
-Settle = Callable[[Options], tuple[Recipe | None, Choices, Method, Format]]  # How `convert` reads its options.
+# How `convert` reads its options. The last is the label of the preset or the recipe.
+Settle = Callable[[Options], tuple[Recipe | None, Choices, Method, Format, str]]
+_USUAL_REPO = "{model}-{preset}-{format}"
 _FILE_OPTIONS = ("recipe", "calibration")
 
 
@@ -33,7 +36,7 @@ _FILE_OPTIONS = ("recipe", "calibration")
 class Copy:
     """One source in one preset. A watch's has `{model}` in `source` and `repo`, until `of` fills that in.
 
-    `settings` are the choices in a form that is the same on any machine.
+    `settings` are the choices in a form that is the same on any machine. Copies that have a `variant` may share a repo.
     """
 
     entry: ModelTable | WatchTable
@@ -43,6 +46,7 @@ class Copy:
     options: Options
     settings: dict[str, Any]
     max_source_bytes: int | None
+    variant: str
 
     def of(self, model: str) -> "Copy":
         return replace(self, source=self.source.replace("{model}", model), repo=self.repo.replace("{model}", model))
@@ -61,6 +65,10 @@ class Copy:
             path.write_bytes(contents[file])
             options[self.files[file]] = str(path)
         return replace(self, options=cast(Options, options))
+
+    @property
+    def title(self) -> str:
+        return f"{self.repo}:{self.variant}" if self.variant else self.repo
 
     @property
     def revision(self) -> str | None:
@@ -82,6 +90,11 @@ class Copy:
     def claims(self) -> list[str]:
         """The repos that it may write to. The Hub ignores case."""
         return [self.repo.lower(), self.drafter_repo.lower()]
+
+    def shares_repo_with(self, other: "Copy") -> bool:
+        """Whether the two are different variants of one model, which one repo can hold."""
+        is_one_model = (self.source.lower(), self.adapter) == (other.source.lower(), other.adapter)
+        return is_one_model and bool(self.variant and other.variant) and self.variant.lower() != other.variant.lower()
 
 
 def load_copies(path: Path, settle: Settle) -> tuple[MirrorConfig, list[Copy]]:
@@ -133,12 +146,11 @@ def _copies(entry: ModelTable | WatchTable, place: str, namespace: str, folder: 
     limit = None if entry.max_source_size is None else parse_size(entry.max_source_size, "--max-source-size")
     for preset in entry.presets or (None,):
         options = cast(Options, given | ({"preset": preset} if preset else {}))
-        recipe, choices, method, format = settle(options)
-        label = choices.label
-        if recipe and not (preset or entry.size):
-            label = recipe.label or re.sub(r"[^A-Za-z0-9.]+", "-", Path(recipe.title).name.removesuffix(".json"))
-        repo = _repo(entry, namespace, copy_of, label, format.name)
-        copy = Copy(entry, place, source, repo, options, _settings(options, recipe, choices, method, format), limit)
+        recipe, choices, method, format, label = settle(options)
+        template = entry.repo or format.shared_name or _USUAL_REPO
+        repo = _repo(template, namespace, copy_of, label, format.name)
+        settings = _settings(options, recipe, choices, method, format)
+        copy = Copy(entry, place, source, repo, options, settings, limit, label if format.shared_name else "")
         if copy.is_drafter:
             copy = replace(copy, repo=f"{repo.removesuffix(f'-{DRAFTER}')}-{DRAFTER}")
         for name in (source, copy_of):
@@ -153,7 +165,7 @@ def _source(entry: ModelTable | WatchTable) -> str:
     _check_id(entry.author, "author", 1, "a user or an organisation such as Qwen")
     if any("/" in pattern for pattern in (entry.match, *entry.exclude)):
         raise InputError('`match` and `exclude` are globs over names without their author, such as "Qwen3.5-*".')
-    if "{model}" not in entry.repo:
+    if entry.repo and "{model}" not in entry.repo:
         raise InputError("`repo` must hold {model}, or all that the watch finds would go to one repo.")
     return f"{entry.author}/{{model}}"
 
@@ -168,9 +180,9 @@ def _hub_id(text: str, key: str) -> str:
     return id
 
 
-def _repo(entry: CopyTable, namespace: str, source: str, preset: str, format: str) -> str:
+def _repo(template: str, namespace: str, source: str, preset: str, format: str) -> str:
     author, model = source.split("/")
-    repo = entry.repo if "/" in entry.repo else f"{namespace}/{entry.repo}"
+    repo = template if "/" in template else f"{namespace}/{template}"
     for name, value in {"author": author, "model": model, "preset": preset, "format": format}.items():
         repo = repo.replace(f"{{{name}}}", value)
     expected = "a name of up to 96 letters, digits and single dashes, with {author}, {model}, {preset} or {format}"
@@ -216,11 +228,13 @@ def _file_hash(path: Path) -> str:
 
 def _check_clashes(copies: list[Copy]) -> None:
     """Whether two different watches clash, only their listings can tell."""
-    seen: dict[object, Copy] = {}
+    seen: dict[object, list[Copy]] = defaultdict(list)
     for copy in copies:
         scope = (copy.source.lower(), copy.entry.match.lower()) if isinstance(copy.entry, WatchTable) else None
         for repo in copy.claims:
-            if (other := seen.setdefault((scope, repo), copy)) is not copy:
+            earlier = [each for each in seen[scope, repo] if each is not copy]
+            seen[scope, repo].append(copy)
+            if other := next((each for each in earlier if not copy.shares_repo_with(each)), None):
                 who = (
                     f"Two `presets` of {copy.place}" if other.place == copy.place else f"{other.place} and {copy.place}"
                 )

@@ -1,5 +1,6 @@
 """Turns watches into the models that they find, and settles which entry gets a repo that two want."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from huggingface_hub import HfApi
@@ -29,16 +30,18 @@ def find_copies(
         found += [copy.of(model) for model in models for copy in wanted if copy.place == place]
 
     outputs = {repo for copy in found for repo in copy.claims}
-    owners: dict[str, Copy] = {}
+    owners: dict[str, list[Copy]] = defaultdict(list)
     copies = []
     for copy in found:
         if isinstance(copy.entry, WatchTable) and copy.source.lower() in outputs:
             continue
-        if owner := next((owners[repo] for repo in copy.claims if repo in owners), None):
+        rivals = (each for repo in copy.claims for each in owners[repo] if not copy.shares_repo_with(each))
+        if owner := next(rivals, None):
             reason = f"{copy.place} finds it, but {owner.place} has this repo for {owner.source}."
-            results.append(Mirrored(copy.source, copy.repo, "skipped", reason))
+            results.append(Mirrored(copy.source, copy.repo, "skipped", reason, variant=copy.variant))
         else:
-            owners |= dict.fromkeys(copy.claims, copy)
+            for repo in copy.claims:
+                owners[repo].append(copy)
             copies.append(copy)
     return copies, results
 

@@ -24,6 +24,7 @@ class Binding:
     more_fused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     source_layout = ""  # If a float model with these names and transforms is a valid source: what users call it.
+    parts = tuple(Part)  # Those that the format holds. The others are left out.
 
     @property
     def evidence(self) -> str:

@@ -1,4 +1,6 @@
-"""The dtypes of safetensors, by the names that its headers use."""
+"""The dtypes of safetensors, by the names that its headers use, and GGUF's block types."""
+
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -6,6 +8,30 @@ import numpy as np
 FLOATS = ("BF16", "F16", "F32")
 MX_GROUP = 32  # Weights that share an exponent in MXFP4 and MXFP8.
 CONFIG_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+
+
+class Block(NamedTuple):
+    """`number` is the type's id in a GGUF file."""
+
+    number: int
+    weights: int
+    nbytes: int
+
+
+BLOCKS = {
+    "Q4_0": Block(2, 32, 18),
+    "Q5_0": Block(6, 32, 22),
+    "Q5_1": Block(7, 32, 24),
+    "Q8_0": Block(8, 32, 34),
+    "Q2_K": Block(10, 256, 84),
+    "Q3_K": Block(11, 256, 110),
+    "Q4_K": Block(12, 256, 144),
+    "Q5_K": Block(13, 256, 176),
+    "Q6_K": Block(14, 256, 210),
+    "IQ4_NL": Block(20, 32, 18),
+    "IQ4_XS": Block(23, 256, 136),
+    "MXFP4": Block(39, 32, 17),
+}
 
 DTYPES: dict[str, np.dtype] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
@@ -15,4 +41,6 @@ DTYPES: dict[str, np.dtype] = {
     **{f"U{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
     # Read as bytes: only the kernels interpret them.
     **dict.fromkeys(("F8_E4M3", "F8_E5M2", "F8_E8M0"), np.dtype(np.uint8)),
+    # An element is a whole block, so a tensor of such a type has a column for each block of a row.
+    **{name: np.dtype(f"V{block.nbytes}") for name, block in BLOCKS.items()},
 }

@@ -1,6 +1,6 @@
 """A source's tensors, each with its fate."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from hubquant.model.adapter import TransformersBinding
@@ -16,7 +16,7 @@ class Inventory:
     """`checkpoint` lacks the dropped tensors, and `dropped` has them by reason.
 
     `copies` maps a dropped tensor to the one that it must equal. `is_converted` says that the source has the format's
-    own layout, and not its release's.
+    own layout, and not its release's. `side_files` reads the tokenizer and the like, for a format that embeds them.
     """
 
     binding: Binding
@@ -26,6 +26,7 @@ class Inventory:
     dropped: Mapping[str, tuple[str, ...]]
     copies: Mapping[str, str]
     is_converted: bool
+    side_files: Callable[[], Mapping[str, bytes]]
 
     @property
     def architecture(self) -> Architecture:

@@ -33,6 +33,23 @@ class Stride(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Arrangement:
+    """How a GGUF file holds a tensor differently from its source.
+
+    `rows` and `columns` have, for each one in the file, the source's. For a vector, give `rows`. `parts` cuts the
+    rows into several tensors, each with its name and its number of rows. `shape` is for a vector that is stored as a
+    matrix. A float tensor may also be multiplied by a `gain`, or be the logarithm of a decay, and stored as -exp(x).
+    """
+
+    rows: tuple[int, ...] = ()
+    columns: tuple[int, ...] = ()
+    parts: tuple[tuple[str, int], ...] = ()
+    shape: Shape = ()
+    gain: float = 1.0
+    is_decay: bool = False
+
+
+@dataclass(frozen=True)
 class Weight:
     """A module or a kept tensor, found in the source.
 
@@ -40,6 +57,7 @@ class Weight:
     each thinned by the strides, with its axes put in the order `axes` and `shift` added. `dtype` is what it is stored
     in if it is not packed. `storage` describes the source's codes, if it has such. For a stack of
     experts, `each` is the name of one, with `{expert}` for its number. Two weights with one `id` are the same bytes.
+    Of an `arrangement`, the changes of value are made on reading, and those of order on writing.
     """
 
     id: str
@@ -55,6 +73,7 @@ class Weight:
     each: str = ""
     row_stride: Stride = Stride()  # noqa: RUF009
     column_stride: Stride = Stride()  # noqa: RUF009
+    arrangement: Arrangement | None = None
 
     @property
     def size(self) -> int:
@@ -78,9 +97,9 @@ class Weight:
 
     @property
     def as_stored(self) -> "Weight":
-        """The weight without the format's shift and order of axes. Experts keep theirs, which is the release's own."""
+        """The weight without the format's changes of value and order of axes. Experts keep their release's order."""
         if self.each or not self.axes:
-            return replace(self, shift=0.0)
+            return replace(self, shift=0.0, arrangement=None)
         outer, inner = self.shape[: -len(self.axes)], self.shape[-len(self.axes) :]
         shape = (*outer, *(inner[self.axes.index(axis)] for axis in range(len(inner))))
         return replace(self, shape=shape, shift=0.0, axes=())

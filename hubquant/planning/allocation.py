@@ -28,11 +28,8 @@ class Candidate(NamedTuple):
 
 def candidates(inventory: Inventory, format: Format) -> dict[str, list[GridCodec]]:
     """Every integer codec that each module of the text model could have. One measurement serves every preset."""
-    schemes = [Scheme(bits, group) for bits in format.widths for group in GROUP_SIZES]
     return {
-        weight.id: [
-            cast(GridCodec, format.codec(s, weight.dtype)) for s in schemes if weight.columns % s.group_size == 0
-        ]
+        weight.id: [cast(GridCodec, format.codec(scheme, weight.dtype)) for scheme in format.candidates(weight)]
         for weight in inventory.weights
         if weight.module and weight.part is Part.TEXT and weight.columns % GROUP_SIZES[0] == 0
     }
@@ -41,8 +38,9 @@ def candidates(inventory: Inventory, format: Format) -> dict[str, list[GridCodec
 def open_units(
     inventory: Inventory, format: Format, choices: Choices, recipe: RequestedSchemes, rule: Plan
 ) -> list[list[Weight]]:
-    """The sets of modules that get a measured scheme each. A named preset, a recipe and `--set` keep their choice."""
-    if choices.named:
+    """The sets of modules that get a measured scheme each. A preset of one scheme, a recipe and `--set` keep theirs."""
+    packed = [weight for weight in inventory.weights if weight.id in rule.schemes]
+    if choices.named and not format.mix(choices.named, inventory, packed):
         return []
     fixed = {*recipe, *overridden_ids(inventory, choices)}
     packed = [weight for weight in inventory.weights if weight.id in rule.schemes and weight.part is Part.TEXT]
@@ -58,11 +56,11 @@ def measured_plan(
     ceiling = choices.size or rule.artifacts[0].nbytes
     budget = ceiling - rule.artifacts[0].nbytes
     budget += sum(data_bytes(format, format.split(w), rule.schemes[w.id]) for members in free for w in members)
-    notes = [note for note in choose(inventory, format, choices, recipe)[1] if not note.about_groups]
+    notes = [note for note in choose(inventory, format, choices, recipe, rule.layout)[1] if not note.about_groups]
     while options and budget >= sum(min(option.nbytes for option in each) for each in options):
         measured = {w.id: scheme for unit, scheme in zip(free, allocate(options, budget), strict=True) for w in unit}
         try:
-            plan = plan_of(inventory, format, {**rule.schemes, **measured}, notes, choices.shard_size)
+            plan = plan_of(inventory, format, {**rule.schemes, **measured}, notes, rule.layout)
         except NoRuntimeError:  # The rule's plan can be loaded, so the work that follows need not be lost.
             return None
         if plan.artifacts[0].nbytes <= ceiling:

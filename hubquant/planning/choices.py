@@ -11,7 +11,6 @@ from hubquant.errors import InputError
 from hubquant.model.dtypes import CONFIG_NAMES
 from hubquant.text import parse_size
 
-DEFAULT_SHARD_SIZE = 5 << 30
 _DTYPES = {"bfloat16": "BF16", "bf16": "BF16", "float16": "F16", "fp16": "F16", "f16": "F16"}
 
 
@@ -40,7 +39,8 @@ class Options(TypedDict, total=False):
 class Choices:
     """Exactly one of `bpw`, `bits`, `size` and `named` is set. `label` says which, in a form fit for a repo's name.
 
-    `named` is one of the format's own presets, such as `mxfp4`. Without a `dtype`, the source's own is kept.
+    `named` is one of the format's own presets, such as `mxfp4`. Without a `dtype`, the source's own is kept, and
+    without a `shard_size` the format's.
     """
 
     label: str = "4bit"
@@ -48,10 +48,10 @@ class Choices:
     bits: int | None = None
     size: int | None = None
     named: str = ""
-    overrides: tuple[tuple[str, int], ...] = ()
+    overrides: tuple[tuple[str, int | str], ...] = ()
     group_size: int | None = None
     drop: tuple[str, ...] = ()
-    shard_size: int = DEFAULT_SHARD_SIZE
+    shard_size: int | None = None
     dtype: str | None = None
 
     def options(self) -> Options:
@@ -65,7 +65,7 @@ class Choices:
             options["dtype"] = CONFIG_NAMES[self.dtype]
         if self.drop:
             options["drop"] = list(self.drop)
-        if self.shard_size != DEFAULT_SHARD_SIZE:
+        if self.shard_size:
             options["shard_size"] = self.shard_size
         return options
 
@@ -84,9 +84,15 @@ def parse_choices(options: Options, named: Collection[str] = NAMED_PRESETS, othe
         overrides=tuple(map(_parse_override, _several(overrides))),
         group_size=group_size,
         drop=_several(options.get("drop")),
-        shard_size=DEFAULT_SHARD_SIZE if shard_size is None else parse_size(shard_size, "--shard-size"),
+        shard_size=None if shard_size is None else parse_size(shard_size, "--shard-size"),
         dtype=parse_dtype(options.get("dtype")),
     )
+
+
+def preset_named(word: object, presets: Iterable[str]) -> str | None:
+    """The preset that a word names, whatever its letter case, and whether it has hyphens or underscores."""
+    spelled = str(word).strip().lower().replace("_", "-")
+    return next((name for name in presets if name.lower().replace("_", "-") == spelled), None)
 
 
 def parse_dtype(name: object) -> str | None:
@@ -114,7 +120,7 @@ def _parse_target(
         return {"bpw": float(match[1]), "label": f"{float(match[1]):.14g}bpw"}
     if match := re.fullmatch(r"(\d{1,3})[ -]?bits?", word, re.ASCII):
         return {"bits": int(match[1]), "label": f"{int(match[1])}bit"}
-    if (name := word.replace("_", "-")) in named:
+    if name := preset_named(word, named):
         return {"named": name, "label": name}
     raise InputError(
         f"--preset {preset!r} is not a preset. Use a mean width such as 2.5bpw, one width such as 4bit, "
@@ -122,9 +128,11 @@ def _parse_target(
     )
 
 
-def _parse_override(text: str) -> tuple[str, int]:
+def _parse_override(text: str) -> tuple[str, int | str]:
     if match := re.fullmatch(r"\s*(\S+?)\s*=\s*(?:(\d{1,3})(?:bits?)?|float)\s*", text, re.ASCII):
         return match[1], int(match[2] or FLOAT)
+    if match := re.fullmatch(r"\s*(\S+?)\s*=\s*(I?Q\d\w*|MXFP4)\s*", text, re.ASCII | re.IGNORECASE):
+        return match[1], match[2].upper()
     raise InputError(
         f"--set {text!r} is not PATTERN=BITS. For example: --set '*.down_proj=6' or --set '*lm_head=float'."
     )

@@ -3,6 +3,7 @@
 import fnmatch
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
+from functools import partial
 
 from hubquant.errors import InputError
 from hubquant.model.architecture import Architecture
@@ -13,6 +14,7 @@ from hubquant.model.tensors import Adapted
 from hubquant.planning.diagnosis import real_cause, untied
 from hubquant.planning.finder import Finder, MissingTensor, missing_error
 from hubquant.planning.tables import checkpoint_of, table_of
+from hubquant.sources.side_files import read_side_files
 from hubquant.sources.source import Source
 from hubquant.text import quoted_glob, some
 
@@ -37,7 +39,8 @@ def take_inventory(
     What is dropped need not be sound: its shards may be missing, and its config or its tensors broken.
     """
     binding, checkpoint, tensors = bindings[format], checkpoint_of(source, format), source.tensors
-    left_out = [part for part in Part if part in drop or (part is Part.VISION and Part.TEXT in drop)]
+    left_out = {part: f"the {format} format holds only the text model" for part in Part if part not in binding.parts}
+    left_out |= {part: _BY_DROP for part in Part if part in drop or (part is Part.VISION and Part.TEXT in drop)}
     entries = {part: _table(binding.architecture, checkpoint, part, part in left_out) for part in Part}
     all_entries = [entry for table in entries.values() for entry in table]
     finder = Finder(binding, bindings.values(), checkpoint, tensors, all_entries, dtype)
@@ -59,14 +62,14 @@ def take_inventory(
         listed = [entry for entry in table if not isinstance(entry, Dropped)]
         present = {name for entry in listed for name in finder.names(entry) if name in checkpoint.tensors}
         if part in left_out or (present and present <= unwanted):
-            fates |= dict.fromkeys(present, _BY_DROP)
+            fates |= dict.fromkeys(present, left_out.get(part, _BY_DROP))
         elif needed := sorted(present & unwanted):
             raise InputError(f"--drop matches {some(needed)}, which the model cannot load without. Narrow the pattern.")
         elif present or part is Part.TEXT:
             wanted += [(entry, part) for entry in listed]
             claimed |= present
     rules = [*(entry for table in entries.values() for entry in table if isinstance(entry, Dropped)), *_NEVER_USED]
-    rules = [*rules, *(Dropped(glob, _BY_DROP) for part in left_out for glob in _GLOBS_OF_PARTS.get(part, ()))]
+    rules = [*rules, *(Dropped(glob, why) for part, why in left_out.items() for glob in _GLOBS_OF_PARTS.get(part, ()))]
     stray = checkpoint.tensors - claimed - fates.keys() - unwanted
     stray -= {name for rule in rules for name in fnmatch.filter(stray, rule.pattern)}
     needed_names = claimed if Part.TEXT in drop else claimed | stray
@@ -103,7 +106,11 @@ def take_inventory(
             )
         )
     for name, reason in fates.items():
-        if isinstance(tensors.get(name), Adapted) and reason != _BY_DROP and name not in copies:
+        if (
+            isinstance(tensors.get(name), Adapted)
+            and reason not in (_BY_DROP, *left_out.values())
+            and name not in copies
+        ):
             raise InputError(
                 f"The adapter changes {name}, which this family leaves out ({reason}). If the model works without "
                 f"that change, give --drop {quoted_glob(name)}."
@@ -111,7 +118,8 @@ def take_inventory(
     dropped = {reason: tuple(sorted(n for n in fates if fates[n] == reason)) for reason in sorted(set(fates.values()))}
     kept = replace(checkpoint, tensors=tensors.keys() - fates.keys())
     named = tuple(binding.named(weights, checkpoint, kept))
-    return Inventory(binding, kept, tensors, named, dropped, copies, is_converted=bool(finder.layout))
+    side_files = partial(read_side_files, source.store, source.store.origin)
+    return Inventory(binding, kept, tensors, named, dropped, copies, bool(finder.layout), side_files)
 
 
 def _table(architecture: Architecture, checkpoint: Checkpoint, part: Part, is_dropped: bool) -> list[Entry]:

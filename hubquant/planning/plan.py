@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from hubquant.codecs.scheme import Schemes
-from hubquant.containers.base import PlacedWeight, Shard
+from hubquant.containers.base import Container, PlacedWeight, Shard
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What puts a plan's weights into files."""
+
+    container: Container
+    shard_size: int
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,7 @@ class Plan:
     dropped: Mapping[str, tuple[str, ...]]
     copies: Mapping[str, str]
     notes: tuple[str, ...]
+    layout: Layout
 
     @property
     def contents(self) -> Iterator[PlacedWeight]:

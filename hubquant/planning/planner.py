@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import pairwise
 
-from hubquant.codecs.scheme import GROUP_SIZES, RequestedSchemes, Scheme, Schemes
+from hubquant.codecs.scheme import RequestedSchemes, Scheme, Schemes
 from hubquant.containers.base import Shard
 from hubquant.errors import InputError
-from hubquant.formats.base import Format
+from hubquant.formats.base import Format, Naming
 from hubquant.formats.caveats import caveats
 from hubquant.model.binding import Binding
 from hubquant.model.configs import stale_list_notes
@@ -17,23 +17,29 @@ from hubquant.model.fusing import fused_name
 from hubquant.model.inventory import Inventory
 from hubquant.model.weights import Weight
 from hubquant.planning.choices import Choices
-from hubquant.planning.plan import Artifact, Plan
+from hubquant.planning.plan import Artifact, Layout, Plan
 from hubquant.planning.schemes import Note, choose_schemes
 from hubquant.planning.tables import from_config
 from hubquant.text import format_size, some
 
+_UNNAMED = Naming("model", "")
 
-def make_plan(inventory: Inventory, format: Format, choices: Choices, recipe: RequestedSchemes) -> Plan:
-    return plan_of(inventory, format, *choose(inventory, format, choices, recipe), choices.shard_size)
+
+def make_plan(
+    inventory: Inventory, format: Format, choices: Choices, recipe: RequestedSchemes, naming: Naming = _UNNAMED
+) -> Plan:
+    container = from_config(partial(format.container_for, inventory, naming))
+    layout = Layout(container, choices.shard_size or format.shard_size)
+    return plan_of(inventory, format, *choose(inventory, format, choices, recipe, layout), layout)
 
 
 def choose(
-    inventory: Inventory, format: Format, choices: Choices, recipe: RequestedSchemes
+    inventory: Inventory, format: Format, choices: Choices, recipe: RequestedSchemes, layout: Layout
 ) -> tuple[Schemes, list[Note]]:
     """The schemes and all notes, also where `choices` has a size."""
     notes = []
     if choices.size:
-        choices = replace(choices, bpw=_largest_bpw(inventory, format, choices, recipe, choices.size))
+        choices = replace(choices, bpw=_largest_bpw(inventory, format, choices, recipe, layout, choices.size))
         if choices.bpw == format.widths[-1]:
             notes.append(f"--size {choices.label} is more than the widest plan needs, so that plan is used.")
     schemes, changes = choose_schemes(inventory, format, choices, recipe)
@@ -41,7 +47,7 @@ def choose(
     return schemes, [*map(Note, about_model + notes), *changes]
 
 
-def plan_of(inventory: Inventory, format: Format, schemes: Schemes, notes: Iterable[Note], shard_size: int) -> Plan:
+def plan_of(inventory: Inventory, format: Format, schemes: Schemes, notes: Iterable[Note], layout: Layout) -> Plan:
     binding, artifacts, texts = inventory.binding, [], [note.text for note in notes]
     for folder, weights in _by_folder(inventory, format).items():
         runtimes = format.runtimes_for(binding, folder)
@@ -49,10 +55,10 @@ def plan_of(inventory: Inventory, format: Format, schemes: Schemes, notes: Itera
         for runtime in (each for each in runtimes if not reasons[each.name]):
             texts += from_config(partial(caveats, runtime, inventory.checkpoint, weights, schemes))
         config = from_config(partial(format.config, inventory, weights, schemes))
-        shards = _shards(format, binding, weights, schemes, shard_size)
-        untested = tuple(each.name for each in runtimes if not each.package)
+        shards = _shards(format, binding, weights, schemes, layout)
+        untested = tuple(each.name for each in runtimes if not each.is_tested)
         artifacts.append(Artifact(folder, config, shards, reasons, untested))
-    return Plan(format.name, schemes, tuple(artifacts), inventory.dropped, inventory.copies, tuple(texts))
+    return Plan(format.name, schemes, tuple(artifacts), inventory.dropped, inventory.copies, tuple(texts), layout)
 
 
 def data_bytes(format: Format, modules: Sequence[Weight], scheme: Scheme | None) -> int:
@@ -61,7 +67,7 @@ def data_bytes(format: Format, modules: Sequence[Weight], scheme: Scheme | None)
 
 
 def _model_notes(inventory: Inventory, format: Format, schemes: Schemes) -> list[str]:
-    # transformers' config serves every format here: it has what the architecture has mended, and is never refused.
+    # transformers' config serves every format here: it has what the architecture has mended.
     return [
         *stale_list_notes(inventory.in_transformers.config(inventory.checkpoint)),
         *format.notes(inventory, schemes),
@@ -94,7 +100,7 @@ def _by_folder(inventory: Inventory, format: Format) -> dict[str, list[Weight]]:
 
 
 def _shards(
-    format: Format, binding: Binding, weights: Sequence[Weight], schemes: Schemes, limit: int
+    format: Format, binding: Binding, weights: Sequence[Weight], schemes: Schemes, layout: Layout
 ) -> tuple[Shard, ...]:
     contents = [format.place(module, schemes.get(weight.id)) for weight in weights for module in format.split(weight)]
     # A server keeps one global scale for the matrices that it fuses, so they share their peak.
@@ -107,15 +113,16 @@ def _shards(
         pieces = tuple(piece for index in indices for piece in contents[index].weight.pieces)
         for index in indices:
             contents[index] = replace(contents[index], peak_of=pieces)
-    return format.container.lay_out(contents, limit)
+    return layout.container.lay_out(contents, layout.shard_size)
 
 
 def _largest_bpw(
-    inventory: Inventory, format: Format, choices: Choices, recipe: RequestedSchemes, ceiling: int
+    inventory: Inventory, format: Format, choices: Choices, recipe: RequestedSchemes, layout: Layout, ceiling: int
 ) -> float:
     weights = next(iter(_by_folder(inventory, format).values()))
     modules = [format.split(weight) for weight in weights]
-    header = sum(len(each) * format.container.header_bound(each[-1]) for each in modules)
+    container = layout.container
+    header = container.shared_bytes + sum(len(each) * container.header_bound(each[-1]) for each in modules)
 
     def schemes_at(bpw: float) -> Schemes:
         return choose_schemes(inventory, format, replace(choices, bpw=bpw), recipe)[0]
@@ -126,9 +133,7 @@ def _largest_bpw(
 
     @cache
     def size(*schemes: tuple[str, Scheme]) -> int:
-        return sum(
-            shard.nbytes for shard in _shards(format, inventory.binding, weights, dict(schemes), choices.shard_size)
-        )
+        return sum(shard.nbytes for shard in _shards(format, inventory.binding, weights, dict(schemes), layout))
 
     def fits(bpw: float) -> bool:
         """Laying shards out is slow, so it is done only where their headers decide."""
@@ -149,7 +154,7 @@ def _largest_bpw(
     smallest, largest = (size(*schemes_at(bpw).items()) for bpw in (widths[0], widths[-1]))
     if smallest == largest:
         raise InputError(f"--size {choices.label} cannot be reached: the recipe and --set fix {format_size(largest)}.")
-    has_room = (choices.group_size or format.group_size) < GROUP_SIZES[-1]
+    has_room = (choices.group_size or format.group_size) < max(format.group_sizes, default=0)
     hint = " Larger groups (--group-size 128) make it smaller." if has_room else ""
     raise InputError(
         f"--size {choices.label} cannot be reached. This model takes from {format_size(smallest)} ({smallest} bytes) "

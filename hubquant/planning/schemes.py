@@ -2,18 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from hubquant.codecs.scheme import FLOAT, RequestedSchemes, Scheme, Schemes, fitting_group
 from hubquant.errors import InputError
-from hubquant.formats.base import Format
+from hubquant.formats.base import Change, Format
 from hubquant.model.entries import Role
 from hubquant.model.inventory import Inventory
 from hubquant.model.weights import Weight
 from hubquant.planning.choices import Choices
 from hubquant.planning.widths import preset_schemes
-from hubquant.text import matches, quoted_glob, some
+from hubquant.text import format_size, matches, quoted_glob, some
 
 
 class Note(NamedTuple):
@@ -42,47 +41,42 @@ def choose_schemes(
         for weight in _overridden(inventory, pattern, width, limits):
             before = recipe.get(weight.id)
             size = before.group_size if before and not before.mode else group
-            requested[weight.id] = None if width == FLOAT else Scheme(width, size)
+            if isinstance(width, str):
+                requested[weight.id] = format.types[width]
+            else:
+                requested[weight.id] = None if width == FLOAT else Scheme(width, size)
 
     schemes, changes = {}, defaultdict(list)
     for weight in inventory.weights:
-        if asked := requested.get(weight.id):
-            scheme, change = _nearest(format, weight, asked, limits[weight.id])
-            if scheme:
-                schemes[weight.id] = scheme
-            if change:
-                changes[change].append(weight.label)
+        if not (asked := requested.get(weight.id)):
+            continue
+        if limit := limits[weight.id]:
+            changes[Change(f"These modules stay float, because {limit}")].append(weight)
+            continue
+        scheme, change = format.nearest(weight, asked)
+        if scheme:
+            schemes[weight.id] = scheme
+        if change:
+            changes[change].append(weight)
     for weight, scheme, reason in list(format.substitutes(inventory, schemes)):
         schemes[weight.id] = scheme
-        changes[Note(reason)].append(weight.label)
-    return schemes, [note._replace(text=f"{note.text}: {some(names, 2)}.") for note, names in changes.items()]
+        changes[Change(reason)].append(weight)
+    return schemes, [_note(change, weights) for change, weights in changes.items()]
+
+
+def _note(change: Change, weights: Sequence[Weight]) -> Note:
+    added = round(change.added_bits * sum(weight.size for weight in weights) / 8)
+    cost = f", which adds {format_size(added)}" if added > 0 else ""
+    return Note(f"{change.reason}{cost}: {some((weight.label for weight in weights), 2)}.", change.about_groups)
 
 
 def overridden_ids(inventory: Inventory, choices: Choices) -> set[str]:
     return {w.id for pattern, _ in choices.overrides for w in _named(inventory, pattern) if w.module}
 
 
-def _nearest(format: Format, weight: Weight, asked: Scheme, limit: str | None) -> tuple[Scheme | None, Note | None]:
-    """The nearest scheme to the one asked for that the format can hold, and a note on what was changed."""
-    if limit:
-        return None, Note(f"These modules stay float, because {limit}")
-    if (
-        group := fitting_group(weight.columns, asked.group_size if asked.group_size > 0 else format.group_size)
-    ) is None:
-        return None, Note(f"No group size divides a width of {weight.columns}, so these modules stay float")
-    if asked in format.presets.values():
-        return asked, None
-    if asked.mode or asked.bits not in format.widths:
-        bits = min(width for width in format.widths if width >= asked.bits)
-        change = f"The {format.name} format has no {asked.mode or f'{asked.bits}-bit'} codes"
-        return Scheme(bits, group), Note(f"{change}, so these modules get {bits} bits")
-    if group != asked.group_size:
-        change = f"Groups of {asked.group_size} do not divide a width of {weight.columns}"
-        return replace(asked, group_size=group), Note(f"{change}, so these modules get groups of {group}", True)
-    return asked, None
-
-
-def _overridden(inventory: Inventory, pattern: str, width: int, limits: Mapping[str, str | None]) -> Sequence[Weight]:
+def _overridden(
+    inventory: Inventory, pattern: str, width: int | str, limits: Mapping[str, str | None]
+) -> Sequence[Weight]:
     matched = _named(inventory, pattern)
     roles = {weight.module.role: weight for weight in inventory.weights if weight.module}
     if (

@@ -1,5 +1,6 @@
 """Asks an architecture for its tables, and blames the config for what goes wrong."""
 
+import struct
 from collections.abc import Callable, Iterable
 from itertools import islice
 from operator import index
@@ -20,7 +21,7 @@ def from_config(build: Callable[[], T]) -> T:
         return build()
     except KeyError as error:
         raise ConfigError(f"config.json lacks the key {error}. Restore it from the model's repo.") from error
-    except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError) as error:
+    except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError, struct.error) as error:
         raise ConfigError(f"config.json has a value of the wrong kind ({error}). Restore it from its repo.") from error
 
 

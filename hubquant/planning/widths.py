@@ -29,16 +29,23 @@ def check_choices(choices: Choices, format: Format, others: Iterable[Format] = (
         raise InputError(f"--preset {choices.label} is not possible. {format.offer}")
     if choices.bpw is not None and not widths[0] <= choices.bpw <= widths[-1]:
         raise InputError(f"--preset {choices.label} cannot be reached. Choose from {widths[0]}bpw to {widths[-1]}bpw.")
+    if choices.group_size not in (None, *format.group_sizes):
+        raise InputError(
+            f"--group-size does not apply: each of the {format.name} format's types has its own. Leave it out."
+        )
+    types = f" Its types are {', '.join(format.types)}." if format.types else ""
     for pattern, width in choices.overrides:
-        if width not in (*widths, FLOAT):
+        if width not in (*widths, FLOAT, *format.types):
             raise InputError(
-                f"--set '{pattern}={width}' is not possible. {format.offer} Use 16 or float to keep floats."
+                f"--set '{pattern}={width}' is not possible. {format.offer}{types} Use 16 or float to keep floats."
             )
 
 
 def preset_schemes(
     inventory: Inventory, format: Format, choices: Choices, packable: Sequence[Weight], group: int
 ) -> dict[str, Scheme | None]:
+    if (mixed := format.mix(choices.named, inventory, packable)) is not None:
+        return {weight.id: _or_source_codes(format, choices, [weight], mixed[weight.id]) for weight in packable}
     named = format.presets.get(choices.named)
     if choices.named and not named:
         _check_lossless(inventory, format, choices)
@@ -55,10 +62,7 @@ def preset_schemes(
             # If the members' widths allow different groups, all take the smallest.
             groups = {fitting_group(member.columns, group) or group for member in members}
             scheme = Scheme(width, min(groups) if len(groups) > 1 else group)
-        asked = None if width == FLOAT else scheme
-        free = format.free_scheme(members[0])
-        is_shared = all(format.free_scheme(member) == free for member in members)
-        chosen = free if free and is_shared and _keeps_codes(format, choices, members[0], free, asked) else asked
+        chosen = _or_source_codes(format, choices, members, None if width == FLOAT else scheme)
         schemes |= dict.fromkeys((weight.id for weight in members), chosen)
     return schemes
 
@@ -80,17 +84,23 @@ def _widths(architecture: Architecture, format: Format, choices: Choices, module
     return bits | own_bits([module for module in modules if not module.counted], ceiling)
 
 
-def _keeps_codes(format: Format, choices: Choices, weight: Weight, free: Scheme, asked: Scheme | None) -> bool:
+def _or_source_codes(
+    format: Format, choices: Choices, members: Sequence[Weight], asked: Scheme | None
+) -> Scheme | None:
     """The scheme that keeps the source's codes wins wherever it is no larger.
 
     Integers also keep their smaller groups, unless a size was asked for: rounding them again costs more than it saves.
     """
-    if not free.mode and asked:
+    weight, free = members[0], format.free_scheme(members[0])
+    if not free or any(format.free_scheme(member) != free for member in members):
+        return asked
+    if asked and not free.mode:
         if asked.mode:  # A preset such as fp8 is chosen for the hardware that runs it.
-            return False
+            return asked
         if asked.bits == free.bits and not (choices.group_size or choices.size):
-            return True
-    return format.place(weight, free).nbytes <= format.place(weight, asked).nbytes
+            return free
+    held = format.nearest(weight, asked)[0] if asked and format.types else asked
+    return free if format.place(weight, free).nbytes <= format.place(weight, held).nbytes else asked
 
 
 def _check_lossless(inventory: Inventory, format: Format, choices: Choices) -> None:

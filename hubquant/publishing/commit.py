@@ -6,10 +6,11 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationCopy, CommitOperationDelete, HfApi
 
+from hubquant.cards import with_card
 from hubquant.hub import calls
 from hubquant.progress import Progress
 from hubquant.publishing.targets import Target, current_files
-from hubquant.records.files import CARD, is_model_file
+from hubquant.records.files import CARD, MANIFEST, is_model_file
 from hubquant.records.manifest import Manifest
 from hubquant.records.receipt import Uploaded
 from hubquant.records.reports import Published
@@ -21,13 +22,8 @@ def publish(
 ) -> Published:
     api, repo, card = HfApi(), target.repo, files[CARD]
     assert isinstance(card, bytes)
-    contents = {**files, CARD: target.card(card.decode("utf-8-sig", errors="replace")).encode()}
-    additions = [
-        CommitOperationCopy(content.path, file, content.commit)
-        if isinstance(content, Uploaded)
-        else CommitOperationAdd(file, content)
-        for file, content in contents.items()
-    ]
+    # The client hashes a file as its operation is made, so that is done only once.
+    unchanging = [_addition(file, content) for file, content in files.items() if file not in (CARD, MANIFEST)]
 
     def commit() -> str:
         # Each try starts from the head, because a commit that timed out may have landed; then nothing is left to do.
@@ -36,8 +32,15 @@ def publish(
             tag = f"replaced-{head.commit[:7]}"
             calls.call(lambda: api.create_tag(repo, tag=tag, revision=head.commit, exist_ok=True), repo)
             progress.say(f"What {repo} held is kept under the tag {tag}")
-        theirs = (file for file in head.files if is_model_file(file) or (old and file in old.files))
-        outdated = [CommitOperationDelete(file) for file in theirs if file not in contents]
+        text, record = card, files[MANIFEST]
+        if manifest.variant:  # The card and the manifest must describe all that the repo will hold.
+            written = with_card(manifest.beside(old, head.files))[1]
+            text, record = written[CARD] if manifest.is_own_card(card) else card, written[MANIFEST]
+        text = target.card(text.decode("utf-8-sig", errors="replace")).encode()
+        additions = [*unchanging, _addition(CARD, text), _addition(MANIFEST, record)]
+        displaced = {file for each in manifest.displaces(old) for file in each.files}
+        theirs = (file for file in head.files if file in displaced or (is_model_file(file) and not manifest.variant))
+        outdated = [CommitOperationDelete(file) for file in theirs if file not in files]
         # Copies share their hashes, but forget earlier uploads, which the Hub may have discarded.
         operations: list[CommitOperation] = [*(copy(addition) for addition in additions), *outdated]
         message = f"Quantize {target.manifest.source.title} with hubquant"
@@ -49,6 +52,14 @@ def publish(
     return Published(repo, f"{api.endpoint}/{repo}", sha, target.is_private and not opened)
 
 
+def _addition(file: str, content: Path | bytes | Uploaded) -> CommitOperationAdd | CommitOperationCopy:
+    if isinstance(content, Uploaded):
+        return CommitOperationCopy(content.path, file, content.commit)
+    return CommitOperationAdd(file, content)
+
+
 def _is_worth_a_tag(old: Manifest | None, new: Manifest) -> bool:
     """Whether the same command, or a mirror that follows its source, would not bring the old model back."""
-    return not (old and new.replaces(old)) or old.is_lost_to(new) or bool(new.changed_settings(old))
+    return not new.replaces(old) or any(
+        each.is_lost_to(new) or new.changed_settings(each) for each in new.displaces(old)
+    )

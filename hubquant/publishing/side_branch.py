@@ -24,10 +24,15 @@ BRANCH = "hubquant-partial"
 _FOLDER = "partial"  # Apart from the model that the branch inherits from main.
 
 
-def uploaded_shards(repo: str, keys: Mapping[str, str]) -> dict[str, tuple[Receipt, Uploaded]]:
+def _branch(variant: str) -> str:
+    """Variants share a repo, and each is published and tidied up by itself."""
+    return f"{BRANCH}-{variant}" if variant else BRANCH
+
+
+def uploaded_shards(repo: str, variant: str, keys: Mapping[str, str]) -> dict[str, tuple[Receipt, Uploaded]]:
     """Finds the shards that the branch already holds under these keys. Creates the branch if need be."""
-    calls.call(lambda: HfApi().create_branch(repo, branch=BRANCH, exist_ok=True), repo)
-    branch, found = HubRepo(repo, BRANCH), {}
+    calls.call(lambda: HfApi().create_branch(repo, branch=_branch(variant), exist_ok=True), repo)
+    branch, found = HubRepo(repo, _branch(variant)), {}
     for file, key in keys.items():
         path = f"{_FOLDER}/{file}"
         receipt = receipt_for(key, read_file(branch, path + SUFFIX)) if path + SUFFIX in branch.files else None
@@ -36,31 +41,33 @@ def uploaded_shards(repo: str, keys: Mapping[str, str]) -> dict[str, tuple[Recei
     return found
 
 
-def upload_shard(repo: str, file: Path, receipt: Receipt) -> None:
+def upload_shard(repo: str, variant: str, file: Path, receipt: Receipt) -> None:
     shard = CommitOperationAdd(f"{_FOLDER}/{file.name}", file)
     signed = replace(receipt, sha256=shard.upload_info.sha256.hex())
     additions = shard, CommitOperationAdd(shard.path_in_repo + SUFFIX, signed.to_bytes())
-    commit = partial(HfApi().create_commit, repo, commit_message=f"Add {file.name}", revision=BRANCH)
+    commit = partial(HfApi().create_commit, repo, commit_message=f"Add {file.name}", revision=_branch(variant))
     try:
         with disable_progress_bars():  # They would tear the conversion's own.
             calls.call(lambda: commit([copy(addition) for addition in additions]), repo)
     except InputError as error:
         if isinstance(error.__cause__, RevisionNotFoundError):
-            raise lost(repo, file.name) from error
+            raise lost(repo, variant, file.name) from error
         raise
 
 
-def lost(repo: str, file: str) -> HubquantError:
+def lost(repo: str, variant: str, file: str) -> HubquantError:
     return HubquantError(
-        f"The branch {BRANCH} of {repo} was changed by someone else, and has no {file}. Make sure that no other run "
-        "pushes to that repo, and run the command again."
+        f"The branch {_branch(variant)} of {repo} was changed by someone else, and has no {file}. Make sure that no "
+        "other run pushes to that repo, and run the command again."
     )
 
 
-def has_branch(repo: str) -> bool:
-    return any(branch.name == BRANCH for branch in calls.call(lambda: HfApi().list_repo_refs(repo), repo).branches)
+def has_branch(repo: str, variant: str) -> bool:
+    return any(
+        branch.name == _branch(variant) for branch in calls.call(lambda: HfApi().list_repo_refs(repo), repo).branches
+    )
 
 
-def remove_branch(repo: str) -> None:
+def remove_branch(repo: str, variant: str) -> None:
     with suppress(HubquantError):  # The model is published. A mirror's next run removes a branch that stays.
-        calls.call(lambda: HfApi().delete_branch(repo, branch=BRANCH), repo)
+        calls.call(lambda: HfApi().delete_branch(repo, branch=_branch(variant)), repo)

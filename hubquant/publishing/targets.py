@@ -147,10 +147,12 @@ def _check_existing(target: Target, card: str, guarded: bool, progress: Progress
             f"The source is private or gated, and {target.repo} is public. Add --private to make the repo private, "
             "or --public if the source's terms let you publish it."
         )
-    if old and old.is_lost_to(target.manifest):
-        progress.warn(f"{target.repo} holds {old.description}. If this push replaces it, its commit gets a tag.")
-    elif old and (changes := target.manifest.changed_settings(old)):
-        progress.warn(f"{target.repo} holds a conversion with other settings ({some(changes)}). Its commit gets a tag.")
+    for each in target.manifest.displaces(old):
+        place = f"{target.repo}:{each.variant}" if each.variant else target.repo
+        if each.is_lost_to(target.manifest):
+            progress.warn(f"{place} holds {each.description}. If this push replaces it, its commit gets a tag.")
+        elif changes := target.manifest.changed_settings(each):
+            progress.warn(f"{place} holds a conversion with other settings ({some(changes)}). Its commit gets a tag.")
     if old and edited_card(repo, old) not in (None, target.card(card)):
         progress.warn(f"This push replaces the edited card of {target.repo}. It stays in the repo's history.")
     if old and (edited := edited_files(repo, old)):

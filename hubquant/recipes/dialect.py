@@ -11,6 +11,7 @@ from hubquant.errors import InputError
 from hubquant.methods.base import Method
 from hubquant.model.adapter import MlxBinding
 from hubquant.model.entries import Part, Role
+from hubquant.model.gguf_binding import GgufBinding
 from hubquant.model.inventory import Inventory
 from hubquant.model.weights import DRAFTER, Weight
 from hubquant.recipes.entries import EntryReader
@@ -62,6 +63,8 @@ class Dialect(ABC):
             MlxBinding(inventory.architecture, "", {}).name(inventory.checkpoint, weight.id).removesuffix(".weight")
         )
         whole = {weight.id.removesuffix(".weight"), in_mlx}
+        if isinstance(inventory.binding, GgufBinding):
+            whole.add(weight.name)
         if weight.part is Part.MTP:
             whole.add(f"{DRAFTER}.{in_mlx}")
         return [whole] if weight.each and not self.names_experts else [whole, *_matrix_spellings(inventory, weight)]

@@ -15,7 +15,8 @@ from hubquant.recipes.dialect import Dialect
 from hubquant.recipes.entries import EntryReader, layout_name
 from hubquant.recipes.manifests import ManifestDialect
 from hubquant.recipes.recipe import Content, Recipe
-from hubquant.records.files import CONFIG, MANIFEST, SETTINGS_FILES
+from hubquant.records.files import CONFIG, MANIFEST, SETTINGS_FILES, is_gguf
+from hubquant.records.manifest import parse_manifest
 from hubquant.sources.store import open_store, read_file
 from hubquant.text import format_size, some
 
@@ -30,6 +31,8 @@ _WRAPPERS = ("quantization", "quantization_config", "quantize_config", "text_con
 
 def load_recipe(location: str | os.PathLike[str], dialects: Sequence[Dialect]) -> Recipe:
     path = Path(os.path.expanduser(location))  # noqa: PTH111  (pathlib raises for an unknown user)
+    if is_gguf(path.name):
+        return _of_variant(os.fspath(location), dialects)
     if path.exists() and not path.is_dir():
         with path.open("rb") as stream:
             recipe, keys = _read(stream.read(MAX_BYTES + 1), path.name, dialects)
@@ -46,6 +49,17 @@ def load_recipe(location: str | os.PathLike[str], dialects: Sequence[Dialect]) -
         if recipe := _read(read_file(store, file), file, dialects)[0]:
             return replace(recipe, title=store.origin.title)
     raise InputError(f"{store.origin.title} holds no recipe in {some(_PLACES, 9)}. Name a quantized model.")
+
+
+def _of_variant(location: str, dialects: Sequence[Dialect]) -> Recipe:
+    """The recipe of one file among those that share a folder or a repo."""
+    place, _, file = location.rpartition("/")
+    store = open_store(place or ".")
+    variants = parse_manifest(read_file(store, MANIFEST), MANIFEST).variants if MANIFEST in store.files else []
+    for manifest in (each for each in variants if file in each.files):
+        if recipe := _read(replace(manifest, siblings=[]).to_bytes(), MANIFEST, dialects)[0]:
+            return replace(recipe, title=file)
+    raise InputError(f"No {MANIFEST} beside {location} describes it. Name a GGUF file that hubquant made.")
 
 
 def read_in(dialect: Dialect, content: Content) -> Recipe:

@@ -34,13 +34,20 @@ class ManifestDialect(Dialect):
         format = str(settings.get("format", self.format))
         options = {"drop": names_at(settings, "drop"), **{key: settings.get(key) for key in ("shard_size", "dtype")}}
         label = re.search(rf"-(fp8-block|[\w.]+)-{re.escape(format)}$", str(content.get("name")))
+        variant = re.sub(r"[^\w.]+", "-", str(content.get("variant", "")), flags=re.ASCII)
+        if content.get("siblings"):
+            entries.note(
+                f"The recipe has several files, and {variant} is taken. For another, give its .gguf file as --recipe."
+            )
         artifacts = plan.get("artifacts")
         if not isinstance(artifacts, list) or not all(isinstance(artifact, dict) for artifact in artifacts):
             raise InputError('"artifacts" must be a list of objects.')
         text = str(settings["calibration"]) if settings.get("calibration") else None
         values = MethodSettings(calibration=text, **method_settings(settings, {key: key for key in _SETTINGS}))
         method = NamedMethod(settings.get("method"), settings=values)
-        return Recipe(self, format, rules, method=method, options=options, label=label[1] if label else None)
+        return Recipe(
+            self, format, rules, method=method, options=options, label=variant or (label[1] if label else None)
+        )
 
     def parts(self, recipe: Recipe, matched: Sequence[tuple[Rule, Weight]]) -> set[Part]:
         return {Part.MTP if artifact.get("folder") else Part.TEXT for artifact in recipe.content["plan"]["artifacts"]}

@@ -72,6 +72,19 @@ def is_shard(path: str) -> bool:
     return _at_root(path, ("model*.safetensors",))
 
 
+def is_gguf(path: str) -> bool:
+    return path.endswith(".gguf")
+
+
+def is_weight_file(path: str) -> bool:
+    return is_shard(path) or is_gguf(path)
+
+
+def is_read_by_runtimes(path: str) -> bool:
+    """Whether a side file is one that a model needs in order to run, and not a licence or the like."""
+    return _is_runtime_file(path) or is_embedding_file(path) or path.endswith(".py")
+
+
 def is_model_file(path: str) -> bool:
     """Whether a loader would read this file, so that it cannot stay beside another model."""
     is_template = path == "chat_template.jinja" or matches(path, "additional_chat_templates/*.jinja")

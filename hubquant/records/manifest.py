@@ -1,6 +1,7 @@
 """hubquant.json: the record of how an artifact was made, and of what it holds."""
 
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, NotRequired, TypedDict
 
 import msgspec
@@ -10,18 +11,16 @@ from hubquant.errors import InputError
 from hubquant.json_text import dump_object, parse_object
 from hubquant.model.weights import DRAFTER
 from hubquant.records.checksum import file_checksum
-from hubquant.records.files import CARD
+from hubquant.records.files import CARD, is_gguf, is_weight_file
 from hubquant.records.reports import Origin
 from hubquant.text import some
 
 FORMAT_VERSION = 1
+# These are left out of the file where they are empty.
 _OPTIONAL = (
-    "mirror",
-    "sections",
-    "card_checksums",
-    "source_rows",
-    "source_config",
-)  # Left out of the file where they are empty.
+    *("mirror", "sections", "card_checksums", "source_rows", "source_config"),
+    *("variant", "header_checksums", "siblings", "other_files"),
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,9 @@ class Manifest:
 
     `plan` covers all artifacts of the conversion. This artifact's own are `files` (sizes), and the checksums of its
     `tensors` and of the other files that a loader reads.
+
+    In some formats, a model's conversions share a folder and a repo. Each is then a `variant`, named by its preset.
+    The latest has the others as its `siblings`, which list only their weight files.
     """
 
     name: str
@@ -47,6 +49,10 @@ class Manifest:
     card_checksums: dict[str, str] = field(default_factory=dict)  # Of the card and its plot, which users may edit.
     source_rows: dict[str, str] = field(default_factory=dict)  # By weight id, a hash of its first row in the source.
     source_config: str = ""  # A hash of the source's settings that change what its weights compute.
+    variant: str = ""
+    header_checksums: dict[str, str] = field(default_factory=dict)  # Of the weight files, if they hold the config.
+    siblings: list["Manifest"] = field(default_factory=list)
+    other_files: dict[str, int] = field(default_factory=dict)  # The sizes of the GGUF files that others have added.
 
     @property
     def is_drafter(self) -> bool:
@@ -67,6 +73,49 @@ class Manifest:
         """The sizes of this artifact's shards, as planned."""
         own = [each for each in self.plan.get("artifacts", ()) if bool(each.get("folder")) == self.is_drafter]
         return dict(own[0].get("shards", {})) if own else {}
+
+    @property
+    def variants(self) -> list["Manifest"]:
+        """This manifest and its siblings, each as it would be if it were the latest."""
+        shared = {file: size for file, size in self.files.items() if not is_weight_file(file)}
+        listed = [self._as_sibling, *self.siblings]
+        return [
+            replace(
+                each,
+                files=each.files | shared,
+                file_checksums=self.file_checksums,
+                card_checksums=self.card_checksums,
+                other_files=self.other_files,
+                siblings=[other for other in listed if other is not each],
+            )
+            for each in listed
+        ]
+
+    @property
+    def _as_sibling(self) -> "Manifest":
+        own = {file: size for file, size in self.files.items() if is_weight_file(file)}
+        return replace(self, files=own, file_checksums={}, card_checksums={}, other_files={}, siblings=[])
+
+    def variant_named(self, name: str) -> "Manifest | None":
+        return next((each for each in self.variants if each.variant.lower() == name.lower()), None)
+
+    def displaces(self, old: "Manifest | None") -> list["Manifest"]:
+        """The conversions in a folder or repo that cannot stay beside this one. `old` is the manifest there."""
+        if not old:
+            return []
+        if self.variant and old.variant and self.replaces(old):
+            return [each for each in [old.variant_named(self.variant)] if each]
+        return old.variants
+
+    def beside(self, old: "Manifest | None", present: Mapping[str, int]) -> "Manifest":
+        """This variant in a place that has the manifest `old`, and files of these sizes. Its card is then outdated."""
+        displaced = self.displaces(old)
+        gone = {each.variant for each in displaced}
+        others = [each._as_sibling for each in (old.variants if old else ()) if each.variant not in gone]
+        siblings = [each for each in others if each.files.items() <= present.items()]
+        known = {file for each in (self, *displaced, *siblings) for file in each.files}
+        unknown = {file: size for file, size in sorted(present.items()) if is_gguf(file) and file not in known}
+        return replace(self, siblings=siblings, other_files=unknown)
 
     def replaces(self, other: "Manifest | None") -> bool:
         """Whether `other` is an earlier conversion of the same thing, which may be overwritten."""
@@ -109,10 +158,13 @@ class Manifest:
         return file_checksum(CARD, card) == self.card_checksums.get(CARD)
 
     def to_bytes(self) -> bytes:
-        record = {key: value for key, value in asdict(self).items() if value or key not in _OPTIONAL}
-        innermost = record["source"]["adapter"] or record["source"]
-        del innermost["adapter"]
-        return dump_object({"format_version": FORMAT_VERSION, **record})
+        return dump_object({"format_version": FORMAT_VERSION, **_without_defaults(asdict(self))})
+
+
+def _without_defaults(record: dict[str, Any]) -> dict[str, Any]:
+    del (record["source"]["adapter"] or record["source"])["adapter"]
+    record["siblings"] = [_without_defaults(each) for each in record["siblings"]]
+    return {key: value for key, value in record.items() if value or key not in _OPTIONAL}
 
 
 class _Settings(TypedDict):
@@ -131,6 +183,7 @@ class _Relied(TypedDict):
 
     settings: _Settings
     plan: _Plan
+    siblings: NotRequired[list["_Relied"]]
 
 
 def parse_manifest(data: bytes, file: str) -> Manifest:

@@ -20,6 +20,7 @@ class Mirrored:
     status: Status
     reason: str = ""
     published: list[Published] = field(default_factory=list)
+    variant: str = ""  # Its preset, if several share the repo.
 
 
 @dataclass(frozen=True)

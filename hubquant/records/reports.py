@@ -81,6 +81,7 @@ class PlanReport:
 
     `exported` is the plan as a recipe, if one was asked for. `min_disk_bytes` is the least `--max-disk` of a push.
     `left_out` has the source's files that are not copied, and `trust_remote_code` says that its tokenizer is code.
+    `variant` names this conversion among the others that share its folder and repo, in a format that has such.
     """
 
     name: str
@@ -103,6 +104,7 @@ class PlanReport:
     min_disk_bytes: int = 0
     left_out: list[str] = field(default_factory=list)
     trust_remote_code: bool = False
+    variant: str = ""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -34,4 +34,5 @@ def edited_files(repo: HubRepo, manifest: Manifest) -> list[str]:
         return file_checksum(file, read_file(repo, file)) != manifest.file_checksums[file]
 
     added = [file for file in repo.files if is_model_file(file) and file not in (*manifest.files, MANIFEST)]
+    added = [] if manifest.variant else added  # No loader of such a format reads them, so a push leaves them.
     return [*added, *filter(is_edited, sorted(repo.files.keys() & manifest.file_checksums.keys()))]

@@ -11,6 +11,7 @@ import xxhash
 from hubquant.errors import InputError, UnsupportedError, already_quantized
 from hubquant.json_text import parse_object
 from hubquant.model.dtypes import DTYPES
+from hubquant.model.recoding import is_recoded, recoded
 from hubquant.model.tensors import Adapted, Scaled, SourceTensor, Tensor
 from hubquant.model.weights import Weight
 from hubquant.records.files import CONFIG, INDEX, is_shard
@@ -94,7 +95,7 @@ class Source:
         if weight.axes:
             shape, first = np.take(weight.shape[-len(weight.axes) :], np.argsort(weight.axes)), weight.locate(start)[1]
             rows = rows.reshape(shape).transpose(weight.axes).reshape(-1, weight.columns)[first : first + stop - start]
-        return rows.astype(np.float32) + weight.shift if weight.shift else np.ascontiguousarray(rows)
+        return recoded(rows, weight) if is_recoded(weight) else np.ascontiguousarray(rows)
 
 
 def open_source(location: str | os.PathLike[str], revision: str | None = None, whole: bool = True) -> Source:

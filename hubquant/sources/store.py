@@ -13,7 +13,7 @@ from hubquant.errors import InputError
 from hubquant.model.dtypes import DTYPES
 from hubquant.model.tensors import Tensor
 from hubquant.progress import Progress
-from hubquant.records.checksum import start_checksum
+from hubquant.records.checksum import file_checksum, start_checksum
 from hubquant.records.reports import Origin
 from hubquant.sources.folder import Folder
 
@@ -57,6 +57,12 @@ def stored_checksum(store: Store, tensor: Tensor) -> str:
     for start in range(0, tensor.nbytes, _CHUNK):
         checksum.update(store.read(tensor.file, tensor.offset + start, min(_CHUNK, tensor.nbytes - start)).data)
     return checksum.hexdigest()
+
+
+def header_checksum(store: Store, file: str, tensors: Iterable[Tensor]) -> str:
+    """Of all that comes before the file's first tensor."""
+    length = min((tensor.offset for tensor in tensors if tensor.file == file), default=0)
+    return file_checksum(file, store.read(file, 0, length).tobytes())
 
 
 def open_store(location: str | os.PathLike[str], revision: str | None = None) -> Store:

@@ -12,12 +12,12 @@ from hubquant.json_text import parse_object
 from hubquant.model.tensors import Tensor
 from hubquant.model.weights import DRAFTER
 from hubquant.records.checksum import file_checksum
-from hubquant.records.files import CONFIG, MANIFEST, is_model_file, is_shard
+from hubquant.records.files import CONFIG, MANIFEST, is_gguf, is_model_file, is_shard, is_weight_file
 from hubquant.records.manifest import Manifest, parse_manifest
 from hubquant.registry import load_plugins
 from hubquant.sources.folder import Folder
 from hubquant.sources.shards import read_tensors
-from hubquant.sources.store import Store, read_file, stored_checksum
+from hubquant.sources.store import Store, header_checksum, read_file, stored_checksum
 from hubquant.text import matches
 from hubquant.verification.side_files import fault_in
 
@@ -38,7 +38,7 @@ class StoredArtifact:
 
     @property
     def shards(self) -> list[str]:
-        return [file for file in self.manifest.files if is_shard(file)]
+        return [file for file in self.manifest.files if is_weight_file(file)]
 
     @property
     def weight_bytes(self) -> int:
@@ -49,11 +49,13 @@ class StoredArtifact:
 
 
 def open_outputs(path: Path) -> list[StoredArtifact]:
-    """The artifacts in a folder, the main model first."""
+    """The artifacts in a folder, the main model first. Of variants: those that are there, or the one that is named."""
+    if is_gguf(path.name) and not path.is_dir():
+        if named := [each for each in open_outputs(path.parent) if path.name in each.manifest.files]:
+            return named
+        raise InputError(f"{path} is not among the files in the {MANIFEST} beside it. Give one that hubquant made.")
     outputs = [
-        StoredArtifact(Folder(folder), parse_manifest((folder / MANIFEST).read_bytes(), str(folder / MANIFEST)))
-        for folder in (path, path / DRAFTER)
-        if (folder / MANIFEST).is_file()
+        each for folder in (path, path / DRAFTER) if (folder / MANIFEST).is_file() for each in _in_folder(folder)
     ]
     if not outputs or ((path / CONFIG).exists() and not (path / MANIFEST).is_file()):
         fault = f"has no {MANIFEST}" if path.is_dir() else "is not a folder"
@@ -67,22 +69,21 @@ def open_outputs(path: Path) -> list[StoredArtifact]:
     return outputs
 
 
+def _in_folder(path: Path) -> list[StoredArtifact]:
+    """People download only the variant that they want."""
+    folder, manifest = Folder(path), parse_manifest((path / MANIFEST).read_bytes(), str(path / MANIFEST))
+    outputs = [StoredArtifact(folder, each) for each in (manifest.variants if manifest.variant else [manifest])]
+    return [each for each in outputs if not folder.files.keys().isdisjoint(each.shards)] or outputs[:1]
+
+
 def check_structure(output: StoredArtifact) -> dict[str, Tensor]:
     """Reads only the shards' headers. Returns the artifact's tensors."""
-    folder, manifest = output.folder, output.manifest
+    folder, manifest, container = output.folder, output.manifest, output.format.container
     fail_on(output.folder, _file_faults(output))
     try:
         tensors = output.read_tensors()
-        index_faults = output.format.container.index_faults(partial(read_file, folder), tensors)
-        config = parse_object(read_file(folder, CONFIG), CONFIG)
-        declared = output.format.declared(config, tensors)
-        differing = {name for name, _ in declared.items() ^ manifest.schemes.items()}
-        faults = [f"{CONFIG}, the tensors and the plan disagree about {name}" for name in sorted(differing)]
-        # GPTQModel believes its own file, and the other loaders the config.
-        if (file := output.format.settings_file) and parse_object(read_file(folder, file), file) != config[
-            "quantization_config"
-        ]:
-            faults.append(f"{file} and {CONFIG} disagree")
+        index_faults = container.index_faults(partial(read_file, folder), tensors)
+        faults = _header_faults(output, tensors) if container.holds_config else _config_faults(output, tensors)
     except InputError as error:
         faults = [str(error)]
     except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
@@ -93,6 +94,24 @@ def check_structure(output: StoredArtifact) -> dict[str, Tensor]:
     faults += [f"{name} was not written by the conversion" for name in tensors if name not in manifest.tensors]
     fail_on(output.folder, faults + index_faults)
     return tensors
+
+
+def _config_faults(output: StoredArtifact, tensors: Mapping[str, Tensor]) -> list[str]:
+    config, file = parse_object(read_file(output.folder, CONFIG), CONFIG), output.format.settings_file
+    differing = {name for name, _ in output.format.declared(config, tensors).items() ^ output.manifest.schemes.items()}
+    faults = [f"{CONFIG}, the tensors and the plan disagree about {name}" for name in sorted(differing)]
+    # GPTQModel believes its own file, and the other loaders the config.
+    if file and parse_object(read_file(output.folder, file), file) != config["quantization_config"]:
+        faults.append(f"{file} and {CONFIG} disagree")
+    return faults
+
+
+def _header_faults(output: StoredArtifact, tensors: Mapping[str, Tensor]) -> list[str]:
+    return [
+        f"the header of {file}, which holds the settings and the tokenizer, is not what was written"
+        for file in output.shards
+        if header_checksum(output.folder, file, tensors.values()) != output.manifest.header_checksums.get(file)
+    ]
 
 
 def check_checksums(
@@ -146,7 +165,7 @@ def fail_on(folder: Store, faults: Iterable[str]) -> None:
 def _file_faults(output: StoredArtifact) -> list[str]:
     present: Mapping[str, int] = output.folder.files
     faults = [f"{file} is missing" for file in output.manifest.files if file not in present]
-    for file in filter(is_shard, present):
+    for file in filter(output.shards.__contains__ if output.manifest.variant else is_shard, present):
         if file not in output.manifest.files:
             faults.append(f"{file} is not part of the model, and a loader would read it")
         elif present[file] != (size := output.manifest.files[file]):

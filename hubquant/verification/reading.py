@@ -9,6 +9,7 @@ import numpy as np
 
 from hubquant.containers.base import PlacedWeight
 from hubquant.formats.base import Format
+from hubquant.model.recoding import is_recoded, restored
 from hubquant.model.tensors import Tensor
 from hubquant.model.weights import Weight
 from hubquant.sources.store import Store, read_rows
@@ -44,7 +45,7 @@ def stored_rows(folder: Store, format: Format, placed: PlacedWeight, rows: Seque
             return read(tensor, wanted.start, wanted.stop)
         return np.concatenate([read(tensor, row, row + 1) for row in wanted])
 
-    return format.read_rows(some_rows, placed, rows) if placed.codec else some_rows(placed.tensors[0], rows)
+    return format.read_rows(some_rows, placed, rows) if placed.codec else format.read_floats(some_rows, placed, rows)
 
 
 def output_values(output: StoredArtifact, weights: Iterable[Weight]) -> Callable[[Weight, int, int], np.ndarray]:
@@ -61,7 +62,7 @@ def output_values(output: StoredArtifact, weights: Iterable[Weight]) -> Callable
         return placed.codec.decode(rows) if placed.codec and isinstance(rows, Packed) else np.asarray(rows)
 
     def values(weight: Weight, start: int, stop: int) -> np.ndarray:
-        """`weight` may lack the format's shift and order of axes, which are then undone, as a loader's code does."""
+        """`weight` may lack the format's changes of value and order of axes, which are then undone."""
         written = contents[weight.id][0].weight
         if written.axes == weight.axes:
             rows = in_format(weight.id, start, stop)
@@ -70,6 +71,6 @@ def output_values(output: StoredArtifact, weights: Iterable[Weight]) -> Callable
             rows = in_format(weight.id, piece * written.piece_rows, (piece + 1) * written.piece_rows)
             rows = rows.reshape(written.shape[-len(written.axes) :]).transpose(np.argsort(written.axes))
             rows = rows.reshape(-1, weight.columns)[first : first + stop - start]
-        return np.ascontiguousarray(rows) if written.shift == weight.shift else rows.astype(np.float32) - written.shift
+        return restored(rows, written) if is_recoded(written) and not is_recoded(weight) else np.ascontiguousarray(rows)
 
     return values

@@ -48,7 +48,10 @@ def _row_faults(
         bound = placed.codec.error_bound(original, stored) + _SMALLEST_STEP
         if placed.repacked:  # float16 rounds the scales that are under the smallest step.
             bound = np.full_like(bound, placed.codec.smallest_step)
-        sound = (np.abs(values - original) <= bound).all(axis=1)
+        if placed.codec.bounds_mean_error:
+            sound = np.linalg.norm(values - original, axis=1) <= np.linalg.norm(bound, axis=1)
+        else:
+            sound = (np.abs(values - original) <= bound).all(axis=1)
         if calibrated and isinstance(placed.codec, GridCodec):
             sound |= _are_alike(values.astype(np.float64), original.astype(np.float64))
     else:

@@ -1,23 +1,24 @@
 """An artifact's files, other than its shards."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hubquant.cards import card_files, with_card
 from hubquant.formats.base import Format
 from hubquant.json_text import dump_object
 from hubquant.planning.plan import Artifact
 from hubquant.records.checksum import file_checksum
-from hubquant.records.files import CARD, CONFIG, MANIFEST, PLOT
+from hubquant.records.files import CARD, CONFIG, MANIFEST
 from hubquant.records.manifest import Manifest
-from hubquant.registry import load_plugins
 from hubquant.writing.replacing import set_card_aside
-from hubquant_cards import render_card, render_plot
 
 
 def layout_files(artifact: Artifact, format: Format) -> dict[str, bytes]:
     """The config and the index, which tell a loader how to read the shards."""
+    if format.container.holds_config:
+        return {}
     files = {**format.container.index_files(artifact.shards), CONFIG: dump_object(dict(artifact.config))}
     if format.settings_file:
         files[format.settings_file] = dump_object(artifact.config["quantization_config"])
@@ -42,35 +43,21 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
         (folder / name).write_bytes(data)
 
 
-def card_files(manifest: Manifest) -> dict[str, bytes]:
-    registry, settings, record = load_plugins(), manifest.settings, asdict(replace(manifest, tensors={}))
-    # A folder can be evaluated where the plugin of its method is not installed.
-    method = registry.methods.get(settings["method"])
-    title = (
-        method.with_settings(**{k: settings[k] for k in method.own_settings if k in settings}).title
-        if method
-        else settings["method"]
-    )
-    plot = render_plot(record)
-    card = render_card(record, registry.formats[settings["format"]].wording, title, PLOT if plot else None)
-    return {CARD: card.encode()} | ({PLOT: plot.encode()} if plot else {})
-
-
 def record_measurements(folder: Path, manifest: Manifest, **measurements: Any) -> list[str]:
     """Add them to a finished artifact's manifest and card. Returns a note if they could not be added."""
     if (folder / MANIFEST).is_symlink():
         return ["The folder is a part of the Hub cache, so its card is left as it is."]
     measured = replace(manifest, measurements=manifest.measurements | measurements)
-    files, notes = card_files(measured), []
+    notes = []
     try:
         if not manifest.is_own_card((folder / CARD).read_bytes()):
-            files, notes = {}, [f"{CARD} was edited, so the figures are in {MANIFEST} only."]
+            files = {MANIFEST: measured.to_bytes()}
+            notes.append(f"{CARD} was edited, so the figures are in {MANIFEST} only.")
         else:
+            files = with_card(measured)[1]
             if not manifest.card_checksums:  # An edit that kept the card's size would have gone unnoticed.
                 notes.append(set_card_aside(folder))
-            sizes = manifest.files | {name: len(data) for name, data in files.items()}
-            measured = replace(measured, files=sizes, card_checksums=_checksums(files))
-        for name, data in (files | {MANIFEST: measured.to_bytes()}).items():
+        for name, data in files.items():
             (folder / f".{name}").write_bytes(data)
             (folder / f".{name}").replace(folder / name)
     except OSError as error:

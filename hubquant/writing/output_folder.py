@@ -10,7 +10,7 @@ from hubquant.records.files import CONFIG, MANIFEST
 from hubquant.records.manifest import Manifest
 from hubquant.sources.folder import Folder
 from hubquant.text import some
-from hubquant.writing.replacing import INSTALLING, backup_folder, clear, keep_beside, manifest_in
+from hubquant.writing.replacing import INSTALLING, backup_folder, clear, displaced, keep_beside, manifest_in
 
 _MOST_LINKS = 40  # The system follows no more.
 
@@ -33,12 +33,13 @@ def check_output(output: Path, sources: Iterable[Path], manifests: Mapping[str, 
                 f"{output} holds something else ({some(sorted(path.relative_to(output) for path in held))}). Choose "
                 "another folder with -o, or add --force to replace the model files in it."
             )
-        old = manifest_in(folder)
-        if old and old.is_costly:
-            backup = backup_folder(output)
-            notes.append(f"{folder} holds {old.description}. Unless this run gives the same, it moves to {backup}.")
-        elif old and not notes and (changes := manifest.changed_settings(old)):
-            notes.append(f"{folder} holds a conversion with other settings ({some(changes)}), which is replaced.")
+        for old in manifest.displaces(manifest_in(folder)):
+            place = folder / next(iter(old.shards), "") if old.variant else folder
+            if old.is_costly:
+                backup = backup_folder(output)
+                notes.append(f"{place} holds {old.description}. Unless this run gives the same, it moves to {backup}.")
+            elif not notes and (changes := manifest.changed_settings(old)):
+                notes.append(f"{place} holds a conversion with other settings ({some(changes)}), which is replaced.")
     return notes
 
 
@@ -48,7 +49,8 @@ def install(staging: Path, output: Path, folders: Sequence[str], force: bool) ->
     stale = [DRAFTER] if DRAFTER not in folders and _is_drafter(drafter) else []
     replaced = [*stale, *sorted(folders, reverse=True)]
     notes = []
-    if any((old := manifest_in(output / name)) and old.is_lost_to(manifest_in(staging / name)) for name in replaced):
+    new = {name: manifest_in(staging / name) for name in replaced}
+    if any(old.is_lost_to(new[name]) for name in replaced for old in displaced(output / name, new[name])):
         notes.append(keep_beside(output, replaced, staging))
     is_kept = bool(notes)
     for name in replaced:

@@ -10,13 +10,25 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+from hubquant.containers.gguf import GgufFiles
+from hubquant.containers.safetensors import read_header
 from hubquant.errors import InputError
 from hubquant.records.checksum import file_checksum
-from hubquant.records.files import CARD, CONFIG, MANIFEST, OLD_CARD, PLOT, REPLACED, is_model_file, is_shard
+from hubquant.records.files import (
+    CARD,
+    CONFIG,
+    MANIFEST,
+    OLD_CARD,
+    PLOT,
+    REPLACED,
+    is_gguf,
+    is_model_file,
+    is_weight_file,
+)
 from hubquant.records.manifest import Manifest, manifest_if_sound
 from hubquant.sources.folder import Folder
 from hubquant.sources.shards import read_tensors
-from hubquant.sources.store import read_file, stored_checksum
+from hubquant.sources.store import header_checksum, read_file, stored_checksum
 from hubquant.text import some
 
 INSTALLING = ".hubquant-installing"  # While the folder has no manifest, this lists the files that are ours.
@@ -26,6 +38,14 @@ def manifest_in(folder: Path) -> Manifest | None:
     return manifest_if_sound((folder / MANIFEST).read_bytes()) if (folder / MANIFEST).is_file() else None
 
 
+def displaced(folder: Path, new: Manifest | None) -> list[Manifest]:
+    """The conversions in the folder that must go, to make room for a `new` one or for none."""
+    old = manifest_in(folder)
+    if not old:
+        return []
+    return new.displaces(old) if new else old.variants
+
+
 def backup_folder(output: Path) -> Path:
     named = output if output.name not in ("", "..") else output.resolve()
     if not os.access(named.parent, os.W_OK) or output.is_mount():  # As a container's volume is.
@@ -33,11 +53,12 @@ def backup_folder(output: Path) -> Path:
     return _unused(named.with_name(f"{named.name}.old{number or ''}") for number in count())
 
 
-def keep_beside(output: Path, folders: Sequence[str], scratch: Path) -> str:
-    """Links the model's files into a folder next to `output`. Returns a note that says so."""
-    draft = Path(tempfile.mkdtemp(dir=scratch, prefix=".")) / "model"
+def keep_beside(output: Path, folders: Sequence[str], staging: Path) -> str:
+    """Links the files that those of `staging` displace into a folder next to `output`. Returns a note that says so."""
+    draft = Path(tempfile.mkdtemp(dir=staging, prefix=".")) / "model"
     for name in folders:
-        for file in _model_files(output / name, ()) if (output / name).is_dir() else ():
+        lost = displaced(output / name, manifest_in(staging / name))
+        for file in _model_files(output / name, lost, ()) if (output / name).is_dir() else ():
             (draft / name / file).parent.mkdir(parents=True, exist_ok=True)
             try:
                 os.link(output / name / file, draft / name / file)
@@ -54,14 +75,15 @@ def clear(folder: Path, staged: Path, incoming: Sequence[str], is_kept: bool, fo
     `is_kept` says that `keep_beside` has saved it already.
     """
     present, old, new = Folder(folder), manifest_in(folder), manifest_in(staged)
-    files, ours = _model_files(folder, incoming), _interrupted_files(folder)
+    lost = displaced(folder, new)
+    files, ours = _model_files(folder, lost, incoming), _interrupted_files(folder)
 
     def is_disposable(file: str) -> bool:
-        if file in ours or (is_kept and file in _recorded(old)):
+        if file in ours or (is_kept and file in _recorded(lost)):
             return True
-        if is_shard(file) and force and not (new and new.replaces(old)):
+        if is_weight_file(file) and force and not (new and new.replaces(old)):
             return True  # The user has asked to replace another model's weights.
-        if old and _is_as_written(present, file, old):
+        if any(_is_as_written(present, file, each) for each in [*lost, *filter(None, [old])]):
             return True
         return file in incoming and filecmp.cmp(folder / file, staged / file, shallow=False)
 
@@ -78,14 +100,14 @@ def set_card_aside(folder: Path) -> str:
     return f"The earlier card is kept as {(folder / CARD).rename(place)}."
 
 
-def _model_files(folder: Path, incoming: Sequence[str]) -> list[str]:
-    """What the last conversion wrote, whatever else a loader would read, and whatever would be overwritten."""
-    named = {*_recorded(manifest_in(folder)), *_interrupted_files(folder), *incoming}
+def _model_files(folder: Path, lost: Sequence[Manifest], incoming: Sequence[str]) -> list[str]:
+    """What the `lost` conversions wrote, whatever else a loader would read, and whatever would be overwritten."""
+    named = {*_recorded(lost), *_interrupted_files(folder), *incoming}
     return [file for file in Folder(folder).files if file in named or is_model_file(file)]
 
 
-def _recorded(manifest: Manifest | None) -> list[str]:
-    return [MANIFEST, *manifest.files] if manifest else []
+def _recorded(manifests: Sequence[Manifest]) -> set[str]:
+    return {file for manifest in manifests for file in (MANIFEST, *manifest.files)}
 
 
 def _interrupted_files(folder: Path) -> set[str]:
@@ -99,8 +121,11 @@ def _is_as_written(folder: Folder, file: str, manifest: Manifest) -> bool:
     if file not in manifest.files:
         return file == MANIFEST
     try:
-        if is_shard(file):
-            tensors = read_tensors(folder, [file]).values()
+        if is_weight_file(file):
+            parse = GgufFiles().read_header if is_gguf(file) else read_header
+            tensors, header = read_tensors(folder, [file], parse=parse).values(), manifest.header_checksums.get(file)
+            if header and header_checksum(folder, file, tensors) != header:
+                return False
             return all(stored_checksum(folder, tensor) == manifest.tensors.get(tensor.name) for tensor in tensors)
         checksum = file_checksum(file, read_file(folder, file))
     except InputError:

@@ -13,6 +13,7 @@ _MOST_THREADS = 8  # Beyond this, the disk is the limit.
 # Upper bounds on the process before any work, and on what each thread adds, in MB.
 _MEMORY = {"cpu": (120, 20), "torch": (400, 60), "mlx": (200, 80)}
 _BYTES_PER_TENSOR = 1200
+_HEADER_COPIES = 20  # As Python objects, a tokenizer takes about so many times its size in a header.
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,9 @@ def open_backend(name: str, device: str | None) -> Backend:
 def bytes_held(plan: Plan, format: Format, source_tensors: int) -> int:
     """The memory that depends on the model: its headers and what the format buffers of one module."""
     buffered = max(map(format.buffered_bytes, plan.contents))
-    return buffered + _BYTES_PER_TENSOR * (source_tensors + 2 * sum(len(placed.tensors) for placed in plan.contents))
+    header = _HEADER_COPIES * plan.layout.container.shared_bytes
+    tensors = source_tensors + 2 * sum(len(placed.tensors) for placed in plan.contents)
+    return buffered + header + _BYTES_PER_TENSOR * tensors
 
 
 def memory_needed(backend: str, threads: int, held: int) -> int:

@@ -29,10 +29,15 @@ class ShardFile:
         self._writes = array("Q")  # The offset, length and hash of each.
         self._assemble = task.format.assembler()
         self._write(0, np.frombuffer(task.shard.header, np.uint8))
+        for offset, length in task.shard.gaps:
+            self._write(offset, np.zeros(length, np.uint8))
 
     def put(self, placed: PlacedWeight, start: int, rows: Packed | np.ndarray) -> int:
         """Takes a weight's rows from `start` on. Returns how many bytes that has added to the file."""
-        writes = self._assemble(placed, start, rows) if isinstance(rows, Packed) else [(placed.tensors[0], start, rows)]
+        if isinstance(rows, Packed):
+            writes = self._assemble(placed, start, rows)
+        else:
+            writes = self.task.format.float_writes(placed, start, rows)
         for tensor, first, values in writes:
             self._write(tensor.span(first, first)[0], values)
         return sum(values.nbytes for _, _, values in writes)
@@ -66,7 +71,7 @@ class ShardFile:
         """The writes must tile the file, and it must hold what each of them wrote."""
         writes = np.frombuffer(self._writes, np.uint64).reshape(-1, 3)
         starts = {tensor.offset: tensor for placed in self.task.shard.contents for tensor in placed.tensors}
-        sums, checksum = {}, xxhash.xxh3_64()
+        sums, checksum, gaps = {}, xxhash.xxh3_64(), dict(self.task.shard.gaps)
         buffer, end = memoryview(bytearray(_CHUNK)), 0
         for write in writes[writes[:, 0].argsort()]:
             offset, length, expected = write.tolist()
@@ -77,6 +82,7 @@ class ShardFile:
                 )
             if tensor := starts.get(offset):
                 checksum = sums[tensor.name] = start_checksum(tensor)
-            checksum.update(data)
+            if offset not in gaps:
+                checksum.update(data)
             end += length
         return {tensor.name: sums[tensor.name].hexdigest() for tensor in starts.values()}

@@ -29,6 +29,7 @@ class ShardTask:
     key: str
     codes: CodeStore | None = None
     repo: str | None = None
+    variant: str = ""
 
     @property
     def path(self) -> Path:

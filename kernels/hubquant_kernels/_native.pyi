@@ -54,5 +54,26 @@ def sweep(
     levels: bytes,
     /,
 ) -> bool: ...
+def groups(
+    instruction_set: str,
+    dtype: int,
+    bias: int,
+    size: int,
+    trials: int,
+    least: float,
+    most: float,
+    least_multiple: float,
+    most_multiple: float,
+    emphasis: float,
+    weights: ndarray,
+    levels: ndarray,
+    importance: ndarray,
+    scale_units: ndarray,
+    bias_units: ndarray,
+    scales: ndarray,
+    biases: ndarray,
+    codes: ndarray,
+    /,
+) -> bool: ...
 def pack_codes(bits: int, codes: ndarray, words: ndarray, /) -> bool: ...
 def unpack_codes(bits: int, words: ndarray, codes: ndarray, /) -> bool: ...

@@ -57,11 +57,11 @@ class CpuBackend:
         scales = np.empty((rows, columns // group_size), scale_dtype)
         biases = np.empty(scales.shape if grid is GridKind.AFFINE else 0, scale_dtype)
         dtypes = _DTYPES.index(weights.dtype), _DTYPES.index(scale_dtype)
-        buffers = [_bytes(weights), words, _bytes(scales), _bytes(biases)]
+        buffers = [as_bytes(weights), words, as_bytes(scales), as_bytes(biases)]
         if importance is not None:
-            _check_importance(importance, columns)
+            check_importance(importance, columns)
             if weights.size:
-                buffers.append(_importance_table(importance, group_size))
+                buffers.append(importance_table(importance, group_size))
         if not _native.quantize(self.instruction_set, grid, bits, group_size, *dtypes, *buffers):
             require_finite(weights)
             raise overflow_error(scale_dtype)
@@ -141,7 +141,7 @@ def decode(
             f"not {scales.dtype} {scales.shape}"
         )
     values = np.empty((rows, columns), FLOAT32)
-    if not _native.decode(instruction_set, bits, columns, tile_columns, _bytes(codes), _bytes(scales), values):
+    if not _native.decode(instruction_set, bits, columns, tile_columns, as_bytes(codes), as_bytes(scales), values):
         raise NotFiniteError(f"the FP{bits} weights decode to NaN or infinity")
     return values
 
@@ -153,7 +153,7 @@ def encode(
     check_float(weights.dtype)
     rows, columns = weights.shape
     codes = np.empty((rows, columns * bits // 8), np.uint8)
-    buffers = _bytes(weights), _bytes(scales.astype(FLOAT32, copy=False)), codes
+    buffers = as_bytes(weights), as_bytes(scales.astype(FLOAT32, copy=False)), codes
     if not _native.encode(instruction_set, bits, _DTYPES.index(weights.dtype), columns, tile_columns, *buffers):
         raise NotFiniteError("the weights hold NaN or infinity")
     return codes
@@ -165,7 +165,7 @@ def largest_magnitudes(weights: np.ndarray, tile_columns: int, *, instruction_se
     rows, columns = weights.shape
     largest = np.empty((rows, -(-columns // tile_columns)), weights.dtype)
     dtype = _DTYPES.index(weights.dtype)
-    if not _native.largest(instruction_set, dtype, columns, tile_columns, _bytes(weights), _bytes(largest)):
+    if not _native.largest(instruction_set, dtype, columns, tile_columns, as_bytes(weights), as_bytes(largest)):
         raise NotFiniteError("the weights hold NaN or infinity")
     return largest.astype(FLOAT32, copy=False)
 
@@ -173,7 +173,7 @@ def largest_magnitudes(weights: np.ndarray, tile_columns: int, *, instruction_se
 def all_finite(array: np.ndarray, *, instruction_set: str = FASTEST) -> bool:
     """Whether an array of bfloat16, float16 or float32 is free of NaN and infinity."""
     check_float(array.dtype)
-    return _native.all_finite(instruction_set, _DTYPES.index(array.dtype), _bytes(array))
+    return _native.all_finite(instruction_set, _DTYPES.index(array.dtype), as_bytes(array))
 
 
 def require_finite(weights: np.ndarray) -> None:
@@ -185,7 +185,7 @@ def overflow_error(scale_dtype: np.dtype) -> NotFiniteError:
     return NotFiniteError(f"the weights are too large for scales in {scale_dtype}")
 
 
-def _check_importance(importance: np.ndarray, columns: int) -> None:
+def check_importance(importance: np.ndarray, columns: int) -> None:
     if importance.dtype != FLOAT32 or importance.shape != (columns,):
         raise ValueError(
             f"expected a float32 importance for each of {columns} columns, not {importance.dtype} {importance.shape}"
@@ -196,15 +196,15 @@ def _check_importance(importance: np.ndarray, columns: int) -> None:
         raise ValueError(f"the importance must not be negative, but holds {importance.min()}")
 
 
-def _importance_table(importance: np.ndarray, group_size: int) -> np.ndarray:
+def importance_table(importance: np.ndarray, group_size: int) -> np.ndarray:
     """Relative to the largest in each group, and laid out as native/kernels.h describes."""
     groups = importance.reshape(-1, group_size)
     peaks = groups.max(axis=1, keepdims=True)
     relative = np.divide(groups, peaks, out=np.ones_like(groups), where=peaks > 0)
     relative[relative < 2.0**-60] = 0  # these would lead to subnormal products, which are slow
-    return _bytes(relative[np.arange(len(groups) + _MAX_LANES) % len(groups)].T)
+    return as_bytes(relative[np.arange(len(groups) + _MAX_LANES) % len(groups)].T)
 
 
-def _bytes(array: np.ndarray) -> np.ndarray:
+def as_bytes(array: np.ndarray) -> np.ndarray:
     """The buffer protocol has no bfloat16. A contiguous array is not copied."""
     return array.ravel().view(np.uint8)

@@ -1,9 +1,8 @@
 """Fills the card's template."""
 
 import re
-from collections.abc import Mapping
-from functools import partial
-from importlib.resources import files
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import jinja2
@@ -18,31 +17,74 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\
 
 def render_card(manifest: Mapping[str, Any], wording: FormatWording, method_title: str, plot: str | None = None) -> str:
     """`plot` names the file that holds what `render_plot` gave."""
+    facts = _facts(manifest, wording, method_title)
+    return _with_metadata(_render("card", **facts, plot=plot), facts)
+
+
+def render_shared_card(
+    variants: Sequence[tuple[Mapping[str, Any], str]], other_files: Mapping[str, int], wording: FormatWording
+) -> str:
+    """The card of several conversions, each given with its method's title. The first is the latest."""
+    latest, *earlier = (_facts(manifest, wording, title) for manifest, title in variants)
+    by_size = sorted([latest, *earlier], key=lambda each: (each["this"]["weight_bytes"], each["variant"]))
+    # The example is one that Ollama can pull, and as near as may be to the size that most people choose.
+    suggested = min(by_size, key=lambda each: (len(each["this"]["shards"]) > 1, abs(each["this"]["bpw"] - 4.5)))
+    is_known_tag = re.fullmatch(r"I?Q\d_\w+|B?F16", suggested["variant"])
+    shown = {
+        "variants": by_size,
+        "other_files": other_files,
+        "suggested": suggested,
+        "ollama_tag": suggested["variant"] if is_known_tag else next(iter(suggested["this"]["shards"])),
+        "details": [_render("variant", **each) for each in by_size],
+    }
+    return _with_metadata(_render("shared", **latest | shown), latest)
+
+
+def _facts(manifest: Mapping[str, Any], wording: FormatWording, method_title: str) -> dict[str, Any]:
+    """What the templates know of one conversion."""
+    artifacts = {artifact["folder"] or "main": artifact for artifact in manifest["plan"]["artifacts"]}
+    this, (model, drafter) = artifacts[manifest["artifact"]], _placeholders(manifest["name"])
+    trusting = manifest["plan"].get("trust_remote_code", False)
+    as_recipe = f"{model}/{next(iter(this['shards']))}" if manifest.get("variant") else model
+    return {
+        "sections": {},
+        **manifest,
+        "this": this,
+        "main": artifacts.get("main"),
+        "drafter": artifacts.get("mtp"),
+        "model_path": model,
+        "drafter_path": drafter,
+        "generate": partial(generate_command, trusting=trusting),
+        "repeat": repeat_command(
+            manifest["source"], manifest["settings"], as_recipe if "main" in artifacts else drafter
+        ),
+        "python_lines": partial(python_lines, trusting=trusting),
+        "embedding_lines": embedding_lines,
+        "wording": wording,
+        "method_title": method_title,
+    }
+
+
+@cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
+        loader=jinja2.PackageLoader(__package__, "templates"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
     )
     environment.filters |= {"text": _text, "code": _code, "size": _size, "count": _count}
-    template = environment.from_string(files(__package__).joinpath("card.md.jinja").read_text(encoding="utf-8"))
-    artifacts = {artifact["folder"] or "main": artifact for artifact in manifest["plan"]["artifacts"]}
-    this = artifacts[manifest["artifact"]]
-    model, drafter = _placeholders(manifest["name"])
-    trusting = manifest["plan"].get("trust_remote_code", False)
-    body = template.render(
-        **{"sections": {}, **manifest},
-        this=this,
-        plot=plot,
-        main=artifacts.get("main"),
-        drafter=artifacts.get("mtp"),
-        model_path=model,
-        drafter_path=drafter,
-        generate=partial(generate_command, trusting=trusting),
-        repeat=repeat_command(manifest["source"], manifest["settings"], model if "main" in artifacts else drafter),
-        python_lines=partial(python_lines, trusting=trusting),
-        embedding_lines=embedding_lines,
-        wording=wording,
-        method_title=method_title,
-    )
-    return f"---\n{yaml.safe_dump(_metadata(manifest, this, wording), sort_keys=False)}---\n\n{_printable(body)}"
+    return environment
+
+
+def _render(template: str, **facts: Any) -> str:
+    return _environment().get_template(f"{template}.md.jinja").render(facts)
+
+
+def _with_metadata(body: str, facts: Mapping[str, Any]) -> str:
+    metadata = _metadata(facts, facts["this"], facts["wording"])
+    return f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n\n{_printable(body)}"
 
 
 def render_plot(manifest: Mapping[str, Any]) -> str | None:
@@ -69,7 +111,9 @@ def without_repos(card: str, name: str, model_repo: str, drafter_repo: str) -> s
     """A published card as it was written."""
     model, drafter = _placeholders(name)
     for repo, placeholder in ((drafter_repo, drafter), (model_repo, model)):
-        card = re.sub(rf"(?<![\w./-]){re.escape(repo)}(?![\w./-])", placeholder, card)
+        # Ollama's command has the repo behind a host, and a recipe has a file behind the repo.
+        alone = rf"(?:(?<![\w./-])|(?<= hf\.co/)){re.escape(repo)}(?:(?![\w./-])|(?=/\S+\.gguf))"
+        card = re.sub(alone, placeholder, card)
     return card
 
 

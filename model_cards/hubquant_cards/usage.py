@@ -61,6 +61,8 @@ def python_lines(runtime: str, model: str, trusting: bool = False) -> list[str]:
 def generate_command(runtime: str, model: str, *extra: str, trusting: bool = False) -> str:
     if lines := python_lines(runtime, model, trusting):
         return shlex.join(["python", "-c", "; ".join(lines)])
+    if runtime == "llama.cpp":  # `model` is a file, or a repo with a preset behind a colon.
+        return shlex.join(["llama-cli", "-m" if model.endswith(".gguf") else "-hf", model])
     flags = [*extra, "--trust-remote-code"] if trusting else extra
     if runtime in _SERVERS:
         return shlex.join([*_SERVERS[runtime], model, *flags])

@@ -1,12 +1,13 @@
 """DeepSeek V3, V3.2, V4 and V4.1 with their drafters, and Kimi K2 and K2.5, which are built on V3."""
 
 from hubquant.plugin import Architecture, Binding, hookimpl
+from hubquant_deepseek.gguf import DeepSeekV3Gguf
 from hubquant_deepseek.kimi import KimiK2, KimiK25, KimiK25Binding
 from hubquant_deepseek.v3 import LATENT_INPUTS, DeepSeekV3
 from hubquant_deepseek.v4 import DeepSeekV4
 from hubquant_deepseek.v32 import DeepSeekV32
 from hubquant_deepseek.v41 import DeepSeekV41
-from hubquant_llama import compressed_tensors
+from hubquant_llama import compressed_tensors, in_gguf
 from hubquant_llama.bindings import COMPRESSED_TENSORS, SERVED
 
 __all__ = ["DeepSeekV3", "DeepSeekV4", "DeepSeekV32", "DeepSeekV41"]
@@ -19,6 +20,7 @@ def hubquant_architectures() -> list[Architecture]:
 
 @hookimpl
 def hubquant_bindings(architecture: Architecture) -> list[Binding]:
+    bindings = in_gguf(architecture, dict.fromkeys((DeepSeekV3, KimiK2, KimiK25), DeepSeekV3Gguf))
     if type(architecture) is KimiK25:
-        return [KimiK25Binding(architecture, COMPRESSED_TENSORS, SERVED, LATENT_INPUTS)]
-    return compressed_tensors(architecture, DeepSeekV3, DeepSeekV32, KimiK2, more_fused=LATENT_INPUTS)
+        return [*bindings, KimiK25Binding(architecture, COMPRESSED_TENSORS, SERVED, LATENT_INPUTS)]
+    return bindings + compressed_tensors(architecture, DeepSeekV3, DeepSeekV32, KimiK2, more_fused=LATENT_INPUTS)

@@ -10,8 +10,9 @@ from hubquant_llama import Config, Llama, experts, mlp, rope
 
 LATENT_INPUTS = {"fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa")}  # vLLM runs them as one matrix.
 _HALVES = (".embed_q", ".unembed_out")
+_ATTENDING_IN_LATENT = ("mlx", "gguf")  # The runtimes of these formats need kv_b_proj as those two halves.
 # transformers' defaults, where mlx-lm has others.
-_ROUTING = {"n_group": 8, "topk_group": 4, "num_experts_per_tok": 8, "routed_scaling_factor": 2.5}
+ROUTING = {"n_group": 8, "topk_group": 4, "num_experts_per_tok": 8, "routed_scaling_factor": 2.5}
 
 
 class DeepSeekV3(DeepSeekBits, Llama):
@@ -23,9 +24,13 @@ class DeepSeekV3(DeepSeekBits, Llama):
 
     def text(self, checkpoint: Checkpoint) -> Iterator[Entry]:
         for entry in super().text(checkpoint):
-            if checkpoint.format == "mlx" or not isinstance(entry, Linear) or not entry.name.endswith(_HALVES):
+            if (
+                checkpoint.format in _ATTENDING_IN_LATENT
+                or not isinstance(entry, Linear)
+                or not entry.name.endswith(_HALVES)
+            ):
                 yield entry
-            elif entry.name.endswith(_HALVES[0]):  # Only MLX splits kv_b_proj.
+            elif entry.name.endswith(_HALVES[0]):
                 whole = entry.stored[0]
                 yield Linear(whole.name.removesuffix(".weight"), entry.role, whole.shape)
 
@@ -73,11 +78,11 @@ class DeepSeekV3(DeepSeekBits, Llama):
 
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         config = super().mlx_config(checkpoint) | {"num_nextn_predict_layers": 0}
-        return config | {key: value for key, value in _ROUTING.items() if key not in config}
+        return config | {key: value for key, value in ROUTING.items() if key not in config}
 
     def mlx_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
         yield from super().mlx_notes(checkpoint)
         config = self.settings(checkpoint)
-        yield from routing.differences(_ROUTING | config)
+        yield from routing.differences(ROUTING | config)
         if self.mlx_scales_rope and rope.rope_type(config.get("rope_scaling")) == "longrope":
             yield "mlx-lm's LongRoPE does not interleave its pairs as this family does, so it rotates wrongly."

@@ -3,9 +3,10 @@
 from hubquant.plugin import Architecture, Binding, hookimpl
 from hubquant_gemma.gemma2 import Gemma2
 from hubquant_gemma.gemma4 import Gemma4, Gemma4Text
+from hubquant_gemma.gguf import Gemma2Gguf, Gemma3Gguf, Gemma4Gguf
 from hubquant_gemma.multimodal import Gemma3
 from hubquant_gemma.text import Gemma3Text
-from hubquant_llama import compressed_tensors
+from hubquant_llama import compressed_tensors, in_gguf
 
 
 @hookimpl
@@ -19,4 +20,6 @@ def hubquant_bindings(architecture: Architecture) -> list[Binding]:
         *compressed_tensors(architecture, Gemma2, Gemma3Text),
         # vLLM looks for Gemma 3's tower under the release's names, and the output has those of transformers 5.
         *compressed_tensors(architecture, Gemma3, Gemma4Text, Gemma4, runtimes={"transformers": ()}),
+        *in_gguf(architecture, {Gemma2: Gemma2Gguf, Gemma3Text: Gemma3Gguf, Gemma3: Gemma3Gguf}),
+        *in_gguf(architecture, {Gemma4Text: Gemma4Gguf, Gemma4: Gemma4Gguf}),
     ]

@@ -92,7 +92,7 @@ class Gemma4Text(Gemma):
         inner = head_dim * config["num_attention_heads"]
         yield from linear(f"{block}.q_proj", Role.ATTENTION, inner, hidden, bias)
         yield self.norm(f"{block}.q_norm", head_dim)
-        if _reuses_keys(config, layer):
+        if reuses_keys(config, layer):
             yield Dropped(f"{block}.[kv]_*", "the layer reuses the keys and values of an earlier one")
         else:
             yield from linear(f"{block}.k_proj", Role.ATTENTION, keys, hidden, bias)
@@ -103,7 +103,7 @@ class Gemma4Text(Gemma):
 
     def feed_forward(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         hidden, inner = config["hidden_size"], config["intermediate_size"]
-        if config["use_double_wide_mlp"] and _reuses_keys(config, layer):
+        if config["use_double_wide_mlp"] and reuses_keys(config, layer):
             inner *= 2
         if not config["enable_moe_block"]:
             yield from mlp(f"{prefix}.mlp", Role.FEED_FORWARD, hidden, inner)
@@ -181,7 +181,7 @@ class Gemma4(Gemma4Text):
             yield "mlx-vlm cannot load this model, because it always ties the head of Gemma 4. Use mlx-lm."
 
 
-def _reuses_keys(config: Config, layer: int) -> bool:
+def reuses_keys(config: Config, layer: int) -> bool:
     return bool(layer >= config["num_hidden_layers"] - config["num_kv_shared_layers"])
 
 

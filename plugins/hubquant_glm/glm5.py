@@ -33,8 +33,12 @@ class GlmMoeDsa(DeepSeekV32):
 
     def mlx_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
         yield from super().mlx_notes(checkpoint)
-        if _SHARED in _indexer_types(self.settings(checkpoint)):
+        if shares_indexers(self.settings(checkpoint)):
             yield "mlx-lm cannot load this model, because some of its layers share an indexer. Use mlx-vlm."
+
+
+def shares_indexers(config: Config) -> bool:
+    return _SHARED in _indexer_types(config)
 
 
 def _indexer_types(config: Config) -> list[str]:

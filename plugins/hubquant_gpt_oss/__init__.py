@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from hubquant.plugin import Architecture, Checkpoint, Entry, InputError, Kept, Linear, Role, Stored, hookimpl
-from hubquant_llama import Config, Llama, linear, rope, windows
+from hubquant.plugin import Architecture, Binding, Checkpoint, Entry, InputError, Kept, Linear, Role, Stored, hookimpl
+from hubquant_llama import Config, Llama, in_gguf, linear, rope, windows
+from hubquant_llama.gguf import HalvesGguf, expert_keys
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
 _CONTEXT = 131072  # transformers' `max_position_embeddings`.
@@ -71,6 +72,28 @@ def _stack(block: str, leaf: str, shape: tuple[int, int, int], fused: str, first
     yield Linear(name, Role.ROUTED_EXPERT, shape, ways)
     biases = (Stored(f"{fused}_bias", (count, step * outputs), first, step=step), Stored(f"{name}.bias", shape[:2]))
     yield Kept(f"{name}.bias", shape[:2], stored=biases)
+
+
+class GptOssGguf(HalvesGguf):
+    llama_cpp_name = "gpt-oss"
+    assumes = GptOss.mlx_assumes
+    follows_window = True
+    layer_names = {
+        **HalvesGguf.layer_names,
+        "post_attention_layernorm": "post_attention_norm",
+        "self_attn.sinks": "attn_sinks.weight",
+        "mlp.router": "ffn_gate_inp",
+    }
+
+    def keys(self, config: Config) -> dict[str, Any]:
+        config = {"sliding_window": 128, "num_experts_per_tok": 4, "max_position_embeddings": _CONTEXT, **config}
+        experts = expert_keys(config, config["num_local_experts"], config["intermediate_size"])
+        return super().keys(config) | self.window_keys(config, 2) | experts
+
+
+@hookimpl
+def hubquant_bindings(architecture: Architecture) -> list[Binding]:
+    return in_gguf(architecture, {GptOss: GptOssGguf})
 
 
 @hookimpl

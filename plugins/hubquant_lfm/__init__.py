@@ -2,8 +2,9 @@
 
 from hubquant.plugin import Architecture, Binding, hookimpl
 from hubquant_lfm.dense import Lfm2
+from hubquant_lfm.gguf import Lfm2Gguf, Lfm2MoeGguf
 from hubquant_lfm.moe import Lfm2Moe
-from hubquant_llama.bindings import COMPRESSED_TENSORS, SERVED
+from hubquant_llama.bindings import COMPRESSED_TENSORS, SERVED, in_gguf
 
 
 @hookimpl
@@ -15,4 +16,5 @@ def hubquant_architectures() -> list[Architecture]:
 def hubquant_bindings(architecture: Architecture) -> list[Binding]:
     if type(architecture) not in (Lfm2, Lfm2Moe):
         return []
-    return [Binding(architecture, COMPRESSED_TENSORS, SERVED)]  # Both loaders expect the release's names.
+    served = Binding(architecture, COMPRESSED_TENSORS, SERVED)  # Both loaders expect the release's names.
+    return [served, *in_gguf(architecture, {Lfm2: Lfm2Gguf, Lfm2Moe: Lfm2MoeGguf})]

@@ -40,7 +40,7 @@ class Lfm2(Llama):
 
     def layer(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         yield self.norm(f"{prefix}.operator_norm", config["hidden_size"])
-        if _attends(config, layer):
+        if attends(config, layer):
             yield from self.attention(config, prefix, layer)
         else:
             yield from self.convolution(config, f"{prefix}.conv")
@@ -80,7 +80,7 @@ class Lfm2(Llama):
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         config = super().mlx_config(checkpoint)
         layers = range(config["num_hidden_layers"])
-        attending = [layer for layer in layers if _attends(config, layer)]
+        attending = [layer for layer in layers if attends(config, layer)]
         if len(attending) in (0, len(layers)):
             raise InputError(
                 "mlx-lm needs layers of both attention and convolution, and this model has one kind. "
@@ -91,7 +91,7 @@ class Lfm2(Llama):
         return config | {"layer_types": kinds, "full_attn_idxs": attending, "block_dim": config["hidden_size"]}
 
 
-def _attends(config: Config, layer: int) -> bool:
+def attends(config: Config, layer: int) -> bool:
     """transformers prefers `layer_types`, and mlx-lm the list of indices."""
     if kinds := config.get("layer_types"):
         return bool(kinds[layer] != _CONVOLUTION)

@@ -1,11 +1,17 @@
 """Bindings to the formats that a family must claim for itself."""
 
 from collections.abc import Mapping
+from typing import Any
 
-from hubquant.plugin import Architecture, Binding, TransformersBinding
+from hubquant.plugin import Architecture, Binding, GgufBinding, TransformersBinding
 
 COMPRESSED_TENSORS = "compressed-tensors"
 SERVED: Mapping[str, tuple[str, ...]] = {"transformers": (), "vLLM": ()}
+
+
+def in_gguf(architecture: Architecture, bindings: Mapping[Any, type[GgufBinding]]) -> list[Binding]:
+    """The binding, if `bindings` has one for exactly the architecture's class."""
+    return [binding(architecture)] if (binding := bindings.get(type(architecture))) else []
 
 
 def compressed_tensors(

@@ -127,17 +127,17 @@ def _yarn(scaling: Config, context: int) -> dict[str, Any]:
     if factor <= 1:
         return stated
     # mlx-lm has no `attention_factor`. It always divides the gains of the two mscales, so the first is solved for.
-    divisor = _gain(factor, stated.get("mscale_all_dim", 0))
+    divisor = gain(factor, stated.get("mscale_all_dim", 0))
     wanted = stated.get("attention_factor")
     if wanted is None:
         has_both = stated.get("mscale") and stated.get("mscale_all_dim")
-        wanted = _gain(factor, stated["mscale"]) / divisor if has_both else _gain(factor, 1)
-    if not math.isclose(_gain(factor, stated.get("mscale", 1)) / divisor, wanted):
+        wanted = gain(factor, stated["mscale"]) / divisor if has_both else gain(factor, 1)
+    if not math.isclose(gain(factor, stated.get("mscale", 1)) / divisor, wanted):
         stated["mscale"] = (wanted * divisor - 1) / (0.1 * math.log(factor))
     return stated
 
 
-def _gain(factor: float, mscale: float) -> float:
+def gain(factor: float, mscale: float) -> float:
     return 1 + 0.1 * mscale * math.log(factor)
 
 

@@ -29,13 +29,13 @@ def loadable(config: Config) -> dict[str, Any]:
     if config.get("model_type") not in _IN_MLX or SLIDING not in layer_types(config):
         return dict(config)
     if _is_followed(config):
-        return {**config, "sliding_window": _window(config)}
+        return {**config, "sliding_window": window_of(config)}
     return {key: value for key, value in config.items() if key != "layer_types"}
 
 
 def differences(config: Config) -> Iterator[str]:
     """A note if mlx-lm attends to other tokens than transformers, in a text that the model can take."""
-    window, context = _window(config), config.get("max_position_embeddings")
+    window, context = window_of(config), config.get("max_position_embeddings")
     if not window or (context and window >= context):
         return
     if not _is_followed(config):
@@ -46,10 +46,10 @@ def differences(config: Config) -> Iterator[str]:
 
 def _is_followed(config: Config) -> bool:
     """mlx-lm needs a layer with full attention, beside those that slide."""
-    return config.get("model_type") in _IN_MLX and {*layer_types(config)} == {SLIDING, FULL} and bool(_window(config))
+    return config.get("model_type") in _IN_MLX and {*layer_types(config)} == {SLIDING, FULL} and bool(window_of(config))
 
 
-def _window(config: Config) -> int | None:
+def window_of(config: Config) -> int | None:
     """The window, if any layer has one."""
     family, kinds = config.get("model_type"), layer_types(config)
     if not config.get("use_sliding_window", family not in _OPT_IN) and family not in _NO_SWITCH:

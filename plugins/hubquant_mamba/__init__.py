@@ -1,7 +1,8 @@
 """Hybrids of Mamba-2 and attention: Nemotron-H and Granite 4."""
 
 from hubquant.plugin import Architecture, Binding, hookimpl
-from hubquant_llama import compressed_tensors
+from hubquant_llama import compressed_tensors, in_gguf
+from hubquant_mamba.gguf import GraniteHybridGguf, NemotronHGguf
 from hubquant_mamba.granite import GraniteMoeHybrid
 from hubquant_mamba.nemotron import NemotronH
 
@@ -13,4 +14,7 @@ def hubquant_architectures() -> list[Architecture]:
 
 @hookimpl
 def hubquant_bindings(architecture: Architecture) -> list[Binding]:
-    return compressed_tensors(architecture, NemotronH, runtimes={"transformers": ()})
+    return [
+        *compressed_tensors(architecture, NemotronH, runtimes={"transformers": ()}),
+        *in_gguf(architecture, {NemotronH: NemotronHGguf, GraniteMoeHybrid: GraniteHybridGguf}),
+    ]

@@ -32,7 +32,7 @@ class GraniteMoeHybrid(MixtureBits, GraniteMoe):
                 yield entry
 
     def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
-        if not _is_mamba(config, layer):
+        if not is_mamba(config, layer):
             return super().attention(config, prefix, layer)
         return mamba2(
             f"{prefix}.mamba",
@@ -65,26 +65,26 @@ class GraniteMoeHybrid(MixtureBits, GraniteMoe):
             config |= {"intermediate_size": config["shared_intermediate_size"], "mlp_bias": False}
         layers = range(config["num_hidden_layers"])
         return config | {
-            "layer_types": ["mamba" if _is_mamba(config, layer) else "attention" for layer in layers],
-            "position_embedding_type": "rope" if _rotates(config) else "nope",
+            "layer_types": ["mamba" if is_mamba(config, layer) else "attention" for layer in layers],
+            "position_embedding_type": "rope" if rotates(config) else "nope",
             "mamba_d_head": config["mamba_expand"] * config["hidden_size"] // config["mamba_n_heads"],
             "time_step_limit": time_step_limit(config),
         }
 
     def mlx_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
-        if _rotates(checkpoint.config):
+        if rotates(checkpoint.config):
             yield from super().mlx_notes(checkpoint)
 
     def _is_dense(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.config.get("num_local_experts") == 0
 
 
-def _is_mamba(config: Config, layer: int) -> bool:
+def is_mamba(config: Config, layer: int) -> bool:
     kinds = config.get("layers_block_type") or config.get("layer_types")
     return not kinds or kinds[layer] in ("mamba", "linear_attention")
 
 
-def _rotates(config: Config) -> bool:
+def rotates(config: Config) -> bool:
     """transformers rotates only if it is told to, and mlx-lm unless it is told not to."""
     return config.get("position_embedding_type") == "rope"
 

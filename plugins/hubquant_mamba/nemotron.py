@@ -10,12 +10,12 @@ from hubquant_deepseek.bit_rules import MixtureBits
 from hubquant_llama import Config, Llama, linear
 from hubquant_mamba.mixer import mamba2, time_step_limit
 
-_MAMBA, _ATTENTION, _DENSE, _EXPERTS = "M*-E"
+MAMBA, ATTENTION, DENSE, EXPERTS = "M*-E"
 _LETTERS = {
-    **{"linear_attention": _MAMBA, "full_attention": _ATTENTION, "mlp": _DENSE, "moe": _EXPERTS},
-    **{"mamba": _MAMBA, "attention": _ATTENTION},
+    **{"linear_attention": MAMBA, "full_attention": ATTENTION, "mlp": DENSE, "moe": EXPERTS},
+    **{"mamba": MAMBA, "attention": ATTENTION},
 }
-_PATTERN, _LISTS = "hybrid_override_pattern", ("layers_block_type", "layer_types")
+PATTERN, _LISTS = "hybrid_override_pattern", ("layers_block_type", "layer_types")
 _OLDER_KEYS = {  # transformers prefers them, and mlx-lm does not know them.
     "mamba_n_groups": "n_groups",
     "mamba_d_conv": "conv_kernel",
@@ -57,16 +57,16 @@ class NemotronH(MixtureBits, Llama):
         pattern = _pattern(config)
         # transformers has no tied head and no attention bias here, and reads `use_bias` for the Mamba projections.
         fixed = {"tie_word_embeddings": False, "attention_bias": False, "mamba_proj_bias": config["use_bias"]}
-        return config | fixed | {_PATTERN: pattern, "num_hidden_layers": len(pattern)}
+        return config | fixed | {PATTERN: pattern, "num_hidden_layers": len(pattern)}
 
     def layer(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
-        kind, block = config[_PATTERN][layer], f"{prefix}.mixer"
+        kind, block = config[PATTERN][layer], f"{prefix}.mixer"
         yield self.norm(f"{prefix}.norm", config["hidden_size"])
-        if kind == _MAMBA:
+        if kind == MAMBA:
             yield from _mamba(config, block)
-        elif kind == _ATTENTION:
+        elif kind == ATTENTION:
             yield from self.attention(config, prefix, layer)
-        elif kind == _DENSE:
+        elif kind == DENSE:
             yield from _ungated(config, block, Role.FEED_FORWARD, config["intermediate_size"])
         else:
             yield from _mixture(config, block)
@@ -89,7 +89,7 @@ class NemotronH(MixtureBits, Llama):
 
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         config = {key: value for key, value in super().mlx_config(checkpoint).items() if key not in _LISTS}
-        if _MAMBA not in config[_PATTERN] or _ATTENTION not in config[_PATTERN]:
+        if MAMBA not in config[PATTERN] or ATTENTION not in config[PATTERN]:
             raise InputError(
                 "mlx-lm needs layers of both Mamba and attention, and this model lacks one kind. "
                 "Use --format auto-round."
@@ -99,13 +99,13 @@ class NemotronH(MixtureBits, Llama):
     def mlx_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
         """Its attention has neither RoPE nor a window, so only the router can differ."""
         config = self.settings(checkpoint)
-        if _EXPERTS in config[_PATTERN]:
+        if EXPERTS in config[PATTERN]:
             yield from routing.differences(config)
 
 
 def _pattern(config: Config) -> str:
     """A letter for each layer. transformers prefers a list to the pattern, and mlx-lm the pattern."""
-    kinds = next((config[key] for key in _LISTS if config.get(key)), None) or config[_PATTERN]
+    kinds = next((config[key] for key in _LISTS if config.get(key)), None) or config[PATTERN]
     letters = [_LETTERS.get(kind, kind) for kind in kinds]
     if unknown := [letter for letter in letters if letter not in _LETTERS.values()]:
         raise InputError(f"config.json has a layer of the type {unknown[0]!r}, which nemotron_h does not have.")

@@ -5,8 +5,10 @@ from typing import Any
 
 from hubquant.plugin import Architecture, Binding, Checkpoint, Dropped, Entry, Kept, hookimpl
 from hubquant_deepseek.bit_rules import DeepSeekBits
+from hubquant_deepseek.gguf import SIGMOID
 from hubquant_llama import Config, Llama, experts
 from hubquant_llama.bindings import COMPRESSED_TENSORS, SERVED
+from hubquant_llama.gguf import HalvesGguf, MixtralGguf, expert_keys
 from hubquant_llama.moe import Mixtral
 
 
@@ -47,10 +49,26 @@ class MiniMaxM2(DeepSeekBits, Llama):
 
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         config = super().mlx_config(checkpoint)
-        # mlx-lm reads only `rotary_dim`, and transformers reads that last.
-        share, width = config.get("partial_rotary_factor"), config["head_dim"]
-        rotary = int(width * share) if share else config.get("rotary_dim") or width
-        return {"shared_intermediate_size": 0} | config | {"rotary_dim": rotary, "use_qk_norm": True}
+        return {"shared_intermediate_size": 0} | config | {"rotary_dim": _rotated(config), "use_qk_norm": True}
+
+
+class MiniMaxM2Gguf(HalvesGguf):
+    llama_cpp_name = "minimax-m2"
+    assumes = {"tie_word_embeddings": False}
+    layer_names = {**MixtralGguf.layer_names, "block_sparse_moe.e_score_correction_bias": "exp_probs_b.bias"}
+
+    def rotated(self, config: Config) -> int:
+        return _rotated(config)
+
+    def keys(self, config: Config) -> dict[str, Any]:
+        routing = expert_keys(config, config["num_local_experts"], config["intermediate_size"])
+        return super().keys(config) | routing | {"expert_gating_func": SIGMOID}
+
+
+def _rotated(config: Config) -> int:
+    """mlx-lm reads only `rotary_dim`, and transformers reads that last."""
+    share, width = config.get("partial_rotary_factor"), config["head_dim"]
+    return int(width * share if share else config.get("rotary_dim") or width)
 
 
 @hookimpl
@@ -62,5 +80,5 @@ def hubquant_architectures() -> list[Architecture]:
 def hubquant_bindings(architecture: Architecture) -> list[Binding]:
     if type(architecture) is not MiniMaxM2:
         return []
-    # In this format, both loaders expect the release's names.
-    return [Binding(architecture, COMPRESSED_TENSORS, SERVED, {"w13": ("w1", "w3")})]
+    # In compressed-tensors, both loaders expect the release's names.
+    return [Binding(architecture, COMPRESSED_TENSORS, SERVED, {"w13": ("w1", "w3")}), MiniMaxM2Gguf(architecture)]

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from hubquant.plugin import Architecture, Binding, Checkpoint, Entry, Linear, Role, hookimpl
-from hubquant_llama import Config, Llama, compressed_tensors, rope
+from hubquant_llama import Config, Llama, compressed_tensors, in_gguf, rope
+from hubquant_llama.gguf import HalvesGguf
 
 
 class Phi3(Llama):
@@ -45,6 +46,15 @@ class Phi3(Llama):
         yield from rope.differences(config, scales=rope.rope_type(config.get("rope_scaling")) == "longrope")
 
 
+class Phi3Gguf(HalvesGguf):
+    llama_cpp_name = "phi3"
+    rope_types = ("longrope",)
+    layer_names = {**HalvesGguf.layer_names, "self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"}
+
+    def rotated(self, config: Config) -> int:
+        return int(config["head_dim"] * config.get("partial_rotary_factor", 1))
+
+
 @hookimpl
 def hubquant_architectures() -> list[Architecture]:
     return [Phi3()]
@@ -52,4 +62,5 @@ def hubquant_architectures() -> list[Architecture]:
 
 @hookimpl
 def hubquant_bindings(architecture: Architecture) -> list[Binding]:
-    return compressed_tensors(architecture, Phi3, runtimes={"transformers": ()})
+    served = compressed_tensors(architecture, Phi3, runtimes={"transformers": ()})
+    return served + in_gguf(architecture, {Phi3: Phi3Gguf})

@@ -28,10 +28,10 @@ class Tunable:
 
     def _position(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Each weight's place on the grid, and the grid's scales and biases."""
-        low, high = self.ends * self.stretch
+        (low, high), codec = self.ends * self.stretch, self.grid.codec
         scales = self.grid.stored((high - low) / self.grid.top)
         scales = torch.where((scales == 0) | scales.isinf(), self.fallback, scales)
-        biases = -((self.grid.top + 1) // 2) * scales if self.grid.codec.is_symmetric else self.grid.stored(low)
+        biases = -codec.zero * scales if codec.is_symmetric else self.grid.stored(low, are_biases=True)
         return (self.weights - biases).div_(scales), scales, biases
 
     def rounded(self) -> Rounded:
@@ -68,14 +68,16 @@ def tune_layer(
     for weight, piece, moments in calibration.observed(layer, exact, into=targets):
         matrix, grid = calibration.matrix(layer, weight, piece), calibration.grid(weight, piece)
         if calibration.is_informed(weight, piece, moments):
+            grid = grid.for_matrix(matrix, moments.importance)
             start = grid.search(matrix, moments.importance)
             tunables.append((weight, piece, Tunable(layer.linears[weight.id][piece], matrix, start, grid)))
         else:
-            calibration.keep(layer, weight, piece, grid.plain(matrix))
+            grid = grid.for_matrix(matrix, None)
+            calibration.keep(layer, weight, piece, grid, grid.plain(matrix))
     if tunables:
         tune(layer, [tunable for _, _, tunable in tunables], inputs, targets, settings)
     for weight, piece, tunable in tunables:
-        calibration.keep(layer, weight, piece, tunable.rounded())
+        calibration.keep(layer, weight, piece, tunable.grid, tunable.rounded())
     return [layer.advance(inputs, calibration.next_states("rounded")), targets]
 
 

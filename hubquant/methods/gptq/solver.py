@@ -55,6 +55,7 @@ def sweep(weights: torch.Tensor, factor: Factor, grid: Grid) -> Rounded:
     errors = weights.T.contiguous().index_select(0, factor.order)
     codes = torch.empty_like(errors, dtype=torch.uint8)
     scales, biases = errors.new_empty((2, len(errors) // grid.group, len(weights)))
+    groups = (factor.order[:: grid.group] // grid.group).tolist()
 
     for number, start in enumerate(range(0, len(errors), grid.group)):
         span = slice(start, start + grid.group)
@@ -64,12 +65,12 @@ def sweep(weights: torch.Tensor, factor: Factor, grid: Grid) -> Rounded:
         # Both are copied, because older torch misreads a strided view here on MPS.
         triangle, known = within.T.contiguous(), carried.T.contiguous()
         best = torch.linalg.solve_triangular(triangle, known, upper=True, left=False, unitriangular=True)
-        fitted = grid.search(best.add_(block.T), factor.importance[span])
+        fitted = grid.for_group(groups[number]).search(best.add_(block.T), factor.importance[span])
         scales[number], biases[number] = fitted.scales.flatten(), fitted.biases.flatten()
         arrays: list[Any] = [each.cpu().numpy() for each in (block, carried, within, scales[number], biases[number])]
         arrays.append(grid.codec.levels)
         codes[span], errors[span] = map(torch.from_numpy, sweep_group(grid.codec.scheme.bits, *arrays))
 
     back, groups_back = factor.order.argsort(), factor.order[:: grid.group].argsort()
-    restored = codes.index_select(0, back).T.contiguous().view(len(weights), -1, grid.group)
+    restored = codes.clamp_(max=grid.top).index_select(0, back).T.contiguous().view(len(weights), -1, grid.group)
     return Rounded(restored, *(each[groups_back].T[..., None] for each in (scales, biases)))

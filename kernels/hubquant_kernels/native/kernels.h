@@ -13,7 +13,9 @@
 typedef enum { BF16, FP16, FP32, E8M0 } Dtype;
 typedef enum { AFFINE, SYMMETRIC, MICROSCALED } Grid;
 
-enum { MAX_GROUP_SIZE = 128, MAX_LANES = 16 };
+typedef enum { NO_BIAS, ANY_BIAS, NEGATIVE_BIAS } Bias; /* as in groups.py */
+
+enum { MAX_GROUP_SIZE = 128, MAX_LANES = 16, MAX_BLOCK_GROUP = 32, TABLE_LEVELS = 16, MAX_TRIALS = 17 };
 
 static inline size_t size_of(Dtype dtype) { return dtype == FP32 ? 4 : dtype == E8M0 ? 1 : 2; }
 
@@ -56,6 +58,22 @@ typedef struct {
     size_t level_count;
 } Sweep;
 
+/* Groups of a block type, in which a value is level * scale + bias. Without `codes`, the scales and biases are fitted.
+   With them, the groups are rounded: first scales and biases to multiples of the units if there are any, then weights. */
+typedef struct {
+    Dtype dtype;
+    Bias bias;
+    int trials;
+    float least, most, least_multiple, most_multiple;
+    float emphasis; /* a weight's importance grows by this, times its square over its group's mean square */
+    size_t size, groups, row_groups;
+    const uint8_t *weights;
+    const float *levels, *importance; /* NULL for all integers, and for equal importance. Else as in Quantization */
+    const float *scale_units, *bias_units;
+    float *scales, *biases;
+    uint8_t *codes; /* a level less `least` */
+} Groups;
+
 /* A bool tells whether all that was read and written was finite. No pointer to bytes needs to be aligned. */
 typedef struct {
     const char *name;
@@ -65,6 +83,7 @@ typedef struct {
     void (*largest)(Tiles job, uint8_t *magnitudes);
     bool (*all_finite)(const uint8_t *values, size_t count, Dtype dtype);
     void (*sweep)(Sweep job);
+    void (*groups)(Groups job);
 } Kernels;
 
 extern const Kernels avx512_kernels, avx2_kernels, portable_kernels;

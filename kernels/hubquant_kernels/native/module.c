@@ -208,6 +208,39 @@ static PyObject *sweep(PyObject *Py_UNUSED(module), PyObject *args) {
     return finish(valid, true, (Py_buffer *[]){&feedback, &scales, &biases, &carried, &errors, &codes, &levels, NULL});
 }
 
+static const void *unless_empty(const Py_buffer *buffer) { return buffer->len ? buffer->buf : NULL; }
+
+static PyObject *groups(PyObject *Py_UNUSED(module), PyObject *args) {
+    const Kernels *kernels;
+    Groups job;
+    int dtype, bias, size;
+    Py_buffer weights, levels, importance, scale_units, bias_units, scales, biases, codes;
+    if (!PyArg_ParseTuple(args, "O&iiiifffffy*y*y*y*y*w*w*w*", to_kernels, &kernels, &dtype, &bias, &size, &job.trials,
+                          &job.least, &job.most, &job.least_multiple, &job.most_multiple, &job.emphasis, &weights,
+                          &levels, &importance, &scale_units, &bias_units, &scales, &biases, &codes))
+        return NULL;
+
+    size_t count = scales.len / sizeof(float), table_columns = size > 0 ? importance.len / sizeof(float) / size : 0;
+    bool valid = require(is_float(dtype) && (size == 16 || size == MAX_BLOCK_GROUP) && job.trials <= MAX_TRIALS &&
+                         (!levels.len || holds(&levels, TABLE_LEVELS, sizeof(float))), "unsupported scheme") &&
+                 require(holds(&weights, count, size * size_of(dtype)) && holds(&biases, count, sizeof(float)) &&
+                         (!codes.len || holds(&codes, count, size)) && scale_units.len == bias_units.len &&
+                         (!scale_units.len || holds(&scale_units, count, sizeof(float))) &&
+                         (!importance.len || table_columns > MAX_LANES), "buffer sizes do not match");
+    if (valid) {
+        job.dtype = dtype, job.bias = bias, job.size = size, job.groups = count;
+        job.weights = weights.buf, job.scales = scales.buf, job.biases = biases.buf;
+        job.levels = unless_empty(&levels), job.codes = codes.len ? codes.buf : NULL;
+        job.importance = unless_empty(&importance), job.row_groups = table_columns - MAX_LANES;
+        job.scale_units = unless_empty(&scale_units), job.bias_units = unless_empty(&bias_units);
+        Py_BEGIN_ALLOW_THREADS
+        kernels->groups(job);
+        Py_END_ALLOW_THREADS
+    }
+    return finish(valid, true, (Py_buffer *[]){&weights, &levels, &importance, &scale_units, &bias_units, &scales,
+                                               &biases, &codes, NULL});
+}
+
 static bool require_stream(const Py_buffer *words, const Py_buffer *codes, int bits) {
     return require(bits >= 1 && bits <= 8, "codes must have 1 to 8 bits") &&
            require((size_t)codes->len * bits == (size_t)words->len * 8, "buffer sizes do not match");
@@ -257,6 +290,7 @@ static PyMethodDef methods[] = {
     {"largest", largest, METH_VARARGS, NULL},
     {"all_finite", all_finite, METH_VARARGS, NULL},
     {"sweep", sweep, METH_VARARGS, NULL},
+    {"groups", groups, METH_VARARGS, NULL},
     {"pack_codes", pack, METH_VARARGS, NULL},
     {"unpack_codes", unpack, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},

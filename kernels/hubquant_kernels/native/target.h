@@ -2,10 +2,12 @@
    On x86, X86 and X86_HALF give the names of the intrinsics for whole and half vectors. */
 #include "decode.h"
 #include "encode.h"
+#include "groups.h"
 #include "quantize.h"
 #include "sweep.h"
 
-#define DEFINE_NAMED(name) const Kernels name##_kernels = {#name, quantize, decode, encode_floats, largest, all_finite, sweep}
+#define DEFINE_NAMED(name) \
+    const Kernels name##_kernels = {#name, quantize, decode, encode_floats, largest, all_finite, sweep, groups}
 #define DEFINE(target) DEFINE_NAMED(target)
 
 DEFINE(TARGET);

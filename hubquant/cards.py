@@ -1,0 +1,41 @@
+"""Renders a manifest's card, in the wording of its format and method."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from hubquant.records.checksum import file_checksum
+from hubquant.records.files import CARD, MANIFEST, PLOT
+from hubquant.records.manifest import Manifest
+from hubquant.registry import load_plugins
+from hubquant_cards import render_card, render_plot, render_shared_card
+
+
+def card_files(manifest: Manifest) -> dict[str, bytes]:
+    wording = load_plugins().formats[manifest.settings["format"]].wording
+    if manifest.variant:
+        variants = [(_record(each), _method_title(each)) for each in (manifest, *manifest.siblings)]
+        return {CARD: render_shared_card(variants, manifest.other_files, wording).encode()}
+    plot = render_plot(record := _record(manifest))
+    card = render_card(record, wording, _method_title(manifest), PLOT if plot else None)
+    return {CARD: card.encode()} | ({PLOT: plot.encode()} if plot else {})
+
+
+def with_card(manifest: Manifest) -> tuple[Manifest, dict[str, bytes]]:
+    """The manifest with the record of a new card; and the files of both."""
+    cards = card_files(manifest)
+    sizes = manifest.files | {name: len(data) for name, data in cards.items()}
+    checksums = {name: file_checksum(name, data) for name, data in cards.items()}
+    manifest = replace(manifest, files=sizes, card_checksums=checksums)
+    return manifest, cards | {MANIFEST: manifest.to_bytes()}
+
+
+def _record(manifest: Manifest) -> dict[str, Any]:
+    return asdict(replace(manifest, tensors={}, siblings=[]))
+
+
+def _method_title(manifest: Manifest) -> str:
+    """A folder can be evaluated where the plugin of its method is not installed."""
+    settings = manifest.settings
+    if not (method := load_plugins().methods.get(settings["method"])):
+        return str(settings["method"])
+    return method.with_settings(**{key: settings[key] for key in method.own_settings if key in settings}).title

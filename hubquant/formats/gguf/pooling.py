@@ -1,0 +1,28 @@
+"""How an embedding model makes one vector of a text's hidden states."""
+
+from collections.abc import Mapping
+
+from hubquant.errors import CannotRunError
+from hubquant.json_text import parse_object
+from hubquant.text import matches
+
+# llama.cpp's numbers, by what sentence-transformers calls each way.
+_POOLINGS = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}
+
+
+def pooling_keys(files: Mapping[str, bytes]) -> dict[str, int]:
+    if projections := [file for file in files if matches(file, "*_Dense/config.json")]:
+        raise CannotRunError(
+            f"This embedding model projects its vectors ({projections[0]}), which GGUF output lacks. Use another "
+            "--format."
+        )
+    if not (file := next((file for file in files if matches(file, "*_Pooling/config.json")), None)):
+        return {}
+    config = parse_object(files[file], file)
+    switched_on = [
+        key.removeprefix("pooling_mode_") for key in config if key.startswith("pooling_mode_") and config[key]
+    ]
+    ways = "+".join(switched_on) or str(config.get("pooling_mode"))
+    if ways not in _POOLINGS:
+        raise CannotRunError(f"{file} pools by {ways}, which llama.cpp cannot. Use another --format.")
+    return {"pooling_type": _POOLINGS[ways]}

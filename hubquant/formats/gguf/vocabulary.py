@@ -1,0 +1,118 @@
+"""The keys in which a GGUF file holds its tokenizer: tokens, the special ones among them, and chat templates."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from hubquant.errors import CannotRunError
+from hubquant.formats.gguf.tokens import SPACE, Tokens, read_tokens
+from hubquant.json_text import parse_object
+from hubquant.model.entries import Checkpoint
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+_TEMPLATE_FILE = re.compile(r"chat_template\.jinja|additional_chat_templates/(\w+)\.jinja", re.ASCII)
+# llama.cpp drops the spaces after special tokens if it finds this in a model's name, and then needs these tokens.
+_STRIPPING_NAME, _STRIPPING_TOKENS = re.compile(r"(phi)-?(3)", re.IGNORECASE), {"<unk>", "<s>", "</s>", "<|endoftext|>"}
+
+
+def tokenizer_keys(
+    files: Mapping[str, bytes], checkpoint: Checkpoint, rows: int, name: str, visible: Collection[str]
+) -> dict[str, Any]:
+    """`rows` are the embedding's, and the list of tokens is cut or padded to them. `name` is the model's."""
+    settings = _object(files, "special_tokens_map.json") | {
+        key: value for key, value in _object(files, "tokenizer_config.json").items() if value is not None
+    }
+    tokens = read_tokens(files, settings)
+    texts, types = _listed(tokens, rows, visible)
+    keys = {**tokens.keys, "tokens": texts, "token_type": types}
+    if tokens.scores:
+        keys["scores"] = [tokens.scores.get(text, 0.0) for text in texts]
+    ids = {**tokens.ids, **{token.content: token.id for token in tokens.added}}
+    configs = _object(files, "generation_config.json"), checkpoint.config, checkpoint.text_config
+    keys |= _special_keys(tokens, {text: id for text, id in ids.items() if id < rows}, settings, configs, rows)
+    return {
+        "general.name": _model_name(name, tokens, ids),
+        **{f"tokenizer.ggml.{key}": value for key, value in keys.items()},
+        **_template_keys(files, settings),
+    }
+
+
+def _listed(tokens: Tokens, rows: int, visible: Collection[str]) -> tuple[list[str], list[int]]:
+    """Each row's token and its type. llama.cpp refuses a list in which a token comes twice."""
+    is_sentencepiece = tokens.scores is not None
+    found: dict[str, tuple[int, int]] = {}
+    for text, id in tokens.ids.items():
+        found[text] = id, _BYTE if is_sentencepiece and _BYTE_TOKEN.fullmatch(text) else _NORMAL
+    for token in tokens.added:
+        found.pop(token.content, None)
+        if token.special and token.content not in visible:
+            found[token.content] = token.id, _UNKNOWN if token.content == tokens.unknown else _CONTROL
+        else:  # It is looked for in the text as the user has typed it.
+            found[token.content.replace(SPACE, " ") if is_sentencepiece else token.content] = token.id, _USER_DEFINED
+    texts, types = [f"[PAD{id}]" for id in range(rows)], [_UNUSED] * rows
+    for text, (id, kind) in found.items():
+        if 0 <= id < rows:
+            texts[id], types[id] = text, kind
+    return texts, types
+
+
+def _special_keys(
+    tokens: Tokens,
+    ids: Mapping[str, int],
+    settings: Mapping[str, Any],
+    configs: Collection[Mapping[str, Any]],
+    rows: int,
+) -> dict[str, int | bool]:
+    def named(kind: str) -> Iterator[int]:
+        """The ids that the tokenizer, and then the configs, give for this kind of token."""
+        token = settings.get(f"{kind}_token")
+        if (text := str(token.get("content") if isinstance(token, dict) else token)) in ids:
+            yield ids[text]
+        for given in (config.get(f"{kind}_token_id") for config in configs):
+            yield from (
+                id for id in (given if isinstance(given, list) else [given]) if type(id) is int and 0 <= id < rows
+            )
+
+    template = tokens.template or [None]
+    before, after = template[: template.index(None)], template[template.index(None) + 1 :]
+    if len(before) > 1 or len(after) > 1 or not {*before, *after} <= ids.keys():
+        raise CannotRunError(
+            "The tokenizer puts other tokens around a text than llama.cpp can: one before it, and one after. Use "
+            "another --format."
+        )
+    first = [*(ids[str(token)] for token in before), *named("bos")]
+    # llama.cpp knows the usual tokens that end an answer by their names, and has room for three others.
+    last = list(dict.fromkeys([*(ids[str(token)] for token in after), *named("eos")]))
+    keys: dict[str, int | bool] = dict(zip(("eos_token_id", "eot_token_id", "eom_token_id"), last, strict=False))
+    for key, found in (("bos", first), ("unknown", [*named("unk")]), ("padding", [*named("pad")])):
+        if found:
+            keys[f"{key}_token_id"] = found[0]
+    keys["add_bos_token"] = bool(before if tokens.template else first and settings.get("add_bos_token"))
+    keys["add_eos_token"] = bool(after if tokens.template else last and settings.get("add_eos_token"))
+    return keys
+
+
+def _model_name(name: str, tokens: Tokens, ids: Mapping[str, int]) -> str:
+    strips = ids.keys() >= _STRIPPING_TOKENS and any(token.rstrip and token.special for token in tokens.added)
+    if not strips:
+        return _STRIPPING_NAME.sub(r"\1 \2", name)
+    return name if _STRIPPING_NAME.search(name) else f"{name} (Phi-3)"
+
+
+def _template_keys(files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """As in transformers, the .jinja files win over what the configs hold."""
+    given = settings.get("chat_template") or _object(files, "chat_template.json").get("chat_template")
+    listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
+    templates = {str(each.get("name")): each.get("template") for each in listed if isinstance(each, dict)}
+    for file, data in files.items():
+        if match := _TEMPLATE_FILE.fullmatch(file):
+            templates[match[1] or "default"] = data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+    templates = {name: text for name, text in templates.items() if text and isinstance(text, str)}
+    keys = {f"tokenizer.chat_template.{name}".removesuffix(".default"): text for name, text in templates.items()}
+    others = [name for name in templates if name != "default"]
+    return {**keys, "tokenizer.chat_templates": others} if others else keys
+
+
+def _object(files: Mapping[str, bytes], file: str) -> dict[str, Any]:
+    return parse_object(files[file], file) if file in files else {}

@@ -1,0 +1,159 @@
+"""Gemma 2, 3 and 4 in GGUF."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from hubquant.plugin import Arrangement, Checkpoint, Kept, Part
+from hubquant_gemma.base import Gemma
+from hubquant_gemma.gemma4 import reuses_keys
+from hubquant_llama import Config, layered_rope, rope, windows
+from hubquant_llama.gguf import HalvesGguf, gated
+
+_STANDING_STILL = 1e30  # As the divisor of a frequency.
+
+
+class GemmaGguf(HalvesGguf):
+    assumes: ClassVar[Config] = {**HalvesGguf.assumes, **Gemma.mlx_assumes}
+    follows_window = True
+    largest_depth = 0  # By this llama.cpp knows the 27B model, whose queries it scales differently.
+    layer_names = {
+        **HalvesGguf.layer_names,
+        "post_attention_layernorm": "post_attention_norm",
+        "pre_feedforward_layernorm": "ffn_norm",
+        "post_feedforward_layernorm": "post_ffw_norm",
+    }
+
+    def transform(self, entry: Kept) -> tuple[float, tuple[int, ...]]:
+        """transformers multiplies by 1 + a norm's weight, and llama.cpp by the weight alone."""
+        return float(entry.name.endswith("norm.weight")), ()
+
+    def keys(self, config: Config) -> dict[str, Any]:
+        if config.get("use_bidirectional_attention") not in (None, False, "vision"):  # The last leaves text causal.
+            raise self.refusal(config, "use_bidirectional_attention")
+        cap = config.get("final_logit_softcapping")
+        return super().keys(config) | ({"final_logit_softcapping": float(cap)} if cap else {})
+
+    def query_gain(self, config: Config) -> float:
+        """What the source scales queries by, over what llama.cpp does."""
+        is_largest = config["num_hidden_layers"] == self.largest_depth
+        assumed = config["hidden_size"] // config["num_attention_heads"] if is_largest else config["head_dim"]
+        return math.sqrt(assumed / config["query_pre_attn_scalar"])
+
+
+class Gemma2Gguf(GemmaGguf):
+    llama_cpp_name = "gemma2"
+    assumes = {**GemmaGguf.assumes, "tie_word_embeddings": True}
+    largest_depth = 46
+
+    def config(self, checkpoint: Checkpoint, part: Part = Part.TEXT) -> dict[str, Any]:
+        for key in ("attn_logit_softcapping", "final_logit_softcapping"):
+            if checkpoint.config.get(key, True) is None:
+                raise self.refusal(checkpoint.config, f"{key} to null")
+        return super().config(checkpoint, part)
+
+    def keys(self, config: Config) -> dict[str, Any]:
+        if self.query_gain(config) != 1:
+            raise self.refusal(config, f"query_pre_attn_scalar to {config['query_pre_attn_scalar']}")
+        cap = {"attn_logit_softcapping": float(config["attn_logit_softcapping"])}
+        return super().keys(config) | self.window_keys(config, 2) | cap
+
+
+class Gemma3Gguf(GemmaGguf):
+    llama_cpp_name = "gemma3"
+    largest_depth = 62
+
+    def keys(self, config: Config) -> dict[str, Any]:
+        local = layered_rope.of_type(config, windows.SLIDING)
+        if rope.rope_type(local) != "default":
+            raise self.refusal(config, "a RoPE scaling for the sliding layers")
+        base = {"rope.freq_base_swa": float(local.get("rope_theta", config["rope_local_base_freq"]))}
+        return super().keys(config) | self.window_keys(config, 6) | base
+
+    def arrangements(self, checkpoint: Checkpoint) -> Mapping[str, Arrangement]:
+        return {"attn_q_norm": Arrangement(gain=self.query_gain(self.settings(checkpoint)))}
+
+
+@dataclass(frozen=True)
+class Gemma4Gguf(GemmaGguf):
+    runtimes: Mapping[str, tuple[str, ...]] = field(
+        default_factory=lambda: {"llama.cpp": ("*.per_layer_model_projection",)}
+    )
+
+    llama_cpp_name = "gemma4"
+    visible_tokens = (
+        "<|channel>",
+        "<channel|>",
+        "<|tool_call>",
+        "<tool_call|>",
+        "<|tool_response>",
+        "<tool_response|>",
+        '<|"|>',
+    )
+    outer_names = {
+        **GemmaGguf.outer_names,
+        "embed_tokens_per_layer": "per_layer_token_embd",
+        "per_layer_model_projection": "per_layer_model_proj",
+        "per_layer_projection_norm": "per_layer_proj_norm",
+    }
+    layer_names = {
+        **GemmaGguf.layer_names,
+        "per_layer_input_gate": "inp_gate",
+        "per_layer_projection": "proj",
+        "post_per_layer_input_norm": "post_norm",
+        "layer_scalar": "layer_output_scale.weight",
+        "router.proj": "ffn_gate_inp",
+        "router.scale": "ffn_gate_inp.scale",
+        "router.per_expert_scale": "ffn_down_exps.scale",
+        "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+        "post_feedforward_layernorm_1": "post_ffw_norm_1",
+        "post_feedforward_layernorm_2": "post_ffw_norm_2",
+        **gated("experts", "_exps"),
+    }
+
+    def transform(self, entry: Kept) -> tuple[float, tuple[int, ...]]:
+        return 0.0, ()
+
+    def keys(self, config: Config) -> dict[str, Any]:
+        slides = [kind == windows.SLIDING for kind in config["layer_types"]]
+        shared, first_shared = config["num_kv_shared_layers"], len(slides) - config["num_kv_shared_layers"]
+        # A layer reuses the last keys of its own kind, which llama.cpp takes to be those of the last two layers.
+        if shared and slides[max(first_shared - 2, 0) : first_shared] != [True, False]:
+            raise self.refusal(config, "the layers that share keys to follow another than one with full attention")
+        is_wide = [config["use_double_wide_mlp"] and reuses_keys(config, layer) for layer in range(len(slides))]
+        keys = super().keys(config) | {
+            "feed_forward_length": [config["intermediate_size"] * (2 if wide else 1) for wide in is_wide],
+            "embedding_length_per_layer_input": config["hidden_size_per_layer_input"],
+            "attention.head_count_kv": [
+                config["num_key_value_heads" if each else "num_global_key_value_heads"] for each in slides
+            ],
+            "attention.sliding_window": config["sliding_window"],
+            "attention.sliding_window_pattern": slides,
+            "attention.shared_kv_layers": shared,
+            **{f"attention.{kind}_length": config["global_head_dim"] for kind in ("key", "value")},
+            **{f"attention.{kind}_length_swa": config["head_dim"] for kind in ("key", "value")},
+        }
+        if config["enable_moe_block"]:
+            keys |= {"expert_count": config["num_experts"], "expert_used_count": config["top_k_experts"]}
+            keys["expert_feed_forward_length"] = config["moe_intermediate_size"]
+        return keys
+
+    def rope_keys(self, config: Config) -> dict[str, Any]:
+        full, local = (layered_rope.of_type(config, kind) for kind in (windows.FULL, windows.SLIDING))
+        if rope.rope_type(local) != "default" or rope.rope_type(full) not in ("default", "proportional"):
+            raise self.refusal(config, "a RoPE scaling")
+        return {
+            "rope.freq_base": float(full["rope_theta"]),
+            "rope.freq_base_swa": float(local["rope_theta"]),
+            "rope.dimension_count": config["global_head_dim"],
+            "rope.dimension_count_swa": config["head_dim"],
+        }
+
+    def constants(self, checkpoint: Checkpoint) -> Mapping[str, Sequence[float]]:
+        """Full attention rotates only its first pairs, at the frequencies that they have in a whole head."""
+        config = self.settings(checkpoint)
+        full, pairs = layered_rope.of_type(config, windows.FULL), config["global_head_dim"] // 2
+        own = full if rope.rope_type(full) == "proportional" else {}
+        rotating = int(pairs * own.get("partial_rotary_factor", 1))
+        return {"rope_freqs.weight": [own.get("factor", 1.0)] * rotating + [_STANDING_STILL] * (pairs - rotating)}

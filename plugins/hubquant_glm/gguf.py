@@ -1,0 +1,45 @@
+"""GLM's mixtures of experts in GGUF."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from hubquant.plugin import Checkpoint
+from hubquant_deepseek.gguf import DeepSeekV3Gguf, RoutedGguf
+from hubquant_glm.glm5 import shares_indexers
+from hubquant_llama import Config
+
+
+class Glm4MoeGguf(RoutedGguf):
+    llama_cpp_name = "glm4moe"
+    assumes = {"mlp_bias": False}
+    layer_names = {**RoutedGguf.layer_names, "post_attention_layernorm": "post_attention_norm"}
+
+    def rotated(self, config: Config) -> int:
+        return int(config["head_dim"] * config["partial_rotary_factor"])
+
+
+class GlmMoeDsaGguf(DeepSeekV3Gguf):
+    llama_cpp_name = "glm-dsa"
+    rope_types = ()
+    layer_names = {
+        **DeepSeekV3Gguf.layer_names,
+        "self_attn.indexer.wq_b": "indexer.attn_q_b",
+        "self_attn.indexer.wk": "indexer.attn_k",
+        "self_attn.indexer.k_norm": "indexer.k_norm",
+        "self_attn.indexer.weights_proj": "indexer.proj",
+    }
+
+    def keys(self, config: Config) -> dict[str, Any]:
+        if shares_indexers(config):
+            raise self.refusal(config, "some layers to share an indexer")
+        return super().keys(config) | {
+            "attention.indexer.head_count": config["index_n_heads"],
+            "attention.indexer.key_length": config["index_head_dim"],
+            "attention.indexer.top_k": config["index_topk"],
+            "attention.indexer.types": [True] * config["num_hidden_layers"],
+        }
+
+    def notes(self, checkpoint: Checkpoint) -> Iterator[str]:
+        yield from super().notes(checkpoint)
+        picked = self.settings(checkpoint)["index_topk"]
+        yield f"llama.cpp b9222 has no indexer, so beyond {picked} tokens it attends to more than the source did."

@@ -1,0 +1,19 @@
+"""Ministral 3, and the text model of Mistral 3, in GGUF."""
+
+from typing import Any
+
+from hubquant_llama import Config, LlamaGguf, gguf_rope, rope
+
+
+class Mistral3Gguf(LlamaGguf):
+    llama_cpp_name = "mistral3"
+
+    def keys(self, config: Config) -> dict[str, Any]:
+        settings = rope.given(config) | gguf_rope.scaling_of(config)
+        if config["model_type"] != "ministral3" or not (growth := settings.get("llama_4_scaling_beta")):
+            return super().keys(config)
+        # Queries grow with each multiple of the original context.
+        return super().keys(config) | {
+            "attention.temperature_scale": float(growth),
+            "rope.scaling.original_context_length": settings[rope.ORIGINAL],
+        }

@@ -1,0 +1,66 @@
+"""Judges of a GGUF file: the `gguf` package's reader and decoders, and llama.cpp's programs."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import tokenizers
+
+from hubquant.kit import llama_cpp, loading
+
+# Each character is one token of the tiny tokenizers. It is longer than their sliding windows.
+PROMPT = "Sphinx-of*black,QUARTZ:judge/my+vow"
+
+
+def require_llama_cpp():
+    if not shutil.which("llama-debug"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("llama.cpp is not installed. `make test` installs it.")
+
+
+def first_file(conversion):
+    return conversion.output / next(iter(conversion.plan.artifacts[0].shards))
+
+
+def tensors_in(file):
+    return {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
+
+
+def types_in(file):
+    return {name: tensor.tensor_type.name for name, tensor in tensors_in(file).items()}
+
+
+def keys_in(file):
+    return {name: field.contents() for name, field in gguf.GGUFReader(file).fields.items()}
+
+
+def decoded(tensor):
+    return gguf.dequantize(tensor.data, tensor.tensor_type).reshape(tensor.shape[::-1])
+
+
+def distance_from(model, source, file):
+    """The relative error of llama.cpp's logits after PROMPT, against those of a model in transformers."""
+    require_llama_cpp()
+    tokens = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json")).encode(PROMPT).ids
+    return loading.relative_error(llama_cpp.last_logits(file, PROMPT), loading.run_in_torch(model, tokens)[-1])
+
+
+def run(program, *arguments):
+    require_llama_cpp()
+    done = subprocess.run([program, *map(str, arguments)], capture_output=True, stdin=subprocess.DEVNULL)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
+    return done.stdout.decode(errors="replace")
+
+
+def token_ids(file, text):
+    Path("prompt.txt").write_bytes(text.encode())
+    listed = run("llama-tokenize", "--model", file, "--file", "prompt.txt", "--ids", "--no-escape", "--log-disable")
+    return json.loads(listed)
+
+
+def correlation(a, b):
+    return float(np.vdot(a, b) / np.linalg.norm(a) / np.linalg.norm(b))
