@@ -7,7 +7,7 @@ import numpy as np
 
 from hubquant.codecs.scheme import Scheme
 from hubquant.model.dtypes import BLOCKS
-from hubquant_kernels import Bias, GroupGrid
+from hubquant_kernels import Bias, GroupGrid, pack_field
 
 # The numbers of a block. In a type with `multiples`, a group's scale is its multiple of the block's unit, and its bias
 # is minus its multiple of the block's bias unit. In the others a block is one group, and the units are its own.
@@ -32,18 +32,15 @@ class Field:
     def nbytes(self) -> int:
         return self.count * self.bits // 8
 
-    def packed(self, numbers: np.ndarray) -> np.ndarray:
-        """Takes uint8 [blocks, count]."""
-        if self.bits == 8:
-            return numbers
-        # Up to eight bytes are shifted at once. The mask keeps each one's bits in its own byte.
-        words = numbers.view(self._word).reshape(-1, 8 // self.bits, self.run // self._word.itemsize)
-        packed = words[:, 0] >> self.low & self._mask
-        for place in range(1, 8 // self.bits):
-            packed |= (words[:, place] >> self.low & self._mask) << place * self.bits
-        return np.asarray(packed.view(np.uint8).reshape(len(numbers), self.nbytes))
+    def pack(self, numbers: np.ndarray, blocks: np.ndarray, offset: int) -> None:
+        """Takes [blocks, count], and fills the bytes of each block from `offset` on."""
+        if self.bits < 8:
+            pack_field(numbers, self.bits, self.low, self.run, blocks, offset)
+        else:
+            blocks[:, offset : offset + self.nbytes] = numbers.view(np.uint8)
 
     def unpacked(self, data: np.ndarray) -> np.ndarray:
+        # Up to eight bytes are shifted at once. The mask keeps each one's bits in its own byte.
         words = data.view(self._word).reshape(-1, self.run // self._word.itemsize)
         places = [(words >> place * self.bits & self._mask) << self.low for place in range(8 // self.bits)]
         return np.stack(places, axis=1).view(np.uint8).reshape(len(data), self.count)
@@ -61,11 +58,12 @@ class SixBitPairs(Field):
     """Eight multiples for scales and eight for biases. The first four of each kind have a byte apiece, whose top bits
     are those of the last four, and four more bytes hold the rest of those as nibbles."""
 
-    def packed(self, numbers: np.ndarray) -> np.ndarray:
-        halves = numbers.reshape(-1, 2, 2, 4)
-        first, last = halves[:, :, 0], halves[:, :, 1]
-        nibbles = last[:, 0] & 15 | last[:, 1] << 4
-        return np.concatenate([(first | last >> 4 << 6).reshape(-1, 8), nibbles], axis=1)
+    def pack(self, numbers: np.ndarray, blocks: np.ndarray, offset: int) -> None:
+        scales, last_scales, biases, last_biases = numbers.view("<u4").T  # Four numbers are shifted at once.
+        words = blocks[:, offset : offset + self.nbytes].view("<u4")
+        words[:, 0] = scales | (last_scales & 0x30303030) << 2
+        words[:, 1] = biases | (last_biases & 0x30303030) << 2
+        words[:, 2] = last_scales & 0x0F0F0F0F | (last_biases & 0x0F0F0F0F) << 4
 
     def unpacked(self, data: np.ndarray) -> np.ndarray:
         bytes_, nibbles = data[:, :8].reshape(-1, 2, 4), data[:, 8:]
@@ -97,11 +95,11 @@ class BlockType:
 
     def pack(self, numbers: dict[str, np.ndarray]) -> np.ndarray:
         """Takes uint8 or float16 [blocks, count] for each kind of number, and returns bytes [blocks, block's size]."""
-        parts = [
-            numbers[field.of].view(np.uint8) if field.bits == 16 else field.packed(numbers[field.of])
-            for field in self.fields
-        ]
-        return np.concatenate(parts, axis=1)
+        blocks, start = np.empty((len(numbers[CODES]), BLOCKS[self.name].nbytes), np.uint8), 0
+        for field in self.fields:
+            field.pack(numbers[field.of], blocks, start)
+            start += field.nbytes
+        return blocks
 
     def unpack(self, blocks: np.ndarray) -> dict[str, np.ndarray]:
         numbers: dict[str, np.ndarray] = {}

@@ -176,7 +176,8 @@ class Blocks(GridCodec):
         scales: np.ndarray
         scales, biases = (self._in_file_order(each).reshape(-1, groups) for each in arrays[1:])
         if self.levels:
-            codes = np.searchsorted(self.levels, range(256)).astype(np.uint8)[codes]
+            table = bytes.maketrans(bytes(self.levels), bytes(range(len(self.levels))))  # numpy's lookup is far slower.
+            codes = np.frombuffer(codes.tobytes().translate(table), np.uint8).reshape(codes.shape)
         elif kind.bits == 8:
             codes = codes - np.uint8(self.zero)
         numbers = {CODES: np.ascontiguousarray(codes)}
@@ -219,8 +220,9 @@ class Mxfp4Blocks(Microscaled):
         return super().decode(Packed(pack_codes(codes, 4), blocks[:, 0].reshape(rows, -1).copy()))
 
     def _as_blocks(self, packed: Packed) -> Packed:
-        nibbles = NIBBLES.packed(unpack_codes(packed.words, 4).reshape(-1, NIBBLES.count))
-        blocks = np.hstack([packed.scales.view(np.uint8).reshape(-1, 1), nibbles])
+        blocks = np.empty((packed.scales.size, BLOCKS[self.scheme.mode].nbytes), np.uint8)
+        blocks[:, 0] = packed.scales.view(np.uint8).ravel()
+        NIBBLES.pack(unpack_codes(packed.words, 4).reshape(-1, NIBBLES.count), blocks, 1)
         return Packed(blocks.reshape(len(packed.words), -1), packed.scales)
 
 

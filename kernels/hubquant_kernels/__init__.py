@@ -3,7 +3,7 @@
 from .backends import BACKENDS, load_backend
 from .codes import pack_codes, unpack_codes
 from .cpu import all_finite, decode, encode, largest_magnitudes, search_affine, search_symmetric, sweep_group
-from .groups import Bias, GroupGrid, GroupSearch
+from .groups import Bias, GroupGrid, GroupSearch, pack_field
 from .interface import Backend, NotFiniteError, Packed
 from .unpack import unpack_affine, unpack_microscaled, unpack_symmetric
 
@@ -21,6 +21,7 @@ __all__ = [
     "largest_magnitudes",
     "load_backend",
     "pack_codes",
+    "pack_field",
     "search_affine",
     "search_symmetric",
     "sweep_group",

@@ -84,3 +84,11 @@ class GroupSearch:
         limits = grid.least, grid.most, *(grid.multiples or (0, 0)), self.emphasis
         inputs = as_bytes(self.weights), np.array(grid.levels, FLOAT32), table
         _native.groups(self.instruction_set, *kind, *limits, *inputs, *buffers)
+
+
+def pack_field(numbers: np.ndarray, bits: int, low: int, run: int, blocks: np.ndarray, offset: int) -> None:
+    """Puts `bits` bits, from bit `low` up, of uint8 [blocks, count] into each block's bytes from `offset` on.
+
+    Each `run` of the numbers takes the next bits of `run` bytes.
+    """
+    _native.pack_field(bits, low, numbers.shape[1], run, offset, np.ascontiguousarray(numbers), blocks)

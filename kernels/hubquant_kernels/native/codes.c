@@ -59,3 +59,28 @@ void unpack_codes(const uint8_t *stream, size_t count, int bits, uint8_t *codes)
         memcpy(codes + i, &eight, left);
     }
 }
+
+/* `size` bytes are shifted at once. The mask keeps each one's bits in its own byte. */
+static inline __attribute__((always_inline)) void pack_runs(Field job, size_t size, int bits) {
+    uint64_t mask = low_bits(EACH_8, bits);
+    size_t places = 8 / bits, bytes = job.count / places;
+    for (size_t block = 0; block < job.blocks; block++, job.numbers += job.count, job.packed += job.block_bytes)
+        for (size_t first = 0; first < bytes; first += job.run)
+            for (size_t i = 0; i < job.run; i += size) {
+                uint64_t packed = 0;
+                for (size_t place = 0; place < places; place++) {
+                    uint64_t numbers = 0;
+                    memcpy(&numbers, job.numbers + first * places + place * job.run + i, size);
+                    packed |= (numbers >> job.low & mask) << place * bits;
+                }
+                memcpy(job.packed + first + i, &packed, size);
+            }
+}
+
+/* With constant arguments, the compiler unrolls the innermost loop. */
+void pack_field(Field job) {
+    if (job.run % 8) job.bits == 1 ? pack_runs(job, 1, 1) : pack_runs(job, 1, job.bits);
+    else if (job.bits == 4) pack_runs(job, 8, 4);
+    else if (job.bits == 2) pack_runs(job, 8, 2);
+    else pack_runs(job, 8, 1);
+}

@@ -8,7 +8,7 @@ typedef enum { EVEN, SHIFTED, TABLED } Spacing; /* levels around zero, levels wi
 
 /* The weights are divided by their group's largest magnitude, so that no square leaves the range of a float. */
 typedef struct {
-    Floats stored[MAX_BLOCK_GROUP], weights[MAX_BLOCK_GROUP], importance[MAX_BLOCK_GROUP];
+    Floats weights[MAX_BLOCK_GROUP], importance[MAX_BLOCK_GROUP];
     Floats low, high, peak, total, mean;
 } GroupTile;
 
@@ -42,7 +42,7 @@ INLINE void load_groups(GroupTile *tile, Groups job, size_t first, size_t count)
         Floats square[LANES];
         for (size_t lane = 0; lane < LANES; lane++) {
             size_t at = (first + (lane < count ? lane : 0)) * job.size + i * LANES;
-            square[lane] = tile->stored[lane * vectors + i] = load_floats(job.weights + at * bytes, job.dtype);
+            square[lane] = load_floats(job.weights + at * bytes, job.dtype);
         }
         transpose(square);
         for (size_t lane = 0; lane < LANES; lane++) tile->weights[i * LANES + lane] = square[lane];
@@ -167,22 +167,25 @@ INLINE Trial best_multiples(const GroupTile *tile, Trial fitted, Floats scale_un
     return best;
 }
 
-INLINE void round_tile(const GroupTile *tile, Spacing spacing, Groups job, size_t first, size_t count) {
+INLINE void round_tile(GroupTile *tile, Spacing spacing, Groups job, size_t first, size_t count) {
     Trial grid = {load_lanes(job.scales + first, count), load_lanes(job.biases + first, count)};
     if (job.scale_units) {
         Floats scale_unit = load_lanes(job.scale_units + first, count);
+        load_groups(tile, job, first, count);
         grid = best_multiples(tile, grid, scale_unit, load_lanes(job.bias_units + first, count), spacing, job);
         store_lanes(job.scales + first, grid.scale, count);
         store_lanes(job.biases + first, grid.bias, count);
     }
-    Floats inverse = 1 / grid.scale;
-    size_t vectors = job.size / LANES;
+    float inverses[LANES], biases[LANES];
+    STORE(inverses, 1 / grid.scale);
+    STORE(biases, grid.bias);
+    size_t bytes = size_of(job.dtype);
     for (size_t lane = 0; lane < count; lane++)
-        for (size_t i = 0; i < vectors; i++) {
-            Floats exact = (tile->stored[lane * vectors + i] - grid.bias[lane]) * inverse[lane];
+        for (size_t at = (first + lane) * job.size; at < (first + lane + 1) * job.size; at += LANES) {
+            Floats exact = (load_floats(job.weights + at * bytes, job.dtype) - biases[lane]) * inverses[lane];
             Floats level = nearest_level(exact, splat(job.least), splat(job.most), spacing, job.levels);
-            Bytes codes = __builtin_convertvector(__builtin_convertvector(level - job.least, Ints), Bytes);
-            STORE(job.codes + (first + lane) * job.size + i * LANES, codes);
+            Ints codes = __builtin_convertvector(level - job.least, Ints);
+            STORE(job.codes + at, __builtin_convertvector(__builtin_convertvector(codes, Shorts), Bytes));
         }
 }
 
@@ -190,9 +193,12 @@ INLINE void run_groups(Groups job, Spacing spacing) {
     GroupTile tile;
     for (size_t first = 0; first < job.groups; first += LANES) {
         size_t count = job.groups - first < LANES ? job.groups - first : LANES;
-        load_groups(&tile, job, first, count);
-        if (job.codes) round_tile(&tile, spacing, job, first, count);
-        else fit_tile(&tile, spacing, job, first, count);
+        if (job.codes) {
+            round_tile(&tile, spacing, job, first, count);
+        } else {
+            load_groups(&tile, job, first, count);
+            fit_tile(&tile, spacing, job, first, count);
+        }
     }
 }
 

@@ -91,3 +91,14 @@ extern const Kernels avx512_kernels, avx2_kernels, portable_kernels;
 /* `count` codes must fill whole bytes. pack_codes returns whether every code fitted its bits. */
 bool pack_codes(const uint8_t *codes, size_t count, int bits, uint8_t *stream);
 void unpack_codes(const uint8_t *stream, size_t count, int bits, uint8_t *codes);
+
+/* `bits` bits (1, 2 or 4), from bit `low` up, of each block's `count` numbers. Each `run` of them takes the next bits of
+   `run` bytes. `packed` points at the field in the first block. */
+typedef struct {
+    size_t blocks, block_bytes, count, run;
+    int bits, low;
+    const uint8_t *numbers;
+    uint8_t *packed;
+} Field;
+
+void pack_field(Field job);

@@ -274,6 +274,24 @@ static PyObject *unpack(PyObject *Py_UNUSED(module), PyObject *args) {
     return finish(valid, true, (Py_buffer *[]){&words, &codes, NULL});
 }
 
+static PyObject *field(PyObject *Py_UNUSED(module), PyObject *args) {
+    int bits, low, count, run, offset;
+    Py_buffer numbers, packed;
+    if (!PyArg_ParseTuple(args, "iiiiiy*w*", &bits, &low, &count, &run, &offset, &numbers, &packed)) return NULL;
+
+    size_t blocks = count > 0 ? numbers.len / count : 0, block_bytes = blocks ? packed.len / blocks : 0;
+    bool valid = require((bits == 1 || bits == 2 || bits == 4) && low >= 0 && low <= 8 - bits && run > 0 &&
+                         run <= count && count % ((size_t)run * 8 / bits) == 0, "unsupported field") &&
+                 require(holds(&numbers, blocks, count) && holds(&packed, blocks, block_bytes) && offset >= 0 &&
+                         (!blocks || (size_t)offset + count / (8 / bits) <= block_bytes), "buffer sizes do not match");
+    if (valid && blocks) {
+        Py_BEGIN_ALLOW_THREADS
+        pack_field((Field){blocks, block_bytes, count, run, bits, low, numbers.buf, (uint8_t *)packed.buf + offset});
+        Py_END_ALLOW_THREADS
+    }
+    return finish(valid, true, (Py_buffer *[]){&numbers, &packed, NULL});
+}
+
 static PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     PyObject *names = PyTuple_New(supported_count);
     for (int i = 0; names && i < supported_count; i++) {
@@ -293,6 +311,7 @@ static PyMethodDef methods[] = {
     {"groups", groups, METH_VARARGS, NULL},
     {"pack_codes", pack, METH_VARARGS, NULL},
     {"unpack_codes", unpack, METH_VARARGS, NULL},
+    {"pack_field", field, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
