@@ -71,12 +71,12 @@ def tiny(tmp_path):
 def real_model():
     """Returns a real model's folder in the user's own cache. Only this download leaves loopback."""
 
-    def download(repo):
-        patterns = ["*.json", "model*.safetensors", "merges.txt", "README.md"]
+    def download(repo, *only, required=True):
+        patterns = list(only) or ["*.json", "model*.safetensors", "merges.txt", "README.md"]
         script = f"import huggingface_hub as h; print(h.snapshot_download({repo!r}, allow_patterns={patterns}))"
         done = subprocess.run([sys.executable, "-c", script], env=USER_ENVIRONMENT, capture_output=True, text=True)
         if done.returncode:
-            stop = pytest.fail if os.environ.get("CI") else pytest.skip
+            stop = pytest.fail if required and os.environ.get("CI") else pytest.skip
             stop(f"{repo} could not be downloaded: {done.stderr.strip().splitlines()[-1]}")
         return Path(done.stdout.strip())
 

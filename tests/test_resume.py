@@ -1,6 +1,5 @@
 """Runs that stop, and shards that go to the Hub while others are made."""
 
-import errno
 import os
 import shutil
 import subprocess
@@ -12,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import hubquant
-from hubquant.writing.shard_file import ShardFile
+from support.faults import count_shards
 from support.outputs import read_json, weight_files
 
 REPO = "me/model-4bit-mlx"
@@ -32,21 +31,7 @@ def expected(source):
 
 @pytest.fixture
 def made(monkeypatch):
-    """The shards that are begun. `made.room` is how many the disk takes before it is full."""
-
-    class Made(list):
-        room = None
-
-    names, begin = Made(), ShardFile.__init__
-
-    def counted(file, task):
-        if len(names) == names.room:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        names.append(task.shard.file)
-        begin(file, task)
-
-    monkeypatch.setattr(ShardFile, "__init__", counted)
-    return names
+    return count_shards(monkeypatch)
 
 
 def stop_early(made, source, **options):

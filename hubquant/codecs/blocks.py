@@ -91,6 +91,8 @@ class Blocks(GridCodec):
         return self._round(rows, importance)[0]
 
     def for_matrix(self, rows: np.ndarray, importance: np.ndarray | None) -> Self:
+        if not self.shares_units:
+            return self
         search, effort = self._search(rows, importance)
         headroom = 1 if importance is None else _HEADROOM
         return replace(self, fixed_units=self._units(*(headroom * each for each in search.fit(effort.fits))))
@@ -173,8 +175,8 @@ class Blocks(GridCodec):
         kind, rows = self.type, len(arrays[0])
         groups = kind.size // kind.grid.size
         codes: np.ndarray = self._in_file_order(arrays[0]).reshape(-1, kind.size)
-        scales: np.ndarray
-        scales, biases = (self._in_file_order(each).reshape(-1, groups) for each in arrays[1:])
+        scales: np.ndarray = self._in_file_order(arrays[1]).reshape(-1, groups)
+        biases: np.ndarray = self._in_file_order(arrays[2]).reshape(-1, groups)
         if self.levels:
             table = bytes.maketrans(bytes(self.levels), bytes(range(len(self.levels))))  # numpy's lookup is far slower.
             codes = np.frombuffer(codes.tobytes().translate(table), np.uint8).reshape(codes.shape)
@@ -238,5 +240,6 @@ def _as_halves(numbers: np.ndarray) -> np.ndarray:
 
 
 def _as_divisors(numbers: np.ndarray) -> np.ndarray:
-    """The nearest numbers that float16 holds, but never 0."""
-    return np.asarray(_as_halves(np.copysign(np.maximum(np.abs(numbers), _SMALLEST_HALF), numbers)), np.float32)
+    """Numbers that float16 holds, but never 0. Its smallest are far apart, and to round those down would clip."""
+    steps = np.maximum(np.ceil(np.abs(numbers) / _SMALLEST_HALF), 1)
+    return np.asarray(_as_halves(np.copysign(steps * _SMALLEST_HALF, numbers)), np.float32)

@@ -12,6 +12,7 @@ from itertools import count
 from pathlib import Path
 
 import hubquant
+from hubquant.writing.shard_file import ShardFile
 
 
 @dataclass
@@ -106,3 +107,22 @@ def _fill_disk_after(room):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     os.pwrite, Path.write_bytes = limited_pwrite, limited_write_bytes
+
+
+class _Begun(list):
+    room = None
+
+
+def count_shards(monkeypatch, room=None):
+    """Returns a list of the shards that are begun. Its `room` is how many the disk takes before it is full."""
+    names, begin = _Begun(), ShardFile.__init__
+    names.room = room
+
+    def counted(file, task):
+        if len(names) == names.room:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        names.append(task.shard.file)
+        begin(file, task)
+
+    monkeypatch.setattr(ShardFile, "__init__", counted)
+    return names

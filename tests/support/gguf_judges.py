@@ -7,7 +7,6 @@ import subprocess
 from pathlib import Path
 
 import gguf
-import numpy as np
 import pytest
 import tokenizers
 
@@ -60,7 +59,3 @@ def token_ids(file, text):
     Path("prompt.txt").write_bytes(text.encode())
     listed = run("llama-tokenize", "--model", file, "--file", "prompt.txt", "--ids", "--no-escape", "--log-disable")
     return json.loads(listed)
-
-
-def correlation(a, b):
-    return float(np.vdot(a, b) / np.linalg.norm(a) / np.linalg.norm(b))
