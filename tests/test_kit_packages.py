@@ -14,6 +14,7 @@ import hubquant_llama
 from hubquant.plugin import Architecture
 from hubquant.testing import check
 from support.any_family import write_family
+from support.gguf_judges import require_llama_cpp
 from support.real_headers import real_checkpoint
 from support.tiny import edit_config, rewrite
 
@@ -150,6 +151,24 @@ def test_the_example_is_short_installs_and_passes_its_tests(site):
     assert len((EXAMPLE / "hubquant_olmoe.py").read_text().splitlines()) < 40
     site(shutil.copytree(EXAMPLE, Path("copy").absolute(), ignore=shutil.ignore_patterns("build", "*.egg-info")))
     assert outcomes_of_pytest("copy") == ["passed"] * 4
+
+
+@pytest.mark.parametrize(
+    ("mistake", "status", "words"),
+    [
+        (("", ""), "passed", "within"),
+        (("rotates_neighbours = False", "rotates_neighbours = True"), "failed", "differ from transformers'"),
+        (("super().keys(config) | experts", "super().keys(config)"), "failed", "cannot run the output"),
+    ],
+)
+def test_the_check_tells_the_manuals_gguf_binding_from_a_faulty_one(site, mistake, status, words):
+    require_llama_cpp()
+    (binding,) = (block for block in re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL) if "OlmoeGguf" in block)
+    Path("bound").mkdir()
+    Path("bound/bound_olmoe.py").write_text((EXAMPLE / "hubquant_olmoe.py").read_text() + binding.replace(*mistake))
+    site("bound", with_pip=False)
+    (result,) = check(write_family(Path("source"), "olmoe"), only=["llama.cpp"])
+    assert (result.status, words in result.detail) == (status, True), result
 
 
 def test_the_manuals_hooks_work(tiny, cli, site):

@@ -99,7 +99,7 @@ def _runnable(result: Conversion, folder: str) -> str:
 
 def verification(report: VerifyReport) -> None:
     compared = f", and sampled rows of {report.compared:,} weights match the source" if report.compared else ""
-    line(f"Verified: config, index and all {report.tensors:,} checksums agree{compared}.")
+    line(f"Verified: the files agree with the manifest and its {report.tensors:,} checksums{compared}.")
     for note in report.notes:
         line(note, "yellow")
 
