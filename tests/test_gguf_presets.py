@@ -79,6 +79,7 @@ def test_value_heads_are_reordered_in_packed_matrices_too(tiny, method):
 def test_the_default_is_q4_k_m_and_a_label_may_have_any_case(wide):
     assert convert(wide) == Path("wide-GGUF/wide-Q4_K_M.gguf") == convert(wide, preset="q4_k_m")
     assert matrix_types(convert(wide, preset="bf16")).keys() == {"BF16"}
+    assert Path("wide-GGUF/README.md").read_text().count("Plain rounding") == 1
 
 
 @pytest.mark.parametrize(("preset", "kinds"), [("3bit", {"Q3_K"}), ("6bit", {"Q6_K"}), ("4.5bpw", {"Q4_K", "Q5_K"})])

@@ -421,7 +421,7 @@ def test_a_calibration_outlives_a_final_commit_that_fails(hub, mirror, llama, mo
 def test_the_branch_of_a_run_that_was_killed_after_its_commit_is_removed(hub, mirror, checkpoints, monkeypatch):
     hub.add_repo("org/model", checkpoints["drafted"])
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("hubquant.execution.hub_sink.remove_branch", sys.exit)
+        patch.setattr("hubquant.execution.hub_sink.remove_branch", lambda *_: sys.exit())
         mirror()
     assert statuses(mirror(dry_run=True)) == ["up-to-date"]
     assert "hubquant-partial" in hub.repos[REPO].branches

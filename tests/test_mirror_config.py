@@ -57,7 +57,7 @@ def targets(content):
         (TOP + MODEL + 'presets = ["4bit"]\nsize = "1GB"', ["`presets` and `size`"]),
         (TOP + MODEL + 'set = ["*=7"]', ["`set` '*=7'"]),
         (TOP + MODEL + "group_size = 48", ["`group_size` 48"]),
-        (TOP + MODEL + 'format = "gguf"', ["`format` 'gguf'"]),
+        (TOP + MODEL + 'format = "awq"', ["`format` 'awq'"]),
         (TOP + MODEL + 'method = "awq"', ["`method` 'awq'"]),
         (TOP + MODEL + 'recipe = "recipes/gone.json"', ["`recipe` 'recipes/gone.json'"]),
         (TOP + MODEL + 'method = "gptq"\ncalibration = "gone.txt"', ["`calibration` 'gone.txt'"]),

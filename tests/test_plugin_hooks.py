@@ -92,7 +92,7 @@ def test_a_preset_changes_its_base_and_yields_to_set(tiny, cli, install):
     assert "0.self_attn.o_proj" not in bits
     assert {packing["group_size"] for packing in modules.values()} == {32}
     assert hubquant.plan(source, preset="edge_v2", format="gptq").name == "tiny-edge_v2-gptq"
-    cli("plan", source, "--preset", "edgy").refused("nvfp4, edge_v2")
+    cli("plan", source, "--preset", "edgy").refused("nvfp4", ", edge_v2")
     assert cli("plugins", "list", "--json").json["plugins"][-1]["presets"] == ["edge_v2"]
 
 

@@ -12,6 +12,7 @@ from hubquant_cards.plot import bar_panels
 from hubquant_cards.usage import embedding_lines, generate_command, python_lines, repeat_command
 from hubquant_cards.wording import FormatWording
 
+_FLOAT_BITS = 16
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -50,6 +51,7 @@ def _facts(manifest: Mapping[str, Any], wording: FormatWording, method_title: st
         "sections": {},
         **manifest,
         "this": this,
+        "is_float": bool(manifest.get("variant")) and this["bpw"] >= _FLOAT_BITS,
         "main": artifacts.get("main"),
         "drafter": artifacts.get("mtp"),
         "model_path": model,
