@@ -14,7 +14,7 @@ def card_files(manifest: Manifest) -> dict[str, bytes]:
     wording = load_plugins().formats[manifest.settings["format"]].wording
     if manifest.variant:
         variants = [(_record(each), _method_title(each)) for each in (manifest, *manifest.siblings)]
-        return {CARD: render_shared_card(variants, manifest.other_files, wording).encode()}
+        return {CARD: render_shared_card(variants, manifest.other_files, manifest.of_other_versions, wording).encode()}
     plot = render_plot(record := _record(manifest))
     card = render_card(record, wording, _method_title(manifest), PLOT if plot else None)
     return {CARD: card.encode()} | ({PLOT: plot.encode()} if plot else {})

@@ -86,6 +86,7 @@ def test_the_flags_that_a_note_names_mend_what_llama_cpp_ignores(monkeypatch):
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob to False"),
         ("qwen3", {"attention_bias": True}, "attention_bias to True"),
         ("smollm3", {"no_rope_layers": [0, 1]}, "without RoPE"),
+        ("gpt_oss", {"layer_types": ["full_attention"] * 2, "num_hidden_layers": 2}, "without a sliding layer"),
         ("deepseek_v32", {}, "gguf"),
     ],
 )

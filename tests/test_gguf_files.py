@@ -14,7 +14,7 @@ from hubquant.containers.gguf import GgufFiles
 from support.faults import count_shards
 from support.gguf_judges import distance_from, first_file, keys_in, run, tensors_in
 from support.judges import load_in_transformers
-from support.outputs import read_json
+from support.outputs import edit_json, read_json
 from support.tiny import write_tiny
 
 FOLDER = Path("model-GGUF")
@@ -131,6 +131,60 @@ def test_another_models_folder_is_refused(source, tiny, cli):
     before = contents(convert(source).output)
     cli("convert", tiny(seed=1), "--format", "gguf", "--preset", "Q8_0", "-o", FOLDER).refused("--force")
     assert contents(FOLDER) == before
+
+
+def test_another_format_needs_force_to_replace_the_presets_and_names_each(source, cli):
+    for preset in ("Q4_0", "Q8_0"):
+        convert(source, preset=preset)
+    before = contents(FOLDER)
+    cli("convert", source, "-o", FOLDER).refused("--force")
+    assert contents(FOLDER) == before
+    warnings = cli("convert", source, "-o", FOLDER, "--force").err
+    assert [name for name in before if name not in warnings] == []
+    assert not contents(FOLDER)
+
+
+def test_force_sets_aside_another_tools_file_of_the_same_name(source):
+    FOLDER.mkdir()
+    (FOLDER / "model-Q4_K_M.gguf").write_bytes(b"someone else's")
+    convert(source, force=True)
+    assert contents(FOLDER / "replaced") == {"model-Q4_K_M.gguf": b"someone else's"}
+    convert(source, preset="Q8_0")
+    assert "replaced/" not in (FOLDER / "README.md").read_text()
+
+
+def test_the_rest_of_a_split_file_is_still_ours(source):
+    first_file(convert(source, **SPLIT)).unlink()
+    convert(source)
+    convert(source, preset="Q8_0")
+    assert contents(FOLDER).keys() == {"model-Q4_K_M.gguf", "model-Q8_0.gguf"}
+
+
+@pytest.mark.parametrize(
+    ("file", "change"), [("config.json", {"rope_theta": 777.0}), ("tokenizer_config.json", {"chat_template": "Hi"})]
+)
+def test_a_file_from_before_the_source_was_edited_is_marked(tiny, cli, file, change):
+    source = tiny()
+    convert(source, output=FOLDER)
+    edit_json(source / file, lambda settings: settings.update(change))
+    assert "Another version" in cli("convert", source, "--format", "gguf", "--preset", "Q8_0", "-o", FOLDER).err
+    assert "another version of the source than Q8" in (FOLDER / "README.md").read_text()
+    convert(source, output=FOLDER)
+    assert "another version" not in (FOLDER / "README.md").read_text()
+
+
+def test_presets_of_other_float_types_are_of_one_version(tiny):
+    source = tiny(dtype="float32")
+    for preset in ("f16", "bf16", "Q8_0"):
+        convert(source, preset=preset, output=FOLDER)
+        assert "another version" not in (FOLDER / "README.md").read_text()
+
+
+def test_slips_of_the_command_line_are_named(source, cli):
+    cli("convert", source, "--format", "gguf", "-o", "out.gguf").refused("names the folder")
+    cli("convert", source, "--format", "gguf", "--preset", "bf16", "--measure").refused("--measure has nothing")
+    (file := first_file(convert(source))).unlink()
+    cli("verify", file).refused("does not exist")
 
 
 def test_evaluating_one_file_leaves_the_others_figures(source):

@@ -92,6 +92,40 @@ def test_push_takes_a_folder_or_one_of_its_files(hub):
     assert verified(hub)
 
 
+def test_pushing_a_folder_again_makes_no_commit_and_names_what_it_leaves_out(hub, cli):
+    for preset in ("Q4_K_M", "Q8_0", "Q4_0"):
+        hubquant.convert("org/model", format="gguf", preset=preset)
+    hubquant.push("model-GGUF")
+    commits = len(hub.repos[REPO].commits)
+    Path("model-GGUF/mmproj-F16.gguf").write_bytes(b"theirs")
+    assert "mmproj-F16.gguf" in cli("push", "model-GGUF").err
+    assert len(hub.repos[REPO].commits) == commits
+
+
+def test_a_push_over_another_tools_file_warns_and_tags_it(hub, cli):
+    push(preset="Q8_0")
+    hub.add_repo(REPO, hub.files(REPO) | {Q4: b"theirs"})
+    assert "hubquant did not make" in cli("convert", "org/model", "--format", "gguf", "--push").err
+    (tag,) = hub.repos[REPO].tags
+    assert hub.files(REPO, tag)[Q4] == b"theirs" != models(hub)[Q4]
+
+
+def test_an_edited_card_that_lacks_a_preset_of_the_repo_gets_a_warning(hub, cli):
+    push(preset="Q8_0", output="elsewhere")
+    edited = hubquant.convert("org/model", format="gguf").output / "README.md"
+    edited.write_text(edited.read_text() + "Mine.\n")
+    assert f"does not name {Q8}" in cli("push", edited.parent).err
+    assert card(hub).endswith("Mine.\n")
+
+
+def test_the_card_does_not_suggest_a_file_of_the_sources_earlier_weights(hub, release, tiny, cli):
+    push(output="first")
+    hub.add_repo("org/model", release | {file.name: file.read_bytes() for file in tiny(seed=1).glob("*.safetensors")})
+    assert "Another version" in cli("convert", "org/model", "--format", "gguf", "--preset", "Q8_0", "--push").err
+    assert "another version of the source than Q8" in card(hub)
+    assert f"llama-cli -hf {REPO}:Q8_0\n" in card(hub)
+
+
 def test_another_models_repo_is_refused(hub, release, cli):
     push()
     hub.add_repo("org/other", release)
@@ -154,3 +188,10 @@ def test_a_mirror_leaves_a_file_that_was_pushed_by_hand(hub):
     own = first_file(push(method="imatrix", samples=2, seq_len=32)).read_bytes()
     assert mirror() == {"Q4_K_M": "failed", "Q8_0": "up-to-date"}
     assert models(hub)[Q4] == own
+
+
+def test_a_mirror_leaves_another_tools_file(hub):
+    mirror('["Q8_0"]')
+    hub.add_repo(REPO, hub.files(REPO) | {Q4: b"theirs"})
+    assert mirror() == {"Q4_K_M": "failed", "Q8_0": "up-to-date"}
+    assert models(hub)[Q4] == b"theirs"

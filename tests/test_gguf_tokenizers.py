@@ -141,6 +141,48 @@ def test_a_fine_tune_that_adds_tokens_works():
     assert keys_in(file)["tokenizer.ggml.eos_token_id"] == tokenizer.token_to_id("<|end of turn|>")
 
 
+def test_tokens_of_an_older_added_tokens_file_are_carried():
+    with_tokenizer(tokenizer := byte_level(*RULES["qwen2"]))
+    (SOURCE / "added_tokens.json").write_text(json.dumps({"<new>": tokenizer.get_vocab_size()}))
+    ids = token_ids(converted(), "a<new>")
+    assert ids == AutoTokenizer.from_pretrained(SOURCE)("a<new>").input_ids
+    assert ids[-1] == tokenizer.get_vocab_size()
+
+
+def test_a_special_token_that_is_not_named_is_not_the_word_none():
+    tokenizer = byte_level(*RULES["qwen2"])
+    tokenizer.add_tokens(["None"])
+    with_tokenizer(tokenizer, bos_token=None, unk_token=None)
+    edit_json(SOURCE / "generation_config.json", lambda config: config.update(bos_token_id=7, eos_token_id=8))
+    ids = {key.split(".")[-1]: id for key, id in keys_in(converted()).items() if key.endswith("_token_id")}
+    assert (ids["bos_token_id"], ids["eos_token_id"]) == (7, 8)
+    assert tokenizer.token_to_id("None") not in ids.values()
+
+
+def test_a_source_without_an_end_token_is_refused(cli):
+    with_tokenizer(byte_level(*RULES["qwen2"]))
+    for file in ("config.json", "generation_config.json"):
+        edit_json(SOURCE / file, lambda config: config.update(eos_token_id=None))
+    cli("plan", SOURCE, "--format", "gguf").refused("eos_token")
+
+
+@pytest.mark.parametrize("mark", ["lstrip", "rstrip", "single_word", "normalized"])
+def test_the_plan_notes_the_marks_of_a_token_that_the_file_cannot_hold(mark):
+    tokenizer, text = byte_level(*RULES["qwen2"]), "a <user> bob<user>s"
+    tokenizer.add_tokens([tokenizers.AddedToken("<user>", **{mark: True})])
+    with_tokenizer(tokenizer)
+    is_noted = any("<user>" in note for note in hubquant.plan(SOURCE, format="gguf").notes)
+    assert is_noted == (token_ids(converted(), text) != tokenizer.encode(text).ids) == (mark != "normalized")
+
+
+def test_the_plan_notes_that_llama_cpp_puts_a_space_after_special_tokens():
+    tokenizer = sentencepiece(normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = None, pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    with_tokenizer(tokenizer, eos_token="</s>")
+    assert any("after special tokens" in note for note in hubquant.plan(SOURCE, format="gguf").notes)
+    assert token_ids(converted(), "Hello") == tokenizer.encode("Hello").ids
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [

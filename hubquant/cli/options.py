@@ -15,7 +15,10 @@ Source = Annotated[str, typer.Argument(help="A folder, a Hub id or a huggingface
 Folder = Annotated[str, typer.Argument(help="A folder that `convert` wrote.", metavar="DIR")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 Output = Annotated[
-    str | None, _option("Options", "DIR", "Where to write. Default: ./<model>-<preset>-<format>.", "--output", "-o")
+    str | None,
+    _option(
+        "Options", "DIR", "Where to write. Default: ./<model>-<preset>-<format>, or ./<model>-GGUF.", "--output", "-o"
+    ),
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace the model in a folder or repo that holds another.")]
 Reference = Annotated[str | None, _option("Options", "SOURCE", "The model that the folder was made from.", "--source")]
@@ -97,7 +100,9 @@ Windows = Annotated[int, typer.Option("--samples", metavar="N", help="The most w
 WindowLength = Annotated[int, typer.Option("--seq-len", metavar="N", help="Tokens in a window.")]
 
 Push = Annotated[bool, _option("Publishing", None, "Publish the result to the Hub.", "--push")]
-Repo = Annotated[str | None, _option("Publishing", "ID", "Default: <you>/<model>-<preset>-<format>.")]
+Repo = Annotated[
+    str | None, _option("Publishing", "ID", "Default: <you>/<model>-<preset>-<format>, or <you>/<model>-GGUF.")
+]
 Private = Annotated[bool, _option("Publishing", None, "The default if the source is private or gated.", "--private")]
 Public = Annotated[bool, _option("Publishing", None, "Without either flag, the Hub's default applies.", "--public")]
 

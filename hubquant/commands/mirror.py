@@ -20,7 +20,7 @@ from hubquant.execution.refresh import refresh
 from hubquant.formats.base import Format
 from hubquant.methods.base import Method
 from hubquant.mirroring.config import parse_duration
-from hubquant.mirroring.status import Action, Need, is_private, need_of, open_own, record
+from hubquant.mirroring.status import Action, Need, check_room, is_private, need_of, open_own, record
 from hubquant.mirroring.upstream import NoAccess, Upstream, look_at, not_allowed, objection
 from hubquant.mirroring.wanted import Copy, load_copies
 from hubquant.mirroring.watching import find_copies
@@ -152,6 +152,8 @@ def _bring_up_to_date(
             planned = replace(prepare(source, None, copy.options, progress), mirror=record(upstream, copy))
             if any(artifact.folder for artifact in planned.plan.artifacts):
                 open_own(copy.drafter_repo, upstream)
+            if planned.variant:
+                check_room(copy, upstream, planned.manifests("cpu")[""])
             progress.say(f"{copy.title}: {reason}")
             if update.dry_run and action is Action.REFRESH:
                 yield _result(copy, "would-refresh", reason)

@@ -53,6 +53,7 @@ class Shard:
 
 class Container(ABC):
     holds_config = False  # Its headers hold the model's settings and tokenizer, which then need no files of their own.
+    notes: tuple[str, ...] = ()  # On what of the source those headers cannot say.
 
     @property
     def shared_bytes(self) -> int:

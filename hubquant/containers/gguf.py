@@ -54,6 +54,7 @@ class GgufFiles(Container):
     constants: Mapping[str, Sequence[float]] = field(default_factory=dict)
     file_type: int | None = None
     file_types: Mapping[str, int] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
 
     holds_config = True
 

@@ -12,6 +12,7 @@ from hubquant.execution.running import Calibrator
 from hubquant.methods.codes import CodeStore
 from hubquant.progress import Progress
 from hubquant.records.checksum import file_checksum
+from hubquant.records.files import is_read_by_runtimes
 from hubquant.records.manifest import Manifest
 from hubquant.records.receipt import Receipt
 from hubquant.records.reports import VerifyReport
@@ -79,7 +80,8 @@ class ActiveConversion:
             manifest = replace(manifests[artifact.folder], tensors=checksums, source_rows=rows)
             if self.planned.format.container.holds_config:
                 headers = {shard.file: file_checksum(shard.file, shard.header) for shard in artifact.shards}
-                manifest = replace(manifest, header_checksums=headers)
+                embedded = sorted((f, file_checksum(f, d)) for f, d in side_files.items() if is_read_by_runtimes(f))
+                manifest = replace(manifest, header_checksums=headers, source_tokenizer=_digest(*embedded))
             sizes = {shard.file: shard.nbytes for shard in artifact.shards}
             layout = layout_files(artifact, self.planned.format)
             files[artifact.folder] = complete(manifest, self.planned.copied(side_files), layout, sizes)

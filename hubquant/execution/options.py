@@ -114,6 +114,10 @@ def _check_calibration(method: Method, choices: Choices, format: Format) -> None
         fault = "--drop text removes the model"
     else:
         return
+    if method.settings.measure:
+        raise InputError(
+            f"--measure has nothing to calibrate: {fault}. Leave it out, and use --method {DEFAULT_METHOD}."
+        )
     raise InputError(f"--method {method.name} has nothing to calibrate: {fault}. Use --method {DEFAULT_METHOD}.")
 
 

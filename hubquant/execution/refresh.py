@@ -40,7 +40,8 @@ def refresh(planned: PlannedConversion, destination: Destination, progress: Prog
         ):
             raise Outdated(f"The shards of {target.repo} do not fit the plan.")
         new = replace(new, settings=old.settings, versions=old.versions, measurements=old.measurements)
-        new = replace(new, tensors=old.tensors, source_rows=old.source_rows, header_checksums=old.header_checksums)
+        new = replace(new, tensors=old.tensors, source_rows=old.source_rows)
+        new = replace(new, header_checksums=old.header_checksums, source_tokenizer=old.source_tokenizer)
         new, files = complete(new, planned.copied(side_files), layout, shards)
         commits.append((target, new, {file: Uploaded(head.commit, file) for file in shards}, files))
     return [publish(target, new, {**kept, **files}, progress) for target, new, kept, files in reversed(commits)]

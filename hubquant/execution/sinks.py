@@ -71,7 +71,10 @@ class FolderSink(Sink):
         staging, small_files = shards.run.staging, shards.run.small_files(shards.side_files, shards.receipts)
         for name, (manifest, files) in small_files.items():
             if manifest.variant:
-                files |= with_card(manifest.beside(manifest_in(self.folder), Folder(self.folder).files))[1]
+                shared = manifest.beside(manifest_in(self.folder), Folder(self.folder).files)
+                files |= with_card(shared)[1]
+                for note in shared.version_notes:
+                    progress.warn(note)
             write_files(staging / name, files)
         outputs = open_outputs(staging)
         for output in outputs:

@@ -83,6 +83,16 @@ def open_own(name: str, upstream: Upstream) -> tuple[HubRepo, Manifest] | None:
     raise InputError(f"{name} {fault}, and is left alone. Give this entry another `repo`, or delete that one.")
 
 
+def check_room(copy: Copy, upstream: Upstream, manifest: Manifest) -> None:
+    """Refuses to make a variant whose files would take the place of someone else's."""
+    found = open_own(copy.repo, upstream)
+    if found and (theirs := manifest.overwrites(found[1], found[0].files)):
+        raise InputError(
+            f"{copy.repo} has {some(theirs)}, which was not made by a mirror, and is left alone. Delete or rename it, "
+            "or delete this preset."
+        )
+
+
 def _need(repo: HubRepo, manifest: Manifest, upstream: Upstream, copy: Copy) -> Need:
     old, new = manifest.mirror, record(upstream, copy)
     if not old:

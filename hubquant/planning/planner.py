@@ -44,7 +44,7 @@ def choose(
             notes.append(f"--size {choices.label} is more than the widest plan needs, so that plan is used.")
     schemes, changes = choose_schemes(inventory, format, choices, recipe)
     about_model = from_config(partial(_model_notes, inventory, format, schemes))
-    return schemes, [*map(Note, about_model + notes), *changes]
+    return schemes, [*map(Note, (*about_model, *layout.container.notes, *notes)), *changes]
 
 
 def plan_of(inventory: Inventory, format: Format, schemes: Schemes, notes: Iterable[Note], layout: Layout) -> Plan:

@@ -14,6 +14,8 @@ from hubquant.records.files import CARD, MANIFEST, is_model_file
 from hubquant.records.manifest import Manifest
 from hubquant.records.receipt import Uploaded
 from hubquant.records.reports import Published
+from hubquant.sources.hub_repo import HubRepo
+from hubquant.text import some
 from hubquant.threads import result, start
 
 
@@ -28,14 +30,13 @@ def publish(
     def commit() -> str:
         # Each try starts from the head, because a commit that timed out may have landed; then nothing is left to do.
         head, old = current_files(target)
-        if head.files and _is_worth_a_tag(old, manifest):
+        if head.files and (_is_worth_a_tag(old, manifest) or manifest.overwrites(old, head.files)):
             tag = f"replaced-{head.commit[:7]}"
             calls.call(lambda: api.create_tag(repo, tag=tag, revision=head.commit, exist_ok=True), repo)
             progress.say(f"What {repo} held is kept under the tag {tag}")
         text, record = card, files[MANIFEST]
         if manifest.variant:  # The card and the manifest must describe all that the repo will hold.
-            written = with_card(manifest.beside(old, head.files))[1]
-            text, record = written[CARD] if manifest.is_own_card(card) else card, written[MANIFEST]
+            text, record = _shared_files(manifest, card, old, head, progress)
         text = target.card(text.decode("utf-8-sig", errors="replace")).encode()
         additions = [*unchanging, _addition(CARD, text), _addition(MANIFEST, record)]
         displaced = {file for each in manifest.displaces(old) for file in each.files}
@@ -50,6 +51,24 @@ def publish(
     if opened := target.is_private and target.private is False:  # Only now that it is whole.
         calls.call(lambda: api.update_repo_settings(repo, private=False), repo)
     return Published(repo, f"{api.endpoint}/{repo}", sha, target.is_private and not opened)
+
+
+def _shared_files(
+    manifest: Manifest, card: bytes, old: Manifest | None, head: HubRepo, progress: Progress
+) -> tuple[bytes, bytes]:
+    """The card and the manifest of a repo that gets this variant."""
+    shared = manifest.beside(old, head.files)
+    if old and manifest.is_among_variants_of(old):  # The latest stays the latest, so that nothing needs a commit.
+        shared = shared.variant_named(old.variant) or shared
+    for note in shared.version_notes:
+        progress.warn(f"{head.repo}: {note}")
+    written = with_card(shared)[1]
+    if manifest.is_own_card(card):
+        return written[CARD], written[MANIFEST]
+    first_files = (next(iter(each.shards)) for each in shared.variants)
+    if unnamed := [file for file in first_files if file.encode() not in card]:
+        progress.warn(f"Your edited card is published as it is. It does not name {some(unnamed)} of {head.repo}.")
+    return card, written[MANIFEST]
 
 
 def _addition(file: str, content: Path | bytes | Uploaded) -> CommitOperationAdd | CommitOperationCopy:

@@ -153,6 +153,8 @@ def _check_existing(target: Target, card: str, guarded: bool, progress: Progress
             progress.warn(f"{place} holds {each.description}. If this push replaces it, its commit gets a tag.")
         elif changes := target.manifest.changed_settings(each):
             progress.warn(f"{place} holds a conversion with other settings ({some(changes)}). Its commit gets a tag.")
+    if theirs := target.manifest.overwrites(old, repo.files):
+        progress.warn(f"This push replaces {some(theirs)}, which hubquant did not make. Its commit gets a tag.")
     if old and edited_card(repo, old) not in (None, target.card(card)):
         progress.warn(f"This push replaces the edited card of {target.repo}. It stays in the repo's history.")
     if old and (edited := edited_files(repo, old)):

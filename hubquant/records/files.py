@@ -76,6 +76,11 @@ def is_gguf(path: str) -> bool:
     return path.endswith(".gguf")
 
 
+def is_set_aside(path: str) -> bool:
+    """Whether the file lies in a subfolder where we keep what a conversion has replaced."""
+    return bool(re.match(rf"{REPLACED}(\.old)?\d*/", path))
+
+
 def is_weight_file(path: str) -> bool:
     return is_shard(path) or is_gguf(path)
 

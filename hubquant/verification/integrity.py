@@ -51,6 +51,8 @@ class StoredArtifact:
 def open_outputs(path: Path) -> list[StoredArtifact]:
     """The artifacts in a folder, the main model first. Of variants: those that are there, or the one that is named."""
     if is_gguf(path.name) and not path.is_dir():
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Download or convert it again, or give another file.")
         if named := [each for each in open_outputs(path.parent) if path.name in each.manifest.files]:
             return named
         raise InputError(f"{path} is not among the files in the {MANIFEST} beside it. Give one that hubquant made.")

@@ -80,7 +80,7 @@ def compute(block: RowBlock, source: Source, backend: Backend, warn: Callable[[s
         tensor = weight.locate(start)[0].tensor
         if not all_finite(source.weight_rows(weight, start, stop)):
             raise not_finite(tensor) from error
-        remedy = "Give --dtype bfloat16, or the source's own dtype."
+        remedy = "Give --dtype bfloat16 (for f16, --preset bf16), or the source's own dtype."
         if codec:
             unpacked = quoted_glob(weight.label, "=float")
             remedy = f"Leave it unquantized with --set {unpacked}, or use --format mlx with --dtype bfloat16."

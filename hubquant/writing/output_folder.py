@@ -38,7 +38,9 @@ def check_output(output: Path, sources: Iterable[Path], manifests: Mapping[str, 
             if old.is_costly:
                 backup = backup_folder(output)
                 notes.append(f"{place} holds {old.description}. Unless this run gives the same, it moves to {backup}.")
-            elif not notes and (changes := manifest.changed_settings(old)):
+            elif old.variant and not manifest.replaces(old):
+                notes.append(f"{place} was made from another source, and cannot stay.")
+            elif (old.variant or not notes) and (changes := manifest.changed_settings(old)):
                 notes.append(f"{place} holds a conversion with other settings ({some(changes)}), which is replaced.")
     return notes
 
@@ -71,7 +73,10 @@ def install(staging: Path, output: Path, folders: Sequence[str], force: bool) ->
 def _foreign_content(output: Path, name: str, manifests: Mapping[str, Manifest]) -> list[Path]:
     folder, manifest = output / name, manifests[name]
     held = []
-    if folder.exists() and not manifest.replaces(manifest_in(folder)) and not (folder / INSTALLING).exists():
+    present = manifest_in(folder)
+    # Variants take each other's place one at a time, but another format would take that of all.
+    is_replaced = present and manifest.replaces(present) and (manifest.variant or not present.variant)
+    if folder.exists() and not is_replaced and not (folder / INSTALLING).exists():
         held = [path for path in folder.iterdir() if not path.name.startswith(".") and not _is_drafter(path)]
     # The model and its drafter may come from two runs, but not from two sources.
     for other in (output / each for each in ("", DRAFTER) if each not in manifests):

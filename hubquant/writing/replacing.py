@@ -23,6 +23,7 @@ from hubquant.records.files import (
     REPLACED,
     is_gguf,
     is_model_file,
+    is_shard,
     is_weight_file,
 )
 from hubquant.records.manifest import Manifest, manifest_if_sound
@@ -81,7 +82,7 @@ def clear(folder: Path, staged: Path, incoming: Sequence[str], is_kept: bool, fo
     def is_disposable(file: str) -> bool:
         if file in ours or (is_kept and file in _recorded(lost)):
             return True
-        if is_weight_file(file) and force and not (new and new.replaces(old)):
+        if is_shard(file) and force and not (new and new.replaces(old)):
             return True  # The user has asked to replace another model's weights.
         if any(_is_as_written(present, file, each) for each in [*lost, *filter(None, [old])]):
             return True

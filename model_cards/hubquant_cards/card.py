@@ -23,17 +23,22 @@ def render_card(manifest: Mapping[str, Any], wording: FormatWording, method_titl
 
 
 def render_shared_card(
-    variants: Sequence[tuple[Mapping[str, Any], str]], other_files: Mapping[str, int], wording: FormatWording
+    variants: Sequence[tuple[Mapping[str, Any], str]],
+    other_files: Mapping[str, int],
+    of_other_versions: Sequence[str],
+    wording: FormatWording,
 ) -> str:
     """The card of several conversions, each given with its method's title. The first is the latest."""
     latest, *earlier = (_facts(manifest, wording, title) for manifest, title in variants)
     by_size = sorted([latest, *earlier], key=lambda each: (each["this"]["weight_bytes"], each["variant"]))
     # The example is one that Ollama can pull, and as near as may be to the size that most people choose.
-    suggested = min(by_size, key=lambda each: (len(each["this"]["shards"]) > 1, abs(each["this"]["bpw"] - 4.5)))
+    current = [each for each in by_size if each["variant"] not in of_other_versions]
+    suggested = min(current, key=lambda each: (len(each["this"]["shards"]) > 1, abs(each["this"]["bpw"] - 4.5)))
     is_known_tag = re.fullmatch(r"I?Q\d_\w+|B?F16", suggested["variant"])
     shown = {
         "variants": by_size,
         "other_files": other_files,
+        "of_other_versions": of_other_versions,
         "suggested": suggested,
         "ollama_tag": suggested["variant"] if is_known_tag else next(iter(suggested["this"]["shards"])),
         "details": [_render("variant", **each) for each in by_size],

@@ -112,6 +112,8 @@ class LlamaGguf(GgufBinding):
         interval = kinds.index(windows.FULL) + 1 if windows.FULL in kinds else max(len(kinds) + 1, usual_interval)
         if kinds != windows.alternating({"num_hidden_layers": len(kinds)}, interval):
             raise self.refusal(config, "layer_types to a list without a regular interval")
+        if interval == 1:
+            raise self.refusal(config, "layer_types to a list without a sliding layer")
         pattern = {} if interval == usual_interval else {"attention.sliding_window_pattern": interval}
         return {"attention.sliding_window": config["sliding_window"], **pattern}
 

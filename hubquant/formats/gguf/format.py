@@ -126,15 +126,16 @@ class Gguf(Format):
             raise CannotRunError(str(error)) from None
         files = inventory.side_files()
         rows = next(weight.shape[0] for weight in inventory.weights if weight.role is Role.EMBEDDING)
+        of_tokenizer, notes = tokenizer_keys(files, checkpoint, rows, naming.model, binding.visible_tokens)
         keys = {
             "general.architecture": family,
             "general.type": "model",
             "general.quantization_version": 2,
             **{f"{family}.{key}": value for key, value in (own | pooling_keys(files)).items()},
-            **tokenizer_keys(files, checkpoint, rows, naming.model, binding.visible_tokens),
+            **of_tokenizer,
         }
         file_type = MIXES[naming.preset].file_type if naming.preset in MIXES else None
-        return GgufFiles(f"{naming.model}-{naming.label}", Keys.of(keys), constants, file_type, _FILE_TYPES)
+        return GgufFiles(f"{naming.model}-{naming.label}", Keys.of(keys), constants, file_type, _FILE_TYPES, notes)
 
     def place(self, weight: Weight, scheme: Scheme | None) -> PlacedWeight:
         if not scheme:

@@ -9,8 +9,9 @@ import msgspec
 
 from hubquant.errors import CannotRunError, InputError
 from hubquant.formats.gguf.splitting import lacking, rule_in_code, rule_name, steps_of
+from hubquant.json_text import parse_object
 
-TOKENIZER, _TIKTOKEN = "tokenizer.json", "tiktoken.model"
+TOKENIZER, _TIKTOKEN, _ADDED = "tokenizer.json", "tiktoken.model", "added_tokens.json"
 SPACE = "\u2581"  # As SentencePiece writes it.
 _NEVER_MERGED = -1e9
 # Byte-level tokens spell each byte as one printable character: itself, or else the next one from 256 up.
@@ -22,7 +23,9 @@ class AddedToken(msgspec.Struct):
     id: int
     content: str
     special: bool = False
+    lstrip: bool = False
     rstrip: bool = False
+    single_word: bool = False
 
 
 class _Model(msgspec.Struct):
@@ -55,6 +58,7 @@ class Tokens:
     scores: Mapping[str, float] | None = None
     unknown: str | None = None
     template: Sequence[str | None] = field(default_factory=list)
+    spaces_only_the_start: bool = False
 
 
 def read_tokens(files: Mapping[str, bytes], settings: Mapping[str, Any]) -> Tokens:
@@ -67,25 +71,29 @@ def read_tokens(files: Mapping[str, bytes], settings: Mapping[str, Any]) -> Toke
     try:
         listed = settings.get("added_tokens_decoder") or {}
         added = [msgspec.convert({**token, "id": int(id)}, AddedToken) for id, token in listed.items()]
+        # Older releases list them in a file of their own, which says less than the others do.
+        older = parse_object(files[_ADDED], _ADDED) if _ADDED in files and not listed else {}
+        plain = [AddedToken(int(id), content) for content, id in older.items()]
         if TOKENIZER in files:
-            return _from_json(msgspec.json.decode(files[TOKENIZER], type=_Tokenizer), added)
-        return _from_tiktoken(files, added)
+            tokenizer = msgspec.json.decode(files[TOKENIZER], type=_Tokenizer)
+            return _from_json(tokenizer, [*plain, *tokenizer.added_tokens, *added])
+        return _from_tiktoken(files, [*plain, *added])
     except (msgspec.DecodeError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"The tokenizer's files are damaged ({error!r:.200}). Download them again.") from error
 
 
 def _from_json(tokenizer: _Tokenizer, listed: Sequence[AddedToken]) -> Tokens:
-    model, added = tokenizer.model, list({token.id: token for token in (*tokenizer.added_tokens, *listed)}.values())
+    """Of the `listed` tokens that have one id, the last counts."""
+    model, added = tokenizer.model, list({token.id: token for token in listed}.values())
     if model.type != "BPE" or not isinstance(model.vocab, dict):
         raise CannotRunError(
             f"The tokenizer is of the kind {model.type:.40}, and only BPE is written to GGUF. Use another --format."
         )
-    template = list(_template(tokenizer.post_processor))
-    if model.byte_fallback and not any(
-        s["type"] == "ByteLevel" for s in steps_of(tokenizer.pre_tokenizer, "pretokenizers")
-    ):
+    template, steps = list(_template(tokenizer.post_processor)), steps_of(tokenizer.pre_tokenizer, "pretokenizers")
+    if model.byte_fallback and not any(step["type"] == "ByteLevel" for step in steps):
         keys = {"model": "llama", "pre": "default", "add_space_prefix": _adds_space(tokenizer)}
-        return Tokens(model.vocab, added, keys, _scores(model), model.unk_token, template)
+        only_first = any(step.get("prepend_scheme") == "first" for step in steps)
+        return Tokens(model.vocab, added, keys, _scores(model), model.unk_token, template, only_first)
     rule = rule_name(tokenizer.normalizer, tokenizer.pre_tokenizer, model.ignore_merges)
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model.merges]
     return Tokens(model.vocab, added, {"model": "gpt2", "pre": rule, "merges": merges}, template=template)

@@ -8,6 +8,7 @@ from hubquant.errors import CannotRunError
 from hubquant.formats.gguf.tokens import SPACE, Tokens, read_tokens
 from hubquant.json_text import parse_object
 from hubquant.model.entries import Checkpoint
+from hubquant.text import some
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
@@ -18,8 +19,11 @@ _STRIPPING_NAME, _STRIPPING_TOKENS = re.compile(r"(phi)-?(3)", re.IGNORECASE), {
 
 def tokenizer_keys(
     files: Mapping[str, bytes], checkpoint: Checkpoint, rows: int, name: str, visible: Collection[str]
-) -> dict[str, Any]:
-    """`rows` are the embedding's, and the list of tokens is cut or padded to them. `name` is the model's."""
+) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """The keys, and notes on what llama.cpp will read differently.
+
+    `rows` are the embedding's, and the list of tokens is cut or padded to them. `name` is the model's.
+    """
     settings = _object(files, "special_tokens_map.json") | {
         key: value for key, value in _object(files, "tokenizer_config.json").items() if value is not None
     }
@@ -31,11 +35,24 @@ def tokenizer_keys(
     ids = {**tokens.ids, **{token.content: token.id for token in tokens.added}}
     configs = _object(files, "generation_config.json"), checkpoint.config, checkpoint.text_config
     keys |= _special_keys(tokens, {text: id for text, id in ids.items() if id < rows}, settings, configs, rows)
-    return {
-        "general.name": _model_name(name, tokens, ids),
+    strips = ids.keys() >= _STRIPPING_TOKENS and any(token.rstrip and token.special for token in tokens.added)
+    in_file = {
+        "general.name": _model_name(name, strips),
         **{f"tokenizer.ggml.{key}": value for key, value in keys.items()},
         **_template_keys(files, settings),
     }
+    return in_file, tuple(_notes(tokens, strips))
+
+
+def _notes(tokens: Tokens, strips: bool) -> Iterator[str]:
+    """`strips` says that llama.cpp will drop the spaces after special tokens."""
+    if marked := [t.content for t in tokens.added if t.lstrip or t.single_word or (t.rstrip and not strips)]:
+        yield (
+            f"GGUF cannot mark tokens as lstrip, rstrip or single_word ({some(marked)}), so llama.cpp may cut the text "
+            "next to them into other tokens than transformers does."
+        )
+    if tokens.spaces_only_the_start:
+        yield "This tokenizer puts a space only before the whole text. llama.cpp also puts one after special tokens."
 
 
 def _listed(tokens: Tokens, rows: int, visible: Collection[str]) -> tuple[list[str], list[int]]:
@@ -67,7 +84,8 @@ def _special_keys(
     def named(kind: str) -> Iterator[int]:
         """The ids that the tokenizer, and then the configs, give for this kind of token."""
         token = settings.get(f"{kind}_token")
-        if (text := str(token.get("content") if isinstance(token, dict) else token)) in ids:
+        text = token.get("content") if isinstance(token, dict) else token
+        if isinstance(text, str) and text in ids:
             yield ids[text]
         for given in (config.get(f"{kind}_token_id") for config in configs):
             yield from (
@@ -84,6 +102,11 @@ def _special_keys(
     first = [*(ids[str(token)] for token in before), *named("bos")]
     # llama.cpp knows the usual tokens that end an answer by their names, and has room for three others.
     last = list(dict.fromkeys([*(ids[str(token)] for token in after), *named("eos")]))
+    if not last:
+        raise CannotRunError(
+            "The source names no token that ends a text, so llama.cpp would stop at an ordinary one. Set eos_token in "
+            "tokenizer_config.json, and give the embedding a row for it."
+        )
     keys: dict[str, int | bool] = dict(zip(("eos_token_id", "eot_token_id", "eom_token_id"), last, strict=False))
     for key, found in (("bos", first), ("unknown", [*named("unk")]), ("padding", [*named("pad")])):
         if found:
@@ -93,8 +116,7 @@ def _special_keys(
     return keys
 
 
-def _model_name(name: str, tokens: Tokens, ids: Mapping[str, int]) -> str:
-    strips = ids.keys() >= _STRIPPING_TOKENS and any(token.rstrip and token.special for token in tokens.added)
+def _model_name(name: str, strips: bool) -> str:
     if not strips:
         return _STRIPPING_NAME.sub(r"\1 \2", name)
     return name if _STRIPPING_NAME.search(name) else f"{name} (Phi-3)"
