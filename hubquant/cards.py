@@ -6,6 +6,7 @@ from typing import Any
 from hubquant.records.checksum import file_checksum
 from hubquant.records.files import CARD, MANIFEST, PLOT
 from hubquant.records.manifest import Manifest
+from hubquant.records.variants import of_other_versions
 from hubquant.registry import load_plugins
 from hubquant_cards import render_card, render_plot, render_shared_card
 
@@ -14,7 +15,7 @@ def card_files(manifest: Manifest) -> dict[str, bytes]:
     wording = load_plugins().formats[manifest.settings["format"]].wording
     if manifest.variant:
         variants = [(_record(each), _method_title(each)) for each in (manifest, *manifest.siblings)]
-        return {CARD: render_shared_card(variants, manifest.other_files, manifest.of_other_versions, wording).encode()}
+        return {CARD: render_shared_card(variants, manifest.other_files, of_other_versions(manifest), wording).encode()}
     plot = render_plot(record := _record(manifest))
     card = render_card(record, wording, _method_title(manifest), PLOT if plot else None)
     return {CARD: card.encode()} | ({PLOT: plot.encode()} if plot else {})

@@ -11,7 +11,6 @@ from hubquant.execution.preparing import Location, prepare
 from hubquant.execution.sinks import FolderSink, Sink
 from hubquant.planning.choices import Options
 from hubquant.progress import Progress
-from hubquant.records.files import is_gguf
 from hubquant.records.reports import Conversion
 from hubquant.registry import after_conversion
 from hubquant.writing.resources import Resources
@@ -45,10 +44,6 @@ def convert(
     resources = Resources(backend, device, threads, max_memory, max_disk, stream, ray)
     planned = prepare(source, revision, options, progress, adapter)
     folder = Path(planned.report.name if output is None else output).expanduser()
-    if planned.variant and is_gguf(folder.name) and not folder.is_dir():
-        raise InputError(
-            f"-o names the folder, and the preset names the file in it. Give one such as {folder.with_suffix('')}."
-        )
     sink: Sink = FolderSink(folder, force=force)
     if push:  # These import the Hub's client, which is slow.
         from hubquant.execution.hub_sink import HubSink

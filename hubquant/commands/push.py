@@ -1,17 +1,17 @@
 """Publishing a finished folder. The Hub's client is slow to import, so only a push imports it."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from hubquant.commands.verify import NO_SOURCE, check_outputs
 from hubquant.execution.preparing import Location
 from hubquant.execution.pushing import publish_all
 from hubquant.progress import Progress
-from hubquant.records.files import CARD, is_gguf, is_set_aside
+from hubquant.records.files import CARD
 from hubquant.records.reports import Published
+from hubquant.records.variants import foreign_files
 from hubquant.sources.store import read_file
 from hubquant.text import some
-from hubquant.verification.integrity import StoredArtifact, open_outputs
+from hubquant.verification.integrity import open_outputs
 
 
 def push(
@@ -30,11 +30,7 @@ def push(
     for note in check_outputs(outputs, lambda _: None, None, progress).notes:
         if note != NO_SOURCE:
             progress.warn(note)
-    if path.is_dir() and (left_out := [file for file in outputs[0].folder.files if _is_foreign(file, outputs)]):
+    if path.is_dir() and (left_out := foreign_files(outputs[0].folder.files, [each.manifest for each in outputs])):
         progress.warn(f"A push leaves out what hubquant did not make: {some(left_out)}. `hf upload` can add it.")
     cards = [(each.manifest, read_file(each.folder, CARD).decode("utf-8-sig", errors="replace")) for each in outputs]
     return publish_all(prepare_targets(cards, Destination(repo, private, force), progress), folder, progress)
-
-
-def _is_foreign(file: str, outputs: Sequence[StoredArtifact]) -> bool:
-    return is_gguf(file) and not is_set_aside(file) and not any(file in each.shards for each in outputs)

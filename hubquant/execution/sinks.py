@@ -14,6 +14,7 @@ from hubquant.execution.running import Evaluator
 from hubquant.progress import Progress
 from hubquant.records.receipt import Receipt
 from hubquant.records.reports import Evaluation, Published
+from hubquant.records.variants import beside, version_notes
 from hubquant.sources.folder import Folder
 from hubquant.verification.integrity import check_structure, open_outputs
 from hubquant.writing.artifact import write_files
@@ -71,9 +72,9 @@ class FolderSink(Sink):
         staging, small_files = shards.run.staging, shards.run.small_files(shards.side_files, shards.receipts)
         for name, (manifest, files) in small_files.items():
             if manifest.variant:
-                shared = manifest.beside(manifest_in(self.folder), Folder(self.folder).files)
+                shared = beside(manifest, manifest_in(self.folder), Folder(self.folder).files)
                 files |= with_card(shared)[1]
-                for note in shared.version_notes:
+                for note in version_notes(shared):
                     progress.warn(note)
             write_files(staging / name, files)
         outputs = open_outputs(staging)

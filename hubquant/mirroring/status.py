@@ -14,6 +14,7 @@ from hubquant.mirroring.wanted import Copy
 from hubquant.model.weights import DRAFTER
 from hubquant.records.files import CARD, CONFIG, INDEX, SETTINGS_FILES, is_read_by_runtimes, is_weight_file
 from hubquant.records.manifest import Manifest
+from hubquant.records.variants import overwritten
 from hubquant.sources.hub_repo import HubRepo
 from hubquant.sources.published import edited_card, published_manifest
 from hubquant.text import some
@@ -86,7 +87,7 @@ def open_own(name: str, upstream: Upstream) -> tuple[HubRepo, Manifest] | None:
 def check_room(copy: Copy, upstream: Upstream, manifest: Manifest) -> None:
     """Refuses to make a variant whose files would take the place of someone else's."""
     found = open_own(copy.repo, upstream)
-    if found and (theirs := manifest.overwrites(found[1], found[0].files)):
+    if found and (theirs := overwritten(manifest, found[1], found[0].files)):
         raise InputError(
             f"{copy.repo} has {some(theirs)}, which was not made by a mirror, and is left alone. Delete or rename it, "
             "or delete this preset."

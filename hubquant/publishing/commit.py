@@ -14,6 +14,7 @@ from hubquant.records.files import CARD, MANIFEST, is_model_file
 from hubquant.records.manifest import Manifest
 from hubquant.records.receipt import Uploaded
 from hubquant.records.reports import Published
+from hubquant.records.variants import beside, is_recorded, overwritten, version_notes
 from hubquant.sources.hub_repo import HubRepo
 from hubquant.text import some
 from hubquant.threads import result, start
@@ -30,7 +31,7 @@ def publish(
     def commit() -> str:
         # Each try starts from the head, because a commit that timed out may have landed; then nothing is left to do.
         head, old = current_files(target)
-        if head.files and (_is_worth_a_tag(old, manifest) or manifest.overwrites(old, head.files)):
+        if head.files and (_is_worth_a_tag(old, manifest) or overwritten(manifest, old, head.files)):
             tag = f"replaced-{head.commit[:7]}"
             calls.call(lambda: api.create_tag(repo, tag=tag, revision=head.commit, exist_ok=True), repo)
             progress.say(f"What {repo} held is kept under the tag {tag}")
@@ -57,10 +58,10 @@ def _shared_files(
     manifest: Manifest, card: bytes, old: Manifest | None, head: HubRepo, progress: Progress
 ) -> tuple[bytes, bytes]:
     """The card and the manifest of a repo that gets this variant."""
-    shared = manifest.beside(old, head.files)
-    if old and manifest.is_among_variants_of(old):  # The latest stays the latest, so that nothing needs a commit.
+    shared = beside(manifest, old, head.files)
+    if old and is_recorded(manifest, old):  # The latest stays the latest, so that nothing needs a commit.
         shared = shared.variant_named(old.variant) or shared
-    for note in shared.version_notes:
+    for note in version_notes(shared):
         progress.warn(f"{head.repo}: {note}")
     written = with_card(shared)[1]
     if manifest.is_own_card(card):

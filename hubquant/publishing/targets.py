@@ -16,6 +16,7 @@ from hubquant.publishing.account import Account
 from hubquant.records.files import CARD
 from hubquant.records.manifest import Manifest
 from hubquant.records.reports import Origin
+from hubquant.records.variants import overwritten
 from hubquant.sources.hub_repo import HubRepo
 from hubquant.sources.published import edited_card, edited_files, published_manifest
 from hubquant.text import format_size, some
@@ -153,7 +154,7 @@ def _check_existing(target: Target, card: str, guarded: bool, progress: Progress
             progress.warn(f"{place} holds {each.description}. If this push replaces it, its commit gets a tag.")
         elif changes := target.manifest.changed_settings(each):
             progress.warn(f"{place} holds a conversion with other settings ({some(changes)}). Its commit gets a tag.")
-    if theirs := target.manifest.overwrites(old, repo.files):
+    if theirs := overwritten(target.manifest, old, repo.files):
         progress.warn(f"This push replaces {some(theirs)}, which hubquant did not make. Its commit gets a tag.")
     if old and edited_card(repo, old) not in (None, target.card(card)):
         progress.warn(f"This push replaces the edited card of {target.repo}. It stays in the repo's history.")

@@ -1,6 +1,6 @@
 """hubquant.json: the record of how an artifact was made, and of what it holds."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, NotRequired, TypedDict
 
@@ -11,7 +11,7 @@ from hubquant.errors import InputError
 from hubquant.json_text import dump_object, parse_object
 from hubquant.model.weights import DRAFTER
 from hubquant.records.checksum import file_checksum
-from hubquant.records.files import CARD, is_gguf, is_set_aside, is_weight_file
+from hubquant.records.files import CARD, is_weight_file
 from hubquant.records.reports import Origin
 from hubquant.text import some
 
@@ -79,7 +79,7 @@ class Manifest:
     def variants(self) -> list["Manifest"]:
         """This manifest and its siblings, each as it would be if it were the latest."""
         shared = {file: size for file, size in self.files.items() if not is_weight_file(file)}
-        listed = [self._as_sibling, *self.siblings]
+        listed = [self.as_sibling, *self.siblings]
         return [
             replace(
                 each,
@@ -87,13 +87,13 @@ class Manifest:
                 file_checksums=self.file_checksums,
                 card_checksums=self.card_checksums,
                 other_files=self.other_files,
-                siblings=_by_name(other for other in listed if other is not each),
+                siblings=by_name(other for other in listed if other is not each),
             )
             for each in listed
         ]
 
     @property
-    def _as_sibling(self) -> "Manifest":
+    def as_sibling(self) -> "Manifest":
         own = {file: size for file, size in self.files.items() if is_weight_file(file)}
         return replace(self, files=own, file_checksums={}, card_checksums={}, other_files={}, siblings=[])
 
@@ -107,51 +107,6 @@ class Manifest:
         if self.variant and old.variant and self.replaces(old):
             return [each for each in [old.variant_named(self.variant)] if each]
         return old.variants
-
-    def beside(self, old: "Manifest | None", present: Mapping[str, int]) -> "Manifest":
-        """This variant in a place that has the manifest `old`, and files of these sizes. Its card is then outdated."""
-        displaced = self.displaces(old)
-        gone = {each.variant for each in displaced}
-        others = [each._as_sibling for each in (old.variants if old else ()) if each.variant not in gone]
-        siblings = _by_name(each for each in others if each._is_among(present))
-        known = {file for each in (self, *displaced, *siblings) for file in each.files}
-        unknown = [file for file in sorted(present) if is_gguf(file) and file not in known and not is_set_aside(file)]
-        return replace(self, siblings=siblings, other_files={file: present[file] for file in unknown})
-
-    def _is_among(self, present: Mapping[str, int]) -> bool:
-        """Whether some of its files are there, none with another size. Parts of a split file are still ours."""
-        found = {file: present[file] for file in self.files if file in present}
-        return bool(found) and found.items() <= self.files.items()
-
-    def overwrites(self, old: "Manifest | None", present: Mapping[str, int]) -> list[str]:
-        """The files of others, among those `present` beside `old`, that have the names of this variant's."""
-        recorded = {entry for each in (old.variants if old else ()) for entry in each.files.items()}
-        own = self.shards if self.variant else {}
-        return [file for file in own if file in present and (file, present[file]) not in recorded]
-
-    def is_among_variants_of(self, old: "Manifest | None") -> bool:
-        same = old.variant_named(self.variant) if old else None
-        return same is not None and same._as_sibling == self._as_sibling
-
-    @property
-    def of_other_versions(self) -> list[str]:
-        """The siblings that were made from other weights, settings or tokenizer files than this variant was."""
-
-        def differs(other: Manifest) -> bool:
-            has_other_rows = any(other.source_rows.get(id, row) != row for id, row in self.source_rows.items())
-            has_other_config = other.source_config != self.source_config
-            return has_other_rows or has_other_config or other.source_tokenizer != self.source_tokenizer
-
-        return [each.variant for each in self.siblings if differs(each)]
-
-    @property
-    def version_notes(self) -> list[str]:
-        if not (others := self.of_other_versions):
-            return []
-        return [
-            f"Another version of the source than that of {self.variant} gave {some(others, 8)}, and the card says so. "
-            "Convert those presets again, or delete their files."
-        ]
 
     def replaces(self, other: "Manifest | None") -> bool:
         """Whether `other` is an earlier conversion of the same thing, which may be overwritten."""
@@ -197,7 +152,7 @@ class Manifest:
         return dump_object({"format_version": FORMAT_VERSION, **_without_defaults(asdict(self))})
 
 
-def _by_name(variants: Iterable[Manifest]) -> list[Manifest]:
+def by_name(variants: Iterable[Manifest]) -> list[Manifest]:
     return sorted(variants, key=lambda each: each.variant)
 
 

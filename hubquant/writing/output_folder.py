@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hubquant.errors import InputError
 from hubquant.model.weights import DRAFTER
-from hubquant.records.files import CONFIG, MANIFEST
+from hubquant.records.files import CONFIG, MANIFEST, is_gguf
 from hubquant.records.manifest import Manifest
 from hubquant.sources.folder import Folder
 from hubquant.text import some
@@ -24,6 +24,10 @@ def check_output(output: Path, sources: Iterable[Path], manifests: Mapping[str, 
     notes = []
     for name, manifest in manifests.items():
         folder = output / name
+        if manifest.variant and is_gguf(folder.name) and not folder.is_dir():
+            raise InputError(
+                f"-o names the folder, and the preset names the file in it. Give one such as {folder.with_suffix('')}."
+            )
         if blocker := next((path for path in (folder, *folder.parents) if path.is_file()), None):
             raise InputError(f"{blocker} is a file, so {folder} cannot be a folder. Choose another with -o.")
         if folder.resolve() in source_folders:

@@ -11,7 +11,7 @@ from hubquant.errors import CannotRunError, InputError
 from hubquant.formats.gguf.splitting import lacking, rule_in_code, rule_name, steps_of
 from hubquant.json_text import parse_object
 
-TOKENIZER, _TIKTOKEN, _ADDED = "tokenizer.json", "tiktoken.model", "added_tokens.json"
+TOKENIZER, _TIKTOKEN = "tokenizer.json", "tiktoken.model"
 SPACE = "\u2581"  # As SentencePiece writes it.
 _NEVER_MERGED = -1e9
 # Byte-level tokens spell each byte as one printable character: itself, or else the next one from 256 up.
@@ -72,7 +72,7 @@ def read_tokens(files: Mapping[str, bytes], settings: Mapping[str, Any]) -> Toke
         listed = settings.get("added_tokens_decoder") or {}
         added = [msgspec.convert({**token, "id": int(id)}, AddedToken) for id, token in listed.items()]
         # Older releases list them in a file of their own, which says less than the others do.
-        older = parse_object(files[_ADDED], _ADDED) if _ADDED in files and not listed else {}
+        older = {} if listed else object_in(files, "added_tokens.json")
         plain = [AddedToken(int(id), content) for content, id in older.items()]
         if TOKENIZER in files:
             tokenizer = msgspec.json.decode(files[TOKENIZER], type=_Tokenizer)
@@ -140,3 +140,7 @@ def _from_tiktoken(files: Mapping[str, bytes], added: Sequence[AddedToken]) -> T
         if token[:cut] in ids and token[cut:] in ids
     ]
     return Tokens(ids, added, {"model": "gpt2", "pre": rule, "merges": merges})
+
+
+def object_in(files: Mapping[str, bytes], file: str) -> dict[str, Any]:
+    return parse_object(files[file], file) if file in files else {}

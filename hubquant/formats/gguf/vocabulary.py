@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from hubquant.errors import CannotRunError
-from hubquant.formats.gguf.tokens import SPACE, Tokens, read_tokens
-from hubquant.json_text import parse_object
+from hubquant.formats.gguf.tokens import SPACE, Tokens, object_in, read_tokens
 from hubquant.model.entries import Checkpoint
 from hubquant.text import some
 
@@ -24,8 +23,8 @@ def tokenizer_keys(
 
     `rows` are the embedding's, and the list of tokens is cut or padded to them. `name` is the model's.
     """
-    settings = _object(files, "special_tokens_map.json") | {
-        key: value for key, value in _object(files, "tokenizer_config.json").items() if value is not None
+    settings = object_in(files, "special_tokens_map.json") | {
+        key: value for key, value in object_in(files, "tokenizer_config.json").items() if value is not None
     }
     tokens = read_tokens(files, settings)
     texts, types = _listed(tokens, rows, visible)
@@ -33,7 +32,7 @@ def tokenizer_keys(
     if tokens.scores:
         keys["scores"] = [tokens.scores.get(text, 0.0) for text in texts]
     ids = {**tokens.ids, **{token.content: token.id for token in tokens.added}}
-    configs = _object(files, "generation_config.json"), checkpoint.config, checkpoint.text_config
+    configs = object_in(files, "generation_config.json"), checkpoint.config, checkpoint.text_config
     keys |= _special_keys(tokens, {text: id for text, id in ids.items() if id < rows}, settings, configs, rows)
     strips = ids.keys() >= _STRIPPING_TOKENS and any(token.rstrip and token.special for token in tokens.added)
     in_file = {
@@ -124,7 +123,7 @@ def _model_name(name: str, strips: bool) -> str:
 
 def _template_keys(files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, Any]:
     """As in transformers, the .jinja files win over what the configs hold."""
-    given = settings.get("chat_template") or _object(files, "chat_template.json").get("chat_template")
+    given = settings.get("chat_template") or object_in(files, "chat_template.json").get("chat_template")
     listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
     templates = {str(each.get("name")): each.get("template") for each in listed if isinstance(each, dict)}
     for file, data in files.items():
@@ -134,7 +133,3 @@ def _template_keys(files: Mapping[str, bytes], settings: Mapping[str, Any]) -> d
     keys = {f"tokenizer.chat_template.{name}".removesuffix(".default"): text for name, text in templates.items()}
     others = [name for name in templates if name != "default"]
     return {**keys, "tokenizer.chat_templates": others} if others else keys
-
-
-def _object(files: Mapping[str, bytes], file: str) -> dict[str, Any]:
-    return parse_object(files[file], file) if file in files else {}
