@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-import jinja2
 import msgspec
 
 from hubquant.errors import InputError
@@ -65,6 +64,8 @@ def source_notes(files: Mapping[str, bytes], embedding_rows: int | None) -> Iter
 
 
 def _template_fault(template: str) -> str | None:
+    import jinja2  # It is slow to import, and `plan` checks no template.
+
     try:
         jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(_GENERATION_TAG.sub("", template))
     except (jinja2.TemplateSyntaxError, RecursionError) as error:

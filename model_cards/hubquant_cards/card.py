@@ -3,14 +3,16 @@
 import re
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jinja2
 import yaml
 
 from hubquant_cards.plot import bar_panels
 from hubquant_cards.usage import embedding_lines, generate_command, python_lines, repeat_command
 from hubquant_cards.wording import FormatWording
+
+if TYPE_CHECKING:
+    import jinja2
 
 _FLOAT_BITS = 16
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -73,7 +75,9 @@ def _facts(manifest: Mapping[str, Any], wording: FormatWording, method_title: st
 
 
 @cache
-def _environment() -> jinja2.Environment:
+def _environment() -> "jinja2.Environment":
+    import jinja2  # It is slow to import, and `plan` renders no card.
+
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "templates"),
         undefined=jinja2.StrictUndefined,
