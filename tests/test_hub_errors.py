@@ -1,6 +1,7 @@
 """The Hub's refusals and error pages: which are waited out, for how long, and what the user is told."""
 
 import os
+import time
 from types import SimpleNamespace
 
 import httpx2
@@ -126,7 +127,8 @@ def test_an_error_page_that_stays_is_reported_by_its_status(hub, output, cli):
 )
 @pytest.mark.parametrize(("status", "words"), [(504, "Try again later"), (200, "HF_ENDPOINT"), (403, "proxy")])
 def test_a_web_page_on_any_route_is_explained(hub, output, cli, monkeypatch, method, route, status, words):
-    monkeypatch.setattr("time.sleep", lambda _: None)  # The client has waits of its own on some routes.
+    sleep = time.sleep  # The client has waits of its own on some routes. Other libraries' threads must not spin.
+    monkeypatch.setattr("time.sleep", lambda seconds: sleep(seconds / 1000))
     hub.fail(method, route, status, times=99, html=True)
     outcome = cli("push", output, "--repo", REPO)
     outcome.refused(words, status=1)

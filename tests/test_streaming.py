@@ -3,9 +3,9 @@
 import os
 import shutil
 import threading
-import time
 from collections import namedtuple
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -126,7 +126,8 @@ def test_a_429_is_waited_out(monkeypatch, caplog, headers, waits):
     request, slept = httpx2.Request("GET", "http://127.0.0.1/"), []
     replies = iter([httpx2.Response(status, headers=headers, request=request) for status in (429, 429, 200)])
     monkeypatch.setattr("hubquant.hub.calls.RETRY_WAITS", (1, 2))
-    monkeypatch.setattr(time, "sleep", slept.append)
+    # Only our own clock is replaced: the threads that other libraries leave running sleep too, and without end.
+    monkeypatch.setattr("hubquant.hub.calls.time", SimpleNamespace(sleep=slept.append))
     assert call(lambda: next(replies).raise_for_status(), "org/model").status_code == 200
     assert slept == waits
     assert "request limit" in caplog.text
