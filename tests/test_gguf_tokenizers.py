@@ -215,7 +215,8 @@ def test_template_files_win_over_the_config_however_they_were_saved():
 
 def test_smollm2_answers_through_its_chat_template(real_model):
     source, question = real_model(SMOLLM2), "What is the capital of France?"
-    file = first_file(hubquant.convert(source, format="gguf"))
+    # At 4 bits, ending the answer and going on are so close that the processor's rounding decides.
+    file = first_file(hubquant.convert(source, format="gguf", preset="Q8_0"))
     flags = ("--jinja", "--single-turn", "--special", "--temp", 0, "--predict", 40, "--ctx-size", 256, "--threads", 1)
     printed = run("llama-completion", "--model", file, "--prompt", question, *flags)
     messages = [{"role": "user", "content": question}]
