@@ -18,7 +18,7 @@ from hubquant.records.reports import Conversion, PlanReport
 
 if TYPE_CHECKING:  # These are for annotations only, because they import torch.
     from hubquant.running.grid import Grid as Grid
-    from hubquant.running.grid import Rounded as Rounded
+    from hubquant.running.grids import Rounded as Rounded
     from hubquant.running.statistics import Moments as Moments
 
 __all__ = [

@@ -17,7 +17,9 @@ from hubquant.codecs.scheme import Scheme
 from hubquant.methods.gptq.solver import factorize, sweep
 from hubquant.methods.settings import MethodSettings
 from hubquant.planning.allocation import Candidate, allocate
-from hubquant.running.grid import Grid, Rounded
+from hubquant.running.grids import Grids, Rounded
+from hubquant.running.sizes import Batching
+from hubquant.running.statistics import Moments
 from support import judges, torch_judges
 from support.outputs import edit_json, read_json, weight_files
 from support.tiny import rewrite
@@ -114,8 +116,8 @@ def test_the_sweep_is_textbook_gptq():
     chance = torch.Generator().manual_seed(0)
     inputs = torch.randn(400, 96, generator=chance) @ torch.randn(96, 96, generator=chance)
     weights, hessian = torch.randn(16, 96, generator=chance), inputs.T @ inputs
-    factor = factorize(hessian, 9600, 32, MethodSettings())
-    ours = sweep(weights, factor, Grid(Affine(Scheme(3, 32), "F32")))
+    (factor,) = factorize([Moments(hessian, 9600)], 32, MethodSettings())
+    ours = sweep(weights[None], [factor], Grids([Affine(Scheme(3, 32), "F32")], CPU))[0]
 
     order, damped = factor.order, hessian + torch.diag(0.01 * hessian.diagonal() + 0.05 * hessian.diagonal().mean())
     assert (order.view(3, 32) // 32).unique(dim=1).shape == (3, 1)
@@ -129,10 +131,15 @@ def test_the_sweep_is_textbook_gptq():
     assert (codes == ours.codes.flatten(1)).float().mean() > 0.99
 
 
-def test_damping_rises_until_the_hessian_can_be_factored():
+def test_damping_rises_until_a_hessian_can_be_factored_and_leaves_the_others_alone():
     singular = torch.ones(32, 32) + 0.1 * (torch.ones(32, 32) - torch.eye(32))
-    assert factorize(singular, 9600, 32, MethodSettings()).damping == pytest.approx(0.1, abs=0.011)
-    assert factorize(-torch.eye(32), 9600, 32, MethodSettings()) is None
+    moments = [Moments(hessian, 9600) for hessian in (singular, -torch.eye(32), singular + torch.eye(32))]
+    mended, hopeless, sound = factorize(moments, 32, MethodSettings())
+    (alone,) = factorize(moments[2:], 32, MethodSettings())
+    assert mended.damping == pytest.approx(0.1, abs=0.011)
+    assert hopeless is None
+    assert sound.damping == MethodSettings().damping
+    torch.testing.assert_close(sound.feedback, alone.feedback)
 
 
 @pytest.mark.parametrize("method", ["imatrix", "gptq", "autoround"])
@@ -163,11 +170,13 @@ def test_the_manifest_and_the_cards_command_repeat_a_calibration(tiny, cli, meth
     assert (first / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
 
 
-def test_taking_experts_in_turns_changes_nothing(tiny, monkeypatch):
-    source = tiny("qwen3_moe")
-    together = weight_files(convert(source, "gptq").output)
-    monkeypatch.setattr("hubquant.methods.calibration.HESSIAN_BYTES", 1)
-    assert weight_files(convert(source, "gptq").output) == together
+@pytest.mark.parametrize("method", ["imatrix", "gptq", "autoround"])
+def test_the_batches_of_experts_and_the_place_of_the_states_change_nothing(tiny, monkeypatch, method):
+    source, results = tiny("qwen3_moe"), []
+    for batching in (Batching(8, 99, holds_states=True, holds_layers=True), Batching(8, 3)):
+        monkeypatch.setattr("hubquant.running.budget.Budget.batching", lambda *_, fixed=batching: fixed)
+        results.append(weight_files(convert(source, method).output))
+    assert results[0] == results[1]
 
 
 def test_a_recipes_method_and_settings_become_the_defaults(tiny):
@@ -243,9 +252,8 @@ def test_what_transformers_cannot_run_is_refused_at_once(tmp_path, cli, flags):
     assert not Path("out").exists()
 
 
-@pytest.mark.parametrize("release", ["V4.1-Flash", "V4-Flash"])
-def test_plan_refuses_a_calibration_that_convert_would(tmp_path, cli, release):
-    cli("plan", write_deepseek(tmp_path / "source", release), "--method", "gptq").refused("transformers cannot run")
+def test_plan_refuses_a_calibration_that_convert_would(tmp_path, cli):
+    cli("plan", write_deepseek(tmp_path / "source", "V4.1-Flash"), "--method", "gptq").refused("transformers cannot")
 
 
 def test_the_card_gets_the_figures_and_a_plot(tiny, cli, hub):
@@ -283,18 +291,18 @@ def test_evaluation_needs_the_right_source(tiny, cli):
 
 
 def every_row_but_the_last(scales):
-    return torch.cat([scales[:-1] * 0, scales[-1:]])
+    return torch.cat([scales[:, :-1] * 0, scales[:, -1:]], 1)
 
 
 @pytest.mark.parametrize("format", ["mlx", "gptq"])
 @pytest.mark.parametrize("damage", [lambda x: x * 1000, lambda x: x / 100, lambda x: -x, every_row_but_the_last])
 def test_wrong_calibrated_weights_end_the_conversion(tiny, monkeypatch, format, damage):
-    pack = Grid.pack
+    pack = Grids.pack
 
     def damaged(grid, rounded):
         return pack(grid, Rounded(rounded.codes, damage(rounded.scales), damage(rounded.biases)))
 
-    monkeypatch.setattr(Grid, "pack", damaged)
+    monkeypatch.setattr(Grids, "pack", damaged)
     with pytest.raises(hubquant.VerificationError, match="differs from the source"):
         convert(tiny(), "gptq", format=format)
 

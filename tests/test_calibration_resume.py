@@ -10,7 +10,8 @@ import pytest
 
 import hubquant
 from hubquant.execution.preparing import prepare
-from hubquant.execution.running import Calibrator, open_session
+from hubquant.execution.running import Calibrator, open_session, with_findings
+from hubquant.methods.outlet import Outlet
 from hubquant.progress import Progress
 from hubquant.running.runner import Runner
 from support.outputs import weight_files
@@ -26,6 +27,21 @@ class Listener(Progress):
         self.said += message + "\n"
 
 
+class OneShard(Outlet):
+    """An output that is written only when all is calibrated."""
+
+    finished = ()
+
+    def __init__(self, planned):
+        self.shards = {"all": list(planned.plan.contents)}
+
+    def write(self, shards, codes, findings):
+        assert not shards
+
+    def read(self, shard, placed, piece):
+        raise AssertionError("nothing is finished")
+
+
 class Run:
     """A calibration, with all that it gives as plain values."""
 
@@ -39,14 +55,15 @@ class Run:
     def __call__(self, folder):
         self.progress.said = ""
         Path(folder).mkdir(exist_ok=True)
-        store, planned = self.calibrator.calibrate(self.planned, Path(folder))
+        state = self.calibrator.calibrate(self.planned, OneShard(self.planned), Path(folder))
+        store, planned = state.store, with_findings(self.planned, state.findings)
         codes = {
             (weight.id, start): [array.tobytes() for array in vars(packed).values() if array is not None]
             for weight in planned.inventory.weights
             for start in range(0, len(weight.pieces) * weight.piece_rows, weight.piece_rows)
             if store.has(weight, start) and (packed := store.rows(weight, start, start + weight.piece_rows))
         }
-        return codes, store.digest(), planned.notes
+        return codes, hash(repr(codes)), planned.notes
 
 
 @pytest.fixture
@@ -54,7 +71,7 @@ def loaded(monkeypatch):
     """The layers that have been run."""
     indices, layer = [], Runner.layer
     monkeypatch.setattr(
-        Runner, "layer", lambda self, index, reader: indices.append(index) or layer(self, index, reader)
+        Runner, "layer", lambda self, index, *a, **k: indices.append(index) or layer(self, index, *a, **k)
     )
     return indices
 
@@ -62,7 +79,7 @@ def loaded(monkeypatch):
 def stopped_at_second_layer(run, folder, monkeypatch):
     layer = Runner.layer
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Runner, "layer", lambda self, index, reader: 1 / (index - 1) and layer(self, index, reader))
+        patch.setattr(Runner, "layer", lambda self, index, *a, **k: 1 / (index - 1) and layer(self, index, *a, **k))
         run(folder)
     return Path(folder) / "calibration"
 
@@ -91,8 +108,6 @@ def test_a_run_killed_anywhere_redoes_only_the_missing_layers_and_gives_the_same
 
     redone = []
     for folder in [*remains, "whole"]:
-        with Path(folder, "calibration/codes").open("ab") as file:
-            file.write(b"half a record")
         loaded.clear()
         assert run(folder) == whole
         assert ("resuming at layer 2 of 2" in run.progress.said) == (loaded == [1])
@@ -101,7 +116,12 @@ def test_a_run_killed_anywhere_redoes_only_the_missing_layers_and_gives_the_same
     assert set(redone) == {2, 1, 0}
     assert "finished calibration" in run.progress.said
     assert "Calibrating" not in run.progress.said
-    assert sorted(file.name for file in Path("whole/calibration").iterdir()) == ["codes", "record"]
+    assert sorted(file.name for file in Path("whole/calibration").iterdir()) == [
+        "0.codes",
+        "1.codes",
+        "2.codes",
+        "record",
+    ]
 
 
 def test_a_full_disk_costs_one_layer(tiny, monkeypatch, loaded):
@@ -119,7 +139,7 @@ def test_a_full_disk_costs_one_layer(tiny, monkeypatch, loaded):
     assert loaded == [0, 1, 1, 0, 1]
 
 
-@pytest.mark.parametrize("file", ["record", "codes", "rounded-0.states"])
+@pytest.mark.parametrize("file", ["record", "0.codes", "rounded-0.states"])
 def test_damaged_state_is_discarded(tiny, monkeypatch, file):
     run = Run(tiny())
     whole = run("whole")
@@ -155,7 +175,7 @@ def test_a_streamed_source_is_read_once_in_a_pass_and_gives_the_same(tiny, hub, 
         return run.session.evaluate(lambda *rows: values(*rows) * 0.9, run.calibrator.windows, "text", tmp_path)
 
     def measure(run):
-        return run.calibrator.measure(run.planned, tmp_path).measurements
+        return run.calibrator.measure(run.planned, tmp_path)
 
     for task, passes in ((lambda run: run("work"), 1), (measure, 2), (evaluate, 1)):
         hub.log.clear()

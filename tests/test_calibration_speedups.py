@@ -34,7 +34,7 @@ def test_a_hessian_summed_in_strips_is_whole():
 @pytest.mark.parametrize(("kind", "blocks"), [("llama", 2), ("qwen3_5_moe", 1)])
 def test_gptq_gives_the_same_without_its_shortcuts(tiny, monkeypatch, kind, blocks):
     source, found, find = tiny(kind), [], rounding.find_sublayers
-    monkeypatch.setattr("hubquant.running.activations.BATCH_TOKENS", 64)
+    monkeypatch.setattr("hubquant.running.budget.CPU_TOKENS", 64)
     options = {"method": "gptq", "samples": 3, "seq_len": 32}
     monkeypatch.setattr(rounding, "find_sublayers", lambda *given: found.append(find(*given)) or found[-1])
     short = hubquant.convert(source, output="short", **options).output

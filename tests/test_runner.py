@@ -11,7 +11,10 @@ from hubquant.execution.preparing import prepare
 from hubquant.methods import calibration
 from hubquant.progress import Progress
 from hubquant.running.reading import Reader
+from hubquant.running.routing import advance
 from hubquant.running.runner import Runner
+from hubquant.running.sizes import Batching
+from hubquant.running.workspace import Workspace
 from support.as_stored import SIZES, record_shapes, write_family
 from support.outputs import weight_files
 from support.plugins import install_module
@@ -75,6 +78,8 @@ FAMILIES = {
         },
     },
 }
+ROOMY = Batching(samples=3, holds_states=True, holds_layers=True)
+TIGHT = Batching(samples=2, experts=3)  # Two batches of samples, of two shapes, in files. The experts run apart.
 QUICK = {"samples": 4, "seq_len": 32, "group_size": 32, "preset": "3bit"}
 
 
@@ -95,13 +100,14 @@ def family(tmp_path, monkeypatch):
     return write
 
 
-def logits_by_layer(source, tokens, dtype=torch.float32):
+def logits_by_layer(source, tokens, dtype=torch.float32, batching=ROOMY):
     planned = prepare(source, None, {"group_size": 32}, Progress())
     runner, reader = Runner(planned.inventory, torch.device("cpu"), dtype), Reader(planned.source)
-    states = runner.inputs(Path(), tokens, reader)
+    work = Workspace(tokens, Path(), dtype, runner.device, batching)
+    states = runner.inputs(work, reader)
     for index in range(len(runner.layers)):
-        with runner.layer(index, reader) as layer:
-            layer.advance(states, states)
+        with runner.layer(index, reader, batching, experts_apart=not batching.holds_layers) as layer:
+            advance(layer, work, states, states)
     return runner.load_head(reader)(states[range(len(tokens))])
 
 
@@ -114,11 +120,13 @@ def kl_of(output):
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
-def test_layer_by_layer_gives_the_logits_of_the_whole_model(family, monkeypatch, model_type):
-    monkeypatch.setattr("hubquant.running.activations.BATCH_TOKENS", 28)  # Two batches, of two shapes.
+def test_layer_by_layer_gives_the_logits_of_the_whole_model(family, model_type):
     with torch.no_grad():
         whole = family(model_type)(input_ids=some_tokens(), use_cache=False).logits
-    torch.testing.assert_close(logits_by_layer("source", some_tokens()), whole, atol=2e-4, rtol=0)
+    for batching in (ROOMY, TIGHT):
+        torch.testing.assert_close(
+            logits_by_layer("source", some_tokens(), batching=batching), whole, atol=2e-4, rtol=0
+        )
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "mamba2"])

@@ -56,7 +56,11 @@ def plan(report: PlanReport) -> None:
     shards = sum(len(artifact.shards) for artifact in report.artifacts)
     line(f"Output  {report.weight_bytes:,} bytes of weights in {shards} {'files' if shards > 1 else 'file'}")
     line(f"Method  {report.method}")
-    line(f"Memory  up to {format_size(report.memory_bytes)}")
+    if report.device_memory_bytes:
+        on_cpu, on_device = format_size(report.memory_bytes), format_size(report.device_memory_bytes)
+        line(f"Memory  {on_cpu} on a CPU, or {on_device} of a GPU's own. With more, batches are larger")
+    else:
+        line(f"Memory  up to {format_size(report.memory_bytes)}")
     line(f"Disk    {format_size(report.disk_bytes)}{download}")
     line(f"        {format_size(report.min_disk_bytes)} with --push --max-disk, {floor}")
 

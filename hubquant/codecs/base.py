@@ -61,6 +61,7 @@ class GridCodec(Codec):
     levels: tuple[int, ...] = ()  # The codes that exist, if not all up to `top` do.
     is_symmetric = False  # Whether one code is zero, so that a group has no bias of its own.
     shares_units = False  # Whether several groups of a row share the unit of their scales, which `for_matrix` fixes.
+    peak_places: tuple[float, ...] = ()  # Where among the codes a search tries a group's peak, if not near the ends.
 
     @property
     def top(self) -> int:
@@ -81,8 +82,12 @@ class GridCodec(Codec):
         """The codec for these very rows. It has fixed what their groups share, so that each can be fitted alone."""
         return self
 
-    def for_group(self, number: int) -> Self:
-        """The codec for one group of those rows' columns."""
+    def for_ranges(self, scales: np.ndarray, biases: np.ndarray) -> Self:
+        """The same, from the scales and biases that a search has found for those rows without regard to units."""
+        return self
+
+    def for_part(self, rows: slice, groups: slice) -> Self:
+        """The codec for some of those rows, and some groups of their columns."""
         return self
 
     def search_grid(self, rows: np.ndarray, importance: np.ndarray) -> GridArrays:

@@ -94,13 +94,16 @@ class Blocks(GridCodec):
         if not self.shares_units:
             return self
         search, effort = self._search(rows, importance)
-        headroom = 1 if importance is None else _HEADROOM
-        return replace(self, fixed_units=self._units(*(headroom * each for each in search.fit(effort.fits))))
+        ranges = search.fit(effort.fits)
+        return replace(self, fixed_units=self._units(*ranges)) if importance is None else self.for_ranges(*ranges)
 
-    def for_group(self, number: int) -> Self:
+    def for_ranges(self, scales: np.ndarray, biases: np.ndarray) -> Self:
+        return replace(self, fixed_units=self._units(_HEADROOM * scales, _HEADROOM * biases))
+
+    def for_part(self, rows: slice, groups: slice) -> Self:
         if not self.fixed_units:
             return self
-        return replace(self, fixed_units=(self.fixed_units[0][:, [number]], self.fixed_units[1][:, [number]]))
+        return replace(self, fixed_units=(self.fixed_units[0][rows, groups], self.fixed_units[1][rows, groups]))
 
     def from_grid(self, codes: np.ndarray, scales: np.ndarray, biases: np.ndarray) -> Packed:
         return self._pack((codes, scales, biases), self.fixed_units)

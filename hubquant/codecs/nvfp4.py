@@ -25,6 +25,7 @@ class Nvfp4(GridCodec):
     needs_peak = True
     is_symmetric = True
     levels = tuple(sorted(set(_TO_LEVEL.tolist())))
+    peak_places = tuple(12 + 12 * 2 ** (-move / 8) for move in (0, *_SEARCHED_MOVES))  # FP8 has 8 numbers an octave.
 
     @property
     def top(self) -> int:

@@ -9,7 +9,7 @@ from hubquant.errors import InputError
 from hubquant.execution.planned import PlannedConversion
 from hubquant.execution.preparing import Location, prepare
 from hubquant.execution.report import download_if_it_fits
-from hubquant.execution.running import Calibrator, check_runnable, open_session
+from hubquant.execution.running import Calibrator, check_runnable, open_session, with_costs
 from hubquant.planning.choices import Options
 from hubquant.progress import Progress
 from hubquant.recipes.dialect import Dialect, Making
@@ -46,7 +46,7 @@ def _measured(planned: PlannedConversion, progress: Progress) -> PlannedConversi
     calibrator, planned = Calibrator.open(open_session(source, planned.inventory, None, threads, progress), planned)
     download_if_it_fits(source, planned.plan.source_tensors, planned.report.source, progress)
     with tempfile.TemporaryDirectory() as folder:
-        return calibrator.measure(planned, Path(folder))
+        return with_costs(planned, calibrator.measure(planned, Path(folder)))
 
 
 def _exported(planned: PlannedConversion, dialect: Dialect) -> PlanReport:

@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import xxhash
 
+from hubquant.execution.outlet import ShardOutlet, with_calibration
 from hubquant.execution.planned import PlannedConversion
-from hubquant.execution.running import Calibrator
-from hubquant.methods.codes import CodeStore
+from hubquant.execution.running import Calibrator, with_costs, with_findings
+from hubquant.execution.shards import ShardMaker
+from hubquant.json_text import dump_object, parse_object
+from hubquant.methods.state import CalibrationState
 from hubquant.progress import Progress
 from hubquant.records.checksum import file_checksum
 from hubquant.records.files import is_read_by_runtimes
@@ -27,35 +31,56 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ActiveConversion:
-    """A conversion in progress in its `staging` folder. If it has `relays`, its shards are uploaded to them."""
+    """A conversion in progress in its `staging` folder. If it has `relays`, its shards are uploaded to them.
+
+    Its shards go by the `key` that it began with, since some are finished before a calibration has added its notes.
+    """
 
     planned: PlannedConversion
     backend: str
     output: Path
     staging: Path
+    key: str
     relays: Sequence["Target"] = ()
-    codes: CodeStore | None = None
+    calibration: CalibrationState | None = None
 
-    def calibrated(self, calibrator: Calibrator | None, progress: Progress) -> "ActiveConversion":
+    def measured(self, calibrator: Calibrator | None, progress: Progress) -> "ActiveConversion":
+        """With `--measure`, the conversion with its final plan."""
+        if not (calibrator and self.planned.method.settings.measure):
+            return self
+        measure = partial(calibrator.measure, self.planned, self.staging / SCRATCH)
+        if not self.relays:
+            return self._with_plan(with_costs(self.planned, measure()), progress)
+        from hubquant.publishing.side_branch import kept_on_branch
+
+        # Another machine would measure a little differently, and its plan would have no use for our shards.
+        file, repo = f"costs-{self.key}.json", self.relays[0].repo
+        table = parse_object(kept_on_branch(repo, self.planned.variant, file, lambda: dump_object(measure())), file)
+        return self._with_plan(with_costs(self.planned, table), progress)
+
+    def calibrated(
+        self, calibrator: Calibrator | None, receipts: dict[Path, Receipt], maker: ShardMaker, progress: Progress
+    ) -> "ActiveConversion":
+        """`receipts` has the finished shards by path, and gets those that are finished on the way."""
         if not calibrator:
             return self
-        planned, scratch = self.planned, self.staging / SCRATCH
-        planned = calibrator.measure(planned, scratch) if planned.method.settings.measure else planned
-        codes, planned = calibrator.calibrate(planned, scratch)
-        for note in planned.report.notes:
-            if note not in self.planned.report.notes:
-                progress.warn(note)
-        return replace(self, planned=planned, codes=codes)
+        tasks = list(self.tasks())
+        state = calibrator.calibrate(
+            self.planned, ShardOutlet(tasks, receipts, maker, progress), self.staging / SCRATCH
+        )
+        earlier = (finding for task in tasks if task.path in receipts for finding in receipts[task.path].findings)
+        findings = state.findings | {(id, event, name) for id, event, name in earlier}
+        return replace(self._with_plan(with_findings(self.planned, findings), progress), calibration=state)
 
     def tasks(self) -> Iterator[ShardTask]:
-        planned, position = self.planned, 0
-        key = _digest(resume_key(planned, self.backend), self.codes and self.codes.digest())
+        planned, position, key = self.planned, 0, _digest(self.key, None)
         for number, artifact in enumerate(planned.plan.artifacts):
             folder, repo = self.staging / artifact.folder, self.relays[number].repo if self.relays else None
             for shard in artifact.shards:
                 # The weights too, since a plugin under development changes them and keeps its version.
                 shard_key = _digest(key, shard.header, [placed.weight for placed in shard.contents])
-                yield ShardTask(shard, planned.format, position, folder, shard_key, self.codes, repo, planned.variant)
+                task = ShardTask(shard, planned.format, position, folder, shard_key, None, repo, planned.variant)
+                yield with_calibration(task, state.store, state.findings) if (state := self.calibration) else task
                 position += sum(placed.weight.size for placed in shard.contents)
 
     def verification(self, receipts: Mapping[Path, Receipt]) -> VerifyReport:
@@ -86,6 +111,12 @@ class ActiveConversion:
             layout = layout_files(artifact, self.planned.format)
             files[artifact.folder] = complete(manifest, self.planned.copied(side_files), layout, sizes)
         return files
+
+    def _with_plan(self, planned: PlannedConversion, progress: Progress) -> "ActiveConversion":
+        for note in planned.report.notes:
+            if note not in self.planned.report.notes:
+                progress.warn(note)
+        return replace(self, planned=planned)
 
 
 def resume_key(planned: PlannedConversion, backend: str) -> str:

@@ -1,7 +1,7 @@
 """The one path that every conversion takes, whether `convert` or a mirror asks for it, here or on a cluster."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +15,7 @@ from hubquant.execution.report import downloads
 from hubquant.execution.running import Calibrator, Evaluator, open_session
 from hubquant.execution.shards import ShardMaker, left_by_last_run, on_the_hub, send
 from hubquant.execution.sinks import FinishedShards, Sink
-from hubquant.hub.xet import limit_xet
+from hubquant.hub.xet import LEAST_MEMORY, limit_xet
 from hubquant.progress import Progress
 from hubquant.records.receipt import Receipt
 from hubquant.records.reports import Conversion
@@ -43,7 +43,7 @@ def execute(
     result, and does not take the others with it.
     """
     started, plans = time.monotonic(), [planned for planned, _ in conversions]
-    maker = _open_shard_maker(plans, [sink for _, sink in conversions], resources, deadline, bool(eval))
+    maker, memory = _open_shard_maker(plans, [sink for _, sink in conversions], resources, deadline, bool(eval))
     source, backend, origin = maker.source, maker.backend, plans[0].report.source
     for planned, sink in conversions:
         sink.check(planned, backend, progress)
@@ -57,19 +57,27 @@ def execute(
     with ExitStack() as stack:
         runs, calibrators, endings = [], [], []
         for planned, sink in conversions:
-            planned, calibrator, evaluator = _open_runners(planned.with_side_files(side_files), eval, maker, progress)
+            planned = planned.with_side_files(side_files)
+            planned, calibrator, evaluator = _open_runners(planned, eval, maker, memory, progress)
             cleanup, spares = stack.enter_context(ExitStack()), sink.spares_calibration and not calibrator
-            staging = cleanup.enter_context(staged(sink.folder, resume_key(planned, backend), progress, spares))
+            key = resume_key(planned, backend)
+            staging = cleanup.enter_context(staged(sink.folder, key, progress, spares))
             targets = open_drafts(planned, backend, sink.destination, progress) if sink.destination else []
-            runs.append(ActiveConversion(planned, backend, sink.folder, staging, targets if sink.is_relayed else ()))
+            runs.append(
+                ActiveConversion(planned, backend, sink.folder, staging, key, targets if sink.is_relayed else ())
+            )
             calibrators.append(calibrator)
             endings.append((sink, cleanup, targets, evaluator))
         if not maker.resources.stream:
             tensors = {name for planned in plans for name in planned.plan.source_tensors}
             source.store.fetch(downloads(source, tensors, origin), progress)
             check_copies(source, copies)
-        runs = [run.calibrated(calibrator, progress) for run, calibrator in zip(runs, calibrators, strict=True)]
-        receipts = _make_shards(runs, maker, progress)
+        runs = [run.measured(each, progress) for run, each in zip(runs, calibrators, strict=True)]
+        receipts = _finished({task: run for run in runs for task in run.tasks()}, progress)
+        runs = [run.calibrated(each, receipts, maker, progress) for run, each in zip(runs, calibrators, strict=True)]
+        receipts |= _make_shards(runs, receipts, maker, progress)
+        for note in (note for run in runs for note in run.verification(receipts).notes):
+            progress.warn(note)
 
         results: list[Conversion | Exception] = []
         for run, (sink, cleanup, targets, evaluator) in zip(runs, endings, strict=True):
@@ -90,8 +98,11 @@ def _open_shard_maker(
     resources: Resources,
     deadline: float | None,
     evaluates: bool,
-) -> ShardMaker:
-    """Settles the backend and whether the source is streamed, and refuses what this machine cannot do."""
+) -> tuple[ShardMaker, int | None]:
+    """Settles the backend and whether the source is streamed, and refuses what this machine cannot do.
+
+    Also returns what `--max-memory` leaves for running the model.
+    """
     source, reports = plans[0].source, [planned.report for planned in plans]
     folders, is_relayed = [sink.folder for sink in sinks], sinks[0].is_relayed
     download, output = reports[0].download_bytes, sum(report.disk_bytes for report in reports)
@@ -111,8 +122,12 @@ def _open_shard_maker(
     room = room_for_shards(reports, [] if resources.ray and is_relayed else folders, resources.max_disk, is_relayed)
     model_memory = max(_model_memory(planned, evaluates) for planned in plans)
     shards = [shard for planned in plans for artifact in planned.plan.artifacts for shard in artifact.shards]
-    limit_xet(spare_memory(resources, held, model_memory), max(shard.nbytes for shard in shards))
-    return ShardMaker(source, resources, device, held, room, deadline)
+    for_transfers, for_model = spare_memory(resources, held, model_memory), None
+    if for_transfers is not None and model_memory:  # Larger batches take what transfers can do without.
+        for_transfers = min(for_transfers, max(for_transfers // 4, LEAST_MEMORY))
+        for_model = parse_size(resources.max_memory or 0, "--max-memory") - held - for_transfers
+    limit_xet(for_transfers, max(shard.nbytes for shard in shards))
+    return ShardMaker(source, resources, device, held, room, deadline), for_model
 
 
 def _model_memory(planned: PlannedConversion, evaluates: bool) -> int:
@@ -122,12 +137,14 @@ def _model_memory(planned: PlannedConversion, evaluates: bool) -> int:
 
 
 def _open_runners(
-    planned: PlannedConversion, eval: bool | Location, maker: ShardMaker, progress: Progress
+    planned: PlannedConversion, eval: bool | Location, maker: ShardMaker, memory: int | None, progress: Progress
 ) -> tuple[PlannedConversion, Calibrator | None, Evaluator | None]:
     """What runs the model, if anything does. The plan is then complete, so its warnings are given."""
     calibrator = evaluator = None
     if planned.method.calibrated or eval:
-        session = open_session(planned.source, planned.inventory, maker.resources.device, maker.threads, progress)
+        session = open_session(
+            planned.source, planned.inventory, maker.resources.device, maker.threads, progress, memory
+        )
         calibrator, planned = Calibrator.open(session, planned) if planned.method.calibrated else (None, planned)
         evaluator = Evaluator.open(session, None if eval is True else eval, planned.measurements) if eval else None
     elif maker.resources.device not in (None, "cpu", maker.kernel_device):
@@ -140,31 +157,25 @@ def _open_runners(
     return planned, calibrator, evaluator
 
 
-def _make_shards(runs: Sequence[ActiveConversion], maker: ShardMaker, progress: Progress) -> dict[Path, Receipt]:
-    """Makes the missing shards of all runs from one reading of their source. Returns all receipts, by shard path."""
-    tasks = {task: run for run in runs for task in run.tasks()}
-    receipts = _finished(tasks, progress)
-    missing = [task for task in tasks if task not in receipts]
-    if receipts:
-        progress.say(f"Resuming: {len(receipts)} of {len(tasks)} shards are finished")
-    verb = "Writing" if runs[0].codes else "Quantizing"
+def _make_shards(
+    runs: Sequence[ActiveConversion], finished: Container[Path], maker: ShardMaker, progress: Progress
+) -> dict[Path, Receipt]:
+    """Makes the missing shards of all runs from one reading of their source. Returns their receipts, by path."""
+    missing = [task for run in runs for task in run.tasks() if task.path not in finished]
+    verb = "Writing" if runs[0].planned.method.calibrated else "Quantizing"
     if runs[0].relays:
         verb += " and uploading"
     total = sum(placed.nbytes for task in missing for placed in task.shard.contents)
     with progress.stage(f"{verb} {runs[0].planned.report.source.full_title}", total) as advance:
         if address := maker.resources.ray:
-            receipts |= maker.make_on_cluster(missing, address, progress, advance)
+            receipts = maker.make_on_cluster(missing, address, progress, advance)
         else:
-            receipts |= maker.make(missing, progress, advance)
-    by_path = {task.path: receipt for task, receipt in receipts.items()}
-    for run in runs:
-        for note in run.verification(by_path).notes:
-            progress.warn(note)
-    return by_path
+            receipts = maker.make(missing, progress, advance)
+    return {task.path: receipt for task, receipt in receipts.items()}
 
 
-def _finished(tasks: Mapping[ShardTask, ActiveConversion], progress: Progress) -> dict[ShardTask, Receipt]:
-    """What earlier runs have finished. Whatever else they left in the artifacts' folders is removed."""
+def _finished(tasks: Mapping[ShardTask, ActiveConversion], progress: Progress) -> dict[Path, Receipt]:
+    """What earlier runs have finished, by path. Whatever else they left in the artifacts' folders is removed."""
     receipts = {task: receipt for task, (receipt, _) in on_the_hub(list(tasks)).items()}
     kept = set()
     for task, run in tasks.items():
@@ -178,4 +189,6 @@ def _finished(tasks: Mapping[ShardTask, ActiveConversion], progress: Progress) -
         for path in set(folder.iterdir()) - kept:
             if path.is_file():
                 path.unlink()
-    return receipts
+    if receipts:
+        progress.say(f"Resuming: {len(receipts)} of {len(tasks)} shards are finished")
+    return {task.path: receipt for task, receipt in receipts.items()}

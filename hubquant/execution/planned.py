@@ -23,15 +23,18 @@ from hubquant.records.manifest import Manifest
 from hubquant.records.reports import PlanReport
 from hubquant.registry import Plugin, load_plugins
 from hubquant.running.estimates import Workload
+from hubquant.running.sizes import Batching
 from hubquant.sources.source import Source
 from hubquant.verification.identity import config_digest
 from hubquant.verification.side_files import source_notes
+from hubquant.writing.disk import waiting_codes
 
 _NOT_RECORDED = (
     "name",
     "source",
     "method",
     "memory_bytes",
+    "device_memory_bytes",
     "disk_bytes",
     "min_disk_bytes",
     "download_bytes",
@@ -71,11 +74,12 @@ class PlannedConversion:
             return report
         settings = self.method.settings
         work = Workload(self.inventory, settings.samples, settings.seq_len, bool(report.download_bytes))
-        needs = [self.method.estimate(work), work.measuring()] if settings.measure else [self.method.estimate(work)]
-        # The rounded layers wait on disk until the shards are written.
-        scratch = report.weight_bytes + max(each.disk for each in needs)
-        disk, least = report.disk_bytes + scratch, report.min_disk_bytes + scratch
-        return replace(report, memory_bytes=max(each.memory for each in needs), disk_bytes=disk, min_disk_bytes=least)
+        estimates = [self.method.estimate, *([Workload.measuring] if settings.measure else [])]
+        needs = [estimate(work) for estimate in estimates]
+        on_device = max(estimate(work.run_with(Batching(), itemsize=2)).device for estimate in estimates)
+        scratch = waiting_codes(self.plan) + max(each.disk for each in needs)
+        report = replace(report, disk_bytes=report.disk_bytes + scratch, min_disk_bytes=report.min_disk_bytes + scratch)
+        return replace(report, memory_bytes=max(each.memory for each in needs), device_memory_bytes=on_device)
 
     @property
     def artifacts(self) -> list[Artifact]:

@@ -1,7 +1,7 @@
 """The stages of a conversion that run the model. torch is imported only once one of them is needed."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,13 +9,16 @@ from typing import TYPE_CHECKING, Any
 from hubquant.errors import InputError, missing_extra
 from hubquant.execution.planned import PlannedConversion
 from hubquant.execution.preparing import Location
-from hubquant.methods.codes import CodeStore
+from hubquant.methods.findings import INFORMED, Finding, as_notes
+from hubquant.methods.outlet import Outlet
 from hubquant.methods.settings import DEFAULT_METHOD
+from hubquant.methods.state import CalibrationState
 from hubquant.model.inventory import Inventory
 from hubquant.planning.allocation import candidates, measured_plan
 from hubquant.progress import Progress
 from hubquant.records.reports import Evaluation
 from hubquant.registry import load_plugins
+from hubquant.running.cache import Table
 from hubquant.running.sizes import EVALUATED_WINDOWS, SEQ_LEN
 from hubquant.sources.source import Source
 from hubquant.sources.texts import open_text
@@ -31,7 +34,12 @@ if TYPE_CHECKING:
 
 
 def open_session(
-    source: Source, inventory: Inventory, device: str | None, threads: int, progress: Progress
+    source: Source,
+    inventory: Inventory,
+    device: str | None,
+    threads: int,
+    progress: Progress,
+    max_memory: int | None = None,
 ) -> "Session":
     try:
         from hubquant.running.session import Session
@@ -40,7 +48,7 @@ def open_session(
             f"Calibration and evaluation run the model, which needs torch and transformers ({error}). "
             f"Run: {missing_extra('calibrate')}"
         ) from error
-    return Session(source, inventory, device, threads, progress)
+    return Session(source, inventory, device, threads, max_memory, progress)
 
 
 def check_runnable(inventory: Inventory) -> list[str]:
@@ -81,34 +89,43 @@ class Calibrator:
         record = {"text": text.title, "tokens": windows.numel(), "fingerprint": fingerprint(windows)}
         return Calibrator(session, windows), _with(replace(planned, method=method), notes, calibration=record)
 
-    def measure(self, planned: PlannedConversion, folder: Path) -> PlannedConversion:
-        inventory, format = planned.inventory, planned.format
-        costs = self.session.measure(self.windows, candidates(inventory, format), folder)
-        plan = measured_plan(inventory, format, planned.choices, planned.requested, planned.plan, costs)
-        if not plan:
-            unmeasured = replace(planned, method=planned.method.with_settings(measure=False))
-            return _with(unmeasured, ["--measure found no other plan that fits these bytes."])
-        by_layer: dict[int, float] = defaultdict(float)
-        for weight in inventory.weights:
-            if weight.id in costs and weight.module and weight.module.layer is not None:
-                # What the layer would cost in one and the same scheme, and not in the one that it got.
-                by_layer[weight.module.layer] += next(cost for s, cost in costs[weight.id].items() if s.bits == 4)
-        return _with(replace(planned, plan=plan), [], sensitivity_by_layer=[*by_layer.values()])
+    def measure(self, planned: PlannedConversion, folder: Path) -> Table:
+        return self.session.measure(self.windows, candidates(planned.inventory, planned.format), folder)
 
-    def calibrate(self, planned: PlannedConversion, folder: Path) -> tuple[CodeStore | None, PlannedConversion]:
-        from hubquant.methods.calibration import calibrate
+    def calibrate(self, planned: PlannedConversion, outlet: Outlet, folder: Path) -> CalibrationState:
+        from hubquant.methods.schedule import calibrate
 
-        registry, method = load_plugins(), planned.method
         key = [(plugin.package, plugin.version) for plugin in planned.plugins], planned.source.identity
-        with registry.owner(method).blamed():
-            store, notes = calibrate(
-                self.session, self.windows, method, planned.plan.contents, folder / CALIBRATION, key
-            )
-        if not store:
-            notes.append(f"{method.name} had no module to calibrate, so this is plain rounding.")
-            plain = replace(registry.methods[DEFAULT_METHOD], settings=method.settings)
-            planned = replace(planned, method=plain, measurements={})
-        return store, _with(planned, notes)
+        with load_plugins().owner(planned.method).blamed():
+            return calibrate(self.session, self.windows, planned.method, outlet, folder / CALIBRATION, key)
+
+
+def with_costs(planned: PlannedConversion, table: Table) -> PlannedConversion:
+    """The plan whose widths follow a measurement."""
+    inventory, format, options = planned.inventory, planned.format, candidates(planned.inventory, planned.format)
+    costs = {
+        id: {codec.scheme: cost for codec, cost in zip(options[id], row, strict=True)} for id, row in table.items()
+    }
+    plan = measured_plan(inventory, format, planned.choices, planned.requested, planned.plan, costs)
+    if not plan:
+        unmeasured = replace(planned, method=planned.method.with_settings(measure=False))
+        return _with(unmeasured, ["--measure found no other plan that fits these bytes."])
+    by_layer: dict[int, float] = defaultdict(float)
+    for weight in inventory.weights:
+        if weight.id in costs and weight.module and weight.module.layer is not None:
+            # What the layer would cost in one and the same scheme, and not in the one that it got.
+            by_layer[weight.module.layer] += next(cost for s, cost in costs[weight.id].items() if s.bits == 4)
+    return _with(replace(planned, plan=plan), [], sensitivity_by_layer=[*by_layer.values()])
+
+
+def with_findings(planned: PlannedConversion, findings: Collection[Finding]) -> PlannedConversion:
+    """The plan with the notes of its calibration, and without a claim to one that did not happen."""
+    notes = as_notes(findings, (weight.id for weight in planned.inventory.weights))
+    if not any(event == INFORMED for _, event, _ in findings):
+        notes.append(f"{planned.method.name} had no module to calibrate, so this is plain rounding.")
+        plain = replace(load_plugins().methods[DEFAULT_METHOD], settings=planned.method.settings)
+        planned = replace(planned, method=plain, measurements={})
+    return _with(planned, notes)
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,8 @@ class ShardMaker:
         def finish(task: ShardTask, checksums: dict[str, str], notes: list[str]) -> None:
             folder, contents = Folder(task.folder, listed=False), task.shard.contents
             compared = compare_with_source(folder, task.format, contents, self.source, bool(task.codes), REMOTE_WEIGHTS)
-            receipt = receipts[task] = Receipt(task.key, checksums, compared, notes=notes)
+            findings = [list(finding) for finding in task.findings]
+            receipt = receipts[task] = Receipt(task.key, checksums, compared, notes=notes, findings=findings)
             task.receipt_path.write_bytes(receipt.to_bytes())
             with uploading:  # One after the other, so that the first frees its room soon.
                 send(task, receipt, progress)

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from hubquant.methods.calibration import Calibration
     from hubquant.running.activations import Activations
     from hubquant.running.estimates import Estimate, Workload
-    from hubquant.running.grid import Grid, Rounded
-    from hubquant.running.runner import Layer
+    from hubquant.running.grid import Grid
+    from hubquant.running.grids import Grids, Rounded
     from hubquant.running.statistics import Moments
 
 
@@ -28,7 +28,7 @@ class Method:
     name: ClassVar[str]
     own_settings: ClassVar[tuple[str, ...]] = ()  # The fields of `settings` that it reads, beside those of the text.
     calibrated: ClassVar[bool] = True  # Otherwise the model is not run, and the writer rounds to nearest.
-    needs_hessian: ClassVar[bool] = False  # Otherwise only its diagonal is gathered, in a single pass over a layer.
+    needs_hessian: ClassVar[bool] = False  # Otherwise only its diagonal is gathered.
 
     @property
     def title(self) -> str:
@@ -43,15 +43,24 @@ class Method:
         """What the matrices with these inputs share, or None to round them plainly. `note` reports a difficulty."""
         return moments
 
-    def round_layer(self, calibration: Calibration, layer: Layer, states: Sequence[Activations]) -> list[Activations]:
+    def prepare_stack(self, moments: Sequence[Moments], group_size: int, note: Callable[[str], None]) -> Sequence[Any]:
+        """`prepare` for several matrices of one shape, such as a batch of experts."""
+        return [self.prepare(each, group_size, note) for each in moments]
+
+    def round_stack(self, weights: Tensor, inputs: Sequence[Any], grids: Grids) -> Rounded:
+        """`round_matrix` for such matrices, which are the first axis of the weights and of the result."""
+        from hubquant.running.grid import Grid
+        from hubquant.running.grids import Rounded
+
+        each = zip(weights, inputs, grids.codecs, strict=True)
+        return Rounded.stack([self.round_matrix(rows, own, Grid(codec, grids.device)) for rows, own, codec in each])
+
+    def round_layer(self, calibration: Calibration, index: int, states: Sequence[Activations]) -> list[Activations]:
         """Rounds a layer, and returns the next one's `states`. The first of them is the quantized model's."""
-        return [calibration.round_matrices(layer, states[0])]
+        return [calibration.round_in_turn(index, states[0])]
 
     def estimate(self, work: Workload) -> Estimate:
-        passes = 2 * work.tokens * work.per_token
-        if self.needs_hessian:
-            return work.with_hessians(work.estimate(12, passes + 8000 * work.size))
-        return work.estimate(6, passes + 1500 * work.size)
+        return work.rounding(self.needs_hessian)
 
     def with_settings(self, **changes: Any) -> Self:
         return replace(self, settings=replace(self.settings, **changes))

@@ -1,75 +1,101 @@
-"""Holds what a calibrated method has rounded until the writer gets to it."""
+"""Holds what a calibrated method has rounded until its shards are finished."""
 
+from collections.abc import Container
+from dataclasses import dataclass, field
+from hashlib import file_digest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from hubquant.model.weights import Piece, Weight
+from hubquant.model.weights import Key, Piece, Weight
 from hubquant.sources.folder import read_range
 from hubquant_kernels import Packed
 
 Fields = tuple[tuple[str, str, int], ...]  # Of a record: each array's name, dtype and length.
 
 
+@dataclass
+class _File:
+    """Fixed-size records, one for each row. `places` has where each matrix begins."""
+
+    path: Path
+    places: dict[Key, tuple[int, Fields]] = field(default_factory=dict)
+    size: int = 0
+    digest: str = ""
+
+
 class CodeStore:
-    """One file of fixed-size records, a record for each row. A piece's rows are added in order and without a break."""
+    """A file for each step of a calibration. A matrix's rows are added in order and without a break."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "codes"
-        self._places: dict[tuple[str, Piece], tuple[int, Fields]] = {}
-        self._size, self._hash = 0, xxhash.xxh3_128()
+        self._folder, self._files, self._hash = folder, list[_File](), xxhash.xxh3_128()
+
+    def begin(self, step: int) -> None:
+        """Starts the step's file. What an earlier attempt at that step has added is dropped."""
+        path, self._hash = self._folder / f"{step}.codes", xxhash.xxh3_128()
+        path.write_bytes(b"")
+        self._files = [*(file for file in self._files if file.path != path), _File(path)]
 
     def add(self, weight: Weight, piece: int, packed: Packed) -> None:
         arrays = {name: array for name, array in vars(packed).items() if array is not None}
         fields = tuple((name, array.dtype.name, array.shape[1]) for name, array in arrays.items())
-        records = np.empty(len(packed.words), _record(fields))
+        records, file = np.empty(len(packed.words), _record(fields)), self._files[-1]
         for name, array in arrays.items():
             records[name] = array
         data = records.view(np.uint8).data
-        with self._path.open("ab") as file:
-            file.write(data)
-        self._places.setdefault((weight.id, weight.pieces[piece]), (self._size, fields))
-        self._size += len(data)
+        with file.path.open("ab") as stream:
+            stream.write(data)
         self._hash.update(data)
+        file.places.setdefault((weight.id, weight.pieces[piece]), (file.size, fields))
+        file.size, file.digest = file.size + len(data), self._hash.hexdigest()
 
     def has(self, weight: Weight, start: int) -> bool:
         """Whether `rows` answers for the piece that holds this row."""
-        return (weight.id, weight.locate(start)[0]) in self._places
+        return self._file_with((weight.id, weight.locate(start)[0])) is not None
 
     def rows(self, weight: Weight, start: int, stop: int) -> Packed | None:
         """The stored codes of these rows, or None if they were left to RTN."""
-        if not self.has(weight, start):
-            return None
         piece, first = weight.locate(start)
-        offset, fields = self._places[weight.id, piece]
+        if not (file := self._file_with((weight.id, piece))):
+            return None
+        offset, fields = file.places[weight.id, piece]
         record = _record(fields)
-        data = read_range(self._path, offset + first * record.itemsize, (stop - start) * record.itemsize).view(record)
+        data = read_range(file.path, offset + first * record.itemsize, (stop - start) * record.itemsize).view(record)
         return Packed(**{name: np.ascontiguousarray(data[name]) for name, _, _ in fields})
 
-    def digest(self) -> str:
-        """A hash of all codes."""
-        return self._hash.hexdigest()
+    def keep_only(self, needed: Container[Key]) -> None:
+        """Deletes the files that have none of these matrices."""
+        self._files = [file for file in self._files if any(key in needed for key in file.places)]
+        for path in set(self._folder.glob("*.codes")) - {file.path for file in self._files}:
+            path.unlink()
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> list[dict[str, Any]]:
         """What `restore` needs, in JSON's types."""
-        places = [(*key, *place) for key, place in self._places.items()]
-        return {"size": self._size, "digest": self.digest(), "places": places}
+        return [
+            {"name": file.path.name, "digest": file.digest, "places": [(*key, *at) for key, at in file.places.items()]}
+            for file in self._files
+        ]
 
-    @staticmethod
-    def restore(folder: Path, state: dict[str, Any]) -> "CodeStore | None":
-        """The store as it was then, without what was added later. None if its file is damaged."""
-        store = CodeStore(folder)
-        with store._path.open("a+b") as file:
-            file.truncate(state["size"])
-            file.seek(0)
-            while block := file.read(1 << 20):
-                store._hash.update(block)
-        store._size = state["size"]
-        for weight, piece, offset, fields in state["places"]:
-            store._places[weight, Piece(*piece)] = offset, tuple(map(tuple, fields))
-        return store if store.digest() == state["digest"] else None
+    def restore(self, state: list[dict[str, Any]], needed: Container[Key]) -> bool:
+        """Takes up the files that are still needed, unless one is damaged."""
+        files = []
+        for each in state:
+            places = {(id, Piece(*piece)): (at, tuple(map(tuple, fields))) for id, piece, at, fields in each["places"]}
+            if any(key in needed for key in places):
+                files.append(_File(self._folder / each["name"], places, digest=each["digest"]))
+        if is_sound := all(file_hash(file.path) == file.digest for file in files):
+            self._files = files
+        return is_sound
+
+    def _file_with(self, key: Key) -> _File | None:
+        return next((file for file in self._files if key in file.places), None)
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _record(fields: Fields) -> np.dtype:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from hubquant.hooks import hookimpl
@@ -10,7 +11,7 @@ from hubquant.methods.base import Method
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from hubquant.running.grid import Grid, Rounded
+    from hubquant.running.grids import Grids, Rounded
     from hubquant.running.statistics import Moments
 
 
@@ -18,8 +19,10 @@ class Imatrix(Method):
     name = "imatrix"
     title = "A range search weighted by activations (imatrix)"
 
-    def round_matrix(self, weights: Tensor, inputs: Moments, grid: Grid) -> Rounded:
-        return grid.search(weights, inputs.importance)
+    def round_stack(self, weights: Tensor, inputs: Sequence[Moments], grids: Grids) -> Rounded:
+        from hubquant.running.statistics import importance_of
+
+        return grids.search(weights, importance_of(inputs))
 
 
 @hookimpl

@@ -20,6 +20,9 @@ class Piece(NamedTuple):
     stop: int
 
 
+Key = tuple[str, Piece]  # Of a matrix: its weight's id, and its piece.
+
+
 class Stride(NamedTuple):
     """Every `step`th row or column, from `first` on and before `stop`."""
 

@@ -3,13 +3,14 @@
 An upload that no commit holds may be discarded within a day. These last, and any machine can find them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
+import numpy as np
 from huggingface_hub import CommitOperationAdd, HfApi
 from huggingface_hub.errors import RevisionNotFoundError
 from huggingface_hub.utils import disable_progress_bars
@@ -18,10 +19,34 @@ from hubquant.errors import HubquantError, InputError
 from hubquant.hub import calls
 from hubquant.records.receipt import SUFFIX, Receipt, Uploaded, receipt_for
 from hubquant.sources.hub_repo import HubRepo
-from hubquant.sources.store import read_file
+from hubquant.sources.store import Store, read_file
 
 BRANCH = "hubquant-partial"
 _FOLDER = "partial"  # Apart from the model that the branch inherits from main.
+_BLOCK, _KEPT_BLOCKS = 8 << 20, 16  # Three stacks of experts may be read side by side, with four tensors each.
+
+
+class UploadedShards(Store):
+    """Reads the shards on the branch in large blocks, because a layer's tensors are many and requests are rationed."""
+
+    def __init__(self, repo: str, variant: str) -> None:
+        self._branch = HubRepo(repo, _branch(variant))
+        self.path, self.files, self.origin = self._branch.path, self._branch.files, self._branch.origin
+        self._block = lru_cache(_KEPT_BLOCKS)(self._fetch)
+
+    def read(self, file: str, offset: int, length: int) -> np.ndarray:
+        data, stop = np.empty(length, np.uint8), offset + length
+        for start in range(offset - offset % _BLOCK, stop, _BLOCK):
+            part, first = self._block(file, start)[max(offset - start, 0) : stop - start], max(start - offset, 0)
+            data[first : first + len(part)] = part
+        return data
+
+    def is_local(self, file: str) -> bool:
+        return False
+
+    def _fetch(self, file: str, start: int) -> np.ndarray:
+        path = f"{_FOLDER}/{file}"
+        return self._branch.read(path, start, min(_BLOCK, self.files[path] - start))
 
 
 def _branch(variant: str) -> str:
@@ -31,8 +56,7 @@ def _branch(variant: str) -> str:
 
 def uploaded_shards(repo: str, variant: str, keys: Mapping[str, str]) -> dict[str, tuple[Receipt, Uploaded]]:
     """Finds the shards that the branch already holds under these keys. Creates the branch if need be."""
-    calls.call(lambda: HfApi().create_branch(repo, branch=_branch(variant), exist_ok=True), repo)
-    branch, found = HubRepo(repo, _branch(variant)), {}
+    branch, found = _open_branch(repo, variant), {}
     for file, key in keys.items():
         path = f"{_FOLDER}/{file}"
         receipt = receipt_for(key, read_file(branch, path + SUFFIX)) if path + SUFFIX in branch.files else None
@@ -44,14 +68,31 @@ def uploaded_shards(repo: str, variant: str, keys: Mapping[str, str]) -> dict[st
 def upload_shard(repo: str, variant: str, file: Path, receipt: Receipt) -> None:
     shard = CommitOperationAdd(f"{_FOLDER}/{file.name}", file)
     signed = replace(receipt, sha256=shard.upload_info.sha256.hex())
-    additions = shard, CommitOperationAdd(shard.path_in_repo + SUFFIX, signed.to_bytes())
-    commit = partial(HfApi().create_commit, repo, commit_message=f"Add {file.name}", revision=_branch(variant))
+    _commit(repo, variant, file.name, shard, CommitOperationAdd(shard.path_in_repo + SUFFIX, signed.to_bytes()))
+
+
+def kept_on_branch(repo: str, variant: str, file: str, make: Callable[[], bytes]) -> bytes:
+    """A small file that all runs of a conversion must agree on. The first of them makes it."""
+    branch, path = _open_branch(repo, variant), f"{_FOLDER}/{file}"
+    if path in branch.files:
+        return read_file(branch, path)
+    _commit(repo, variant, file, CommitOperationAdd(path, data := make()))
+    return data
+
+
+def _open_branch(repo: str, variant: str) -> HubRepo:
+    calls.call(lambda: HfApi().create_branch(repo, branch=_branch(variant), exist_ok=True), repo)
+    return HubRepo(repo, _branch(variant))
+
+
+def _commit(repo: str, variant: str, file: str, *additions: CommitOperationAdd) -> None:
+    commit = partial(HfApi().create_commit, repo, commit_message=f"Add {file}", revision=_branch(variant))
     try:
         with disable_progress_bars():  # They would tear the conversion's own.
             calls.call(lambda: commit([copy(addition) for addition in additions]), repo)
     except InputError as error:
         if isinstance(error.__cause__, RevisionNotFoundError):
-            raise lost(repo, variant, file.name) from error
+            raise lost(repo, variant, file) from error
         raise
 
 

@@ -17,6 +17,7 @@ class Receipt:
     compared: int
     sha256: str = ""  # Known once the shard is uploaded.
     notes: list[str] = field(default_factory=list)
+    findings: list[list[str]] = field(default_factory=list)  # A calibration's, about the shard's weights.
 
     def to_bytes(self) -> bytes:
         return dump_object(asdict(self))

@@ -82,6 +82,7 @@ class PlanReport:
     `exported` is the plan as a recipe, if one was asked for. `min_disk_bytes` is the least `--max-disk` of a push.
     `left_out` has the source's files that are not copied, and `trust_remote_code` says that its tokenizer is code.
     `variant` names this conversion among the others that share its folder and repo, in a format that has such.
+    A calibration needs at least `memory_bytes` on a CPU, or `device_memory_bytes` on a GPU, and uses more if it can.
     """
 
     name: str
@@ -105,6 +106,7 @@ class PlanReport:
     left_out: list[str] = field(default_factory=list)
     trust_remote_code: bool = False
     variant: str = ""
+    device_memory_bytes: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -1,6 +1,9 @@
-"""The one piece of model code that is ours: routed experts as plain linear layers, which hooks can watch."""
+"""The one piece of model code that is ours: routed experts as grouped products, which hooks can watch."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -9,10 +12,68 @@ from torch import nn
 from hubquant.model.weights import Weight
 
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}  # Mixtral's names, which other families took up.
+_ALIGNMENT = 16  # Grouped products want rows, and groups of rows, of a multiple of 16 bytes.
 
 
 class Enough(Exception):
     """Raised by a hook that has seen what it needs, so that the rest of the layer does not run."""
+
+
+@dataclass(frozen=True)
+class Routes:
+    """A row for each token that each expert gets, sorted by expert.
+
+    Each expert has `counts` such rows, and then padding up to its `sizes`. A row has its token, its expert, and the
+    router's weight as its share, which is 0 for padding.
+    """
+
+    tokens: torch.Tensor
+    experts: torch.Tensor
+    shares: torch.Tensor
+    counts: list[int]
+    sizes: list[int]
+    ends: torch.Tensor
+
+    @staticmethod
+    def of(chosen: torch.Tensor, shares: torch.Tensor, count: int, is_grouped: bool) -> "Routes":
+        """A grouped product gets no empty group, whose gradient it need not write."""
+        experts, slots = chosen.flatten().sort(stable=True)
+        counts = experts.bincount(minlength=count).tolist()
+        sizes = [_padded(max(tokens, is_grouped)) for tokens in counts]
+        padding = accumulate((size - tokens for size, tokens in zip(sizes, counts, strict=True)), initial=0)
+        ends, shifts = slots.new_tensor([[*accumulate(sizes)], [*padding][:-1]])
+        rows = torch.arange(sum(sizes), device=slots.device)
+        filled = rows[: len(slots)] + shifts[experts]
+        tokens = torch.zeros_like(rows).index_copy_(0, filled, slots // chosen.shape[-1])
+        own = shares.new_zeros(len(rows)).index_copy(0, filled, shares.flatten().index_select(0, slots))
+        return Routes(tokens, torch.bucketize(rows, ends, right=True), own[:, None], counts, sizes, ends.int())
+
+
+class Stack(nn.Module):
+    """One linear module for each expert."""
+
+    def __init__(self, count: int, inputs: int, outputs: int, has_bias: bool) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(count, outputs, inputs))
+        self.bias = nn.Parameter(torch.empty(count, outputs)) if has_bias else None
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether all experts run in one call."""
+        is_aligned = self.weight.is_contiguous() and not any(size % _ALIGNMENT for size in self.weight.shape[1:])
+        return is_aligned and _has_grouped_products(self.weight.device, self.weight.dtype)
+
+    def forward(self, rows: torch.Tensor, routes: Routes) -> torch.Tensor:
+        if self.is_grouped:
+            outputs = nn.functional.grouped_mm(rows, self.weight.mT, offs=routes.ends)
+        else:
+            pairs = zip(rows.split(routes.sizes), self.weight.unbind(), strict=True)
+            outputs = torch.cat([nn.functional.linear(own, matrix) for own, matrix in pairs if len(own)])
+        return outputs if self.bias is None else outputs + self.bias[routes.experts]
+
+    def run_one(self, expert: int, matrix: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        """Runs an expert whose matrix is given, because the stack is not in memory."""
+        return nn.functional.linear(rows, matrix, None if self.bias is None else self.bias[expert])
 
 
 class Experts(nn.Module):
@@ -21,37 +82,21 @@ class Experts(nn.Module):
     def __init__(self, count: int, hidden: int, inner: int, stock: Any):
         """`stock` is the module that it stands in for."""
         super().__init__()
-        self.gating = _gating(stock)
-        self.gate_proj = nn.ModuleList(nn.Linear(hidden, inner, bias=False) for _ in range(count) if stock.has_gate)
-        self.up_proj = nn.ModuleList(nn.Linear(hidden, inner, bias=False) for _ in range(count))
-        self.down_proj = nn.ModuleList(nn.Linear(inner, hidden, bias=False) for _ in range(count))
-        if hasattr(stock, "down_proj_bias"):  # One tensor for each stack, as the architecture has them.
-            for stack, outputs in ((self.gate_proj, inner), (self.up_proj, inner), (self.down_proj, hidden)):
-                if stack:
-                    stack.bias = nn.Parameter(torch.empty(count, outputs))
-        # Of the expert that is running: how many tokens it has, and the router's weight for each (0 for padding).
-        self.tokens, self.shares = 0, torch.ones(())
+        self.count, self.hidden, self.gating, has_bias = count, hidden, _gating(stock), hasattr(stock, "down_proj_bias")
+        self.gate_proj = Stack(count, hidden, inner, has_bias) if stock.has_gate else None
+        self.up_proj = Stack(count, hidden, inner, has_bias)
+        self.down_proj = Stack(count, inner, hidden, has_bias)
+
+    @property
+    def widening(self) -> list[Stack]:
+        """The stacks that read the hidden state."""
+        return [self.gate_proj, self.up_proj] if self.gate_proj else [self.up_proj]
 
     def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-        output, stopped = torch.zeros_like(hidden), False
-        slots = chosen.flatten().argsort(stable=True)
-        for expert, mine in enumerate(slots.split(chosen.flatten().bincount().tolist())):
-            if not len(mine):
-                continue
-            # The CPU's matrix library keeps a megabyte for each shape that it meets, so padding keeps shapes few.
-            self.tokens, padding = len(mine), -len(mine) % max(16, 1 << max(0, len(mine).bit_length() - 4))
-            tokens = nn.functional.pad(mine // chosen.shape[1], (0, padding))
-            self.shares = nn.functional.pad(shares.flatten()[mine], (0, padding))[:, None].to(hidden.dtype)
-            inputs = hidden[tokens]
-            try:
-                inner = self.gating(*(_run(stack, expert, inputs) for stack in (self.gate_proj, self.up_proj) if stack))
-                output.index_add_(0, tokens, _run(self.down_proj, expert, inner) * self.shares)
-            except Enough:  # The other experts' hooks have yet to see their tokens.
-                stopped = True
-        self.shares = torch.ones(())  # Or it would keep this batch's graph alive.
-        if stopped:
-            raise Enough
-        return output
+        routes = Routes.of(chosen, shares.to(hidden.dtype), self.count, self.down_proj.is_grouped)
+        rows = hidden.index_select(0, routes.tokens)
+        outputs = self.down_proj(self.gating(*(stack(rows, routes) for stack in self.widening)), routes)
+        return torch.zeros_like(hidden).index_add_(0, routes.tokens, outputs * routes.shares)
 
 
 def adapt_experts(layer: nn.Module, stacks: Sequence[Weight]) -> dict[str, str]:
@@ -88,6 +133,17 @@ def _gating(stock: Any) -> Callable[..., torch.Tensor]:
     return lambda gate, up: apply(torch.stack([gate, up], -1).flatten(-2))
 
 
-def _run(stack: nn.ModuleList, expert: int, inputs: torch.Tensor) -> torch.Tensor:
-    outputs: torch.Tensor = stack[expert](inputs)
-    return outputs + stack.get_parameter("bias")[expert] if hasattr(stack, "bias") else outputs
+def _padded(tokens: int) -> int:
+    """The CPU's matrix library keeps a megabyte for each shape that it meets, so padding keeps shapes few."""
+    return tokens + -tokens % min(max(_ALIGNMENT, 1 << max(0, tokens.bit_length() - 5)), 128)
+
+
+@cache
+def _has_grouped_products(device: torch.device, dtype: torch.dtype) -> bool:
+    """That depends on the version of torch, the device and the dtype."""
+    rows = torch.zeros(_ALIGNMENT, _ALIGNMENT, device=device, dtype=dtype)
+    try:
+        nn.functional.grouped_mm(rows, rows[None].mT, offs=rows.new_full((1,), _ALIGNMENT, dtype=torch.int32))
+    except (AttributeError, RuntimeError):
+        return False
+    return True

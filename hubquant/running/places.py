@@ -11,22 +11,20 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import Concatenate, WeightRenaming
 from transformers.pytorch_utils import Conv1D
 
-from hubquant.errors import not_finite
 from hubquant.model.entries import Kept, Part, Role
 from hubquant.model.inventory import Inventory
 from hubquant.model.weights import Weight
 from hubquant.running.experts import adapt_experts
-from hubquant.running.reading import Values, as_tensor
+from hubquant.running.reading import Portion
 from hubquant.running.skeleton import NotRunnable, Skeleton
 from hubquant.text import some
-from hubquant_kernels import all_finite
 
 
 @dataclass(frozen=True)
 class Place:
-    """The live tensor for each piece of a weight.
+    """The live tensor that a weight is, if it `is_whole` there.
 
-    Unless the piece `is_whole` there, the tensor has the source's tensor from `first_row` on, and the piece in that.
+    Otherwise there is a tensor for each piece. It has the source's tensor from `first_row` on, and the piece in that.
     """
 
     weight: Weight
@@ -34,28 +32,24 @@ class Place:
     is_whole: bool = True
     first_row: int = 0
 
-    def fill(self, tensors: Mapping[str, torch.Tensor], values: Values) -> None:
-        weight = self.weight if self.weight.module else self.weight.as_stored
-        step = weight.piece_rows if weight.axes else max(1, (1 << 20) // weight.columns)
-        for number, (name, piece) in enumerate(zip(self.tensors, weight.pieces, strict=True)):
-            rows = tensors[name].view(-1, weight.columns if self.is_whole else tensors[name].shape[-1])
-            if not self.is_whole:
-                rows = rows[self.first_row :][piece.start : piece.stop][
-                    weight.row_stride.indices, weight.column_stride.indices
-                ]
-                rows = rows.T if weight.axes else rows
-            offset = number * weight.piece_rows
-            for start in range(0, weight.piece_rows, step):
-                block = values(weight, offset + start, offset + min(start + step, weight.piece_rows))
-                if block.dtype.kind != "i" and not all_finite(block):
-                    raise not_finite(piece.tensor)
-                rows[start : start + len(block)] = as_tensor(block)
+    @property
+    def portion(self) -> Portion:
+        """What must be read for it."""
+        return Portion.whole(self.weight if self.weight.module else self.weight.as_stored)
+
+    def fill(self, tensors: Mapping[str, torch.Tensor], stored: torch.Tensor) -> None:
+        """Copies the portion into live tensors that hold more than it, or hold it in another way."""
+        weight = self.portion.weight
+        for name, piece, matrix in zip(self.tensors, weight.pieces, stored, strict=True):
+            rows = tensors[name].view(-1, tensors[name].shape[-1])[self.first_row :][piece.start : piece.stop]
+            rows = rows[weight.row_stride.indices, weight.column_stride.indices]
+            (rows.T if weight.axes else rows).copy_(matrix)
 
 
 def find_places(inventory: Inventory, skeleton: Skeleton) -> list[Place]:
     """A place for each weight of the text model. Together they fill the model exactly, but for a tied head.
 
-    Stacked experts and GPT-2's transposed `Conv1D` become linear modules on the way.
+    Stacked experts become our own module on the way, and GPT-2's transposed `Conv1D` a linear one.
     """
     _refuse_transformed(inventory)
     weights = [weight for weight in inventory.weights if weight.part is Part.TEXT]
@@ -112,7 +106,7 @@ class _PlaceFinder:
 
     def find(self, weight: Weight) -> Place:
         if stack := self.stacks.get(weight.id):
-            return Place(weight, tuple(f"{stack}.{expert}.weight" for expert in range(weight.shape[0])))
+            return Place(weight, (f"{stack}.weight",))
         if stack := self.stacks.get(weight.id.removesuffix(".bias")):
             return Place(weight, (f"{stack}.bias",))
         if joined := self.joined.get(weight.pieces[0].tensor):
@@ -120,7 +114,7 @@ class _PlaceFinder:
             first_row = sum(self.inventory.tensors[tensor].rows for tensor in before)
             return Place(weight, (joined[0],) * len(weight.pieces), is_whole=False, first_row=first_row)
         name = self._live_name(weight.id, ".weight" if weight.module else "")
-        if name and len(weight.pieces) == 1 and self._takes_whole(name, weight):
+        if name and self._takes_whole(name, weight):
             return Place(weight, (name,))
         names = []
         for piece in weight.pieces:
@@ -133,9 +127,12 @@ class _PlaceFinder:
     def _takes_whole(self, name: str, weight: Weight) -> bool:
         """Whether the live tensor is the weight. A `Conv1D` that is its transpose is made a linear module for that."""
         shape, owner = self.live[name].shape, name.rpartition(".")[0]
+        module = self.model.get_submodule(owner)
+        if len(weight.pieces) > 1:  # DeepSeek V4 has a block-diagonal module, with the blocks end to end.
+            is_block_diagonal = getattr(module, "n_groups", None) == len(weight.pieces)
+            return is_block_diagonal and shape == (weight.size // weight.columns, weight.columns)
         if not weight.module:
             return bool(shape == weight.as_stored.shape)
-        module = self.model.get_submodule(owner)
         if isinstance(module, Conv1D):
             if not weight.axes or shape != weight.shape[::-1]:
                 return False

@@ -38,14 +38,14 @@ def rehearse(skeleton: Skeleton, tensors: Tensors, device: torch.device) -> tupl
     skeleton.assign(made_up)
     with torch.no_grad(), _WithoutMatrices():
         whole, expected = _run_whole(skeleton, tokens)
-        if len(whole.calls) != len(skeleton.layers) or whole.calls[0].hidden.shape[:-1] != tokens.shape:
+        if len(whole.calls) != len(skeleton.layers) or whole.calls[0].hidden.shape[:2] != tokens.shape:
             raise NotRunnable("its layers are not one chain with one hidden state for each token")
         skeleton.assign({name: each.new_zeros(()).expand(each.shape) for name, each in outside.items()})
         shell = Shell(skeleton, whole.tables, whole.extras)
         blanks = shell.blank_calls(tokens)
-        layout = StateLayout(
-            whole.calls[0].hidden.shape[-1], dict(_own_inputs(whole.calls, blanks)), dict(_shared(whole.calls[-1]))
-        )
+        first, inputs = whole.calls[0], dict(_own_inputs(whole.calls, blanks))
+        ids = [key for key, value in first.arguments.items() if value is tokens]
+        layout = StateLayout(first.hidden.shape[2:], inputs, dict(_shared(whole.calls[-1])), ids)
         try:
             logits = _run_by_layer(shell, layout, tokens, outside, blanks)
         except Exception as error:  # A layer that misses something can raise what it likes.
@@ -81,19 +81,19 @@ def _run_by_layer(
     shell: Shell, layout: StateLayout, tokens: torch.Tensor, outside: Tensors, blanks: Sequence[Call]
 ) -> torch.Tensor:
     rows = [nn.functional.embedding(tokens, outside[f"{name}.weight"]) for name in shell.tables]
-    states = layout.first(shell.calls(rows, outside))
+    states = layout.first(shell.calls(rows, outside), tokens)
     for index, blank in enumerate(blanks):
         run, other = partial(shell.run_layer, index), states.flip(0)
         states = layout.through(index, states, blank, run)
         layout.through(index, other, blank, run)  # The next batch would overwrite what a layer leaves behind.
-    return shell.logits(states[..., : layout.hidden].contiguous(), outside)
+    return shell.logits(layout.unpacked(states), outside)
 
 
 def _own_inputs(calls: Sequence[Call], blanks: Sequence[Call]) -> Iterator[tuple[tuple[int, int | str], int]]:
     """The arguments that have a vector for each token, and another one for other tokens."""
     for index, (call, blank) in enumerate(zip(calls, blanks, strict=True)):
         for key, value in call.arguments.items():
-            if not _is_float(value) or value.shape[:-1] != call.hidden.shape[:-1]:
+            if not _is_float(value) or value.shape[:-1] != call.hidden.shape[:2]:
                 continue
             if _is_float(blank.arguments[key]) and not torch.equal(value, blank.arguments[key]):
                 yield (index, key), value.shape[-1]

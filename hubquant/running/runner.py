@@ -1,57 +1,31 @@
 """Runs a model one layer at a time, on transformers' own classes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
-from torch import nn
 
 from hubquant.errors import InputError, not_finite
 from hubquant.model.entries import Role
 from hubquant.model.inventory import Inventory
 from hubquant.model.weights import Weight
 from hubquant.running.activations import Activations
+from hubquant.running.layer import Layer
+from hubquant.running.loading import LayerLoader, live_tensors
 from hubquant.running.machine import release_memory
 from hubquant.running.places import Place, find_places
-from hubquant.running.reading import Reader, Values, as_tensor
+from hubquant.running.reading import Reader, as_tensor
 from hubquant.running.rehearsal import rehearse
 from hubquant.running.shell import Call
-from hubquant.running.sizes import BATCH_TOKENS
+from hubquant.running.sizes import CPU_TOKENS, Batching
 from hubquant.running.skeleton import NotRunnable, build_skeleton
+from hubquant.running.workspace import Workspace
 from hubquant_kernels import all_finite
 
 Stage = Callable[[torch.Tensor], torch.Tensor]
-
-
-@dataclass(frozen=True)
-class Layer:
-    """A decoder layer with its weights in memory. `linears` has, by weight id, a module for each matrix of a weight.
-
-    `values` reads its weights as they were, at no cost in requests. The first `hidden` values of a token's state are
-    its hidden state.
-    """
-
-    index: int
-    module: nn.Module
-    linears: Mapping[str, Sequence[nn.Module]]
-    run: Stage
-    values: Values
-    hidden: int
-
-    def __call__(self, states: torch.Tensor) -> torch.Tensor:
-        return self.run(states)
-
-    def advance(self, states: Activations, into: Activations) -> Activations:
-        """Run every sample through the layer."""
-        with torch.no_grad():
-            for batch in states.batches():
-                into[batch] = self(states[batch])
-        return into
 
 
 class Runner:
@@ -102,84 +76,73 @@ class Runner:
         self._outside = [place for place in self._places[None] if place.weight not in (*self.tables, self.head)]
         self.outside = [place.weight for place in self._outside]
 
-    def states(self, place: Path, tokens: torch.Tensor, width: int | None = None) -> Activations:
-        """Room for the states of `tokens`, or for vectors of another `width`."""
-        shape = tokens.shape[1], width or self.layout.width
-        return Activations(place, len(tokens), shape, self.dtype, self.device)
-
     def hidden(self, states: torch.Tensor) -> torch.Tensor:
         """The part of the states that is the hidden state."""
         return states[..., : self.layout.hidden].contiguous()
 
-    def look_up(self, table: Weight, folder: Path, tokens: torch.Tensor, reader: Reader) -> Activations:
+    def look_up(self, table: Weight, work: Workspace, reader: Reader) -> Activations:
         """Looks the tokens up in one pass over the table, whatever their order."""
-        embedded, ids = self.states(folder, tokens, table.columns), tokens.flatten().numpy()
+        embedded, ids = work.states(table.columns), work.tokens.flatten().numpy()
+        step = max(CPU_TOKENS, work.batching.samples * work.tokens.shape[1])
         for first, block in reader.blocks(table, stop=int(ids.max()) + 1):
             found = np.flatnonzero((first <= ids) & (ids < first + len(block)))
-            for start in range(0, len(found), BATCH_TOKENS):
-                positions = found[start : start + BATCH_TOKENS]
+            for start in range(0, len(found), step):
+                positions = found[start : start + step]
                 if not all_finite(rows := block[ids[positions] - first]):
                     raise not_finite(table.pieces[0].tensor)
                 embedded.set_tokens(positions.tolist(), as_tensor(rows))
         return embedded
 
-    def inputs(self, folder: Path, tokens: torch.Tensor, reader: Reader) -> Activations:
+    def inputs(self, work: Workspace, reader: Reader) -> Activations:
         """The states that enter the first layer."""
-        rows, enter = [self.look_up(table, folder, tokens, reader) for table in self.tables], self.load_entry(reader)
-        states = rows[0] if self.tables[0].columns == self.layout.width else self.states(folder, tokens)
-        for batch in states.batches():
-            states[batch] = enter([each[batch] for each in rows])
+        rows, enter = [self.look_up(table, work, reader) for table in self.tables], self.load_entry(reader)
+        states = rows[0] if self.tables[0].columns == self.layout.width else work.states(self.layout.width)
+        for batch in work.batches():
+            states[batch] = enter([each[batch] for each in rows], work.tokens[batch])
         return states
 
-    def load_entry(self, reader: Reader) -> Callable[[Sequence[torch.Tensor]], torch.Tensor]:
-        """A function from the tokens' rows in the `tables` to the states that enter the first layer."""
-        weights = self._load(self._outside, reader.holding(self.outside))
-        return lambda rows: self.layout.first(self.shell.calls(rows, weights))
+    def load_entry(self, reader: Reader) -> Callable[[Sequence[torch.Tensor], torch.Tensor], torch.Tensor]:
+        """A function from tokens' rows in the `tables`, and the tokens, to the states that enter the first layer."""
+        weights = self._load_outside(reader)
+        return lambda rows, tokens: self.layout.first(self.shell.calls(rows, weights), tokens)
 
     @contextmanager
-    def layer(self, index: int, reader: Reader) -> Iterator[Layer]:
-        def values(weight: Weight, start: int, stop: int) -> np.ndarray:
-            return held[0](weight, start, stop)
-
-        held = [reader.holding(self.by_layer[index])]  # Emptied below, as callers' variables outlive the layer.
-        places, model = self._places[index], self._skeleton.model
+    def layer(
+        self, index: int, reader: Reader, batching: Batching, experts_apart: bool = False, step: int = 1
+    ) -> Iterator[Layer]:
+        """The layer with its weights. The one that is `step` further on is asked for next."""
+        places = self._places[index]
+        loader = LayerLoader(self._skeleton, index, places, reader, batching, self.device, experts_apart)
         try:
-            self._skeleton.assign(self._load(places, values))
-            linears = {
-                place.weight.id: [model.get_submodule(name.removesuffix(".weight")) for name in place.tensors]
-                for place in places
-                if place.weight.module and place.is_whole and place.tensors[0].endswith(".weight")
-            }
-            yield Layer(index, self.layers[index], linears, partial(self._through, index), values, self.layout.hidden)
+            self._skeleton.assign(loader.load(self._empty, self._places.get(index + step, ())))
+            parts = loader.linears, loader.matrices, loader.experts, loader.stacks, loader.expert_batches
+            yield Layer(index, self.layers[index], *parts, partial(self._through, index), self.layout.hidden)
         finally:
-            held.clear()
+            loader.release()  # Callers' variables outlive the layer.
             self._skeleton.assign({name: self._empty[name] for place in places for name in place.tensors})
             release_memory()
 
     def load_head_inputs(self, reader: Reader) -> Stage:
         """A function from the last layer's states to what the head multiplies."""
-        weights = self._load(self._outside, reader.holding(self.outside))
-        return lambda states: self.shell.head_inputs(self.hidden(states), weights)
+        weights = self._load_outside(reader)
+        return lambda states: self.shell.head_inputs(self.layout.unpacked(states), weights)
 
     def load_head(self, reader: Reader) -> Stage:
         """A function from the last layer's states to logits."""
-        weights = self._load(self._outside, reader.holding(self.outside))
+        weights = self._load_outside(reader)
         head = torch.empty(self.head.shape, device=self.device, dtype=self.dtype)
         for first, block in reader.blocks(self.head):
             if not all_finite(block):
                 raise not_finite(self.head.pieces[0].tensor)
             head[first : first + len(block)] = as_tensor(block)
         weights[f"{self._skeleton.head_name}.weight"] = head
-        return lambda states: self.shell.logits(self.hidden(states), weights)
+        return lambda states: self.shell.logits(self.layout.unpacked(states), weights)
 
     def _through(self, index: int, states: torch.Tensor) -> torch.Tensor:
         if states.shape != self._blanks[0]:
             self._blanks = states.shape, self.shell.blank_calls(states)
         return self.layout.through(index, states, self._blanks[1][index], partial(self.shell.run_layer, index))
 
-    def _load(self, places: Sequence[Place], values: Values) -> dict[str, torch.Tensor]:
-        names = {name for place in places for name in place.tensors}
-        tensors = {name: torch.empty_like(self._empty[name], device=self.device) for name in names}
-        for place in places:
-            place.fill(tensors, values)
-        return tensors
+    def _load_outside(self, reader: Reader) -> dict[str, torch.Tensor]:
+        stored = reader.read([place.portion for place in self._outside])
+        return live_tensors(self._outside, stored, self._empty, self.device)

@@ -6,7 +6,7 @@ squared gradient, with labels drawn from the model itself. That is kept as a fac
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,137 +16,181 @@ from hubquant.model.weights import Weight
 from hubquant.running.activations import Activations
 from hubquant.running.grid import Grid
 from hubquant.running.reading import Reader, Values, as_tensor
+from hubquant.running.routing import advance
 from hubquant.running.runner import Runner
 from hubquant.running.sizes import LOGIT_TOKENS
+from hubquant.running.workspace import Workspace
 
 _SAMPLED_ROWS = 128
 
 
 @dataclass(frozen=True)
 class _Fisher:
+    """Of each matrix of a weight, as (matrices, rows) and (matrices, columns)."""
+
     rows: torch.Tensor
     columns: torch.Tensor
 
     @staticmethod
-    def empty(weight: Weight) -> "_Fisher":
-        return _Fisher(torch.zeros(weight.piece_rows), torch.zeros(weight.columns))
+    def empty(weight: Weight, device: torch.device) -> "_Fisher":
+        sizes = weight.piece_rows, weight.columns
+        return _Fisher(*(torch.zeros(len(weight.pieces), size, device=device) for size in sizes))
+
+    def take_gradient(self, parameter: torch.Tensor) -> None:
+        assert parameter.grad is not None
+        squares, parameter.grad = parameter.grad.float().square_().view(*self.rows.shape, -1), None
+        self.rows.add_(squares.sum(2))
+        self.columns.add_(squares.sum(1))
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """Some rows of each matrix, drawn in proportion to how much they matter, and laid side by side.
+
+    A squared error in them costs its column's `importance`.
+    """
+
+    weight: Weight
+    rows: torch.Tensor
+    importance: torch.Tensor
+
+    @staticmethod
+    def drawn(
+        weight: Weight, fisher: _Fisher, read: Callable[[torch.Tensor], torch.Tensor], chance: torch.Generator
+    ) -> "_Sample":
+        """`read` gives the weight's rows of these numbers, which count through all of its matrices."""
+        rows, columns = fisher.rows.cpu(), fisher.columns.cpu()
+        totals = rows.sum(1, keepdim=True)
+        matters = (totals > 0) & totals.isfinite()
+        count = max(8, _SAMPLED_ROWS // len(rows))
+        drawn = torch.multinomial(torch.where(matters, rows, 1.0), count, True, generator=chance)
+        numbers = drawn + weight.piece_rows * torch.arange(len(rows))[:, None]
+        importance = torch.where(matters, totals * (columns / columns.sum(1, keepdim=True)), 0.0)
+        return _Sample(weight, read(numbers.T.flatten()).cpu().float().view(count, -1), importance.flatten())
+
+    def cost(self, codec: GridCodec) -> float:
+        errors = Grid(codec, self.rows.device).search(self.rows, self.importance).values().sub_(self.rows)
+        return float((errors.square_() @ self.importance).mean())
 
 
 def measure_costs(
     runner: Runner,
+    work: Workspace,
     reader: Reader,
-    tokens: torch.Tensor,
     options: Mapping[str, Sequence[GridCodec]],
-    folder: Path,
-    advance: Callable[[int], None],
+    report: Callable[[int], None],
 ) -> dict[str, list[float]]:
     """Estimates, by weight id, the KL divergence per token that each of its `options` would add."""
-    chance = torch.Generator().manual_seed(0)
     costs: dict[str, list[float]] = {}
-    for weight, fishers, values in _fishers(runner, reader, tokens, folder, chance, advance):
-        if weight.id in options:
-            grids = [Grid(codec) for codec in options[weight.id]]
-            found = sum(_costs(weight, piece, fisher, values, grids, chance) for piece, fisher in enumerate(fishers))
+    for sample in _Measurement(runner, work, reader, torch.Generator().manual_seed(0)).samples(report):
+        if (id := sample.weight.id) in options:
+            found = np.array([sample.cost(codec) for codec in options[id]]) / (2 * work.tokens.numel())
             # A tied embedding comes twice: as the head, and as itself.
-            costs[weight.id] = (np.asarray(costs.get(weight.id, 0.0)) + found / (2 * tokens.numel())).tolist()
-        del values  # It may hold the whole head.
+            costs[id] = (np.asarray(costs.get(id, 0.0)) + found).tolist()
     return costs
 
 
-def _fishers(
-    runner: Runner,
-    reader: Reader,
-    tokens: torch.Tensor,
-    folder: Path,
-    chance: torch.Generator,
-    advance: Callable[[int], None],
-) -> Iterator[tuple[Weight, list[_Fisher], Values]]:
-    """Each weight, with values that have it at hand."""
-    embedded = [runner.look_up(table, folder, tokens, reader) for table in runner.tables]
-    enter, inputs = runner.load_entry(reader), [runner.states(folder, tokens)]
-    for batch in inputs[0].batches():
-        inputs[0][batch] = enter([rows[batch] for rows in embedded])
-    for index in range(len(runner.layers)):
-        inputs.append(runner.states(folder, tokens))
-        with runner.layer(index, reader) as layer:
-            layer.advance(inputs[-2], inputs[-1])
-        advance(1)
+@dataclass(frozen=True)
+class _Measurement:
+    runner: Runner
+    work: Workspace
+    reader: Reader
+    chance: torch.Generator
 
-    gradients = inputs.pop()
-    values = reader.holding([*runner.outside, runner.head])
-    yield runner.head, [_through_head(runner, Reader(values), gradients, chance)], values
-    del values
-    for index in reversed(range(len(runner.layers))):
-        states = inputs.pop()
-        with runner.layer(index, reader) as layer:
-            weights = [weight for weight in runner.by_layer[index] if weight.id in layer.linears]
-            found = {weight.id: [_Fisher.empty(weight) for _ in weight.pieces] for weight in weights}
-            watched = [
-                (linear.get_parameter("weight").requires_grad_(True), fisher, name)
-                for name, fishers in found.items()
-                for linear, fisher in zip(layer.linears[name], fishers, strict=True)
-            ]
-            reached = set()
-            for batch in states.batches():
+    def samples(self, report: Callable[[int], None]) -> Iterator[_Sample]:
+        runner, work = self.runner, self.work
+        embedded = [runner.look_up(table, work, self.reader) for table in runner.tables]
+        inputs = [work.attempt(partial(self._enter, embedded))]
+        for index in range(len(runner.layers)):
+            inputs.append(work.attempt(partial(self._forward, index, inputs[-1])))
+            report(1)
+        gradients, sample = work.attempt(partial(self._through_head, inputs.pop()))
+        yield sample
+        for index in reversed(range(len(runner.layers))):
+            gradients, samples = work.attempt(partial(self._backward, index, inputs.pop(), gradients))
+            yield from samples
+            report(1)
+        yield from work.attempt(partial(self._through_tables, embedded, gradients))
+
+    def _enter(self, embedded: Sequence[Activations]) -> Activations:
+        enter, states = self.runner.load_entry(self.reader), self._states()
+        for batch in self.work.batches():
+            states[batch] = enter([rows[batch] for rows in embedded], self.work.tokens[batch])
+        return states
+
+    def _forward(self, index: int, states: Activations) -> Activations:
+        with self.runner.layer(index, self.reader, self.work.batching) as layer:
+            return advance(layer, self.work, states, self._states())
+
+    def _through_head(self, states: Activations) -> tuple[Activations, _Sample]:
+        """The gradients of the last layer's outputs."""
+        runner, gradients = self.runner, self._states()
+        values = self.reader.holding([*runner.outside, runner.head])
+        head, fisher = runner.load_head(Reader(values)), _Fisher.empty(runner.head, runner.device)
+        seen: list[torch.Tensor] = []
+        with runner.shell.head.register_forward_hook(lambda _, inputs, output: seen.extend((inputs[0], output))):
+            for sample in range(states.count):
+                window = states[[sample]]
+                for part in window.split(LOGIT_TOKENS, dim=1):
+                    hidden = part.clone().requires_grad_(True)
+                    logits = head(hidden)[0]
+                    slope = logits.detach().softmax(-1)
+                    drawn = torch.rand(len(slope), 1, generator=self.chance).to(slope.device)
+                    labels = torch.searchsorted(slope.cumsum(-1), drawn).clamp_(max=slope.shape[1] - 1)
+                    slope.scatter_add_(1, labels, torch.full_like(drawn, -1))
+                    by_hidden, by_output = torch.autograd.grad(logits, (hidden, seen[1]), slope)
+                    inputs, outputs = seen[0][0].detach().float().square(), by_output[0].float().square()
+                    fisher.rows.add_(inputs.sum(1) @ outputs)
+                    fisher.columns.add_(outputs.sum(1) @ inputs)
+                    part.copy_(by_hidden)
+                    seen.clear()
+                gradients[range(sample, sample + 1)] = window
+        return gradients, _Sample.drawn(runner.head, fisher, partial(_rows, values, runner.head), self.chance)
+
+    def _backward(self, index: int, states: Activations, later: Activations) -> tuple[Activations, list[_Sample]]:
+        """From the gradients of the layer's outputs, those of its inputs."""
+        gradients, fishers = self._states(), dict[str, _Fisher]()
+        with self.runner.layer(index, self.reader, self.work.batching, step=-1) as layer:
+
+            def take_gradient(weight: Weight, parameter: torch.Tensor) -> None:
+                # What only selects, as an indexer does, never comes here. That does not make it free to round.
+                fishers.setdefault(weight.id, _Fisher.empty(weight, parameter.device)).take_gradient(parameter)
+
+            for id, linear in layer.linears.items():
+                parameter = linear.get_parameter("weight").requires_grad_(True)
+                parameter.register_post_accumulate_grad_hook(partial(take_gradient, layer.matrices[id].weight))
+            for batch in self.work.batches():
                 hidden = states[batch].requires_grad_(True)
-                layer(hidden).backward(gradients[batch])
+                layer(hidden).backward(later[batch])
                 assert hidden.grad is not None
                 gradients[batch] = hidden.grad
-                for parameter, fisher, name in watched:
-                    if parameter.grad is not None:
-                        reached.add(name)
-                        squares, parameter.grad = parameter.grad.float().square_(), None
-                        fisher.rows.add_(squares.sum(1).cpu())
-                        fisher.columns.add_(squares.sum(0).cpu())
-            del watched
-            # What only selects, as an indexer does, gets no gradient. That does not make it free to round.
-            yield from ((weight, found[weight.id], layer.values) for weight in weights if weight.id in reached)
-        advance(1)
+            return gradients, [
+                _Sample.drawn(each.weight, fishers[id], each.exact.flatten(0, 1).__getitem__, self.chance)
+                for id, each in layer.matrices.items()
+                if id in fishers
+            ]
 
-    of_tables = [_Fisher.empty(table) for table in runner.tables]
-    for batch in gradients.batches():
-        rows = [each[batch].requires_grad_(True) for each in embedded]
-        for fisher, slope in zip(of_tables, torch.autograd.grad(enter(rows), rows, gradients[batch]), strict=True):
-            squares = slope.float().square().cpu()
-            fisher.rows.index_add_(0, tokens[list(batch)].flatten(), squares.sum(-1).flatten())
-            fisher.columns.add_(squares.sum((0, 1)))
-    for table, fisher in zip(runner.tables, of_tables, strict=True):
-        yield table, [fisher], reader.holding([table])
+    def _through_tables(self, embedded: Sequence[Activations], gradients: Activations) -> list[_Sample]:
+        runner, tokens = self.runner, self.work.tokens
+        enter, fishers = (
+            runner.load_entry(self.reader),
+            [_Fisher.empty(table, tokens.device) for table in runner.tables],
+        )
+        for batch in self.work.batches():
+            rows = [each[batch].requires_grad_(True) for each in embedded]
+            slopes = torch.autograd.grad(enter(rows, tokens[batch]), rows, gradients[batch])
+            for fisher, slope in zip(fishers, slopes, strict=True):
+                squares = slope.float().square().cpu()
+                fisher.rows[0].index_add_(0, tokens[batch].flatten(), squares.sum(-1).flatten())
+                fisher.columns.add_(squares.sum((0, 1)))
+        return [
+            _Sample.drawn(table, fisher, partial(_rows, self.reader.holding([table]), table), self.chance)
+            for table, fisher in zip(runner.tables, fishers, strict=True)
+        ]
 
-
-def _through_head(runner: Runner, reader: Reader, states: Activations, chance: torch.Generator) -> _Fisher:
-    """Replaces the last layer's outputs with their gradients."""
-    head, fisher = runner.load_head(reader), _Fisher.empty(runner.head)
-    seen: list[torch.Tensor] = []
-    with runner.shell.head.register_forward_hook(lambda _, inputs, output: seen.extend((inputs[0], output))):
-        for sample in range(states.count):
-            window = states[[sample]]
-            for part in window.split(LOGIT_TOKENS, dim=1):
-                hidden = part.clone().requires_grad_(True)
-                logits = head(hidden)[0]
-                slope = logits.detach().softmax(-1)
-                drawn = torch.rand(len(slope), 1, generator=chance).to(slope.device)
-                labels = torch.searchsorted(slope.cumsum(-1), drawn).clamp_(max=slope.shape[1] - 1)
-                slope.scatter_add_(1, labels, torch.full_like(drawn, -1))
-                by_hidden, by_output = torch.autograd.grad(logits, (hidden, seen[1]), slope)
-                inputs, outputs = seen[0][0].detach().float().square(), by_output[0].float().square()
-                fisher.rows.add_((inputs.sum(1) @ outputs).cpu())
-                fisher.columns.add_((outputs.sum(1) @ inputs).cpu())
-                part.copy_(by_hidden)
-                seen.clear()
-            states[[sample]] = window
-    return fisher
+    def _states(self) -> Activations:
+        return self.work.states(self.runner.layout.width)
 
 
-def _costs(
-    weight: Weight, piece: int, fisher: _Fisher, values: Values, grids: Sequence[Grid], chance: torch.Generator
-) -> np.ndarray:
-    """Rounds a sample of rows, drawn in proportion to how much each matters, in every scheme."""
-    total = float(fisher.rows.sum())
-    if not 0 < total < float("inf"):
-        return np.zeros(len(grids))
-    drawn = torch.multinomial(fisher.rows, max(8, _SAMPLED_ROWS // len(weight.pieces)), True, generator=chance)
-    first = piece * weight.piece_rows
-    rows = as_tensor(np.concatenate([values(weight, first + row, first + row + 1) for row in drawn.tolist()]))
-    share = fisher.columns / fisher.columns.sum()
-    return np.array([total * float(((g.search(rows, share).values() - rows).square() @ share).mean()) for g in grids])
+def _rows(values: Values, weight: Weight, numbers: torch.Tensor) -> torch.Tensor:
+    return as_tensor(np.concatenate([values(weight, row, row + 1) for row in numbers.tolist()]))

@@ -11,20 +11,21 @@ import torch
 import transformers
 
 from hubquant.codecs.base import GridCodec
-from hubquant.codecs.scheme import Scheme
 from hubquant.errors import InputError
 from hubquant.model.inventory import Inventory
 from hubquant.progress import Progress
 from hubquant.records.reports import Evaluation
+from hubquant.running.budget import Budget
 from hubquant.running.cache import Table, cached
 from hubquant.running.estimates import Estimate, Workload
 from hubquant.running.evaluation import compare
-from hubquant.running.machine import fastest_dtype, operations_per_second, pick_device
+from hubquant.running.machine import fastest_dtype, pick_device
 from hubquant.running.reading import Reader, Values
 from hubquant.running.runner import Runner
 from hubquant.running.sensitivity import measure_costs
-from hubquant.running.sizes import MEASURED_TOKENS
+from hubquant.running.sizes import CPU_TOKENS, MEASURED_TOKENS, Batching
 from hubquant.running.tokens import load_tokenizer, read_windows, shortest_window, unseen
+from hubquant.running.workspace import Workspace
 from hubquant.sources.side_files import read_side_files
 from hubquant.sources.source import Source
 from hubquant.sources.texts import Text
@@ -36,10 +37,19 @@ _LONGEST = "max_position_embeddings"
 
 
 class Session:
-    def __init__(self, source: Source, inventory: Inventory, device: str | None, threads: int, progress: Progress):
+    def __init__(
+        self,
+        source: Source,
+        inventory: Inventory,
+        device: str | None,
+        threads: int,
+        max_memory: int | None,
+        progress: Progress,
+    ) -> None:
         """Reads no weights, so that what cannot be run is refused at once."""
         self.source, self.inventory, self.progress = source, inventory, progress
         self.device = pick_device(device, threads)
+        self.budget = Budget(self.device, max_memory)
         self.runner = Runner(inventory, self.device, fastest_dtype(self.device))
         known = source.config["model_type"] in transformers.CONFIG_MAPPING
         model_type = source.config["model_type"] if known else self.runner.config.model_type
@@ -75,30 +85,65 @@ class Session:
             )
         return fresh
 
-    def measure(
-        self, windows: torch.Tensor, options: Mapping[str, list[GridCodec]], folder: Path
-    ) -> dict[str, dict[Scheme, float]]:
-        """Estimates, by weight id, the loss that the scheme of each of its `options` would add."""
+    def measure(self, windows: torch.Tensor, options: Mapping[str, list[GridCodec]], folder: Path) -> Table:
+        """Estimates, by weight id, the loss that each of its `options` would add."""
         windows = windows[:: math.ceil(windows.numel() / MEASURED_TOKENS)]
 
         def run() -> Table:
-            with self.stage("Measuring", Workload.measuring, self.runner, windows, passes=2) as advance:
-                return measure_costs(self.runner, Reader(self.source), windows, options, folder, advance)
+            # The gradient of each batch is one sample of the Fisher information, so there must be several.
+            work = self.workspace("Measuring", Workload.measuring, self.runner, windows, folder, most_tokens=CPU_TOKENS)
+            with self.stage("Measuring", 2 * len(self.runner.layers)) as advance:
+                return measure_costs(self.runner, work, Reader(self.source), options, advance)
 
         key = (version("hubquant"), self.source.identity, windows.tolist(), options, self.runner.dtype)
         table, known = cached(key, run)
         if known:
             self.progress.say("Using the cached measurement of this source and text")
-        return {
-            id: {codec.scheme: cost for codec, cost in zip(options[id], costs, strict=True)}
-            for id, costs in table.items()
-        }
+        return table
 
     def evaluate(self, quantized: Values, windows: torch.Tensor, title: str, folder: Path) -> Evaluation:
-        runner = Runner(self.inventory, self.device, torch.float32)
-        with self.stage("Evaluating", Workload.evaluating, runner, windows) as advance:
-            figures = compare(runner, Reader(self.source), Reader(quantized), windows, folder, advance)
+        is_exact = self.runner.dtype == torch.float32
+        runner = self.runner if is_exact else Runner(self.inventory, self.device, torch.float32)
+        work = self.workspace("Evaluating", Workload.evaluating, runner, windows, folder)
+        with self.stage("Evaluating", len(runner.layers)) as advance:
+            figures = compare(runner, work, Reader(self.source), Reader(quantized), advance)
         return Evaluation(text=title, windows=len(windows), seq_len=windows.shape[1], **figures)
+
+    def workspace(
+        self,
+        title: str,
+        estimate: Callable[[Workload], Estimate],
+        runner: Runner,
+        windows: torch.Tensor,
+        folder: Path,
+        share: float = 1.0,
+        most_tokens: int | None = None,
+    ) -> Workspace:
+        """Sizes the batches of a stage, and announces what the `share` of it that is still to do will take."""
+        files = (self.source.tensors[piece.tensor].file for w in self.inventory.weights for piece in w.pieces)
+        work = Workload(self.inventory, len(windows), windows.shape[1], not all(map(self.source.store.is_local, files)))
+
+        def needs(batching: Batching) -> Estimate:
+            return estimate(work.run_with(batching, runner.dtype.itemsize))
+
+        budget = self.budget
+        batching = budget.batching(work, needs, most_tokens)
+        seconds, memory = share * budget.seconds(needs(batching), runner.dtype), budget.memory(needs(batching))
+        self.progress.say(
+            f"{title} on {len(windows)} × {windows.shape[1]} tokens should take about {format_duration(seconds)} "
+            f"and {format_size(memory)} of memory, on {self.device}"
+        )
+        least = budget.memory(needs(Batching()))
+        return Workspace(windows, folder, runner.dtype, self.device, batching, least, self.progress)
+
+    @contextmanager
+    def stage(self, title: str, layers: int) -> Iterator[Callable[[int], None]]:
+        """Shows the progress through so many layers."""
+        with self.progress.stage(title, layers, "layers") as advance:
+            try:
+                yield advance
+            except NotFiniteError as error:
+                raise InputError("A weight is too large for this format's 16-bit scales. Use --format mlx.") from error
 
     def _windows(self, text: Text, count: int, length: int) -> tuple[torch.Tensor, list[str]]:
         key = self.runner.config.attribute_map.get(_LONGEST, _LONGEST)  # GPT-2 calls it n_positions.
@@ -109,28 +154,3 @@ class Session:
                 f"The tokenizer has tokens beyond the model's {vocabulary}. Check that both are of one model."
             )
         return windows, [f"Samples have {longest} tokens, which is the model's limit."] if longest < length else []
-
-    @contextmanager
-    def stage(
-        self,
-        title: str,
-        estimate: Callable[[Workload], Estimate],
-        runner: Runner,
-        windows: torch.Tensor,
-        passes: int = 1,
-        done: int = 0,
-    ) -> Iterator[Callable[[int], None]]:
-        """Announces so many passes over the layers, of which some are `done`, and shows their progress."""
-        files = (self.source.tensors[piece.tensor].file for w in self.inventory.weights for piece in w.pieces)
-        is_streamed, layers = not all(map(self.source.store.is_local, files)), len(runner.layers)
-        needs = estimate(Workload(self.inventory, len(windows), windows.shape[1], is_streamed))
-        seconds = needs.operations * (1 - done / layers) / operations_per_second(self.device, runner.dtype)
-        self.progress.say(
-            f"{title} on {len(windows)} × {windows.shape[1]} tokens should take about {format_duration(seconds)} "
-            f"and {format_size(needs.memory)} of memory, on {self.device}"
-        )
-        with self.progress.stage(title, passes * layers - done, "layers") as advance:
-            try:
-                yield advance
-            except NotFiniteError as error:
-                raise InputError("A weight is too large for this format's 16-bit scales. Use --format mlx.") from error

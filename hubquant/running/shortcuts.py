@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from hubquant.running.activations import Activations
-from hubquant.running.runner import Layer
+from hubquant.running.layer import Layer, standing_in
+from hubquant.running.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -22,27 +23,24 @@ class Sublayer:
     rest: tuple[None, ...] | None  # What follows the result, if it comes in a tuple.
 
     @contextmanager
-    def recording(self, inputs: Activations) -> Iterator[None]:
+    def recording(self, work: Workspace, inputs: Activations) -> Iterator[None]:
         """Keeps what reaches the last module in one pass."""
-        batches = inputs.batches()
+        batches = work.batches()
         with self.last.register_forward_pre_hook(lambda _, given: inputs.__setitem__(next(batches), given[0])):
             yield
 
     @contextmanager
-    def replaced(self, inputs: Activations, results: Activations) -> Iterator[None]:
+    def replaced(self, work: Workspace, inputs: Activations, results: Activations) -> Iterator[None]:
         """Finishes the sublayer from the recorded inputs. Each later pass gets these results without running it."""
-        for batch in inputs.batches():
+        for batch in work.batches():
             results[batch] = self.last(inputs[batch])
-        batches = cycle(results.batches())
+        batches = cycle(work.batches())
 
         def replay(*_: Any, **__: Any) -> Any:
             return results[next(batches)] if self.rest is None else (results[next(batches)], *self.rest)
 
-        self.module.forward = replay
-        try:
+        with standing_in(self.module, replay):
             yield
-        finally:
-            del self.module.forward
 
 
 def find_sublayers(layer: Layer, sample: torch.Tensor) -> dict[nn.Module, Sublayer]:
@@ -65,10 +63,9 @@ def find_sublayers(layer: Layer, sample: torch.Tensor) -> dict[nn.Module, Sublay
         if isinstance(output, torch.Tensor):
             made.append((linear, output, output.clone()))
 
-    with ExitStack() as hooks, torch.no_grad():
-        for linear, *others in layer.linears.values():
-            if not others:
-                hooks.enter_context(linear.register_forward_hook(keep))
+    with ExitStack() as hooks, torch.no_grad(), standing_in(layer.experts, lambda hidden, *_: hidden.clone()):
+        for linear in layer.linears.values():
+            hooks.enter_context(linear.register_forward_hook(keep))
         for child in layer.module.children():
             hooks.enter_context(child.register_forward_hook(note))
         layer(sample)

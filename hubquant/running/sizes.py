@@ -1,8 +1,36 @@
 """How much is run at once."""
 
-BATCH_TOKENS = 2048  # Tokens that go through a layer at once,
-LOGIT_TOKENS = 128  # and through the head.
-HESSIAN_BYTES = 1 << 30  # A layer's experts are taken in as many turns as keep their Hessians within this.
-MEASURED_TOKENS = 8192  # Measuring keeps every layer's input on disk, and more tokens hardly change its choice.
+from dataclasses import dataclass, replace
+
+CPU_TOKENS = 2048  # More tokens at once gain nothing on a CPU.
+LOGIT_TOKENS = 128  # Tokens that go through the head at once.
+MEASURED_TOKENS = 8192  # Measuring keeps every layer's input, and more tokens hardly change its choice.
 SAMPLES, SEQ_LEN = 128, 512  # Of calibration, by default.
 EVALUATED_WINDOWS = 16
+
+
+@dataclass(frozen=True)
+class Batching:
+    """The default takes the least memory.
+
+    So many `samples` go through a layer at once, and so many `experts` are solved at once. With `holds_states`, hidden
+    states stay on the device, and otherwise in files. With `holds_layers`, a layer is read whole while the one before
+    it runs, and otherwise its experts are read batch by batch.
+    """
+
+    samples: int = 1
+    experts: int = 1
+    holds_states: bool = False
+    holds_layers: bool = False
+
+    def with_twice_the_samples(self, most: int) -> "Batching":
+        return replace(self, samples=min(2 * self.samples, most))
+
+    def with_twice_the_experts(self, most: int) -> "Batching":
+        return replace(self, experts=min(2 * self.experts, most))
+
+    def halved(self) -> "Batching":
+        """What to try when memory has run out. The least stays as it is."""
+        if self.samples == self.experts == 1:
+            return Batching()
+        return replace(self, samples=-(-self.samples // 2), experts=-(-self.experts // 2))

@@ -48,6 +48,11 @@ def stored_rows(folder: Store, format: Format, placed: PlacedWeight, rows: Seque
     return format.read_rows(some_rows, placed, rows) if placed.codec else format.read_floats(some_rows, placed, rows)
 
 
+def stored_values(folder: Store, format: Format, placed: PlacedWeight, rows: range) -> np.ndarray:
+    stored = stored_rows(folder, format, placed, rows)
+    return placed.codec.decode(stored) if placed.codec and isinstance(stored, Packed) else np.asarray(stored)
+
+
 def output_values(output: StoredArtifact, weights: Iterable[Weight]) -> Callable[[Weight, int, int], np.ndarray]:
     """The counterpart of `Source.weight_rows`."""
     contents = defaultdict(list)
@@ -57,9 +62,7 @@ def output_values(output: StoredArtifact, weights: Iterable[Weight]) -> Callable
     def in_format(id: str, start: int, stop: int) -> np.ndarray:
         # The format may have split a stack into its matrices.
         index, first = divmod(start, contents[id][0].weight.piece_rows) if len(contents[id]) > 1 else (0, start)
-        placed = contents[id][index]
-        rows = stored_rows(output.folder, output.format, placed, range(first, first + stop - start))
-        return placed.codec.decode(rows) if placed.codec and isinstance(rows, Packed) else np.asarray(rows)
+        return stored_values(output.folder, output.format, contents[id][index], range(first, first + stop - start))
 
     def values(weight: Weight, start: int, stop: int) -> np.ndarray:
         """`weight` may lack the format's changes of value and order of axes, which are then undone."""

@@ -2,10 +2,13 @@
 
 import shutil
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from hubquant.errors import InputError
+from hubquant.model.entries import Part, Role
+from hubquant.planning.plan import Plan
 from hubquant.records.reports import PlanReport
 from hubquant.text import format_size, parse_size
 from hubquant.writing.staging import left_behind
@@ -27,7 +30,7 @@ def room_for_shards(
     if not relayed:
         remedy = f"With --push --max-disk SIZE and no --eval, {format_size(reports[0].min_disk_bytes)} is enough."
     elif needed > largest:
-        remedy = "Calibration keeps its codes on the disk; --method rtn needs room for the largest shard only."
+        remedy = "Calibration keeps hidden states and a few shards' codes there: lower --samples or --shard-size."
     else:
         remedy = "That is the largest shard; --shard-size makes it smaller, unless it is one tensor."
     limit = free if max_disk is None else parse_size(max_disk, "--max-disk")
@@ -42,6 +45,23 @@ def room_for_shards(
         )
     spare = min(limit, int(free * (1 - _SPARE))) - needed
     return largest + min(max(spare, 0), _WAITING * largest) if relayed else needed
+
+
+def waiting_codes(plan: Plan) -> int:
+    """The most bytes of a calibration's codes that wait at once. A step's stay until all of its shards are written."""
+    has_head = any(placed.weight.role is Role.HEAD for placed in plan.contents)
+    head_step = 1 + max(placed.weight.layer or 0 for placed in plan.contents)
+    sizes, last_needed = Counter[int](), Counter[int]()
+    for shard in (shard for artifact in plan.artifacts for shard in artifact.shards):
+        own = Counter[int]()
+        for placed in shard.contents:
+            if placed.codec and placed.weight.role is (Role.HEAD if has_head else Role.EMBEDDING):
+                own[head_step] += placed.nbytes
+            elif placed.codec and placed.weight.part is Part.TEXT and placed.weight.layer is not None:
+                own[placed.weight.layer] += placed.nbytes
+        sizes += own
+        last_needed |= Counter(dict.fromkeys(own, max(own, default=0)))
+    return max((sum(sizes[step] for step in sizes if step <= now <= last_needed[step]) for now in sizes), default=0)
 
 
 def _largest_shard(report: PlanReport) -> int:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from hubquant.containers.base import PlacedWeight, Shard
 from hubquant.formats.base import Format
 from hubquant.methods.codes import CodeStore
+from hubquant.methods.findings import Finding
 from hubquant.model.weights import Weight
 from hubquant.records.receipt import SUFFIX
 from hubquant.sources.read_ahead import Span, spans
@@ -30,6 +31,7 @@ class ShardTask:
     codes: CodeStore | None = None
     repo: str | None = None
     variant: str = ""
+    findings: Sequence[Finding] = ()
 
     @property
     def path(self) -> Path:

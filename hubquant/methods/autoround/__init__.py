@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from hubquant.methods.calibration import Calibration
     from hubquant.running.activations import Activations
     from hubquant.running.estimates import Estimate, Workload
-    from hubquant.running.runner import Layer
 
 
 class AutoRound(Gptq):
@@ -26,15 +25,13 @@ class AutoRound(Gptq):
     def title(self) -> str:
         return f"AutoRound, {self.settings.iters} steps a layer"
 
-    def round_layer(self, calibration: Calibration, layer: Layer, states: Sequence[Activations]) -> list[Activations]:
+    def round_layer(self, calibration: Calibration, index: int, states: Sequence[Activations]) -> list[Activations]:
         from hubquant.methods.autoround.tuning import tune_layer
 
-        return tune_layer(calibration, layer, states[0], states[-1], self.settings)
+        return tune_layer(calibration, index, states[0], states[-1], self.settings)
 
     def estimate(self, work: Workload) -> Estimate:
-        iters, per_step = self.settings.iters, min(work.samples, self.settings.batch_size * self.settings.accumulation)
-        tokens = 2 * work.tokens + 3 * iters * per_step * work.seq_len
-        return work.estimate(24, tokens * work.per_token + 3000 * iters * work.size, states=4)
+        return work.tuning(self.settings.iters, self.settings.batch_size * self.settings.accumulation)
 
 
 @hookimpl

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from hubquant.hooks import hookimpl
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from hubquant.methods.gptq.solver import Factor
-    from hubquant.running.grid import Grid, Rounded
+    from hubquant.running.grids import Grids, Rounded
     from hubquant.running.statistics import Moments
 
 
@@ -25,22 +25,25 @@ class Gptq(Method):
     def title(self) -> str:
         return "GPTQ"
 
-    def prepare(self, moments: Moments, group_size: int, note: Callable[[str], None]) -> Factor | None:
+    def prepare_stack(
+        self, moments: Sequence[Moments], group_size: int, note: Callable[[str], None]
+    ) -> list[Factor | None]:
         from hubquant.methods.gptq.solver import factorize
 
-        factor = factorize(moments.hessian, moments.tokens, group_size, self.settings)
-        if not factor:
-            note("Rounded plainly, because no damping mended their singular Hessian")
-        elif factor.damping > self.settings.damping:
-            note("Damping was raised for the singular Hessian of")
-        elif moments.tokens < len(factor.order):
-            note("Fewer tokens than inputs gave a singular Hessian, which damping mended, in")
-        return factor
+        factors = factorize(moments, group_size, self.settings)
+        for factor, own in zip(factors, moments, strict=True):
+            if not factor:
+                note("Rounded plainly, because no damping mended their singular Hessian")
+            elif factor.damping > self.settings.damping:
+                note("Damping was raised for the singular Hessian of")
+            elif own.tokens < len(factor.order):
+                note("Fewer tokens than inputs gave a singular Hessian, which damping mended, in")
+        return factors
 
-    def round_matrix(self, weights: Tensor, inputs: Factor, grid: Grid) -> Rounded:
+    def round_stack(self, weights: Tensor, inputs: Sequence[Factor], grids: Grids) -> Rounded:
         from hubquant.methods.gptq.solver import sweep
 
-        return sweep(weights, inputs, grid)
+        return sweep(weights, inputs, grids)
 
 
 @hookimpl
