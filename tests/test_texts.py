@@ -77,6 +77,12 @@ def test_chats_go_through_the_chat_template(tokenizer, record):
     assert text == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHo<|im_end|>\n"
 
 
+def test_a_template_that_prints_the_date_gives_the_same_on_any_day(tokenizer, monkeypatch):
+    monkeypatch.setattr(tokenizer, "chat_template", "{{ 'Today: ' + strftime_now('%d %B %Y') }}.")
+    Path("a.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": "Hi"}]}))
+    assert tokenizer.decode(windows("a.jsonl", tokenizer, count=99, length=1).flatten()) == "Today: 1 January 2025."
+
+
 def test_a_hub_dataset_gives_its_training_split_to_calibrate_and_its_test_split_to_evaluate(tokenizer, hub):
     from pyarrow import parquet, table
 

@@ -16,6 +16,8 @@ from hubquant.sources.texts import Document, Text
 _CHARACTERS_PER_TOKEN = 6  # A first guess of how much to read.
 _PHRASE = 16  # Tokens.
 _MOST_MARKS = 4096
+# Some templates print today's date, which would make each day's calibration another.
+_FIXED_DATE = "{% macro strftime_now(format) %}1 January 2025{% endmacro %}"
 
 
 def load_tokenizer(side_files: Mapping[str, bytes], model_type: str) -> Any:
@@ -95,8 +97,8 @@ def _render(document: Document, tokenizer: Any) -> str:
     if not tokenizer.chat_template:
         return "".join(f"{turn['role']}: {turn['content']}\n\n" for turn in document)
     try:
-        # Some templates print today's date, which would make each day's calibration another.
-        return str(tokenizer.apply_chat_template(document, tokenize=False, strftime_now=lambda _: "1 January 2025"))
+        template = _FIXED_DATE + tokenizer.get_chat_template()
+        return str(tokenizer.apply_chat_template(document, tokenize=False, chat_template=template))
     except Exception as error:  # A template can raise what it likes.
         raise InputError(
             f"The chat template refuses the chat that begins {document[0]['content'][:40]!r}: {error}."
