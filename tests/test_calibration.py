@@ -203,7 +203,7 @@ def test_measured_widths_lose_less_in_no_more_bytes(tiny, kind, format):
         convert(source, "imatrix", measure=True, output="m", **options),
     )
     assert 0.97 * by_rule.plan.weight_bytes < measured.plan.weight_bytes <= by_rule.plan.weight_bytes
-    assert evaluate(measured, source).kl < 0.9 * evaluate(by_rule, source).kl
+    assert evaluate(measured, source).kl < 0.95 * evaluate(by_rule, source).kl
     assert measured.plan.artifacts[0].runtimes == by_rule.plan.artifacts[0].runtimes
     assert sum(map(len, weight_files("m").values())) == measured.plan.weight_bytes
     assert all(

@@ -9,7 +9,7 @@ from hubquant.model.dtypes import DTYPES
 from hubquant.model.entries import Part, Role
 from hubquant.model.inventory import Inventory
 from hubquant.model.weights import Weight
-from hubquant.running.sizes import LOGIT_TOKENS, MEASURED_TOKENS, SAMPLES, SEQ_LEN, Batching
+from hubquant.running.sizes import LOGIT_TOKENS, MEASURED_SAMPLES, MEASURED_SEQ_LEN, SAMPLES, SEQ_LEN, Batching
 from hubquant.sources import read_ahead
 
 _LIBRARIES = 750 * 10**6  # torch and transformers, and the freed memory that is kept for reuse.
@@ -125,7 +125,7 @@ class Workload:
         return self._estimate(memory, self.layer_size, 4 * self.width, operations, steps)
 
     def measuring(self) -> Estimate:
-        tokens, head = min(self.tokens, MEASURED_TOKENS), self.embedding.size
+        tokens, head = min(self.tokens, MEASURED_SAMPLES * MEASURED_SEQ_LEN), self.embedding.size
         in_layer = self.layer_size * (self._weight_bytes + 4) + 3 * self._pass_memory(together=True)
         widths = (self.layers + 3) * self.width * tokens // self.tokens
         operations, steps = tokens * (4 * self._operations + 4 * head), 4 * tokens * self._steps + 20 * self.size

@@ -63,17 +63,22 @@ class Stack(nn.Module):
         is_aligned = self.weight.is_contiguous() and not any(size % _ALIGNMENT for size in self.weight.shape[1:])
         return is_aligned and _has_grouped_products(self.weight.device, self.weight.dtype)
 
-    def forward(self, rows: torch.Tensor, routes: Routes) -> torch.Tensor:
+    def forward(self, rows: torch.Tensor, routes: Routes, *, shares: torch.Tensor | None = None) -> torch.Tensor:
+        """The outputs, times the `shares`. Those go onto the inputs, since these are narrower."""
+        rows = _times(rows, shares)
         if self.is_grouped:
             outputs = nn.functional.grouped_mm(rows, self.weight.mT, offs=routes.ends)
         else:
             pairs = zip(rows.split(routes.sizes), self.weight.unbind(), strict=True)
             outputs = torch.cat([nn.functional.linear(own, matrix) for own, matrix in pairs if len(own)])
-        return outputs if self.bias is None else outputs + self.bias[routes.experts]
+        return outputs if self.bias is None else outputs + _times(self.bias[routes.experts], shares)
 
-    def run_one(self, expert: int, matrix: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-        """Runs an expert whose matrix is given, because the stack is not in memory."""
-        return nn.functional.linear(rows, matrix, None if self.bias is None else self.bias[expert])
+    def run_one(
+        self, expert: int, matrix: torch.Tensor, rows: torch.Tensor, shares: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """The same for one expert, whose matrix is given because the stack is not in memory."""
+        outputs = nn.functional.linear(_times(rows, shares), matrix)
+        return outputs if self.bias is None else outputs.add_(_times(self.bias[expert], shares))
 
 
 class Experts(nn.Module):
@@ -95,8 +100,9 @@ class Experts(nn.Module):
     def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
         routes = Routes.of(chosen, shares.to(hidden.dtype), self.count, self.down_proj.is_grouped)
         rows = hidden.index_select(0, routes.tokens)
-        outputs = self.down_proj(self.gating(*(stack(rows, routes) for stack in self.widening)), routes)
-        return torch.zeros_like(hidden).index_add_(0, routes.tokens, outputs * routes.shares)
+        inner = self.gating(*(stack(rows, routes) for stack in self.widening))
+        outputs = self.down_proj(inner, routes, shares=routes.shares)
+        return torch.zeros_like(hidden).index_add_(0, routes.tokens, outputs)
 
 
 def adapt_experts(layer: nn.Module, stacks: Sequence[Weight]) -> dict[str, str]:
@@ -131,6 +137,10 @@ def _gating(stock: Any) -> Callable[..., torch.Tensor]:
     if stock.is_concatenated:
         return lambda gate, up: apply(torch.cat([gate, up], -1))
     return lambda gate, up: apply(torch.stack([gate, up], -1).flatten(-2))
+
+
+def _times(rows: torch.Tensor, shares: torch.Tensor | None) -> torch.Tensor:
+    return rows if shares is None else rows * shares
 
 
 def _padded(tokens: int) -> int:

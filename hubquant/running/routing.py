@@ -3,10 +3,11 @@
 So the passes over the text do not depend on the number of experts, and the experts need not be in memory together.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import accumulate, cycle
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import cycle
 
 import torch
 
@@ -17,18 +18,23 @@ from hubquant.running.sizes import CPU_TOKENS
 from hubquant.running.workspace import Workspace
 
 
-class Visit(NamedTuple):
-    """Some of an expert's tokens, by their positions in the text, and the router's weights for them."""
+@dataclass(frozen=True)
+class ExpertInputs:
+    """What reaches a matrix of one expert: a row for each of its `tokens`, and then padding, whose `shares` are 0.
 
-    tokens: torch.Tensor
-    shares: torch.Tensor
-
-
-class ExpertInputs(NamedTuple):
-    """What reaches a matrix of one expert: so many tokens, in runs of rows with their shares."""
+    `take` gives the rows at some `positions`. They are taken so many `at_once`.
+    """
 
     tokens: int
-    rows: Iterable[tuple[torch.Tensor, torch.Tensor]]
+    shares: torch.Tensor
+    positions: torch.Tensor
+    take: Callable[[torch.Tensor], torch.Tensor]
+    at_once: int
+
+    def rows(self, numbers: torch.Tensor | None = None) -> Iterator[torch.Tensor]:
+        """All rows, or those of these numbers."""
+        positions = self.positions if numbers is None else self.positions[numbers]
+        return map(self.take, positions.split(self.at_once))
 
 
 # Gets stacks that have the same inputs just before they run, with the inputs of each expert, and may change them.
@@ -54,9 +60,11 @@ def experts_run(layer: Layer, work: Workspace, states: Activations, rounding: Ro
     inputs, outputs = (work.spare(purpose, experts.hidden) for purpose in ("experts' inputs", "experts' outputs"))
     with torch.no_grad():
         routes = _route(layer, experts, work, states, inputs, outputs)
-        visits = _visits(routes, max(CPU_TOKENS, work.batching.samples * work.tokens.shape[1]))
+        at_once = max(CPU_TOKENS, work.batching.samples * work.tokens.shape[1])
+        routed = zip(routes.counts, routes.shares.split(routes.sizes), routes.tokens.split(routes.sizes), strict=True)
+        each = [ExpertInputs(*own, inputs.tokens, at_once) for own in routed]
         for stacks in layer.expert_batches():
-            _run_batch(experts, stacks, routes.counts, visits, inputs, outputs, rounding)
+            _run_batch(experts, stacks, [each[expert] for expert in stacks[0].pieces], outputs, rounding)
             del stacks  # Before the next batch comes.
     batches = cycle(work.batches())
     with standing_in(experts, lambda hidden, *_: outputs[next(batches)].view(hidden.shape)):
@@ -83,35 +91,30 @@ def _route(
     return Routes.of(torch.cat(choices), torch.cat(weights), experts.count, is_grouped=False)
 
 
-def _visits(routes: Routes, most: int) -> list[list[Visit]]:
-    """Each expert's tokens, in runs of at most so many."""
-    spans = zip(accumulate(routes.sizes, initial=0), accumulate(routes.sizes), strict=False)
-    runs = ([slice(row, min(row + most, stop)) for row in range(start, stop, most)] for start, stop in spans)
-    return [[Visit(routes.tokens[rows], routes.shares[rows]) for rows in own] for own in runs]
-
-
 def _run_batch(
     experts: Experts,
     stacks: Sequence[Matrices],
-    counts: Sequence[int],
-    visits: Sequence[Sequence[Visit]],
-    inputs: Activations,
+    inputs: Sequence[ExpertInputs],
     outputs: Activations,
     rounding: Rounding,
 ) -> None:
     *widening, down = stacks
-    numbers = down.pieces
 
-    def gathered(expert: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        return ((inputs.tokens(visit.tokens), visit.shares) for visit in visits[expert])
+    def widened(number: int, own: ExpertInputs) -> torch.Tensor:
+        pairs = [(stack, each.live[number]) for stack, each in zip(experts.widening, widening, strict=True)]
+        expert = down.pieces[number]
+        runs = (
+            experts.gating(*(stack.run_one(expert, matrix, rows) for stack, matrix in pairs)) for rows in own.rows()
+        )
+        return torch.cat(list(runs))
 
-    def widened(expert: int, rows: torch.Tensor) -> torch.Tensor:
-        pairs = zip(experts.widening, widening, strict=True)
-        return experts.gating(*(stack.run_one(expert, own.live[expert - numbers.start], rows) for stack, own in pairs))
+    def as_inputs(own: ExpertInputs, rows: torch.Tensor) -> ExpertInputs:
+        return replace(own, positions=torch.arange(len(rows), device=rows.device), take=partial(rows.index_select, 0))
 
-    rounding(widening, [ExpertInputs(counts[expert], gathered(expert)) for expert in numbers])
-    inner = {expert: [(widened(expert, rows), shares) for rows, shares in gathered(expert)] for expert in numbers}
-    rounding([down], [ExpertInputs(counts[expert], inner[expert]) for expert in numbers])
-    for expert, matrix in zip(numbers, down.live, strict=True):
-        for visit, (rows, shares) in zip(visits[expert], inner[expert], strict=True):
-            outputs.add_to_tokens(visit.tokens, experts.down_proj.run_one(expert, matrix, rows).mul_(shares))
+    rounding(widening, inputs)
+    inner = [widened(number, own) for number, own in enumerate(inputs)]
+    rounding([down], list(map(as_inputs, inputs, inner)))
+    for expert, matrix, own, rows in zip(down.pieces, down.live, inputs, inner, strict=True):
+        runs = (each.split(own.at_once) for each in (own.positions, rows, own.shares))
+        for positions, run, shares in zip(*runs, strict=True):
+            outputs.add_to_tokens(positions, experts.down_proj.run_one(expert, matrix, run, shares))

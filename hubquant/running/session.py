@@ -23,7 +23,7 @@ from hubquant.running.machine import fastest_dtype, pick_device
 from hubquant.running.reading import Reader, Values
 from hubquant.running.runner import Runner
 from hubquant.running.sensitivity import measure_costs
-from hubquant.running.sizes import CPU_TOKENS, MEASURED_TOKENS, Batching
+from hubquant.running.sizes import CPU_TOKENS, MEASURED_SAMPLES, MEASURED_SEQ_LEN, Batching
 from hubquant.running.tokens import load_tokenizer, read_windows, shortest_window, unseen
 from hubquant.running.workspace import Workspace
 from hubquant.sources.side_files import read_side_files
@@ -87,7 +87,8 @@ class Session:
 
     def measure(self, windows: torch.Tensor, options: Mapping[str, list[GridCodec]], folder: Path) -> Table:
         """Estimates, by weight id, the loss that each of its `options` would add."""
-        windows = windows[:: math.ceil(windows.numel() / MEASURED_TOKENS)]
+        windows = windows[:, :MEASURED_SEQ_LEN]
+        windows = windows[:: math.ceil(windows.numel() / (MEASURED_SAMPLES * MEASURED_SEQ_LEN))]
 
         def run() -> Table:
             # The gradient of each batch is one sample of the Fisher information, so there must be several.

@@ -17,6 +17,7 @@ from hubquant.running.routing import ExpertInputs
 from hubquant.running.workspace import Workspace
 
 _STRIP, _STRIPPED_TOKENS = 128, 512  # Products that are smaller than this lose more in speed than they save.
+_ENOUGH_TOKENS = 3  # For each input of an expert. With fewer, none is left out.
 
 
 @dataclass
@@ -35,11 +36,21 @@ class Moments:
 
     @staticmethod
     def of_expert(inputs: ExpertInputs, width: int, full: bool, device: torch.device) -> "Moments":
-        """An expert's error reaches the output in proportion to the router's weight."""
-        moments = Moments.empty(width, full, device)
-        for rows, shares in inputs.rows:
-            moments.add(rows * shares)
-        return Moments(moments.sums, inputs.tokens)
+        """An expert's error reaches the output in proportion to the router's weight.
+
+        So most of a Hessian comes from few tokens. Half as many, drawn evenly by weight, give nearly the same one.
+        """
+        moments, drawn = Moments.empty(width, full, device), inputs.tokens // 2 // _STRIP * _STRIP
+        if not full or drawn < _ENOUGH_TOKENS * width:
+            for rows, shares in zip(inputs.rows(), inputs.shares.split(inputs.at_once), strict=True):
+                moments.add(rows * shares)
+            return Moments(moments.sums, inputs.tokens)
+        weights = inputs.shares.flatten().float().square().cumsum(0)
+        each = weights[-1] / drawn
+        numbers = torch.searchsorted(weights, (torch.arange(drawn, device=device) + 0.5) * each)
+        for rows in inputs.rows(numbers.clamp_(max=inputs.tokens - 1)):
+            moments.add(rows)
+        return Moments(moments.sums.mul_(each), inputs.tokens)
 
     @property
     def importance(self) -> torch.Tensor:
@@ -58,7 +69,11 @@ class Moments:
         is_stripped = rows.device.type == "cpu" and len(rows) >= _STRIPPED_TOKENS
         step = max(_STRIP, rows.shape[1] // 8) if is_stripped else rows.shape[1]
         for stop in range(step, rows.shape[1] + step, step):
-            self.sums[stop - step : stop, :stop] += rows[:, stop - step : stop].T @ rows[:, :stop]
+            strip, factors = self.sums[stop - step : stop, :stop], (rows[:, stop - step : stop].T, rows[:, :stop])
+            if rows.dtype == strip.dtype:
+                strip.addmm_(*factors)
+            else:
+                strip += torch.mm(*factors)
 
 
 def importance_of(moments: Sequence[Moments]) -> torch.Tensor:
