@@ -245,6 +245,22 @@ def test_an_fp8_source_is_calibrated_and_evaluated(tmp_path):
     assert says(calibrated, "Rounded plainly", "embed_q")
 
 
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        ({"method": "gptq"}, torch.float32),
+        ({"method": "autoround", "format": "auto-round"}, torch.float32),
+        ({"method": "imatrix", "measure": True}, torch.bfloat16),
+    ],
+)
+def test_deepseek_v4_calibrates(tmp_path, monkeypatch, options, dtype):
+    monkeypatch.setattr("hubquant.running.session.fastest_dtype", lambda _: dtype)
+    source = write_deepseek(tmp_path / "v4", "V4-Flash")
+    plain, calibrated = convert(source, "rtn", format=options.get("format", "mlx")), convert(source, **options)
+    assert evaluate(calibrated, source).kl < 0.9 * evaluate(plain, source).kl
+    assert not says(calibrated, "as modules")
+
+
 @pytest.mark.parametrize("flags", ["--method gptq", "--measure", "--eval"])
 def test_what_transformers_cannot_run_is_refused_at_once(tmp_path, cli, flags):
     outcome = cli("convert", write_deepseek(tmp_path / "v41", "V4.1-Flash"), "-o", "out", *flags.split())

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import hubquant
@@ -19,6 +20,7 @@ from support.as_stored import SIZES, record_shapes, write_family
 from support.outputs import weight_files
 from support.plugins import install_module
 from support.tiny import rewrite
+from support.tiny_deepseek import write_deepseek
 
 MOE = {"moe_intermediate_size": 64, "num_experts_per_tok": 2}
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
@@ -127,6 +129,13 @@ def test_layer_by_layer_gives_the_logits_of_the_whole_model(family, model_type):
         torch.testing.assert_close(
             logits_by_layer("source", some_tokens(), batching=batching), whole, atol=2e-4, rtol=0
         )
+
+
+def test_deepseek_v4_with_its_streams_and_hashed_routing_gives_the_logits_of_the_whole_model():
+    source = write_deepseek("source", "V4-Flash", decoded=torch.float32)
+    with torch.no_grad():
+        whole = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)(some_tokens()).logits
+    torch.testing.assert_close(logits_by_layer(source, some_tokens(), batching=TIGHT), whole, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "mamba2"])

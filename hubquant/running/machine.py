@@ -46,9 +46,10 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+@cache
 def speeds(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
     """Of matrix products, in operations a second, and of a simple step over a large tensor, in elements a second."""
-    side, length = (768, 1 << 22) if device.type == "cpu" else (4096, 1 << 26)
+    side, length = (768, 1 << 22) if device.type == "cpu" else (4096, 1 << 25)
     matrix, vector = torch.ones(side, side, device=device, dtype=dtype), torch.ones(length, device=device)
     return 2 * side**3 / _least_seconds(lambda: matrix @ matrix), length / _least_seconds(lambda: vector * vector)
 

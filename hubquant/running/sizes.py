@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 CPU_TOKENS = 2048  # More tokens at once gain nothing on a CPU.
 LOGIT_TOKENS = 128  # Tokens that go through the head at once.
-MEASURED_SAMPLES, MEASURED_SEQ_LEN = 16, 256  # More tokens hardly change what measuring chooses.
+MEASURED_SAMPLES, MEASURED_SEQ_LEN = 8, 256  # More tokens hardly change what measuring chooses.
 SAMPLES, SEQ_LEN = 128, 512  # Of calibration, by default.
 EVALUATED_WINDOWS = 16
 

@@ -17,7 +17,7 @@ from hubquant.running.routing import ExpertInputs
 from hubquant.running.workspace import Workspace
 
 _STRIP, _STRIPPED_TOKENS = 128, 512  # Products that are smaller than this lose more in speed than they save.
-_ENOUGH_TOKENS = 3  # For each input of an expert. With fewer, none is left out.
+_ENOUGH_TOKENS = 4  # For each input of an expert, at least so many are drawn.
 
 
 @dataclass
@@ -38,10 +38,11 @@ class Moments:
     def of_expert(inputs: ExpertInputs, width: int, full: bool, device: torch.device) -> "Moments":
         """An expert's error reaches the output in proportion to the router's weight.
 
-        So most of a Hessian comes from few tokens. Half as many, drawn evenly by weight, give nearly the same one.
+        So most of a Hessian comes from few tokens. A third as many, drawn evenly by weight, give nearly the same.
         """
-        moments, drawn = Moments.empty(width, full, device), inputs.tokens // 2 // _STRIP * _STRIP
-        if not full or drawn < _ENOUGH_TOKENS * width:
+        moments = Moments.empty(width, full, device)
+        drawn = max(inputs.tokens // 3, _ENOUGH_TOKENS * width) // _STRIP * _STRIP
+        if not full or not 0 < 2 * drawn <= inputs.tokens:
             for rows, shares in zip(inputs.rows(), inputs.shares.split(inputs.at_once), strict=True):
                 moments.add(rows * shares)
             return Moments(moments.sums, inputs.tokens)

@@ -1,0 +1,101 @@
+"""Runs the kernels for a device on the CPU's tensors, and compares them with the compiled ones."""
+
+import sys
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from hubquant.codecs.block_types import BLOCK_TYPES
+from hubquant.codecs.blocks import Blocks
+from hubquant.codecs.integers import Affine, Symmetric
+from hubquant.codecs.nvfp4 import Nvfp4
+from hubquant.codecs.scheme import Scheme
+from hubquant.methods.gptq.solver import factorize, sweep
+from hubquant.methods.settings import MethodSettings
+from hubquant.running.device_grid import device_grid
+from hubquant.running.grids import Grids
+from hubquant.running.statistics import Moments, importance_of
+
+CPU = torch.device("cpu")
+CODECS = {
+    "affine-2": Affine(Scheme(2, 128), "BF16"),
+    "affine-4": Affine(Scheme(4, 64), "F16"),
+    "affine-8": Affine(Scheme(8, 32), "F32"),
+    "symmetric-3": Symmetric(Scheme(3, 128), "F16"),
+    "symmetric-4": Symmetric(Scheme(4, 32), "BF16"),
+    "nvfp4": Nvfp4(Scheme(4, 16, "nvfp4"), "BF16"),
+    **{name: Blocks(Scheme(kind.bits, kind.grid.size, name), "F16") for name, kind in BLOCK_TYPES.items()},
+}
+INTERPRETED = ("affine-4", "symmetric-4", "nvfp4", "Q4_K")  # One for each way through the kernels.
+
+
+class DeviceGrids(Grids):
+    """Takes a device's way, although its tensors are on the CPU."""
+
+    device = SimpleNamespace(type="device")
+
+    def __init__(self, codecs):
+        object.__setattr__(self, "codecs", codecs)
+
+    @property
+    def on_device(self):
+        return device_grid(self.codecs, CPU)
+
+    def _with(self, codecs):
+        return DeviceGrids(codecs)
+
+
+def check(name, kernels, rows):
+    """Two matrices of different sizes of weight, one with a dead group and a group of zeros."""
+    chance = torch.Generator().manual_seed(0)
+    columns = 256 if name in BLOCK_TYPES else max(64, 2 * CODECS[name].scheme.group_size)
+    weights = torch.randn(2, rows, columns, generator=chance) * torch.tensor([0.02, 3.0]).view(2, 1, 1)
+    weights[0, 0, : columns // 2] = 0
+    inputs = torch.randn(2, 1024, columns, generator=chance) @ torch.randn(2, columns, columns, generator=chance)
+    inputs *= torch.rand(2, 1, columns, generator=chance) + 0.2
+    inputs[0, :, 32:64] = 0
+    moments = [Moments(each.T @ each, 10_000) for each in inputs]
+    importance, codecs = importance_of(moments), [CODECS[name].with_peak(float(each.abs().max())) for each in weights]
+    factors = factorize(moments, codecs[0].scheme.group_size, MethodSettings())
+
+    def losses(grids):
+        grids = grids.for_matrices(weights, importance)
+        searched, swept = grids.search(weights, importance), sweep(weights, factors, grids)
+        for rounded in (searched, swept):
+            stored = np.stack([c.decode(packed) for c, packed in zip(grids.codecs, grids.pack(rounded), strict=True)])
+            np.testing.assert_allclose(stored, rounded.values(), rtol=1e-4, atol=1e-5)
+        by_column = ((searched.values() - weights).square() * importance[:, None]).sum((1, 2))
+        return torch.stack([by_column, (inputs @ (swept.values() - weights).mT).square().sum((1, 2))])
+
+    with patch("hubquant.running.grids.device_kernels", lambda _: kernels):
+        ratios = losses(DeviceGrids(codecs)) / losses(Grids(codecs, CPU))
+    assert ratios.max() < 1.08, ratios
+
+
+def compile_for_hopper(name):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from hubquant_kernels import stacks_triton as ours
+
+    grid, size = device_grid([CODECS[name]], CPU), CODECS[name].scheme.group_size
+    kinds = {"count": "i32", "per_matrix": "i32", "per_row": "i32", "rows": "i32", "codes_at": "*u8"}
+    for kernel, constants in ((ours._search, ours.search_constants), (ours._sweep, ours.sweep_constants)):
+        given = constants(grid, size)
+        signature = {key: "constexpr" if key in given else kinds.get(key, "*fp32") for key in kernel.arg_names}
+        source = triton.compiler.ASTSource(kernel, signature, given)
+        assert triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
+
+
+if __name__ == "__main__":
+    from hubquant_kernels import stacks_triton
+
+    for name in INTERPRETED:
+        if sys.argv[1] == "compile":
+            compile_for_hopper(name)
+        else:
+            with np.errstate(all="ignore"):
+                check(name, stacks_triton, rows=50)
+        print(name, "passed")

@@ -1,0 +1,69 @@
+"""Converts on the simulated device, and prints what it counted. The argument is a JSON list of jobs.
+
+A job has the arguments of `convert`, and may have those of `Simulation` under "simulation".
+"""
+
+import json
+import sys
+from collections import Counter, defaultdict
+from contextlib import ExitStack
+from functools import wraps
+from unittest.mock import patch
+
+import torch
+
+import hubquant
+from hubquant.methods.autoround import tuning
+from hubquant.methods.calibration import Calibration
+from hubquant.methods.gptq import solver
+from hubquant.progress import Progress
+from hubquant.running.layer import Layer
+from support.simulated_device import NAME, Simulation, fused_attention
+
+WATCHED = {
+    "layers": (Calibration, "round_in_turn"),
+    "sweeps": (solver, "sweep"),
+    "tuning": (tuning, "tune"),
+    "passes": (Layer, "__call__"),
+}
+
+
+class Listener(Progress):
+    said = ""
+
+    def say(self, message):
+        self.said += message + "\n"
+
+
+def run(simulation, **options):
+    simulation, counts, progress = Simulation(**simulation), defaultdict(Counter), Listener()
+
+    def watched(label, function):
+        @wraps(function)
+        def call(*args, **kwargs):
+            counts[label]["calls"] += 1
+            with simulation.counting(counts[label]):
+                return function(*args, **kwargs)
+
+        return call
+
+    with ExitStack() as stack:
+        stack.enter_context(patch("torch.nn.functional.scaled_dot_product_attention", fused_attention))
+        stack.enter_context(patch("hubquant.running.budget.speeds", lambda *_: (1e14, 1e11)))  # It would take long.
+        for label, (owner, name) in WATCHED.items():
+            stack.enter_context(patch.object(owner, name, watched(label, getattr(owner, name))))
+        try:
+            with simulation, torch.autograd.set_multithreading_enabled(False):
+                result = hubquant.convert(device=NAME, backend="cpu", threads=1, progress=progress, **options)
+        except hubquant.InputError as error:
+            return {"error": str(error), "said": progress.said}
+    return {
+        "said": progress.said,
+        "notes": result.plan.notes,
+        "kl": result.evaluation and result.evaluation.kl,
+        **counts,
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps([run(**{"simulation": {}, **job}) for job in json.loads(sys.argv[1])]))
