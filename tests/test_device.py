@@ -74,7 +74,7 @@ def kl_on_the_cpu(job):
 def test_the_device_agrees_with_the_cpu_and_no_sweep_waits_for_it(runs, name):
     assert runs[name]["kl"] == pytest.approx(kl_on_the_cpu(runs[name]["job"]), rel=0.15)
     assert "on simulated" in runs[name]["said"]
-    if name != "measured":
+    if FOR_EVERY_CODEC[name]["method"] == "gptq":
         assert runs[name]["sweeps"]["operations"] > 0
         assert "copies to the host" not in runs[name]["sweeps"]
 

@@ -49,7 +49,7 @@ class StateLayout:
 
     def unpacked(self, states: torch.Tensor) -> torch.Tensor:
         """The hidden states, as the model has them."""
-        return states[..., : self.hidden].unflatten(-1, self.streams).contiguous()
+        return states[..., : self.hidden].contiguous().view(*states.shape[:-1], *self.streams)
 
     def first(self, calls: Sequence[Call], tokens: torch.Tensor) -> torch.Tensor:
         """The states that enter the first layer."""

@@ -14,7 +14,7 @@ ITEM_BYTES = {"I64": 8, "F32": 4, "BF16": 2, "F16": 2, "F8_E4M3": 1, "F8_E8M0": 
 def tensor_table(model_name):
     """Each tensor's (safetensors dtype, shape), by name."""
     config = real_config(model_name)
-    return _qwen_table(config) if model_name in QWEN_SIZES else headers(config)
+    return qwen_table(config) if model_name in QWEN_SIZES else headers(config)
 
 
 def write_sparse(folder, config, table, shard_bytes=5 << 30):
@@ -37,7 +37,7 @@ def real_checkpoint(folder, model_name):
     return write_sparse(folder, real_config(model_name), tensor_table(model_name))
 
 
-def _qwen_table(config):
+def qwen_table(config):
     # Imported late, because most benchmarks need only write_sparse, and torch takes seconds to load.
     import torch
 

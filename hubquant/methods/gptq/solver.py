@@ -62,20 +62,17 @@ def _factors(moments: Sequence[Moments], group: int | None, damping: float) -> l
 
 def _order(diagonals: Tensor, group: int) -> Tensor:
     """Active columns go first, but each stays in its group, so that loaders need no index."""
-    groups = diagonals.unflatten(1, (-1, group))
+    groups = diagonals.view(len(diagonals), -1, group)
     first = groups.amax(2).argsort(dim=1, descending=True, stable=True)
-    return (
-        _in_order(groups.argsort(dim=2, descending=True, stable=True), first, 1) + group * first[..., None]
-    ).flatten(1)
+    within = _in_order(groups.argsort(dim=2, descending=True, stable=True), first, 1)
+    return (within + group * first[..., None]).flatten(1)
 
 
 def sweep(weights: Tensor, factors: Sequence[Factor], grids: Grids) -> Rounded:
-    orders, feedback = stacked([each.order for each in factors]), stacked([each.feedback for each in factors])
-    importance, (matrices, rows, columns), size = (
-        stacked([each.importance for each in factors]),
-        weights.shape,
-        grids.group,
-    )
+    (matrices, rows, columns), size = weights.shape, grids.group
+    orders = stacked([each.order for each in factors])
+    feedback = stacked([each.feedback for each in factors])
+    importance = stacked([each.importance for each in factors])
     # Transposed, so that a column is contiguous. Each column turns from weights into their errors.
     errors = _in_order(weights.mT.contiguous(), orders, 1)
     codes = torch.empty_like(errors, dtype=torch.uint8)
