@@ -112,8 +112,23 @@ def test_no_uploaded_matrix_is_solved_again_and_tuning_goes_on_as_well(tiny, hub
     assert kl[1] == pytest.approx(kl[0], rel=0.03)
 
 
+def test_of_two_copies_the_first_is_finished_for_good_before_the_second_pauses(tiny, hub, solved, cli):
+    hub.add_repo("org/model", tiny(tied=True))
+    entry = {"source": "org/model", "allow": ["unlicensed"], "presets": ["3bit", "4bit"], "method": "imatrix", **QUICK}
+    lines = (f"{key} = {value!r}" for key, value in (entry | {"shard_size": "5GB"}).items())
+    Path("mirror.toml").write_text("\n".join(['namespace = "me"', "[[model]]", *lines]))
+    counts = []
+    for status in ("paused", "converted"):
+        shutil.rmtree(os.environ["HUBQUANT_CACHE"], ignore_errors=True)
+        outcome = cli("mirror", "mirror.toml", "--max-time", "0.001s", "--json")
+        assert outcome.json["counts"] == {status: 2}
+        assert "cannot pause" in outcome.err
+        counts.append(len(solved))
+    assert counts[1] == 2 * counts[0] > 0
+
+
 def test_an_output_of_five_times_the_disk_stays_within_it(tiny, hub):
-    hub.add_repo("org/model", tiny(num_hidden_layers=24))
+    hub.add_repo("org/model", tiny(num_hidden_layers=26))
     options, used = {"method": "gptq", "samples": 1, "seq_len": 32, "shard_size": "100kB", "preset": "8bit"}, [0]
     plan = hubquant.plan("org/model", **options)
     hub.before = lambda *_: used.append(sum(file.stat().st_size for file in Path("out").rglob("*") if file.is_file()))

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING
 
 import xxhash
 
-from hubquant.execution.outlet import ShardOutlet, with_calibration
+from hubquant.execution.outlet import Ledger, ShardOutlet
 from hubquant.execution.planned import PlannedConversion
 from hubquant.execution.running import Calibrator, with_costs, with_findings
 from hubquant.execution.shards import ShardMaker
 from hubquant.json_text import dump_object, parse_object
-from hubquant.methods.state import CalibrationState
 from hubquant.progress import Progress
 from hubquant.records.checksum import file_checksum
 from hubquant.records.files import is_read_by_runtimes
@@ -42,7 +41,6 @@ class ActiveConversion:
     staging: Path
     key: str
     relays: Sequence["Target"] = ()
-    calibration: CalibrationState | None = None
 
     def measured(self, calibrator: Calibrator | None, progress: Progress) -> "ActiveConversion":
         """With `--measure`, the conversion with its final plan."""
@@ -59,28 +57,29 @@ class ActiveConversion:
         return self._with_plan(with_costs(self.planned, table), progress)
 
     def calibrated(
-        self, calibrator: Calibrator | None, receipts: dict[Path, Receipt], maker: ShardMaker, progress: Progress
+        self, calibrator: Calibrator | None, ledger: Ledger, maker: ShardMaker, progress: Progress
     ) -> "ActiveConversion":
-        """`receipts` has the finished shards by path, and gets those that are finished on the way."""
+        """If there is a calibration, the conversion after it, with all of its shards finished."""
         if not calibrator:
             return self
-        tasks = list(self.tasks())
-        state = calibrator.calibrate(
-            self.planned, ShardOutlet(tasks, receipts, maker, progress), self.staging / SCRATCH
-        )
-        earlier = (finding for task in tasks if task.path in receipts for finding in receipts[task.path].findings)
-        findings = state.findings | {(id, event, name) for id, event, name in earlier}
-        return replace(self._with_plan(with_findings(self.planned, findings), progress), calibration=state)
+        outlet = ShardOutlet(list(self.tasks()), ledger, maker, progress)
+        state = calibrator.calibrate(self.planned, outlet, self.staging / SCRATCH)
+        calibrated = self._with_plan(with_findings(self.planned, state.findings | outlet.findings), progress)
+        outlet.write_the_rest(self.title("Writing"), state.store, state.findings)
+        return calibrated
+
+    def title(self, verb: str) -> str:
+        """Of the stage that makes shards."""
+        return f"{verb}{' and uploading' if self.relays else ''} {self.planned.report.source.full_title}"
 
     def tasks(self) -> Iterator[ShardTask]:
-        planned, position, key = self.planned, 0, _digest(self.key, None)
+        planned, position = self.planned, 0
         for number, artifact in enumerate(planned.plan.artifacts):
             folder, repo = self.staging / artifact.folder, self.relays[number].repo if self.relays else None
             for shard in artifact.shards:
                 # The weights too, since a plugin under development changes them and keeps its version.
-                shard_key = _digest(key, shard.header, [placed.weight for placed in shard.contents])
-                task = ShardTask(shard, planned.format, position, folder, shard_key, None, repo, planned.variant)
-                yield with_calibration(task, state.store, state.findings) if (state := self.calibration) else task
+                shard_key = _digest(self.key, shard.header, [placed.weight for placed in shard.contents])
+                yield ShardTask(shard, planned.format, position, folder, shard_key, None, repo, planned.variant)
                 position += sum(placed.weight.size for placed in shard.contents)
 
     def verification(self, receipts: Mapping[Path, Receipt]) -> VerifyReport:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hubquant.errors import InputError
 from hubquant.execution.active import ActiveConversion, resume_key
+from hubquant.execution.outlet import Ledger
 from hubquant.execution.planned import PlannedConversion
 from hubquant.execution.preparing import Location
 from hubquant.execution.pushing import open_drafts
@@ -73,9 +74,11 @@ def execute(
             source.store.fetch(downloads(source, tensors, origin), progress)
             check_copies(source, copies)
         runs = [run.measured(each, progress) for run, each in zip(runs, calibrators, strict=True)]
-        receipts = _finished({task: run for run in runs for task in run.tasks()}, progress)
-        runs = [run.calibrated(each, receipts, maker, progress) for run, each in zip(runs, calibrators, strict=True)]
-        receipts |= _make_shards(runs, receipts, maker, progress)
+        ledger = Ledger(_finished({task: run for run in runs for task in run.tasks()}, progress))
+        runs = [run.calibrated(each, ledger, maker, progress) for run, each in zip(runs, calibrators, strict=True)]
+        receipts = ledger.receipts
+        if not all(calibrators):
+            receipts |= _make_shards(runs, receipts, maker, progress)
         for note in (note for run in runs for note in run.verification(receipts).notes):
             progress.warn(note)
 
@@ -162,11 +165,8 @@ def _make_shards(
 ) -> dict[Path, Receipt]:
     """Makes the missing shards of all runs from one reading of their source. Returns their receipts, by path."""
     missing = [task for run in runs for task in run.tasks() if task.path not in finished]
-    verb = "Writing" if runs[0].planned.method.calibrated else "Quantizing"
-    if runs[0].relays:
-        verb += " and uploading"
     total = sum(placed.nbytes for task in missing for placed in task.shard.contents)
-    with progress.stage(f"{verb} {runs[0].planned.report.source.full_title}", total) as advance:
+    with progress.stage(runs[0].title("Quantizing"), total) as advance:
         if address := maker.resources.ray:
             receipts = maker.make_on_cluster(missing, address, progress, advance)
         else:

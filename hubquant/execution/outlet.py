@@ -1,8 +1,8 @@
 """Writes a calibration's shards as they become ready, and reads back those that earlier runs have finished."""
 
 import time
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -21,31 +21,45 @@ from hubquant.verification.reading import stored_values
 from hubquant.writing.tasks import ShardTask
 
 
-class ShardOutlet(Outlet):
-    """`receipts` has the finished shards by path, and gets those that are finished here."""
+@dataclass
+class Ledger:
+    """The receipts of the finished shards, by path. `has_grown` says that this run has added some."""
 
-    def __init__(
-        self, tasks: Sequence[ShardTask], receipts: dict[Path, Receipt], maker: ShardMaker, progress: Progress
-    ) -> None:
+    receipts: dict[Path, Receipt]
+    has_grown: bool = False
+
+
+class ShardOutlet(Outlet):
+    def __init__(self, tasks: Sequence[ShardTask], ledger: Ledger, maker: ShardMaker, progress: Progress) -> None:
         self._tasks = {f"{task.folder.name}/{task.shard.file}": task for task in tasks}
         self.shards = {name: task.shard.contents for name, task in self._tasks.items()}
-        self._receipts, self._maker, self._progress = receipts, maker, progress
+        self.has_deadline, self._deadline = maker.deadline is not None, maker.deadline
+        # What is solved is always written, since that takes far less time than to solve it again.
+        self._ledger, self._maker, self._progress = ledger, replace(maker, deadline=None), progress
         self._stores: dict[Path, Store] = {}
-        self._has_written = False
 
     @property
     def finished(self) -> list[str]:
-        return [name for name, task in self._tasks.items() if task.path in self._receipts]
+        return [name for name, task in self._tasks.items() if task.path in self._ledger.receipts]
+
+    @property
+    def findings(self) -> set[Finding]:
+        """Those that the finished shards have."""
+        receipts = (self._ledger.receipts[self._tasks[name].path] for name in self.finished)
+        return {(id, event, name) for receipt in receipts for id, event, name in receipt.findings}
 
     def write(self, shards: Sequence[str], codes: CodeStore, findings: Collection[Finding]) -> None:
-        if shards:
-            tasks = [with_calibration(self._tasks[name], codes, findings) for name in shards]
-            made = self._maker.make(tasks, self._progress, lambda _: None)
-            self._receipts |= {task.path: receipt for task, receipt in made.items()}
-            self._has_written = True
+        self._make(shards, codes, findings, lambda _: None)
         # The next run may have no disk of this one's, so only a finished shard gets it further.
-        if self._has_written and self._maker.deadline and time.time() > self._maker.deadline:
+        if self._ledger.has_grown and self._deadline and time.time() > self._deadline:
             raise Paused("The time is up. The next run goes on from the shards that are finished.")
+
+    def write_the_rest(self, title: str, codes: CodeStore, findings: Collection[Finding]) -> None:
+        shards = self.unfinished()
+        with self._progress.stage(
+            title, sum(placed.nbytes for name in shards for placed in self.shards[name])
+        ) as advance:
+            self._make(shards, codes, findings, advance)
 
     def read(self, shard: str, placed: PlacedWeight, piece: int) -> np.ndarray:
         task, rows = self._tasks[shard], placed.weight.piece_rows
@@ -53,10 +67,18 @@ class ShardOutlet(Outlet):
             self._stores[task.folder] = _store_of(task)
         return stored_values(self._stores[task.folder], task.format, placed, range(piece * rows, (piece + 1) * rows))
 
-
-def with_calibration(task: ShardTask, codes: CodeStore, findings: Collection[Finding]) -> ShardTask:
-    ids = {placed.weight.id for placed in task.shard.contents}
-    return replace(task, codes=codes, findings=sorted(finding for finding in findings if finding[0] in ids))
+    def _make(
+        self, shards: Sequence[str], codes: CodeStore, findings: Collection[Finding], advance: Callable[[int], None]
+    ) -> None:
+        tasks = []
+        for name in shards:
+            ids = {placed.weight.id for placed in self.shards[name]}
+            own = sorted(finding for finding in findings if finding[0] in ids)
+            tasks.append(replace(self._tasks[name], codes=codes, findings=own))
+        if tasks:
+            made = self._maker.make(tasks, self._progress, advance)
+            self._ledger.receipts |= {task.path: receipt for task, receipt in made.items()}
+            self._ledger.has_grown = True
 
 
 def _store_of(task: ShardTask) -> Store:

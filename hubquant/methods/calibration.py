@@ -13,7 +13,7 @@ from hubquant.model.weights import Weight
 from hubquant.running.activations import Activations
 from hubquant.running.layer import Layer, Matrices
 from hubquant.running.reading import Reader, as_tensor
-from hubquant.running.routing import ExpertInputs, advance, experts_run
+from hubquant.running.routing import ExpertInputs, advance, experts_run, last_pass
 from hubquant.running.runner import Runner
 from hubquant.running.shortcuts import find_sublayers
 from hubquant.running.statistics import Moments, observe, stages
@@ -88,18 +88,19 @@ class Calibration:
         groups, sublayers, work = self._stages(layer, states), find_sublayers(layer, _sample(states)), self.work
         with ExitStack() as finished:
             for group in groups:
-                if not group:
+                if group is None:
                     finished.enter_context(experts_run(layer, work, states, self._round_experts))
                 elif sublayer := sublayers.get(layer.linears[group[0].id]):
                     inputs = work.spare("inputs", group[0].columns)
                     with sublayer.recording(work, inputs):
                         self._round_group(layer, group, states)
                     number = [*sublayers.values()].index(sublayer)
+                    # The last pass reads each batch of results just before it writes that batch's outputs.
                     results = outputs if group is groups[-1] else work.spare(number, layer.hidden)
                     finished.enter_context(sublayer.replaced(work, inputs, results))
                 else:
                     self._round_group(layer, group, states)
-            return advance(layer, work, states, outputs)
+            return last_pass(layer, work, states, outputs)
 
     def _round_group(self, layer: Layer, group: Sequence[Weight], states: Activations) -> None:
         (moments,) = observe(layer, self.work, group[:1], states, self.rounder.method.needs_hessian)

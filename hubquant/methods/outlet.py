@@ -16,6 +16,7 @@ class Outlet(ABC):
     """`shards` has each one's contents by its name."""
 
     shards: Mapping[str, Sequence[PlacedWeight]]
+    has_deadline = False
 
     @property
     @abstractmethod

@@ -26,13 +26,16 @@ class Budget:
     device: torch.device
     max_memory: int | None
 
-    def batching(self, work: Workload, estimate: Callable[[Batching], Estimate], most_tokens: int | None) -> Batching:
+    def batching(self, work: Workload, estimate: Callable[[Batching], Estimate]) -> Batching:
         """Grows the batches while they fit. What gains the most for its memory comes first."""
-        host = _HOST_SHARE * free_memory(torch.device("cpu")) if self.max_memory is None else self.max_memory
+        free = free_memory(torch.device("cpu"))
+        host = _HOST_SHARE * free if self.max_memory is None else min(self.max_memory, free)
+        host = max(host, estimate(Batching()).host)  # A small host must not keep a large device idle.
         device = _DEVICE_SHARE * free_memory(self.device) if has_own_memory(self.device) else None
-        most_tokens, most_experts = most_tokens or _MOST_ELEMENTS // work.widest, work.experts
+        most_tokens, most_experts = _MOST_ELEMENTS // work.widest, _MOST_ELEMENTS // work.widest_in_experts**2
         if self.device.type == "cpu":  # Its caches reward small batches, so long as each thread has work.
-            most_tokens, most_experts = CPU_TOKENS, min(most_experts, torch.get_num_threads())
+            most_tokens, most_experts = CPU_TOKENS, torch.get_num_threads()
+        most_experts = min(most_experts, work.experts)
 
         def fits(batching: Batching) -> bool:
             needs = estimate(batching)

@@ -19,6 +19,7 @@ from hubquant.errors import InputError
 
 T = TypeVar("T")
 R = TypeVar("R")
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "Invalid buffer size")
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # As in malloc.h.
 
@@ -78,8 +79,8 @@ def peak_memory(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Only CUDA has a class for it."""
-    is_said = "out of memory" in str(error) or "can't allocate memory" in str(error)
+    """Only CUDA's own allocator has a class for it."""
+    is_said = any(words in str(error) for words in _OUT_OF_MEMORY)
     return is_said or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 

@@ -73,15 +73,25 @@ class Reader:
         return [self._tensor(portion, values) for portion in portions]
 
     def _tensor(self, portion: Portion, values: Values) -> torch.Tensor:
-        weight, matrices = portion.weight, []
-        for number in portion.pieces:
-            piece, first = weight.pieces[number], number * weight.piece_rows
-            replacement = self.replaced.get((weight.id, piece))
-            rows = replacement() if replacement else values(weight, first, first + weight.piece_rows)
-            if rows.dtype.kind != "i" and not all_finite(rows):
-                raise not_finite(piece.tensor)
-            matrices.append(as_tensor(rows))
-        return matrices[0][None] if len(matrices) == 1 else torch.stack(matrices)
+        weight, numbers = portion
+        first = self._matrix(weight, numbers[0], values)
+        if len(numbers) == 1:
+            return first[None]
+        stack = first.new_empty((len(numbers), *first.shape))
+        for place, number in enumerate(numbers):
+            matrix = self._matrix(weight, number, values) if place else first
+            stack = stack.to(torch.promote_types(stack.dtype, matrix.dtype))  # Replaced matrices come in float32.
+            # numpy copies, because torch would start a second team of threads beside the one that runs the model.
+            _as_bytes(stack)[place] = _as_bytes(matrix.to(stack.dtype))
+        return stack
+
+    def _matrix(self, weight: Weight, number: int, values: Values) -> torch.Tensor:
+        piece, first = weight.pieces[number], number * weight.piece_rows
+        replacement = self.replaced.get((weight.id, piece))
+        rows = replacement() if replacement else values(weight, first, first + weight.piece_rows)
+        if rows.dtype.kind != "i" and not all_finite(rows):
+            raise not_finite(piece.tensor)
+        return as_tensor(rows)
 
 
 def as_tensor(rows: np.ndarray) -> torch.Tensor:
@@ -90,3 +100,7 @@ def as_tensor(rows: np.ndarray) -> torch.Tensor:
     if rows.dtype == DTYPES["BF16"]:
         return torch.from_numpy(rows.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(rows)
+
+
+def _as_bytes(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.contiguous().view(torch.uint8).numpy()

@@ -4,7 +4,7 @@ So the passes over the text do not depend on the number of experts, and the expe
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle
@@ -41,14 +41,17 @@ class ExpertInputs:
 Rounding = Callable[[Sequence[Matrices], Sequence[ExpertInputs]], None]
 
 
-@torch.no_grad()
 def advance(layer: Layer, work: Workspace, states: Activations, into: Activations) -> Activations:
-    """Runs every sample through the layer."""
-    with ExitStack() as stack:
-        if layer.experts and "forward" not in vars(layer.experts):  # Otherwise they have run already.
-            stack.enter_context(experts_run(layer, work, states, lambda *_: None))
-        for batch in work.batches():
-            into[batch] = layer(states[batch])
+    """Runs every sample through the layer, and first through its experts if they run apart."""
+    with experts_run(layer, work, states, lambda *_: None) if layer.experts else nullcontext():
+        return last_pass(layer, work, states, into)
+
+
+@torch.no_grad()
+def last_pass(layer: Layer, work: Workspace, states: Activations, into: Activations) -> Activations:
+    """Runs every sample through a layer whose experts are in it, or have already run."""
+    for batch in work.batches():
+        into[batch] = layer(states[batch])
     return into
 
 
@@ -101,6 +104,8 @@ def _run_batch(
     *widening, down = stacks
 
     def widened(number: int, own: ExpertInputs) -> torch.Tensor:
+        if not own.tokens:  # Not every device takes empty tensors.
+            return down.live.new_empty(0, down.weight.columns)
         pairs = [(stack, each.live[number]) for stack, each in zip(experts.widening, widening, strict=True)]
         expert = down.pieces[number]
         runs = (
@@ -116,5 +121,5 @@ def _run_batch(
     rounding([down], list(map(as_inputs, inputs, inner)))
     for expert, matrix, own, rows in zip(down.pieces, down.live, inputs, inner, strict=True):
         runs = (each.split(own.at_once) for each in (own.positions, rows, own.shares))
-        for positions, run, shares in zip(*runs, strict=True):
+        for positions, run, shares in zip(*runs, strict=True) if own.tokens else ():
             outputs.add_to_tokens(positions, experts.down_proj.run_one(expert, matrix, run, shares))

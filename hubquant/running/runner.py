@@ -108,13 +108,13 @@ class Runner:
 
     @contextmanager
     def layer(
-        self, index: int, reader: Reader, batching: Batching, experts_apart: bool = False, step: int = 1
+        self, index: int, reader: Reader, batching: Batching, experts_apart: bool = False, step: int | None = 1
     ) -> Iterator[Layer]:
-        """The layer with its weights. The one that is `step` further on is asked for next."""
+        """The layer with its weights. The one that is `step` further on is asked for next, unless that is None."""
         places = self._places[index]
         loader = LayerLoader(self._skeleton, index, places, reader, batching, self.device, experts_apart)
         try:
-            self._skeleton.assign(loader.load(self._empty, self._places.get(index + step, ())))
+            self._skeleton.assign(loader.load(self._empty, self._places.get(index + step, ()) if step else ()))
             parts = loader.linears, loader.matrices, loader.experts, loader.stacks, loader.expert_batches
             yield Layer(index, self.layers[index], *parts, partial(self._through, index), self.layout.hidden)
         finally:

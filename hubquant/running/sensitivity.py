@@ -36,11 +36,11 @@ class _Fisher:
         sizes = weight.piece_rows, weight.columns
         return _Fisher(*(torch.zeros(len(weight.pieces), size, device=device) for size in sizes))
 
-    def take_gradient(self, parameter: torch.Tensor) -> None:
-        assert parameter.grad is not None
-        squares, parameter.grad = parameter.grad.float().square_().view(*self.rows.shape, -1), None
-        self.rows.add_(squares.sum(2))
-        self.columns.add_(squares.sum(1))
+    @staticmethod
+    def of(weight: Weight, gradient: torch.Tensor) -> "_Fisher":
+        """From the gradient of the whole text, so that the size of the batches changes nothing."""
+        squares = gradient.float().square_().view(len(weight.pieces), weight.piece_rows, -1)
+        return _Fisher(squares.sum(2), squares.sum(1))
 
 
 @dataclass(frozen=True)
@@ -149,26 +149,22 @@ class _Measurement:
 
     def _backward(self, index: int, states: Activations, later: Activations) -> tuple[Activations, list[_Sample]]:
         """From the gradients of the layer's outputs, those of its inputs."""
-        gradients, fishers = self._states(), dict[str, _Fisher]()
+        gradients, samples = self._states(), []
         with self.runner.layer(index, self.reader, self.work.batching, step=-1) as layer:
-
-            def take_gradient(weight: Weight, parameter: torch.Tensor) -> None:
-                # What only selects, as an indexer does, never comes here. That does not make it free to round.
-                fishers.setdefault(weight.id, _Fisher.empty(weight, parameter.device)).take_gradient(parameter)
-
-            for id, linear in layer.linears.items():
-                parameter = linear.get_parameter("weight").requires_grad_(True)
-                parameter.register_post_accumulate_grad_hook(partial(take_gradient, layer.matrices[id].weight))
+            parameters = {id: each.get_parameter("weight").requires_grad_(True) for id, each in layer.linears.items()}
             for batch in self.work.batches():
                 hidden = states[batch].requires_grad_(True)
                 layer(hidden).backward(later[batch])
                 assert hidden.grad is not None
                 gradients[batch] = hidden.grad
-            return gradients, [
-                _Sample.drawn(each.weight, fishers[id], each.exact.flatten(0, 1).__getitem__, self.chance)
-                for id, each in layer.matrices.items()
-                if id in fishers
-            ]
+            for id, parameter in parameters.items():
+                # What only selects, as an indexer does, gets no gradient. That does not make it free to round.
+                if parameter.grad is not None:
+                    weight, rows = layer.matrices[id].weight, layer.matrices[id].exact.flatten(0, 1)
+                    samples.append(
+                        _Sample.drawn(weight, _Fisher.of(weight, parameter.grad), rows.__getitem__, self.chance)
+                    )
+        return gradients, samples
 
     def _through_tables(self, embedded: Sequence[Activations], gradients: Activations) -> list[_Sample]:
         runner, tokens = self.runner, self.work.tokens

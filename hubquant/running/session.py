@@ -19,11 +19,12 @@ from hubquant.running.budget import Budget
 from hubquant.running.cache import Table, cached
 from hubquant.running.estimates import Estimate, Workload
 from hubquant.running.evaluation import compare
+from hubquant.running.experts import Experts
 from hubquant.running.machine import fastest_dtype, pick_device
 from hubquant.running.reading import Reader, Values
 from hubquant.running.runner import Runner
 from hubquant.running.sensitivity import measure_costs
-from hubquant.running.sizes import CPU_TOKENS, MEASURED_SAMPLES, MEASURED_SEQ_LEN, Batching
+from hubquant.running.sizes import MEASURED_SAMPLES, MEASURED_SEQ_LEN, Batching
 from hubquant.running.tokens import load_tokenizer, read_windows, shortest_window, unseen
 from hubquant.running.workspace import Workspace
 from hubquant.sources.side_files import read_side_files
@@ -91,8 +92,7 @@ class Session:
         windows = windows[:: math.ceil(windows.numel() / (MEASURED_SAMPLES * MEASURED_SEQ_LEN))]
 
         def run() -> Table:
-            # The gradient of each batch is one sample of the Fisher information, so there must be several.
-            work = self.workspace("Measuring", Workload.measuring, self.runner, windows, folder, most_tokens=CPU_TOKENS)
+            work = self.workspace("Measuring", Workload.measuring, self.runner, windows, folder)
             with self.stage("Measuring", 2 * len(self.runner.layers)) as advance:
                 return measure_costs(self.runner, work, Reader(self.source), options, advance)
 
@@ -118,17 +118,18 @@ class Session:
         windows: torch.Tensor,
         folder: Path,
         share: float = 1.0,
-        most_tokens: int | None = None,
     ) -> Workspace:
         """Sizes the batches of a stage, and announces what the `share` of it that is still to do will take."""
         files = (self.source.tensors[piece.tensor].file for w in self.inventory.weights for piece in w.pieces)
-        work = Workload(self.inventory, len(windows), windows.shape[1], not all(map(self.source.store.is_local, files)))
+        is_streamed = not all(map(self.source.store.is_local, files))
+        has_our_experts = any(isinstance(module, Experts) for layer in runner.layers for module in layer.modules())
+        work = Workload(self.inventory, len(windows), windows.shape[1], is_streamed, has_our_experts)
 
         def needs(batching: Batching) -> Estimate:
             return estimate(work.run_with(batching, runner.dtype.itemsize))
 
         budget = self.budget
-        batching = budget.batching(work, needs, most_tokens)
+        batching = budget.batching(work, needs)
         seconds, memory = share * budget.seconds(needs(batching), runner.dtype), budget.memory(needs(batching))
         self.progress.say(
             f"{title} on {len(windows)} × {windows.shape[1]} tokens should take about {format_duration(seconds)} "

@@ -31,6 +31,6 @@ class Batching:
 
     def halved(self) -> "Batching":
         """What to try when memory has run out. The least stays as it is."""
-        if self.samples == self.experts == 1:
-            return Batching()
+        if self.holds_states and max(self.samples, self.experts) <= 4:  # Smaller batches cost more than files do.
+            return replace(self, holds_states=False)
         return replace(self, samples=-(-self.samples // 2), experts=-(-self.experts // 2))

@@ -41,6 +41,8 @@ class Moments:
         So most of a Hessian comes from few tokens. A third as many, drawn evenly by weight, give nearly the same.
         """
         moments = Moments.empty(width, full, device)
+        if not inputs.tokens:
+            return moments
         drawn = max(inputs.tokens // 3, _ENOUGH_TOKENS * width) // _STRIP * _STRIP
         if not full or not 0 < 2 * drawn <= inputs.tokens:
             for rows, shares in zip(inputs.rows(), inputs.shares.split(inputs.at_once), strict=True):
@@ -73,6 +75,8 @@ class Moments:
             strip, factors = self.sums[stop - step : stop, :stop], (rows[:, stop - step : stop].T, rows[:, :stop])
             if rows.dtype == strip.dtype:
                 strip.addmm_(*factors)
+            elif rows.is_cuda:  # Its batches are few, so the rounding of their products would not average out.
+                strip += torch.mm(*factors, out_dtype=torch.float32)
             else:
                 strip += torch.mm(*factors)
 

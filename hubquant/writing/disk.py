@@ -61,7 +61,8 @@ def waiting_codes(plan: Plan) -> int:
                 own[placed.weight.layer] += placed.nbytes
         sizes += own
         last_needed |= Counter(dict.fromkeys(own, max(own, default=0)))
-    return max((sum(sizes[step] for step in sizes if step <= now <= last_needed[step]) for now in sizes), default=0)
+    most = max((sum(sizes[step] for step in sizes if step <= now <= last_needed[step]) for now in sizes), default=0)
+    return most + most // 8  # GGUF's codes come with a copy of their blocks' units.
 
 
 def _largest_shard(report: PlanReport) -> int:

@@ -24,7 +24,7 @@ def tune_layer(
     runner, work, rounder = calibration.runner, calibration.work, calibration.rounder
     targets, is_begun = calibration.next_states("exact"), calibration.has_finished_matrices(index)
     if is_begun:  # Then the calibration's own reader no longer gives the float layer.
-        with runner.layer(index, Reader(calibration.reader.origin), work.batching, step=len(runner.layers)) as layer:
+        with runner.layer(index, Reader(calibration.reader.origin), work.batching, step=None) as layer:
             advance(layer, work, exact, targets)
     with runner.layer(index, calibration.reader, work.batching) as layer:
         tunables: list[tuple[Chosen, Tunable]] = []
