@@ -1,8 +1,6 @@
-"""Makes the bundled calibration and evaluation texts. All of them are model-generated.
+"""Makes the bundled evaluation text, which is model-generated.
 
-    python scripts/generate_texts.py hubquant/sources/corpus
-
-The two files share no subject, so that nothing is evaluated on what calibrated it. It takes 40 minutes on one core.
+python scripts/generate_evaluation_text.py hubquant/sources/corpus/evaluation.jsonl
 """
 
 import json
@@ -14,17 +12,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL, REVISION = "ibm-granite/granite-3.1-1b-a400m-instruct", "0da7a48b0276d500ce5922fd2b33944091fc6c09"
-BATCH, NEW_TOKENS = 56, 400
-SUBJECTS = """volcanoes, the Roman army, jazz, inflation, bird migration, sourdough, chess openings, the Silk Road,
-vaccines, black holes, medieval castles, contract law, coral reefs, the printing press, marathon training, Buddhism,
-electric cars, ancient Egypt, prime numbers, coffee farming, opera, the Cold War, sleep, bridges, elections, wolves,
-cryptography, Antarctica, silent films, pensions, genetics, railways, football tactics, the Amazon river, poetry,
-earthquakes, Japanese gardens, semiconductors, the French Revolution, honey bees, lighthouses, insurance, glaciers,
-comic books, antibiotics, the Ottoman Empire, tides, beekeeping tools, radio, city planning, whales, origami"""
-TASKS = """parses a CSV file, caches recent results, merges intervals, walks a directory tree, retries a request,
-finds the shortest path in a graph, validates an email address, multiplies matrices, implements a priority queue,
-reports monthly sales, serves a small web page, compresses a string, schedules jobs, tokenizes arithmetic,
-balances a binary tree, limits a request rate"""
+DOCUMENTS, NEW_TOKENS = 56, 400
+SUBJECTS = """insurance, glaciers, comic books, antibiotics, the Ottoman Empire, tides, beekeeping tools, radio,
+city planning, whales, origami"""
+TASKS = """schedules jobs, tokenizes arithmetic, balances a binary tree, limits a request rate"""
 GENRES = (
     "a dense encyclopedia article, with names, places and dates,",
     "a news report, with quotations and figures,",
@@ -69,30 +60,24 @@ def requests(subjects: list[str], tasks: list[str], count: int, chance: random.R
     return made
 
 
-def main(folder: Path) -> None:
+def main(path: Path) -> None:
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(MODEL, revision=REVISION, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(MODEL, revision=REVISION, dtype=torch.bfloat16)
     subjects, tasks = ([" ".join(item.split()) for item in text.split(",")] for text in (SUBJECTS, TASKS))
-    wanted = {
-        "calibration": requests(subjects[:41], tasks[:12], 4 * BATCH, random.Random(0)),
-        "evaluation": requests(subjects[41:], tasks[12:], BATCH, random.Random(1)),
-    }
+    prompts = requests(subjects, tasks, DOCUMENTS, random.Random(1))
     system = {"role": "system", "content": "You are a skilled writer."}
-    for name, prompts in wanted.items():
-        with (folder / f"{name}.jsonl").open("w", encoding="utf-8") as file:
-            for start in range(0, len(prompts), BATCH):
-                batch = prompts[start : start + BATCH]
-                chats = [[system, {"role": "user", "content": prompt}] for _, prompt in batch]
-                inputs = tokenizer.apply_chat_template(
-                    chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
-                )
-                tokens = model.generate(**inputs, do_sample=True, temperature=0.9, top_k=100, max_new_tokens=NEW_TOKENS)
-                replies = tokenizer.batch_decode(tokens[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-                for (kind, prompt), reply in zip(batch, replies, strict=True):
-                    turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply.strip()}]
-                    body = {"messages": turns} if kind == "dialogue" else {"text": reply.strip()}
-                    print(json.dumps({"kind": kind, **body}, ensure_ascii=False), file=file, flush=True)
+    chats = [[system, {"role": "user", "content": prompt}] for _, prompt in prompts]
+    inputs = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
+    )
+    tokens = model.generate(**inputs, do_sample=True, temperature=0.9, top_k=100, max_new_tokens=NEW_TOKENS)
+    replies = tokenizer.batch_decode(tokens[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    with path.open("w", encoding="utf-8") as file:
+        for (kind, prompt), reply in zip(prompts, replies, strict=True):
+            turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply.strip()}]
+            body = {"messages": turns} if kind == "dialogue" else {"text": reply.strip()}
+            print(json.dumps({"kind": kind, **body}, ensure_ascii=False), file=file)
 
 
 if __name__ == "__main__":
