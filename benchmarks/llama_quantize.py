@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 from command_line import Texts, read_arguments
 from measure import GRANITE, HUBQUANT, download, run
-from quality import Judge, calibration_flags
+from quality import Judge, calibration_flags, usual_texts
 from speed import OUTPUT, ours, race
 
 MIXES = ("Q4_K_M", "Q3_K_M", "Q2_K")
@@ -112,7 +112,7 @@ def importance_matrix(text: Path) -> Path:
 
 
 def judge_each(commands: Commands, texts: Texts) -> None:
-    judge = Judge(download(GRANITE), texts.evaluation)
+    judge = Judge(download(GRANITE), usual_texts(texts.evaluation))
     print("| Made by | Bytes | KL, evaluation text | KL, other text | Time, memory |\n|---|--:|--:|--:|--:|")
     for name, command in commands.items():
         result, file = run(command), next(OUTPUT.glob("*.gguf"))

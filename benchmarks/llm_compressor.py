@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, logging
 
 from command_line import Texts, read_arguments
 from measure import SMOLLM2, download, run
-from quality import Judge, calibration_flags
+from quality import Judge, calibration_flags, usual_texts
 from speed import OUTPUT, ours, race
 from synthetic import write_llama
 
@@ -43,7 +43,7 @@ def pair(python: str, source: Path, preset: str, group_size: int) -> dict[str, l
 
 
 def judge_each(source: Path, commands: dict[str, list[object]], texts: Texts) -> None:
-    judge = Judge(source, texts.evaluation, count=12)
+    judge = Judge(source, usual_texts(texts.evaluation), count=12)
     print("| Made by | Size | KL, evaluation text | KL, other text | Time, memory |\n|---|--:|--:|--:|--:|")
     for name, command in commands.items():
         result, size = run(command), sum(file.stat().st_size for file in OUTPUT.glob("*.safetensors"))

@@ -12,7 +12,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -75,14 +75,24 @@ def mlx_lm(texts: Texts) -> Iterator[Case]:
     yield ours(SMOLLM2, "--preset 4bit")
 
 
+def python_reference() -> str:
+    return "\n".join(topics[name] for name in sorted(topics))
+
+
+def usual_texts(evaluation: Path) -> list[str]:
+    return [evaluation.read_text(encoding="utf-8"), python_reference()]
+
+
 class Judge:
-    def __init__(self, source: Path, evaluation: Path, count: int = 4) -> None:
+    def __init__(self, source: Path, texts: Sequence[str], count: int = 4) -> None:
         self.source, tokenizer = source, AutoTokenizer.from_pretrained(source)
         self.windows = []
-        for text in (evaluation.read_text(encoding="utf-8"), "\n".join(topics[name] for name in sorted(topics))):
+        for text in texts:
             tokens = tokenizer(text[: 7500 * count])["input_ids"][: count * 512]
             if len(tokens) < count * 512:
-                raise SystemExit(f"{evaluation} gives {len(tokens)} tokens. Give a text of at least {count * 512}.")
+                raise SystemExit(
+                    f"The text that begins {text[:30]!r} has {len(tokens)} tokens, and needs {count * 512}."
+                )
             self.windows.append(torch.tensor(tokens).view(count, 512))
         model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
         self.expected = [self.predict(model, windows) for windows in self.windows]
@@ -90,7 +100,7 @@ class Judge:
     @staticmethod
     @torch.no_grad()
     def predict(model: torch.nn.Module, windows: torch.Tensor) -> torch.Tensor:
-        return model(windows, use_cache=False).logits.float().log_softmax(-1)
+        return torch.cat([model(each, use_cache=False).logits.float().log_softmax(-1) for each in windows.split(2)])
 
     def divergences(self, output: Path) -> list[float]:
         from support import judges, torch_judges
@@ -119,7 +129,7 @@ def main(scratch: Path) -> None:
     for repo, label, command in (case for name in suites for case in known[name](texts)):
         source = download(repo)
         result = run([{"SOURCE": source, "OUTPUT": output}.get(str(word), word) for word in command])
-        judge = judge if judge and judge.source == source else Judge(source, texts.evaluation)
+        judge = judge if judge and judge.source == source else Judge(source, usual_texts(texts.evaluation))
         size = sum(file.stat().st_size for file in output.rglob("*.safetensors"))
         kl, other_kl = judge.divergences(output)
         model = "SmolLM2" if repo == SMOLLM2 else "Granite"

@@ -39,4 +39,5 @@ def _method_title(manifest: Manifest) -> str:
     settings = manifest.settings
     if not (method := load_plugins().methods.get(settings["method"])):
         return str(settings["method"])
-    return method.with_settings(**{key: settings[key] for key in method.own_settings if key in settings}).title
+    title = method.with_settings(**{key: settings[key] for key in method.own_settings if key in settings}).title
+    return f"{title} ({'; '.join(settings['steps'])})" if "steps" in settings else title

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 # These are found without entry points, so that an installation with stale metadata still has them.
 _BUILT_IN = (
     *(f"formats.{name}" for name in ("mlx", "gptq", "compressed_tensors", "gguf")),
-    *(f"methods.{name}" for name in ("rtn", "imatrix", "gptq", "autoround")),
+    *(f"methods.{name}" for name in ("rtn", "imatrix", "gptq", "autoround", "best")),
     "deriving",
 )
 _HOOKS = tuple(name for name in vars(Hooks) if name.startswith(PROJECT))

@@ -99,6 +99,8 @@ def test_evaluation_agrees_with_the_whole_model_in_transformers(tiny, monkeypatc
     by_window = (p.exp() * (p - q)).sum(-1).mean(1).numpy()
     assert ours.kl == pytest.approx(by_window.mean(), rel=1e-3)
     assert ours.kl_error == pytest.approx(by_window.std(ddof=1) / 2, rel=1e-2)
+    assert ours.kl_p99 == pytest.approx((p.exp() * (p - q)).sum(-1).quantile(0.99).item(), rel=1e-2)
+    assert not ours.by_kind
     assert ours.perplexity == pytest.approx((-q.gather(2, windows[:, 1:, None]).mean()).exp().item(), rel=1e-4)
     assert ours.source_perplexity == pytest.approx((-p.gather(2, windows[:, 1:, None]).mean()).exp().item(), rel=1e-4)
     assert ours.top1_agreement == pytest.approx((p.argmax(-1) == q.argmax(-1)).float().mean().item(), abs=0.005)
@@ -170,7 +172,7 @@ def test_the_manifest_and_the_cards_command_repeat_a_calibration(tiny, cli, meth
     assert (first / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
 
 
-@pytest.mark.parametrize("method", ["imatrix", "gptq", "autoround"])
+@pytest.mark.parametrize("method", ["imatrix", "gptq", "autoround", "best"])
 def test_the_batches_of_experts_and_the_place_of_the_states_change_nothing(tiny, monkeypatch, method):
     source, results = tiny("qwen3_moe"), []
     for batching in (Batching(8, 99, holds_states=True, holds_layers=True), Batching(8, 3)):
@@ -251,6 +253,7 @@ def test_an_fp8_source_is_calibrated_and_evaluated(tmp_path):
         ({"method": "gptq"}, torch.float32),
         ({"method": "autoround", "format": "auto-round"}, torch.float32),
         ({"method": "imatrix", "measure": True}, torch.bfloat16),
+        ({"method": "best"}, torch.bfloat16),
     ],
 )
 def test_deepseek_v4_calibrates(tmp_path, monkeypatch, options, dtype):
@@ -414,3 +417,20 @@ def test_a_kernel_that_the_config_names_is_neither_fetched_nor_passed_on(hub, ti
     assert hub.log == []
     assert "me/kernel" not in (config := (output / "config.json").read_text())
     assert "static" in config
+
+
+def test_the_bundled_text_gives_figures_for_each_kind(tiny, cli):
+    source = tiny()
+    output = convert(source, "rtn").output
+    whole = hubquant.evaluate(output, source=source, samples=10, seq_len=64)
+    kinds = {"prose": 3, "code": 3, "dialogue": 2, "other languages": 2}
+    assert {each.kind: each.windows for each in whole.by_kind} == kinds
+    assert sum(each.kl * each.windows for each in whole.by_kind) == pytest.approx(10 * whole.kl)
+    assert f"| Code | 3 | {whole.by_kind[1].kl:.4f} ±" in (output / "README.md").read_text()
+
+    lines = Path(hubquant.__file__).with_name("sources").joinpath("corpus", "evaluation.jsonl").read_bytes()
+    Path("code.jsonl").write_bytes(b"\n".join(line for line in lines.splitlines() if b'"kind": "code"' in line))
+    code = hubquant.evaluate(output, source=source, text="code.jsonl", samples=3, seq_len=64)
+    assert (code.kl, code.kl_p99) == pytest.approx((whole.by_kind[1].kl, whole.by_kind[1].kl_p99), rel=1e-3)
+    assert "other languages" in cli("eval", output, "--source", source, "--samples", 8, "--seq-len", 64).out
+    assert not hubquant.evaluate(output, source=source, samples=7, seq_len=64).by_kind

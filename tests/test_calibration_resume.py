@@ -11,6 +11,7 @@ import pytest
 import hubquant
 from hubquant.execution.preparing import prepare
 from hubquant.execution.running import Calibrator, open_session, with_findings
+from hubquant.methods.calibration import Calibration
 from hubquant.methods.outlet import Outlet
 from hubquant.progress import Progress
 from hubquant.running.runner import Runner
@@ -197,3 +198,13 @@ def test_a_streamed_conversion_has_the_weights_and_figures_of_a_local_one(tiny, 
     assert not list(Path(os.environ["HF_HUB_CACHE"]).rglob("*.safetensors"))
     sampled = len(json.loads(Path("streamed/hubquant.json").read_text())["source_rows"])
     assert sum(path.endswith(".safetensors") for _, path, _ in hub.log) < 25 + sampled
+
+
+def test_best_goes_on_after_a_stop_and_gives_the_same(tiny, monkeypatch):
+    run, step = Run(tiny("mixtral"), "best", samples=4), Calibration.step
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Calibration, "step", lambda self, states: 1 / (self.state.done - 1) and step(self, states))
+        run("stopped")
+    resumed = run("stopped")
+    assert "resuming at layer 2 of 2" in run.progress.said
+    assert resumed == run("whole")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hubquant
-from hubquant.methods import calibration as rounding
+from hubquant.methods import sequence as rounding
 from hubquant.running.attention import attend
 from hubquant.running.statistics import Moments
 from support.outputs import weight_files
@@ -41,3 +41,18 @@ def test_gptq_gives_the_same_without_its_shortcuts(tiny, monkeypatch, kind, bloc
     monkeypatch.setattr(rounding, "find_sublayers", lambda *_: {})
     assert weight_files(hubquant.convert(source, output="long", **options).output) == weight_files(short)
     assert {len(each) for each in found} == {blocks}
+
+
+def test_the_matrices_beside_experts_take_a_quarter_of_the_text_however_it_is_batched(tiny, monkeypatch):
+    source, observe, tokens = tiny("mixtral", num_hidden_layers=1, hidden_size=64), rounding.observe, set()
+
+    def observing(*given, **options):
+        found = observe(*given, **options)
+        tokens.add(found[0][0].tokens)
+        return found
+
+    monkeypatch.setattr(rounding, "observe", observing)
+    for batch in (3 * 256, 2048):
+        monkeypatch.setattr("hubquant.running.budget.CPU_TOKENS", batch)
+        hubquant.convert(source, output=f"out-{batch}", method="gptq", samples=34, seq_len=256)
+    assert tokens == {34 * 256 // 4}

@@ -64,6 +64,7 @@ def interrupt():
     [
         ("llama", {"method": "gptq", "measure": True, "preset": "3bpw"}),
         ("mixtral", {"method": "gptq", "format": "gptq", "shard_size": "300kB"}),
+        ("llama", {"method": "best", "measure": True, "preset": "3bpw"}),
         ("mixtral", {"method": "imatrix", "format": "compressed-tensors", "preset": "nvfp4", "shard_size": "300kB"}),
         ("llama", {"method": "gptq", "format": "gguf", "preset": "Q4_0", "shard_size": "200kB"}),
     ],

@@ -413,7 +413,7 @@ def test_a_calibration_outlives_a_final_commit_that_fails(hub, mirror, llama, mo
     entry = MODEL + 'method = "imatrix"\nsamples = 2\nseq_len = 16'
     hub.fail("POST", "/commit/main", status=400)
     assert statuses(mirror(entry)) == ["failed"]
-    monkeypatch.setattr("hubquant.methods.calibration.Calibration.run", lambda *_: 1 / 0)
+    monkeypatch.setattr("hubquant.methods.calibration.Calibration.step", lambda *_: 1 / 0)
     assert statuses(mirror(entry)) == ["converted"]
     assert list(Path(os.environ["HUBQUANT_CACHE"]).glob("work/**/.hubquant-partial")) == []
 

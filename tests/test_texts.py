@@ -103,10 +103,10 @@ def test_the_bundled_texts_are_long_enough_and_apart(real_model):
     tokenizer = transformers.AutoTokenizer.from_pretrained(real_model("HuggingFaceTB/SmolLM2-135M-Instruct"))
     calibration, evaluation = (
         windows(None, tokenizer, count=999, length=512),
-        windows(None, tokenizer, "evaluation", 16, 512),
+        windows(None, tokenizer, "evaluation", 32, 512),
     )
     assert len(calibration) >= 128
-    assert len(unseen(evaluation, fingerprint(calibration))) == 16
+    assert len(unseen(evaluation, fingerprint(calibration))) == 32
 
 
 def test_too_little_bundled_text_gives_fewer_samples_and_says_so(tiny):

@@ -110,7 +110,9 @@ def verification(report: VerifyReport) -> None:
 
 def evaluation(result: Evaluation) -> None:
     line(f"On {result.windows} × {result.seq_len} tokens of {result.text}, with standard errors:")
-    line(f"  KL divergence    {result.kl:.4f} ± {result.kl_error:.4f}")
+    line(f"  KL divergence    {result.kl:.4f} ± {result.kl_error:.4f} (99th percentile: {result.kl_p99:.3f})")
+    for each in result.by_kind:
+        line(f"    {each.kind:<17}{each.kl:.4f} ± {each.kl_error:.4f} (99th percentile: {each.kl_p99:.3f})")
     line(
         f"  Perplexity       {result.perplexity:.2f} ± {result.perplexity_error:.2f} "
         f"(source: {result.source_perplexity:.2f} ± {result.source_perplexity_error:.2f})"

@@ -79,7 +79,7 @@ ShardSize = Annotated[
 
 Method = Annotated[
     str | None,
-    _option("Quality", "M", "rtn, imatrix, gptq, autoround or a plugin's. Default: the recipe's, or rtn (no data)."),
+    _option("Quality", "M", "rtn, imatrix, gptq, autoround, best or a plugin's. Default: the recipe's, or rtn."),
 ]
 Measure = Annotated[
     bool, _option("Quality", None, "Choose widths by their measured cost, in the same bytes.", "--measure")

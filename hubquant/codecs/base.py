@@ -86,7 +86,7 @@ class GridCodec(Codec):
         """The same, from the scales and biases that a search has found for those rows without regard to units."""
         return self
 
-    def for_part(self, rows: slice, groups: slice) -> Self:
+    def for_part(self, rows: slice | np.ndarray, groups: slice) -> Self:
         """The codec for some of those rows, and some groups of their columns."""
         return self
 

@@ -100,7 +100,7 @@ class Blocks(GridCodec):
     def for_ranges(self, scales: np.ndarray, biases: np.ndarray) -> Self:
         return replace(self, fixed_units=self._units(_HEADROOM * scales, _HEADROOM * biases))
 
-    def for_part(self, rows: slice, groups: slice) -> Self:
+    def for_part(self, rows: slice | np.ndarray, groups: slice) -> Self:
         if not self.fixed_units:
             return self
         return replace(self, fixed_units=(self.fixed_units[0][rows, groups], self.fixed_units[1][rows, groups]))

@@ -103,7 +103,9 @@ def _method(options: Options, of_recipe: NamedMethod, registry: Registry) -> tup
     ]
     if asked.calibrated and method.name != asked.name:
         notes.append(f"The recipe asks for calibration ({asked.name}), and its widths are used with {method.name}.")
-    return replace(method, settings=replace(of_recipe.settings, measure=measure, **given)), notes
+    return replace(
+        method, settings=replace(of_recipe.settings, measure=measure or method.always_measures, **given)
+    ), notes
 
 
 def _check_calibration(method: Method, choices: Choices, format: Format) -> None:
@@ -114,7 +116,7 @@ def _check_calibration(method: Method, choices: Choices, format: Format) -> None
         fault = "--drop text removes the model"
     else:
         return
-    if method.settings.measure:
+    if method.settings.measure and not method.always_measures:
         raise InputError(
             f"--measure has nothing to calibrate: {fault}. Leave it out, and use --method {DEFAULT_METHOD}."
         )

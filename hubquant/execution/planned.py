@@ -75,6 +75,7 @@ class PlannedConversion:
         settings = self.method.settings
         work = Workload(self.inventory, settings.samples, settings.seq_len, bool(report.download_bytes))
         estimates = [self.method.estimate, *([Workload.measuring] if settings.measure else [])]
+        estimates += [Workload.taking_gradients] if self.method.needs_gradients else []
         needs = [estimate(work) for estimate in estimates]
         on_device = max(estimate(work.run_with(Batching(), itemsize=2)).device for estimate in estimates)
         scratch = waiting_codes(self.plan) + max(each.disk for each in needs)

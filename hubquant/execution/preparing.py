@@ -61,7 +61,8 @@ def prepare(
     if method.settings.measure and not open_units(inventory, format, choices, requested, plan):
         method = method.with_settings(measure=False)
         cause = f"--preset {choices.label} fixes" if choices.named else "the recipe and --set fix"
-        notes.append(f"--measure has nothing to choose, because {cause} every width.")
+        if not method.always_measures:
+            notes.append(f"--measure has nothing to choose, because {cause} every width.")
     return PlannedConversion(
         source,
         plugin,

@@ -130,10 +130,11 @@ def with_findings(planned: PlannedConversion, findings: Collection[Finding]) -> 
 
 @dataclass(frozen=True)
 class Evaluator:
-    """A session and its evaluation windows."""
+    """A session and its evaluation windows, with their kinds of text if those are known."""
 
     session: "Session"
     windows: "torch.Tensor"
+    kinds: list[str]
     title: str
 
     @staticmethod
@@ -145,13 +146,12 @@ class Evaluator:
         seq_len: int = SEQ_LEN,
     ) -> "Evaluator":
         text = open_text(location, "evaluation", session.progress)
-        return Evaluator(
-            session, session.evaluation_windows(text, samples, seq_len, measurements.get("calibration")), text.title
-        )
+        windows, kinds = session.evaluation_windows(text, samples, seq_len, measurements.get("calibration"))
+        return Evaluator(session, windows, kinds, text.title)
 
     def run(self, output: StoredArtifact, scratch: Path) -> Evaluation:
         values = output_values(output, self.session.inventory.weights)
-        evaluation = self.session.evaluate(values, self.windows, self.title, scratch)
+        evaluation = self.session.evaluate(values, self.windows, self.kinds, self.title, scratch)
         figures = {key: value for key, value in asdict(evaluation).items() if key != "notes"}
         notes = []
         if any(map(output.format.rounds_activations, output.manifest.schemes.values())):

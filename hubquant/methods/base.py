@@ -29,6 +29,8 @@ class Method:
     own_settings: ClassVar[tuple[str, ...]] = ()  # The fields of `settings` that it reads, beside those of the text.
     calibrated: ClassVar[bool] = True  # Otherwise the model is not run, and the writer rounds to nearest.
     needs_hessian: ClassVar[bool] = False  # Otherwise only its diagonal is gathered.
+    needs_gradients: ClassVar[bool] = False  # Whether output Hessians are found before the first layer.
+    always_measures: ClassVar[bool] = False  # Whether it implies --measure.
 
     @property
     def title(self) -> str:

@@ -1,21 +1,21 @@
 """The steps of a calibration: each layer, which sees the quantized layers before it, and then the head."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
 
 from hubquant.errors import not_finite
 from hubquant.methods.rounding import Prepared, Rounder
+from hubquant.methods.sequence import Sequencer
 from hubquant.methods.state import CalibrationState
 from hubquant.model.weights import Weight
 from hubquant.running.activations import Activations
 from hubquant.running.layer import Layer, Matrices
+from hubquant.running.output_hessians import OutputHessians
 from hubquant.running.reading import Reader, as_tensor
-from hubquant.running.routing import ExpertInputs, advance, experts_run, last_pass
+from hubquant.running.routing import advance
 from hubquant.running.runner import Runner
-from hubquant.running.shortcuts import find_sublayers
 from hubquant.running.statistics import Moments, observe, stages
 from hubquant.running.workspace import Workspace
 from hubquant_kernels import all_finite
@@ -32,6 +32,7 @@ class Calibration:
     reader: Reader
     rounder: Rounder
     state: CalibrationState
+    output_hessians: OutputHessians | None  # If the method `needs_gradients`.
 
     def step(self, states: Sequence[Activations]) -> list[Activations]:
         """Takes the step that the state is at, from its beginning, and returns the states for the next."""
@@ -50,7 +51,7 @@ class Calibration:
         outputs = self.next_states("rounded")
         with self.runner.layer(index, self.reader, self.work.batching, experts_apart=True) as layer:
             if layer.experts or self.rounder.method.needs_hessian:
-                return self._round_in_sequence(layer, states, outputs)
+                return Sequencer(layer, self.work, self.rounder, states).run(self.stages(layer, states), outputs)
             for matrices, moments in self.observed(layer, states):
                 self.rounder.round([matrices], moments)
             return advance(layer, self.work, states, outputs)
@@ -59,57 +60,36 @@ class Calibration:
         self, layer: Layer, states: Activations, into: Activations | None = None
     ) -> Iterator[tuple[Matrices, list[Moments]]]:
         """The wanted weights with their Hessians' diagonals, from one pass. `into` gets the float layer's outputs."""
-        groups = [group for group in self._stages(layer, states) if group]
+        groups = [group for group in self.stages(layer, states) if group]
         if groups or into:
             found = observe(layer, self.work, [group[0] for group in groups], states, full=False, into=into)
             for group, moments in zip(groups, found, strict=True):
                 yield from ((layer.matrices[weight.id], moments) for weight in group)
 
     def has_finished_matrices(self, index: int) -> bool:
-        weights = self.runner.by_layer[index]
-        return any((weight.id, piece) in self.reader.replaced for weight in weights for piece in weight.pieces)
+        return any(map(self._is_finished, self.runner.by_layer[index]))
 
     def next_states(self, name: str) -> Activations:
         """Room for hidden states that the next layer needs, and so outlive a stopped run."""
         return self.work.states(self.runner.layout.width, self.state.next_states(name))
 
-    def _stages(self, layer: Layer, states: Activations) -> list[list[Weight] | None]:
-        """The layer's wanted weights, grouped where they have the same inputs. None stands for the experts."""
-        weights = list(filter(self.rounder.wants, self.runner.by_layer[layer.index]))
-        groups = stages(layer, [weight for weight in weights if weight.id in layer.linears], _sample(states))
+    def stages(self, layer: Layer, states: Activations, whole: bool = False) -> list[list[Weight] | None]:
+        """The layer's wanted weights, grouped where they have the same inputs. None stands for the experts.
+
+        The stages of the `whole` layer also have those that an earlier run has finished, unless none is left.
+        """
+        own = self.runner.by_layer[layer.index]
+        wanted = list(filter(self.rounder.wants, own))
+        weights = [weight for weight in own if weight in wanted or (whole and wanted and self._is_finished(weight))]
+        groups = stages(layer, [weight for weight in weights if weight.id in layer.linears], states.sample())
         called = {weight.id for group in groups for weight in group or layer.stacks}
-        for weight in weights:
+        for weight in wanted:
             if weight.id not in called:
                 self.rounder.note(weight, "Rounded plainly, because the running model does not have them as modules")
         return groups
 
-    def _round_in_sequence(self, layer: Layer, states: Activations, outputs: Activations) -> Activations:
-        """Rounds in true sequential order: each group's inputs come from the rounded groups before it."""
-        groups, sublayers, work = self._stages(layer, states), find_sublayers(layer, _sample(states)), self.work
-        with ExitStack() as finished:
-            for group in groups:
-                if group is None:
-                    finished.enter_context(experts_run(layer, work, states, self._round_experts))
-                elif sublayer := sublayers.get(layer.linears[group[0].id]):
-                    inputs = work.spare("inputs", group[0].columns)
-                    with sublayer.recording(work, inputs):
-                        self._round_group(layer, group, states)
-                    number = [*sublayers.values()].index(sublayer)
-                    # The last pass reads each batch of results just before it writes that batch's outputs.
-                    results = outputs if group is groups[-1] else work.spare(number, layer.hidden)
-                    finished.enter_context(sublayer.replaced(work, inputs, results))
-                else:
-                    self._round_group(layer, group, states)
-            return last_pass(layer, work, states, outputs)
-
-    def _round_group(self, layer: Layer, group: Sequence[Weight], states: Activations) -> None:
-        (moments,) = observe(layer, self.work, group[:1], states, self.rounder.method.needs_hessian)
-        self.rounder.round([layer.matrices[weight.id] for weight in group], moments)
-
-    def _round_experts(self, stacks: Sequence[Matrices], inputs: Sequence[ExpertInputs]) -> None:
-        if any(map(self.rounder.wanted_pieces, stacks)):
-            columns, full = stacks[0].weight.columns, self.rounder.method.needs_hessian
-            self.rounder.round(stacks, [Moments.of_expert(each, columns, full, self.work.device) for each in inputs])
+    def _is_finished(self, weight: Weight) -> bool:
+        return any((weight.id, piece) in self.reader.replaced for piece in weight.pieces)
 
     def _round_head(self, states: Activations) -> None:
         weight, head_inputs, device = self.runner.head, self.runner.load_head_inputs(self.reader), self.work.device
@@ -123,8 +103,3 @@ class Calibration:
             rows = Matrices.of(weight, range(1), as_tensor(block)[None].to(device), torch.float32)
             prepared = self.rounder.prepare(rows, [moments]) if prepared is None else prepared
             self.rounder.round_prepared(rows, prepared)
-
-
-def _sample(states: Activations) -> torch.Tensor:
-    """A few tokens' hidden states, which are enough to trace a layer."""
-    return states[[0]][:, :16]

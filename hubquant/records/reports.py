@@ -126,9 +126,21 @@ class VerifyReport:
 
 
 @dataclass(frozen=True)
+class KindOfText:
+    """An `Evaluation`'s KL divergence on the windows of one kind."""
+
+    kind: str
+    windows: int
+    kl: float
+    kl_error: float
+    kl_p99: float
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """Each `_error` is a standard error over the windows. `kl` is in nats per token, from the source to the copy.
 
+    `kl_p99` is the divergence that one token in a hundred exceeds. `by_kind` is empty unless the text has kinds.
     `drift_by_layer` is the relative distance between the two models' hidden states after each layer.
     """
 
@@ -145,6 +157,8 @@ class Evaluation:
     top1_agreement_error: float
     drift_by_layer: list[float]
     notes: list[str] = field(default_factory=list)
+    kl_p99: float | None = None
+    by_kind: list[KindOfText] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -48,6 +48,10 @@ class Activations:
         else:
             self._held[samples.start : samples.stop] = states
 
+    def sample(self) -> torch.Tensor:
+        """A few tokens' vectors, which are enough to trace a layer."""
+        return self[[0]][:, :16]
+
     def set_tokens(self, positions: Sequence[int], rows: torch.Tensor) -> None:
         """`positions` count tokens through all samples."""
         if self._held is None:

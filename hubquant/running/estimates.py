@@ -10,12 +10,21 @@ from hubquant.model.dtypes import DTYPES
 from hubquant.model.entries import Part, Role
 from hubquant.model.inventory import Inventory
 from hubquant.model.weights import Weight
-from hubquant.running.sizes import LOGIT_TOKENS, MEASURED_SAMPLES, MEASURED_SEQ_LEN, SAMPLES, SEQ_LEN, Batching
+from hubquant.running.sizes import (
+    LOGIT_TOKENS,
+    MEASURED_SAMPLES,
+    MEASURED_SEQ_LEN,
+    SAMPLES,
+    SEQ_LEN,
+    Batching,
+    gradient_tokens,
+)
 from hubquant.sources import read_ahead
 
 _LIBRARIES = 750 * 10**6  # torch and transformers, and the freed memory that is kept for reuse.
 _SOLVER_BYTES = 18  # For each weight of the matrices in hand: float32 copies, codes and values.
 _HESSIAN_COPIES = 5  # While it is factored.
+_OUTPUT_HESSIANS = 4  # A layer has about so many of the hidden size.
 _LIVE_VECTORS = 8  # A layer holds about so many of its widest vector for each token, and thrice that for gradients.
 _STEPS_PER_WEIGHT = 15  # What loading, or searching, or a sweep takes, in simple steps over a weight.
 _STEPS_PER_OUTPUT = 12  # Simple steps over a module's outputs until the next module: norms, gates, RoPE and copies.
@@ -140,13 +149,30 @@ class Workload:
         operations, steps = tokens * self._operations, tokens * self._steps + 2 * _STEPS_PER_WEIGHT * iters * self.size
         return self._estimate(memory, self.layer_size, 4 * self.width, operations, steps)
 
+    def correcting(self) -> Estimate:
+        """GPTQ beside the source, whose inputs and outputs it keeps for each stage of a layer."""
+        plain, hidden = self.rounding(with_hessians=True), self.embedding.columns
+        states = self.tokens * (2 * self.width + 6 * hidden) * self.itemsize
+        source = self.batching.experts * self.expert_size * self.itemsize
+        device = plain.device + source + self._solver_memory(True) + (states if self.batching.holds_states else 0)
+        disk = plain.disk + states + _OUTPUT_HESSIANS * self.layers * 4 * hidden**2
+        return Estimate(device, plain.host, disk, 2.3 * plain.operations, 2 * plain.steps, 2 * plain.weights)
+
     def measuring(self) -> Estimate:
-        tokens, head = min(self.tokens, MEASURED_SAMPLES * MEASURED_SEQ_LEN), self.embedding.size
+        return self._backpropagating(MEASURED_SAMPLES * MEASURED_SEQ_LEN, MEASURED_SEQ_LEN, weight_gradients=True)
+
+    def taking_gradients(self) -> Estimate:
+        return self._backpropagating(gradient_tokens(self.embedding.columns), SEQ_LEN, weight_gradients=False)
+
+    def _backpropagating(self, tokens: int, seq_len: int, weight_gradients: bool) -> Estimate:
+        """Without the weights' gradients, it is for output Hessians."""
+        tokens, head = min(self.tokens, tokens), self.embedding.size
         windows = copy(self)
-        windows.seq_len, windows.tokens = min(self.seq_len, MEASURED_SEQ_LEN), tokens
-        in_layer = self.layer_size * (self._weight_bytes + 4) + 3 * windows._pass_memory(together=True)
+        windows.seq_len, windows.tokens = min(self.seq_len, seq_len), tokens
+        gathered = self.layer_size if weight_gradients else _OUTPUT_HESSIANS * self.embedding.columns**2
+        in_layer = self.layer_size * self._weight_bytes + 4 * gathered + 3 * windows._pass_memory(together=True)
         memory, widths = max(in_layer, self._head_memory(1)), (self.layers + 3) * self.width
-        operations = 4 * tokens * (self._operations + head)
+        operations = (3 + weight_gradients) * tokens * (self._operations + head)
         steps = 4 * tokens * self._steps + _STEPS_PER_WEIGHT * self.size
         return windows._estimate(memory, max(self.layer_size, head), widths, operations, steps)
 

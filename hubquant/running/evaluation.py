@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
+from hubquant.records.reports import KindOfText
 from hubquant.running.activations import Activations
 from hubquant.running.reading import Reader
 from hubquant.running.routing import advance
@@ -17,9 +19,14 @@ from hubquant.running.workspace import Workspace
 
 @torch.no_grad()
 def compare(
-    runner: Runner, work: Workspace, source: Reader, quantized: Reader, report: Callable[[int], None]
+    runner: Runner,
+    work: Workspace,
+    source: Reader,
+    quantized: Reader,
+    kinds: Sequence[str],
+    report: Callable[[int], None],
 ) -> dict[str, Any]:
-    """The measured fields of an `Evaluation`. Each window's last position has no next token, and is left out."""
+    """The measured fields of an `Evaluation`. `kinds` has each window's kind of text, or is empty."""
     both, tokens = (source, quantized), work.tokens
     states, drift = [work.attempt(partial(runner.inputs, work, reader)) for reader in both], []
     for index in range(len(runner.layers)):
@@ -27,24 +34,29 @@ def compare(
             states[number] = work.attempt(partial(_through_layer, runner, work, index, reader, states[number]))
         drift.append(work.attempt(partial(_drift, runner, work, *states)))
         report(1)
-    totals = work.attempt(partial(_totals, runner, tokens, both, states))
+    source_losses, losses, agreements, divergences = work.attempt(partial(_by_token, runner, tokens, both, states))
 
-    # Tokens of one window are not independent, so the standard error is taken over windows.
-    by_window = totals / (tokens.shape[1] - 1)
-    source_loss, loss, top1, kl = by_window.mean(0).tolist()
-    source_error, error, top1_error, kl_error = (by_window.std(0) / len(tokens) ** 0.5).tolist()
-    perplexity, source_perplexity = (math.exp(min(each, 600)) for each in (loss, source_loss))  # Stays a float.
-    return {
-        "kl": kl,
-        "kl_error": kl_error,
-        "perplexity": perplexity,
-        "perplexity_error": perplexity * error,
-        "source_perplexity": source_perplexity,
-        "source_perplexity_error": source_perplexity * source_error,
-        "top1_agreement": top1,
-        "top1_agreement_error": top1_error,
-        "drift_by_layer": drift,
-    }
+    figures: dict[str, Any] = {"drift_by_layer": drift, **_kl_figures(divergences), "by_kind": []}
+    figures["top1_agreement"], figures["top1_agreement_error"] = _mean_and_error(agreements)
+    for name, each in (("perplexity", losses), ("source_perplexity", source_losses)):
+        loss, error = _mean_and_error(each)
+        figures[name] = math.exp(min(loss, 600))  # So that it stays a float.
+        figures[f"{name}_error"] = figures[name] * error
+    for kind in dict.fromkeys(kinds):
+        own = divergences[torch.tensor([each == kind for each in kinds])]
+        figures["by_kind"].append(KindOfText(kind, len(own), **_kl_figures(own)))
+    return figures
+
+
+def _kl_figures(divergences: torch.Tensor) -> dict[str, float]:
+    kl, error = _mean_and_error(divergences)
+    return {"kl": kl, "kl_error": error, "kl_p99": float(np.percentile(divergences.numpy(), 99))}
+
+
+def _mean_and_error(by_token: torch.Tensor) -> tuple[float, float]:
+    """Tokens of one window are not independent, so the standard error is taken over windows."""
+    by_window = by_token.mean(1)
+    return float(by_window.mean()), float(by_window.std() / len(by_window) ** 0.5)
 
 
 def _through_layer(runner: Runner, work: Workspace, index: int, reader: Reader, states: Activations) -> Activations:
@@ -58,17 +70,19 @@ def _drift(runner: Runner, work: Workspace, exact: Activations, ours: Activation
     return float(torch.cat(errors).mean().sqrt())
 
 
-def _totals(
+def _by_token(
     runner: Runner, tokens: torch.Tensor, readers: Sequence[Reader], states: Sequence[Activations]
 ) -> torch.Tensor:
-    """For each window, the sums of both models' losses, of their agreements, and of the KL divergence."""
-    heads = [runner.load_head(reader) for reader in readers]
-    totals = torch.zeros(len(tokens), 4, dtype=torch.float64)
+    """Both models' losses, their agreement and the KL divergence, as (4, windows, positions).
+
+    A window's last position has no next token, and is left out.
+    """
+    heads, windows = [runner.load_head(reader) for reader in readers], []
     for sample, window in enumerate(tokens.to(runner.device)):
-        parts = (each[[sample]][:, :-1].split(LOGIT_TOKENS, dim=1) for each in states)
+        parts, figures = (each[[sample]][:, :-1].split(LOGIT_TOKENS, dim=1) for each in states), []
         for following, *hidden in zip(window[1:, None].split(LOGIT_TOKENS), *parts, strict=True):
             p, q = (head(part)[0].log_softmax(-1) for head, part in zip(heads, hidden, strict=True))
-            agreed = p.argmax(-1) == q.argmax(-1)
-            losses = -p.gather(1, following).sum(), -q.gather(1, following).sum()
-            totals[sample] += torch.stack([*losses, agreed.sum(), p.exp().mul_(p - q).sum()]).cpu()
-    return totals
+            losses = (-each.gather(1, following)[:, 0] for each in (p, q))
+            figures.append(torch.stack([*losses, p.argmax(-1) == q.argmax(-1), p.exp().mul_(p - q).sum(-1)]))
+        windows.append(torch.cat(figures, 1).cpu())
+    return torch.stack(windows, 1).double()

@@ -82,6 +82,10 @@ class Grids:
         scales, biases = _as_array(torch.stack(self._searched(weights, importance))[..., 0])
         return self._with([codec.for_ranges(scales[n], biases[n]) for n, codec in enumerate(self.codecs)])
 
+    def for_rows(self, rows: np.ndarray) -> "Grids":
+        """The grids of the rows with these numbers, in each matrix."""
+        return self._with([codec.for_part(rows, slice(None)) for codec in self.codecs])
+
     def plain(self, weights: Tensor) -> Rounded:
         """RTN, by the writer's own kernels."""
         rows, codecs, backend = _as_array(weights), self.codecs, load_backend("cpu")

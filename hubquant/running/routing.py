@@ -56,8 +56,8 @@ def last_pass(layer: Layer, work: Workspace, states: Activations, into: Activati
 
 
 @contextmanager
-def experts_run(layer: Layer, work: Workspace, states: Activations, rounding: Rounding) -> Iterator[None]:
-    """Runs the experts on the whole text. Each later pass gets their results without running them."""
+def experts_run(layer: Layer, work: Workspace, states: Activations, rounding: Rounding) -> Iterator[Activations]:
+    """Runs the experts on the whole text, and gives their results. Each later pass gets those without running them."""
     experts = layer.experts
     assert experts
     inputs, outputs = (work.spare(purpose, experts.hidden) for purpose in ("experts' inputs", "experts' outputs"))
@@ -71,7 +71,7 @@ def experts_run(layer: Layer, work: Workspace, states: Activations, rounding: Ro
             del stacks  # Before the next batch comes.
     batches = cycle(work.batches())
     with standing_in(experts, lambda hidden, *_: outputs[next(batches)].view(hidden.shape)):
-        yield
+        yield outputs
 
 
 def _route(

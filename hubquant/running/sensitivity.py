@@ -1,7 +1,7 @@
 """Estimates what each module costs the model's output in each scheme, from one pass forward and one back.
 
 For small changes, the KL divergence is half the sum of each weight's squared error times its Fisher information: its
-squared gradient, with labels drawn from the model itself. That is kept as a factor for each row and for each column.
+squared gradient. That is kept as a factor for each row and for each column.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,11 +14,10 @@ import torch
 from hubquant.codecs.base import GridCodec
 from hubquant.model.weights import Weight
 from hubquant.running.activations import Activations
+from hubquant.running.gradients import Backpropagation
 from hubquant.running.grid import Grid
 from hubquant.running.reading import Reader, Values, as_tensor
-from hubquant.running.routing import advance
 from hubquant.running.runner import Runner
-from hubquant.running.sizes import LOGIT_TOKENS
 from hubquant.running.workspace import Workspace
 
 _SAMPLED_ROWS = 128
@@ -90,73 +89,35 @@ def measure_costs(
     return costs
 
 
-@dataclass(frozen=True)
-class _Measurement:
-    runner: Runner
-    work: Workspace
-    reader: Reader
-    chance: torch.Generator
-
+class _Measurement(Backpropagation):
     def samples(self, report: Callable[[int], None]) -> Iterator[_Sample]:
         runner, work = self.runner, self.work
         embedded = [runner.look_up(table, work, self.reader) for table in runner.tables]
-        inputs = [work.attempt(partial(self._enter, embedded))]
-        for index in range(len(runner.layers)):
-            inputs.append(work.attempt(partial(self._forward, index, inputs[-1])))
-            report(1)
-        gradients, sample = work.attempt(partial(self._through_head, inputs.pop()))
+        inputs = self.forward(embedded, report)
+        gradients, sample = work.attempt(partial(self._of_head, inputs.pop()))
         yield sample
         for index in reversed(range(len(runner.layers))):
-            gradients, samples = work.attempt(partial(self._backward, index, inputs.pop(), gradients))
+            gradients, samples = work.attempt(partial(self._of_layer, index, inputs.pop(), gradients))
             yield from samples
             report(1)
-        yield from work.attempt(partial(self._through_tables, embedded, gradients))
+        yield from work.attempt(partial(self._of_tables, embedded, gradients))
 
-    def _enter(self, embedded: Sequence[Activations]) -> Activations:
-        enter, states = self.runner.load_entry(self.reader), self._states()
-        for batch in self.work.batches():
-            states[batch] = enter([rows[batch] for rows in embedded], self.work.tokens[batch])
-        return states
+    def _of_head(self, states: Activations) -> tuple[Activations, _Sample]:
+        head, values = self.runner.head, self.head_values()
+        fisher = _Fisher.empty(head, self.runner.device)
 
-    def _forward(self, index: int, states: Activations) -> Activations:
-        with self.runner.layer(index, self.reader, self.work.batching) as layer:
-            return advance(layer, self.work, states, self._states())
+        def add(inputs: torch.Tensor, by_outputs: torch.Tensor) -> None:
+            inputs, by_outputs = inputs.float().square(), by_outputs.float().square()
+            fisher.rows.add_(inputs.sum(1) @ by_outputs)
+            fisher.columns.add_(by_outputs.sum(1) @ inputs)
 
-    def _through_head(self, states: Activations) -> tuple[Activations, _Sample]:
-        """The gradients of the last layer's outputs."""
-        runner, gradients = self.runner, self._states()
-        values = self.reader.holding([*runner.outside, runner.head])
-        head, fisher = runner.load_head(Reader(values)), _Fisher.empty(runner.head, runner.device)
-        seen: list[torch.Tensor] = []
-        with runner.shell.head.register_forward_hook(lambda _, inputs, output: seen.extend((inputs[0], output))):
-            for sample in range(states.count):
-                window = states[[sample]]
-                for part in window.split(LOGIT_TOKENS, dim=1):
-                    hidden = part.clone().requires_grad_(True)
-                    logits = head(hidden)[0]
-                    slope = logits.detach().softmax(-1)
-                    drawn = torch.rand(len(slope), 1, generator=self.chance).to(slope.device)
-                    labels = torch.searchsorted(slope.cumsum(-1), drawn).clamp_(max=slope.shape[1] - 1)
-                    slope.scatter_add_(1, labels, torch.full_like(drawn, -1))
-                    by_hidden, by_output = torch.autograd.grad(logits, (hidden, seen[1]), slope)
-                    inputs, outputs = seen[0][0].detach().float().square(), by_output[0].float().square()
-                    fisher.rows.add_(inputs.sum(1) @ outputs)
-                    fisher.columns.add_(outputs.sum(1) @ inputs)
-                    part.copy_(by_hidden)
-                    seen.clear()
-                gradients[range(sample, sample + 1)] = window
-        return gradients, _Sample.drawn(runner.head, fisher, partial(_rows, values, runner.head), self.chance)
+        gradients = self.through_head(states, values, add)
+        return gradients, _Sample.drawn(head, fisher, partial(_rows, values, head), self.chance)
 
-    def _backward(self, index: int, states: Activations, later: Activations) -> tuple[Activations, list[_Sample]]:
-        """From the gradients of the layer's outputs, those of its inputs."""
-        gradients, samples = self._states(), []
+    def _of_layer(self, index: int, states: Activations, later: Activations) -> tuple[Activations, list[_Sample]]:
         with self.runner.layer(index, self.reader, self.work.batching, step=-1) as layer:
             parameters = {id: each.get_parameter("weight").requires_grad_(True) for id, each in layer.linears.items()}
-            for batch in self.work.batches():
-                hidden = states[batch].requires_grad_(True)
-                layer(hidden).backward(later[batch])
-                assert hidden.grad is not None
-                gradients[batch] = hidden.grad
+            gradients, samples = self.backward(layer, states, later), []
             for id, parameter in parameters.items():
                 # What only selects, as an indexer does, gets no gradient. That does not make it free to round.
                 if parameter.grad is not None:
@@ -166,7 +127,7 @@ class _Measurement:
                     )
         return gradients, samples
 
-    def _through_tables(self, embedded: Sequence[Activations], gradients: Activations) -> list[_Sample]:
+    def _of_tables(self, embedded: Sequence[Activations], gradients: Activations) -> list[_Sample]:
         runner, tokens = self.runner, self.work.tokens
         enter, fishers = (
             runner.load_entry(self.reader),
@@ -183,9 +144,6 @@ class _Measurement:
             _Sample.drawn(table, fisher, partial(_rows, self.reader.holding([table]), table), self.chance)
             for table, fisher in zip(runner.tables, fishers, strict=True)
         ]
-
-    def _states(self) -> Activations:
-        return self.work.states(self.runner.layout.width)
 
 
 def _rows(values: Values, weight: Weight, numbers: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """A source that is ready to be run: checked, with its tokenizer, on a device."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -20,16 +20,18 @@ from hubquant.running.cache import Table, cached
 from hubquant.running.estimates import Estimate, Workload
 from hubquant.running.evaluation import compare
 from hubquant.running.experts import Experts
+from hubquant.running.gradients import Backpropagation
 from hubquant.running.machine import fastest_dtype, pick_device
+from hubquant.running.output_hessians import OutputHessians, find_output_hessians
 from hubquant.running.reading import Reader, Values
 from hubquant.running.runner import Runner
 from hubquant.running.sensitivity import measure_costs
-from hubquant.running.sizes import MEASURED_SAMPLES, MEASURED_SEQ_LEN, Batching
+from hubquant.running.sizes import MEASURED_SAMPLES, MEASURED_SEQ_LEN, SEQ_LEN, Batching, gradient_tokens
 from hubquant.running.tokens import load_tokenizer, read_windows, shortest_window, unseen
 from hubquant.running.workspace import Workspace
 from hubquant.sources.side_files import read_side_files
 from hubquant.sources.source import Source
-from hubquant.sources.texts import Text
+from hubquant.sources.texts import Text, bundled_evaluation_by_kind
 from hubquant.text import format_duration, format_size
 from hubquant_kernels import NotFiniteError
 
@@ -70,21 +72,25 @@ class Session:
             notes.append(f"The bundled text has {count} samples of {length} tokens, so {samples} became {count}.")
         return windows, notes
 
-    def evaluation_windows(self, text: Text, count: int, length: int, seen: Mapping[str, Any] | None) -> torch.Tensor:
-        """The first that are not in the calibration text, of which `seen` is the record."""
-        windows, _ = self._windows(text, count + (seen["tokens"] // length + 2 if seen else 0), length)
-        if seen and windows.shape[1] < (least := shortest_window(seen["fingerprint"])):
-            raise InputError(
-                f"Shorter windows cannot be told from the calibration text. Use --seq-len {least} or more."
-            )
-        fresh = unseen(windows, seen["fingerprint"])[:count] if seen else windows
+    def evaluation_windows(
+        self, text: Text, count: int, length: int, seen: Mapping[str, Any] | None
+    ) -> tuple[torch.Tensor, list[str]]:
+        """The first that are not in the calibration text, of which `seen` is the record, and their kinds, if known."""
+        if text.bundled:
+            kinds = bundled_evaluation_by_kind()
+            found = {kind: self._unseen_windows(own, count, length, seen)[0] for kind, own in kinds.items()}
+            in_turn = [(kind, own[n]) for n in range(count) for kind, own in found.items() if n < len(own)][:count]
+            names = [kind for kind, _ in in_turn]
+            if all(names.count(kind) >= 2 for kind in kinds):
+                return torch.stack([window for _, window in in_turn]), names
+        fresh, is_seen = self._unseen_windows(text, count, length, seen)
         if len(fresh) < 2:  # An uncertainty needs two.
-            fault = "has calibrated this model" if len(windows) > len(fresh) else "is too short"
+            fault = "has calibrated this model" if is_seen else "is too short"
             raise InputError(
-                f"{text.title} {fault}: evaluation needs at least {2 * windows.shape[1]:,} tokens that calibration "
+                f"{text.title} {fault}: evaluation needs at least {2 * fresh.shape[1]:,} tokens that calibration "
                 "has not seen. Give other text, or none for the bundled one."
             )
-        return fresh
+        return fresh, []
 
     def measure(self, windows: torch.Tensor, options: Mapping[str, list[GridCodec]], folder: Path) -> Table:
         """Estimates, by weight id, the loss that each of its `options` would add."""
@@ -102,12 +108,23 @@ class Session:
             self.progress.say("Using the cached measurement of this source and text")
         return table
 
-    def evaluate(self, quantized: Values, windows: torch.Tensor, title: str, folder: Path) -> Evaluation:
+    def output_hessians(self, windows: torch.Tensor, first_layer: int, folder: Path) -> OutputHessians:
+        title, runner = "Taking gradients", self.runner
+        windows = windows[:, :SEQ_LEN]
+        windows = windows[:: math.ceil(windows.numel() / gradient_tokens(runner.embedding.columns))]
+        work = self.workspace(title, Workload.taking_gradients, runner, windows, folder)
+        passes = Backpropagation(runner, work, Reader(self.source), torch.Generator().manual_seed(0))
+        with self.stage(title, 2 * len(runner.layers) - first_layer) as advance:
+            return find_output_hessians(passes, first_layer, advance)
+
+    def evaluate(
+        self, quantized: Values, windows: torch.Tensor, kinds: Sequence[str], title: str, folder: Path
+    ) -> Evaluation:
         is_exact = self.runner.dtype == torch.float32
         runner = self.runner if is_exact else Runner(self.inventory, self.device, torch.float32)
         work = self.workspace("Evaluating", Workload.evaluating, runner, windows, folder)
         with self.stage("Evaluating", len(runner.layers)) as advance:
-            figures = compare(runner, work, Reader(self.source), Reader(quantized), advance)
+            figures = compare(runner, work, Reader(self.source), Reader(quantized), kinds, advance)
         return Evaluation(text=title, windows=len(windows), seq_len=windows.shape[1], **figures)
 
     def workspace(
@@ -146,6 +163,18 @@ class Session:
                 yield advance
             except NotFiniteError as error:
                 raise InputError("A weight is too large for this format's 16-bit scales. Use --format mlx.") from error
+
+    def _unseen_windows(
+        self, text: Text, count: int, length: int, seen: Mapping[str, Any] | None
+    ) -> tuple[torch.Tensor, bool]:
+        """Also says whether any were left out."""
+        windows, _ = self._windows(text, count + (seen["tokens"] // length + 2 if seen else 0), length)
+        if seen and windows.shape[1] < (least := shortest_window(seen["fingerprint"])):
+            raise InputError(
+                f"Shorter windows cannot be told from the calibration text. Use --seq-len {least} or more."
+            )
+        fresh = unseen(windows, seen["fingerprint"]) if seen and len(windows) else windows
+        return fresh[:count], len(fresh) < len(windows)
 
     def _windows(self, text: Text, count: int, length: int) -> tuple[torch.Tensor, list[str]]:
         key = self.runner.config.attribute_map.get(_LONGEST, _LONGEST)  # GPT-2 calls it n_positions.

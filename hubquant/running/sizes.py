@@ -6,7 +6,12 @@ CPU_TOKENS = 2048  # More tokens at once gain nothing on a CPU.
 LOGIT_TOKENS = 128  # Tokens that go through the head at once.
 MEASURED_SAMPLES, MEASURED_SEQ_LEN = 8, 256  # More tokens hardly change what measuring chooses.
 SAMPLES, SEQ_LEN = 128, 512  # Of calibration, by default.
-EVALUATED_WINDOWS = 16
+EVALUATED_WINDOWS = 32
+
+
+def gradient_tokens(hidden: int) -> int:
+    """How many tokens make an output Hessian of so many rows."""
+    return max(8192, 8 * hidden)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -36,24 +36,17 @@ class Moments:
 
     @staticmethod
     def of_expert(inputs: ExpertInputs, width: int, full: bool, device: torch.device) -> "Moments":
-        """An expert's error reaches the output in proportion to the router's weight.
-
-        So most of a Hessian comes from few tokens. A third as many, drawn evenly by weight, give nearly the same.
-        """
+        """An expert's error reaches the output in proportion to the router's weight."""
         moments = Moments.empty(width, full, device)
         if not inputs.tokens:
             return moments
-        drawn = max(inputs.tokens // 3, _ENOUGH_TOKENS * width) // _STRIP * _STRIP
-        if not full or not 0 < 2 * drawn <= inputs.tokens:
-            for rows, shares in zip(inputs.rows(), inputs.shares.split(inputs.at_once), strict=True):
-                moments.add(rows * shares)
-            return Moments(moments.sums, inputs.tokens)
-        weights = inputs.shares.flatten().float().square().cumsum(0)
-        each = weights[-1] / drawn
-        numbers = torch.searchsorted(weights, (torch.arange(drawn, device=device) + 0.5) * each)
-        for rows in inputs.rows(numbers.clamp_(max=inputs.tokens - 1)):
-            moments.add(rows)
-        return Moments(moments.sums.mul_(each), inputs.tokens)
+        if full and (drawn := drawn_tokens(inputs, width)):
+            for rows in inputs.rows(drawn.numbers):
+                moments.add(rows)
+            return Moments(moments.sums.mul_(drawn.weight), inputs.tokens)
+        for rows, shares in zip(inputs.rows(), inputs.shares.split(inputs.at_once), strict=True):
+            moments.add(rows * shares)
+        return Moments(moments.sums, inputs.tokens)
 
     @property
     def importance(self) -> torch.Tensor:
@@ -72,13 +65,38 @@ class Moments:
         is_stripped = rows.device.type == "cpu" and len(rows) >= _STRIPPED_TOKENS
         step = max(_STRIP, rows.shape[1] // 8) if is_stripped else rows.shape[1]
         for stop in range(step, rows.shape[1] + step, step):
-            strip, factors = self.sums[stop - step : stop, :stop], (rows[:, stop - step : stop].T, rows[:, :stop])
-            if rows.dtype == strip.dtype:
-                strip.addmm_(*factors)
-            elif rows.is_cuda:  # Its batches are few, so the rounding of their products would not average out.
-                strip += torch.mm(*factors, out_dtype=torch.float32)
-            else:
-                strip += torch.mm(*factors)
+            add_product(self.sums[stop - step : stop, :stop], rows[:, stop - step : stop].T, rows[:, :stop])
+
+
+class Drawn(NamedTuple):
+    """Some of an expert's rows, by their numbers. Each has the same `weight`."""
+
+    numbers: torch.Tensor
+    weight: torch.Tensor
+
+
+def drawn_tokens(inputs: ExpertInputs, width: int) -> Drawn | None:
+    """Few of an expert's tokens make most of its Hessian. A quarter of all, drawn by weight, give nearly the same.
+
+    None are drawn if that would save little.
+    """
+    count = max(inputs.tokens // 4, _ENOUGH_TOKENS * width) // _STRIP * _STRIP
+    if not 0 < 2 * count <= inputs.tokens:
+        return None
+    weights = inputs.shares.flatten().float().square().cumsum(0)
+    each = weights[-1] / count
+    numbers = torch.searchsorted(weights, (torch.arange(count, device=weights.device) + 0.5) * each)
+    return Drawn(numbers.clamp_(max=inputs.tokens - 1), each)
+
+
+def add_product(sums: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    """The sums are float32, whatever the factors are."""
+    if left.dtype == sums.dtype:
+        sums.addmm_(left, right)
+    elif left.is_cuda:  # Its batches are few, so the rounding of their products would not average out.
+        sums += torch.mm(left, right, out_dtype=torch.float32)
+    else:
+        sums += torch.mm(left, right)
 
 
 def importance_of(moments: Sequence[Moments]) -> torch.Tensor:
@@ -116,17 +134,22 @@ def observe(
     states: Activations,
     full: bool,
     into: Activations | None = None,
+    most_tokens: int | None = None,
+    may_stop: bool = False,
 ) -> list[list[Moments]]:
     """The input moments of each matrix of each weight, from one pass that ends at the last weight.
 
-    With `into`, the pass goes on to the end of the layer, and leaves its outputs there.
+    With `into`, the pass goes on to the end of the layer, and leaves its outputs there. A single matrix takes only the
+    first `most_tokens`. Unless other hooks need the rest of the text, the pass `may_stop` after those.
     """
 
     def watch(moments: list[Moments], is_last: bool, _: nn.Module, arguments: tuple[Any, ...]) -> None:
         if isinstance(arguments[-1], Routes):
             _add_routed(moments, *arguments)
         elif len(moments) == 1:
-            moments[0].add(arguments[0])
+            rows = arguments[0].flatten(0, -2)[: most_tokens - moments[0].tokens if most_tokens else None]
+            if len(rows):
+                moments[0].add(rows)
         else:  # A block-diagonal module, whose last axis but one says which matrix gets a vector.
             for own, inputs in zip(moments, arguments[0].unbind(-2), strict=True):
                 own.add(inputs)
@@ -139,6 +162,8 @@ def observe(
             hook = partial(watch, moments, not into and weight is watched[-1])
             hooks.enter_context(layer.linears[weight.id].register_forward_pre_hook(hook))
         for batch in work.batches():
+            if may_stop and all(moments[0].tokens == most_tokens for moments in found):
+                break
             with suppress(Enough):
                 output = layer(states[batch])
                 if into:

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -19,6 +20,7 @@ from hubquant.sources.store import open_repo
 from hubquant.text import some
 
 Document = str | list[dict[str, str]]  # Text, or the messages of a chat.
+_CORPUS = Path(__file__).with_name("corpus")
 _TEXT_KEYS = ("text", "content", "document")
 _CHAT_KEYS = ("messages", "conversations", "conversation")
 _RECORDS_FOR_FIELD = 100  # If none of a file's first records has a usual field, its only text field is used.
@@ -39,7 +41,7 @@ class Text:
 def open_text(location: str | os.PathLike[str] | None, purpose: str, progress: Progress) -> Text:
     """`purpose` is `calibration` or `evaluation`. It picks the bundled text, or a dataset's split."""
     if location is None:
-        bundled = Path(__file__).with_name("corpus") / f"{purpose}.jsonl"
+        bundled = _CORPUS / f"{purpose}.jsonl"
         return Text(f"hubquant's bundled {purpose} text (model-generated)", _read(bundled, bundled.name), True)
     path = Path(os.path.expanduser(location))  # noqa: PTH111  (pathlib raises for an unknown user)
     if path.is_file():
@@ -49,6 +51,15 @@ def open_text(location: str | os.PathLike[str] | None, purpose: str, progress: P
             f"{location} is not a file. Give a text file, a JSON Lines file or a Hub dataset such as org/name."
         )
     return Text(":".join(filter(None, dataset.groups())), _read_dataset(dataset[1], dataset[2], purpose, progress))
+
+
+def bundled_evaluation_by_kind() -> dict[str, Text]:
+    """The bundled evaluation text, with the documents of each kind apart."""
+    file, documents = _CORPUS / "evaluation.jsonl", defaultdict(list)
+    for line, document in zip(file.read_bytes().splitlines(), _read(file, file.name), strict=True):
+        kind = json.loads(line)["kind"]
+        documents[kind if kind in ("prose", "code", "dialogue") else "other languages"].append(document)
+    return {kind: Text(kind, iter(own), True) for kind, own in documents.items()}
 
 
 def is_dataset(location: str) -> re.Match[str] | None:

@@ -1,0 +1,59 @@
+"""The pipeline that has lost the least in our measurements. Its parts are imported only when they run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from hubquant.hooks import hookimpl
+from hubquant.methods.base import Method
+from hubquant.methods.gptq import Gptq
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from hubquant.methods.calibration import Calibration
+    from hubquant.running.activations import Activations
+    from hubquant.running.estimates import Estimate, Workload
+    from hubquant.running.grids import Grids, Rounded
+    from hubquant.running.statistics import Moments
+
+# A later release may find better steps, so each manifest has its own.
+_STEPS = ("each matrix is fitted to the source's outputs", "GPTQ rounds it", "later rows make up for earlier ones")
+
+
+class Best(Gptq):
+    name = "best"
+    needs_gradients = True
+    always_measures = True
+
+    @property
+    def title(self) -> str:
+        return "hubquant's best"
+
+    def prepare_stack(self, moments: Sequence[Moments], group_size: int, note: Callable[[str], None]) -> list[Any]:
+        from hubquant.methods.best.solver import Problem
+
+        factors = super().prepare_stack(moments, group_size, note)
+        return Problem.all_of(factors, moments)
+
+    def round_stack(self, weights: Tensor, inputs: Sequence[Any], grids: Grids) -> Rounded:
+        from hubquant.methods.best.solver import solve
+
+        return solve(weights, inputs, grids)
+
+    def round_layer(self, calibration: Calibration, index: int, states: Sequence[Activations]) -> list[Activations]:
+        from hubquant.methods.best.guided import round_beside_source
+
+        return round_beside_source(calibration, index, states[0], states[-1])
+
+    def estimate(self, work: Workload) -> Estimate:
+        return work.correcting()
+
+    def record(self) -> dict[str, Any]:
+        return {**super().record(), "steps": list(_STEPS)}
+
+
+@hookimpl
+def hubquant_methods() -> list[Method]:
+    return [Best()]

@@ -1,0 +1,42 @@
+"""Finds the modules whose outputs a layer simply adds to the hidden state. They can make up for that state's error."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from torch import nn
+
+from hubquant.running.layer import Layer, standing_in
+
+_TOLERANCE = 0.02  # Allows for bf16.
+
+
+@torch.no_grad()
+def gains(layer: Layer, candidates: Sequence[nn.Module], sample: torch.Tensor) -> dict[nn.Module, float]:
+    """Those of the candidates, each with the factor by which the layer multiplies its outputs."""
+    if sample.shape[-1] != layer.hidden:
+        return {}
+    chance = torch.Generator().manual_seed(0)
+    states, signal = torch.randn(2, *sample.shape, generator=chance).to(sample)
+    signal *= torch.linspace(8, 32, sample.shape[1]).to(sample)[:, None]  # A norm would even these sizes out.
+
+    def change_by(speaker: nn.Module | None) -> torch.Tensor:
+        """What the layer adds if the speaker gives the signal, and the other candidates nothing."""
+
+        def output(module: nn.Module, inputs: torch.Tensor, *_: object) -> torch.Tensor:
+            return (signal * (module is speaker)).view(*inputs.shape[:-1], -1)
+
+        with ExitStack() as stand_ins:
+            for module in candidates:
+                stand_ins.enter_context(standing_in(module, partial(output, module)))
+            return (layer(states.clone()) - states).float()
+
+    found, wanted = {}, signal.float()
+    if candidates and not change_by(None).any():
+        for module in candidates:
+            change = change_by(module)
+            gain = float((change * wanted).sum() / wanted.square().sum())
+            if (change - gain * wanted).norm() < _TOLERANCE * change.norm():
+                found[module] = gain
+    return found
