@@ -99,6 +99,7 @@ def test_best_loses_less_than_measured_gptq_in_no_more_bytes(tiny, kind, options
     [
         ("llama", {}, [1, 1]),
         ("granitemoe", {"residual_multiplier": 0.25}, [0.25, 0.25]),
+        ("qwen3_5_moe", {}, [1, 1]),  # Its shared expert is gated.
         ("gemma3_text", {}, []),  # A norm follows each sublayer.
     ],
 )

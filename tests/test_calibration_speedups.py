@@ -44,7 +44,7 @@ def test_gptq_gives_the_same_without_its_shortcuts(tiny, monkeypatch, kind, bloc
 
 
 def test_the_matrices_beside_experts_take_a_quarter_of_the_text_however_it_is_batched(tiny, monkeypatch):
-    source, observe, tokens = tiny("mixtral", num_hidden_layers=1, hidden_size=64), rounding.observe, set()
+    source, observe, tokens = tiny("granitemoe", hidden_size=64), rounding.observe, set()
 
     def observing(*given, **options):
         found = observe(*given, **options)
@@ -56,3 +56,8 @@ def test_the_matrices_beside_experts_take_a_quarter_of_the_text_however_it_is_ba
         monkeypatch.setattr("hubquant.running.budget.CPU_TOKENS", batch)
         hubquant.convert(source, output=f"out-{batch}", method="gptq", samples=34, seq_len=256)
     assert tokens == {34 * 256 // 4}
+
+    # A pass that stops early must not make later ones take other samples' results.
+    monkeypatch.setattr(rounding, "observe", lambda *given, **options: observe(*given, **options | {"may_stop": False}))
+    hubquant.convert(source, output="whole", method="gptq", samples=34, seq_len=256)
+    assert weight_files("whole") == weight_files("out-2048")

@@ -109,7 +109,7 @@ def with_costs(planned: PlannedConversion, table: Table) -> PlannedConversion:
     plan = measured_plan(inventory, format, planned.choices, planned.requested, planned.plan, costs)
     if not plan:
         unmeasured = replace(planned, method=planned.method.with_settings(measure=False))
-        return _with(unmeasured, ["--measure found no other plan that fits these bytes."])
+        return _with(unmeasured, ["Measuring found no other plan that fits these bytes."])
     by_layer: dict[int, float] = defaultdict(float)
     for weight in inventory.weights:
         if weight.id in costs and weight.module and weight.module.layer is not None:
@@ -147,7 +147,7 @@ class Evaluator:
     ) -> "Evaluator":
         text = open_text(location, "evaluation", session.progress)
         windows, kinds = session.evaluation_windows(text, samples, seq_len, measurements.get("calibration"))
-        return Evaluator(session, windows, kinds, text.title)
+        return Evaluator(session, windows, kinds, f"{text.title}, each kind in turn" if kinds else text.title)
 
     def run(self, output: StoredArtifact, scratch: Path) -> Evaluation:
         values = output_values(output, self.session.inventory.weights)

@@ -78,12 +78,12 @@ def calibrate(
         return method.estimate(work.reading_codes() if schedule.written else work)
 
     title, last = f"Calibrating ({method.name})", min(schedule.end, layers)
-    by_outputs = None
+    output_hessians = None
     if method.needs_gradients and state.done < layers:
-        by_outputs = session.output_hessians(windows, state.done, folder)
+        output_hessians = session.output_hessians(windows, state.done, folder)
     work = session.workspace(title, estimate, runner, windows, folder, share=(last - state.done) / layers)
     rounder = Rounder(method, outlet.unwritten(), Peaks(session.source), state.store, windows.numel())
-    calibration = Calibration(runner, work, Reader(session.source, schedule.written), rounder, state, by_outputs)
+    calibration = Calibration(runner, work, Reader(session.source, schedule.written), rounder, state, output_hessians)
     with session.stage(title, last - state.done) as advance:
         states = [work.states(runner.layout.width, file) for file in state.states]
         states = states or [work.attempt(partial(runner.inputs, work, calibration.reader))]

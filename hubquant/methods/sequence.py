@@ -16,7 +16,7 @@ from hubquant.running.shortcuts import find_sublayers
 from hubquant.running.statistics import Moments, observe
 from hubquant.running.workspace import Workspace
 
-_ENOUGH_TOKENS = 16  # For each input of a matrix beside experts.
+_TOKENS_BESIDE_EXPERTS = 16  # The fewest for each input of a matrix.
 
 Stages = Sequence[Sequence[Weight] | None]  # Groups of weights that have the same inputs. None stands for the experts.
 
@@ -55,7 +55,7 @@ class Sequencer:
         """If its input `is_recorded`, the whole text must reach it once."""
         layer, method, tokens, most = self.layer, self.rounder.method, self.work.tokens.numel(), None
         if layer.experts:  # They have nearly all of the layer's weights, so the other matrices can do with less.
-            least = max(_ENOUGH_TOKENS * group[0].columns, math.ceil(method.settings.fewest_tokens * tokens))
+            least = max(_TOKENS_BESIDE_EXPERTS * group[0].columns, math.ceil(method.settings.fewest_tokens * tokens))
             most = max(tokens // 4, least)
         (moments,) = observe(
             layer, self.work, group[:1], self.states, method.needs_hessian, most_tokens=most, may_stop=not is_recorded

@@ -150,7 +150,7 @@ class Workload:
         return self._estimate(memory, self.layer_size, 4 * self.width, operations, steps)
 
     def correcting(self) -> Estimate:
-        """GPTQ beside the source, whose inputs and outputs it keeps for each stage of a layer."""
+        """`best`: GPTQ beside the source, whose inputs and outputs it keeps for each stage of a layer."""
         plain, hidden = self.rounding(with_hessians=True), self.embedding.columns
         states = self.tokens * (2 * self.width + 6 * hidden) * self.itemsize
         source = self.batching.experts * self.expert_size * self.itemsize

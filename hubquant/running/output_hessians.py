@@ -36,7 +36,7 @@ class OutputHessians:
 
     def add(self, id: str, moments: Moments) -> None:
         self._places[id] = offset, _, _ = os.fstat(self._file).st_size, len(moments.sums), moments.tokens
-        write_range(self._file, offset, moments.sums.cpu().numpy().view(np.uint8).data)
+        write_range(self._file, offset, moments.sums.flatten().cpu().numpy().view(np.uint8).data)
 
     def get(self, id: str, device: torch.device) -> Moments | None:
         if id not in self._places:

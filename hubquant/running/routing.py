@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import cycle
 
 import torch
 
@@ -69,8 +68,7 @@ def experts_run(layer: Layer, work: Workspace, states: Activations, rounding: Ro
         for stacks in layer.expert_batches():
             _run_batch(experts, stacks, [each[expert] for expert in stacks[0].pieces], outputs, rounding)
             del stacks  # Before the next batch comes.
-    batches = cycle(work.batches())
-    with standing_in(experts, lambda hidden, *_: outputs[next(batches)].view(hidden.shape)):
+    with standing_in(experts, lambda hidden, *_: outputs[work.batch].view(hidden.shape)):
         yield outputs
 
 
@@ -78,11 +76,10 @@ def _route(
     layer: Layer, experts: Experts, work: Workspace, states: Activations, inputs: Activations, outputs: Activations
 ) -> Routes:
     """Makes the one pass that ends at the experts. It fills their `inputs`, and clears their `outputs`."""
-    batches, choices, weights = work.batches(), [], []
+    choices, weights = [], []
 
     def record(hidden: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> None:
-        batch = next(batches)
-        inputs[batch], outputs[batch] = hidden, torch.zeros_like(hidden)
+        inputs[work.batch], outputs[work.batch] = hidden, torch.zeros_like(hidden)
         choices.append(chosen)
         weights.append(shares.to(hidden.dtype))
         raise Enough

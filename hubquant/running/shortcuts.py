@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import cycle
 from typing import Any
 
 import torch
@@ -25,8 +24,7 @@ class Sublayer:
     @contextmanager
     def recording(self, work: Workspace, inputs: Activations) -> Iterator[None]:
         """Keeps what reaches the last module in one pass."""
-        batches = work.batches()
-        with self.last.register_forward_pre_hook(lambda _, given: inputs.__setitem__(next(batches), given[0])):
+        with self.last.register_forward_pre_hook(lambda _, given: inputs.__setitem__(work.batch, given[0])):
             yield
 
     @contextmanager
@@ -34,10 +32,9 @@ class Sublayer:
         """Finishes the sublayer from the recorded inputs. Each later pass gets these results without running it."""
         for batch in work.batches():
             results[batch] = self.last(inputs[batch])
-        batches = cycle(work.batches())
 
         def replay(*_: Any, **__: Any) -> Any:
-            return results[next(batches)] if self.rest is None else (results[next(batches)], *self.rest)
+            return results[work.batch] if self.rest is None else (results[work.batch], *self.rest)
 
         with standing_in(self.module, replay):
             yield

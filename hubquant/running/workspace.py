@@ -30,11 +30,15 @@ class Workspace:
     batching: Batching
     least_memory: int = 0
     progress: Progress = field(default_factory=Progress)
+    batch: range = field(default=range(0), init=False)
     _in_use: WeakSet[Activations] = field(default_factory=WeakSet)
     _spares: dict[object, Activations] = field(default_factory=dict)
 
     def batches(self) -> Iterator[range]:
-        return runs_of(len(self.tokens), self.batching.samples)
+        """The samples of each batch. What stands in for a module finds the one in hand as `batch`."""
+        for batch in runs_of(len(self.tokens), self.batching.samples):
+            self.batch = batch
+            yield batch
 
     def states(self, width: int, file: Path | None = None) -> Activations:
         """Room for a vector for each token. A `file` that has them already is read where it lies."""

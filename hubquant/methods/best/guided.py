@@ -16,7 +16,6 @@ from hubquant.running.activations import Activations
 from hubquant.running.layer import Matrices
 from hubquant.running.reading import Reader
 from hubquant.running.routing import ExpertInputs
-from hubquant.running.shortcuts import find_sublayers
 from hubquant.running.statistics import drawn_tokens, observe
 
 
@@ -33,8 +32,7 @@ def round_beside_source(
     with runner.layer(index, calibration.reader, work.batching, experts_apart=True) as layer:
         groups = calibration.stages(layer, states, whole=True)
         source = source or run_source(layer, work, groups, exact, targets)
-        candidates = [*find_sublayers(layer, states.sample()), *([layer.experts] if layer.experts else [])]
-        writers, debt = gains(layer, candidates, states.sample()), work.spare("debt", runner.layout.width)
+        writers, debt = gains(layer, states.sample()), work.spare("debt", runner.layout.width)
         for batch in work.batches():
             debt[batch] = exact[batch] - states[batch]
         feedback = {}
@@ -57,21 +55,19 @@ class _Guided(Sequencer):
     writers: Mapping[nn.Module, float]
     debt: Activations
     feedback: Mapping[str, RowFeedback | None]
-    # Of the batch of experts in hand: the source's widening matrices, and what reached them.
-    _widening: tuple[Sequence[Tensor], Sequence[ExpertInputs]] = field(default=((), ()), init=False)
+    # Of the batch of experts in hand: the widening matrices before they were rounded, and what reached them.
+    _unrounded: Sequence[Tensor] = field(default=(), init=False)
+    _routed: Sequence[ExpertInputs] = field(default=(), init=False)
 
     def round_group(self, group: Sequence[Weight], is_recorded: bool) -> None:
         module = self.layer.linears[group[0].id]
         if not (aim := self.source.aims.get(module)):
             return super().round_group(group, is_recorded)
-        misses, batches = (
-            Misses.empty(group[0].columns, aim.vectors.shape[1], aim.is_output, self.work.device),
-            self.work.batches(),
-        )
+        misses = Misses.empty(group[0].columns, aim.vectors.shape[1], aim.is_output, self.work.device)
         seq_len, half = self.work.tokens.shape[1], self.work.tokens.numel() // 2
 
         def watch(_: nn.Module, given: tuple[Tensor, ...]) -> None:
-            batch, inputs = next(batches), given[0]
+            batch, inputs = self.work.batch, given[0]
             ours = module.forward(inputs) if aim.is_output else inputs
             missed = aim.vectors[batch].flatten(0, 1).sub_(ours.flatten(0, -2))
             if aim.is_output and module in self.writers:
@@ -85,7 +81,7 @@ class _Guided(Sequencer):
     def round_experts(self, stacks: Sequence[Matrices], inputs: Sequence[ExpertInputs]) -> None:
         assert self.source.experts
         if not (is_down := stacks[0].weight is self.layer.stacks[-1]):
-            self._widening = [stack.live.clone() for stack in stacks], inputs
+            self._unrounded, self._routed = [stack.live.clone() for stack in stacks], inputs
         if any(map(self.rounder.wanted_pieces, stacks)):
             evidence = []
             for number, moments in enumerate(self.moments_of_experts(stacks, inputs)):
@@ -93,7 +89,7 @@ class _Guided(Sequencer):
                 evidence.append(Evidence(moments.sums, moments.tokens, misses))
             self._round(stacks, evidence)
         if is_down:
-            self._widening = (), ()
+            self._unrounded, self._routed = (), ()
 
     def finish(self, module: nn.Module | None, results: Activations) -> None:
         if module not in self.writers:
@@ -118,7 +114,7 @@ class _Guided(Sequencer):
         self, aim: ExpertAim, stack: Matrices, number: int, inputs: ExpertInputs, is_down: bool
     ) -> Misses:
         """On the tokens that make its Hessian, with the same weights."""
-        columns, routed = stack.weight.columns, self._widening[1][number]
+        columns, routed = stack.weight.columns, self._routed[number]
         misses = Misses.empty(columns, stack.weight.piece_rows if is_down else columns, is_down, self.work.device)
         if not inputs.tokens:
             return misses
@@ -140,7 +136,7 @@ class _Guided(Sequencer):
     ) -> Tensor:
         experts, inputs, expert = self.layer.experts, aim.inputs.tokens(tokens), down.pieces[number]
         assert experts
-        pairs = zip(experts.widening, self._widening[0], strict=True)
+        pairs = zip(experts.widening, self._unrounded, strict=True)
         inner = experts.gating(*(stack.run_one(expert, matrices[number], inputs) for stack, matrices in pairs))
         missed = nn.functional.linear(inner - ours, down.live[number])
         if experts in self.writers:

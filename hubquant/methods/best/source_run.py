@@ -1,10 +1,9 @@
 """Runs a layer of the source on the source's own hidden states, and keeps what its rounded copy is to aim at."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -50,18 +49,17 @@ def run_source(layer: Layer, work: Workspace, groups: Stages, states: Activation
             width = group[0].piece_rows if is_output else group[0].columns
             aims[module] = Aim(work.spare(("source", number), width), is_output)
 
-    def keep(batches: Iterator[range], module: nn.Module, given: tuple[torch.Tensor, ...], output: Any) -> None:
-        # With experts there are two passes, and the second has nothing new for the modules before them.
-        if (aim := aims.get(module)) and (batch := next(batches, None)):
+    def keep(module: nn.Module, given: tuple[torch.Tensor, ...], output: Any) -> None:
+        if aim := aims.get(module):
             vectors = output if aim.is_output else given[0]
-            if isinstance(vectors, torch.Tensor) and _has_one_for_each_token(vectors, aim.vectors, len(batch)):
-                aim.vectors[batch] = vectors
+            if isinstance(vectors, torch.Tensor) and _has_one_for_each_token(vectors, aim.vectors, len(work.batch)):
+                aim.vectors[work.batch] = vectors
             else:
                 del aims[module]
 
     with ExitStack() as stack:
         for module in aims:
-            stack.enter_context(module.register_forward_hook(partial(keep, work.batches())))
+            stack.enter_context(module.register_forward_hook(keep))
         experts = _run_experts(layer, work, states, stack) if layer.experts else None
         last_pass(layer, work, states, into)
     return SourceRun(aims, experts)
@@ -71,11 +69,11 @@ def _run_experts(layer: Layer, work: Workspace, states: Activations, stack: Exit
     """Their results stand in for them until the `stack` closes."""
     assert layer.experts
     inputs, outputs = (work.spare(("source", purpose), layer.experts.hidden) for purpose in ("inputs", "outputs"))
-    batches, squared_shares = work.batches(), []
+    squared_shares = []
 
     def keep(_: nn.Module, given: tuple[torch.Tensor, ...]) -> None:
         hidden, _chosen, shares = given
-        inputs[next(batches)] = hidden
+        inputs[work.batch] = hidden
         squared_shares.append(shares.float().square().sum(-1).flatten())
 
     with layer.experts.register_forward_pre_hook(keep):
