@@ -9,7 +9,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import hubquant
 from hubquant.execution.preparing import prepare
-from hubquant.methods import calibration
+from hubquant.methods import sequence
 from hubquant.progress import Progress
 from hubquant.running.reading import Reader
 from hubquant.running.routing import advance
@@ -165,6 +165,16 @@ def test_calibration_reaches_every_module_and_beats_plain_rounding(family, model
     assert [note for note in calibrated.plan.notes if "as modules" in note] == []
 
 
+@pytest.mark.parametrize(
+    ("model_type", "settings"), [*((name, {}) for name in FAMILIES), ("nemotron_h", {"moe_latent_size": 32})]
+)
+def test_best_takes_every_kind_of_layer(family, model_type, settings):
+    family(model_type, **settings)
+    best = hubquant.convert("source", output="best", method="best", **QUICK)
+    plain = hubquant.convert("source", output="plain", group_size=32, preset="3bit")
+    assert kl_of(best.output) < kl_of(plain.output)
+
+
 def test_a_module_that_is_never_called_is_rounded_plainly(family):
     family("mamba")
     notes = hubquant.convert("source", method="imatrix", **QUICK).plan.notes
@@ -188,7 +198,7 @@ def test_an_indexer_is_not_taken_to_be_free_for_having_no_gradient(family):
 def test_gptq_gives_the_same_without_its_shortcuts(family, monkeypatch, model_type):
     family(model_type)
     short = hubquant.convert("source", output="short", method="gptq", **QUICK).output
-    monkeypatch.setattr(calibration, "find_sublayers", lambda *_: {})
+    monkeypatch.setattr(sequence, "find_sublayers", lambda *_: {})
     assert weight_files(hubquant.convert("source", output="long", method="gptq", **QUICK).output) == weight_files(short)
 
 
