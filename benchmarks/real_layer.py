@@ -2,7 +2,8 @@
 
 The widths are the releases', the weights and the text are random, and the tokenizer is SmolLM2's. Each tool quantizes a
 model of one layer and a model of two, at 3 bits in groups of 128. A layer's time is the difference, so that starting,
-the embedding and saving do not count. The defaults are those of the published recipes, and are meant for a GPU.
+the embedding and saving do not count, and nor does a first run that compiles. The defaults are those of the published
+recipes, and are meant for a GPU.
 """
 
 import argparse
@@ -107,6 +108,7 @@ def main(scratch: Path) -> None:
     for name in map(MODELS.get, given.models):
         sources = [write_layers(scratch / f"layers-{layers}", name, layers, given.narrow) for layers in (1, 2)]
         for tool in given.tools:
+            quantize(tool, sources[0], text, given)  # It fills the caches of torch.compile and Triton.
             one, two = (quantize(tool, source, text, given) for source in sources)
             print(f"| {name} | {tool} | {two.seconds - one.seconds:.1f} s | {one} |", flush=True)
         for source in sources:
