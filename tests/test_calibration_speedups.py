@@ -8,7 +8,9 @@ import torch
 import hubquant
 from hubquant.methods import sequence as rounding
 from hubquant.running.attention import attend
-from hubquant.running.statistics import Moments
+from hubquant.running.experts import Routes
+from hubquant.running.routing import ExpertInputs, emphasis_of
+from hubquant.running.statistics import Moments, drawn_tokens
 from support.outputs import weight_files
 
 
@@ -61,3 +63,14 @@ def test_the_matrices_beside_experts_take_a_quarter_of_the_text_however_it_is_ba
     monkeypatch.setattr(rounding, "observe", lambda *given, **options: observe(*given, **options | {"may_stop": False}))
     hubquant.convert(source, output="whole", method="gptq", samples=34, seq_len=256)
     assert weight_files("whole") == weight_files("out-2048")
+
+
+def test_a_draw_of_an_experts_tokens_misses_none_that_begins_a_window():
+    seq_len, tokens = 512, 16 * 512
+    work, shares = SimpleNamespace(tokens=torch.empty(16, seq_len)), torch.ones(tokens, 1)
+    routes = Routes.of(torch.zeros(tokens, 1, dtype=torch.long), shares, 1, is_grouped=False)
+    inputs = ExpertInputs(tokens, shares, emphasis_of(routes, work), routes.tokens, None, 2048)
+    drawn = routes.tokens[drawn_tokens(inputs, 32).numbers]
+    assert len(drawn) == tokens // 4
+    assert set(range(0, tokens, seq_len)) <= set(drawn.tolist())
+    assert (drawn % seq_len == 0).float().mean() == pytest.approx(1 / 17, rel=0.1)

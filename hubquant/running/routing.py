@@ -16,16 +16,20 @@ from hubquant.running.layer import Layer, Matrices, standing_in
 from hubquant.running.sizes import CPU_TOKENS
 from hubquant.running.workspace import Workspace
 
+_FIRST_TOKEN_SHARE = 1 / 16  # A first token counts as so much of its window.
+
 
 @dataclass(frozen=True)
 class ExpertInputs:
     """What reaches a matrix of one expert: a row for each of its `tokens`, and then padding, whose `shares` are 0.
 
-    `take` gives the rows at some `positions`. They are taken so many `at_once`.
+    `take` gives the rows at some `positions`. They are taken so many `at_once`. In a Hessian, a row is multiplied by
+    its `emphasis`, which is its share unless it begins a window.
     """
 
     tokens: int
     shares: torch.Tensor
+    emphasis: torch.Tensor
     positions: torch.Tensor
     take: Callable[[torch.Tensor], torch.Tensor]
     at_once: int
@@ -63,13 +67,27 @@ def experts_run(layer: Layer, work: Workspace, states: Activations, rounding: Ro
     with torch.no_grad():
         routes = _route(layer, experts, work, states, inputs, outputs)
         at_once = max(CPU_TOKENS, work.batching.samples * work.tokens.shape[1])
-        routed = zip(routes.counts, routes.shares.split(routes.sizes), routes.tokens.split(routes.sizes), strict=True)
-        each = [ExpertInputs(*own, inputs.tokens, at_once) for own in routed]
+        by_expert = (each.split(routes.sizes) for each in (routes.shares, emphasis_of(routes, work), routes.tokens))
+        routed = zip(routes.counts, *by_expert, strict=True)
+        each = [
+            ExpertInputs(count, shares, emphasis, tokens, inputs.tokens, at_once)
+            for count, shares, emphasis, tokens in routed
+        ]
         for stacks in layer.expert_batches():
             _run_batch(experts, stacks, [each[expert] for expert in stacks[0].pieces], outputs, rounding)
             del stacks  # Before the next batch comes.
     with standing_in(experts, lambda hidden, *_: outputs[work.batch].view(hidden.shape)):
         yield outputs
+
+
+def emphasis_of(routes: Routes, work: Workspace) -> torch.Tensor:
+    """Some experts make the huge state of a text's first token, on which all later attention rests.
+
+    First tokens are so few that a Hessian would neglect them, and a draw would miss most of them.
+    """
+    seq_len = work.tokens.shape[1]
+    factor = max(1, _FIRST_TOKEN_SHARE * seq_len) ** 0.5
+    return torch.where(routes.tokens[:, None] % seq_len == 0, factor * routes.shares, routes.shares)
 
 
 def _route(

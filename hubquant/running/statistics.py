@@ -44,8 +44,9 @@ class Moments:
             for rows in inputs.rows(drawn.numbers):
                 moments.add(rows)
             return Moments(moments.sums.mul_(drawn.weight), inputs.tokens)
-        for rows, shares in zip(inputs.rows(), inputs.shares.split(inputs.at_once), strict=True):
-            moments.add(rows * shares)
+        factors = inputs.emphasis if full else inputs.shares
+        for rows, own in zip(inputs.rows(), factors.split(inputs.at_once), strict=True):
+            moments.add(rows * own)
         return Moments(moments.sums, inputs.tokens)
 
     @property
@@ -83,7 +84,7 @@ def drawn_tokens(inputs: ExpertInputs, width: int) -> Drawn | None:
     count = max(inputs.tokens // 4, _ENOUGH_TOKENS * width) // _STRIP * _STRIP
     if not 0 < 2 * count <= inputs.tokens:
         return None
-    weights = inputs.shares.flatten().float().square().cumsum(0)
+    weights = inputs.emphasis.flatten().float().square().cumsum(0)
     each = weights[-1] / count
     numbers = torch.searchsorted(weights, (torch.arange(count, device=weights.device) + 0.5) * each)
     return Drawn(numbers.clamp_(max=inputs.tokens - 1), each)

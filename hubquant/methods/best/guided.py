@@ -128,7 +128,9 @@ class _Guided(Sequencer):
                 if is_down
                 else aim.inputs.tokens(tokens) - ours
             )
-            misses.add(ours * (drawn.weight if drawn else shares.square()), missed, len(numbers) // 2 - start)
+            misses.add(
+                ours * (drawn.weight if drawn else inputs.emphasis[run].square()), missed, len(numbers) // 2 - start
+            )
         return misses
 
     def _down_misses(
