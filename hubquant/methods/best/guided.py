@@ -92,7 +92,7 @@ class _Guided(Sequencer):
             self._unrounded, self._routed = (), ()
 
     def finish(self, module: nn.Module | None, results: Activations) -> None:
-        if module not in self.writers:
+        if module is None or not (gain := self.writers.get(module)):
             return
         if self.source.experts and module is self.layer.experts:
             wanted = self.source.experts.outputs
@@ -101,7 +101,7 @@ class _Guided(Sequencer):
         else:
             return
         for batch in self.work.batches():
-            self.debt[batch] = self.debt[batch].add_(wanted[batch].sub_(results[batch]), alpha=self.writers[module])
+            self.debt[batch] = self.debt[batch].add_(wanted[batch].sub_(results[batch]), alpha=gain)
 
     def _round(self, group: Sequence[Matrices], evidence: Sequence[Evidence]) -> None:
         """Matrices without feedback between their rows share their factors."""

@@ -23,14 +23,14 @@ def gains(layer: Layer, sample: torch.Tensor) -> dict[nn.Module, float]:
     # A shared expert, say, adds to the hidden state too, and would drown the signal.
     others = [module for id, module in layer.linears.items() if layer.matrices[id].weight.shape[:-1] == (layer.hidden,)]
     chance = torch.Generator().manual_seed(0)
-    states, signal = torch.randn(2, *sample.shape, generator=chance).to(sample)
+    states, signal = torch.randn(2, *sample.shape, generator=chance).to(sample).unbind()
     signal *= torch.linspace(8, 32, sample.shape[1]).to(sample)[:, None]  # A norm would even these sizes out.
 
     def change_by(speaker: nn.Module | None) -> torch.Tensor:
         """What the layer adds if the speaker gives the signal, and all else nothing."""
 
         def output(module: nn.Module, inputs: torch.Tensor, *_: object) -> torch.Tensor:
-            return (signal * (module is speaker)).view(*inputs.shape[:-1], -1)
+            return signal.mul(module is speaker).view(*inputs.shape[:-1], -1)
 
         with ExitStack() as stand_ins:
             if layer.experts and layer.experts not in candidates:
@@ -39,7 +39,7 @@ def gains(layer: Layer, sample: torch.Tensor) -> dict[nn.Module, float]:
                 stand_ins.enter_context(module.register_forward_hook(_silenced))
             for module in candidates:
                 stand_ins.enter_context(standing_in(module, partial(output, module)))
-            return (layer(states.clone()) - states).float()
+            return torch.sub(layer(states.clone()), states).float()
 
     found, wanted = {}, signal.float()
     if candidates and not change_by(None).any():

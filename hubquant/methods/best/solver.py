@@ -86,7 +86,7 @@ class Problem:
 
     @staticmethod
     def all_of(factors: Sequence[Factor | None], moments: Sequence[Moments]) -> "list[Problem | None]":
-        problems = [factor and Problem(factor) for factor in factors]
+        problems = [Problem(factor) if factor else None for factor in factors]
         for number, (factor, own) in enumerate(zip(factors, moments, strict=True)):
             if factor and isinstance(own, Evidence) and own.misses:
                 problems[number] = Problem(factor, _fit(factor, own.misses), own.misses.of_outputs, own.rows)
@@ -124,7 +124,8 @@ def _fit(factor: Factor, misses: Misses) -> Tensor:
     chance, found = (first - second).square_().sum(1), both.square().sum(1)
     trust = (1 - chance / found).clamp_(min=0)
     both.mul_((_STRENGTH * trust / factor.importance)[:, None]).nan_to_num_(0, 0, 0)
-    return torch.linalg.solve_triangular(factor.feedback, both, upper=False, unitriangular=True)[factor.order.argsort()]
+    fit: Tensor = torch.linalg.solve_triangular(factor.feedback, both, upper=False, unitriangular=True)
+    return fit[factor.order.argsort()]
 
 
 def _kept_near(targets: Tensor, weights: Tensor) -> Tensor:
