@@ -58,7 +58,13 @@ def transformers_class(config: dict[str, Any]) -> Any:
 
 def load_in_transformers(folder: Path, dtype: str = "float32", **settings: Any) -> tuple[Any, dict[str, Any]]:
     """The model, and the report of keys. transformers fills a missing weight with random numbers, and only warns."""
-    model_class = transformers_class(json.loads((folder / CONFIG).read_bytes()))
+    from transformers import Mxfp4Config
+
+    config = json.loads((folder / CONFIG).read_bytes())
+    if (config.get("quantization_config") or {}).get("quant_method") == "mxfp4":
+        # Where Triton is installed, transformers would otherwise fetch a kernel from the Hub and run it.
+        settings["quantization_config"] = Mxfp4Config(dequantize=True)
+    model_class = transformers_class(config)
     model, report = model_class.from_pretrained(
         folder, dtype=dtype, output_loading_info=True, local_files_only=True, **settings
     )

@@ -68,6 +68,8 @@ class Stack(nn.Module):
         rows = _times(rows, shares)
         if self.is_grouped:
             outputs = nn.functional.grouped_mm(rows, self.weight.mT, offs=routes.ends)
+            if outputs.requires_grad:  # Interleaved gates give a strided gradient, which a grouped product refuses.
+                outputs.register_hook(torch.Tensor.contiguous)
         else:
             pairs = zip(rows.split(routes.sizes), self.weight.unbind(), strict=True)
             outputs = torch.cat([nn.functional.linear(own, matrix) for own, matrix in pairs if len(own)])

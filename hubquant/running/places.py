@@ -128,7 +128,7 @@ class _PlaceFinder:
         """Whether the live tensor is the weight. A `Conv1D` that is its transpose is made a linear module for that."""
         shape, owner = self.live[name].shape, name.rpartition(".")[0]
         module = self.model.get_submodule(owner)
-        if len(weight.pieces) > 1:  # DeepSeek V4 has a block-diagonal module, with the blocks end to end.
+        if len(weight.pieces) > 1:  # A block-diagonal module, with the blocks end to end.
             is_block_diagonal = getattr(module, "n_groups", None) == len(weight.pieces)
             return is_block_diagonal and shape == (weight.size // weight.columns, weight.columns)
         if not weight.module:

@@ -1,7 +1,7 @@
 """What goes from layer to layer: one vector for each token.
 
 In most models it is the hidden state. Gemma 4 also gives each layer an input of its own, made from the tokens, and its
-later layers use the keys and values of earlier ones. DeepSeek V4 has several streams of hidden states, and routes by
+later layers use the keys and values of earlier ones. Other families have several streams of hidden states, or route by
 the token's id. All of these go into the same vector, so that storing, resuming and gradients treat them alike.
 """
 

@@ -37,7 +37,7 @@ def count_requests(folder, model, layout, room, **options):
     write_sparse(folder, real_config(model), dict(table))
     (folder / "tokenizer.json").write_text("{}")  # V4.1 is refused without one.
     planned = prepare(folder, None, options, Progress())
-    source, tasks = planned.source, list(ActiveConversion(planned, "cpu", Path(), Path()).tasks())
+    source, tasks = planned.source, list(ActiveConversion(planned, "cpu", Path(), Path(), "").tasks())
     source.store.is_local = lambda file: False
     room = max(room, planned.report.min_disk_bytes)
 
