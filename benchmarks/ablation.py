@@ -1,7 +1,7 @@
 """What each step of `--method best` adds, by KL divergence on three kinds of text.
 
 The judge is that of quality.py, on 12 windows of 512 tokens of each text: the evaluation text, the language reference
-that comes with Python, and source code from its library. None of them may take part in choosing a method's settings.
+that comes with Python, and source code from its library. They are for reporting, and not for choosing settings.
 To choose, give other files with --judge-on. Every step has measured widths.
 """
 

@@ -58,7 +58,7 @@ def transformers_class(config: dict[str, Any]) -> Any:
 
 def load_in_transformers(folder: Path, dtype: str = "float32", **settings: Any) -> tuple[Any, dict[str, Any]]:
     """The model, and the report of keys. transformers fills a missing weight with random numbers, and only warns."""
-    from transformers import Mxfp4Config
+    from transformers.utils.quantization_config import Mxfp4Config
 
     config = json.loads((folder / CONFIG).read_bytes())
     if (config.get("quantization_config") or {}).get("quant_method") == "mxfp4":
