@@ -4,7 +4,7 @@ DEMO := SmolLM2-135M-Instruct-4bit-mlx
 NATIVE := $(shell find kernels -name '*.c' -o -name '*.h')
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: demo test check
+.PHONY: demo test test-cuda check
 
 demo: .venv/installed
 	$(BIN)/hubquant plan HuggingFaceTB/SmolLM2-135M-Instruct
@@ -13,6 +13,9 @@ demo: .venv/installed
 
 test: .venv/installed-dev $(BIN)/llama-debug
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+test-cuda: .venv/installed-dev
+	HUBQUANT_TEST_CUDA=1 $(BIN)/pytest -q -n auto --maxprocesses 8 tests/test_cuda.py
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .

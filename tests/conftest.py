@@ -37,6 +37,8 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     OMP_WAIT_POLICY="passive",  # torch's threads would spin on the cores that other workers need.
 )
+if not os.environ.get("HUBQUANT_TEST_CUDA"):  # A GPU would be the default device, and only test_cuda.py expects that.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_unconfigure():

@@ -1,4 +1,4 @@
-"""Runs the kernels for a device on the CPU's tensors, and compares them with the compiled ones."""
+"""Runs the kernels for a device, by default on the CPU's tensors, and compares them with the compiled ones."""
 
 import sys
 from types import SimpleNamespace
@@ -47,7 +47,7 @@ class DeviceGrids(Grids):
         return DeviceGrids(codecs)
 
 
-def check(name, kernels, rows):
+def check(name, kernels, rows, device=CPU):
     """Two matrices of different sizes of weight, one with a dead group and a group of zeros."""
     chance = torch.Generator().manual_seed(0)
     columns = 256 if name in BLOCK_TYPES else max(64, 2 * CODECS[name].scheme.group_size)
@@ -56,21 +56,22 @@ def check(name, kernels, rows):
     inputs = torch.randn(2, 1024, columns, generator=chance) @ torch.randn(2, columns, columns, generator=chance)
     inputs *= torch.rand(2, 1, columns, generator=chance) + 0.2
     inputs[0, :, 32:64] = 0
-    moments = [Moments(each.T @ each, 10_000) for each in inputs]
-    importance, codecs = importance_of(moments), [CODECS[name].with_peak(float(each.abs().max())) for each in weights]
-    factors = factorize(moments, codecs[0].scheme.group_size, MethodSettings())
+    codecs = [CODECS[name].with_peak(float(each.abs().max())) for each in weights]
 
-    def losses(grids):
+    def losses(grids, weights, inputs):
+        moments = [Moments(each.T @ each, 10_000) for each in inputs]
+        importance, factors = importance_of(moments), factorize(moments, grids.group, MethodSettings())
         grids = grids.for_matrices(weights, importance)
         searched, swept = grids.search(weights, importance), sweep(weights, factors, grids)
         for rounded in (searched, swept):
             stored = np.stack([c.decode(packed) for c, packed in zip(grids.codecs, grids.pack(rounded), strict=True)])
-            np.testing.assert_allclose(stored, rounded.values(), rtol=1e-4, atol=1e-5)
+            np.testing.assert_allclose(stored, rounded.values().cpu(), rtol=1e-4, atol=1e-5)
         by_column = ((searched.values() - weights).square() * importance[:, None]).sum((1, 2))
-        return torch.stack([by_column, (inputs @ (swept.values() - weights).mT).square().sum((1, 2))])
+        return torch.stack([by_column, (inputs @ (swept.values() - weights).mT).square().sum((1, 2))]).cpu()
 
+    grids = DeviceGrids(codecs) if device == CPU else Grids(codecs, device)
     with patch("hubquant.running.grids.device_kernels", lambda _: kernels):
-        ratios = losses(DeviceGrids(codecs)) / losses(Grids(codecs, CPU))
+        ratios = losses(grids, weights.to(device), inputs.to(device)) / losses(Grids(codecs, CPU), weights, inputs)
     assert ratios.max() < 1.08, ratios
 
 
