@@ -5,14 +5,21 @@ from typing import TYPE_CHECKING
 
 from hubquant.errors import HubquantError, InputError, VerificationError
 from hubquant.progress import Progress
+from hubquant.records.comparison import Compared, Comparison
+from hubquant.records.ladders import Failure, Ladder, LadderPlan
 from hubquant.records.mirror_report import Mirrored, MirrorReport
 from hubquant.records.reports import Conversion, Evaluation, PlanReport, Published, VerifyReport
 
 __all__ = [
+    "Compared",
+    "Comparison",
     "Conversion",
     "Evaluation",
+    "Failure",
     "HubquantError",
     "InputError",
+    "Ladder",
+    "LadderPlan",
     "MirrorReport",
     "Mirrored",
     "PlanReport",
@@ -20,6 +27,7 @@ __all__ = [
     "Published",
     "VerificationError",
     "VerifyReport",
+    "compare",
     "convert",
     "evaluate",
     "mirror",
@@ -29,6 +37,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from hubquant.commands.compare import compare
     from hubquant.commands.convert import convert
     from hubquant.commands.evaluate import evaluate
     from hubquant.commands.mirror import mirror
@@ -39,6 +48,6 @@ else:
 
     def __getattr__(name):
         """Import each command on first use, so that `--help` and plugins do not pay for numpy."""
-        if name in ("convert", "evaluate", "mirror", "plan", "push", "verify"):
+        if name in ("compare", "convert", "evaluate", "mirror", "plan", "push", "verify"):
             return getattr(import_module(f"hubquant.commands.{name}"), name)
         raise AttributeError(f"module 'hubquant' has no attribute {name!r}")

@@ -1,14 +1,15 @@
 """Renders a manifest's card, in the wording of its format and method."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
 from hubquant.records.checksum import file_checksum
-from hubquant.records.files import CARD, MANIFEST, PLOT
+from hubquant.records.files import CARD, MANIFEST, PLOT, SIZES_PLOT
 from hubquant.records.manifest import Manifest
 from hubquant.records.variants import of_other_versions
 from hubquant.registry import load_plugins
-from hubquant_cards import render_card, render_plot, render_shared_card
+from hubquant_cards import Sibling, render_card, render_plot, render_shared_card, render_sizes, with_sizes
 
 
 def card_files(manifest: Manifest) -> dict[str, bytes]:
@@ -28,6 +29,20 @@ def with_card(manifest: Manifest) -> tuple[Manifest, dict[str, bytes]]:
     checksums = {name: file_checksum(name, data) for name, data in cards.items()}
     manifest = replace(manifest, files=sizes, card_checksums=checksums)
     return manifest, cards | {MANIFEST: manifest.to_bytes()}
+
+
+def sizes_files(card: str, here: str, family: Mapping[str, Manifest], collection: str = "") -> dict[str, bytes]:
+    """The card with the table of its siblings, and its plot. `family` has each place's manifest, by the link to it."""
+    siblings = [
+        Sibling(_record(each), link, link == here)
+        for link, latest in family.items()
+        for each in latest.variants
+        if each.has_weights_of(family[here])
+    ]
+    section, plot = render_sizes(siblings, SIZES_PLOT, collection)
+    return {CARD: with_sizes(card, section).encode(errors="surrogateescape")} | (
+        {SIZES_PLOT: plot.encode()} if plot else {}
+    )
 
 
 def _record(manifest: Manifest) -> dict[str, Any]:

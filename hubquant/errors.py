@@ -47,6 +47,14 @@ class Outdated(HubquantError):
     """Shards that are already published no longer fit the plan."""
 
 
+class TooLossy(HubquantError):
+    """A copy whose measured loss is over `--max-kl`."""
+
+    def __init__(self, message: str, kl: float = 0.0) -> None:
+        super().__init__(message)
+        self.kl = kl
+
+
 class VerificationError(HubquantError):
     """An output folder is not what was written, or not what its source gives."""
 

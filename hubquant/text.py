@@ -14,14 +14,28 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgt])(i?))?b?"
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def parse_size(value: str | int, option: str) -> int:
+def parse_size(value: str | float, option: str) -> int:
     """Bytes in a size such as `40GB` (powers of 1000) or `5GiB` (powers of 1024)."""
-    if match := _SIZE.fullmatch(str(value).strip()):
+    if match := _SIZE.fullmatch(f"{value:f}" if isinstance(value, float) else str(value).strip()):
         number, prefix, binary = match.groups()
         power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
         if size := int(Fraction(number) * (1024 if binary else 1000) ** power):
             return size
     raise InputError(f"{option} {value!r} is not a size. Write a positive number and a unit, such as 40GB or 1.5GiB.")
+
+
+def whole_number(value: object) -> int | None:
+    """The number in `32`, `32.0` or `"32"`, and None for anything else."""
+    found = re.fullmatch(r"(\d{1,18})(?:\.0*)?", str(value).strip(), re.ASCII)
+    return int(found[1]) if found else None
+
+
+def split_list(value: str | Iterable[str] | None) -> list[str]:
+    """The items of a list, or of text with commas, each once."""
+    items = (
+        item.strip() for each in ([value] if isinstance(value, str) else value or ()) for item in str(each).split(",")
+    )
+    return list(dict.fromkeys(filter(None, items)))
 
 
 def format_size(size: float) -> str:

@@ -173,7 +173,7 @@ def test_a_streamed_source_is_read_once_in_a_pass_and_gives_the_same(tiny, hub, 
 
     def evaluate(run):
         values = local.planned.source.weight_rows
-        return run.session.evaluate(lambda *rows: values(*rows) * 0.9, run.calibrator.windows, [], "text", tmp_path)
+        return run.session.evaluate(lambda *rows: values(*rows) * 0.9, run.calibrator.windows, [], "text", tmp_path, {})
 
     def measure(run):
         return run.calibrator.measure(run.planned, tmp_path)

@@ -1,18 +1,23 @@
 """What people and scripts see: the terminal, the card, plugins and the Python API."""
 
+import inspect
 import json
 import os
 import pty
 import subprocess
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 import torch
+import typer
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 import hubquant
+from hubquant.cli.app import app
+from support.outputs import weight_files
 from support.tiny import rewrite
 
 
@@ -113,7 +118,7 @@ def test_the_version_is_shown_and_the_shell_completes_flags(cli, monkeypatch):
         "COMP_CWORD": "2",
     }.items():
         monkeypatch.setenv(name, value)
-    assert cli().out.split() == ["--max-memory", "--max-disk"]
+    assert cli().out.split() == ["--max-kl", "--max-memory", "--max-disk"]
 
 
 def test_apple_silicon_gets_the_cpu_backend_too(tiny, monkeypatch):
@@ -121,6 +126,79 @@ def test_apple_silicon_gets_the_cpu_backend_too(tiny, monkeypatch):
     monkeypatch.setattr("platform.system", lambda: "Darwin")
     monkeypatch.setattr("platform.machine", lambda: "arm64")
     assert json.loads((hubquant.convert(source).output / "hubquant.json").read_text())["settings"]["backend"] == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("flags", "hint"),
+    [
+        ("--bits 4", "--preset 4bit"),
+        ("--q-bits=4", "--preset 4bit"),
+        ("--hf-path org/model", "without a flag"),
+        ("--mlx-path out", "Use -o"),
+        ("--dry-run", "hubquant plan"),
+    ],
+)
+def test_another_tools_flag_gets_the_right_hint(cli, flags, hint):
+    cli("convert", *flags.split()).refused(hint)
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ("--preset 3bit --preset 4bit", "--preset is given 2 times, and only the last counts. For several, put commas"),
+        ("-o a --output=b", "--output is given 2 times"),
+        ("--stream", "--stream has no effect"),
+        ("--preset mxfp4 --group-size 128", "--group-size has no effect"),
+        ("--drop vision", "--drop has no effect"),
+        ("--samples 8", "--samples has no effect"),
+        ("--preset 3bit", "--method best loses far less"),
+    ],
+)
+def test_a_flag_that_is_repeated_or_idle_or_ill_advised_gets_a_warning(tiny, cli, flags, warning):
+    outcome = cli("convert", tiny(), *flags.split())
+    assert outcome.status == 0
+    assert warning in outcome.err
+
+
+def test_flags_that_do_their_work_get_no_warning(tiny, cli):
+    flags = "--set *.up_proj=6 --set *.down_proj=6 --group-size 32 --drop vision --drop mtp"
+    assert "warning" not in cli("convert", tiny("qwen3_5"), *flags.split()).err
+
+
+@pytest.mark.parametrize("command", ["convert", "plan", "verify", "eval", "compare", "push", "mirror"])
+def test_help_has_examples_and_whole_words_at_80_columns(command):
+    def help_at(columns):
+        words, settings = [sys.executable, "-m", "hubquant", command, "--help"], {"COLUMNS": str(columns)}
+        return subprocess.run(words, env=os.environ | settings, capture_output=True, text=True).stdout
+
+    narrow = help_at(80)
+    assert f"hubquant {command} " in narrow.partition("Examples:")[2]
+    assert "<" not in narrow
+    assert {word for word in narrow.split() if "─" not in word} <= set(help_at(500).split())
+
+
+def test_python_takes_values_as_people_write_them(tiny):
+    source = tiny()
+    assert hubquant.plan(source, group_size="32") == hubquant.plan(source, group_size=32)
+    assert hubquant.plan(source, size=7e5) == hubquant.plan(source, size=700_000)
+    documents = [f"Document {number} tells of {number**3} things." for number in range(40)]
+    Path("texts.json").write_text(json.dumps(documents))
+    quick = {"method": "imatrix", "samples": "4", "seq_len": 32}
+    given, saved = (
+        hubquant.convert(source, output=name, calibration=text, **quick).output
+        for name, text in (("given", documents), ("saved", "texts.json"))
+    )
+    assert weight_files(given) == weight_files(saved)
+    assert "tells of" not in (given / "hubquant.json").read_text()
+
+
+@pytest.mark.parametrize("name", ["convert", "plan"])
+def test_a_function_shows_every_flag_in_its_signature_and_its_docstring(name):
+    function = getattr(hubquant, name)
+    flags = {each.opts[0] for each in typer.main.get_command(app).commands[name].params} - {"--json", "--public"}
+    keywords = {flag.removeprefix("--").replace("-", "_") for flag in flags}
+    assert keywords <= set(inspect.signature(function).parameters)
+    assert [keyword for keyword in keywords if f"\n    {keyword}: " not in function.__doc__] == []
 
 
 def test_a_device_that_nothing_uses_is_pointed_out(tiny, cli):

@@ -7,17 +7,18 @@ import sys
 import threading
 import traceback
 from dataclasses import asdict
-from itertools import pairwise
 from typing import Annotated, Any, NoReturn
 
 import typer
 
 import hubquant
-from hubquant.cli import display, mirror, plugins
+from hubquant.cli import display, mirror, plugins, tables
 from hubquant.cli import options as opt
+from hubquant.cli.arguments import for_typer, refuse_other_tools_flags, repeated_flag_notes
 from hubquant.cli.progress import TerminalProgress
 from hubquant.cli.streams import guarded_streams
 from hubquant.errors import HubquantError, InputError
+from hubquant.records.ladders import Ladder, LadderPlan
 from hubquant.running.sizes import EVALUATED_WINDOWS, SEQ_LEN
 from hubquant.text import printable
 
@@ -28,6 +29,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(plugins.app, name="plugins")
+
+
+class _RungsFailed(Exception):
+    """Has the exit status."""
 
 
 def _show_version(asked: bool) -> None:
@@ -48,8 +53,18 @@ def root(
     """Turn a Hugging Face model into a mixed-precision quantized one, verify it, write its card and publish it."""
 
 
-@app.command()
-@opt.passing(opt.CHOICES | opt.CONVERT)
+def _examples(*commands: str) -> str:
+    return "\n\n".join(["Examples:", *(f"hubquant {command}" for command in commands)])
+
+
+@app.command(
+    epilog=_examples(
+        "convert org/model --preset 4bit",
+        "convert org/model --fit 16GB --context 32k --method best",
+        "convert org/model --preset 3bpw,4bit,6bit --format mlx,gguf --eval --push",
+    )
+)
+@opt.passing(opt.CONVERT)
 def convert(
     source: opt.Source,
     evaluation: opt.Eval = None,
@@ -61,22 +76,38 @@ def convert(
     """Quantize a model, verify it, write its card and, with --push, publish it."""
     flags |= {"eval": evaluation or evaluation is not None, "private": _visibility(private, public)}
     result = hubquant.convert(source, progress=TerminalProgress(), **flags)
-    display.as_json(result.to_dict()) if as_json else display.conversion(result)
+    if as_json:
+        display.as_json(result.to_dict())
+    elif isinstance(result, Ladder):
+        tables.ladder(result)
+    else:
+        display.conversion(result)
+    _end_as_its_rungs(result)
 
 
-@app.command()
-@opt.passing(opt.CHOICES)
-def plan(source: opt.Source, export: opt.Export = None, as_json: opt.Json = False, **flags: Any) -> None:
+@app.command(epilog=_examples("plan org/model --preset 2.5bpw", "plan org/model --preset 3bit,4bit --format mlx,gguf"))
+@opt.passing(opt.PLAN)
+def plan(source: opt.Source, as_json: opt.Json = False, **flags: Any) -> None:
     """Show what convert would write, and what it needs. Reads headers only, unless it must --measure."""
-    report = hubquant.plan(source, export=export, progress=TerminalProgress(), **flags)
-    if not (export or as_json):
-        return display.plan(report)
-    for note in report.notes:
-        TerminalProgress().warn(note)
-    display.as_json(report.exported or report.to_dict())
+    report = hubquant.plan(source, progress=TerminalProgress(), **flags)
+    if isinstance(report, LadderPlan):
+        display.as_json(report.to_dict()) if as_json else tables.ladder_plan(report)
+    elif flags["export"] or as_json:
+        for note in report.notes:
+            TerminalProgress().warn(note)
+        display.as_json(report.exported or report.to_dict())
+    else:
+        display.plan(report)
+    _end_as_its_rungs(report)
 
 
-@app.command()
+def _end_as_its_rungs(result: object) -> None:
+    """A ladder's result already tells of its failures, so only the status is left to give."""
+    if isinstance(result, Ladder | LadderPlan) and result.failures:
+        raise _RungsFailed(min(failure.status for failure in result.failures))
+
+
+@app.command(epilog=_examples("verify model-4bit-mlx --source org/model"))
 def verify(
     folder: opt.Folder, source: opt.Reference = None, adapter: opt.ReferenceAdapter = None, as_json: opt.Json = False
 ) -> None:
@@ -85,9 +116,9 @@ def verify(
     display.as_json(report.to_dict()) if as_json else display.verification(report)
 
 
-@app.command("eval")
+@app.command("eval", epilog=_examples("eval model-4bit-mlx", "eval other/model-GGUF:Q4_K_M --source org/model"))
 def evaluate(
-    folder: opt.Folder,
+    folder: opt.Model,
     source: opt.Reference = None,
     adapter: opt.ReferenceAdapter = None,
     text: opt.Text = None,
@@ -96,7 +127,7 @@ def evaluate(
     device: opt.Device = None,
     as_json: opt.Json = False,
 ) -> None:
-    """Measure how far a converted folder is from its source, and put the figures on its card."""
+    """Measure how far a model is from its source. A folder of ours gets the figures on its card."""
     result = hubquant.evaluate(
         folder,
         source=source,
@@ -110,7 +141,34 @@ def evaluate(
     display.as_json(result.to_dict()) if as_json else display.evaluation(result)
 
 
-@app.command()
+@app.command(epilog=_examples("compare model-4bit-mlx other/model-4bit --source org/model"))
+def compare(
+    models: opt.Models,
+    source: opt.Reference = None,
+    adapter: opt.ReferenceAdapter = None,
+    text: opt.Text = None,
+    samples: opt.Windows = EVALUATED_WINDOWS,
+    seq_len: opt.WindowLength = SEQ_LEN,
+    device: opt.Device = None,
+    plot: opt.Plot = None,
+    as_json: opt.Json = False,
+) -> None:
+    """Show size against loss for quantized copies of one source, whatever tool has made them."""
+    result = hubquant.compare(
+        models,
+        source=source,
+        adapter=adapter,
+        text=text,
+        samples=samples,
+        seq_len=seq_len,
+        device=device,
+        plot=plot,
+        progress=TerminalProgress(),
+    )
+    display.as_json(result.to_dict()) if as_json else tables.comparison(result)
+
+
+@app.command(epilog=_examples("push model-4bit-mlx --repo org/ --private"))
 def push(
     folder: opt.Folder,
     repo: opt.Repo = None,
@@ -125,7 +183,7 @@ def push(
     display.as_json({"published": [asdict(each) for each in published]}) if as_json else display.published(published)
 
 
-app.command()(mirror.mirror)
+app.command(epilog=_examples("mirror mirror.toml --dry-run", "mirror mirror.toml --max-time 5h"))(mirror.mirror)
 
 
 def _visibility(private: bool, public: bool) -> bool | None:
@@ -151,7 +209,12 @@ def _run(arguments: list[str]) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would fill a log.
     try:
-        app(_for_typer(arguments), prog_name="hubquant")
+        refuse_other_tools_flags(words := for_typer(arguments))
+        for note in repeated_flag_notes(words):
+            TerminalProgress().warn(note)
+        app(words, prog_name="hubquant")
+    except _RungsFailed as failure:
+        sys.exit(failure.args[0])
     except SystemExit as exit:
         if exit.code == 130:  # typer turns Ctrl-C into this.
             _fail("Interrupted. Run the same command again: it goes on from what is finished.", 130, arguments)
@@ -174,14 +237,6 @@ def _run(arguments: list[str]) -> None:
         _fail(
             f"Unexpected {error!r}. Please report it, with the output of the same command with --debug.", 1, arguments
         )
-
-
-def _for_typer(arguments: list[str]) -> list[str]:
-    """Rewrites the arguments, because typer has no flag that may stand anywhere, and no optional value."""
-    words = [word for word in arguments if word != "--debug"]
-    return [
-        "--eval=" if word == "--eval" and after.startswith("-") else word for word, after in pairwise([*words, "-"])
-    ]
 
 
 def _fail(message: str, status: int, arguments: list[str]) -> NoReturn:

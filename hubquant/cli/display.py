@@ -9,7 +9,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from hubquant.cli.progress import make_console
+from hubquant.cli.progress import make_console, wrapped
 from hubquant.methods.settings import DEFAULT_METHOD
 from hubquant.records.reports import ArtifactReport, Conversion, Evaluation, PlanReport, Published, VerifyReport
 from hubquant.text import format_size, printable, some
@@ -56,11 +56,16 @@ def plan(report: PlanReport) -> None:
     shards = sum(len(artifact.shards) for artifact in report.artifacts)
     line(f"Output  {report.weight_bytes:,} bytes of weights in {shards} {'files' if shards > 1 else 'file'}")
     line(f"Method  {report.method}")
+    if memory := report.run_memory:
+        line(
+            f"To run  {format_size(memory.total_bytes)}: the weights, {format_size(memory.cache_bytes)} of KV cache for "
+            f"{memory.context:,} tokens, and a fifth as headroom"
+        )
     if report.device_memory_bytes:
         on_cpu, on_device = format_size(report.memory_bytes), format_size(report.device_memory_bytes)
-        line(f"Memory  {on_cpu} on a CPU, or {on_device} of a GPU's own. With more, batches are larger")
+        line(f"Memory  to convert: {on_cpu} on a CPU, or {on_device} of a GPU's own. More is faster")
     else:
-        line(f"Memory  up to {format_size(report.memory_bytes)}")
+        line(f"Memory  to convert: up to {format_size(report.memory_bytes)}")
     line(f"Disk    {format_size(report.disk_bytes)}{download}")
     line(f"        {format_size(report.min_disk_bytes)} with --push --max-disk, {floor}")
 
@@ -132,7 +137,9 @@ def as_json(value: dict[str, Any]) -> None:
 
 
 def line(text: str, style: str = "") -> None:
-    make_console().print(printable(text), style=style)
+    """An indented line is a command or a row, and is not wrapped."""
+    console, shown = make_console(), printable(text)
+    console.print(shown if text.startswith("  ") else wrapped(shown, console), style=style)
 
 
 def _title(artifact: ArtifactReport) -> str:

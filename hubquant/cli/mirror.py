@@ -1,6 +1,6 @@
 """The `mirror` command."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,39 +13,32 @@ from hubquant.text import format_duration
 
 Config = Annotated[str, typer.Argument(help="A TOML file with the models to mirror.", metavar="CONFIG.toml")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and write nothing.")]
-MaxModels = Annotated[int | None, opt._option("Budget", "N", "Work on at most this many sources.")]
-MaxTime = Annotated[str | None, opt._option("Budget", "TIME", "Pause at the first shard after this, such as 5h.")]
+MaxModels = Annotated[int | None, opt.option("Budget", "N", "Work on at most this many sources.")]
+MaxTime = Annotated[str | None, opt.option("Budget", "TIME", "Pause at the first shard after this, such as 5h.")]
 
-_STYLES = {"status": "bold", "converted": "green", "refreshed": "green", "skipped": "dim", "failed": "red"}
+_STYLES = {
+    "status": "bold",
+    "converted": "green",
+    "refreshed": "green",
+    "skipped": "dim",
+    "held-back": "yellow",
+    "failed": "red",
+}
 
 
+@opt.passing(opt.MIRROR)
 def mirror(
     config: Config,
     dry_run: DryRun = False,
     as_json: opt.Json = False,
     max_models: MaxModels = None,
     max_time: MaxTime = None,
-    backend: opt.Backend = "auto",
-    device: opt.Device = None,
-    threads: opt.Threads = None,
-    max_memory: opt.MaxMemory = None,
-    max_disk: opt.MaxDisk = None,
-    ray: opt.Ray = None,
+    **resources: Any,
 ) -> None:
     """Keep quantized copies of Hub models up to date. Made to run on a schedule."""
-    report = hubquant.mirror(
-        config,
-        dry_run=dry_run,
-        max_models=max_models,
-        max_time=max_time,
-        ray=ray,
-        backend=backend,
-        device=device,
-        threads=threads,
-        max_memory=max_memory,
-        max_disk=max_disk,
-        progress=TerminalProgress(),
-    )
+    given = {key: value for key, value in resources.items() if value is not None}
+    given |= {"max_models": max_models, "max_time": max_time}
+    report = hubquant.mirror(config, dry_run=dry_run, progress=TerminalProgress(), **given)
     display.as_json(report.to_dict()) if as_json else _show(report)
     if not report.ok:
         raise typer.Exit(1)  # The summary is the output, so `main` must add no JSON of its own to this status.

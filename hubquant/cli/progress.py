@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from textwrap import TextWrapper
 
 from rich.console import Console
 from rich.text import Text
@@ -20,6 +21,17 @@ def make_console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
+def wrapped(text: str, console: Console, taken: int = 0) -> str:
+    """Breaks lines between words, where a terminal would break them anywhere. A log keeps its lines whole.
+
+    So many columns of the first line are `taken`.
+    """
+    if not console.is_terminal:
+        return text
+    wrapper = TextWrapper(console.width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+    return "\n".join(map(wrapper.fill, (" " * taken + text).split("\n")))[taken:]
+
+
 def _indented(message: str) -> str:
     """Indents later lines, so that a line break in a source's name cannot pass for a line of ours."""
     return re.sub(r"\n(?! )", "\n  ", printable(message))
@@ -30,13 +42,19 @@ class TerminalProgress(Progress):
         self.console = make_console(stderr=True)
 
     def say(self, message: str) -> None:
-        self.console.print(printable(message))
+        self.console.print(wrapped(printable(message), self.console))
 
     def warn(self, message: str) -> None:
-        self.console.print(Text.assemble(("warning: ", "yellow"), _indented(message)))
+        self._labelled("warning: ", "yellow", message)
 
     def error(self, message: str) -> None:
-        self.console.print(Text.assemble(("error: ", "bold red"), _indented(message)))
+        self._labelled("error: ", "bold red", message)
+
+    def _labelled(self, label: str, style: str, message: str) -> None:
+        """A message that ends in a command to copy is not wrapped."""
+        text = _indented(message)
+        is_prose = not re.search(r"\b[Rr]un: ", text)
+        self.console.print(Text.assemble((label, style), wrapped(text, self.console, len(label)) if is_prose else text))
 
     @contextmanager
     def stage(self, title: str, total: int, unit: str = "bytes") -> Iterator[Callable[[int], None]]:

@@ -1,59 +1,154 @@
 """The main job."""
 
 import time
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Unpack
+from typing import TYPE_CHECKING, Any, Unpack, cast, overload
 
-from hubquant.errors import InputError
+from hubquant.commands.keywords import spelled_out
+from hubquant.errors import InputError, TooLossy
+from hubquant.execution.evaluating import requested_evaluation
 from hubquant.execution.execute import execute
+from hubquant.execution.options import format_named, has_target
+from hubquant.execution.planned import PlannedConversion
 from hubquant.execution.preparing import Location, prepare
 from hubquant.execution.sinks import FolderSink, Sink
-from hubquant.planning.choices import Options
+from hubquant.ladders.making import announce, make_missing
+from hubquant.ladders.rungs import Rungs, Several, failure_of, is_ladder, plan_rungs
+from hubquant.ladders.searching import labelled, search
+from hubquant.model.entries import DEFAULT_FORMAT
+from hubquant.planning.choices import Options, SharedOptions
 from hubquant.progress import Progress
+from hubquant.records.ladders import Ladder
 from hubquant.records.reports import Conversion
-from hubquant.registry import after_conversion
+from hubquant.registry import load_plugins
 from hubquant.writing.resources import Resources
 
+if TYPE_CHECKING:
+    from hubquant.publishing.targets import Destination
 
+
+class ConvertOptions(SharedOptions, total=False):
+    revision: str | None
+    adapter: Location | None
+    output: Location | None
+    eval: bool | Location | Sequence[str] | None
+    max_kl: float | str | None
+    push: bool
+    repo: str | None
+    private: bool | None
+    force: bool
+    backend: str | None
+    device: str | None
+    threads: int | None
+    max_memory: str | int | None
+    max_disk: str | int | None
+    stream: bool
+    ray: str | None
+    progress: Progress | None
+
+
+@overload
 def convert(
-    source: Location,
-    *,
-    output: Location | None = None,
-    revision: str | None = None,
-    adapter: Location | None = None,
-    push: bool = False,
-    repo: str | None = None,
-    private: bool | None = None,
-    eval: bool | Location = False,
-    force: bool = False,
-    backend: str = "auto",
-    device: str | None = None,
-    threads: int | None = None,
-    max_memory: str | int | None = None,
-    max_disk: str | int | None = None,
-    stream: bool = False,
-    ray: str | None = None,
-    progress: Progress | None = None,
-    **options: Unpack[Options],
-) -> Conversion:
-    """Quantize a model, verify the result, write its card and, with `push`, publish it. Goes on where it stopped."""
-    started, progress = time.monotonic(), progress or Progress()
-    if not push and (repo is not None or private is not None):
-        raise InputError("--repo, --private and --public apply to a push. Add --push, or leave them out.")
-    resources = Resources(backend, device, threads, max_memory, max_disk, stream, ray)
-    planned = prepare(source, revision, options, progress, adapter)
-    folder = Path(planned.report.name if output is None else output).expanduser()
-    sink: Sink = FolderSink(folder, force=force)
-    if push:  # These import the Hub's client, which is slow.
-        from hubquant.execution.hub_sink import HubSink
-        from hubquant.publishing.targets import Destination
+    source: Location, *, preset: str | None = None, format: str | None = None, **options: Unpack[ConvertOptions]
+) -> Conversion: ...
+@overload
+def convert(
+    source: Location, *, preset: Several = None, format: Several = None, **options: Unpack[ConvertOptions]
+) -> Ladder: ...
+@spelled_out
+def convert(
+    source: Location, *, preset: Several = None, format: Several = None, **options: Unpack[ConvertOptions]
+) -> Conversion | Ladder:
+    """Quantize a model, verify the result, write its card and, with `push`, publish it. Goes on where it stopped.
 
-        is_relayed = not eval and (max_disk is not None or ray is not None)
-        sink = (HubSink if is_relayed else FolderSink)(folder, Destination(repo, private, force), force)
-    (outcome,) = execute([(planned, sink)], resources, progress, eval)
+    With several presets or formats, it makes those that are missing, and returns a `Ladder`.
+    """
+    started = time.monotonic()
+    choices: dict[str, Any] = {"preset": preset, "format": format, **options}
+    revision, adapter, progress = (choices.pop(key, None) for key in ("revision", "adapter", "progress"))
+    progress, resources = progress or Progress(), Resources(**_taken(choices, Resources))
+    delivery = _Delivery(**_taken(choices, _Delivery))
+    if resources.stream and Path(source).is_dir() and adapter is None:
+        progress.warn("--stream has no effect: the source is a folder.")
+    evaluation = requested_evaluation(choices.pop("eval", None), choices.pop("max_kl", None), choices)
+    searches = bool(evaluation and evaluation.max_kl and not has_target(choices) and not choices.get("recipe"))
+    if is_ladder(choices):
+        if searches:
+            raise InputError("--max-kl without --preset finds the size for one format. Give one format, or presets.")
+        ladder = _climb(
+            plan_rungs(source, revision, adapter, choices, progress, evaluation), delivery, resources, progress
+        )
+        return replace(ladder, seconds=time.monotonic() - started)
+
+    if searches:
+        least = format_named(choices["format"] or DEFAULT_FORMAT, load_plugins(progress)).widths[0]
+        choices |= {"preset": f"{least}bpw", "measure": True}
+    planned = prepare(source, revision, cast(Options, choices), progress, adapter, evaluation)
+    name, destination = (labelled(planned) if searches else planned).report.name, delivery.destination()
+    folder = Path(name if delivery.output is None else delivery.output).expanduser()
+    outcome: Conversion | Exception
+    if searches:
+        outcome = search(planned, FolderSink(folder, destination, delivery.force), resources, progress)
+    else:
+        (outcome,) = execute([(planned, delivery.sink(planned, folder, destination, resources))], resources, progress)
     if isinstance(outcome, Exception):
         raise outcome
     result = replace(outcome, seconds=time.monotonic() - started)
-    after_conversion(result, progress)
+    announce(planned.model_name, [result], False, progress)
     return result
+
+
+@dataclass(frozen=True)
+class _Delivery:
+    """The options that say where the results go."""
+
+    output: Location | None = None
+    push: bool = False
+    repo: str | None = None
+    private: bool | None = None
+    force: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.push and (self.repo is not None or self.private is not None):
+            raise InputError("--repo, --private and --public apply to a push. Add --push, or leave them out.")
+
+    def destination(self) -> "Destination | None":
+        if not self.push:
+            return None
+        from hubquant.publishing.targets import Destination  # It imports the Hub's client, which is slow.
+
+        return Destination(self.repo, self.private, self.force)
+
+    def sink(
+        self, planned: PlannedConversion, folder: Path, destination: "Destination | None", resources: Resources
+    ) -> Sink:
+        if destination and not planned.evaluation and (resources.max_disk is not None or resources.ray is not None):
+            from hubquant.execution.hub_sink import HubSink
+
+            return HubSink(folder, destination, self.force)
+        return FolderSink(folder, destination, self.force)
+
+
+def _taken(options: dict[str, Any], kind: type[Any]) -> dict[str, Any]:
+    """Removes the options that are fields of a dataclass, and returns those that are set."""
+    taken = {each.name: options.pop(each.name, None) for each in fields(kind)}
+    return {key: value for key, value in taken.items() if value is not None}
+
+
+def _climb(rungs: Rungs, delivery: _Delivery, resources: Resources, progress: Progress) -> Ladder:
+    parent, shared, conversions = Path(delivery.output or "").expanduser(), delivery.destination(), []
+    for planned in rungs.plans:
+        destination, name = shared, planned.report.name
+        if shared and shared.repo and not shared.repo.endswith("/"):
+            destination = replace(shared, repo=shared.repo + name.removeprefix(planned.model_name))
+        conversions.append((planned, delivery.sink(planned, parent / name, destination, resources)))
+    outcomes = make_missing(conversions, resources, progress, {})
+    results, failures = [outcome for outcome in outcomes if isinstance(outcome, Conversion)], list(rungs.failures)
+    for planned, outcome in zip(rungs.plans, outcomes, strict=True):
+        if isinstance(outcome, Exception):
+            if not results and not isinstance(outcome, TooLossy):
+                raise outcome
+            failures.append(failure_of(planned.choices.label, planned.format.name, outcome))
+    return Ladder(results, failures, 0.0, announce(rungs.plans[0].model_name, results, True, progress))

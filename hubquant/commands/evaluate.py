@@ -3,18 +3,25 @@
 import tempfile
 from pathlib import Path
 
-from hubquant.commands.verify import check_outputs, inspect_reference
+from hubquant.commands.compare import measured
 from hubquant.errors import InputError
+from hubquant.execution.checking import check_outputs, inspect_reference
+from hubquant.execution.evaluating import Evaluator
+from hubquant.execution.planned import EvaluationRequest
 from hubquant.execution.preparing import Location
 from hubquant.execution.report import download_if_it_fits
-from hubquant.execution.running import Evaluator, open_session
+from hubquant.execution.running import open_session
+from hubquant.foreign.finding import find_models
 from hubquant.progress import Progress
+from hubquant.records.files import MANIFEST
 from hubquant.records.reports import Evaluation
 from hubquant.running.sizes import EVALUATED_WINDOWS, SEQ_LEN
+from hubquant.text import some
 from hubquant.verification.identity import config_digest
 from hubquant.verification.integrity import open_outputs
 from hubquant.verification.reference import open_reference
 from hubquant.writing.resources import pick_threads
+from hubquant.writing.siblings import link_folders
 
 
 def evaluate(
@@ -28,15 +35,28 @@ def evaluate(
     device: str | None = None,
     progress: Progress | None = None,
 ) -> Evaluation:
-    """Compare a converted folder with its source, and put the figures in its manifest and card."""
-    progress, output = progress or Progress(), open_outputs(Path(folder).expanduser())[0]
+    """Measure a folder, a GGUF file or a repo against its source, whatever tool has made it.
+
+    A folder that hubquant made gets the figures in its manifest and card.
+    """
+    progress, path, request = (
+        progress or Progress(),
+        Path(folder).expanduser(),
+        EvaluationRequest(text, samples, seq_len),
+    )
+    if not (path / MANIFEST).is_file():
+        first, *others = find_models(folder)
+        if others:
+            names = some(each.files[0] for each in (first, *others))
+            raise InputError(f"{folder} has several models ({names}). Name one file, or use `hubquant compare`.")
+        if not (first.manifest and path.is_file()):
+            return measured([first], source, adapter, request, device, progress).results[0].evaluation
+    output = open_outputs(path)[0]
     manifest = output.manifest
-    if manifest.siblings and Path(folder).expanduser().is_dir():
+    if manifest.siblings and path.is_dir():
         progress.say(f"Evaluating {output.shards[0]}, the latest of this folder's files. To choose, give a file.")
     if manifest.is_drafter:
         raise InputError(f"{folder} is a drafter, which cannot predict text alone. Evaluate its main model.")
-    if min(samples, seq_len) < 2:
-        raise InputError("--samples and --seq-len must each be 2 or more.")
     opened = open_reference(manifest.source, source, adapter, progress, is_needed=True)
     assert opened
     if manifest.source_config not in ("", config_digest(opened.config)):
@@ -47,11 +67,13 @@ def evaluate(
     opened, inventory = inspect_reference(opened, output, progress)
     threads = pick_threads("cpu", None, None, 0)
     session = open_session(opened, inventory, device, threads, progress)
-    evaluator = Evaluator.open(session, text, manifest.measurements, samples, seq_len)
+    evaluator = Evaluator.open(session, request, [manifest.measurements], {})
 
     tensors = {piece.tensor for weight in inventory.weights for piece in weight.pieces}
     download_if_it_fits(opened, tensors, manifest.source, progress)
     for note in check_outputs([output], lambda _: (opened, inventory), threads, progress).notes:
         progress.warn(note)
     with tempfile.TemporaryDirectory() as scratch:
-        return evaluator.run(output, Path(scratch))
+        evaluation = evaluator.run(output, Path(scratch))
+    link_folders([output.folder.path])
+    return evaluation

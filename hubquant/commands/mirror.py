@@ -9,20 +9,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from hubquant.errors import HubquantError, InputError, Outdated, Paused, UnsupportedError
+from hubquant.errors import HubquantError, InputError, Outdated, Paused, TooLossy, UnsupportedError
+from hubquant.execution.evaluating import requested_evaluation
 from hubquant.execution.execute import execute
 from hubquant.execution.hub_sink import HubSink
 from hubquant.execution.options import check_options
 from hubquant.execution.planned import PlannedConversion
 from hubquant.execution.preparing import Location, prepare
 from hubquant.execution.refresh import refresh
+from hubquant.execution.sinks import PassingSink, Sink
 from hubquant.formats.base import Format
+from hubquant.ladders.making import link_siblings
 from hubquant.methods.base import Method
 from hubquant.mirroring.config import parse_duration
+from hubquant.mirroring.holding_back import explanation, reason_to_hold_back, remember
 from hubquant.mirroring.status import Action, Need, check_room, is_private, need_of, open_own, record
 from hubquant.mirroring.upstream import NoAccess, Upstream, look_at, not_allowed, objection
-from hubquant.mirroring.wanted import Copy, load_copies
+from hubquant.mirroring.wanted import Copy, choices_in, load_copies
 from hubquant.mirroring.watching import find_copies
 from hubquant.planning.choices import Choices, Options
 from hubquant.progress import Progress
@@ -38,7 +43,7 @@ from hubquant.running.cache import cache_folder
 from hubquant.text import format_size, parse_size
 from hubquant.writing.resources import Resources, pick_backend, pick_threads
 
-_USES_BUDGET = ("converted", "refreshed", "would-convert", "would-refresh", "paused")
+_USES_BUDGET = ("converted", "refreshed", "would-convert", "would-refresh", "paused", "held-back")
 
 
 @dataclass(frozen=True)
@@ -55,10 +60,12 @@ class SourceUpdate:
     def destination(self, upstream: Upstream, copy: Copy) -> Destination:
         return Destination(copy.repo, is_private(upstream, copy) or None, account=self.account)
 
-    def sink(self, upstream: Upstream, copy: Copy) -> HubSink:
+    def sink(self, upstream: Upstream, copy: Copy) -> Sink:
+        """An evaluation reads the whole copy, so that is written to the disk first."""
         # Only this copy works in its folder, so a calibration there for other settings will never be resumed.
         folder = cache_folder() / "work" / f"{copy.repo} {copy.variant}".strip()
-        return HubSink(folder, self.destination(upstream, copy), spares_calibration=False)
+        kind = PassingSink if "eval" in copy.settings else HubSink
+        return kind(folder, self.destination(upstream, copy), force=kind is PassingSink, spares_calibration=False)
 
 
 def mirror(
@@ -135,6 +142,8 @@ def _survey(
                     for repo in (repo for repo in need.repos if has_branch(repo, copy.variant)):
                         remove_branch(repo, copy.variant)
                 results.append(_result(copy, "up-to-date"))
+            elif need.action is Action.CONVERT and (reason := reason_to_hold_back(copy, record(upstream, copy))):
+                results.append(_result(copy, "skipped", reason))
             else:
                 needs.append((copy, need))
         except Exception as error:
@@ -149,7 +158,11 @@ def _bring_up_to_date(
     conversions: list[tuple[Copy, PlannedConversion, str]] = []
     for copy, (action, reason, _) in needs:
         try:
-            planned = replace(prepare(source, None, copy.options, progress), mirror=record(upstream, copy))
+            evaluation = requested_evaluation(
+                copy.options.get("eval", copy.entry.eval), copy.entry.max_kl, copy.options
+            )
+            planned = prepare(source, None, choices_in(copy.options), progress, evaluation=evaluation)
+            planned = replace(planned, mirror=record(upstream, copy))
             if any(artifact.folder for artifact in planned.plan.artifacts):
                 open_own(copy.drafter_repo, upstream)
             if planned.variant:
@@ -170,8 +183,9 @@ def _bring_up_to_date(
         except Exception as error:
             yield from _stopped([copy], error, progress)
 
-    if conversions:
-        yield from _convert(update, upstream, conversions, progress)
+    for is_evaluated in (False, True):  # Their sinks are of two kinds.
+        if group := [each for each in conversions if bool(each[1].evaluation) == is_evaluated]:
+            yield from _convert(update, upstream, group, progress)
 
 
 def _convert(
@@ -186,11 +200,20 @@ def _convert(
             return [result for one in group for result in _convert(update, upstream, [one], progress)]
         return _stopped([copy for copy, _, _ in group], error, progress)
     results = []
-    for outcome, (copy, _, reason) in zip(outcomes, group, strict=True):
-        if isinstance(outcome, Exception):
+    for outcome, (copy, planned, reason) in zip(outcomes, group, strict=True):
+        if isinstance(outcome, TooLossy):
+            remember(copy, dict(planned.mirror), outcome.kl)
+            results.append(_result(copy, "held-back", explanation(copy, outcome.kl)))
+        elif isinstance(outcome, Exception):
             results += _stopped([copy], outcome, progress)
         else:
             results.append(_result(copy, "converted", reason, outcome.published))
+    if linked := [
+        each.published[-1]
+        for each, (copy, _, _) in zip(results, group, strict=True)
+        if each.published and copy.entry.collection
+    ]:
+        link_siblings(group[0][1].model_name, [], linked, True, progress)
     return results
 
 
@@ -292,6 +315,6 @@ def _check_flags(resources: Resources, max_models: int | None) -> None:
         parse_size(resources.max_disk, "--max-disk")
 
 
-def _settle(options: Options) -> tuple[Recipe | None, Choices, Method, Format, str]:
+def _settle(options: Options) -> tuple[Recipe | None, Choices, Method, Format, str, dict[str, Any]]:
     checked = check_options(options, load_plugins(), Progress())
-    return checked.recipe, checked.choices, checked.method, checked.format, checked.label
+    return checked.recipe, checked.choices, checked.method, checked.format, checked.label, checked.card

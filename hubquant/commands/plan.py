@@ -1,52 +1,79 @@
 """What a conversion would write. Unless widths are to be measured, only headers are read."""
 
 import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack, cast, overload
 
+from hubquant.commands.keywords import spelled_out
 from hubquant.errors import InputError
+from hubquant.execution.machine import Sessions
 from hubquant.execution.planned import PlannedConversion
 from hubquant.execution.preparing import Location, prepare
 from hubquant.execution.report import download_if_it_fits
-from hubquant.execution.running import Calibrator, check_runnable, open_session, with_costs
-from hubquant.planning.choices import Options
+from hubquant.execution.running import check_runnable, with_costs
+from hubquant.ladders.rungs import Several, is_ladder, plan_rungs
+from hubquant.planning.choices import Options, SharedOptions
 from hubquant.progress import Progress
 from hubquant.recipes.dialect import Dialect, Making
 from hubquant.recipes.export import export_recipe
+from hubquant.records.ladders import LadderPlan
 from hubquant.records.reports import PlanReport
 from hubquant.registry import load_plugins
-from hubquant.writing.resources import pick_threads
+from hubquant.writing.resources import Resources, pick_threads
 
 
+class PlanOptions(SharedOptions, total=False):
+    revision: str | None
+    adapter: Location | None
+    export: str | None
+    progress: Progress | None
+
+
+@overload
 def plan(
-    source: Location,
-    *,
-    revision: str | None = None,
-    adapter: Location | None = None,
-    export: str | None = None,
-    progress: Progress | None = None,
-    **options: Unpack[Options],
-) -> PlanReport:
-    """Say exactly what `convert` would write. Without `measure` it reads no weights, also from the Hub."""
-    progress = progress or Progress()
+    source: Location, *, preset: str | None = None, format: str | None = None, **options: Unpack[PlanOptions]
+) -> PlanReport: ...
+@overload
+def plan(
+    source: Location, *, preset: Several = None, format: Several = None, **options: Unpack[PlanOptions]
+) -> LadderPlan: ...
+@spelled_out
+def plan(
+    source: Location, *, preset: Several = None, format: Several = None, **options: Unpack[PlanOptions]
+) -> PlanReport | LadderPlan:
+    """Say exactly what `convert` would write. Without `measure` it reads no weights, also from the Hub.
+
+    With several presets or formats, it returns a `LadderPlan`.
+    """
+    choices: dict[str, Any] = {"preset": preset, "format": format, **options}
+    revision, adapter, export = (choices.pop(key, None) for key in ("revision", "adapter", "export"))
+    progress = choices.pop("progress", None) or Progress()
     dialects = {dialect.name: dialect for dialect in load_plugins().dialects if dialect.is_exported}
     if export not in (None, *dialects):
         raise InputError(f"--export {export!r} is not a dialect. Use {', '.join(dialects)}.")
-    planned = prepare(source, revision, options, progress, adapter)
-    if planned.method.settings.measure:
-        planned = _measured(planned, progress)
-    elif planned.method.calibrated:
-        planned = planned.with_notes(check_runnable(planned.inventory))
+    if is_ladder(choices):
+        if export:
+            raise InputError("--export gives one plan's recipe. Name one preset and one format.")
+        rungs = plan_rungs(source, revision, adapter, choices, progress)
+        return LadderPlan([each.report for each in _settled(rungs.plans, progress)], rungs.failures)
+    (planned,) = _settled([prepare(source, revision, cast(Options, choices), progress, adapter)], progress)
     return _exported(planned, dialects[export]) if export else planned.report
 
 
-def _measured(planned: PlannedConversion, progress: Progress) -> PlannedConversion:
-    source, threads = planned.source, pick_threads("cpu", None, None, 0)
-    calibrator, planned = Calibrator.open(open_session(source, planned.inventory, None, threads, progress), planned)
-    download_if_it_fits(source, planned.plan.source_tensors, planned.report.source, progress)
-    with tempfile.TemporaryDirectory() as folder:
-        return with_costs(planned, calibrator.measure(planned, Path(folder)))
+def _settled(plans: Sequence[PlannedConversion], progress: Progress) -> Iterator[PlannedConversion]:
+    """The plans with their measured widths. A model that cannot be calibrated is refused."""
+    sessions = Sessions(Resources(), pick_threads("cpu", None, None, 0), None, {}, progress)
+    for planned in plans:
+        if not planned.method.settings.measure:
+            yield planned.with_notes(check_runnable(planned.inventory)) if planned.method.calibrated else planned
+            continue
+        planned, calibrator, _ = sessions.runners_for(planned)
+        assert calibrator
+        download_if_it_fits(planned.source, planned.plan.source_tensors, planned.report.source, progress)
+        with tempfile.TemporaryDirectory() as folder:
+            yield with_costs(planned, calibrator.measure(planned, Path(folder), plans))
 
 
 def _exported(planned: PlannedConversion, dialect: Dialect) -> PlanReport:

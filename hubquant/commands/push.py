@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
-from hubquant.commands.verify import NO_SOURCE, check_outputs
+from hubquant.execution.checking import NO_SOURCE, check_outputs
 from hubquant.execution.preparing import Location
 from hubquant.execution.pushing import publish_all
+from hubquant.execution.report import model_name
+from hubquant.ladders.making import link_siblings
 from hubquant.progress import Progress
 from hubquant.records.files import CARD
 from hubquant.records.reports import Published
@@ -12,6 +14,7 @@ from hubquant.records.variants import foreign_files
 from hubquant.sources.store import read_file
 from hubquant.text import some
 from hubquant.verification.integrity import open_outputs
+from hubquant_cards import sizes_in
 
 
 def push(
@@ -33,4 +36,8 @@ def push(
     if path.is_dir() and (left_out := foreign_files(outputs[0].folder.files, [each.manifest for each in outputs])):
         progress.warn(f"A push leaves out what hubquant did not make: {some(left_out)}. `hf upload` can add it.")
     cards = [(each.manifest, read_file(each.folder, CARD).decode("utf-8-sig", errors="replace")) for each in outputs]
-    return publish_all(prepare_targets(cards, Destination(repo, private, force), progress), folder, progress)
+    published = publish_all(prepare_targets(cards, Destination(repo, private, force), progress), folder, progress)
+    if not (manifest := outputs[0].manifest).is_drafter:
+        is_rung = bool(sizes_in(cards[0][1]))
+        link_siblings(manifest.card.get("name") or model_name(manifest.source), [], published[-1:], is_rung, progress)
+    return published

@@ -42,11 +42,13 @@ class ActiveConversion:
     key: str
     relays: Sequence["Target"] = ()
 
-    def measured(self, calibrator: Calibrator | None, progress: Progress) -> "ActiveConversion":
-        """With `--measure`, the conversion with its final plan."""
+    def measured(
+        self, calibrator: Calibrator | None, others: Sequence[PlannedConversion], progress: Progress
+    ) -> "ActiveConversion":
+        """With `--measure`, the conversion with its final plan. The `others` will want the same measurement."""
         if not (calibrator and self.planned.method.settings.measure):
             return self
-        measure = partial(calibrator.measure, self.planned, self.staging / SCRATCH)
+        measure = partial(calibrator.measure, self.planned, self.staging / SCRATCH, others)
         if not self.relays:
             return self._with_plan(with_costs(self.planned, measure()), progress)
         from hubquant.publishing.side_branch import kept_on_branch
@@ -57,11 +59,9 @@ class ActiveConversion:
         return self._with_plan(with_costs(self.planned, table), progress)
 
     def calibrated(
-        self, calibrator: Calibrator | None, ledger: Ledger, maker: ShardMaker, progress: Progress
+        self, calibrator: Calibrator, ledger: Ledger, maker: ShardMaker, progress: Progress
     ) -> "ActiveConversion":
-        """If there is a calibration, the conversion after it, with all of its shards finished."""
-        if not calibrator:
-            return self
+        """The conversion after its calibration, with all of its shards finished."""
         outlet = ShardOutlet(list(self.tasks()), ledger, maker, progress)
         state = calibrator.calibrate(self.planned, outlet, self.staging / SCRATCH)
         calibrated = self._with_plan(with_findings(self.planned, state.findings | outlet.findings), progress)
@@ -104,8 +104,7 @@ class ActiveConversion:
             manifest = replace(manifests[artifact.folder], tensors=checksums, source_rows=rows)
             if self.planned.format.container.holds_config:
                 headers = {shard.file: file_checksum(shard.file, shard.header) for shard in artifact.shards}
-                embedded = sorted((f, file_checksum(f, d)) for f, d in side_files.items() if is_read_by_runtimes(f))
-                manifest = replace(manifest, header_checksums=headers, source_tokenizer=_digest(*embedded))
+                manifest = replace(manifest, header_checksums=headers, source_tokenizer=tokenizer_digest(side_files))
             sizes = {shard.file: shard.nbytes for shard in artifact.shards}
             layout = layout_files(artifact, self.planned.format)
             files[artifact.folder] = complete(manifest, self.planned.copied(side_files), layout, sizes)
@@ -123,6 +122,11 @@ def resume_key(planned: PlannedConversion, backend: str) -> str:
     versions = [(plugin.package, plugin.version) for plugin in planned.plugins], backend
     text = planned.measurements.get("calibration")
     return _digest(planned.source.identity, planned.format.name, planned.choices, planned.method, text, versions)
+
+
+def tokenizer_digest(side_files: Mapping[str, bytes]) -> str:
+    """A hash of the files that a format may embed in its headers."""
+    return _digest(*sorted((f, file_checksum(f, data)) for f, data in side_files.items() if is_read_by_runtimes(f)))
 
 
 def _digest(*values: object) -> str:

@@ -4,15 +4,17 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from hubquant.codecs.base import GridCodec
 from hubquant.errors import InputError
+from hubquant.execution.card_choices import card_choices
 from hubquant.formats.base import Format
 from hubquant.methods.base import Method
 from hubquant.methods.settings import DEFAULT_METHOD, MEASURING_METHOD, flag_of, given_settings
 from hubquant.model.entries import DEFAULT_FORMAT, Part
 from hubquant.planning.choices import Choices, Options, parse_choices, preset_named
+from hubquant.planning.run_memory import parse_context
 from hubquant.planning.widths import check_choices
 from hubquant.progress import Progress
 from hubquant.recipes.loading import load_recipe
@@ -34,34 +36,50 @@ class CheckedOptions:
     preset_plugin: Plugin | None
     notes: list[str]
     label: str
+    card: dict[str, Any]
+    context: int | None
 
 
-def check_options(options: Options, registry: Registry, progress: Progress) -> CheckedOptions:
+def check_options(options: Options, registry: Registry, progress: Progress, evaluates: bool = False) -> CheckedOptions:
     recipe = None if (named := options.get("recipe")) is None else load_recipe(named, registry.dialects)
-    format = _look_up(
-        registry.formats, options.get("format") or (recipe.format if recipe else DEFAULT_FORMAT), "format"
-    )
+    format = format_named(options.get("format") or (recipe.format if recipe else DEFAULT_FORMAT), registry)
     given = {key: value for key, value in options.items() if value not in (None, [], ())}
     choices, preset_plugin = _choices(cast(Options, {**(recipe.options if recipe else {}), **given}), format, registry)
     check_choices(choices, format, registry.formats.values())
-    method, notes = _method(options, recipe.method if recipe else NamedMethod(), registry)
+    method, notes = _method(options, recipe.method if recipe else NamedMethod(), registry, evaluates)
     if method.calibrated:
         _check_calibration(method, choices, format)
         # A recipe may name a Hub dataset. It must never make us read a local file.
-        if (text := method.settings.calibration) and not options.get("calibration") and not is_dataset(text):
+        if (text := method.settings.calibration) and not options.get("calibration") and not is_dataset(str(text)):
             method = method.with_settings(calibration=None)
             notes.append(
                 f"The recipe was calibrated on {text}. Without --calibration, the bundled text takes its place."
             )
         open_text(method.settings.calibration, "calibration", progress)  # Refuses a file that is not there.
-    return CheckedOptions(recipe, choices, method, format, preset_plugin, notes, _label(options, choices, recipe))
+    context = None if (tokens := options.get("context")) is None else parse_context(tokens)
+    label, card = _label(options, choices, recipe), card_choices(options)
+    return CheckedOptions(recipe, choices, method, format, preset_plugin, notes, label, card, context)
+
+
+def format_named(name: object, registry: Registry) -> Format:
+    return _look_up(registry.formats, name, "format")
+
+
+def own_preset(word: str, registry: Registry) -> str:
+    """The name of the format's own preset that the word stands for, if any. Refuses a word that is no preset at all."""
+    return _choices({"preset": word}, registry.formats[DEFAULT_FORMAT], registry)[0].named
+
+
+def has_target(options: Mapping[str, object]) -> bool:
+    """Whether they say how large the output is to be."""
+    return any(options.get(key) is not None for key in ("preset", "size", "fit"))
 
 
 def _choices(options: Options, format: Format, registry: Registry) -> tuple[Choices, Plugin | None]:
     """A plugin's preset is its base under another label. The plugin is returned with it."""
     providers, name = registry.preset_providers, str(options.get("preset", "")).strip().lower()
     named = dict.fromkeys(preset for each in (format, *registry.formats.values()) for preset in each.presets)
-    if "preset" not in options and "size" not in options:
+    if not has_target(options):
         options = {**options, "preset": format.default_preset}
     if name not in providers or preset_named(name, format.presets):
         choices, plugin = parse_choices(options, named, providers), None
@@ -77,12 +95,12 @@ def _choices(options: Options, format: Format, registry: Registry) -> tuple[Choi
 
 
 def _label(options: Options, choices: Choices, recipe: Recipe | None) -> str:
-    if not recipe or options.get("preset") or options.get("size"):
+    if not recipe or has_target(options):
         return choices.label
     return recipe.label or re.sub(r"[^A-Za-z0-9.]+", "-", Path(recipe.title).name.removesuffix(".json"))
 
 
-def _method(options: Options, of_recipe: NamedMethod, registry: Registry) -> tuple[Method, list[str]]:
+def _method(options: Options, of_recipe: NamedMethod, registry: Registry, evaluates: bool) -> tuple[Method, list[str]]:
     """The method with its settings, and a note on each request of the user or the recipe that has no effect."""
     methods, measure, notes = registry.methods, bool(options.get("measure")), []
     if not (asked := methods.get(str(of_recipe.stated))):
@@ -98,9 +116,8 @@ def _method(options: Options, of_recipe: NamedMethod, registry: Registry) -> tup
             )
         method = methods[MEASURING_METHOD]
     given = given_settings(options)
-    notes += [
-        f"{flag_of(key)} has no effect with --method {method.name}." for key in given if key not in method.used_settings
-    ]
+    used = (*method.used_settings, *(("samples", "seq_len") if evaluates else ()))
+    notes += [f"{flag_of(key)} has no effect with --method {method.name}." for key in given if key not in used]
     if asked.calibrated and method.name != asked.name:
         notes.append(f"The recipe asks for calibration ({asked.name}), and its widths are used with {method.name}.")
     return replace(

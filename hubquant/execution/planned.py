@@ -1,14 +1,15 @@
 """A conversion that is planned, and all that is known of it so far."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from hubquant.codecs.scheme import RequestedSchemes
 from hubquant.errors import InputError, missing_extra
-from hubquant.execution.report import describe
+from hubquant.execution.report import describe, model_name
 from hubquant.formats.base import Format
 from hubquant.hooks import PROJECT
 from hubquant.methods.base import Method
@@ -18,6 +19,8 @@ from hubquant.model.inventory import Inventory
 from hubquant.model.weights import Weight
 from hubquant.planning.choices import Choices
 from hubquant.planning.plan import Artifact, Plan
+from hubquant.planning.run_memory import run_memory
+from hubquant.planning.tables import from_config
 from hubquant.recipes.recipe import Recipe
 from hubquant.records.manifest import Manifest
 from hubquant.records.reports import PlanReport
@@ -42,11 +45,28 @@ _NOT_RECORDED = (
     "left_out",
     "variant",
 )
+_FEWEST_PLAIN_BITS = 3.5
+_TOO_COARSE = (
+    f"Plain rounding loses much under {_FEWEST_PLAIN_BITS} bits. --method best loses far less in the same bytes."
+)
+
+
+@dataclass(frozen=True)
+class EvaluationRequest:
+    """`text` is None for the bundled one. A copy whose KL divergence is over `max_kl` is not published."""
+
+    text: str | os.PathLike[str] | Sequence[str] | None = None
+    samples: int | None = None
+    seq_len: int | None = None
+    max_kl: float | None = None
 
 
 @dataclass(frozen=True)
 class PlannedConversion:
-    """`requested` has the schemes that the recipe or a plugin's preset asks for. `notes` add to the plan's own."""
+    """`requested` has the schemes that the recipe or a plugin's preset asks for. `notes` add to the plan's own.
+
+    `card` has the publisher's choices for it, and `context` is that of `--context`.
+    """
 
     source: Source
     plugin: Plugin
@@ -63,15 +83,32 @@ class PlannedConversion:
     variant: str
     measurements: Mapping[str, Any] = field(default_factory=dict)
     mirror: Mapping[str, Any] = field(default_factory=dict)
+    card: Mapping[str, Any] = field(default_factory=dict)
+    context: int | None = None
+    evaluation: EvaluationRequest | None = None
+
+    @property
+    def model_name(self) -> str:
+        return self.card.get("name") or model_name(self.source.store.origin)
+
+    @property
+    def title(self) -> str:
+        """Tells it from the other rungs of a ladder."""
+        return f"{self.report.name}:{self.variant}" if self.variant else self.report.name
 
     @cached_property
     def report(self) -> PlanReport:
         governed = next(weight.id for weight in self.inventory.weights if weight.module) in self.requested
         label = self.recipe.label if self.recipe and governed else self.choices.label
         notes = [*self.plan.notes, *self.notes]
-        report = describe(self.source, self.plan, self.format, self.method.name, self.variant or label, notes)
+        names = self.model_name, self.variant or label
+        report = describe(self.source, self.plan, self.format, self.method.name, *names, notes)
+        if not self.plan.artifacts[0].folder:
+            memory = partial(run_memory, self.inventory, report.artifacts[0].weight_bytes, self.context)
+            report = replace(report, run_memory=from_config(memory))
         if not self.method.calibrated:
-            return report
+            is_coarse = report.run_memory and report.bpw < _FEWEST_PLAIN_BITS
+            return replace(report, notes=[*report.notes, _TOO_COARSE]) if is_coarse else report
         settings = self.method.settings
         work = Workload(self.inventory, settings.samples, settings.seq_len, bool(report.download_bytes))
         estimates = [self.method.estimate, *([Workload.measuring] if settings.measure else [])]
@@ -130,7 +167,7 @@ class PlannedConversion:
             plan["derived"] = evidence
         report = self.report
         optional: dict[str, Any] = {"mirror": {**self.mirror}, "sections": self.card_sections(report)}
-        optional |= {"source_config": config_digest(self.source.config), "variant": self.variant}
+        optional |= {"source_config": config_digest(self.source.config), "variant": self.variant, "card": {**self.card}}
 
         def manifest(folder: str) -> Manifest:
             # A drafter is never run, so it is neither calibrated nor measured.

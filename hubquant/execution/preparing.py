@@ -9,7 +9,7 @@ from fnmatch import filter as matching
 from hubquant.codecs.scheme import FLOAT, GROUP_SIZES, RequestedSchemes, Scheme
 from hubquant.errors import InputError
 from hubquant.execution.options import check_options
-from hubquant.execution.planned import PlannedConversion
+from hubquant.execution.planned import EvaluationRequest, PlannedConversion
 from hubquant.execution.report import model_name
 from hubquant.formats.base import Format, Naming
 from hubquant.model.entries import Part
@@ -18,9 +18,11 @@ from hubquant.planning.allocation import open_units
 from hubquant.planning.choices import Choices, Options
 from hubquant.planning.headless import with_tied_head
 from hubquant.planning.inventory import take_inventory
+from hubquant.planning.plan import Plan
 from hubquant.planning.planner import make_plan
 from hubquant.planning.preset import Preset
 from hubquant.planning.renaming import with_expected_names
+from hubquant.planning.run_memory import longest_context, room_for_weights
 from hubquant.planning.schemes import choose_schemes
 from hubquant.progress import Progress
 from hubquant.recipes.applying import apply_recipe
@@ -38,9 +40,10 @@ def prepare(
     options: Options,
     progress: Progress,
     adapter: Location | None = None,
+    evaluation: EvaluationRequest | None = None,
 ) -> PlannedConversion:
     registry = load_plugins(progress)
-    checked = check_options(options, registry, progress)
+    checked = check_options(options, registry, progress, evaluates=bool(evaluation))
     recipe, choices, method, format = checked.recipe, checked.choices, checked.method, checked.format
     source = location if isinstance(location, Source) else open_tuned(location, revision, adapter, progress)
     if not options.get("drop"):  # A fine-tune need not have the stray tensors of the recipe's own source.
@@ -52,12 +55,17 @@ def prepare(
         if checked.preset_plugin:
             preset = checked.preset_plugin.presets[choices.label]
             requested = {**_schemes_of_preset(preset, inventory, format, choices), **requested}
+        if (fit := options.get("fit")) is not None:
+            choices = replace(choices, size=room_for_weights(inventory, fit, checked.context))
         own_preset = choices.named if checked.label == choices.label else ""
-        naming = Naming(model_name(source.store.origin), checked.label, own_preset)
+        naming = Naming(checked.card.get("name") or model_name(source.store.origin), checked.label, own_preset)
         plan = make_plan(inventory, format, choices, requested, naming)
     notes = [*source.notes, *recipe_notes, *checked.notes]
     if choices.dtype == "F16" and any(tensor.dtype == "BF16" for tensor in source.tensors.values()):
         notes.append("The source is in bfloat16, and its activations may overflow float16. Try the output before use.")
+    notes += _notes_on_idle_choices(options, choices, inventory, plan)
+    if checked.context and checked.context > (longest := longest_context(inventory) or checked.context):
+        notes.append(f"--context is more than the {longest:,} tokens that this model was made for.")
     if method.settings.measure and not open_units(inventory, format, choices, requested, plan):
         method = method.with_settings(measure=False)
         cause = f"--preset {choices.label} fixes" if choices.named else "the recipe and --set fix"
@@ -77,7 +85,27 @@ def prepare(
         checked.preset_plugin,
         registry.card_writer(progress),
         checked.label if format.shared_name else "",
+        card=checked.card,
+        context=checked.context,
+        evaluation=evaluation,
     )
+
+
+def resized(planned: PlannedConversion, size: int, label: str, goal: str) -> PlannedConversion:
+    """The same conversion within so many bytes, under another label. `goal` is the flag that asks for it."""
+    choices = replace(planned.choices, label=label, size=size, goal=goal, bpw=None, bits=None, named="")
+    with planned.plugin.blamed():
+        plan = make_plan(
+            planned.inventory, planned.format, choices, planned.requested, Naming(planned.model_name, label)
+        )
+    return replace(planned, choices=choices, plan=plan, variant=label if planned.variant else "")
+
+
+def _notes_on_idle_choices(options: Options, choices: Choices, inventory: Inventory, plan: Plan) -> Iterator[str]:
+    if options.get("group_size") and choices.named and all(scheme.mode for scheme in plan.schemes.values()):
+        yield f"--group-size has no effect with --preset {choices.label}, whose groups are fixed."
+    if options.get("drop") and not any(reason.startswith("--drop") for reason in inventory.dropped):
+        yield "--drop has no effect: the source has nothing of the kind."
 
 
 def inspect_source(

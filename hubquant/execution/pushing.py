@@ -14,6 +14,7 @@ from hubquant.records.reports import Published
 from hubquant.sources.store import read_file
 from hubquant.text import format_size
 from hubquant.verification.integrity import open_outputs
+from hubquant_cards import ruin_warning
 
 if TYPE_CHECKING:
     from hubquant.publishing.targets import Destination, Target
@@ -39,6 +40,8 @@ def publish_all(targets: Sequence["Target"], folder: Path, progress: Progress) -
         output = next(
             each for each in open_outputs(folder) if (each.manifest.artifact, each.manifest.variant) == wanted
         )
+        if output.manifest.evaluation and (warning := ruin_warning(output.manifest.evaluation)):
+            progress.warn(f"{target.repo}: {warning} Its card says so, and --max-kl would hold it back.")
         progress.say(f"Uploading {format_size(output.weight_bytes)} to {target.repo}")
         try:
             paths = {file: output.folder.path / file for file in (*output.manifest.files, MANIFEST)}

@@ -25,9 +25,9 @@ _KNOWN = (ADAPTER_CONFIG, *SETTINGS_FILES)
 
 
 def describe(
-    source: Source, plan: Plan, format: Format, method: str, label: str | None, notes: Sequence[str]
+    source: Source, plan: Plan, format: Format, method: str, model: str, label: str | None, notes: Sequence[str]
 ) -> PlanReport:
-    """`label` stands for the preset in the output's name. Without one, the mean width does."""
+    """The output is named after the `model` and the preset's `label`, or without one after the mean width."""
     store, origin = source.store, _origin(source)
     side_files = side_file_names(store, origin)
     copied = [file for file in side_files if format.copies(file)]
@@ -65,7 +65,7 @@ def describe(
     download = sum(store.files[file] for file in downloads(source, plan.source_tensors, origin))
     held += min(read_ahead.MEMORY, download)  # In case it is streamed.
     return PlanReport(
-        name=format.shared_name.format(model=model_name(origin)) or f"{model_name(origin)}-{label}-{plan.format}",
+        name=format.shared_name.format(model=model) or f"{model}-{label}-{plan.format}",
         source=origin,
         model_type=source.config["model_type"],
         format=plan.format,
@@ -86,6 +86,7 @@ def describe(
         min_disk_bytes=max(size for artifact in artifacts for size in artifact.shards.values()),
         left_out=left_out,
         trust_remote_code=bool(code),
+        label=label,
         variant=label if format.shared_name else "",
     )
 

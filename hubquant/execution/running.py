@@ -1,30 +1,25 @@
 """The stages of a conversion that run the model. torch is imported only once one of them is needed."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hubquant.errors import InputError, missing_extra
 from hubquant.execution.planned import PlannedConversion
-from hubquant.execution.preparing import Location
 from hubquant.methods.findings import INFORMED, Finding, as_notes
 from hubquant.methods.outlet import Outlet
 from hubquant.methods.settings import DEFAULT_METHOD
 from hubquant.methods.state import CalibrationState
+from hubquant.model.entries import Part
 from hubquant.model.inventory import Inventory
-from hubquant.planning.allocation import candidates, measured_plan
+from hubquant.planning.allocation import Costs, candidates, measured_plan
 from hubquant.progress import Progress
-from hubquant.records.reports import Evaluation
 from hubquant.registry import load_plugins
 from hubquant.running.cache import Table
-from hubquant.running.sizes import EVALUATED_WINDOWS, SEQ_LEN
 from hubquant.sources.source import Source
 from hubquant.sources.texts import open_text
-from hubquant.verification.integrity import StoredArtifact
-from hubquant.verification.reading import output_values
-from hubquant.writing.artifact import record_measurements
 from hubquant.writing.staging import CALIBRATION
 
 if TYPE_CHECKING:
@@ -89,8 +84,12 @@ class Calibrator:
         record = {"text": text.title, "tokens": windows.numel(), "fingerprint": fingerprint(windows)}
         return Calibrator(session, windows), _with(replace(planned, method=method), notes, calibration=record)
 
-    def measure(self, planned: PlannedConversion, folder: Path) -> Table:
-        return self.session.measure(self.windows, candidates(planned.inventory, planned.format), folder)
+    def measure(self, planned: PlannedConversion, folder: Path, others: Iterable[PlannedConversion] = ()) -> Table:
+        """One pass also serves the formats of those `others` that have the same modules."""
+        alike = {each.format.name: each for each in others if _modules(each) == _modules(planned)}
+        alike.pop(planned.format.name, None)
+        options = (candidates(each.inventory, each.format) for each in (planned, *alike.values()))
+        return self.session.measure(self.windows, folder, *options)
 
     def calibrate(self, planned: PlannedConversion, outlet: Outlet, folder: Path) -> CalibrationState:
         from hubquant.methods.schedule import calibrate
@@ -100,12 +99,14 @@ class Calibrator:
             return calibrate(self.session, self.windows, planned.method, outlet, folder / CALIBRATION, key)
 
 
+def costs_by_scheme(planned: PlannedConversion, table: Table) -> Costs:
+    options = candidates(planned.inventory, planned.format)
+    return {id: {codec.scheme: cost for codec, cost in zip(options[id], row, strict=True)} for id, row in table.items()}
+
+
 def with_costs(planned: PlannedConversion, table: Table) -> PlannedConversion:
     """The plan whose widths follow a measurement."""
-    inventory, format, options = planned.inventory, planned.format, candidates(planned.inventory, planned.format)
-    costs = {
-        id: {codec.scheme: cost for codec, cost in zip(options[id], row, strict=True)} for id, row in table.items()
-    }
+    inventory, format, costs = planned.inventory, planned.format, costs_by_scheme(planned, table)
     plan = measured_plan(inventory, format, planned.choices, planned.requested, planned.plan, costs)
     if not plan:
         unmeasured = replace(planned, method=planned.method.with_settings(measure=False))
@@ -128,41 +129,9 @@ def with_findings(planned: PlannedConversion, findings: Collection[Finding]) -> 
     return _with(planned, notes)
 
 
-@dataclass(frozen=True)
-class Evaluator:
-    """A session and its evaluation windows, with their kinds of text if those are known."""
-
-    session: "Session"
-    windows: "torch.Tensor"
-    kinds: list[str]
-    title: str
-
-    @staticmethod
-    def open(
-        session: "Session",
-        location: Location | None,
-        measurements: Mapping[str, Any],
-        samples: int = EVALUATED_WINDOWS,
-        seq_len: int = SEQ_LEN,
-    ) -> "Evaluator":
-        text = open_text(location, "evaluation", session.progress)
-        windows, kinds = session.evaluation_windows(text, samples, seq_len, measurements.get("calibration"))
-        return Evaluator(session, windows, kinds, f"{text.title}, each kind in turn" if kinds else text.title)
-
-    def run(self, output: StoredArtifact, scratch: Path) -> Evaluation:
-        values = output_values(output, self.session.inventory.weights)
-        evaluation = self.session.evaluate(values, self.windows, self.kinds, self.title, scratch)
-        figures = {key: value for key, value in asdict(evaluation).items() if key != "notes"}
-        notes = []
-        if any(map(output.format.rounds_activations, output.manifest.schemes.values())):
-            notes.append("Only the weights were quantized. A runtime also rounds activations, and so loses more.")
-        if output.manifest.source.is_embedding_model:
-            notes.append("An embedding model does not predict text, so these figures serve only to rank its copies.")
-        if notes:
-            figures["caveat"] = " ".join(notes)
-        return replace(
-            evaluation, notes=notes + record_measurements(output.folder.path, output.manifest, evaluation=figures)
-        )
+def _modules(planned: PlannedConversion) -> set[object]:
+    weights = planned.inventory.weights
+    return {(w.id, w.as_stored.shape, w.pieces) for w in weights if w.module and w.part is Part.TEXT}
 
 
 def _with(planned: PlannedConversion, notes: list[str], **measurements: Any) -> PlannedConversion:

@@ -1,5 +1,6 @@
 """Where a conversion's output goes."""
 
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,10 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hubquant.cards import with_card
+from hubquant.errors import TooLossy
 from hubquant.execution.active import ActiveConversion
+from hubquant.execution.evaluating import Evaluator, hold_back
 from hubquant.execution.planned import PlannedConversion
 from hubquant.execution.pushing import publish_all
-from hubquant.execution.running import Evaluator
+from hubquant.model.weights import DRAFTER
 from hubquant.progress import Progress
 from hubquant.records.receipt import Receipt
 from hubquant.records.reports import Evaluation, Published
@@ -20,7 +23,7 @@ from hubquant.verification.integrity import check_structure, open_outputs
 from hubquant.writing.artifact import write_files
 from hubquant.writing.output_folder import check_output, install
 from hubquant.writing.replacing import manifest_in
-from hubquant.writing.staging import SCRATCH
+from hubquant.writing.staging import SCRATCH, STAGING
 
 if TYPE_CHECKING:
     from hubquant.publishing.targets import Destination, Target
@@ -69,18 +72,40 @@ class FolderSink(Sink):
     """Leaves the model in the folder, and pushes it from there."""
 
     def finish(self, shards: FinishedShards, progress: Progress) -> tuple[Evaluation | None, list[Published]]:
-        staging, small_files = shards.run.staging, shards.run.small_files(shards.side_files, shards.receipts)
-        for name, (manifest, files) in small_files.items():
-            if manifest.variant:
-                shared = beside(manifest, manifest_in(self.folder), Folder(self.folder).files)
-                files |= with_card(shared)[1]
-                for note in version_notes(shared):
-                    progress.warn(note)
+        staging = shards.run.staging
+        for name, (_, files) in shards.run.small_files(shards.side_files, shards.receipts).items():
             write_files(staging / name, files)
         outputs = open_outputs(staging)
         for output in outputs:
             check_structure(output)
         evaluation = shards.evaluator.run(outputs[0], staging / SCRATCH) if shards.evaluator else None
-        for note in install(staging, self.folder, list(small_files), self.force):
-            progress.warn(note)
+        self.take(staging, progress)
+        try:
+            hold_back(evaluation, shards.run.planned.evaluation, self.folder)
+        except TooLossy:
+            shutil.rmtree(staging)  # The model is in its folder, so nothing is left to resume.
+            raise
         return evaluation, publish_all(shards.targets, self.folder, progress)
+
+    def take(self, finished: Path, progress: Progress) -> None:
+        """Moves a whole and checked model into the folder."""
+        manifests = [output.manifest for output in open_outputs(finished)]
+        if manifests[0].variant:
+            shared = beside(manifests[0], manifest_in(self.folder), Folder(self.folder).files)
+            write_files(finished, with_card(shared)[1])
+            for note in version_notes(shared):
+                progress.warn(note)
+        folders = [DRAFTER if manifest.is_drafter else "" for manifest in manifests]
+        for note in install(finished, self.folder, folders, self.force):
+            progress.warn(note)
+
+
+class PassingSink(FolderSink):
+    """Pushes the model from a folder of hubquant's own, which it then empties."""
+
+    def finish(self, shards: FinishedShards, progress: Progress) -> tuple[Evaluation | None, list[Published]]:
+        try:
+            return super().finish(shards, progress)
+        finally:
+            for path in (path for path in self.folder.iterdir() if path.name != STAGING):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()

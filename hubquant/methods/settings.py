@@ -6,6 +6,7 @@ from typing import Any
 
 from hubquant.errors import InputError
 from hubquant.running.sizes import SAMPLES, SEQ_LEN
+from hubquant.text import whole_number
 
 DEFAULT_METHOD = "rtn"
 MEASURING_METHOD = "imatrix"  # What --measure implies.
@@ -14,13 +15,13 @@ _FLAGS = ("calibration", "samples", "seq_len", "iters", "batch_size")
 
 @dataclass(frozen=True)
 class MethodSettings:
-    """`calibration` is None for the bundled text.
+    """`calibration` names a file or a dataset, or has the documents themselves. It is None for the bundled text.
 
     A module that gets less than the share `fewest_tokens` of the tokens falls back to RTN.
     """
 
     measure: bool = False
-    calibration: str | None = None
+    calibration: str | tuple[str, ...] | None = None
     samples: int = SAMPLES
     seq_len: int = SEQ_LEN
     iters: int = 200
@@ -38,8 +39,10 @@ def given_settings(options: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in given.items():
         least = 2 if key == "seq_len" else 1
         if key == "calibration":
-            given[key] = str(value)
-        elif not isinstance(value, int) or value < least:
+            given[key] = tuple(value) if isinstance(value, list | tuple) else str(value)
+        elif (number := whole_number(value)) is not None and number >= least:
+            given[key] = number
+        else:
             raise InputError(f"{flag_of(key)} {value} is not possible. Use a whole number of {least} or more.")
     return given
 

@@ -21,6 +21,8 @@ S = TypeVar("S", bound=Struct)
 class CopyTable(Struct, frozen=True, kw_only=True):
     presets: Annotated[tuple[Text, ...], Meta(min_length=1)] | None = None
     size: Text | None = None
+    fit: Text | None = None
+    context: Text | Count | None = None
     recipe: Text | None = None
     set: tuple[Text, ...] = ()
     format: Text | None = None
@@ -35,7 +37,13 @@ class CopyTable(Struct, frozen=True, kw_only=True):
     seq_len: Count | None = None
     iters: Count | None = None
     batch_size: Count | None = None
+    eval: bool | Text = False
+    max_kl: Annotated[float, Meta(gt=0, le=1e6)] | None = None
 
+    license: Text | None = None
+    tags: tuple[Text, ...] = ()
+    card_template: Text | None = None
+    collection: bool = False
     repo: Text | None = None
     private: bool = False
     allow: tuple[Literal["gated", "private", "unlicensed", "quantized"], ...] = ()
@@ -46,6 +54,8 @@ class ModelTable(CopyTable, frozen=True, kw_only=True):
     source: Text
     revision: Text | None = None
     adapter: Text | None = None
+    name: Text | None = None
+    base_model: Text | None = None
 
 
 class WatchTable(CopyTable, frozen=True, kw_only=True):
@@ -70,9 +80,13 @@ _EXPECTED = {
     "drop": 'a list such as ["vision"]',
     "exclude": 'a list such as ["*-Base"]',
     "allow": 'a list of any of "gated", "private", "unlicensed" and "quantized"',
+    "tags": 'a list such as ["chat"]',
+    "eval": "true, or a text's file or dataset in quotes",
+    "max_kl": "a number above 0, without quotes",
+    "context": 'a number of tokens, such as 4096 or "32k"',
     "max_time": 'a time in quotes, such as "5h"',
-    **dict.fromkeys(("size", "shard_size", "max_source_size"), 'a size in quotes, such as "40GB"'),
-    **dict.fromkeys(("measure", "private"), "true or false, without quotes"),
+    **dict.fromkeys(("size", "fit", "shard_size", "max_source_size"), 'a size in quotes, such as "40GB"'),
+    **dict.fromkeys(("measure", "private", "collection"), "true or false, without quotes"),
     **dict.fromkeys(
         ("group_size", "samples", "seq_len", "iters", "batch_size", "max_models"),
         "a whole number above 0, without quotes",

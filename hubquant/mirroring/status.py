@@ -35,7 +35,7 @@ class Need(NamedTuple):
 
 
 def record(upstream: Upstream, copy: Copy) -> dict[str, Any]:
-    return {"settings": copy.settings, **upstream.state}
+    return {"settings": copy.settings, **upstream.state} | ({"card": copy.card} if copy.card else {})
 
 
 def is_private(upstream: Upstream, copy: Copy) -> bool:
@@ -123,6 +123,8 @@ def _need(repo: HubRepo, manifest: Manifest, upstream: Upstream, copy: Copy) -> 
         return Need(Action.CONVERT, f"What calibration reads changed: {some(read)}.")
     if changed or damaged:
         return Need(Action.REFRESH, f"The source changed {some(changed)}." if changed else damage)
+    if old.get("card") != new.get("card"):
+        return Need(Action.REFRESH, "The keys for the card changed.")
     if repo.is_public and is_private(upstream, copy):
         return Need(Action.REFRESH, f"{repo.repo} is public, and must be private.")
     return Need(Action.NOTHING)

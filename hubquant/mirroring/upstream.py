@@ -25,6 +25,8 @@ from hubquant.text import format_size
 
 _INTEGER_METHODS = ("gptq", "awq", "auto-round", "bitsandbytes", "hqq", "aqlm", "eetq", "exl2", "exl3", "vptq")
 # Keys of config.json that never bear on how a weight is read or rounded. Any other is taken to.
+# Cards carry these too, but the first release did not record them, and its copies must stay up to date.
+_UNWATCHED = re.compile("tags|datasets")
 _INERT = re.compile(
     r".*_token_ids?|.*dropout|rope_.*|.*norm_eps|max_position_embeddings|sliding_window|use_cache|initializer_range"
     r"|auto_map|_name_or_path|transformers_version"
@@ -77,12 +79,12 @@ def look_at(copy: Copy, check_family: Callable[[Mapping[str, Any]], object], pro
         weights |= {file: adapter.hashes[file] for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
         places = {name: both.places[name] for name in side_file_names(both, origin)}
         files = {name: cast(HubRepo, store).hashes[file] for name, (store, file) in places.items()}
-        files[f"the adapter's {CARD}"] = digest(_in_order(own.metadata))
+        files[f"the adapter's {CARD}"] = digest(_in_order(own.metadata, _UNWATCHED))
     state = {
         "weights": digest(weights),
         "config": digest(_in_order(config, _INERT)),
         "files": dict(sorted(files.items()))
-        | {CONFIG: digest(_in_order(config)), CARD: digest(_in_order(origin.metadata))},
+        | {CONFIG: digest(_in_order(config)), CARD: digest(_in_order(origin.metadata, _UNWATCHED))},
     }
     weight_bytes = sum(repo.files.get(file, 0) for file in shards)
     return Upstream(repo, adapter, weight_bytes, licensed, bool(integer_grids(config)), state)

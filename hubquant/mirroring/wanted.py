@@ -26,10 +26,10 @@ from hubquant.recipes.recipe import Recipe
 from hubquant.sources.texts import is_dataset
 from hubquant.text import parse_size
 
-# How `convert` reads its options. The last is the label of the preset or the recipe.
-Settle = Callable[[Options], tuple[Recipe | None, Choices, Method, Format, str]]
+# How `convert` reads its options. The last two are the label of the preset or the recipe, and the card's choices.
+Settle = Callable[[Options], tuple[Recipe | None, Choices, Method, Format, str, dict[str, Any]]]
 _USUAL_REPO = "{model}-{preset}-{format}"
-_FILE_OPTIONS = ("recipe", "calibration")
+_FILE_OPTIONS = ("recipe", "calibration", "card_template", "eval")
 
 
 @dataclass(frozen=True)
@@ -37,16 +37,19 @@ class Copy:
     """One source in one preset. A watch's has `{model}` in `source` and `repo`, until `of` fills that in.
 
     `settings` are the choices in a form that is the same on any machine. Copies that have a `variant` may share a repo.
+    `options` are those of `prepare`, and `eval` if the copy is evaluated on a text of its own. `card` is a hash of the
+    choices for the card, if there are any.
     """
 
     entry: ModelTable | WatchTable
     place: str
     source: str
     repo: str
-    options: Options
+    options: dict[str, Any]
     settings: dict[str, Any]
     max_source_bytes: int | None
     variant: str
+    card: str = ""
 
     def of(self, model: str) -> "Copy":
         return replace(self, source=self.source.replace("{model}", model), repo=self.repo.replace("{model}", model))
@@ -64,7 +67,7 @@ class Copy:
             path.parent.mkdir(exist_ok=True)
             path.write_bytes(contents[file])
             options[self.files[file]] = str(path)
-        return replace(self, options=cast(Options, options))
+        return replace(self, options=options)
 
     @property
     def title(self) -> str:
@@ -118,6 +121,10 @@ def load_copies(path: Path, settle: Settle) -> tuple[MirrorConfig, list[Copy]]:
     return config, copies
 
 
+def choices_in(options: Mapping[str, Any]) -> Options:
+    return cast(Options, {key: value for key, value in options.items() if key != "eval"})
+
+
 def digest(value: Any) -> str:
     return sha256(json.dumps(value).encode()).hexdigest()[:32]
 
@@ -135,22 +142,27 @@ def _at(place: str) -> Iterator[None]:
     except InputError as error:
         raise InputError(place + re.sub(r"(?<![\w'-])--([a-z-]+)", key, str(error))) from error
     except OSError as error:
-        raise InputError(f"{place}A `recipe` or `calibration` file cannot be read: {error}.") from error
+        raise InputError(f"{place}A file that it names cannot be read: {error}.") from error
 
 
 def _copies(entry: ModelTable | WatchTable, place: str, namespace: str, folder: Path, settle: Settle) -> Iterator[Copy]:
     source = _source(entry)
     copy_of = _adapter(entry) or source
     given = {key: value for key in Options.__annotations__ if (value := getattr(entry, key, None)) not in (None, ())}
+    given |= {"eval": entry.eval} if isinstance(entry.eval, str) else {}
     given |= {key: _locate(str(given[key]), key, folder) for key in _FILE_OPTIONS if key in given}
     limit = None if entry.max_source_size is None else parse_size(entry.max_source_size, "--max-source-size")
     for preset in entry.presets or (None,):
-        options = cast(Options, given | ({"preset": preset} if preset else {}))
-        recipe, choices, method, format, label = settle(options)
+        options = given | ({"preset": preset} if preset else {})
+        recipe, choices, method, format, label, card = settle(choices_in(options))
         template = entry.repo or format.shared_name or _USUAL_REPO
+        template = template.replace("{model}", card.get("name", "{model}"))
         repo = _repo(template, namespace, copy_of, label, format.name)
         settings = _settings(options, recipe, choices, method, format)
-        copy = Copy(entry, place, source, repo, options, settings, limit, label if format.shared_name else "")
+        if entry.eval or entry.max_kl:
+            settings["eval"] = _evaluation_settings(options)
+        variant = label if format.shared_name else ""
+        copy = Copy(entry, place, source, repo, options, settings, limit, variant, digest(card) if card else "")
         if copy.is_drafter:
             copy = replace(copy, repo=f"{repo.removesuffix(f'-{DRAFTER}')}-{DRAFTER}")
         for name in (source, copy_of):
@@ -211,13 +223,22 @@ def _locate(name: str, key: str, folder: Path) -> str:
 
 
 def _settings(
-    options: Options, recipe: Recipe | None, choices: Choices, method: Method, format: Format
+    options: Mapping[str, Any], recipe: Recipe | None, choices: Choices, method: Method, format: Format
 ) -> dict[str, Any]:
     """A method's defaults are left out, so that a release which changes one does not outdate every copy."""
     used = {key: value for key, value in method.record().items() if key == "method" or key in options}
     if "calibration" in used and (text := Path(used["calibration"])).is_absolute():
         used["calibration"] = _file_hash(text)
+    used |= {"context": options["context"]} if "fit" in options and "context" in options else {}
     return {**choices.options(), "format": format.name, **used} | ({"recipe": digest(recipe.content)} if recipe else {})
+
+
+def _evaluation_settings(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The limit is left out, so that a new one does not outdate what is published."""
+    used = {key: options[key] for key in ("eval", "samples", "seq_len") if key in options}
+    if "eval" in used and (text := Path(used["eval"])).is_absolute():
+        used["eval"] = _file_hash(text)
+    return used
 
 
 @cache

@@ -51,11 +51,10 @@ def measured_plan(
     inventory: Inventory, format: Format, choices: Choices, recipe: RequestedSchemes, rule: Plan, costs: Costs
 ) -> Plan | None:
     """A plan in no more bytes than the `rule`'s plan, or than `--size`. None if those bytes leave no choice."""
-    free = [unit for unit in open_units(inventory, format, choices, recipe, rule) if all(w.id in costs for w in unit)]
+    free = _measured_units(inventory, format, choices, recipe, rule, costs)
     options = [_options(format, choices, members, costs) for members in free]
     ceiling = choices.size or rule.artifacts[0].nbytes
-    budget = ceiling - rule.artifacts[0].nbytes
-    budget += sum(data_bytes(format, format.split(w), rule.schemes[w.id]) for members in free for w in members)
+    budget = ceiling - rule.artifacts[0].nbytes + _bytes_of(free, format, rule)
     notes = [note for note in choose(inventory, format, choices, recipe, rule.layout)[1] if not note.about_groups]
     while options and budget >= sum(min(option.nbytes for option in each) for each in options):
         measured = {w.id: scheme for unit, scheme in zip(free, allocate(options, budget), strict=True) for w in unit}
@@ -69,27 +68,58 @@ def measured_plan(
     return None
 
 
+def size_for_cost(
+    inventory: Inventory,
+    format: Format,
+    choices: Choices,
+    recipe: RequestedSchemes,
+    rule: Plan,
+    costs: Costs,
+    most: float,
+) -> tuple[int, float]:
+    """About the least size whose measured plan is estimated to lose at `most` so much, and that estimate."""
+    free = _measured_units(inventory, format, choices, recipe, rule, costs)
+    hulls = [_hull(_options(format, choices, members, costs)) for members in free]
+    size = rule.artifacts[0].nbytes - _bytes_of(free, format, rule) + sum(hull[0].nbytes for hull in hulls)
+    cost = sum(hull[0].cost for hull in hulls)
+    for low, high in sorted((step for hull in hulls for step in pairwise(hull)), key=lambda step: _slope(*step)):
+        if cost <= most:
+            break
+        size, cost = size + high.nbytes - low.nbytes, cost + high.cost - low.cost
+    return size, cost
+
+
 def allocate(options: Sequence[Sequence[Candidate]], budget: int) -> list[Scheme]:
     """One option of each unit. All start at their smallest, and the steps that save most per byte are taken first."""
-    ladders = [_ladder(each) for each in options]
-    chosen = [ladder[0] for ladder in ladders]
+    hulls = [_hull(each) for each in options]
+    chosen = [hull[0] for hull in hulls]
     spare = budget - sum(option.nbytes for option in chosen)
-    steps = [(unit, low, high) for unit, ladder in enumerate(ladders) for low, high in pairwise(ladder)]
+    steps = [(unit, low, high) for unit, hull in enumerate(hulls) for low, high in pairwise(hull)]
     for unit, low, high in sorted(steps, key=lambda step: _slope(step[1], step[2])):
         if chosen[unit] is low and high.nbytes - low.nbytes <= spare:
             chosen[unit], spare = high, spare - (high.nbytes - low.nbytes)
     return [option.scheme for option in chosen]
 
 
-def _ladder(options: Sequence[Candidate]) -> list[Candidate]:
+def _measured_units(
+    inventory: Inventory, format: Format, choices: Choices, recipe: RequestedSchemes, rule: Plan, costs: Costs
+) -> list[list[Weight]]:
+    return [unit for unit in open_units(inventory, format, choices, recipe, rule) if all(w.id in costs for w in unit)]
+
+
+def _bytes_of(units: Sequence[Sequence[Weight]], format: Format, plan: Plan) -> int:
+    return sum(data_bytes(format, format.split(weight), plan.schemes[weight.id]) for unit in units for weight in unit)
+
+
+def _hull(options: Sequence[Candidate]) -> list[Candidate]:
     """The lower convex hull: each step costs bytes, and saves less per byte than the one before."""
-    ladder: list[Candidate] = []
+    hull: list[Candidate] = []
     for option in sorted(options, key=lambda option: option[:2]):
-        if not ladder or option.cost < ladder[-1].cost:
-            while len(ladder) > 1 and _slope(ladder[-1], option) <= _slope(ladder[-2], ladder[-1]):
-                ladder.pop()
-            ladder.append(option)
-    return ladder
+        if not hull or option.cost < hull[-1].cost:
+            while len(hull) > 1 and _slope(hull[-1], option) <= _slope(hull[-2], hull[-1]):
+                hull.pop()
+            hull.append(option)
+    return hull
 
 
 def _slope(low: Candidate, high: Candidate) -> float:

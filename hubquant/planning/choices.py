@@ -2,37 +2,49 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from hubquant.codecs.scheme import FLOAT, GROUP_SIZES, NAMED_PRESETS
 from hubquant.errors import InputError
 from hubquant.model.dtypes import CONFIG_NAMES
-from hubquant.text import parse_size
+from hubquant.text import parse_size, whole_number
 
 _DTYPES = {"bfloat16": "BF16", "bf16": "BF16", "float16": "F16", "fp16": "F16", "f16": "F16"}
 
 
-class Options(TypedDict, total=False):
-    """The keyword arguments that `plan` and `convert` share. Each is the flag of that name."""
+class SharedOptions(TypedDict, total=False):
+    """The keyword arguments that all rungs of a ladder share. Each is the flag of that name."""
 
-    preset: str | None
-    size: str | int | None
+    size: str | int | float | None
+    fit: str | int | float | None
+    context: str | int | None
     set: Iterable[str] | Mapping[str, int | str] | None
-    group_size: int | None
+    group_size: int | str | None
     dtype: str | None
     drop: Iterable[str] | None
-    shard_size: str | int | None
-    format: str | None
+    shard_size: str | int | float | None
     recipe: str | os.PathLike[str] | None
     method: str | None
     measure: bool
-    calibration: str | os.PathLike[str] | None
-    samples: int | None
-    seq_len: int | None
-    iters: int | None
-    batch_size: int | None
+    calibration: str | os.PathLike[str] | Sequence[str] | None
+    samples: int | str | None
+    seq_len: int | str | None
+    iters: int | str | None
+    batch_size: int | str | None
+    name: str | None
+    base_model: str | None
+    license: str | None
+    tags: str | Iterable[str] | None
+    card_template: str | os.PathLike[str] | None
+
+
+class Options(SharedOptions, total=False):
+    """Those of one conversion."""
+
+    preset: str | None
+    format: str | None
 
 
 @dataclass(frozen=True)
@@ -40,7 +52,7 @@ class Choices:
     """Exactly one of `bpw`, `bits`, `size` and `named` is set. `label` says which, in a form fit for a repo's name.
 
     `named` is one of the format's own presets, such as `mxfp4`. Without a `dtype`, the source's own is kept, and
-    without a `shard_size` the format's.
+    without a `shard_size` the format's. `goal` has the flag, such as `--fit 16GB`, that the size was worked out for.
     """
 
     label: str = "4bit"
@@ -53,10 +65,16 @@ class Choices:
     drop: tuple[str, ...] = ()
     shard_size: int | None = None
     dtype: str | None = None
+    goal: str = ""
+
+    @property
+    def size_flag(self) -> str:
+        return self.goal or f"--size {self.label}"
 
     def options(self) -> Options:
         """The options that give these choices, without those at their defaults."""
-        options: Options = {"size": self.label} if self.size else {"preset": self.label}
+        size = str(self.size) if self.goal else self.label
+        options: Options = {"size": size} if self.size else {"preset": self.label}
         if self.overrides:
             options["set"] = [f"{pattern}={bits}" for pattern, bits in self.overrides]
         if self.group_size:
@@ -75,14 +93,14 @@ def parse_choices(options: Options, named: Collection[str] = NAMED_PRESETS, othe
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     group_size, shard_size, overrides = options.get("group_size"), options.get("shard_size"), options.get("set")
-    if group_size not in (None, *GROUP_SIZES):
+    if group_size is not None and whole_number(group_size) not in GROUP_SIZES:
         raise InputError(f"--group-size {group_size} is not possible. Use 32, 64 or 128.")
     if isinstance(overrides, Mapping):
         overrides = [f"{pattern}={bits}" for pattern, bits in overrides.items()]
     return Choices(
-        **_parse_target(options.get("preset"), options.get("size"), named, others),
+        **_parse_target(options, named, others),
         overrides=tuple(map(_parse_override, _several(overrides))),
-        group_size=group_size,
+        group_size=whole_number(group_size),
         drop=_several(options.get("drop")),
         shard_size=None if shard_size is None else parse_size(shard_size, "--shard-size"),
         dtype=parse_dtype(options.get("dtype")),
@@ -108,13 +126,19 @@ def _several(values: Iterable[str] | None) -> tuple[str, ...]:
     return (values,) if isinstance(values, str) else tuple(values or ())
 
 
-def _parse_target(
-    preset: str | None, size: str | int | None, named: Collection[str], others: Iterable[str]
-) -> dict[str, Any]:
-    if size is not None:
-        if preset is not None:
-            raise InputError("--preset and --size both set the model's size. Give only one of them.")
-        return {"size": parse_size(size, "--size"), "label": "".join(str(size).split())}
+def _parse_target(options: Options, named: Collection[str], others: Iterable[str]) -> dict[str, Any]:
+    """For --fit, the size is the whole memory until the model's cache is known."""
+    if len(flags := [f"--{key}" for key in ("preset", "size", "fit") if options.get(key) is not None]) > 1:
+        raise InputError(f"{flags[0]} and {flags[1]} both set the model's size. Give only one of them.")
+    preset = options.get("preset")
+    if (size := options.get("size")) is not None:
+        return {"size": parse_size(size, "--size"), "label": _size_label(size)}
+    if (fit := options.get("fit")) is not None:
+        return {
+            "size": parse_size(fit, "--fit"),
+            "label": f"fit{_size_label(fit)}",
+            "goal": f"--fit {_size_label(fit)}",
+        }
     word = "4bit" if preset is None else str(preset).strip().lower()
     if match := re.fullmatch(r"(\d{1,3}(?:\.\d{1,12})?)[ -]?bpw", word, re.ASCII):
         return {"bpw": float(match[1]), "label": f"{float(match[1]):.14g}bpw"}
@@ -126,6 +150,10 @@ def _parse_target(
         f"--preset {preset!r} is not a preset. Use a mean width such as 2.5bpw, one width such as 4bit, "
         f"or one of {', '.join(dict.fromkeys([*named, *others]))}."
     )
+
+
+def _size_label(size: object) -> str:
+    return str(int(size)) if isinstance(size, float) else "".join(str(size).split())
 
 
 def _parse_override(text: str) -> tuple[str, int | str]:

@@ -40,8 +40,8 @@ def choose(
     notes = []
     if choices.size:
         choices = replace(choices, bpw=_largest_bpw(inventory, format, choices, recipe, layout, choices.size))
-        if choices.bpw == format.widths[-1]:
-            notes.append(f"--size {choices.label} is more than the widest plan needs, so that plan is used.")
+        if choices.bpw == format.widths[-1] and not choices.goal:
+            notes.append(f"{choices.size_flag} is more than the widest plan needs, so that plan is used.")
     schemes, changes = choose_schemes(inventory, format, choices, recipe)
     about_model = from_config(partial(_model_notes, inventory, format, schemes))
     return schemes, [*map(Note, (*about_model, *layout.container.notes, *notes)), *changes]
@@ -153,10 +153,11 @@ def _largest_bpw(
             return low
     smallest, largest = (size(*schemes_at(bpw).items()) for bpw in (widths[0], widths[-1]))
     if smallest == largest:
-        raise InputError(f"--size {choices.label} cannot be reached: the recipe and --set fix {format_size(largest)}.")
+        raise InputError(f"{choices.size_flag} cannot be reached: the recipe and --set fix {format_size(largest)}.")
     has_room = (choices.group_size or format.group_size) < max(format.group_sizes, default=0)
     hint = " Larger groups (--group-size 128) make it smaller." if has_room else ""
+    hint += f" {choices.goal} leaves {format_size(ceiling)} for the weights." if choices.goal else ""
     raise InputError(
-        f"--size {choices.label} cannot be reached. This model takes from {format_size(smallest)} ({smallest} bytes) "
+        f"{choices.size_flag} cannot be reached. This model takes from {format_size(smallest)} ({smallest} bytes) "
         f"to {format_size(largest)}.{hint}"
     )

@@ -24,6 +24,8 @@ def summarize(artifact: Artifact) -> ArtifactReport:
     # The drafter has no counted module, and its mean is over all that is packed.
     counted = [(module, bits) for module, bits in packed if module.counted] or packed
     size = sum(module.size for module, _ in counted)
+    in_layers = [placed for placed in model if placed.weight.layer is not None]
+    in_float = sum(placed.weight.size for placed in in_layers if not placed.scheme)
     loaders = [name for name, reason in artifact.obstacles.items() if not reason]
     shards = {shard.file: shard.nbytes for shard in artifact.shards}
     return ArtifactReport(
@@ -39,6 +41,7 @@ def summarize(artifact: Artifact) -> ArtifactReport:
         roles=_roles(contents),
         bit_map=_bit_map(model),
         bits_by_layer=_bits_by_layer(model),
+        float_share=round(in_float / max(1, sum(placed.weight.size for placed in in_layers)), 4),
     )
 
 

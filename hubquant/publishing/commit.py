@@ -16,8 +16,10 @@ from hubquant.records.receipt import Uploaded
 from hubquant.records.reports import Published
 from hubquant.records.variants import beside, is_recorded, overwritten, version_notes
 from hubquant.sources.hub_repo import HubRepo
+from hubquant.sources.published import published_card
 from hubquant.text import some
 from hubquant.threads import result, start
+from hubquant_cards import EMPTY_SIZES, sizes_in, with_sizes
 
 
 def publish(
@@ -38,7 +40,7 @@ def publish(
         text, record = card, files[MANIFEST]
         if manifest.variant:  # The card and the manifest must describe all that the repo will hold.
             text, record = _shared_files(manifest, card, old, head, progress)
-        text = target.card(text.decode("utf-8-sig", errors="replace")).encode()
+        text = _with_sizes_of(head, target.card(text.decode("utf-8-sig", errors="replace"))).encode()
         additions = [*unchanging, _addition(CARD, text), _addition(MANIFEST, record)]
         displaced = {file for each in manifest.displaces(old) for file in each.files}
         theirs = (file for file in head.files if file in displaced or (is_model_file(file) and not manifest.variant))
@@ -52,6 +54,12 @@ def publish(
     if opened := target.is_private and target.private is False:  # Only now that it is whole.
         calls.call(lambda: api.update_repo_settings(repo, private=False), repo)
     return Published(repo, f"{api.endpoint}/{repo}", sha, target.is_private and not opened)
+
+
+def _with_sizes_of(head: HubRepo, card: str) -> str:
+    """A folder's table of sizes links to folders. The repo keeps its own until its siblings are linked again."""
+    theirs = sizes_in(published_card(head))
+    return with_sizes(card, theirs or EMPTY_SIZES) if theirs or sizes_in(card) else card
 
 
 def _shared_files(

@@ -80,6 +80,15 @@ def kept_on_branch(repo: str, variant: str, file: str, make: Callable[[], bytes]
     return data
 
 
+def found_on_branch(repo: str, variant: str, file: str) -> bytes | None:
+    """Such a file, if the repo, the branch and the file exist."""
+    try:
+        branch, path = HubRepo(repo, _branch(variant)), f"{_FOLDER}/{file}"
+    except InputError:
+        return None
+    return read_file(branch, path) if path in branch.files else None
+
+
 def _open_branch(repo: str, variant: str) -> HubRepo:
     calls.call(lambda: HfApi().create_branch(repo, branch=_branch(variant), exist_ok=True), repo)
     return HubRepo(repo, _branch(variant))

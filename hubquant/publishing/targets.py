@@ -20,7 +20,7 @@ from hubquant.records.variants import overwritten
 from hubquant.sources.hub_repo import HubRepo
 from hubquant.sources.published import edited_card, edited_files, published_manifest
 from hubquant.text import format_size, some
-from hubquant_cards import with_repos
+from hubquant_cards import with_repos, without_sizes
 
 _FREE_PRIVATE_BYTES = 100 * 10**9
 _ADVISED_FILES = 100  # In one commit. Larger ones may time out.
@@ -35,6 +35,12 @@ class Destination:
     private: bool | None = None
     force: bool = False
     account: Account = field(default_factory=Account)
+
+    def repo_for(self, name: str) -> str:
+        """The id of the repo of an output with this name. A `repo` that ends in a slash gives only its namespace."""
+        repo = f"{self.repo or ''}{name}" if self.repo is None or self.repo.endswith("/") else self.repo
+        _check_name(repo)
+        return self.account.full_name(repo)
 
 
 @dataclass(frozen=True)
@@ -66,9 +72,7 @@ def prepare_targets(
 ) -> list[Target]:
     """Takes each artifact's manifest and card. Creates the repos, since only then can write access be checked."""
     api, first = HfApi(), artifacts[0][0]
-    name = first.name if destination.repo is None else destination.repo
-    _check_name(name)
-    main = destination.account.full_name(name)
+    main = destination.repo_for(first.name)
     main = main.removesuffix(f"-{DRAFTER}") if first.is_drafter else main
     guarded = destination.private is None and any(_is_restricted(api, part) for part in first.source.parts)
     targets = [Target(main, manifest, destination.private, destination.force) for manifest, _ in artifacts]
@@ -83,6 +87,8 @@ def prepare_targets(
     if found and len(targets) == 1 and not first.is_drafter and _exists(api, f"{main}-{DRAFTER}"):
         progress.warn(f"This push has no drafter, so {main}-{DRAFTER} is left as it is.")
     targets = [replace(target, is_private=_open(api, target, found.get(target.repo), guarded)) for target in targets]
+    if not first.is_drafter and (lacking := _lacking_facts(artifacts[0][1])):
+        progress.warn(f"The card of {main} names no {' and no '.join(lacking)}. Give {' and '.join(lacking.values())}.")
     for target in targets:
         for note in _limit_notes(target, destination.account):
             progress.warn(note)
@@ -129,6 +135,14 @@ def _check_card(target: Target, card: str) -> None:
         ) from error
 
 
+def _lacking_facts(card: str) -> dict[str, str]:
+    """What the card of a local model does not say, with the flag that would."""
+    data = ModelCard(card, ignore_metadata_errors=True).data
+    if data.get("base_model"):
+        return {}
+    return {"base model": "--base-model"} | ({} if data.get("license") else {"licence": "--license"})
+
+
 def _is_restricted(api: HfApi, source: Origin) -> bool:
     """A source from the Hub cache does not say. If the Hub does not either, private is the safe guess."""
     if source.restricted is not None or not (repo := source.repo):
@@ -156,7 +170,7 @@ def _check_existing(target: Target, card: str, guarded: bool, progress: Progress
             progress.warn(f"{place} holds a conversion with other settings ({some(changes)}). Its commit gets a tag.")
     if theirs := overwritten(target.manifest, old, repo.files):
         progress.warn(f"This push replaces {some(theirs)}, which hubquant did not make. Its commit gets a tag.")
-    if old and edited_card(repo, old) not in (None, target.card(card)):
+    if old and edited_card(repo, old) not in (None, without_sizes(target.card(card))):
         progress.warn(f"This push replaces the edited card of {target.repo}. It stays in the repo's history.")
     if old and (edited := edited_files(repo, old)):
         progress.warn(

@@ -11,6 +11,7 @@ CARD = "README.md"
 OLD_CARD = "README.old{}.md"
 REPLACED = "replaced"  # The subfolder for files that were in the way of a new conversion.
 PLOT = "layers.svg"
+SIZES_PLOT = "sizes.svg"  # It depends on the model's siblings, so no manifest lists it.
 MANIFEST = "hubquant.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"

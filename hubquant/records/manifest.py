@@ -10,7 +10,7 @@ from hubquant.codecs.scheme import Packing, Scheme
 from hubquant.errors import InputError
 from hubquant.json_text import dump_object, parse_object
 from hubquant.model.weights import DRAFTER
-from hubquant.records.checksum import file_checksum
+from hubquant.records.checksum import card_proper, file_checksum
 from hubquant.records.files import CARD, is_weight_file
 from hubquant.records.reports import Origin
 from hubquant.text import some
@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 # These are left out of the file where they are empty.
 _OPTIONAL = (
     *("mirror", "sections", "card_checksums", "source_rows", "source_config"),
-    *("variant", "header_checksums", "source_tokenizer", "siblings", "other_files"),
+    *("variant", "header_checksums", "source_tokenizer", "siblings", "other_files", "card"),
 )
 
 
@@ -54,6 +54,7 @@ class Manifest:
     source_tokenizer: str = ""  # A hash of the source's files that went into those headers.
     siblings: list["Manifest"] = field(default_factory=list)
     other_files: dict[str, int] = field(default_factory=dict)  # The sizes of the GGUF files that others have added.
+    card: dict[str, Any] = field(default_factory=dict)  # The publisher's name, base model, licence, tags and template.
 
     @property
     def is_drafter(self) -> bool:
@@ -112,6 +113,11 @@ class Manifest:
         """Whether `other` is an earlier conversion of the same thing, which may be overwritten."""
         return other is not None and other._subject == self._subject
 
+    def has_weights_of(self, other: "Manifest") -> bool:
+        """Whether both were made from the same version of one source, as far as their hashes tell."""
+        has_same_rows = all(other.source_rows.get(id, row) == row for id, row in self.source_rows.items())
+        return self.replaces(other) and has_same_rows and self.source_config == other.source_config
+
     @property
     def _subject(self) -> object:
         return [(part.title, part.fingerprint) for part in self.source.parts], self.artifact
@@ -121,6 +127,10 @@ class Manifest:
         return "calibration" in self.measurements
 
     @property
+    def evaluation(self) -> dict[str, Any] | None:
+        return self.measurements.get("evaluation")
+
+    @property
     def is_costly(self) -> bool:
         """Whether the model had to be run to make this artifact."""
         return bool(self.measurements)
@@ -128,7 +138,7 @@ class Manifest:
     @property
     def description(self) -> str:
         steps = [f"calibrated with {self.settings['method']}"] if self.is_calibrated else []
-        if "evaluation" in self.measurements:
+        if self.evaluation:
             steps.append("evaluated")
         return f"a model that was {' and '.join(steps) or 'rounded plainly'}"
 
@@ -145,7 +155,7 @@ class Manifest:
     def is_own_card(self, card: bytes) -> bool:
         """Whether the card is as it was written. The first release recorded only its size, so there this is a guess."""
         if not self.card_checksums:
-            return len(card) == self.files.get(CARD)
+            return len(card_proper(card)) == self.files.get(CARD)
         return file_checksum(CARD, card) == self.card_checksums.get(CARD)
 
     def to_bytes(self) -> bytes:

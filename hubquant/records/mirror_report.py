@@ -7,7 +7,16 @@ from typing import Any, Literal
 from hubquant.records.reports import Published
 
 Status = Literal[
-    "converted", "refreshed", "would-convert", "would-refresh", "up-to-date", "paused", "deferred", "skipped", "failed"
+    "converted",
+    "refreshed",
+    "would-convert",
+    "would-refresh",
+    "up-to-date",
+    "paused",
+    "deferred",
+    "skipped",
+    "held-back",
+    "failed",
 ]
 
 

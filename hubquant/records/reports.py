@@ -58,7 +58,8 @@ class ArtifactReport:
     """One loadable folder. `bit_map` is lines of text, with a column for each layer.
 
     `runtimes` can load it, as the architecture's plugin says. Those in `untested_runtimes` are never run in our
-    tests. `unfit_runtimes` gives the reason for each one that cannot.
+    tests. `unfit_runtimes` gives the reason for each one that cannot. `float_share` is the share of the layers' linear
+    weights that are not quantized.
     """
 
     folder: str
@@ -73,6 +74,18 @@ class ArtifactReport:
     roles: list[RoleReport]
     bit_map: list[str]
     bits_by_layer: list[float]
+    float_share: float = 0.0
+
+
+@dataclass(frozen=True)
+class RunMemory:
+    """What it takes to run the main model on one text of `context` tokens: its weights, its KV cache, and headroom."""
+
+    context: int
+    weight_bytes: int
+    cache_bytes: int
+    headroom_bytes: int
+    total_bytes: int
 
 
 @dataclass(frozen=True)
@@ -83,6 +96,8 @@ class PlanReport:
     `left_out` has the source's files that are not copied, and `trust_remote_code` says that its tokenizer is code.
     `variant` names this conversion among the others that share its folder and repo, in a format that has such.
     A calibration needs at least `memory_bytes` on a CPU, or `device_memory_bytes` on a GPU, and uses more if it can.
+    Those are for converting the model, and `run_memory` is for running the result. `label` stands for the
+    preset in the output's name.
     """
 
     name: str
@@ -107,6 +122,8 @@ class PlanReport:
     trust_remote_code: bool = False
     variant: str = ""
     device_memory_bytes: int = 0
+    run_memory: RunMemory | None = None
+    label: str = ""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -177,6 +194,7 @@ class Conversion:
     """`published` lists the repos in the order in which they were pushed, so the main model is last.
 
     `kept` is False if the shards went to the Hub as they were finished, so that `output` does not hold the model.
+    `reused` says that an earlier run has made this rung of a ladder.
     """
 
     output: Path
@@ -186,11 +204,13 @@ class Conversion:
     published: list[Published]
     seconds: float
     kept: bool = True
+    reused: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "output": str(self.output),
             "kept": self.kept,
+            "reused": self.reused,
             "seconds": self.seconds,
             "verification": self.verification.to_dict(),
             "evaluation": self.evaluation.to_dict() if self.evaluation else None,

@@ -42,13 +42,11 @@ def is_recorded(new: Manifest, old: Manifest) -> bool:
 
 def of_other_versions(latest: Manifest) -> list[str]:
     """The siblings that were made from other weights, settings or tokenizer files than the latest variant was."""
-
-    def differs(other: Manifest) -> bool:
-        has_other_rows = any(other.source_rows.get(id, row) != row for id, row in latest.source_rows.items())
-        has_other_config = other.source_config != latest.source_config
-        return has_other_rows or has_other_config or other.source_tokenizer != latest.source_tokenizer
-
-    return [each.variant for each in latest.siblings if differs(each)]
+    return [
+        each.variant
+        for each in latest.siblings
+        if not latest.has_weights_of(each) or each.source_tokenizer != latest.source_tokenizer
+    ]
 
 
 def version_notes(latest: Manifest) -> list[str]:

@@ -3,7 +3,6 @@
 import json
 import os
 import tempfile
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,15 +16,20 @@ def cache_folder() -> Path:
     return Path(root).expanduser()
 
 
-def cached(key: object, measure: Callable[[], Table]) -> tuple[Table, bool]:
-    """The table, and whether it was known. `key` must cover all that the measurement depends on."""
-    path = cache_folder() / f"costs-{xxhash.xxh3_128_hexdigest(repr(key).encode())}.json"
+def load_costs(key: object) -> Table | None:
+    """`key` must cover all that the measurement depends on."""
     with suppress(OSError, ValueError):
-        return json.loads(path.read_bytes()), True
-    table = measure()
+        return dict(json.loads(_file_for(key).read_bytes()))
+    return None
+
+
+def save_costs(key: object, table: Table) -> None:
     with suppress(OSError):  # A cache that cannot be written costs time, not the run.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=cache_folder(), delete=False) as file:
             json.dump(table, file)
-        Path(file.name).replace(path)
-    return table, False
+        Path(file.name).replace(_file_for(key))
+
+
+def _file_for(key: object) -> Path:
+    return cache_folder() / f"costs-{xxhash.xxh3_128_hexdigest(repr(key).encode())}.json"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,25 +17,40 @@ from hubquant.running.runner import Runner
 from hubquant.running.sizes import LOGIT_TOKENS
 from hubquant.running.workspace import Workspace
 
+_DRIFT_WINDOWS = 4
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What a model has made of the windows: their `last` states, and a few windows' hidden states after each layer."""
+
+    last: Activations
+    by_layer: list[Activations]
+
+
+@torch.no_grad()
+def trace(runner: Runner, work: Workspace, reader: Reader, report: Callable[[int], None]) -> Trace:
+    """It lies in files, so that it can wait for further models without taking memory."""
+    states, by_layer = work.attempt(partial(runner.inputs, work, reader)), []
+    few = range(min(_DRIFT_WINDOWS, states.count))
+    for index in range(len(runner.layers)):
+        states = work.attempt(partial(_through_layer, runner, work, index, reader, states))
+        shape = len(few), work.tokens.shape[1], runner.layout.hidden
+        by_layer.append(Activations(work.folder, shape, work.dtype, torch.device("cpu"), held=False))
+        by_layer[-1][few] = runner.hidden(states[few])
+        report(1)
+    states.spill()
+    return Trace(states, by_layer)
+
 
 @torch.no_grad()
 def compare(
-    runner: Runner,
-    work: Workspace,
-    source: Reader,
-    quantized: Reader,
-    kinds: Sequence[str],
-    report: Callable[[int], None],
+    runner: Runner, work: Workspace, readers: Sequence[Reader], traces: Sequence[Trace], kinds: Sequence[str]
 ) -> dict[str, Any]:
-    """The measured fields of an `Evaluation`. `kinds` has each window's kind of text, or is empty."""
-    both, tokens = (source, quantized), work.tokens
-    states, drift = [work.attempt(partial(runner.inputs, work, reader)) for reader in both], []
-    for index in range(len(runner.layers)):
-        for number, reader in enumerate(both):
-            states[number] = work.attempt(partial(_through_layer, runner, work, index, reader, states[number]))
-        drift.append(work.attempt(partial(_drift, runner, work, *states)))
-        report(1)
-    source_losses, losses, agreements, divergences = work.attempt(partial(_by_token, runner, tokens, both, states))
+    """The measured fields of an `Evaluation`. The source comes first. `kinds` has each window's, or is empty."""
+    tokens, states = work.tokens, [each.last for each in traces]
+    drift = list(map(_drift, traces[0].by_layer, traces[1].by_layer))
+    source_losses, losses, agreements, divergences = work.attempt(partial(_by_token, runner, tokens, readers, states))
 
     figures: dict[str, Any] = {"drift_by_layer": drift, **_kl_figures(divergences), "by_kind": []}
     figures["top1_agreement"], figures["top1_agreement_error"] = _mean_and_error(agreements)
@@ -64,10 +80,9 @@ def _through_layer(runner: Runner, work: Workspace, index: int, reader: Reader, 
         return advance(layer, work, states, work.states(runner.layout.width))
 
 
-def _drift(runner: Runner, work: Workspace, exact: Activations, ours: Activations) -> float:
-    pairs = ((runner.hidden(ours[batch]), runner.hidden(exact[batch])) for batch in work.batches())
-    errors = [(found - wanted).square().sum(-1) / wanted.square().sum(-1).add(1e-30) for found, wanted in pairs]
-    return float(torch.cat(errors).mean().sqrt())
+def _drift(exact: Activations, ours: Activations) -> float:
+    wanted, found = exact[range(exact.count)], ours[range(ours.count)]
+    return float(((found - wanted).square().sum(-1) / wanted.square().sum(-1).add(1e-30)).mean().sqrt())
 
 
 def _by_token(

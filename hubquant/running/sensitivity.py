@@ -14,12 +14,14 @@ import torch
 from hubquant.codecs.base import GridCodec
 from hubquant.model.weights import Weight
 from hubquant.running.activations import Activations
+from hubquant.running.cache import Table
 from hubquant.running.gradients import Backpropagation
 from hubquant.running.grid import Grid
 from hubquant.running.reading import Reader, Values, as_tensor
 from hubquant.running.runner import Runner
 from hubquant.running.workspace import Workspace
 
+Options = Mapping[str, Sequence[GridCodec]]  # By weight id.
 _SAMPLED_ROWS = 128
 
 
@@ -73,20 +75,17 @@ class _Sample:
 
 
 def measure_costs(
-    runner: Runner,
-    work: Workspace,
-    reader: Reader,
-    options: Mapping[str, Sequence[GridCodec]],
-    report: Callable[[int], None],
-) -> dict[str, list[float]]:
-    """Estimates, by weight id, the KL divergence per token that each of its `options` would add."""
-    costs: dict[str, list[float]] = {}
+    runner: Runner, work: Workspace, reader: Reader, choices: Sequence[Options], report: Callable[[int], None]
+) -> list[Table]:
+    """For each of the `choices`, estimates the KL divergence per token that each of a weight's options would add."""
+    tables: list[Table] = [{} for _ in choices]
     for sample in _Measurement(runner, work, reader, torch.Generator().manual_seed(0)).samples(report):
-        if (id := sample.weight.id) in options:
-            found = np.array([sample.cost(codec) for codec in options[id]]) / (2 * work.tokens.numel())
-            # A tied embedding comes twice: as the head, and as itself.
-            costs[id] = (np.asarray(costs.get(id, 0.0)) + found).tolist()
-    return costs
+        for options, costs in zip(choices, tables, strict=True):
+            if (id := sample.weight.id) in options:
+                found = np.array([sample.cost(codec) for codec in options[id]]) / (2 * work.tokens.numel())
+                # A tied embedding comes twice: as the head, and as itself.
+                costs[id] = (np.asarray(costs.get(id, 0.0)) + found).tolist()
+    return tables
 
 
 class _Measurement(Backpropagation):

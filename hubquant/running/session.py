@@ -10,22 +10,21 @@ from typing import Any
 import torch
 import transformers
 
-from hubquant.codecs.base import GridCodec
 from hubquant.errors import InputError
 from hubquant.model.inventory import Inventory
 from hubquant.progress import Progress
 from hubquant.records.reports import Evaluation
 from hubquant.running.budget import Budget
-from hubquant.running.cache import Table, cached
+from hubquant.running.cache import Table, load_costs, save_costs
 from hubquant.running.estimates import Estimate, Workload
-from hubquant.running.evaluation import compare
+from hubquant.running.evaluation import Trace, compare, trace
 from hubquant.running.experts import Experts
 from hubquant.running.gradients import Backpropagation
 from hubquant.running.machine import fastest_dtype, pick_device
 from hubquant.running.output_hessians import OutputHessians, find_output_hessians
 from hubquant.running.reading import Reader, Values
 from hubquant.running.runner import Runner
-from hubquant.running.sensitivity import measure_costs
+from hubquant.running.sensitivity import Options, measure_costs
 from hubquant.running.sizes import MEASURED_SAMPLES, MEASURED_SEQ_LEN, SEQ_LEN, Batching, gradient_tokens
 from hubquant.running.tokens import load_tokenizer, read_windows, shortest_window, unseen
 from hubquant.running.workspace import Workspace
@@ -73,9 +72,9 @@ class Session:
         return windows, notes
 
     def evaluation_windows(
-        self, text: Text, count: int, length: int, seen: Mapping[str, Any] | None
+        self, text: Text, count: int, length: int, seen: Sequence[Mapping[str, Any]]
     ) -> tuple[torch.Tensor, list[str]]:
-        """The first that are not in the calibration text, of which `seen` is the record, and their kinds, if known."""
+        """The first that are not in a calibration text, of which `seen` has the records, and their kinds, if known."""
         if text.bundled:
             kinds = bundled_evaluation_by_kind()
             found = {kind: self._unseen_windows(own, count, length, seen)[0] for kind, own in kinds.items()}
@@ -92,39 +91,54 @@ class Session:
             )
         return fresh, []
 
-    def measure(self, windows: torch.Tensor, options: Mapping[str, list[GridCodec]], folder: Path) -> Table:
-        """Estimates, by weight id, the loss that each of its `options` would add."""
-        windows = windows[:, :MEASURED_SEQ_LEN]
-        windows = windows[:: math.ceil(windows.numel() / (MEASURED_SAMPLES * MEASURED_SEQ_LEN))]
+    def measure(self, windows: torch.Tensor, folder: Path, options: Options, *others: Options) -> Table:
+        """Estimates, by weight id, the loss that each of its `options` would add.
 
-        def run() -> Table:
-            work = self.workspace("Measuring", Workload.measuring, self.runner, windows, folder)
-            with self.stage("Measuring", 2 * len(self.runner.layers)) as advance:
-                return measure_costs(self.runner, work, Reader(self.source), options, advance)
+        The `others` are those of further formats, for the same weights. They are measured along, and cached.
+        """
+        windows = _thinned(windows, MEASURED_SEQ_LEN, MEASURED_SAMPLES * MEASURED_SEQ_LEN)
 
-        key = (version("hubquant"), self.source.identity, windows.tolist(), options, self.runner.dtype)
-        table, known = cached(key, run)
-        if known:
+        def key(each: Options) -> object:
+            return version("hubquant"), self.source.identity, windows.tolist(), each, self.runner.dtype
+
+        if known := load_costs(key(options)):
             self.progress.say("Using the cached measurement of this source and text")
-        return table
+            return known
+        wanted = [options, *(each for each in others if not load_costs(key(each)))]
+        work = self.workspace("Measuring", Workload.measuring, self.runner, windows, folder)
+        with self.stage("Measuring", 2 * len(self.runner.layers)) as advance:
+            tables = measure_costs(self.runner, work, Reader(self.source), wanted, advance)
+        for each, table in zip(wanted, tables, strict=True):
+            save_costs(key(each), table)
+        return tables[0]
 
     def output_hessians(self, windows: torch.Tensor, first_layer: int, folder: Path) -> OutputHessians:
         title, runner = "Taking gradients", self.runner
-        windows = windows[:, :SEQ_LEN]
-        windows = windows[:: math.ceil(windows.numel() / gradient_tokens(runner.embedding.columns))]
+        windows = _thinned(windows, SEQ_LEN, gradient_tokens(runner.embedding.columns))
         work = self.workspace(title, Workload.taking_gradients, runner, windows, folder)
         passes = Backpropagation(runner, work, Reader(self.source), torch.Generator().manual_seed(0))
         with self.stage(title, 2 * len(runner.layers) - first_layer) as advance:
             return find_output_hessians(passes, first_layer, advance)
 
     def evaluate(
-        self, quantized: Values, windows: torch.Tensor, kinds: Sequence[str], title: str, folder: Path
+        self,
+        quantized: Values,
+        windows: torch.Tensor,
+        kinds: Sequence[str],
+        title: str,
+        folder: Path,
+        traces: dict[bytes, Trace],
     ) -> Evaluation:
+        """`traces` has the source's runs so far, by their windows, and gains this one."""
         is_exact = self.runner.dtype == torch.float32
         runner = self.runner if is_exact else Runner(self.inventory, self.device, torch.float32)
         work = self.workspace("Evaluating", Workload.evaluating, runner, windows, folder)
-        with self.stage("Evaluating", len(runner.layers)) as advance:
-            figures = compare(runner, work, Reader(self.source), Reader(quantized), kinds, advance)
+        source, copy = Reader(self.source), Reader(quantized)
+        key = repr(windows.shape).encode() + windows.numpy().tobytes()
+        with self.stage("Evaluating", len(runner.layers) * (1 if key in traces else 2)) as advance:
+            if key not in traces:
+                traces[key] = trace(runner, work, source, advance)
+            figures = compare(runner, work, (source, copy), (traces[key], trace(runner, work, copy, advance)), kinds)
         return Evaluation(text=title, windows=len(windows), seq_len=windows.shape[1], **figures)
 
     def workspace(
@@ -165,15 +179,17 @@ class Session:
                 raise InputError("A weight is too large for this format's 16-bit scales. Use --format mlx.") from error
 
     def _unseen_windows(
-        self, text: Text, count: int, length: int, seen: Mapping[str, Any] | None
+        self, text: Text, count: int, length: int, seen: Sequence[Mapping[str, Any]]
     ) -> tuple[torch.Tensor, bool]:
         """Also says whether any were left out."""
-        windows, _ = self._windows(text, count + (seen["tokens"] // length + 2 if seen else 0), length)
-        if seen and windows.shape[1] < (least := shortest_window(seen["fingerprint"])):
-            raise InputError(
-                f"Shorter windows cannot be told from the calibration text. Use --seq-len {least} or more."
-            )
-        fresh = unseen(windows, seen["fingerprint"]) if seen and len(windows) else windows
+        windows, _ = self._windows(text, count + sum(each["tokens"] // length + 2 for each in seen), length)
+        fresh = windows
+        for fingerprint in (each["fingerprint"] for each in seen):
+            if windows.shape[1] < (least := shortest_window(fingerprint)):
+                raise InputError(
+                    f"Shorter windows cannot be told from the calibration text. Use --seq-len {least} or more."
+                )
+            fresh = unseen(fresh, fingerprint) if len(fresh) else fresh
         return fresh[:count], len(fresh) < len(windows)
 
     def _windows(self, text: Text, count: int, length: int) -> tuple[torch.Tensor, list[str]]:
@@ -185,3 +201,9 @@ class Session:
                 f"The tokenizer has tokens beyond the model's {vocabulary}. Check that both are of one model."
             )
         return windows, [f"Samples have {longest} tokens, which is the model's limit."] if longest < length else []
+
+
+def _thinned(windows: torch.Tensor, length: int, tokens: int) -> torch.Tensor:
+    """The starts of windows from all over the text, with so many tokens at most."""
+    starts = windows[:, :length]
+    return starts[:: math.ceil(starts.numel() / tokens)]

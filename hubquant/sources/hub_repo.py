@@ -32,7 +32,7 @@ class HubRepo:
         info = calls.call(lambda: api.repo_info(repo, repo_type=kind, revision=revision, timeout=calls.TIMEOUT), repo)
         # The Hub resolves old names and other capitals; the card needs the real id.
         self.repo, self.commit = info.id, str(info.sha)
-        self.is_public = not info.private
+        self.url, self.is_public = f"{api.endpoint}/{info.id}", not info.private
         self._at: dict[str, Any] = {"repo_type": kind, "revision": self.commit}
         if info.gated:
             calls.call(lambda: api.auth_check(self.repo, repo_type=kind), repo)

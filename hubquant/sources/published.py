@@ -6,7 +6,7 @@ from hubquant.records.files import CARD, MANIFEST, is_model_file
 from hubquant.records.manifest import Manifest, manifest_if_sound
 from hubquant.sources.hub_repo import HubRepo
 from hubquant.sources.store import read_file
-from hubquant_cards import without_repos
+from hubquant_cards import without_repos, without_sizes
 
 _LARGEST_READ = 1 << 20  # A larger file, such as a tokenizer, is compared by its size.
 
@@ -15,11 +15,15 @@ def published_manifest(repo: HubRepo) -> Manifest | None:
     return manifest_if_sound(read_file(repo, MANIFEST)) if MANIFEST in repo.files else None
 
 
+def published_card(repo: HubRepo) -> str:
+    return read_file(repo, CARD).decode("utf-8-sig", errors="replace") if CARD in repo.files else ""
+
+
 def edited_card(repo: HubRepo, manifest: Manifest) -> str | None:
-    """The repo's card, if it is not the one that hubquant wrote."""
+    """The repo's card, if it is not the one that hubquant wrote. The table of its siblings is left out."""
     if CARD not in repo.files:
         return None
-    card = read_file(repo, CARD).decode("utf-8-sig", errors="replace")
+    card = without_sizes(published_card(repo))
     main = repo.repo.removesuffix(f"-{DRAFTER}") if manifest.is_drafter else repo.repo
     as_written = without_repos(card, manifest.name, main, f"{main}-{DRAFTER}")
     return None if manifest.is_own_card(as_written.encode()) else card

@@ -15,7 +15,14 @@ from hubquant.sources.store import Store, read_file
 from hubquant.sources.tokenizer_code import code_files
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)
-_CARRIED = ("license", "license_name", "license_link", "language")
+_CARRIED = ("license", "license_name", "license_link", "language", "datasets", "tags")
+# Tags that describe the source's files, or the tools that load them, and so do not hold for a copy.
+_OF_THE_FILES = re.compile(
+    r"safetensors|pytorch|tf|jax|onnx|openvino|core-?ml|gguf|ggml|mlx|awq|gptq|auto-?round|exl\d|bitsandbytes|bnb|vllm"
+    r"|compressed-tensors|transformers(\.js)?|peft|lora|adapter|custom_code|quanti[sz]ed|(mx|nv)?(fp|bf|int)\d+|\d+-?bit"
+    r"|w\d+a\d+|tensorboard|text-generation-inference|\w+_compatible|model-index|eval-results|base_model:.*",
+    re.IGNORECASE,
+)
 _OTHER_TASKS = (*EMBEDDING_TASKS, "text-ranking")  # For the rest, the output's own parts decide its `pipeline_tag`.
 
 
@@ -38,7 +45,10 @@ def carried_metadata(metadata: dict[str, Any]) -> dict[str, str | list[str]]:
         items = value if isinstance(value, list) else [value]
         return bool(items) and all(isinstance(item, str) and item not in ("", "null", "~") for item in items)
 
-    return {key: metadata[key] for key in _CARRIED if is_text(metadata.get(key))}
+    carried = {key: metadata[key] for key in _CARRIED if is_text(metadata.get(key))}
+    tags = carried.pop("tags", [])
+    tags = [tag for tag in ([tags] if isinstance(tags, str) else tags) if not _OF_THE_FILES.fullmatch(tag)]
+    return carried | ({"tags": tags} if tags else {})
 
 
 def described_origin(store: Store) -> Origin:

@@ -8,7 +8,7 @@ import os
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -20,6 +20,7 @@ from hubquant.sources.store import open_repo
 from hubquant.text import some
 
 Document = str | list[dict[str, str]]  # Text, or the messages of a chat.
+GIVEN_IN_PYTHON = "a list of texts"
 _CORPUS = Path(__file__).with_name("corpus")
 _TEXT_KEYS = ("text", "content", "document")
 _CHAT_KEYS = ("messages", "conversations", "conversation")
@@ -38,11 +39,17 @@ class Text:
     bundled: bool = False
 
 
-def open_text(location: str | os.PathLike[str] | None, purpose: str, progress: Progress) -> Text:
-    """`purpose` is `calibration` or `evaluation`. It picks the bundled text, or a dataset's split."""
+def open_text(location: str | os.PathLike[str] | Sequence[Any] | None, purpose: str, progress: Progress) -> Text:
+    """`purpose` is `calibration` or `evaluation`. It picks the bundled text, or a dataset's split.
+
+    A list has the documents themselves, as a JSON file would.
+    """
     if location is None:
         bundled = _CORPUS / f"{purpose}.jsonl"
         return Text(f"hubquant's bundled {purpose} text (model-generated)", _read(bundled, bundled.name), True)
+    if not isinstance(location, str | os.PathLike):
+        items = ((item, f"The {purpose} text, item {number}") for number, item in enumerate(location, 1))
+        return Text(GIVEN_IN_PYTHON, _documents(items))
     path = Path(os.path.expanduser(location))  # noqa: PTH111  (pathlib raises for an unknown user)
     if path.is_file():
         return Text(path.name, _read(path, path.name))

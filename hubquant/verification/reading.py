@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -53,16 +54,29 @@ def stored_values(folder: Store, format: Format, placed: PlacedWeight, rows: ran
     return placed.codec.decode(stored) if placed.codec and isinstance(stored, Packed) else np.asarray(stored)
 
 
+class StoredMatrix(NamedTuple):
+    """One of the modules that a format has made of a weight, and a function that gives some of its rows as floats."""
+
+    weight: Weight
+    rows: Callable[[range], np.ndarray]
+
+
 def output_values(output: StoredArtifact, weights: Iterable[Weight]) -> Callable[[Weight, int, int], np.ndarray]:
     """The counterpart of `Source.weight_rows`."""
     contents = defaultdict(list)
     for placed in placed_weights(output, output.read_tensors(), weights):
-        contents[placed.weight.id].append(placed)
+        read = partial(stored_values, output.folder, output.format, placed)
+        contents[placed.weight.id].append(StoredMatrix(placed.weight, read))
+    return as_the_source_has_them(contents)
+
+
+def as_the_source_has_them(contents: Mapping[str, Sequence[StoredMatrix]]) -> Callable[[Weight, int, int], np.ndarray]:
+    """`contents` go by weight id."""
 
     def in_format(id: str, start: int, stop: int) -> np.ndarray:
         # The format may have split a stack into its matrices.
         index, first = divmod(start, contents[id][0].weight.piece_rows) if len(contents[id]) > 1 else (0, start)
-        return stored_values(output.folder, output.format, contents[id][index], range(first, first + stop - start))
+        return contents[id][index].rows(range(first, first + stop - start))
 
     def values(weight: Weight, start: int, stop: int) -> np.ndarray:
         """`weight` may lack the format's changes of value and order of axes, which are then undone."""

@@ -13,6 +13,7 @@ from hubquant.records.checksum import file_checksum
 from hubquant.records.files import CARD, CONFIG, MANIFEST
 from hubquant.records.manifest import Manifest
 from hubquant.writing.replacing import set_card_aside
+from hubquant_cards import sizes_in, with_sizes
 
 
 def layout_files(artifact: Artifact, format: Format) -> dict[str, bytes]:
@@ -43,6 +44,13 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
         (folder / name).write_bytes(data)
 
 
+def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Each file is whole at any moment."""
+    for name, data in files.items():
+        (folder / f".{name}").write_bytes(data)
+        (folder / f".{name}").replace(folder / name)
+
+
 def record_measurements(folder: Path, manifest: Manifest, **measurements: Any) -> list[str]:
     """Add them to a finished artifact's manifest and card. Returns a note if they could not be added."""
     if (folder / MANIFEST).is_symlink():
@@ -55,11 +63,11 @@ def record_measurements(folder: Path, manifest: Manifest, **measurements: Any) -
             notes.append(f"{CARD} was edited, so the figures are in {MANIFEST} only.")
         else:
             files = with_card(measured)[1]
+            if sizes := sizes_in((folder / CARD).read_text(encoding="utf-8", errors="replace")):
+                files[CARD] = with_sizes(files[CARD].decode(), sizes).encode()
             if not manifest.card_checksums:  # An edit that kept the card's size would have gone unnoticed.
                 notes.append(set_card_aside(folder))
-        for name, data in files.items():
-            (folder / f".{name}").write_bytes(data)
-            (folder / f".{name}").replace(folder / name)
+        replace_files(folder, files)
     except OSError as error:
         return [f"The figures could not be saved in the folder ({error.strerror})."]
     return notes

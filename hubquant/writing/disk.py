@@ -24,7 +24,7 @@ def room_for_shards(
 
     The plans' folders are on one disk. There are none if the shards are made on other machines.
     """
-    free = _free(folders[0]) + sum(map(left_behind, folders)) if folders else sys.maxsize
+    free = _free(folders[0]) + sum(map(left_behind, set(folders))) if folders else sys.maxsize
     largest = sum(_largest_shard(report) for report in reports)
     needed = sum(report.min_disk_bytes if relayed else report.disk_bytes for report in reports)
     if not relayed:

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,41 +18,50 @@ CALIBRATION = "calibration"  # The subfolder of SCRATCH that holds the calibrate
 
 
 @contextmanager
-def staged(output: Path, key: str, progress: Progress, spares_calibration: bool = False) -> Iterator[Path]:
-    """The folder for the conversion that `key` describes, as its last run left it. It has a subfolder SCRATCH.
+def claimed(output: Path, keys: Container[str], progress: Progress, spares_calibration: bool) -> Iterator[None]:
+    """Locks the output folder for the conversions that the `keys` describe.
 
     The work of other conversions is removed, unless it is a calibration and this run `spares_calibration`.
     """
     created = [path for path in (output, *output.parents) if not path.exists()]
-    staging = output.absolute() / STAGING / key  # Other machines may work in it.
     try:
         output.mkdir(parents=True, exist_ok=True)
         with _locked(output):
-            (staging / SCRATCH).mkdir(parents=True, exist_ok=True)
-            for other in set(staging.parent.iterdir()) - {staging}:
+            (output / STAGING).mkdir(exist_ok=True)
+            for other in (path for path in (output / STAGING).absolute().iterdir() if path.name not in keys):
                 if spares_calibration and any(other.glob(f"{SCRATCH}/{CALIBRATION}/*")):
                     progress.warn(f"{other} holds a stopped calibration, and is left for its own command to resume.")
                 elif other.is_dir():
                     shutil.rmtree(other)
                 else:
                     other.unlink()
-            try:
-                yield staging
-            except BaseException:
-                if size := _size_of(staging):
-                    progress.say(
-                        f"{format_size(size)} of finished work is kept in {output / STAGING} for the next run."
-                    )
-                else:
-                    shutil.rmtree(staging, ignore_errors=True)
-                raise
-            shutil.rmtree(staging, ignore_errors=True)
+            yield
     except PermissionError as error:
-        raise InputError(f"{error.filename} is not accessible. Check its permissions, or use another -o.") from error
+        raise inaccessible(error) from error
     finally:
-        for path in (staging.parent, *created):
+        for path in (output / STAGING, *created):
             with suppress(OSError):
                 path.rmdir()
+
+
+@contextmanager
+def staged(output: Path, key: str, progress: Progress) -> Iterator[Path]:
+    """The folder for a conversion in a claimed output, as its last run left it. It has a subfolder SCRATCH."""
+    staging = output.absolute() / STAGING / key  # Other machines may work in it.
+    (staging / SCRATCH).mkdir(parents=True, exist_ok=True)
+    try:
+        yield staging
+    except BaseException:
+        if size := _size_of(staging):
+            progress.say(f"{format_size(size)} of finished work is kept in {output / STAGING} for the next run.")
+        else:
+            shutil.rmtree(staging, ignore_errors=True)
+        raise
+    shutil.rmtree(staging, ignore_errors=True)
+
+
+def inaccessible(error: PermissionError) -> InputError:
+    return InputError(f"{error.filename} is not accessible. Check its permissions, or use another -o.")
 
 
 def left_behind(output: Path) -> int:

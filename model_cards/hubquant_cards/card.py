@@ -2,26 +2,26 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import yaml
 
+from hubquant_cards.loss import meaning_of, ruin_warning
+from hubquant_cards.own_template import filled
 from hubquant_cards.plot import bar_panels
+from hubquant_cards.rendering import as_text, printable, render
 from hubquant_cards.usage import embedding_lines, generate_command, python_lines, repeat_command
 from hubquant_cards.wording import FormatWording
 
-if TYPE_CHECKING:
-    import jinja2
-
 _FLOAT_BITS = 16
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_MOSTLY = 0.5
 
 
 def render_card(manifest: Mapping[str, Any], wording: FormatWording, method_title: str, plot: str | None = None) -> str:
     """`plot` names the file that holds what `render_plot` gave."""
     facts = _facts(manifest, wording, method_title)
-    return _with_metadata(_render("card", **facts, plot=plot), facts)
+    return _with_metadata(render("card", **facts, plot=plot), facts)
 
 
 def render_shared_card(
@@ -43,9 +43,9 @@ def render_shared_card(
         "of_other_versions": of_other_versions,
         "suggested": suggested,
         "ollama_tag": suggested["variant"] if is_known_tag else next(iter(suggested["this"]["shards"])),
-        "details": [_render("variant", **each) for each in by_size],
+        "details": [render("variant", **each) for each in by_size],
     }
-    return _with_metadata(_render("shared", **latest | shown), latest)
+    return _with_metadata(render("shared", **latest | shown), latest)
 
 
 def _facts(manifest: Mapping[str, Any], wording: FormatWording, method_title: str) -> dict[str, Any]:
@@ -54,11 +54,16 @@ def _facts(manifest: Mapping[str, Any], wording: FormatWording, method_title: st
     this, (model, drafter) = artifacts[manifest["artifact"]], _placeholders(manifest["name"])
     trusting = manifest["plan"].get("trust_remote_code", False)
     as_recipe = f"{model}/{next(iter(this['shards']))}" if manifest.get("variant") else model
+    loss, is_float = manifest["measurements"].get("evaluation"), this["bpw"] >= _FLOAT_BITS
     return {
         "sections": {},
+        "card": {},
         **manifest,
+        "ruin": ruin_warning(loss) if loss else None,
+        "meaning": meaning_of(loss["kl"]) if loss else None,
+        "is_mostly_float": this.get("float_share", 0) > _MOSTLY and not is_float,
         "this": this,
-        "is_float": bool(manifest.get("variant")) and this["bpw"] >= _FLOAT_BITS,
+        "is_float": bool(manifest.get("variant")) and is_float,
         "main": artifacts.get("main"),
         "drafter": artifacts.get("mtp"),
         "model_path": model,
@@ -74,28 +79,12 @@ def _facts(manifest: Mapping[str, Any], wording: FormatWording, method_title: st
     }
 
 
-@cache
-def _environment() -> "jinja2.Environment":
-    import jinja2  # It is slow to import, and `plan` renders no card.
-
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "templates"),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters |= {"text": _text, "code": _code, "size": _size, "count": _count}
-    return environment
-
-
-def _render(template: str, **facts: Any) -> str:
-    return _environment().get_template(f"{template}.md.jinja").render(facts)
-
-
 def _with_metadata(body: str, facts: Mapping[str, Any]) -> str:
     metadata = _metadata(facts, facts["this"], facts["wording"])
-    return f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n\n{_printable(body)}"
+    if "template" in facts["card"] and facts["artifact"] == "main":
+        own_metadata, body = filled(facts["card"]["template"], body, facts)
+        metadata |= own_metadata
+    return f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n\n{printable(body)}"
 
 
 def render_plot(manifest: Mapping[str, Any]) -> str | None:
@@ -113,14 +102,16 @@ def render_plot(manifest: Mapping[str, Any]) -> str | None:
 
 
 def with_repos(card: str, name: str, model_repo: str, drafter_repo: str) -> str:
-    """The card as it is published: its commands name the repos. Whatever the user has edited stays."""
+    """The card as it is published: its title and commands name the repos. Whatever the user has edited stays."""
     model, drafter = _placeholders(name)
+    card = _retitled(card, name, model_repo.rpartition("/")[2])
     return card.replace(drafter, drafter_repo).replace(model, model_repo)
 
 
 def without_repos(card: str, name: str, model_repo: str, drafter_repo: str) -> str:
     """A published card as it was written."""
     model, drafter = _placeholders(name)
+    card = _retitled(card, model_repo.rpartition("/")[2], name)
     for repo, placeholder in ((drafter_repo, drafter), (model_repo, model)):
         # Ollama's command has the repo behind a host, and a recipe has a file behind the repo.
         alone = rf"(?:(?<![\w./-])|(?<= hf\.co/)){re.escape(repo)}(?:(?![\w./-])|(?=/\S+\.gguf))"
@@ -128,27 +119,35 @@ def without_repos(card: str, name: str, model_repo: str, drafter_repo: str) -> s
     return card
 
 
+def _retitled(card: str, old: str, new: str) -> str:
+    title = rf"^# {re.escape(as_text(old))}(?=(-mtp)?\r?$)"
+    return re.sub(title, lambda _: f"# {as_text(new)}", card, count=1, flags=re.MULTILINE)
+
+
 def _placeholders(name: str) -> tuple[str, str]:
     return f"path/to/{name}", f"path/to/{name}/mtp"
 
 
 def _metadata(manifest: Mapping[str, Any], artifact: Mapping[str, Any], wording: FormatWording) -> dict[str, Any]:
-    source, format = manifest["source"], manifest["settings"]["format"]
-    metadata = _lineage(source)
+    source, format, own = manifest["source"], manifest["settings"]["format"], manifest["card"]
+    metadata = _lineage(source, own)
     library = "transformers" if "transformers" in artifact["runtimes"] else wording.library
     for key, value in source["metadata"].items():
-        metadata[key] = _printable(value) if isinstance(value, str) else [_printable(item) for item in value]
+        metadata[key] = printable(value) if isinstance(value, str) else [printable(item) for item in value]
     licences = [_licences(part) for part in (source, source.get("adapter") or source)]
     if {*licences[1]} - {*licences[0]}:  # Both apply.
-        metadata["license"] = [_printable(name) for name in dict.fromkeys(licences[0] + licences[1])]
+        metadata["license"] = [printable(name) for name in dict.fromkeys(licences[0] + licences[1])]
+    if "license" in own:
+        metadata = {key: value for key, value in metadata.items() if not key.startswith("license")}
+        metadata["license"] = own["license"]
     metadata["library_name"] = library
-    tags = [format, "quantized", "hubquant"]
+    tags = [format, "quantized", "hubquant", *own.get("tags", ()), *metadata.pop("tags", ())]
     if manifest["artifact"] == "mtp":
         tags += ["mtp", "speculative-decoding"]
         metadata.pop("pipeline_tag", None)  # Alone, it cannot do anything.
     else:
         metadata.setdefault("pipeline_tag", "image-text-to-text" if artifact["vision"] else "text-generation")
-    return metadata | {"tags": tags}
+    return metadata | {"tags": list(dict.fromkeys(tags))}
 
 
 def _licences(source: Mapping[str, Any]) -> list[str]:
@@ -156,40 +155,16 @@ def _licences(source: Mapping[str, Any]) -> list[str]:
     return [named] if isinstance(named, str) else list(named)
 
 
-def _lineage(source: Mapping[str, Any]) -> dict[str, Any]:
-    """The model's place in the Hub's model tree."""
+def _lineage(source: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """The model's place in the Hub's model tree. `own` is what the publisher has said."""
     adapter = source.get("adapter")
+    if base := own.get("base_model"):
+        names = [own.get("name", "")] if adapter else [own.get("name", ""), source["name"]]
+        is_the_base = base.rpartition("/")[2].lower() in map(str.lower, names)
+        return {"base_model": base, "base_model_relation": "quantized" if is_the_base else "finetune"}
     repos = [part["repo"] for part in (source, adapter) if part and part["repo"]]
     if not repos:
         return {}
     # Without its adapter, the model must not pass for a quantized copy of the base.
     relation = "finetune" if adapter and not adapter["repo"] else "quantized"
     return {"base_model": repos if len(repos) > 1 else repos[0], "base_model_relation": relation}
-
-
-def _printable(text: str) -> str:
-    """The text without the control characters that would steer the terminal of whoever prints the card."""
-    return _CONTROLS.sub("?", text)
-
-
-def _text(value: object) -> str:
-    """Words from the source, made unable to act as Markdown or HTML."""
-    line = " ".join(str(value).split())
-    return re.sub(r"[\\`*\[\]<>&|#!~$]|(?<![a-zA-Z0-9])_|_(?![a-zA-Z0-9])", lambda mark: f"&#{ord(mark[0])};", line)
-
-
-def _code(value: object) -> str:
-    """A line that cannot end the code block around it."""
-    return re.sub(r"[\r\n]+", " ", str(value))
-
-
-def _size(size: int) -> str:
-    return _scaled(size, ((1e9, " GB"), (1e6, " MB"), (1e3, " kB"))) or f"{size} B"
-
-
-def _count(count: int) -> str:
-    return _scaled(count, ((1e9, " B"), (1e6, " M"))) or f"{count:,}"
-
-
-def _scaled(number: int, units: tuple[tuple[float, str], ...]) -> str | None:
-    return next((f"{number / scale:.2f}{unit}" for scale, unit in units if number >= scale), None)

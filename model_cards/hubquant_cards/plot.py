@@ -1,23 +1,94 @@
-"""The card's plot of bits and sensitivity by layer, as plain SVG."""
+"""The cards' plots, as plain SVG."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from html import escape
+from typing import NamedTuple
 
 _WIDTH, _LEFT, _PANEL, _BARS = 720, 64, 140, 84
+_HEIGHT, _TOP, _FLOOR, _RIGHT = 400, 56, 350, 680  # Of the plot of sizes.
+_COLOURS = ("#3b76af", "#d9772b", "#3a923a", "#9467bd", "#c03d3e", "#845b53", "#666")
+_LEAST_KL = 1e-5  # A lossless copy must have a place on a logarithmic axis.
+
+
+class Point(NamedTuple):
+    """A model. Those of one `series` are joined by a line."""
+
+    nbytes: int
+    kl: float
+    label: str
+    series: str
+    is_marked: bool = False
 
 
 def bar_panels(panels: Sequence[tuple[str, Sequence[float]]]) -> str:
     """A titled bar chart for each series, one above the other, over the same layers."""
-    height = _PANEL * len(panels) + 8
-    shapes = [shape for number, panel in enumerate(panels) for shape in _panel(*panel, top=number * _PANEL)]
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" font-family="sans-serif" '
-            'font-size="12" fill="#333">',
-            f'<rect width="{_WIDTH}" height="{height}" fill="white"/>',
-            *shapes,
-            "</svg>\n",
-        ]
-    )
+    shapes = (shape for number, panel in enumerate(panels) for shape in _panel(*panel, top=number * _PANEL))
+    return _svg(_PANEL * len(panels) + 8, shapes)
+
+
+def size_against_loss(points: Sequence[Point], title: str = "KL divergence from the source (lower is better)") -> str:
+    unit, scale = ("GB", 1e9) if max(point.nbytes for point in points) >= 2e9 else ("MB", 1e6)
+    sizes, losses = [each.nbytes / scale for each in points], [math.log10(max(each.kl, _LEAST_KL)) for each in points]
+    x_of, (least, most) = _axis(sizes, _LEFT, _RIGHT, margin=0.02 * max(sizes))
+    y_of, (lowest, highest) = _axis(losses, _FLOOR, _TOP, margin=0.15)
+    shapes = [f'<text x="{_LEFT}" y="20" font-weight="bold">{escape(title)}</text>']
+    for size in _round_numbers(least, most):
+        shapes.append(f'<path d="M{x_of(size):.1f} {_TOP}V{_FLOOR}" stroke="#eee"/>')
+        shapes.append(f'<text x="{x_of(size):.1f}" y="{_FLOOR + 16}" text-anchor="middle">{size:g}</text>')
+    for kl in _round_ratios(lowest, highest):
+        y = y_of(math.log10(kl))
+        shapes.append(f'<path d="M{_LEFT} {y:.1f}H{_RIGHT}" stroke="#ddd"/>')
+        shapes.append(f'<text x="{_LEFT - 6}" y="{y + 4:.1f}" text-anchor="end">{kl:g}</text>')
+    shapes.append(f'<text x="{(_LEFT + _RIGHT) / 2}" y="{_FLOOR + 38}" text-anchor="middle">Weights, in {unit}</text>')
+
+    places = {point: (x_of(size), y_of(loss)) for point, size, loss in zip(points, sizes, losses, strict=True)}
+    legend = _LEFT
+    for number, series in enumerate(dict.fromkeys(point.series for point in points)):
+        colour, own = _COLOURS[number % len(_COLOURS)], sorted(point for point in points if point.series == series)
+        shapes.append(f'<text x="{legend}" y="42" fill="{colour}">● {escape(series)}</text>')
+        legend += 24 + 7 * len(series)
+        line = " ".join("{:.1f},{:.1f}".format(*places[point]) for point in own)
+        shapes.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="1.5"/>')
+        shapes += (shape for point in own for shape in _dot(point, *places[point], colour, is_above=number % 2 == 0))
+    return _svg(_HEIGHT, shapes)
+
+
+def _svg(height: int, shapes: Iterable[str]) -> str:
+    start = f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" font-family="sans-serif" '
+    start += 'font-size="12" fill="#333">'
+    return "\n".join([start, f'<rect width="{_WIDTH}" height="{height}" fill="white"/>', *shapes, "</svg>\n"])
+
+
+def _dot(point: Point, x: float, y: float, colour: str, is_above: bool) -> Iterator[str]:
+    """Neighbouring series have their labels on opposite sides."""
+    yield f'<circle cx="{x:.1f}" cy="{y:.1f}" r="4" fill="{colour}"/>'
+    if point.is_marked:
+        yield f'<circle cx="{x:.1f}" cy="{y:.1f}" r="8" fill="none" stroke="{colour}" stroke-width="1.5"/>'
+    place = f'x="{x + 9:.1f}" y="{y - 8:.1f}"' if is_above else f'x="{x - 9:.1f}" y="{y + 16:.1f}" text-anchor="end"'
+    yield f'<text {place} fill="{colour}">{escape(point.label)}</text>'
+
+
+def _axis(
+    values: Sequence[float], start: int, end: int, margin: float
+) -> tuple[Callable[[float], float], tuple[float, float]]:
+    """A function from a value to its place, and the range that is shown."""
+    margin = max(margin, 0.08 * (max(values) - min(values)))
+    low, high = min(values) - margin, max(values) + margin
+    return lambda value: start + (value - low) / (high - low) * (end - start), (low, high)
+
+
+def _round_numbers(low: float, high: float) -> list[float]:
+    power = 10 ** math.floor(math.log10((high - low) / 8))
+    step = next(power * factor for factor in (1, 2, 5, 10) if (high - low) / (power * factor) <= 8)
+    return [count * step for count in range(max(0, math.ceil(low / step)), math.floor(high / step) + 1)]
+
+
+def _round_ratios(low: float, high: float) -> list[float]:
+    """Ticks for an axis from 10^low to 10^high."""
+    factors = (1,) if high - low > 3 else (1, 2, 5) if high - low > 1 else (1, 1.5, 2, 3, 4, 5, 7)
+    ticks = (factor * 10.0**power for power in range(math.floor(low), math.ceil(high)) for factor in factors)
+    return [tick for tick in ticks if low <= math.log10(tick) <= high]
 
 
 def _panel(title: str, values: Sequence[float], top: int) -> Iterator[str]:

@@ -38,6 +38,7 @@ class Hub:
         self.storage = Path(storage_dir) / "blobs"
         self.storage.mkdir(parents=True, exist_ok=True)
         self.repos = {}
+        self.collections = {}  # by slug
         self.lfs = {}  # SHA-256 to blob
         self.xorbs = {}  # a xorb's name to its blob and the offsets of its chunks
         self.xet_files = {}  # Xet's name for a file to its terms
@@ -61,7 +62,7 @@ class Hub:
         with self._lock:
             for collection in (self.repos, self.lfs, self.log, self.sent, self.elsewhere, self._faults, self._cuts):
                 collection.clear()
-            for collection in (self.xorbs, self.xet_files, self.xet_names):
+            for collection in (self.xorbs, self.xet_files, self.xet_names, self.collections):
                 collection.clear()
             self.ignore_ranges = False
             self.private_by_default = ()  # the organisations whose new repositories are private unless asked otherwise

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import parse_qs, quote, unquote
 
+from support import hub_collections
 from support.hub_cards import card_errors, card_metadata
 from support.hub_store import Blob, HubError, Repo, etag, is_lfs, store_bytes, tree_entries
 
@@ -331,11 +332,38 @@ def _apply(hub, files, kind, value):
             del files[name]
 
 
+def list_collections(hub, request):
+    own = [each for each in hub.collections.values() if each["owner"]["name"] in request.query["owner"]]
+    return Reply([hub_collections.described(each, hub_collections.LISTED_ITEMS) for each in own])
+
+
+def create_collection(hub, request):
+    _check_write(request, f"{request.json()['namespace']}/")
+    collection, is_new = hub_collections.create(hub, request.json())
+    return Reply(hub_collections.described(collection) | {"position": 0}, 200 if is_new else 409)
+
+
+def get_collection(hub, request, slug):
+    return Reply(hub_collections.described(hub.collections[slug]) | {"position": 0})
+
+
+def add_to_collection(hub, request, slug):
+    _check_write(request, slug)
+    if (repo_id := _visible(hub, request, request.json()["item"]["id"]).id) in hub.collections[slug]["items"]:
+        raise HubError(409, "The item is already in the collection")
+    hub.collections[slug]["items"].append(repo_id)
+    return get_collection(hub, request, slug)
+
+
 REPO = r"([^/]+/[^/]+)"
 API = rf"/api/(?:models|datasets)/{REPO}"
 RESOLVE = rf"(?:/datasets)?/{REPO}/resolve/([^/]+)/(.+)"
 ROUTES = (
     ("GET", r"/api/models", list_models),
+    ("GET", r"/api/collections", list_collections),
+    ("POST", r"/api/collections", create_collection),
+    ("GET", rf"/api/collections/{REPO}", get_collection),
+    ("POST", rf"/api/collections/{REPO}/items", add_to_collection),
     ("GET", r"/api/whoami-v2", whoami),
     ("POST", r"/api/repos/create", create_repo),
     ("POST", r"/api/validate-yaml", validate_yaml),

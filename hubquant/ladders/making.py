@@ -1,0 +1,66 @@
+"""Makes those of several conversions that are missing, and links the cards of all."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from hubquant.execution.evaluating import Traces
+from hubquant.execution.execute import execute
+from hubquant.execution.machine import Sessions
+from hubquant.execution.planned import PlannedConversion
+from hubquant.execution.sinks import Sink
+from hubquant.ladders.reusing import reused
+from hubquant.progress import Progress
+from hubquant.records.reports import Conversion, Published
+from hubquant.registry import after_conversion
+from hubquant.writing.resources import Resources, pick_threads
+from hubquant.writing.siblings import link_folders
+
+
+def make_missing(
+    conversions: Sequence[tuple[PlannedConversion, Sink]], resources: Resources, progress: Progress, traces: Traces
+) -> list[Conversion | Exception]:
+    """As `execute`, but what an earlier run has made, or published, is only checked."""
+    sessions = Sessions(resources, pick_threads("cpu", resources.threads, None, 0), None, traces, progress)
+    outcomes: dict[int, Conversion | Exception] = {}
+    for number, (planned, sink) in enumerate(conversions):
+        try:
+            if earlier := reused(planned, sink, sessions, progress):
+                outcomes[number] = earlier
+        except Exception as error:
+            progress.warn(f"{planned.title}: {error}")
+            outcomes[number] = error
+    if missing := [number for number in range(len(conversions)) if number not in outcomes]:
+        made = execute([conversions[number] for number in missing], resources, progress, traces=traces)
+        outcomes |= dict(zip(missing, made, strict=True))
+    return [outcomes[number] for number in range(len(conversions))]
+
+
+def link_siblings(
+    model: str, folders: Sequence[Path], published: Sequence[Published], is_ladder: bool, progress: Progress
+) -> list[str]:
+    """Renews the tables of sizes, here and on the Hub. Returns the addresses of the collections.
+
+    `published` has each conversion's main repo. A lone one only joins the siblings that a ladder has linked.
+    """
+    if folders:
+        link_folders(folders)
+    by_namespace = defaultdict(list)
+    for each in {each.repo: each for each in published}.values():
+        by_namespace[each.repo.partition("/")[0]].append(each)
+    addresses = []
+    for repos in by_namespace.values():
+        from hubquant.publishing.collection import link_published
+
+        addresses.append(link_published(model, repos, is_ladder, progress))
+    return [address for address in addresses if address]
+
+
+def announce(model: str, results: Sequence[Conversion], is_ladder: bool, progress: Progress) -> list[str]:
+    """Links the results, and then tells the plugins of those that are new."""
+    folders = [result.output for result in results if result.kept]
+    published = [result.published[-1] for result in results if result.published and result.plan.run_memory]
+    addresses = link_siblings(model, folders, published, is_ladder, progress)
+    for result in (result for result in results if not result.reused):
+        after_conversion(result, progress)
+    return addresses

@@ -1,0 +1,116 @@
+"""The memory that it takes to run a model, from its config and its modules."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hubquant.errors import InputError
+from hubquant.model.dtypes import DTYPES
+from hubquant.model.entries import Part, Role
+from hubquant.model.inventory import Inventory
+from hubquant.model.weights import Weight
+from hubquant.records.reports import RunMemory
+from hubquant.text import format_size, parse_size
+
+HEADROOM = 0.2  # The share of a machine's memory that is left to the runtime's buffers and to the system.
+_USUAL_CONTEXT = 8192
+_STATE_BYTES = 4  # Recurrent states are kept in float32.
+_ALIASES = {"num_attention_heads": "n_head", "hidden_size": "n_embd", "max_position_embeddings": "n_positions"}
+
+Config = Mapping[str, Any]
+
+
+def parse_context(value: str | int) -> int:
+    """Tokens. As in models' names, 32k is 32,768."""
+    found = re.fullmatch(r"(\d{1,9})\s*([km]?)", str(value).strip().lower(), re.ASCII)
+    if not found or not int(found[1]):
+        raise InputError(f"--context {value!r} is not a number of tokens. Write one such as 4096 or 32k.")
+    return int(found[1]) * {"": 1, "k": 1 << 10, "m": 1 << 20}[found[2]]
+
+
+def longest_context(inventory: Inventory) -> int | None:
+    return _number(inventory.checkpoint.text_config, "max_position_embeddings") or None
+
+
+def run_memory(inventory: Inventory, weight_bytes: int, context: int | None) -> RunMemory:
+    context = context or min(_USUAL_CONTEXT, longest_context(inventory) or _USUAL_CONTEXT)
+    cache = cache_bytes(inventory, context)
+    total = math.ceil((weight_bytes + cache) / (1 - HEADROOM))
+    return RunMemory(context, weight_bytes, cache, total - weight_bytes - cache, total)
+
+
+def room_for_weights(inventory: Inventory, fit: str | float, context: int | None) -> int:
+    """What a machine with so much memory has left beside the cache and the headroom."""
+    empty = run_memory(inventory, 0, context)
+    room = int(parse_size(fit, "--fit") * (1 - HEADROOM)) - empty.cache_bytes
+    if room <= 0:
+        raise InputError(
+            f"--fit {fit} is too little: the KV cache for {empty.context:,} tokens alone takes "
+            f"{format_size(empty.cache_bytes)}, and {HEADROOM:.0%} is left as headroom. Lower --context."
+        )
+    return room
+
+
+def cache_bytes(inventory: Inventory, context: int) -> int:
+    """The keys and values of one text, in the model's own float type, and the states of its recurrent layers."""
+    config = inventory.in_transformers.config(inventory.checkpoint)
+    config = config.get("text_config") or config
+    layers, total = defaultdict(list), 0
+    for weight in inventory.weights:
+        if weight.part is Part.TEXT and weight.layer is not None:
+            layers[weight.layer].append(weight)
+    for layer, modules in layers.items():
+        roles, itemsize = {module.role for module in modules}, DTYPES[modules[0].dtype].itemsize
+        if Role.ATTENTION in roles and layer < len(layers) - _number(config, "num_kv_shared_layers"):
+            total += _kept_tokens(config, layer, context) * _width(config, modules) * itemsize
+        if Role.LINEAR_ATTENTION in roles:
+            total += _recurrent_state(config) * _STATE_BYTES
+    # A short convolution keeps its last inputs. Its kernel has one more for each channel.
+    kernels = (w for w in inventory.weights if w.part is Part.TEXT and re.search(r"conv(1d)?\.weight$", w.id))
+    return total + sum((kernel.size - kernel.shape[0]) * DTYPES[kernel.dtype].itemsize for kernel in kernels)
+
+
+def _kept_tokens(config: Config, layer: int, context: int) -> int:
+    """A window counts only where the config says which layers have it, since runtimes otherwise keep all tokens."""
+    window = min(context, _number(config, "sliding_window") or context)
+    if layer < len(ratios := config.get("compress_ratios") or ()):
+        return window + (context // ratios[layer] if ratios[layer] else 0)
+    if layer < len(kinds := config.get("layer_types") or ()):
+        return window if kinds[layer] == "sliding_attention" else context
+    if period := _number(config, "sliding_window_pattern"):
+        return window if (layer + 1) % period else context
+    return context
+
+
+def _width(config: Config, modules: Sequence[Weight]) -> int:
+    """The numbers that a layer of attention keeps for each token."""
+    index = _number(config, "index_head_dim") if any(module.role is Role.INDEXER for module in modules) else 0
+    if latent := _number(config, "kv_lora_rank"):
+        return latent + _number(config, "qk_rope_head_dim") + index
+    if config.get("compress_ratios"):  # One head is both key and value.
+        return _number(config, "head_dim") + index
+    rows = {module.id.rpartition(".")[2]: module.shape[0] for module in modules if module.role is Role.ATTENTION}
+    if "k_proj" in rows:
+        return rows["k_proj"] + rows.get("v_proj", rows["k_proj"])
+    heads = _number(config, "num_attention_heads") or 1
+    head_width = _number(config, "head_dim") or _number(config, "hidden_size") // heads
+    return 2 * (_number(config, "num_key_value_heads") or heads) * head_width
+
+
+def _recurrent_state(config: Config) -> int:
+    """That of a gated delta network, or of a Mamba mixer. The families spell the keys differently."""
+    spellings = (
+        ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
+        ("mamba_num_heads", "mamba_head_dim", "ssm_state_size"),
+        ("mamba_n_heads", "mamba_d_head", "mamba_d_state"),
+        ("num_heads", "head_dim", "state_size"),
+        ("intermediate_size", "state_size"),
+    )
+    return next(filter(None, (math.prod(_number(config, key) for key in keys) for keys in spellings)), 0)
+
+
+def _number(config: Config, key: str) -> int:
+    value = config.get(key, config.get(_ALIASES.get(key, key)))
+    return value if isinstance(value, int) and value > 0 else 0
