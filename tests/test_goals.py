@@ -29,7 +29,8 @@ FAMILIES = {
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_the_cache_is_as_large_as_the_one_that_mlx_lm_holds(kind):
-    result = hubquant.convert(FAMILIES[kind](Path("source"), kind), preset="8bit", group_size=32, context=CONTEXT)
+    FAMILIES[kind](Path("source"), kind)
+    result = hubquant.convert("source", preset="8bit", group_size=32, context=CONTEXT)
     model, _ = load_model(result.output)
     cache = make_prompt_cache(model)
     for length in (CONTEXT - 1, 1):  # A prompt, and a generated token, which trims the sliding windows.

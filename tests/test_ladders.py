@@ -130,7 +130,7 @@ def test_a_rerun_makes_only_what_is_missing_or_damaged(tiny):
     first = hubquant.convert(source, **RUNGS, **options)
     again = hubquant.convert(source, **RUNGS, **options)
     assert made(again) == []
-    assert [each.plan for each in again.conversions] == [each.plan for each in first.conversions]
+    assert [each.plan.artifacts for each in again.conversions] == [each.plan.artifacts for each in first.conversions]
     shard = next(Path("tiny-6bit-mlx").glob("*.safetensors"))
     shard.write_bytes(shard.read_bytes()[:-4] + b"oops")
     Path("tiny-GGUF/tiny-4bit.gguf").unlink()

@@ -15,6 +15,7 @@ import hubquant
 from hubquant.cli import display, mirror, plugins, tables
 from hubquant.cli import options as opt
 from hubquant.cli.arguments import for_typer, refuse_other_tools_flags, repeated_flag_notes
+from hubquant.cli.help import Group, with_examples
 from hubquant.cli.progress import TerminalProgress
 from hubquant.cli.streams import guarded_streams
 from hubquant.errors import HubquantError, InputError
@@ -24,6 +25,7 @@ from hubquant.text import printable
 
 app = typer.Typer(
     name="hubquant",
+    cls=Group,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -53,15 +55,11 @@ def root(
     """Turn a Hugging Face model into a mixed-precision quantized one, verify it, write its card and publish it."""
 
 
-def _examples(*commands: str) -> str:
-    return "\n\n".join(["Examples:", *(f"hubquant {command}" for command in commands)])
-
-
 @app.command(
-    epilog=_examples(
+    **with_examples(
         "convert org/model --preset 4bit",
         "convert org/model --fit 16GB --context 32k --method best",
-        "convert org/model --preset 3bpw,4bit,6bit --format mlx,gguf --eval --push",
+        "convert org/model --preset 3bpw,4bit,6bit --format mlx,gguf --push",
     )
 )
 @opt.passing(opt.CONVERT)
@@ -85,7 +83,7 @@ def convert(
     _end_as_its_rungs(result)
 
 
-@app.command(epilog=_examples("plan org/model --preset 2.5bpw", "plan org/model --preset 3bit,4bit --format mlx,gguf"))
+@app.command(**with_examples("plan org/model --preset 2.5bpw", "plan org/model --preset 3bit,4bit --format mlx,gguf"))
 @opt.passing(opt.PLAN)
 def plan(source: opt.Source, as_json: opt.Json = False, **flags: Any) -> None:
     """Show what convert would write, and what it needs. Reads headers only, unless it must --measure."""
@@ -107,7 +105,7 @@ def _end_as_its_rungs(result: object) -> None:
         raise _RungsFailed(min(failure.status for failure in result.failures))
 
 
-@app.command(epilog=_examples("verify model-4bit-mlx --source org/model"))
+@app.command(**with_examples("verify model-4bit-mlx --source org/model"))
 def verify(
     folder: opt.Folder, source: opt.Reference = None, adapter: opt.ReferenceAdapter = None, as_json: opt.Json = False
 ) -> None:
@@ -116,7 +114,7 @@ def verify(
     display.as_json(report.to_dict()) if as_json else display.verification(report)
 
 
-@app.command("eval", epilog=_examples("eval model-4bit-mlx", "eval other/model-GGUF:Q4_K_M --source org/model"))
+@app.command("eval", **with_examples("eval model-4bit-mlx", "eval other/model-GGUF:Q4_K_M --source org/model"))
 def evaluate(
     folder: opt.Model,
     source: opt.Reference = None,
@@ -141,7 +139,7 @@ def evaluate(
     display.as_json(result.to_dict()) if as_json else display.evaluation(result)
 
 
-@app.command(epilog=_examples("compare model-4bit-mlx other/model-4bit --source org/model"))
+@app.command(**with_examples("compare model-4bit-mlx other/model-4bit --source org/model"))
 def compare(
     models: opt.Models,
     source: opt.Reference = None,
@@ -168,7 +166,7 @@ def compare(
     display.as_json(result.to_dict()) if as_json else tables.comparison(result)
 
 
-@app.command(epilog=_examples("push model-4bit-mlx --repo org/ --private"))
+@app.command(**with_examples("push model-4bit-mlx --repo org/ --private"))
 def push(
     folder: opt.Folder,
     repo: opt.Repo = None,
@@ -183,7 +181,7 @@ def push(
     display.as_json({"published": [asdict(each) for each in published]}) if as_json else display.published(published)
 
 
-app.command(epilog=_examples("mirror mirror.toml --dry-run", "mirror mirror.toml --max-time 5h"))(mirror.mirror)
+app.command(**with_examples("mirror mirror.toml --dry-run", "mirror mirror.toml --max-time 5h"))(mirror.mirror)
 
 
 def _visibility(private: bool, public: bool) -> bool | None:

@@ -11,10 +11,11 @@ import typer
 
 from hubquant.cli import display
 from hubquant.cli import options as opt
+from hubquant.cli.help import Command, Group
 from hubquant.cli.progress import TerminalProgress
 from hubquant.errors import InputError
 
-app = typer.Typer(invoke_without_command=True)
+app = typer.Typer(cls=Group, invoke_without_command=True)
 _STYLES = {"passed": "green", "failed": "bold red", "not checked": "yellow"}
 
 Name = Annotated[str, typer.Argument(help="The family's name. The package is ./hubquant-NAME.", metavar="NAME")]
@@ -36,7 +37,7 @@ def plugins(context: typer.Context, as_json: opt.Json = False) -> None:
         list_plugins(as_json)
 
 
-@app.command("list")
+@app.command("list", cls=Command)
 def list_plugins(as_json: opt.Json = False) -> None:
     """Show which plugin provides each model type, format, method, preset and hook."""
     from hubquant.registry import load_plugins
@@ -45,7 +46,7 @@ def list_plugins(as_json: opt.Json = False) -> None:
     display.as_json({"plugins": rows}) if as_json else _show(rows)
 
 
-@app.command()
+@app.command(cls=Command)
 def new(name: Name, source: From = None) -> None:
     """Write an installable package for a new architecture, with its tests."""
     from hubquant.scaffolding.scaffold import new_plugin
@@ -59,7 +60,7 @@ def new(name: Name, source: From = None) -> None:
     display.line(f"  hubquant plugins check {shlex.quote(source or f'{folder}/tests/example')}")
 
 
-@app.command()
+@app.command(cls=Command)
 def check(
     source: opt.Source,
     only: Only = None,

@@ -12,6 +12,7 @@ from hubquant.errors import InputError, missing_extra
 from hubquant.execution.report import describe, model_name
 from hubquant.formats.base import Format
 from hubquant.hooks import PROJECT
+from hubquant.json_text import dump_object
 from hubquant.methods.base import Method
 from hubquant.methods.settings import DEFAULT_METHOD
 from hubquant.model.entries import Role
@@ -22,6 +23,8 @@ from hubquant.planning.plan import Artifact, Plan
 from hubquant.planning.run_memory import run_memory
 from hubquant.planning.tables import from_config
 from hubquant.recipes.recipe import Recipe
+from hubquant.records.checksum import file_checksum
+from hubquant.records.files import CONFIG
 from hubquant.records.manifest import Manifest
 from hubquant.records.reports import PlanReport
 from hubquant.registry import Plugin, load_plugins
@@ -168,6 +171,8 @@ class PlannedConversion:
         report = self.report
         optional: dict[str, Any] = {"mirror": {**self.mirror}, "sections": self.card_sections(report)}
         optional |= {"source_config": config_digest(self.source.config), "variant": self.variant, "card": {**self.card}}
+
+        optional["source_config_file"] = file_checksum(CONFIG, dump_object(dict(self.source.config)))
 
         def manifest(folder: str) -> Manifest:
             # A drafter is never run, so it is neither calibrated nor measured.

@@ -17,7 +17,7 @@ from hubquant.model.inventory import Inventory
 from hubquant.planning.allocation import open_units
 from hubquant.planning.choices import Choices, Options
 from hubquant.planning.headless import with_tied_head
-from hubquant.planning.inventory import take_inventory
+from hubquant.planning.inventory import BY_DROP, take_inventory
 from hubquant.planning.plan import Plan
 from hubquant.planning.planner import make_plan
 from hubquant.planning.preset import Preset
@@ -104,8 +104,8 @@ def resized(planned: PlannedConversion, size: int, label: str, goal: str) -> Pla
 def _notes_on_idle_choices(options: Options, choices: Choices, inventory: Inventory, plan: Plan) -> Iterator[str]:
     if options.get("group_size") and choices.named and all(scheme.mode for scheme in plan.schemes.values()):
         yield f"--group-size has no effect with --preset {choices.label}, whose groups are fixed."
-    if options.get("drop") and not any(reason.startswith("--drop") for reason in inventory.dropped):
-        yield "--drop has no effect: the source has nothing of the kind."
+    if options.get("drop") and BY_DROP not in inventory.dropped:
+        yield "--drop has no effect: the output would have nothing of the kind anyway."
 
 
 def inspect_source(

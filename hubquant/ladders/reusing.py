@@ -21,7 +21,7 @@ from hubquant.records.manifest import Manifest
 from hubquant.records.reports import Conversion, Evaluation, PlanReport, Published, VerifyReport
 from hubquant.sources.side_files import read_side_files
 from hubquant.verification.integrity import StoredArtifact, open_outputs
-from hubquant.writing.artifact import layout_files, record_measurements
+from hubquant.writing.artifact import record_measurements
 from hubquant.writing.replacing import manifest_in
 
 
@@ -78,15 +78,13 @@ def _on_the_hub(planned: PlannedConversion, sink: Sink) -> tuple[Manifest | None
 
 def _is_made_as(old: Manifest, planned: PlannedConversion) -> bool:
     """Whether it has this source, these files of it and these settings. Another version of hubquant will do."""
-    new, artifact = next(iter(planned.manifests("cpu").values())), planned.artifacts[0]
+    new = next(iter(planned.manifests("cpu").values()))
     files = read_side_files(planned.source.store, planned.report.source)
     expected = planned.copied(files)
-    if not planned.method.settings.measure:  # Otherwise the widths are not known yet.
-        expected |= layout_files(artifact, planned.format)
     return (
         old.has_weights_of(new)
         and [part.commit for part in old.source.parts] == [part.commit for part in new.source.parts]
-        and old.name == new.name
+        and (old.name, old.source_config_file) == (new.name, new.source_config_file)
         and old.settings | {"backend": ""} == new.settings | {"backend": ""}
         and old.measurements.get("calibration") == new.measurements.get("calibration")
         and (planned.method.settings.measure or old.schemes == new.schemes)

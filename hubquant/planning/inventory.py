@@ -19,7 +19,7 @@ from hubquant.sources.source import Source
 from hubquant.text import quoted_glob, some
 
 _PARTS = tuple(part.value for part in Part)
-_BY_DROP = "left out by --drop"
+BY_DROP = "left out by --drop"
 _NEVER_USED = (
     *(
         Dropped(f"*.{name}_scale", "scales for FP8 activations, which the output does not use")
@@ -40,7 +40,7 @@ def take_inventory(
     """
     binding, checkpoint, tensors = bindings[format], checkpoint_of(source, format), source.tensors
     left_out = {part: f"the {format} format holds only the text model" for part in Part if part not in binding.parts}
-    left_out |= {part: _BY_DROP for part in Part if part in drop or (part is Part.VISION and Part.TEXT in drop)}
+    left_out |= {part: BY_DROP for part in Part if part in drop or (part is Part.VISION and Part.TEXT in drop)}
     entries = {part: _table(binding.architecture, checkpoint, part, part in left_out) for part in Part}
     all_entries = [entry for table in entries.values() for entry in table]
     finder = Finder(binding, bindings.values(), checkpoint, tensors, all_entries, dtype)
@@ -62,7 +62,7 @@ def take_inventory(
         listed = [entry for entry in table if not isinstance(entry, Dropped)]
         present = {name for entry in listed for name in finder.names(entry) if name in checkpoint.tensors}
         if part in left_out or (present and present <= unwanted):
-            fates |= dict.fromkeys(present, left_out.get(part, _BY_DROP))
+            fates |= dict.fromkeys(present, left_out.get(part, BY_DROP))
         elif needed := sorted(present & unwanted):
             raise InputError(f"--drop matches {some(needed)}, which the model cannot load without. Narrow the pattern.")
         elif present or part is Part.TEXT:
@@ -89,7 +89,7 @@ def take_inventory(
         raise InputError("--drop leaves nothing to convert: the source has no drafter that can be converted alone.")
 
     rest = checkpoint.tensors - {piece.tensor for weight in weights for piece in weight.pieces} - fates.keys()
-    fates |= dict.fromkeys(rest & unwanted, _BY_DROP)
+    fates |= dict.fromkeys(rest & unwanted, BY_DROP)
     originals = {weight.id: weight.pieces[0].tensor for weight in weights}
     copies = {}
     for rule in rules:
@@ -108,7 +108,7 @@ def take_inventory(
     for name, reason in fates.items():
         if (
             isinstance(tensors.get(name), Adapted)
-            and reason not in (_BY_DROP, *left_out.values())
+            and reason not in (BY_DROP, *left_out.values())
             and name not in copies
         ):
             raise InputError(

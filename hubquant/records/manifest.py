@@ -18,7 +18,7 @@ from hubquant.text import some
 FORMAT_VERSION = 1
 # These are left out of the file where they are empty.
 _OPTIONAL = (
-    *("mirror", "sections", "card_checksums", "source_rows", "source_config"),
+    *("mirror", "sections", "card_checksums", "source_rows", "source_config", "source_config_file"),
     *("variant", "header_checksums", "source_tokenizer", "siblings", "other_files", "card"),
 )
 
@@ -49,6 +49,7 @@ class Manifest:
     card_checksums: dict[str, str] = field(default_factory=dict)  # Of the card and its plot, which users may edit.
     source_rows: dict[str, str] = field(default_factory=dict)  # By weight id, a hash of its first row in the source.
     source_config: str = ""  # A hash of the source's settings that change what its weights compute.
+    source_config_file: str = ""  # A hash of all of them.
     variant: str = ""
     header_checksums: dict[str, str] = field(default_factory=dict)  # Of the weight files, if they hold the config.
     source_tokenizer: str = ""  # A hash of the source's files that went into those headers.
