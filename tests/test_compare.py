@@ -1,6 +1,7 @@
 """`compare` and `eval` on other tools' outputs, against the whole model in transformers."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -81,7 +82,8 @@ def test_mlx_lms_output(tiny, whole_model_kl, kind, settings):
 
 def test_gptqmodels_output_with_zero_points_and_reordered_groups(tiny, whole_model_kl):
     tiny()
-    done = subprocess.run([sys.executable, "-c", GPTQMODEL], capture_output=True, text=True)
+    settings = os.environ | {"GPTQMODEL_CPU_WORKERS": "2"}  # Its default for two cores is too few for itself.
+    done = subprocess.run([sys.executable, "-c", GPTQMODEL], env=settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     assert kl_of("theirs") == whole_model_kl(source_model(torch.load("weights.pt")))
 
@@ -121,7 +123,7 @@ def test_compressed_tensors_zero_points_and_awqs_order_of_codes(tiny, whole_mode
     assert kl_of("theirs") == whole_model_kl(source_model({f"{name}.weight": values}))
 
 
-@pytest.mark.parametrize("kind", ["qwen3_5_moe", "granitemoe"])
+@pytest.mark.parametrize("kind", ["qwen3_5_moe", "mixtral"])
 def test_our_own_outputs_measure_the_same_without_their_manifests(tiny, kind):
     source, options = tiny(kind, hidden_size=256), {"eval": True, **QUICK}
     rungs = hubquant.convert(source, preset="3bit", format="mlx,gguf,gptq,auto-round", **options).conversions

@@ -88,7 +88,7 @@ def _width(config: Config, modules: Sequence[Weight]) -> int:
     """The numbers that a layer of attention keeps for each token."""
     index = _number(config, "index_head_dim") if any(module.role is Role.INDEXER for module in modules) else 0
     if latent := _number(config, "kv_lora_rank"):
-        return latent + _number(config, "qk_rope_head_dim") + index
+        return latent + _number(config, "qk_rope_head_dim") + 2 * index  # mlx-lm gives an index unused values.
     if config.get("compress_ratios"):  # One head is both key and value.
         return _number(config, "head_dim") + index
     rows = {module.id.rpartition(".")[2]: module.shape[0] for module in modules if module.role is Role.ATTENTION}
