@@ -22,7 +22,8 @@ FOR_EVERY_CODEC = {
     "symmetric": {"method": "autoround", "iters": 6, "format": "gptq"},
     "nvfp4": {"method": "gptq", "format": "compressed-tensors", "preset": "nvfp4", **ONLY_EXPERTS},
     "blocks": {"method": "gptq", "format": "gguf", "preset": "Q4_K_S", "set": ["*=float", "*up*=Q4_K"]},
-    "measured": {"method": "best"},
+    "best": {"method": "best"},
+    "searched": {"method": "imatrix", **ONLY_EXPERTS},
 }
 
 

@@ -2,13 +2,12 @@
 
 import mmap
 import os
-import tempfile
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 
+from hubquant.running.scratch import open_scratch
 from hubquant.sources.folder import write_range
 
 _SAVED_BYTES = 1 << 28  # What leaves the device at once.
@@ -25,12 +24,7 @@ class Activations:
         self._held = torch.empty(shape, dtype=dtype, device=device) if held else None
         self._width = shape[2] * dtype.itemsize
         self._stride = shape[1] * self._width
-        if place.is_dir():
-            with tempfile.TemporaryFile(dir=place) as file:
-                self._file = os.dup(file.fileno())
-        else:
-            self._file = os.open(place, os.O_RDWR | os.O_CREAT, 0o666)
-        weakref.finalize(self, os.close, self._file)
+        self._file = open_scratch(place, self)
 
     def __getitem__(self, samples: Sequence[int]) -> torch.Tensor:
         """A copy, which the caller may change."""

@@ -5,8 +5,6 @@ all but independent, and too many.
 """
 
 import os
-import tempfile
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -21,6 +19,7 @@ from hubquant.running.activations import Activations
 from hubquant.running.experts import Experts
 from hubquant.running.gradients import Backpropagation
 from hubquant.running.layer import Layer
+from hubquant.running.scratch import open_scratch
 from hubquant.running.statistics import Moments
 from hubquant.sources.folder import write_range
 
@@ -29,9 +28,7 @@ class OutputHessians:
     """By weight id, in a temporary file. A layer's experts share theirs."""
 
     def __init__(self, folder: Path) -> None:
-        with tempfile.TemporaryFile(dir=folder) as file:
-            self._file = os.dup(file.fileno())
-        weakref.finalize(self, os.close, self._file)
+        self._file = open_scratch(folder, self)
         self._places: dict[str, tuple[int, int, int]] = {}  # Each one's offset, rows and tokens.
 
     def add(self, id: str, moments: Moments) -> None:
