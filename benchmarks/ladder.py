@@ -1,4 +1,4 @@
-"""A plain ladder of four rungs beside four runs of their own, from the page cache and streamed from a Hub on loopback."""
+"""A plain ladder of four rungs beside four runs of their own, from the disk and from a Hub on loopback."""
 
 import argparse
 import os

@@ -9,7 +9,7 @@ from hubquant.records.files import CARD, MANIFEST, PLOT, SIZES_PLOT
 from hubquant.records.manifest import Manifest
 from hubquant.records.variants import of_other_versions
 from hubquant.registry import load_plugins
-from hubquant_cards import Sibling, render_card, render_plot, render_shared_card, render_sizes, with_sizes
+from hubquant_cards import Sibling, render_card, render_plot, render_shared_card, render_sizes, sizes_in, with_sizes
 
 
 def card_files(manifest: Manifest) -> dict[str, bytes]:
@@ -32,13 +32,18 @@ def with_card(manifest: Manifest) -> tuple[Manifest, dict[str, bytes]]:
 
 
 def sizes_files(card: str, here: str, family: Mapping[str, Manifest], collection: str = "") -> dict[str, bytes]:
-    """The card with the table of its siblings, and its plot. `family` has each place's manifest, by the link to it."""
+    """The card with the table of its siblings, and its plot. `family` has each place's manifest, by the link to it.
+
+    A model that has no siblings, and never had, gets neither.
+    """
     siblings = [
         Sibling(_record(each), link, link == here)
         for link, latest in family.items()
         for each in latest.variants
         if each.has_weights_of(family[here])
     ]
+    if len(siblings) < 2 and not sizes_in(card):
+        return {}
     section, plot = render_sizes(siblings, SIZES_PLOT, collection)
     return {CARD: with_sizes(card, section).encode(errors="surrogateescape")} | (
         {SIZES_PLOT: plot.encode()} if plot else {}

@@ -159,6 +159,7 @@ def test_repos_and_files_are_compared_on_windows_that_calibrated_none_and_stay_u
 def test_what_cannot_be_compared_is_refused(tiny, cli):
     source = tiny()
     hubquant.convert(source, output="theirs", format="gptq")
+    cli("compare", "theirs", "--source", tiny(name="other", seed=1)).refused("another model", status=1)
     Path("theirs/hubquant.json").unlink()
     cli("compare", "theirs").refused("--source")
     cli("compare", source, "--source", source).refused("is not quantized")

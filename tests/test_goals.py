@@ -102,6 +102,16 @@ def test_a_limit_that_no_size_meets_publishes_nothing(tiny, hub, cli):
     assert [list(hub.files(repo)) for repo in hub.repos] == [[".gitattributes"]]
 
 
+def test_a_search_after_a_failed_one_keeps_the_folders_other_files(tiny):
+    source, options = tiny(), {"format": "gguf", **QUICK}
+    hubquant.convert(source, preset="Q4_0", method="imatrix", **options)
+    with pytest.raises(hubquant.HubquantError, match="No trial"):
+        hubquant.convert(source, max_kl=1e-12, **options)
+    hubquant.convert(source, max_kl=0.5, **options)
+    assert sorted(file.name for file in Path("tiny-GGUF").glob("*.gguf")) == ["tiny-Q4_0.gguf", "tiny-kl0.5.gguf"]
+    assert hubquant.verify("tiny-GGUF", source=source).compared
+
+
 def test_with_presets_max_kl_holds_back_the_rungs_over_it(tiny, hub):
     source = tiny()
     limit = hubquant.convert(source, output="middle", eval=True, **QUICK).evaluation.kl
@@ -112,6 +122,16 @@ def test_with_presets_max_kl_holds_back_the_rungs_over_it(tiny, hub):
         assert list(hub.files("me/tiny-2bit-mlx")) == [".gitattributes"]
     assert hubquant.verify("tiny-2bit-mlx").tensors
     assert not list(Path().rglob(".hubquant-*"))
+
+
+def test_a_copy_that_is_held_back_still_becomes_private(tiny, hub):
+    hub.add_repo("org/model", tiny())
+    config = 'namespace = "me"\n[[model]]\nsource = "org/model"\nallow = ["unlicensed"]\n'
+    limit = "max_kl = 1e-9\nsamples = 2\nseq_len = 32\n"
+    for more, status in (("", "converted"), (limit, "held-back"), (f"{limit}private = true", "skipped")):
+        Path("mirror.toml").write_text(config + more)
+        assert hubquant.mirror("mirror.toml").counts == {status: 1}
+    assert hub.repos["me/model-4bit-mlx"].private
 
 
 def test_a_mirror_publishes_figures_and_holds_back_what_fails_them_once(tiny, hub):

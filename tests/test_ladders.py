@@ -138,7 +138,7 @@ def test_a_rerun_makes_only_what_is_missing_or_damaged(tiny):
     assert made(ladder) == ["6bit mlx", "8bit mlx", "4bit gguf", "8bit gguf"]
 
 
-@pytest.mark.parametrize("change", ["settings", "weights", "tokenizer", "config", "text"])
+@pytest.mark.parametrize("change", ["settings", "weights", "one row", "tokenizer", "config", "text"])
 def test_a_rerun_makes_again_what_would_come_out_differently(tiny, change):
     source, text = tiny(), Path("text.txt")
     text.write_text(" ".join(map(str, range(300))))
@@ -148,12 +148,17 @@ def test_a_rerun_makes_again_what_would_come_out_differently(tiny, change):
         options["set"] = ["*.1.*=8"]
     elif change == "weights":
         rewrite(source, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"].mul_(1.5))
+    elif change == "one row":
+        rewrite(source, lambda tensors: tensors["model.embed_tokens.weight"][300].mul_(1.5))
     elif change == "text":
         text.write_text(" ".join(map(str, range(300, 600))))
     else:
         file = source / ("config.json" if change == "config" else "tokenizer_config.json")
         file.write_text(json.dumps(read_json(file) | {"max_position_embeddings": 77}))
-    assert made(hubquant.convert(source, force=True, **options)) == ["4bit mlx", "4bit gguf"]
+    if change == "weights":  # It is then another model, which does not take the place of the first unasked.
+        with pytest.raises(hubquant.InputError, match="--force"):
+            hubquant.convert(source, **options)
+    assert made(hubquant.convert(source, force=change == "weights", **options)) == ["4bit mlx", "4bit gguf"]
 
 
 def test_a_rerun_adds_an_evaluation_and_the_cards_choices_without_converting(tiny):
@@ -263,3 +268,50 @@ def test_a_stopped_ladder_goes_on(tiny, monkeypatch):
         hubquant.convert(source, output="x", method="gptq", **QUICK).output
     )
     assert not list(Path().rglob(".hubquant-*"))
+
+
+def test_a_pushed_rung_that_no_longer_matches_its_source_is_made_and_pushed_again(tiny, hub):
+    hubquant.convert(source := tiny(), preset=["4bit"], push=True)
+    before = hub.files("me/tiny-4bit-mlx")
+    shard = next(Path("tiny-4bit-mlx").glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-4] + b"oops")
+    assert made(hubquant.convert(source, preset=["4bit"], push=True)) == ["4bit mlx"]
+    assert shard.read_bytes() == before[shard.name]
+
+
+def test_a_rerun_measures_again_on_a_changed_text_and_counts_another_context(tiny):
+    source, text, figures = tiny(), Path("text.txt"), []
+    for start, context in ((0, 128), (500, 64)):
+        text.write_text(" ".join(map(str, range(start, start + 300))))
+        (rung,) = hubquant.convert(source, preset=["4bit"], eval=text, context=context, **QUICK).conversions
+        figures.append(rung.evaluation.kl)
+        assert rung.plan.run_memory.context == context
+        assert f"a context of {context} tokens" in (rung.output / "README.md").read_text()
+    assert rung.reused
+    assert figures[0] != figures[1]
+
+
+def test_an_edited_card_outlasts_new_figures_and_a_new_gguf_file(tiny, hub):
+    hubquant.convert(source := tiny(), push=True, **RUNGS)
+    for repo in ("me/tiny-4bit-mlx", "me/tiny-GGUF"):
+        hub.add_repo(repo, hub.files(repo) | {"README.md": hub.files(repo)["README.md"] + b"Mine."})
+    ladder = hubquant.convert(source, preset="4bit,8bit", format="mlx,gguf", eval=True, push=True, **QUICK)
+    for repo in ("me/tiny-4bit-mlx", "me/tiny-GGUF"):
+        card = hub.files(repo)["README.md"].decode()
+        assert card.endswith("Mine.")
+        assert all(f"{each.evaluation.kl:.4f} ±" in card for each in ladder.conversions)
+
+
+def test_no_table_describes_weights_that_have_been_replaced(tiny, hub):
+    hubquant.convert(source := tiny(), preset="6bit,8bit", push=True)
+    rewrite(source, lambda tensors: [tensor.mul_(2) for tensor in tensors.values()])
+    hubquant.convert(source, preset="4bit", output="other", repo="tiny-8bit-mlx", push=True, force=True)
+    assert re.findall(rb"\| \W+(\dbit)", hub.files("me/tiny-8bit-mlx")["README.md"]) == [b"4bit"]
+    assert re.findall(rb"\| \W+(\dbit)", hub.files("me/tiny-6bit-mlx")["README.md"]) == [b"6bit"]
+
+
+def test_a_relayed_rung_whose_upload_fails_stops_no_other(tiny, hub):
+    hub.fail("POST", "tiny-4bit-mlx/commit", 503, times=100)
+    ladder = hubquant.convert(tiny(), preset="4bit,8bit", push=True, max_disk="1GB")
+    assert made(ladder) == ["8bit mlx"]
+    assert [(failure.preset, failure.status) for failure in ladder.failures] == [("4bit", 1)]

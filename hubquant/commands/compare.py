@@ -22,6 +22,8 @@ from hubquant.registry import load_plugins
 from hubquant.running.sizes import EVALUATED_WINDOWS, SEQ_LEN
 from hubquant.sources.adapters.opening import open_tuned
 from hubquant.sources.source import Source
+from hubquant.verification.identity import check_source
+from hubquant.verification.integrity import StoredArtifact
 from hubquant.verification.reference import open_reference
 from hubquant.writing.resources import pick_threads
 from hubquant_cards import Point, ruin_warning, size_against_loss
@@ -74,6 +76,10 @@ def measured(
         own, _, inventory = inspect_source(
             opened, format, tuple(settings.get("drop", ())), registry, progress, parse_dtype(settings.get("dtype"))
         )
+        for note in (
+            check_source(StoredArtifact(each.store, each.manifest), own, inventory.weights) if each.manifest else ()
+        ):
+            progress.warn(note)
         session = open_session(own, inventory, device, pick_threads("cpu", None, None, 0), progress)
         evaluator = Evaluator.open(session, request, measurements, traces)
         each.store.fetch(each.files, progress)

@@ -19,6 +19,7 @@ from hubquant.execution.options import check_options
 from hubquant.execution.planned import PlannedConversion
 from hubquant.execution.preparing import Location, prepare
 from hubquant.execution.refresh import refresh
+from hubquant.execution.report import model_name
 from hubquant.execution.sinks import PassingSink, Sink
 from hubquant.formats.base import Format
 from hubquant.ladders.making import link_siblings
@@ -33,7 +34,7 @@ from hubquant.planning.choices import Choices, Options
 from hubquant.progress import Progress
 from hubquant.publishing.account import Account
 from hubquant.publishing.side_branch import has_branch, remove_branch
-from hubquant.publishing.targets import Destination
+from hubquant.publishing.targets import Destination, make_private
 from hubquant.recipes.recipe import Recipe
 from hubquant.records.mirror_report import Mirrored, MirrorReport, Status
 from hubquant.records.reports import Published
@@ -117,9 +118,18 @@ def mirror_source(update: SourceUpdate, progress: Progress | None = None) -> lis
     try:
         with tempfile.TemporaryDirectory() as folder:
             needs = [(copy.with_files(update.files, Path(folder)), need) for copy, need in needs]
-            return [*results, *_bring_up_to_date(update, upstream, needs, progress)]
+            results += list(_bring_up_to_date(update, upstream, needs, progress))
     except Exception as error:
         return results + _stopped([copy for copy, _ in needs], error, progress)
+    _link(update, upstream, results, progress)
+    return results
+
+
+def _link(update: SourceUpdate, upstream: Upstream, results: Sequence[Mirrored], progress: Progress) -> None:
+    copies = {copy.repo: copy for copy in update.copies if copy.entry.collection}
+    if linked := [each for each in results if each.published and each.repo in copies]:
+        name = copies[str(linked[0].repo)].options.get("name") or model_name(upstream.repos[-1].origin)
+        link_siblings(name, [], [each.published[-1] for each in linked], True, progress)
 
 
 def _survey(
@@ -141,8 +151,10 @@ def _survey(
                 if not update.dry_run:  # A run may have been killed right after its last commit.
                     for repo in (repo for repo in need.repos if has_branch(repo, copy.variant)):
                         remove_branch(repo, copy.variant)
-                results.append(_result(copy, "up-to-date"))
+                results.append(_result(copy, "up-to-date", need.reason))
             elif need.action is Action.CONVERT and (reason := reason_to_hold_back(copy, record(upstream, copy))):
+                for repo in need.repos if is_private(upstream, copy) and not update.dry_run else ():
+                    make_private(repo)
                 results.append(_result(copy, "skipped", reason))
             else:
                 needs.append((copy, need))
@@ -168,6 +180,8 @@ def _bring_up_to_date(
             if planned.variant:
                 check_room(copy, upstream, planned.manifests("cpu")[""])
             progress.say(f"{copy.title}: {reason}")
+            if evaluation and update.deadline and planned.method.calibrated and action is Action.CONVERT:
+                progress.warn("With `eval`, a calibration that `max_time` pauses can go on only on this disk.")
             if update.dry_run and action is Action.REFRESH:
                 yield _result(copy, "would-refresh", reason)
             elif update.dry_run:
@@ -208,12 +222,6 @@ def _convert(
             results += _stopped([copy], outcome, progress)
         else:
             results.append(_result(copy, "converted", reason, outcome.published))
-    if linked := [
-        each.published[-1]
-        for each, (copy, _, _) in zip(results, group, strict=True)
-        if each.published and copy.entry.collection
-    ]:
-        link_siblings(group[0][1].model_name, [], linked, True, progress)
     return results
 
 

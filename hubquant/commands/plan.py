@@ -1,9 +1,7 @@
 """What a conversion would write. Unless widths are to be measured, only headers are read."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Unpack, cast, overload
 
 from hubquant.commands.keywords import spelled_out
@@ -11,7 +9,6 @@ from hubquant.errors import InputError
 from hubquant.execution.machine import Sessions
 from hubquant.execution.planned import PlannedConversion
 from hubquant.execution.preparing import Location, prepare
-from hubquant.execution.report import download_if_it_fits
 from hubquant.execution.running import check_runnable, with_costs
 from hubquant.ladders.rungs import Several, is_ladder, plan_rungs
 from hubquant.planning.choices import Options, SharedOptions
@@ -21,7 +18,7 @@ from hubquant.recipes.export import export_recipe
 from hubquant.records.ladders import LadderPlan
 from hubquant.records.reports import PlanReport
 from hubquant.registry import load_plugins
-from hubquant.writing.resources import Resources, pick_threads
+from hubquant.writing.resources import Resources
 
 
 class PlanOptions(SharedOptions, total=False):
@@ -64,16 +61,12 @@ def plan(
 
 def _settled(plans: Sequence[PlannedConversion], progress: Progress) -> Iterator[PlannedConversion]:
     """The plans with their measured widths. A model that cannot be calibrated is refused."""
-    sessions = Sessions(Resources(), pick_threads("cpu", None, None, 0), None, {}, progress)
+    sessions = Sessions.of(Resources(), {}, progress)
     for planned in plans:
-        if not planned.method.settings.measure:
+        if planned.method.settings.measure:
+            yield with_costs(*sessions.measure(planned, plans))
+        else:
             yield planned.with_notes(check_runnable(planned.inventory)) if planned.method.calibrated else planned
-            continue
-        planned, calibrator, _ = sessions.runners_for(planned)
-        assert calibrator
-        download_if_it_fits(planned.source, planned.plan.source_tensors, planned.report.source, progress)
-        with tempfile.TemporaryDirectory() as folder:
-            yield with_costs(planned, calibrator.measure(planned, Path(folder), plans))
 
 
 def _exported(planned: PlannedConversion, dialect: Dialect) -> PlanReport:

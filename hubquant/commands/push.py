@@ -4,7 +4,7 @@ from pathlib import Path
 
 from hubquant.execution.checking import NO_SOURCE, check_outputs
 from hubquant.execution.preparing import Location
-from hubquant.execution.pushing import publish_all
+from hubquant.execution.pushing import push_finished
 from hubquant.execution.report import model_name
 from hubquant.ladders.making import link_siblings
 from hubquant.progress import Progress
@@ -26,7 +26,7 @@ def push(
     progress: Progress | None = None,
 ) -> list[Published]:
     """Verify a converted folder and publish it, to the repos that `convert(push=True)` would have made."""
-    from hubquant.publishing.targets import Destination, prepare_targets
+    from hubquant.publishing.targets import Destination
 
     path, progress = Path(folder).expanduser(), progress or Progress()
     outputs, folder = open_outputs(path), path if path.is_dir() else path.parent
@@ -35,9 +35,8 @@ def push(
             progress.warn(note)
     if path.is_dir() and (left_out := foreign_files(outputs[0].folder.files, [each.manifest for each in outputs])):
         progress.warn(f"A push leaves out what hubquant did not make: {some(left_out)}. `hf upload` can add it.")
-    cards = [(each.manifest, read_file(each.folder, CARD).decode("utf-8-sig", errors="replace")) for each in outputs]
-    published = publish_all(prepare_targets(cards, Destination(repo, private, force), progress), folder, progress)
+    published = push_finished(outputs, folder, Destination(repo, private, force), progress)
     if not (manifest := outputs[0].manifest).is_drafter:
-        is_rung = bool(sizes_in(cards[0][1]))
+        is_rung = bool(sizes_in(read_file(outputs[0].folder, CARD).decode(errors="replace")))
         link_siblings(manifest.card.get("name") or model_name(manifest.source), [], published[-1:], is_rung, progress)
     return published

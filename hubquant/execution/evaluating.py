@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from hubquant.running.session import Session
 
 ONLY_WEIGHTS = "Only the weights were quantized. A runtime also rounds activations, and so loses more."
-Traces = dict[bytes, "Trace"]  # The runs of one source, by their windows. All of its copies share them.
+Traces = dict[str, "Trace"]  # The runs of one source, by their windows. All of its copies share them.
 
 
 def requested_evaluation(eval: Any, max_kl: object, options: Mapping[str, Any]) -> EvaluationRequest | None:
@@ -70,9 +70,10 @@ class Evaluator:
         return replace(request, samples=samples, seq_len=seq_len)
 
     def has_given(self, figures: Mapping[str, Any] | None) -> bool:
-        """Whether a manifest's figures are of these windows, as far as they say."""
-        own = self.title, *self.windows.shape
-        return figures is not None and (figures["text"], figures["windows"], figures["seq_len"]) == own
+        """Whether a manifest's figures are of these windows."""
+        from hubquant.running.tokens import windows_hash
+
+        return figures is not None and figures.get("windows_hash") == windows_hash(self.windows)
 
     def measure(self, values: "Values", scratch: Path) -> Evaluation:
         return self.session.evaluate(values, self.windows, self.kinds, self.title, scratch, self.traces)

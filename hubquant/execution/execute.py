@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hubquant.errors import InputError, Paused, VerificationError
+from hubquant.errors import HubquantError, Paused
 from hubquant.execution.active import ActiveConversion, resume_key
 from hubquant.execution.evaluating import Evaluator, Traces
 from hubquant.execution.machine import Sessions, open_shard_maker, resource_notes
@@ -133,13 +133,8 @@ class _Execution:
         self._each(sorted(self.live, key=lambda job: bool(job.calibrator)), lambda job: self._finish(job, ledger))
 
     def _each(self, jobs: Sequence[_Job], step: Callable[[_Job], object]) -> None:
-        """Once the time is up, no further calibration begins."""
         for job in jobs:
             with job.step():
-                if job.calibrator and (
-                    paused := [each.outcome for each in self.jobs if isinstance(each.outcome, Paused)]
-                ):
-                    raise paused[0]
                 step(job)
             if isinstance(job.outcome, Exception) and len(self.jobs) > 1 and not isinstance(job.outcome, Paused):
                 self.progress.warn(f"{job.planned.title} is not made: {job.outcome}")
@@ -164,8 +159,8 @@ class _Execution:
         try:
             if jobs:
                 write(jobs)
-        except (InputError, VerificationError) as error:
-            if len(self.jobs) == 1:
+        except HubquantError as error:
+            if len(self.jobs) == 1 or isinstance(error, Paused):
                 raise
             self.progress.warn(f"Taking the presets one at a time, each with a reading of its own. Together: {error}")
             ledger.receipts |= _finished([job.run for job in jobs], self.progress)
@@ -173,6 +168,9 @@ class _Execution:
 
     def _finish(self, job: _Job, ledger: Ledger) -> None:
         run, sink, progress = job.run, job.sink, self.progress
+        pause = next((each.outcome for each in self.jobs if isinstance(each.outcome, Paused)), None)
+        if pause and job.calibrator:  # Once the time is up, no further calibration begins.
+            raise pause
         if len(self.jobs) > 1 and (job.calibrator or job.evaluator):
             progress.say(f"Next: {job.planned.title}")
         if job.calibrator:

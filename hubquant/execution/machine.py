@@ -1,22 +1,34 @@
 """Settles what this machine gives a run: backend, disk, memory, and the sessions that run the model."""
 
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hubquant.errors import InputError
 from hubquant.execution.evaluating import Evaluator, Traces
 from hubquant.execution.planned import PlannedConversion
+from hubquant.execution.report import download_if_it_fits
 from hubquant.execution.running import Calibrator, open_session
 from hubquant.execution.shards import ShardMaker
 from hubquant.execution.sinks import Sink
 from hubquant.hub.xet import LEAST_MEMORY, limit_xet
 from hubquant.progress import Progress
+from hubquant.running.cache import Table
 from hubquant.running.estimates import Workload
 from hubquant.sources import read_ahead
 from hubquant.text import format_size, parse_size
 from hubquant.writing.disk import download_fits, room_for_shards
-from hubquant.writing.resources import Resources, bytes_held, kernel_device, open_backend, pick_backend, spare_memory
+from hubquant.writing.resources import (
+    Resources,
+    bytes_held,
+    kernel_device,
+    open_backend,
+    pick_backend,
+    pick_threads,
+    spare_memory,
+)
 
 if TYPE_CHECKING:
     from hubquant.running.session import Session
@@ -32,6 +44,23 @@ class Sessions:
     traces: Traces
     progress: Progress
     _open: dict[object, "Session"] = field(default_factory=dict)
+
+    @staticmethod
+    def of(resources: Resources, traces: Traces, progress: Progress) -> "Sessions":
+        """For a step that writes no shards, and so leaves the model all of `--max-memory`."""
+        memory = None if resources.max_memory is None else parse_size(resources.max_memory, "--max-memory")
+        return Sessions(resources, pick_threads("cpu", resources.threads, None, 0), memory, traces, progress)
+
+    def measure(
+        self, planned: PlannedConversion, others: Sequence[PlannedConversion] = ()
+    ) -> tuple[PlannedConversion, Table]:
+        """The plan with the record of its text, and its costs, before any conversion has begun."""
+        planned, calibrator, _ = self.runners_for(planned)
+        assert calibrator
+        if not self.resources.stream and self.resources.max_disk is None:
+            download_if_it_fits(planned.source, planned.plan.source_tensors, planned.report.source, self.progress)
+        with tempfile.TemporaryDirectory() as folder:
+            return planned, calibrator.measure(planned, Path(folder), others)
 
     def runners_for(self, planned: PlannedConversion) -> tuple[PlannedConversion, Calibrator | None, Evaluator | None]:
         """The plan that is returned has the record of its calibration text."""

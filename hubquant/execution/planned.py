@@ -137,6 +137,13 @@ class PlannedConversion:
             registry.owner(self.method),
         ]
 
+    def plan_record_for(self, made: Manifest) -> dict[str, Any]:
+        """The plan of an earlier conversion, with the memory to run it at this one's context."""
+        if made.is_drafter:
+            return made.plan
+        memory = run_memory(self.inventory, sum(made.shards.values()), self.context)
+        return made.plan | {"run_memory": asdict(memory)}
+
     def with_notes(self, notes: Sequence[str]) -> "PlannedConversion":
         return replace(self, notes=(*self.notes, *notes)) if notes else self
 

@@ -13,7 +13,7 @@ from hubquant.records.files import CARD, MANIFEST
 from hubquant.records.reports import Published
 from hubquant.sources.store import read_file
 from hubquant.text import format_size
-from hubquant.verification.integrity import open_outputs
+from hubquant.verification.integrity import StoredArtifact, open_outputs
 from hubquant_cards import ruin_warning
 
 if TYPE_CHECKING:
@@ -28,6 +28,15 @@ def open_drafts(
 
     drafts = [(manifest, card_files(manifest)[CARD].decode()) for manifest in planned.manifests(backend).values()]
     return prepare_targets(drafts, destination, progress)
+
+
+def push_finished(
+    outputs: Sequence[StoredArtifact], folder: Path, destination: "Destination", progress: Progress
+) -> list[Published]:
+    from hubquant.publishing.targets import prepare_targets
+
+    cards = [(each.manifest, read_file(each.folder, CARD).decode("utf-8-sig", errors="replace")) for each in outputs]
+    return publish_all(prepare_targets(cards, destination, progress), folder, progress)
 
 
 def publish_all(targets: Sequence["Target"], folder: Path, progress: Progress) -> list[Published]:

@@ -31,7 +31,9 @@ def refresh(planned: PlannedConversion, destination: Destination, progress: Prog
         if planned.method.calibrated:  # Its widths may have been measured, and then this plan does not have them.
             layout, new = (
                 {file: read_file(head, file) for file in layout},
-                replace(new, plan=old.plan | {"trust_remote_code": planned.report.trust_remote_code}),
+                replace(
+                    new, plan=planned.plan_record_for(old) | {"trust_remote_code": planned.report.trust_remote_code}
+                ),
             )
         elif (old.schemes, shards, set(old.tensors)) != (
             new.schemes,

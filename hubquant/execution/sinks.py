@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hubquant.cards import with_card
-from hubquant.errors import TooLossy
+from hubquant.errors import HubquantError, TooLossy
 from hubquant.execution.active import ActiveConversion
 from hubquant.execution.evaluating import Evaluator, hold_back
 from hubquant.execution.planned import PlannedConversion
@@ -91,6 +91,7 @@ class FolderSink(Sink):
         """Moves a whole and checked model into the folder."""
         manifests = [output.manifest for output in open_outputs(finished)]
         if manifests[0].variant:
+            assert not manifests[0].siblings, "only one variant at a time can be put beside the folder's own"
             shared = beside(manifests[0], manifest_in(self.folder), Folder(self.folder).files)
             write_files(finished, with_card(shared)[1])
             for note in version_notes(shared):
@@ -106,6 +107,10 @@ class PassingSink(FolderSink):
     def finish(self, shards: FinishedShards, progress: Progress) -> tuple[Evaluation | None, list[Published]]:
         try:
             return super().finish(shards, progress)
+        except HubquantError as error:
+            if isinstance(error.__cause__, HubquantError):  # Without the advice to push the folder again.
+                raise error.__cause__ from None
+            raise
         finally:
             for path in (path for path in self.folder.iterdir() if path.name != STAGING):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()

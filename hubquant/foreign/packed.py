@@ -1,7 +1,9 @@
 """Decodes the packed modules of the safetensors formats. Widths and groups follow from the tensors' shapes."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -24,6 +26,11 @@ class Module:
     rows: int
     columns: int
     settings: Mapping[str, Any]
+
+    @cached_property
+    def stated_sizes(self) -> set[int]:
+        """Those of groups and tiles, in any of the config's schemes."""
+        return set(_stated_sizes(self.settings))
 
     def read(self, name: str, rows: range | None = None) -> np.ndarray:
         rows = range(self.tensors[name].rows) if rows is None else rows
@@ -56,7 +63,8 @@ def _mlx(module: Module, rows: range) -> np.ndarray:
 def _gptq(module: Module, rows: range) -> np.ndarray:
     """Also AWQ's, which packs along the other axis."""
     words, scales, part = module.read("qweight"), module.read("scales"), slice(rows.start, rows.stop)
-    packing = str(module.settings.get("packing_format") or module.settings.get("checkpoint_format") or "gptq")
+    named = (module.settings.get(key) for key in ("packing_format", "checkpoint_format", "format", "backend"))
+    packing = str(next(filter(None, named), "gptq"))
     if len(words) == module.columns:
         if (version := str(module.settings.get("version", "gemm")).lower()) != "gemm":
             raise ValueError(f"it has AWQ's {version} layout, and hubquant reads only gemm")
@@ -67,7 +75,7 @@ def _gptq(module: Module, rows: range) -> np.ndarray:
     elif packing in ("gptq", "gptq_v2") or packing.startswith("auto_round"):
         bits = 32 * len(words) // module.columns
         codes, zeros = _codes(words.T[part], bits), _codes(module.read("qzeros"), bits)
-        if packing in ("gptq", "auto_round:auto_gptq"):  # These store a zero point less one.
+        if re.search("gptq(?!model|_v2)", packing):  # These store a zero point less one.
             zeros = (zeros + 1) & (2**bits - 1)
     else:
         raise ValueError(f"it has the {packing} layout, which hubquant cannot read")
@@ -82,7 +90,7 @@ def _compressed_tensors(module: Module, rows: range) -> np.ndarray:
     scales, zeros = module.read(scale), np.zeros((1, 1))
     if module.tensors[scale].dtype in ("U8", "F8_E8M0", *_FP8):
         scales = scales.view(_FP8.get(module.tensors[scale].dtype, ml_dtypes.float8_e8m0fnu))
-    scales = scales.astype(np.float32)
+    scales = scales.astype(np.float32).reshape(-1, 1 if len(module.tensors[scale].shape) < 2 else scales.shape[1])
     if "weight_global_scale" in module.tensors:
         scales /= module.read("weight_global_scale").item()
     if "weight_zero_point" in module.tensors and dtype in ("I8", "I32"):
@@ -98,7 +106,7 @@ def _compressed_tensors(module: Module, rows: range) -> np.ndarray:
         numbers = stored.view(_FP8.get(dtype, stored.dtype)).astype(np.float32)
 
     def for_each_weight(grid: np.ndarray) -> np.ndarray:
-        bands = np.asarray(rows) // _tile(module.rows, len(grid))
+        bands = np.asarray(rows) // _tile(module, module.rows, len(grid))
         return np.asarray(grid[bands][:, _groups(module, "weight_g_idx", grid.shape[1])], np.float32)
 
     return np.asarray((numbers - for_each_weight(zeros)) * for_each_weight(scales))
@@ -116,11 +124,23 @@ def _groups(module: Module, index: str, count: int) -> np.ndarray:
     """The group of each column, of `count`. With an `index`, groups follow the order of the activations."""
     if count > 1 and index in module.tensors and (groups := module.read(index)[0]).min() >= 0:
         return np.asarray(groups)
-    return np.arange(module.columns) // _tile(module.columns, count)
+    return np.arange(module.columns) // _tile(module, module.columns, count)
 
 
-def _tile(length: int, count: int) -> int:
-    """Tiles are a power of two long where they can be, so the last one may be short."""
-    even = -(-length // count)
-    power = 1 << (even - 1).bit_length()
-    return power if -(-length // power) == count else even
+def _tile(module: Module, length: int, count: int) -> int:
+    """How long each of so many tiles is. The last may be short, so only the config can tell."""
+    if count in (1, length):
+        return length // count
+    if fitting := [size for size in module.stated_sizes if size > 0 and -(-length // size) == count]:
+        return min(fitting)
+    if length % count:
+        raise ValueError(f"{count} groups do not divide {length} weights")
+    return length // count
+
+
+def _stated_sizes(settings: Mapping[str, Any]) -> Iterator[int]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _stated_sizes(value)
+        elif key in ("group_size", "block_structure", "weight_block_size"):
+            yield from (size for size in (value if isinstance(value, list) else [value]) if isinstance(size, int))

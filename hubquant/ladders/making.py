@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from hubquant.errors import HubquantError
 from hubquant.execution.evaluating import Traces
 from hubquant.execution.execute import execute
 from hubquant.execution.machine import Sessions
@@ -13,7 +14,7 @@ from hubquant.ladders.reusing import reused
 from hubquant.progress import Progress
 from hubquant.records.reports import Conversion, Published
 from hubquant.registry import after_conversion
-from hubquant.writing.resources import Resources, pick_threads
+from hubquant.writing.resources import Resources
 from hubquant.writing.siblings import link_folders
 
 
@@ -21,7 +22,7 @@ def make_missing(
     conversions: Sequence[tuple[PlannedConversion, Sink]], resources: Resources, progress: Progress, traces: Traces
 ) -> list[Conversion | Exception]:
     """As `execute`, but what an earlier run has made, or published, is only checked."""
-    sessions = Sessions(resources, pick_threads("cpu", resources.threads, None, 0), None, traces, progress)
+    sessions = Sessions.of(resources, traces, progress)
     outcomes: dict[int, Conversion | Exception] = {}
     for number, (planned, sink) in enumerate(conversions):
         try:
@@ -31,8 +32,11 @@ def make_missing(
             progress.warn(f"{planned.title}: {error}")
             outcomes[number] = error
     if missing := [number for number in range(len(conversions)) if number not in outcomes]:
-        made = execute([conversions[number] for number in missing], resources, progress, traces=traces)
-        outcomes |= dict(zip(missing, made, strict=True))
+        try:
+            made = execute([conversions[number] for number in missing], resources, progress, traces=traces)
+            outcomes |= dict(zip(missing, made, strict=True))
+        except HubquantError as error:
+            outcomes |= dict.fromkeys(missing, error)
     return [outcomes[number] for number in range(len(conversions))]
 
 
@@ -44,7 +48,7 @@ def link_siblings(
     `published` has each conversion's main repo. A lone one only joins the siblings that a ladder has linked.
     """
     if folders:
-        link_folders(folders)
+        link_folders(folders, is_ladder)
     by_namespace = defaultdict(list)
     for each in {each.repo: each for each in published}.values():
         by_namespace[each.repo.partition("/")[0]].append(each)

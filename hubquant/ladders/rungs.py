@@ -57,7 +57,9 @@ def plan_rungs(
         for number in (number for number in range(len(pairs)) if number not in refused):
             try:
                 planned = prepare(source, None, pairs[number], progress, evaluation=evaluation)
-                if planned.title not in (each.title for each in rungs.plans):  # One preset has several spellings.
+                if planned.title in (each.title for each in rungs.plans):
+                    progress.warn(f"{pairs[number].get('preset')} gives {planned.title} again, and is left out.")
+                else:
                     rungs.plans.append(planned)
             except InputError as error:
                 refused[number] = error

@@ -4,9 +4,7 @@ The measured costs say how the loss falls with the size, but for a factor. Each 
 """
 
 import shutil
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 from hubquant.errors import InputError, TooLossy
 from hubquant.execution.evaluating import Traces
@@ -14,15 +12,14 @@ from hubquant.execution.machine import Sessions
 from hubquant.execution.planned import PlannedConversion
 from hubquant.execution.preparing import resized
 from hubquant.execution.pushing import open_drafts, publish_all
-from hubquant.execution.report import download_if_it_fits
 from hubquant.execution.running import costs_by_scheme
 from hubquant.execution.sinks import FolderSink
 from hubquant.ladders.making import make_missing
-from hubquant.planning.allocation import Costs, size_for_cost
+from hubquant.planning.allocation import size_for_cost
 from hubquant.progress import Progress
 from hubquant.records.reports import Conversion
 from hubquant.text import format_size
-from hubquant.writing.resources import Resources, pick_threads
+from hubquant.writing.resources import Resources
 from hubquant.writing.staging import claimed
 
 _TRIALS = ".hubquant-trials"
@@ -45,10 +42,13 @@ def search(smallest: PlannedConversion, sink: FolderSink, resources: Resources, 
     request, draft = smallest.evaluation, labelled(smallest)
     assert request
     assert request.max_kl
+    if not draft.method.settings.measure:
+        raise InputError("--max-kl has no size to choose, because --set fixes every width.")
     sink.check(draft, "cpu", progress)
     targets = open_drafts(draft, "cpu", sink.destination, progress) if sink.destination else []
-    costs, limit = _costs(draft, resources, progress), request.max_kl
     traces: Traces = {}
+    costs = costs_by_scheme(*Sessions.of(resources, traces, progress).measure(draft))
+    limit, folder = request.max_kl, sink.folder / f"{_TRIALS}-{draft.choices.label}"
     trials: dict[int, tuple[float, Conversion]] = {}
     factor = 1.0
     for number in range(1, _MOST_TRIALS + 1):
@@ -62,7 +62,7 @@ def search(smallest: PlannedConversion, sink: FolderSink, resources: Resources, 
             break
         progress.say(f"Trial {number} of at most {_MOST_TRIALS}: {format_size(size)}")
         planned = replace(labelled(smallest, size), evaluation=replace(request, max_kl=None))
-        trial_sink = FolderSink(sink.folder / _TRIALS / str(number), force=True)
+        trial_sink = FolderSink(folder / f"{draft.format.name}-{size}")
         (outcome,) = make_missing([(planned, trial_sink)], resources, progress, traces)
         if isinstance(outcome, Exception):
             raise outcome
@@ -83,17 +83,5 @@ def search(smallest: PlannedConversion, sink: FolderSink, resources: Resources, 
     chosen = trials[min(passed)][1]
     with claimed(sink.folder, (), progress, spares_calibration=True):
         sink.take(chosen.output, progress)
-        shutil.rmtree(sink.folder / _TRIALS)
+        shutil.rmtree(folder)
     return replace(chosen, output=sink.folder, published=publish_all(targets, sink.folder, progress), reused=False)
-
-
-def _costs(draft: PlannedConversion, resources: Resources, progress: Progress) -> Costs:
-    if not draft.method.settings.measure:
-        raise InputError("--max-kl has no size to choose, because the recipe and --set fix every width.")
-    sessions = Sessions(resources, pick_threads("cpu", resources.threads, None, 0), None, {}, progress)
-    draft, calibrator, _ = sessions.runners_for(draft)
-    assert calibrator
-    if not resources.stream and resources.max_disk is None:
-        download_if_it_fits(draft.source, draft.plan.source_tensors, draft.report.source, progress)
-    with tempfile.TemporaryDirectory() as folder:
-        return costs_by_scheme(draft, calibrator.measure(draft, Path(folder)))

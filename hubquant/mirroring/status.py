@@ -127,6 +127,8 @@ def _need(repo: HubRepo, manifest: Manifest, upstream: Upstream, copy: Copy) -> 
         return Need(Action.REFRESH, "The keys for the card changed.")
     if repo.is_public and is_private(upstream, copy):
         return Need(Action.REFRESH, f"{repo.repo} is public, and must be private.")
+    if copy.entry.max_kl and manifest.evaluation and (kl := manifest.evaluation["kl"]) > copy.entry.max_kl:
+        return Need(Action.NOTHING, f"It is already published, with a KL divergence of {kl:.4f}: over `max_kl`.")
     return Need(Action.NOTHING)
 
 

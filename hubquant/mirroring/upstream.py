@@ -25,12 +25,12 @@ from hubquant.text import format_size
 
 _INTEGER_METHODS = ("gptq", "awq", "auto-round", "bitsandbytes", "hqq", "aqlm", "eetq", "exl2", "exl3", "vptq")
 # Keys of config.json that never bear on how a weight is read or rounded. Any other is taken to.
-# Cards carry these too, but the first release did not record them, and its copies must stay up to date.
-_UNWATCHED = re.compile("tags|datasets")
 _INERT = re.compile(
     r".*_token_ids?|.*dropout|rope_.*|.*norm_eps|max_position_embeddings|sliding_window|use_cache|initializer_range"
     r"|auto_map|_name_or_path|transformers_version"
 )
+# Cards carry these too, but the first release did not record them, and its copies must stay up to date.
+_UNWATCHED = re.compile("tags|datasets")
 
 
 class NoAccess(InputError):

@@ -161,6 +161,7 @@ def _copies(entry: ModelTable | WatchTable, place: str, namespace: str, folder: 
         settings = _settings(options, recipe, choices, method, format)
         if entry.eval or entry.max_kl:
             settings["eval"] = _evaluation_settings(options)
+        card |= {key: value for key in ("context", "collection") if (value := getattr(entry, key))}
         variant = label if format.shared_name else ""
         copy = Copy(entry, place, source, repo, options, settings, limit, variant, digest(card) if card else "")
         if copy.is_drafter:

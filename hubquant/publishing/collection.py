@@ -47,7 +47,7 @@ def link_published(model: str, published: Sequence[Published], founds: bool, pro
             progress.warn(f"The collection {title!r} was not updated. {error}")
     if founds or collection:
         own = [repo for repo in (*members, *(each.repo for each in published)) if repo.startswith(f"{namespace}/")]
-        _renew_cards(api, list(dict.fromkeys(own)), published[-1].repo, collection, progress)
+        _renew_cards(api, list(dict.fromkeys(own)), collection, progress)
     return collection.url if collection else None
 
 
@@ -57,23 +57,20 @@ def _find(api: HfApi, namespace: str, title: str) -> Collection | None:
     return api.get_collection(slug) if slug else None
 
 
-def _renew_cards(
-    api: HfApi, names: Sequence[str], latest: str, collection: Collection | None, progress: Progress
-) -> None:
+def _renew_cards(api: HfApi, names: Sequence[str], collection: Collection | None, progress: Progress) -> None:
     found: dict[str, tuple[HubRepo, Manifest]] = {}
     try:
         for name in names:
             with suppress(InputError):  # Its owner may have deleted it.
                 if (manifest := published_manifest(repo := HubRepo(name, None))) and not manifest.is_drafter:
                     found[name] = repo, manifest
-        family = [each for each in found.values() if latest in found and each[1].has_weights_of(found[latest][1])]
-        for repo, manifest in family if len(family) > 1 else ():
+        for repo, manifest in found.values():
             # A public card must not tell of what is private.
-            shown = {_link(other): its for other, its in family if other.is_public or not repo.is_public}
+            shown = {_link(other): its for other, its in found.values() if other.is_public or not repo.is_public}
             address = collection.url if collection and not (collection.private and repo.is_public) else ""
             _renew_card(api, repo, manifest, shown, address, progress)
     except HubquantError as error:
-        progress.warn(f"The cards' tables of sizes are not up to date. The same command renews them. {error}")
+        progress.warn(f"The cards' tables of sizes are not up to date. The next push renews them. {error}")
 
 
 def _renew_card(

@@ -16,7 +16,8 @@ from hubquant.records.receipt import Uploaded
 from hubquant.records.reports import Published
 from hubquant.records.variants import beside, is_recorded, overwritten, version_notes
 from hubquant.sources.hub_repo import HubRepo
-from hubquant.sources.published import published_card
+from hubquant.sources.published import edited_card, outlasts, published_card
+from hubquant.sources.store import read_file
 from hubquant.text import some
 from hubquant.threads import result, start
 from hubquant_cards import EMPTY_SIZES, sizes_in, with_sizes
@@ -40,11 +41,19 @@ def publish(
         text, record = card, files[MANIFEST]
         if manifest.variant:  # The card and the manifest must describe all that the repo will hold.
             text, record = _shared_files(manifest, card, old, head, progress)
-        text = _with_sizes_of(head, target.card(text.decode("utf-8-sig", errors="replace"))).encode()
+        theirs = published_card(head)
+        if old and manifest.is_own_card(card) and outlasts(theirs, old, manifest) and edited_card(head, old):
+            progress.warn(
+                f"The edited card of {repo} is kept. But for a table of sizes, it does not tell of this push."
+            )
+            text = read_file(head, CARD)
+        else:
+            is_same = bool(old and all(each.tensors == manifest.tensors for each in manifest.displaces(old)))
+            text = _with_sizes_of(theirs, is_same, target.card(text.decode("utf-8-sig", errors="replace"))).encode()
         additions = [*unchanging, _addition(CARD, text), _addition(MANIFEST, record)]
         displaced = {file for each in manifest.displaces(old) for file in each.files}
-        theirs = (file for file in head.files if file in displaced or (is_model_file(file) and not manifest.variant))
-        outdated = [CommitOperationDelete(file) for file in theirs if file not in files]
+        stale = (file for file in head.files if file in displaced or (is_model_file(file) and not manifest.variant))
+        outdated = [CommitOperationDelete(file) for file in stale if file not in files]
         # Copies share their hashes, but forget earlier uploads, which the Hub may have discarded.
         operations: list[CommitOperation] = [*(copy(addition) for addition in additions), *outdated]
         message = f"Quantize {target.manifest.source.title} with hubquant"
@@ -56,10 +65,10 @@ def publish(
     return Published(repo, f"{api.endpoint}/{repo}", sha, target.is_private and not opened)
 
 
-def _with_sizes_of(head: HubRepo, card: str) -> str:
-    """A folder's table of sizes links to folders. The repo keeps its own until its siblings are linked again."""
-    theirs = sizes_in(published_card(head))
-    return with_sizes(card, theirs or EMPTY_SIZES) if theirs or sizes_in(card) else card
+def _with_sizes_of(published: str, is_still_true: bool, card: str) -> str:
+    """A folder's table of sizes links to folders. The repo keeps its own, or its place, until it is linked again."""
+    theirs = sizes_in(published)
+    return with_sizes(card, theirs if theirs and is_still_true else EMPTY_SIZES) if theirs or sizes_in(card) else card
 
 
 def _shared_files(

@@ -18,7 +18,7 @@ from hubquant.records.manifest import Manifest
 from hubquant.records.reports import Origin
 from hubquant.records.variants import overwritten
 from hubquant.sources.hub_repo import HubRepo
-from hubquant.sources.published import edited_card, edited_files, published_manifest
+from hubquant.sources.published import edited_card, edited_files, outlasts, published_card, published_manifest
 from hubquant.text import format_size, some
 from hubquant_cards import with_repos, without_sizes
 
@@ -93,6 +93,10 @@ def prepare_targets(
         for note in _limit_notes(target, destination.account):
             progress.warn(note)
     return targets
+
+
+def make_private(repo: str) -> None:
+    calls.call(lambda: HfApi().update_repo_settings(repo, private=True), repo)
 
 
 def current_files(target: Target) -> tuple[HubRepo, Manifest | None]:
@@ -170,7 +174,8 @@ def _check_existing(target: Target, card: str, guarded: bool, progress: Progress
             progress.warn(f"{place} holds a conversion with other settings ({some(changes)}). Its commit gets a tag.")
     if theirs := overwritten(target.manifest, old, repo.files):
         progress.warn(f"This push replaces {some(theirs)}, which hubquant did not make. Its commit gets a tag.")
-    if old and edited_card(repo, old) not in (None, without_sizes(target.card(card))):
+    is_replaced = old and not outlasts(published_card(repo), old, target.manifest)
+    if old and is_replaced and edited_card(repo, old) not in (None, without_sizes(target.card(card))):
         progress.warn(f"This push replaces the edited card of {target.repo}. It stays in the repo's history.")
     if old and (edited := edited_files(repo, old)):
         progress.warn(
@@ -188,7 +193,7 @@ def _open(api: HfApi, target: Target, was_private: bool | None, guarded: bool) -
     if was_private is None:
         was_private = bool(calls.call(lambda: api.model_info(repo, timeout=calls.TIMEOUT), repo).private)
     if target.private and not was_private:
-        calls.call(lambda: api.update_repo_settings(repo, private=True), repo)
+        make_private(repo)
     return was_private or bool(target.private)
 
 

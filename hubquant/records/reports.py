@@ -158,7 +158,8 @@ class Evaluation:
     """Each `_error` is a standard error over the windows. `kl` is in nats per token, from the source to the copy.
 
     `kl_p99` is the divergence that one token in a hundred exceeds. `by_kind` is empty unless the text has kinds.
-    `drift_by_layer` is the relative distance between the two models' hidden states after each layer.
+    `drift_by_layer` is the relative distance between the two models' hidden states after each layer. Figures compare
+    if they have the same `windows_hash`.
     """
 
     text: str
@@ -176,6 +177,7 @@ class Evaluation:
     notes: list[str] = field(default_factory=list)
     kl_p99: float | None = None
     by_kind: list[KindOfText] = field(default_factory=list)
+    windows_hash: str = ""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

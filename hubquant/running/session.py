@@ -26,7 +26,7 @@ from hubquant.running.reading import Reader, Values
 from hubquant.running.runner import Runner
 from hubquant.running.sensitivity import Options, measure_costs
 from hubquant.running.sizes import MEASURED_SAMPLES, MEASURED_SEQ_LEN, SEQ_LEN, Batching, gradient_tokens
-from hubquant.running.tokens import load_tokenizer, read_windows, shortest_window, unseen
+from hubquant.running.tokens import load_tokenizer, read_windows, shortest_window, unseen, windows_hash
 from hubquant.running.workspace import Workspace
 from hubquant.sources.side_files import read_side_files
 from hubquant.sources.source import Source
@@ -127,19 +127,19 @@ class Session:
         kinds: Sequence[str],
         title: str,
         folder: Path,
-        traces: dict[bytes, Trace],
+        traces: dict[str, Trace],
     ) -> Evaluation:
         """`traces` has the source's runs so far, by their windows, and gains this one."""
         is_exact = self.runner.dtype == torch.float32
         runner = self.runner if is_exact else Runner(self.inventory, self.device, torch.float32)
         work = self.workspace("Evaluating", Workload.evaluating, runner, windows, folder)
         source, copy = Reader(self.source), Reader(quantized)
-        key = repr(windows.shape).encode() + windows.numpy().tobytes()
+        key = windows_hash(windows)
         with self.stage("Evaluating", len(runner.layers) * (1 if key in traces else 2)) as advance:
             if key not in traces:
                 traces[key] = trace(runner, work, source, advance)
             figures = compare(runner, work, (source, copy), (traces[key], trace(runner, work, copy, advance)), kinds)
-        return Evaluation(text=title, windows=len(windows), seq_len=windows.shape[1], **figures)
+        return Evaluation(text=title, windows=len(windows), seq_len=windows.shape[1], windows_hash=key, **figures)
 
     def workspace(
         self,

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+import xxhash
 
 from hubquant.errors import InputError
 from hubquant.sources.texts import Document, Text
@@ -63,6 +64,10 @@ def fingerprint(windows: torch.Tensor) -> dict[str, Any]:
     every = min(64, windows.numel() // _MOST_MARKS + 1)
     marks = np.unique(_marks(windows.flatten(), every))
     return {"every": every, "marks": base64.b64encode(marks.astype("<u4").tobytes()).decode()}
+
+
+def windows_hash(windows: torch.Tensor) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(windows.tolist()).encode())
 
 
 def shortest_window(seen: Mapping[str, Any]) -> int:

@@ -6,7 +6,7 @@ from hubquant.records.files import CARD, MANIFEST, is_model_file
 from hubquant.records.manifest import Manifest, manifest_if_sound
 from hubquant.sources.hub_repo import HubRepo
 from hubquant.sources.store import read_file
-from hubquant_cards import without_repos, without_sizes
+from hubquant_cards import sizes_in, without_repos, without_sizes
 
 _LARGEST_READ = 1 << 20  # A larger file, such as a tokenizer, is compared by its size.
 
@@ -27,6 +27,12 @@ def edited_card(repo: HubRepo, manifest: Manifest) -> str | None:
     main = repo.repo.removesuffix(f"-{DRAFTER}") if manifest.is_drafter else repo.repo
     as_written = without_repos(card, manifest.name, main, f"{main}-{DRAFTER}")
     return None if manifest.is_own_card(as_written.encode()) else card
+
+
+def outlasts(card: str, old: Manifest, new: Manifest) -> bool:
+    """Whether an edited card stays when `new` is pushed: its weights stay, and a rung is added or measured."""
+    displaced = new.displaces(old)
+    return not displaced or (bool(sizes_in(card)) and all(each.tensors == new.tensors for each in displaced))
 
 
 def edited_files(repo: HubRepo, manifest: Manifest) -> list[str]:

@@ -16,10 +16,10 @@ from hubquant_cards import sizes_in
 _BACKUP = re.compile(r"\.old\d*$")
 
 
-def link_folders(made: Collection[Path]) -> None:
+def link_folders(made: Collection[Path], is_ladder: bool = False) -> None:
     """The folders that a run has `made` lie side by side. Neighbours join them if they already have such a table.
 
-    A ladder, which makes several, also takes in the neighbours that have their default names.
+    A ladder also takes in the neighbours that have their default names.
     """
     folders = {folder.resolve() for folder in made}
     with suppress(OSError):  # The models are whole without it.
@@ -29,10 +29,15 @@ def link_folders(made: Collection[Path]) -> None:
             if (folder / MANIFEST).is_symlink() or _BACKUP.search(folder.name) or not (folder / CARD).is_file():
                 continue
             is_linked = folder in folders or sizes_in(_card_in(folder))
-            manifest = manifest_in(folder) if is_linked or len(folders) > 1 else None
-            if latest and manifest and manifest.has_weights_of(latest) and (is_linked or folder.name == manifest.name):
+            manifest = manifest_in(folder) if is_linked or is_ladder else None
+            if (
+                latest
+                and manifest
+                and manifest.source.title == latest.source.title
+                and (is_linked or folder.name == manifest.name)
+            ):
                 family[folder] = manifest
-        for folder in family if len(family) > 1 else ():
+        for folder in family if len(family) > 1 or is_ladder else ():
             _renew(folder, family)
 
 

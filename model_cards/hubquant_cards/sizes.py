@@ -90,5 +90,5 @@ def _row(sibling: Sibling) -> dict[str, Any]:
     }
 
 
-def _text_of(loss: Mapping[str, Any]) -> tuple[str, int, int]:
-    return loss["text"], loss["windows"], loss["seq_len"]
+def _text_of(loss: Mapping[str, Any]) -> object:
+    return loss.get("windows_hash") or (loss["text"], loss["windows"], loss["seq_len"])
