@@ -58,8 +58,8 @@ def plan(report: PlanReport) -> None:
     line(f"Method  {report.method}")
     if memory := report.run_memory:
         line(
-            f"To run  {format_size(memory.total_bytes)}: the weights, {format_size(memory.cache_bytes)} of KV cache for "
-            f"{memory.context:,} tokens, and a fifth as headroom"
+            f"To run  {format_size(memory.total_bytes)}: the weights, {format_size(memory.cache_bytes)} of KV cache "
+            f"for {memory.context:,} tokens, and a fifth as headroom"
         )
     if report.device_memory_bytes:
         on_cpu, on_device = format_size(report.memory_bytes), format_size(report.device_memory_bytes)

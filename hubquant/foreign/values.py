@@ -61,7 +61,7 @@ def _matrix(files: "_GgufFiles | _SafetensorsFiles", format: Format, module: Wei
 
     def read(tensor: Tensor, rows: Sequence[int]) -> np.ndarray:
         span = range(min(rows), max(rows) + 1)
-        return readers[tensor.name](span).take(np.asarray(rows) - span.start, axis=0)
+        return np.asarray(readers[tensor.name](span)[np.asarray(rows) - span.start])
 
     return StoredMatrix(module, partial(format.read_floats, read, placed))
 
