@@ -119,10 +119,10 @@ def test_of_two_copies_the_first_is_finished_for_good_before_the_second_pauses(t
     lines = (f"{key} = {value!r}" for key, value in (entry | {"shard_size": "5GB"}).items())
     Path("mirror.toml").write_text("\n".join(['namespace = "me"', "[[model]]", *lines]))
     counts = []
-    for status in ("paused", "converted"):
+    for other in ("paused", "up-to-date"):
         shutil.rmtree(os.environ["HUBQUANT_CACHE"], ignore_errors=True)
         outcome = cli("mirror", "mirror.toml", "--max-time", "0.001s", "--json")
-        assert outcome.json["counts"] == {status: 2}
+        assert outcome.json["counts"] == {"converted": 1, other: 1}
         assert "cannot pause" in outcome.err
         counts.append(len(solved))
     assert counts[1] == 2 * counts[0] > 0

@@ -31,7 +31,7 @@ def test_the_title_follows_the_repo_and_that_is_no_edit(tiny, hub, cli, format):
     source = tiny(name="checkpoint-500")
     first = cli("convert", source, "--format", format, "--push", "--repo", "me/Story_Teller")
     assert title_of(card_of(hub, "me/Story_Teller")) == "# Story_Teller"
-    assert "names no base model and no licence. Give --base-model and --license" in first.err
+    assert "names no base model and no licence. Convert with --base-model and --license" in first.err
     assert (
         "edited"
         not in cli("convert", source, "--format", format, "--push", "--repo", "me/Story_Teller", "--preset", "8bit").err

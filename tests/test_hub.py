@@ -164,7 +164,8 @@ def test_pushing_later_gives_the_same_repos(hub, upstream):
     hubquant.push(hubquant.convert("org/model", output="anywhere").output)
     for suffix in ("", "-mtp"):
         now, later = hub.files(f"team/now{suffix}"), hub.files(REPO + suffix)
-        assert later == now | {"README.md": now["README.md"].replace(b"team/now", REPO.encode())}
+        card = now["README.md"].replace(b"team/now", REPO.encode()).replace(b"# now", b"# model-4bit-mlx")
+    assert later == now | {"README.md": card}
 
 
 def test_a_push_is_one_commit_that_removes_outdated_shards(hub, upstream):

@@ -116,7 +116,8 @@ def test_shards_go_up_as_they_finish_and_main_changes_in_one_commit(hub, expecte
 
     hubquant.convert("org/model", shard_size="150kB", push=True, repo="team/whole")
     whole = hub.files("team/whole")
-    assert hub.files(REPO) == whole | {"README.md": whole["README.md"].replace(b"team/whole", REPO.encode())}
+    card = whole["README.md"].replace(b"team/whole", REPO.encode()).replace(b"# whole", b"# model-4bit-mlx")
+    assert hub.files(REPO) == whole | {"README.md": card}
 
 
 def snapshot(folder):

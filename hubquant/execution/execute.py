@@ -128,7 +128,8 @@ class _Execution:
             job.run = job.run.measured(job.calibrator, measuring, self.progress)
 
         self._each(self.live, measure)
-        ledger = Ledger(_finished([job.run for job in self.live], self.progress))
+        ledger = Ledger({})
+        self._take_up(self.live, ledger)
         self._write_plainly([job for job in self.live if not job.calibrator], ledger)
         self._each(sorted(self.live, key=lambda job: bool(job.calibrator)), lambda job: self._finish(job, ledger))
 
@@ -163,8 +164,11 @@ class _Execution:
             if len(self.jobs) == 1 or isinstance(error, Paused):
                 raise
             self.progress.warn(f"Taking the presets one at a time, each with a reading of its own. Together: {error}")
-            ledger.receipts |= _finished([job.run for job in jobs], self.progress)
-            self._each(jobs, lambda job: write([job]))
+            self._take_up(jobs, ledger)
+            self._each([job for job in jobs if job.outcome is None], lambda job: write([job]))
+
+    def _take_up(self, jobs: Sequence[_Job], ledger: Ledger) -> None:
+        self._each(jobs, lambda job: ledger.receipts.update(_finished(job.run, self.progress)))
 
     def _finish(self, job: _Job, ledger: Ledger) -> None:
         run, sink, progress = job.run, job.sink, self.progress
@@ -197,12 +201,12 @@ def _make_shards(
     return {task.path: receipt for task, receipt in receipts.items()}
 
 
-def _finished(runs: Sequence[ActiveConversion], progress: Progress) -> dict[Path, Receipt]:
+def _finished(run: ActiveConversion, progress: Progress) -> dict[Path, Receipt]:
     """What earlier runs have finished, by path. Whatever else they left in the artifacts' folders is removed."""
-    tasks: dict[ShardTask, ActiveConversion] = {task: run for run in runs for task in run.tasks()}
-    receipts = {task: receipt for task, (receipt, _) in on_the_hub(list(tasks)).items()}
+    tasks = list(run.tasks())
+    receipts = {task: receipt for task, (receipt, _) in on_the_hub(tasks).items()}
     kept = set()
-    for task, run in tasks.items():
+    for task in tasks:
         task.folder.mkdir(exist_ok=True)
         installed = run.output / task.path.relative_to(run.staging)
         if task not in receipts and (receipt := left_by_last_run(task, installed)):

@@ -87,8 +87,10 @@ def prepare_targets(
     if found and len(targets) == 1 and not first.is_drafter and _exists(api, f"{main}-{DRAFTER}"):
         progress.warn(f"This push has no drafter, so {main}-{DRAFTER} is left as it is.")
     targets = [replace(target, is_private=_open(api, target, found.get(target.repo), guarded)) for target in targets]
-    if not first.is_drafter and (lacking := _lacking_facts(artifacts[0][1])):
-        progress.warn(f"The card of {main} names no {' and no '.join(lacking)}. Give {' and '.join(lacking.values())}.")
+    if not (found or first.is_drafter) and (lacking := _lacking_facts(artifacts[0][1])):
+        progress.warn(
+            f"The card of {main} names no {' and no '.join(lacking)}. Convert with {' and '.join(lacking.values())}."
+        )
     for target in targets:
         for note in _limit_notes(target, destination.account):
             progress.warn(note)
