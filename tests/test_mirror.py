@@ -316,7 +316,7 @@ def test_a_model_that_kills_every_run_does_not_starve_the_others(hub, mirror, ll
 
     hub.add_repo("org/a", llama)
     hub.add_repo("org/b", llama)
-    monkeypatch.setattr("hubquant.commands.mirror.execute", execute)
+    monkeypatch.setattr("hubquant.commands.mirror_source.execute", execute)
     monkeypatch.setattr("hubquant.commands.mirror.random", random.Random(1))
     first = set()
     for _ in range(6):
@@ -360,7 +360,7 @@ def test_a_bug_fails_only_its_model(hub, mirror, llama, monkeypatch):
 
     hub.add_repo("org/a", llama)
     hub.add_repo("org/b", llama)
-    monkeypatch.setattr("hubquant.commands.mirror.execute", execute_or_fail)
+    monkeypatch.setattr("hubquant.commands.mirror_source.execute", execute_or_fail)
     results = mirror(WATCH)
     assert statuses(results) == ["failed", "converted"]
     assert "ZeroDivisionError" in results["me/b-4bit-mlx"].reason

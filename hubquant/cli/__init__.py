@@ -9,7 +9,7 @@ def main() -> None:
     # Imports and plans make many objects and no garbage. Looking for it only costs time, and most of all at the exit.
     gc.set_threshold(200_000)
     atexit.register(_skip_the_last_collection)
-    from hubquant.cli.app import run
+    from hubquant.cli.process import run
 
     run()
 

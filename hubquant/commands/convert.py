@@ -77,26 +77,16 @@ def convert(
     if is_ladder(choices):
         if searches:
             raise InputError("--max-kl without --preset finds the size for one format. Give one format, or presets.")
-        ladder = _climb(
-            plan_rungs(source, revision, adapter, choices, progress, evaluation), delivery, resources, progress
-        )
-        return replace(ladder, seconds=time.monotonic() - started)
+        rungs = plan_rungs(source, revision, adapter, choices, progress, evaluation)
+        return replace(_make_ladder(rungs, delivery, resources, progress), seconds=time.monotonic() - started)
 
-    if searches:
+    if searches:  # It starts from the smallest plan.
         least = format_named(choices["format"] or DEFAULT_FORMAT, load_plugins(progress)).widths[0]
         choices |= {"preset": f"{least}bpw", "measure": True}
     planned = prepare(source, revision, cast(Options, choices), progress, adapter, evaluation)
-    name, destination = (labelled(planned) if searches else planned).report.name, delivery.destination()
-    folder = Path(name if delivery.output is None else delivery.output).expanduser()
-    outcome: Conversion | Exception
-    if searches:
-        outcome = search(planned, FolderSink(folder, destination, delivery.force), resources, progress)
-    else:
-        (outcome,) = execute([(planned, delivery.sink(planned, folder, destination, resources))], resources, progress)
-    if isinstance(outcome, Exception):
-        raise outcome
-    result = replace(outcome, seconds=time.monotonic() - started)
-    announce(planned.model_name, [result], False, progress)
+    make = _make_smallest if searches else _make_one
+    result = replace(make(planned, delivery, resources, progress), seconds=time.monotonic() - started)
+    announce(planned.model_name, [result], progress, is_ladder=False)
     return result
 
 
@@ -113,6 +103,9 @@ class _Delivery:
     def __post_init__(self) -> None:
         if not self.push and (self.repo is not None or self.private is not None):
             raise InputError("--repo, --private and --public apply to a push. Add --push, or leave them out.")
+
+    def folder_for(self, planned: PlannedConversion) -> Path:
+        return Path(planned.report.name if self.output is None else self.output).expanduser()
 
     def destination(self) -> "Destination | None":
         if not self.push:
@@ -137,7 +130,22 @@ def _taken(options: dict[str, Any], kind: type[Any]) -> dict[str, Any]:
     return {key: value for key, value in taken.items() if value is not None}
 
 
-def _climb(rungs: Rungs, delivery: _Delivery, resources: Resources, progress: Progress) -> Ladder:
+def _make_one(planned: PlannedConversion, delivery: _Delivery, resources: Resources, progress: Progress) -> Conversion:
+    sink = delivery.sink(planned, delivery.folder_for(planned), delivery.destination(), resources)
+    (outcome,) = execute([(planned, sink)], resources, progress)
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def _make_smallest(
+    planned: PlannedConversion, delivery: _Delivery, resources: Resources, progress: Progress
+) -> Conversion:
+    sink = FolderSink(delivery.folder_for(labelled(planned)), delivery.destination(), delivery.force)
+    return search(planned, sink, resources, progress)
+
+
+def _make_ladder(rungs: Rungs, delivery: _Delivery, resources: Resources, progress: Progress) -> Ladder:
     parent, shared, conversions = Path(delivery.output or "").expanduser(), delivery.destination(), []
     for planned in rungs.plans:
         destination, name = shared, planned.report.name
@@ -151,4 +159,4 @@ def _climb(rungs: Rungs, delivery: _Delivery, resources: Resources, progress: Pr
             if not results and not isinstance(outcome, TooLossy):
                 raise outcome
             failures.append(failure_of(planned.choices.label, planned.format.name, outcome))
-    return Ladder(results, failures, 0.0, announce(rungs.plans[0].model_name, results, True, progress))
+    return Ladder(results, failures, 0.0, announce(rungs.plans[0].model_name, results, progress, is_ladder=True))

@@ -38,5 +38,7 @@ def push(
     published = push_finished(outputs, folder, Destination(repo, private, force), progress)
     if not (manifest := outputs[0].manifest).is_drafter:
         is_rung = bool(sizes_in(read_file(outputs[0].folder, CARD).decode(errors="replace")))
-        link_siblings(manifest.card.get("name") or model_name(manifest.source), [], published[-1:], is_rung, progress)
+        link_siblings(
+            manifest.card.get("name") or model_name(manifest.source), [], published[-1:], progress, is_ladder=is_rung
+        )
     return published

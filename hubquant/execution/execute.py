@@ -25,7 +25,6 @@ from hubquant.sources.side_files import read_side_files
 from hubquant.writing.blocks import check_copies
 from hubquant.writing.resources import Resources
 from hubquant.writing.staging import claimed, inaccessible, staged
-from hubquant.writing.tasks import ShardTask
 
 if TYPE_CHECKING:
     from hubquant.publishing.targets import Target

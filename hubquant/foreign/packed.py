@@ -18,7 +18,7 @@ _FP8 = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2}
 
 
 @dataclass(frozen=True)
-class Module:
+class PackedModule:
     """A module's tensors by the last part of their names, the shape of its matrix, and the quantization config."""
 
     store: Store
@@ -37,7 +37,7 @@ class Module:
         return read_rows(self.store, self.tensors[name], rows.start, rows.stop)
 
 
-Decoder = Callable[[Module, range], np.ndarray]
+Decoder = Callable[[PackedModule, range], np.ndarray]
 
 
 def decoder_of(tensors: Mapping[str, Tensor]) -> Decoder | None:
@@ -49,7 +49,7 @@ def decoder_of(tensors: Mapping[str, Tensor]) -> Decoder | None:
     return _compressed_tensors if "weight_scale" in tensors or "weight_scale_inv" in tensors else None
 
 
-def _mlx(module: Module, rows: range) -> np.ndarray:
+def _mlx(module: PackedModule, rows: range) -> np.ndarray:
     words, scales = module.read("weight", rows), module.read("scales", rows)
     bits = 32 * words.shape[1] // module.columns
     codes, group = _codes(words, bits), module.columns // scales.shape[1]
@@ -60,7 +60,7 @@ def _mlx(module: Module, rows: range) -> np.ndarray:
     return np.asarray(numbers * _spread(scales, group))
 
 
-def _gptq(module: Module, rows: range) -> np.ndarray:
+def _gptq(module: PackedModule, rows: range) -> np.ndarray:
     """Also AWQ's, which packs along the other axis."""
     words, scales, part = module.read("qweight"), module.read("scales"), slice(rows.start, rows.stop)
     named = (module.settings.get(key) for key in ("packing_format", "checkpoint_format", "format", "backend"))
@@ -83,7 +83,7 @@ def _gptq(module: Module, rows: range) -> np.ndarray:
     return np.asarray((codes - zeros.T[part, groups].astype(np.float32)) * scales.T[part, groups].astype(np.float32))
 
 
-def _compressed_tensors(module: Module, rows: range) -> np.ndarray:
+def _compressed_tensors(module: PackedModule, rows: range) -> np.ndarray:
     name = "weight_packed" if "weight_packed" in module.tensors else "weight"
     stored, dtype = module.read(name, rows), module.tensors[name].dtype
     scale = "weight_scale" if "weight_scale" in module.tensors else "weight_scale_inv"
@@ -120,14 +120,14 @@ def _spread(by_group: np.ndarray, group: int) -> np.ndarray:
     return by_group.astype(np.float32).repeat(group, axis=1)
 
 
-def _groups(module: Module, index: str, count: int) -> np.ndarray:
+def _groups(module: PackedModule, index: str, count: int) -> np.ndarray:
     """The group of each column, of `count`. With an `index`, groups follow the order of the activations."""
     if count > 1 and index in module.tensors and (groups := module.read(index)[0]).min() >= 0:
         return np.asarray(groups)
     return np.arange(module.columns) // _tile(module, module.columns, count)
 
 
-def _tile(module: Module, length: int, count: int) -> int:
+def _tile(module: PackedModule, length: int, count: int) -> int:
     """How long each of so many tiles is. The last may be short, so only the config can tell."""
     if count in (1, length):
         return length // count

@@ -11,7 +11,7 @@ import numpy as np
 
 from hubquant.errors import InputError, missing_extra
 from hubquant.foreign.finding import Found
-from hubquant.foreign.packed import Decoder, Module, decoder_of
+from hubquant.foreign.packed import Decoder, PackedModule, decoder_of
 from hubquant.formats.base import Format
 from hubquant.model.dtypes import FLOATS
 from hubquant.model.entries import Part
@@ -70,7 +70,7 @@ def _source_rows(source: Source, weight: Weight, rows: range) -> np.ndarray:
     return source.weight_rows(weight, rows.start, rows.stop)
 
 
-def _decoded(title: str, decode: Decoder, module: Module, rows: range) -> np.ndarray:
+def _decoded(title: str, decode: Decoder, module: PackedModule, rows: range) -> np.ndarray:
     try:
         values = decode(module, rows)
         if values.shape != (len(rows), module.columns):
@@ -94,7 +94,7 @@ class _SafetensorsFiles:
     def rows_of(self, wanted: Tensor) -> Rows:
         store, (name, _, leaf) = self._found.store, wanted.name.rpartition(".")
         if leaf == "weight" and (decode := decoder_of(own := self._modules.get(name, {}))):
-            module = Module(store, own, wanted.rows, wanted.columns, self._found.settings)
+            module = PackedModule(store, own, wanted.rows, wanted.columns, self._found.settings)
             return partial(_decoded, self._found.title, decode, module)
         if prod((stored := self._tensors[wanted.name]).shape) != prod(wanted.shape) or stored.dtype.startswith("F8"):
             raise KeyError(wanted.name)

@@ -41,7 +41,7 @@ def make_missing(
 
 
 def link_siblings(
-    model: str, folders: Sequence[Path], published: Sequence[Published], is_ladder: bool, progress: Progress
+    model: str, folders: Sequence[Path], published: Sequence[Published], progress: Progress, is_ladder: bool
 ) -> list[str]:
     """Renews the tables of sizes, here and on the Hub. Returns the addresses of the collections.
 
@@ -60,11 +60,11 @@ def link_siblings(
     return [address for address in addresses if address]
 
 
-def announce(model: str, results: Sequence[Conversion], is_ladder: bool, progress: Progress) -> list[str]:
+def announce(model: str, results: Sequence[Conversion], progress: Progress, is_ladder: bool) -> list[str]:
     """Links the results, and then tells the plugins of those that are new."""
     folders = [result.output for result in results if result.kept]
     published = [result.published[-1] for result in results if result.published and result.plan.run_memory]
-    addresses = link_siblings(model, folders, published, is_ladder, progress)
+    addresses = link_siblings(model, folders, published, progress, is_ladder)
     for result in (result for result in results if not result.reused):
         after_conversion(result, progress)
     return addresses

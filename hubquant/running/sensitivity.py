@@ -21,7 +21,7 @@ from hubquant.running.reading import Reader, Values, as_tensor
 from hubquant.running.runner import Runner
 from hubquant.running.workspace import Workspace
 
-Options = Mapping[str, Sequence[GridCodec]]  # By weight id.
+Candidates = Mapping[str, Sequence[GridCodec]]  # By weight id.
 _SAMPLED_ROWS = 128
 
 
@@ -75,7 +75,7 @@ class _Sample:
 
 
 def measure_costs(
-    runner: Runner, work: Workspace, reader: Reader, choices: Sequence[Options], report: Callable[[int], None]
+    runner: Runner, work: Workspace, reader: Reader, choices: Sequence[Candidates], report: Callable[[int], None]
 ) -> list[Table]:
     """For each of the `choices`, estimates the KL divergence per token that each of a weight's options would add."""
     tables: list[Table] = [{} for _ in choices]

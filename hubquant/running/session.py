@@ -24,7 +24,7 @@ from hubquant.running.machine import fastest_dtype, pick_device
 from hubquant.running.output_hessians import OutputHessians, find_output_hessians
 from hubquant.running.reading import Reader, Values
 from hubquant.running.runner import Runner
-from hubquant.running.sensitivity import Options, measure_costs
+from hubquant.running.sensitivity import Candidates, measure_costs
 from hubquant.running.sizes import MEASURED_SAMPLES, MEASURED_SEQ_LEN, SEQ_LEN, Batching, gradient_tokens
 from hubquant.running.tokens import load_tokenizer, read_windows, shortest_window, unseen, windows_hash
 from hubquant.running.workspace import Workspace
@@ -91,14 +91,14 @@ class Session:
             )
         return fresh, []
 
-    def measure(self, windows: torch.Tensor, folder: Path, options: Options, *others: Options) -> Table:
+    def measure(self, windows: torch.Tensor, folder: Path, options: Candidates, *others: Candidates) -> Table:
         """Estimates, by weight id, the loss that each of its `options` would add.
 
         The `others` are those of further formats, for the same weights. They are measured along, and cached.
         """
         windows = _thinned(windows, MEASURED_SEQ_LEN, MEASURED_SAMPLES * MEASURED_SEQ_LEN)
 
-        def key(each: Options) -> object:
+        def key(each: Candidates) -> object:
             return version("hubquant"), self.source.identity, windows.tolist(), each, self.runner.dtype
 
         if known := load_costs(key(options)):
