@@ -153,7 +153,7 @@ def test_shards_that_no_longer_fit_the_plan_are_converted(hub, mirror, llama, mo
     hub.add_repo("org/model", llama)
     mirror()
     hub.add_repo("org/model", llama | {"NOTICE": b"New."})
-    monkeypatch.setattr("hubquant.commands.mirror.refresh", refuse)
+    monkeypatch.setattr("hubquant.commands.mirror_source.refresh", refuse)
     assert statuses(mirror()) == ["converted"]
     assert "NOTICE" in hub.files(REPO)
 

@@ -19,7 +19,6 @@ def ladder_plan(result: LadderPlan) -> None:
     for note in dict.fromkeys(note for plan in plans for note in plan.notes):
         rungs = [f"{plan.label} in {plan.format}" for plan in plans if note in plan.notes]
         line(f"warning: {note}" if len(rungs) == len(plans) else f"warning ({', '.join(rungs)}): {note}", "yellow")
-    _failures(result.failures)
     if memory := plans[0].run_memory:
         line(f"To run  the weights, the KV cache for {memory.context:,} tokens, and a fifth as headroom")
     line(f"Method  {plans[0].method}")

@@ -10,7 +10,7 @@ from hubquant.codecs.base import Codec
 from hubquant.containers.base import PlacedWeight
 from hubquant.errors import InputError, not_finite
 from hubquant.model.dtypes import DTYPES, FLOATS
-from hubquant.model.weights import Piece
+from hubquant.model.weights import Piece, Weight
 from hubquant.planning.diagnosis import untied
 from hubquant.sources.peaks import Peaks
 from hubquant.sources.read_ahead import read_ahead
@@ -37,7 +37,26 @@ class RowBlock(NamedTuple):
         return [] if self.task.is_calibrated(weight, self.start) else [weight.source_rows(self.start, self.stop)]
 
 
-def cut(turns: Iterable[list[list[Slice]]], peaks: Peaks) -> Iterator[RowBlock]:
+class SharedRows:
+    """Reads the source's rows once for blocks that differ only in how they are rounded."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self._last = source, dict[object, np.ndarray]()
+
+    def __call__(self, weight: Weight, start: int, stop: int) -> np.ndarray:
+        changes = weight.shift, weight.axes, weight.arrangement, weight.row_stride, weight.column_stride
+        key = weight.id, weight.source_rows(start, stop), start % weight.piece_rows, stop - start, changes
+        if key not in self._last:
+            self._last = {key: self.source.weight_rows(weight, start, stop)}
+        return self._last[key]
+
+
+def needs_of(blocks: Iterable[RowBlock]) -> list[Piece]:
+    return [piece for block in blocks for piece in block.needs()]
+
+
+def cut(turns: Iterable[list[list[Slice]]], peaks: Peaks) -> Iterator[list[RowBlock]]:
+    """The blocks of the same source rows come together."""
     for turn in turns:
         plain = (each for same in turn for each in same if not each.task.is_calibrated(each.placed.weight, each.start))
         peaks.scan(piece for each in plain for piece in each.placed.peak_of)
@@ -45,32 +64,33 @@ def cut(turns: Iterable[list[list[Slice]]], peaks: Peaks) -> Iterator[RowBlock]:
             yield from _blocks(same, peaks)
 
 
-def _blocks(same: Sequence[Slice], peaks: Peaks) -> Iterator[RowBlock]:
-    """Slices of the same source rows take turns, so that those rows are still at hand for each."""
+def _blocks(same: Sequence[Slice], peaks: Peaks) -> Iterator[list[RowBlock]]:
     weight = same[0].placed.weight
     codecs = [p.codec if task.is_calibrated(p.weight, start) else peaks.codec_for(p) for task, p, start in same]
     tile = lcm(*(codec.block_rows for codec in codecs if codec))
     # Any row of a transposed weight takes reading the whole piece.
     step = weight.piece_rows if weight.axes else max(1, BLOCK_WEIGHTS // weight.columns // tile) * tile
     for first in range(0, max(each.placed.weight.piece_rows for each in same), step):
-        for (task, placed, start), codec in zip(same, codecs, strict=True):
-            if first < placed.weight.piece_rows:
-                yield RowBlock(task, placed, codec, start + first, start + min(first + step, placed.weight.piece_rows))
+        yield [
+            RowBlock(task, placed, codec, start + first, start + min(first + step, placed.weight.piece_rows))
+            for (task, placed, start), codec in zip(same, codecs, strict=True)
+            if first < placed.weight.piece_rows
+        ]
 
 
-def compute(block: RowBlock, source: Source, backend: Backend, warn: Callable[[str], None]) -> Packed | np.ndarray:
+def compute(block: RowBlock, read: SharedRows, backend: Backend, warn: Callable[[str], None]) -> Packed | np.ndarray:
     task, placed, codec, start, stop = block
-    weight = placed.weight
+    weight, source = placed.weight, read.source
     try:
         if codec and weight.storage and placed.repacked:
             return codec.repack(*source.weight_codes(weight, start, stop), weight.storage)
         if codec:
             calibrated = task.codes.rows(weight, start, stop) if task.codes else None
-            packed = calibrated or codec.encode(source.weight_rows(weight, start, stop), backend)
+            packed = calibrated or codec.encode(read(weight, start, stop), backend)
             if note := check_range(packed, codec, weight, start, source):
                 warn(note)
             return packed
-        rows = source.weight_rows(weight, start, stop)
+        rows = read(weight, start, stop)
         with np.errstate(over="ignore"):
             rows = rows.astype(DTYPES[weight.dtype], copy=False)
         if weight.dtype in FLOATS and not all_finite(rows):

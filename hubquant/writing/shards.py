@@ -12,12 +12,12 @@ from hubquant.sources.peaks import Peaks
 from hubquant.sources.read_ahead import read_ahead
 from hubquant.sources.source import Source
 from hubquant.threads import result, start
-from hubquant.writing.blocks import RowBlock, compute, cut
+from hubquant.writing.blocks import RowBlock, SharedRows, compute, cut, needs_of
 from hubquant.writing.shard_file import ShardFile
 from hubquant.writing.tasks import ShardTask, in_reading_order
 from hubquant_kernels import Backend
 
-Work = Iterator[tuple[RowBlock, Source, ShardFile]]
+Work = Iterator[tuple[list[tuple[RowBlock, ShardFile]], Source]]
 
 
 @dataclass(frozen=True)
@@ -56,19 +56,20 @@ class ShardWriter:
 
     def _hand_out(self, tasks: Sequence[ShardTask]) -> Work:
         files: dict[ShardTask, ShardFile] = {}
-        blocks = cut(in_reading_order(self.source, tasks, self.room), Peaks(self.source))
-        for block, source in read_ahead(self.source, blocks, RowBlock.needs):
-            if block.task not in files:
-                self._wait_for_room(block.task.shard.nbytes)
+        groups = cut(in_reading_order(self.source, tasks, self.room), Peaks(self.source))
+        for blocks, source in read_ahead(self.source, groups, needs_of):
+            new = list(dict.fromkeys(block.task for block in blocks if block.task not in files))
+            if new:
+                self._wait_for_room(sum(task.shard.nbytes for task in new))
             if self._stopped.is_set():
                 return
             if self.deadline and time.time() > self.deadline and self._finished_one.is_set():
                 raise Paused("The time is up. The next run goes on from the shards that are finished.")
-            if block.task not in files:
-                file = files[block.task] = ShardFile(block.task)
-                self._closing[closing := self._start(partial(self._close, file))] = block.task.shard.nbytes
+            for task in new:
+                files[task] = ShardFile(task)
+                self._closing[closing := self._start(partial(self._close, files[task]))] = task.shard.nbytes
                 self._taken.add(closing)
-            yield block, source, files[block.task]
+            yield [(block, files[block.task]) for block in blocks], source
 
     def _wait_for_room(self, size: int) -> None:
         self._taken.difference_update([future for future in self._taken if future.done()])
@@ -80,11 +81,18 @@ class ShardWriter:
             with taking:
                 if not (taken := next(work, None)):
                     return
-            block, source, file = taken
-            written = file.put(block.placed, block.start, compute(block, source, self.backend, file.notes.append))
-            del taken, source  # Or it would hold a batch of the source while it waits for the next.
+            written = self._make(*taken)
+            del taken  # Or it would hold a batch of the source while it waits for the next.
             with reporting:
                 self.advance(written)
+
+    def _make(self, blocks: Sequence[tuple[RowBlock, ShardFile]], source: Source) -> int:
+        """Returns how many bytes were written."""
+        read = SharedRows(source)
+        return sum(
+            file.put(block.placed, block.start, compute(block, read, self.backend, file.notes.append))
+            for block, file in blocks
+        )
 
     def _close(self, file: ShardFile) -> None:
         try:

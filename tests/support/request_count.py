@@ -12,7 +12,7 @@ from hubquant.execution.preparing import prepare
 from hubquant.execution.shards import REMOTE_WEIGHTS
 from hubquant.sources.peaks import Peaks
 from hubquant.sources.read_ahead import batches
-from hubquant.writing.blocks import RowBlock, cut
+from hubquant.writing.blocks import cut, needs_of
 from hubquant.writing.tasks import in_reading_order
 from support.real_configs import real_config
 from support.real_headers import tensor_table, write_sparse
@@ -42,8 +42,8 @@ def count_requests(folder, model, layout, room, **options):
     room = max(room, planned.report.min_disk_bytes)
 
     sizes, begun = [0] * 2 * len(source.store.files), set()  # A header takes at most two.
-    for blocks, requests in batches(source, cut(in_reading_order(source, tasks, room), Peaks(source)), RowBlock.needs):
-        new = {block.task for block in blocks} - begun
+    for groups, requests in batches(source, cut(in_reading_order(source, tasks, room), Peaks(source)), needs_of):
+        new = {block.task for blocks in groups for block in blocks} - begun
         begun |= new
         sizes += [span.stop - span.start for span in requests]
         sizes += [0] * len(new) * REMOTE_WEIGHTS * 3 * 2  # Verification samples three rows, with their scales.
