@@ -21,7 +21,7 @@ from support.tiny_deepseek import write_deepseek
 
 pytestmark = pytest.mark.skipif(not os.environ.get("HUBQUANT_TEST_CUDA"), reason="`make test-cuda` runs these")
 
-GPU = torch.device(os.environ.get("DEVTMP", "cuda:0"))
+GPU = torch.device("cuda:0")
 QUICK = {"samples": 16, "seq_len": 64}
 METHODS = {
     "imatrix": {"method": "imatrix", "measure": True},
@@ -66,7 +66,6 @@ def converted(output, device=GPU, **options):
 
 def assert_both_devices_lose_the_same(**options):
     on_the_gpu, on_the_cpu = kl_of(converted("gpu", **options)), kl_of(converted("cpu", "cpu", **options))
-    print(f"KL ratio {on_the_gpu / on_the_cpu:.3f}")
     assert on_the_gpu == pytest.approx(on_the_cpu, rel=0.25)  # Other codes alone move a tiny model's by this much.
 
 
