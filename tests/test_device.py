@@ -56,7 +56,8 @@ def runs(tmp_path_factory):
         "256 experts, as short": wide | {"method": "gptq", "samples": 16, "seq_len": 64},
         "tuning": wide | {"method": "autoround", "samples": 8, "seq_len": 256, "iters": 2},
         "crowded": mixture | {"method": "gptq", "samples": 64, "simulation": {"largest": 900_000}},
-        "too small": mixture | {"method": "gptq", "simulation": {"largest": 100_000}},
+        "too small": mixture | {"method": "gptq", "simulation": {"largest": 30_000}},
+        "full": mixture | {"method": "gptq", "simulation": {"largest": 10_000}},
     }
     jobs = {name: job | {"output": str(folder / f"{name}.out")} for name, job in jobs.items()}
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}
@@ -105,3 +106,7 @@ def test_running_out_of_memory_halves_the_batches_and_goes_on(runs):
 def test_if_one_matrix_does_not_fit_the_error_says_how_much_is_needed(runs):
     assert "ran out of memory for one sample and one matrix" in runs["too small"]["error"]
     assert re.search(r"needs about [\d.]+ [kM]B", runs["too small"]["error"])
+
+
+def test_a_full_device_is_not_taken_for_a_family_that_cannot_run(runs):
+    assert "ran out of memory before any weight was read" in runs["full"]["error"]

@@ -315,3 +315,14 @@ def test_a_relayed_rung_whose_upload_fails_stops_no_other(tiny, hub):
     ladder = hubquant.convert(tiny(), preset="4bit,8bit", push=True, max_disk="1GB")
     assert made(ladder) == ["8bit mlx"]
     assert [(failure.preset, failure.status) for failure in ladder.failures] == [("4bit", 1)]
+
+
+def test_a_warning_names_its_rung_unless_it_concerns_all(tiny):
+    source, progress = tiny(), Listener()
+    hubquant.convert(source, preset="3bit,6bit", progress=progress)
+    (warning,) = (line for line in progress.said.splitlines() if "--method best" in line)
+    assert warning.startswith("tiny-3bit-mlx: ")
+    progress.said = ""
+    hubquant.convert(source, preset="2bit,3bit", force=True, progress=progress)
+    (warning,) = (line for line in progress.said.splitlines() if "--method best" in line)
+    assert not warning.startswith("tiny")

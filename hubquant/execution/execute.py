@@ -1,6 +1,7 @@
 """The one path that every conversion takes, whether `convert` or a mirror asks for it, here or on a cluster."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -109,9 +110,7 @@ class _Execution:
             )
 
         self._each(self.live, open_runners)
-        notes = (note for job in self.live for note in (*job.planned.report.notes, *resource_notes(job.planned, maker)))
-        for note in dict.fromkeys(notes):
-            progress.warn(note)
+        self._warn_of_plans()
         claimed_folders: set[Path] = set()
         self._each(self.live, lambda job: self._stage(job, stack, claimed_folders))
         if self.live and not maker.resources.stream:
@@ -138,6 +137,15 @@ class _Execution:
                 step(job)
             if isinstance(job.outcome, Exception) and len(self.jobs) > 1 and not isinstance(job.outcome, Paused):
                 self.progress.warn(f"{job.planned.title} is not made: {job.outcome}")
+
+    def _warn_of_plans(self) -> None:
+        """Each note is given once, and names the plans that it concerns unless that is all of them."""
+        titles = defaultdict(list)
+        for planned in (job.planned for job in self.live):
+            for note in (*planned.report.notes, *resource_notes(planned, self.maker)):
+                titles[note].append(planned.title)
+        for note, own in titles.items():
+            self.progress.warn(note if len(own) >= len(self.live) else f"{', '.join(own)}: {note}")
 
     def _stage(self, job: _Job, stack: ExitStack, claimed_folders: set[Path]) -> None:
         planned, sink, backend = job.planned, job.sink, self.maker.backend

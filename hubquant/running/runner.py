@@ -15,7 +15,7 @@ from hubquant.model.weights import Weight
 from hubquant.running.activations import Activations
 from hubquant.running.layer import Layer
 from hubquant.running.loading import LayerLoader, live_tensors
-from hubquant.running.machine import release_memory
+from hubquant.running.machine import is_out_of_memory, release_memory
 from hubquant.running.places import Place, find_places
 from hubquant.running.reading import Reader, as_tensor
 from hubquant.running.rehearsal import rehearse
@@ -42,6 +42,10 @@ class Runner:
         except InputError:
             raise
         except Exception as error:  # transformers' configs and models can raise what they like.
+            if is_out_of_memory(error):
+                raise InputError(
+                    f"{device} ran out of memory before any weight was read. Free some, or use another --device."
+                ) from error
             reason = error if isinstance(error, NotRunnable) else f"it fails with {type(error).__name__}: {error}"
             raise InputError(
                 f"transformers cannot run {inventory.checkpoint.config['model_type']} layer by layer: "
