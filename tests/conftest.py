@@ -36,6 +36,9 @@ os.environ.update(
     PATH=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),  # `make test` puts llama.cpp there.
     OMP_NUM_THREADS="1",
     OMP_WAIT_POLICY="passive",  # torch's threads would spin on the cores that other workers need.
+    # The judges would spend minutes compiling for models that run in milliseconds.
+    MLX_DISABLE_COMPILE="1",
+    TORCHDYNAMO_DISABLE="1",
 )
 if not os.environ.get("HUBQUANT_TEST_CUDA"):  # A GPU would be the default device, and only test_cuda.py expects that.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

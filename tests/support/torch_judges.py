@@ -28,7 +28,7 @@ class Loaders:
     """A child process that loads one folder after another, because importing a loader takes many seconds."""
 
     def __init__(self, log):
-        settings = {"GPTQMODEL_CPU_WORKERS": "2", "TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1"}
+        settings = {"GPTQMODEL_CPU_WORKERS": "2"}
         self.log = Path(log)
         with self.log.open("w") as file:
             self.child = subprocess.Popen(
