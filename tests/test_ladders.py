@@ -73,6 +73,13 @@ def test_one_measurement_and_one_run_of_the_source_serve_all_rungs(tiny, monkeyp
         assert hubquant.evaluate(place, source="tiny", **QUICK).kl == rung.evaluation.kl
 
 
+def test_the_rungs_of_a_format_share_the_gradients_of_best(tiny, monkeypatch):
+    passes, progress = counting(monkeypatch, "find_output_hessians"), Listener()
+    assert len(made(hubquant.convert(tiny(), preset="3bit,4bit", method="best", progress=progress, **QUICK))) == 2
+    assert len(passes) == 1
+    assert progress.said.count("cached") <= 1
+
+
 def test_plan_shows_the_rungs_side_by_side(tiny, cli):
     source = tiny()
     rows = re.findall(

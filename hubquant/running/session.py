@@ -56,6 +56,9 @@ class Session:
         known = source.config["model_type"] in transformers.CONFIG_MAPPING
         model_type = source.config["model_type"] if known else self.runner.config.model_type
         self.tokenizer = load_tokenizer(read_side_files(source.store, source.store.origin), model_type)
+        # The rungs of a ladder that have one format share a session.
+        self._has_costs = False
+        self._output_hessians: dict[tuple[str, int], OutputHessians] = {}
 
     def calibration_windows(self, text: Text, samples: int, seq_len: int) -> tuple[torch.Tensor, list[str]]:
         windows, notes = self._windows(text, samples, seq_len)
@@ -101,8 +104,10 @@ class Session:
         def key(each: Candidates) -> object:
             return version("hubquant"), self.source.identity, windows.tolist(), each, self.runner.dtype
 
+        is_first, self._has_costs = not self._has_costs, True
         if known := load_costs(key(options)):
-            self.progress.say("Using the cached measurement of this source and text")
+            if is_first:
+                self.progress.say("Using the cached measurement of this source and text")
             return known
         wanted = [options, *(each for each in others if not load_costs(key(each)))]
         work = self.workspace("Measuring", Workload.measuring, self.runner, windows, folder)
@@ -115,10 +120,13 @@ class Session:
     def output_hessians(self, windows: torch.Tensor, first_layer: int, folder: Path) -> OutputHessians:
         title, runner = "Taking gradients", self.runner
         windows = _thinned(windows, SEQ_LEN, gradient_tokens(runner.embedding.columns))
-        work = self.workspace(title, Workload.taking_gradients, runner, windows, folder)
-        passes = Backpropagation(runner, work, Reader(self.source), torch.Generator().manual_seed(0))
-        with self.stage(title, 2 * len(runner.layers) - first_layer) as advance:
-            return find_output_hessians(passes, first_layer, advance)
+        if (key := (windows_hash(windows), first_layer)) not in self._output_hessians:
+            self._output_hessians.clear()  # That frees their disk.
+            work = self.workspace(title, Workload.taking_gradients, runner, windows, folder)
+            passes = Backpropagation(runner, work, Reader(self.source), torch.Generator().manual_seed(0))
+            with self.stage(title, 2 * len(runner.layers) - first_layer) as advance:
+                self._output_hessians[key] = find_output_hessians(passes, first_layer, advance)
+        return self._output_hessians[key]
 
     def evaluate(
         self,
