@@ -190,6 +190,7 @@ def test_a_pushed_ladder_is_a_collection_and_a_fresh_machine_repeats_nothing(tin
     for repo in repos:
         card = hub.files(repo)["README.md"].decode()
         assert [other for other in repos if f"(https://huggingface.co/{other})" not in card] == [repo]
+        assert f"(https://huggingface.co/collections/{collection['slug']})" in card
         assert "../" not in card
     before = commits(hub)
     assert made(hubquant.convert("org/model", output="out", push=True, **RUNGS, **flags)) == []

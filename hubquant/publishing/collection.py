@@ -22,6 +22,7 @@ from hubquant_cards import sizes_in
 
 _LONGEST_TITLE = 60  # The Hub's limit.
 _ENDING = ", quantized"
+_WEBSITE = "https://huggingface.co"  # HF_ENDPOINT may be a proxy, which a card's readers cannot reach.
 
 
 def link_published(model: str, published: Sequence[Published], founds: bool, progress: Progress) -> str | None:
@@ -67,7 +68,9 @@ def _renew_cards(api: HfApi, names: Sequence[str], collection: Collection | None
         for repo, manifest in found.values():
             # A public card must not tell of what is private.
             shown = {_link(other): its for other, its in found.values() if other.is_public or not repo.is_public}
-            address = collection.url if collection and not (collection.private and repo.is_public) else ""
+            address = ""
+            if collection and not (collection.private and repo.is_public):
+                address = f"{_WEBSITE}/collections/{collection.slug}"
             _renew_card(api, repo, manifest, shown, address, progress)
     except HubquantError as error:
         progress.warn(f"The cards' tables of sizes are not up to date. The next push renews them. {error}")
@@ -91,4 +94,4 @@ def _renew_card(
 
 
 def _link(repo: HubRepo) -> str:
-    return f"https://huggingface.co/{repo.repo}"
+    return f"{_WEBSITE}/{repo.repo}"
