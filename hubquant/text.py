@@ -78,3 +78,7 @@ def quoted_glob(name: str, suffix: str = "") -> str:
     """A shell word with a glob that matches exactly this name, for a command that users will copy."""
     quoted = shlex.quote(glob.escape(name) + suffix)
     return quoted if quoted.startswith("'") else f"'{quoted}'"
+
+
+def flag_of(keyword: str) -> str:
+    return f"--{keyword.replace('_', '-')}"

@@ -142,6 +142,11 @@ def test_another_tools_flag_gets_the_right_hint(cli, flags, hint):
     cli("convert", *flags.split()).refused(hint)
 
 
+def test_plan_names_all_the_flags_that_only_convert_takes(cli):
+    outcome = cli("plan", "org/model", "--preset", "4bit", "--threads", "2", "--eval", "--push", "-o", "out")
+    outcome.refused("Only `hubquant convert` takes --threads, --eval, --push, --output.")
+
+
 @pytest.mark.parametrize(
     ("flags", "warning"),
     [

@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+from hubquant.cli.options import CONVERT, PLAN
 from hubquant.errors import InputError
+from hubquant.text import flag_of
 
 _PRESET = "Use --preset, as in --preset 4bit or --preset 2.5bpw."
 _SOURCE = "Give the model without a flag, as in `hubquant convert org/model`."
@@ -19,6 +21,7 @@ _OF_OTHER_TOOLS = {
     "--upload-repo": "Use --push --repo.",
     "--dry-run": "`hubquant plan` takes the same choices, and writes nothing.",
 }
+_ONLY_FOR_CONVERT = {*map(flag_of, CONVERT.keys() - PLAN.keys()), "--eval", "--private", "--public"}
 _REPEATABLE = ("--set", "--drop")
 
 
@@ -30,10 +33,15 @@ def for_typer(arguments: Sequence[str]) -> list[str]:
     ]
 
 
-def refuse_other_tools_flags(words: Sequence[str]) -> None:
-    if words and words[0] in ("convert", "plan"):
-        for flag in (flag for flag in _flags(words) if flag in _OF_OTHER_TOOLS):
+def refuse_misplaced_flags(words: Sequence[str]) -> None:
+    """Names the remedy for flags of which typer would only guess the spelling."""
+    if not words or words[0] not in ("convert", "plan"):
+        return
+    for flag in _flags(words):
+        if flag in _OF_OTHER_TOOLS:
             raise InputError(f"hubquant has no {flag}. {_OF_OTHER_TOOLS[flag]}")
+    if words[0] == "plan" and (misplaced := [flag for flag in _flags(words) if flag in _ONLY_FOR_CONVERT]):
+        raise InputError(f"Only `hubquant convert` takes {', '.join(misplaced)}. Run `plan` without that.")
 
 
 def repeated_flag_notes(words: Sequence[str]) -> Iterator[str]:

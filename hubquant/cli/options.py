@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from hubquant.commands.keywords import HELP
+from hubquant.text import flag_of
 
 
 def option(panel: str, metavar: str | None, help: str, *names: str) -> Any:
@@ -18,7 +19,7 @@ def _flags(panel: str, **values: tuple[Any, str] | None) -> dict[str, Any]:
     flags = {}
     for key, value in values.items():
         kind, metavar = value or (bool, None)
-        names = [f"--{key.replace('_', '-')}", *(["-o"] if key == "output" else [])]
+        names = [flag_of(key), *(["-o"] if key == "output" else [])]
         flags[key] = Annotated[kind, option(panel, metavar, HELP[key], *names)]
     return flags
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from hubquant.cli import display
 from hubquant.cli.app import RungsFailed, app
-from hubquant.cli.arguments import for_typer, refuse_other_tools_flags, repeated_flag_notes
+from hubquant.cli.arguments import for_typer, refuse_misplaced_flags, repeated_flag_notes
 from hubquant.cli.progress import TerminalProgress
 from hubquant.cli.streams import guarded_streams
 from hubquant.errors import HubquantError
@@ -34,7 +34,7 @@ def _run(arguments: list[str]) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would fill a log.
     try:
-        refuse_other_tools_flags(words := for_typer(arguments))
+        refuse_misplaced_flags(words := for_typer(arguments))
         for note in repeated_flag_notes(words):
             TerminalProgress().warn(note)
         app(words, prog_name="hubquant")

@@ -11,7 +11,7 @@ from hubquant.errors import InputError
 from hubquant.execution.card_choices import card_choices
 from hubquant.formats.base import Format
 from hubquant.methods.base import Method
-from hubquant.methods.settings import DEFAULT_METHOD, MEASURING_METHOD, flag_of, given_settings
+from hubquant.methods.settings import DEFAULT_METHOD, MEASURING_METHOD, given_settings
 from hubquant.model.entries import DEFAULT_FORMAT, Part
 from hubquant.planning.choices import Choices, Options, parse_choices, preset_named
 from hubquant.planning.run_memory import parse_context
@@ -21,6 +21,7 @@ from hubquant.recipes.loading import load_recipe
 from hubquant.recipes.recipe import NamedMethod, Recipe
 from hubquant.registry import Plugin, Registry
 from hubquant.sources.texts import is_dataset, open_text
+from hubquant.text import flag_of
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from hubquant.errors import InputError
 from hubquant.running.sizes import SAMPLES, SEQ_LEN
-from hubquant.text import whole_number
+from hubquant.text import flag_of, whole_number
 
 DEFAULT_METHOD = "rtn"
 MEASURING_METHOD = "imatrix"  # What --measure implies.
@@ -45,7 +45,3 @@ def given_settings(options: Mapping[str, Any]) -> dict[str, Any]:
         else:
             raise InputError(f"{flag_of(key)} {value} is not possible. Use a whole number of {least} or more.")
     return given
-
-
-def flag_of(setting: str) -> str:
-    return f"--{setting.replace('_', '-')}"

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from hubquant.errors import InputError
+from hubquant.text import flag_of
 
 MAX_BYTES = 10_000_000
 Text = Annotated[str, Meta(pattern=r"\A[^\x00-\x1f]+\Z")]
@@ -151,7 +152,7 @@ def _check_keys(table: dict[str, Any], kind: type[Struct], place: str) -> None:
 
 def _advice(key: str, known: tuple[str, ...]) -> str:
     if key in _MACHINE:
-        return f"Give it as the flag --{key.replace('_', '-')}."
+        return f"Give it as the flag {flag_of(key)}."
     if key not in known:
         if key in ("namespace", "max_models", "max_time"):
             return "Move it above the first [[model]] or [[watch]]."
