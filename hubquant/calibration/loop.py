@@ -83,13 +83,11 @@ def calibrate(
             # Write the shards that the earlier steps have completed, and free the disk that their codes took.
             ready = [shard for shard in outlet.unfinished() if schedule.ready_after[shard] < step]
             outlet.write(ready, state.store, state.findings)
-            state.store.keep_only(outlet.unwritten())
+            state.discard_written_codes()
 
             started = time.monotonic()
             states = work.retry_on_oom(partial(calibration.step, states))
-            for activations in states:
-                activations.save()
-            state.finish_step([activations.path for activations in states], rounder.findings)
+            state.finish_step(states, rounder.findings)
 
             if step < layers:
                 advance(1)

@@ -4,10 +4,15 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import xxhash
 
-from hubquant.calibration.outlet import CodeStore, Finding, Outlet, file_hash
+from hubquant.calibration.code_store import CodeStore, file_hash
+from hubquant.calibration.outlet import Finding, Outlet
+
+if TYPE_CHECKING:
+    from hubquant.calibration.workspace import Activations
 
 _RECORD = "record"
 
@@ -29,10 +34,14 @@ class CalibrationState:
         folder.mkdir(exist_ok=True)
         with suppress(FileNotFoundError):
             self._restore()
-        self.store.keep_only(outlet.unwritten())
+        self.discard_written_codes()
         for file in folder.iterdir():
             if not self.done or (file.suffix == ".states" and file not in self.states):
                 file.unlink()
+
+    def discard_written_codes(self) -> None:
+        """Free the disk that the codes of finished shards take."""
+        self.store.keep_only(self._outlet.unwritten())
 
     def next_states(self, name: str) -> Path:
         """Return the path of a new file, in which the current step stores hidden states for the next step."""
@@ -40,13 +49,15 @@ class CalibrationState:
         file.unlink(missing_ok=True)
         return file
 
-    def finish_step(self, states: Sequence[Path], findings: set[Finding]) -> None:
-        """Record the current step as done, and delete the hidden states that entered it."""
-        stale, self.states, self.done = self.states, list(states), self.done + 1
+    def finish_step(self, states: Sequence["Activations"], findings: set[Finding]) -> None:
+        """Save the next step's hidden states, record this step as done, and delete the states that entered it."""
+        for activations in states:
+            activations.save()
+        stale, self.states, self.done = self.states, [activations.path for activations in states], self.done + 1
         self.findings |= findings
         record = {
             "done": self.done,
-            "states": {file.name: file_hash(file) for file in states},
+            "states": {file.name: file_hash(file) for file in self.states},
             "codes": self.store.state(),
             "findings": sorted(self.findings),
             "finished": sorted(self._outlet.finished),

@@ -7,11 +7,12 @@ from typing import Any, cast
 
 import torch
 
+from hubquant.calibration.code_store import CodeStore
 from hubquant.calibration.grids import Grids, Rounded, stacked
 from hubquant.calibration.layer import Matrices
 from hubquant.calibration.method import Method
 from hubquant.calibration.moments import Moments, importance_of
-from hubquant.calibration.outlet import CALIBRATED, CodeStore, Finding
+from hubquant.calibration.outlet import CALIBRATED, Finding
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.peaks import Peaks
 from hubquant.model.weights import Key, Weight

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from hubquant import pipeline
-from hubquant.calibration.outlet import CodeStore, Finding, Outlet
+from hubquant.calibration.code_store import CodeStore
+from hubquant.calibration.outlet import Finding, Outlet
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.file_store import FileStore
 from hubquant.checkpoints.folder import Folder

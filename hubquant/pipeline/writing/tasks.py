@@ -6,7 +6,8 @@ from itertools import accumulate, groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from hubquant.calibration.outlet import CodeStore, Finding
+from hubquant.calibration.code_store import CodeStore
+from hubquant.calibration.outlet import Finding
 from hubquant.checkpoints.container import PlacedWeight, Shard
 from hubquant.checkpoints.read_ahead import Span, byte_spans
 from hubquant.checkpoints.source import Source
