@@ -3,9 +3,10 @@
 import json
 import os
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import xxhash
 
@@ -16,22 +17,35 @@ def cache_folder() -> Path:
     return Path(root).expanduser()
 
 
+def cached_file(kind: str, key: object, suffix: str) -> Path:
+    """Return the file for a key, which must cover all that the content depends on. `kind` names the subfolder."""
+    return cache_folder() / kind / f"{xxhash.xxh3_128_hexdigest(repr(key).encode())}{suffix}"
+
+
+def write_cached(
+    kind: str, key: object, suffix: str, write: Callable[[IO[bytes]], object], most_bytes: int | None = None
+) -> None:
+    """Let `write` fill the key's file. Delete the oldest other files of this kind that go beyond `most_bytes`."""
+    path = cached_file(kind, key, suffix)
+    with suppress(OSError):  # The run can go on without a cache, so a failed write is ignored.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            with (draft := Path(folder) / path.name).open("wb") as file:
+                write(file)
+            draft.replace(path)
+        if most_bytes is not None:
+            for kept in sorted(path.parent.glob(f"*{suffix}"), key=lambda kept: -kept.stat().st_mtime_ns):
+                if (most_bytes := most_bytes - kept.stat().st_size) < 0 and kept != path:
+                    kept.unlink()
+
+
 def load_cached(kind: str, key: object) -> Any:
-    """Return the value that was saved under the key, or None. The key must cover all that the value depends on."""
+    """Return the JSON value that was saved under the key, or None."""
     with suppress(OSError, ValueError):
-        return json.loads(_path(kind, key).read_bytes())
+        return json.loads(cached_file(kind, key, ".json").read_bytes())
     return None
 
 
 def save_cached(kind: str, key: object, value: object) -> None:
-    """Save a JSON value under the key. `kind` names the cache's subfolder."""
-    path = _path(kind, key)
-    with suppress(OSError):  # The run can go on without a cache, so a failed write is ignored.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump(value, file)
-        Path(file.name).replace(path)
-
-
-def _path(kind: str, key: object) -> Path:
-    return cache_folder() / kind / f"{xxhash.xxh3_128_hexdigest(repr(key).encode())}.json"
+    """Save a JSON value under the key."""
+    write_cached(kind, key, ".json", lambda file: file.write(json.dumps(value).encode()))

@@ -48,11 +48,19 @@ class CannotRunError(NoRuntimeError, UnsupportedError):
 
 
 class NoRoomError(InputError):
-    """The disk has too little free space for what is about to be written."""
+    """The conversion needs more than `--max-disk` or the disk's free space. `needed` is in bytes."""
+
+    def __init__(self, message: str, needed: int = 0) -> None:
+        super().__init__(message)
+        self.needed = needed
 
 
 class ConfigError(InputError):
     """An architecture's code raised an error on a model's config. `__cause__` is that error."""
+
+
+class NotFiniteSourceError(InputError):
+    """A tensor of the source holds NaN or infinity, so no method can convert it."""
 
 
 class Paused(HubquantError):
@@ -64,7 +72,7 @@ class Outdated(HubquantError):
 
 
 class TooLossy(HubquantError):
-    """A copy's measured KL divergence is over `--max-kl`."""
+    """A copy's measured KL divergence is over `--max-kl`, or is too high to publish by default."""
 
     def __init__(self, message: str, kl: float = 0.0) -> None:
         super().__init__(message)
@@ -77,7 +85,7 @@ class VerificationError(HubquantError):
 
 def not_finite(tensor: str) -> InputError:
     """Return the error for a source tensor that holds NaN or infinity."""
-    return InputError(
+    return NotFiniteSourceError(
         f"{tensor} holds NaN or infinity. Download the source again; if that does not help, the model is damaged."
     )
 

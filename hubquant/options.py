@@ -120,7 +120,8 @@ class SharedOptions(TypedDict, total=False):
 
     method: Annotated[str | None, Option(
         "Quality", "M", TEXT, mirror="all",
-        help="rtn, imatrix, gptq, autoround, best or a plugin's. Default: the recipe's, or rtn.",
+        help="auto, rtn, imatrix, gptq, autoround, best or a plugin's. Default: the recipe's, or auto, which "
+        "calibrates briefly where that pays.",
     )]
     measure: Annotated[bool, Option(
         "Quality", None, SWITCH, mirror="all", help="Choose each module's bits by measurement, in the same size.",
@@ -130,7 +131,8 @@ class SharedOptions(TypedDict, total=False):
         help="A text or JSON Lines file, a Hub dataset or, in Python, a list. Default: the bundled text.",
     )]
     samples: Annotated[int | str | None, Option(
-        "Quality", "N", COUNT, mirror="all", help="Windows of text. Default: 128 to calibrate, and 32 to evaluate.",
+        "Quality", "N", COUNT, mirror="all",
+        help="Windows of text. Default: 128 to calibrate, 32 to evaluate, and a few for auto.",
     )]
     seq_len: Annotated[int | str | None, Option(
         "Quality", "N", COUNT, mirror="all", help="Tokens in a window. Default: 512.",
@@ -224,7 +226,8 @@ class ConvertOptions(SharedOptions, SourceOptions, MachineOptions, ProgressOptio
     )]
     eval: Annotated[bool | Location | Sequence[str] | None, Option(
         "Quality", "[TEXT]", ValueType(str, bool | str, "true, or a text's file or dataset in quotes"), mirror="all",
-        help="Measure the loss, on this text or the bundled one, and put it on the card.",
+        help="Measure the loss in full, on this text or the bundled one, and put it on the card. Without it, a push "
+        "measures a few windows.",
     )]
     push: Annotated[bool, Option(
         "Publishing", None, SWITCH, help="Publish the result to the Hub.",

@@ -49,7 +49,7 @@ _FORMAT_MODULES = {
     "compressed-tensors": "formats.compressed_tensors",
     "gguf": "formats.gguf",
 }
-_METHOD_MODULES = {name: f"methods.{name}" for name in ("rtn", "imatrix", "gptq", "autoround", "best")}
+_METHOD_MODULES = {name: f"methods.{name}" for name in ("auto", "rtn", "imatrix", "gptq", "autoround", "best")}
 # The fallback for unknown families calls `convert`, which imports this module. To avoid an import cycle, the fallback
 # is loaded by name, like any other plugin.
 _FALLBACK_MODULE = "plugin_tools.deriving"

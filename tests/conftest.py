@@ -55,6 +55,14 @@ def _in_a_fresh_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _plain_unless_marked(request, monkeypatch):
+    """Give `--method rtn --no-eval` to each test that is not about the defaults, because those run the model."""
+    if not request.node.get_closest_marker("defaults"):
+        monkeypatch.setattr("hubquant.pipeline.checked_options.DEFAULT_METHOD", "rtn")
+        monkeypatch.setattr("hubquant.pipeline.evaluator.DEFAULT_EVALUATION", None)
+
+
 @pytest.fixture
 def hub(monkeypatch):
     """An empty Hub and an empty cache, with retries that do not wait."""

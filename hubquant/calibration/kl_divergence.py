@@ -1,7 +1,7 @@
 """Compares a quantized model with its source. Both run in float32, one layer at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,63 +10,98 @@ import numpy as np
 import torch
 
 from hubquant.calibration.batching import LOGIT_TOKENS
+from hubquant.calibration.memory_estimates import DRIFT_WINDOWS, holds_heads
 from hubquant.calibration.routing import run_layer
 from hubquant.calibration.runner import Runner
 from hubquant.calibration.weight_reader import Reader
 from hubquant.calibration.workspace import Activations, Workspace
 from hubquant.records.results import KindOfText
 
-_DRIFT_WINDOWS = 4
+
+class Trace:
+    """One model's run over the windows, taken a step at a time. The steps are the embedding, and then each layer.
+
+    `states` are the hidden states after the last step that was taken. A source's trace keeps a few windows after each
+    layer in `by_layer`. A copy's trace is given the `source`'s, and keeps only its `drift` from those windows.
+    """
+
+    states: Activations
+
+    def __init__(
+        self, runner: Runner, work: Workspace, reader: Reader, reads_ahead: bool, source: "Trace | None" = None
+    ) -> None:
+        self._runner, self._work, self._reader, self._source = runner, work, reader, source
+        self._prefetch_step = 1 if reads_ahead else None
+        self.steps_taken = 0
+        self.by_layer: list[Activations] = []
+        self.drift: list[float] = []
+
+    @property
+    def is_complete(self) -> bool:
+        return self.steps_taken > len(self._runner.layers)
+
+    @torch.no_grad()
+    def advance(self, step: int) -> None:
+        """Take the steps up to and including this one."""
+        runner, work = self._runner, self._work
+        while self.steps_taken <= step and not self.is_complete:
+            if self.steps_taken:
+                self.states = work.retry_on_oom(partial(self._through_layer, self.steps_taken - 1))
+                self._note_hidden_states(runner.hidden(self.states[range(min(DRIFT_WINDOWS, self.states.count))]).cpu())
+            else:
+                self.states = work.retry_on_oom(partial(runner.inputs, work, self._reader))
+            self.steps_taken += 1
+        if self.is_complete:
+            self.states.spill()  # A trace in files can be kept for later copies, and takes no memory.
+
+    def _through_layer(self, index: int) -> Activations:
+        work, apart = self._work, not self._work.batching.holds_layers
+        with self._runner.layer(index, self._reader, work.batching, apart, self._prefetch_step) as layer:
+            return run_layer(layer, work, self.states, work.new_activations(self._runner.layout.width))
+
+    def _note_hidden_states(self, hidden: torch.Tensor) -> None:
+        windows = range(len(hidden))
+        if self._source:
+            self.drift.append(_drift(self._source.by_layer[len(self.drift)][windows], hidden))
+        else:
+            shape = len(hidden), hidden.shape[1], hidden.shape[2]
+            self.by_layer.append(Activations(self._work.folder, shape, hidden.dtype, hidden.device, on_device=False))
+            self.by_layer[-1][windows] = hidden
 
 
 @dataclass(frozen=True)
-class Trace:
-    """One model's hidden states: `last` has all windows after the last layer, `by_layer` a few after each layer."""
+class TracePair:
+    """The runs of a source and of a quantized copy over the same windows. `readers` has the source's first."""
 
-    last: Activations
-    by_layer: list[Activations]
+    runner: Runner
+    work: Workspace
+    readers: tuple[Reader, Reader]
+    source: Trace
+    copy: Trace
 
+    def advance(self, step: int, with_copy: bool = True) -> None:
+        """Take the steps up to and including this one."""
+        self.source.advance(step)
+        if with_copy:
+            self.copy.advance(step)
 
-@torch.no_grad()
-def trace(runner: Runner, work: Workspace, reader: Reader, report: Callable[[int], None]) -> Trace:
-    """Run the windows through a model. The result is stored in files, so that keeping it takes no memory."""
-    states, by_layer = work.retry_on_oom(partial(runner.inputs, work, reader)), []
-    drift_windows = range(min(_DRIFT_WINDOWS, states.count))
-    for index in range(len(runner.layers)):
-        states = work.retry_on_oom(partial(_through_layer, runner, work, index, reader, states))
-        shape = len(drift_windows), work.tokens.shape[1], runner.layout.hidden
-        by_layer.append(Activations(work.folder, shape, work.dtype, torch.device("cpu"), on_device=False))
-        by_layer[-1][drift_windows] = runner.hidden(states[drift_windows])
-        report(1)
-    states.spill()
-    return Trace(states, by_layer)
-
-
-@torch.no_grad()
-def compare(
-    runner: Runner, work: Workspace, readers: Sequence[Reader], traces: Sequence[Trace], kinds: Sequence[str]
-) -> dict[str, Any]:
-    """Compute the measured fields of an `Evaluation`.
-
-    `readers` and `traces` have the source first and the quantized model second. `kinds` has each window's kind of text,
-    or is empty.
-    """
-    tokens, states = work.tokens, [model_trace.last for model_trace in traces]
-    drift = list(map(_drift, traces[0].by_layer, traces[1].by_layer))
-    source_losses, losses, agreements, divergences = work.retry_on_oom(
-        partial(_token_metrics, runner, tokens, readers, states)
-    )
-
-    figures: dict[str, Any] = {"drift_by_layer": drift, **_kl_figures(divergences), "by_kind": []}
-    figures["top1_agreement"], figures["top1_agreement_error"] = _mean_and_error(agreements)
-    for name, token_losses in (("perplexity", losses), ("source_perplexity", source_losses)):
-        loss, error = _mean_and_error(token_losses)
-        figures[name] = math.exp(min(loss, 600))  # A larger exponent could overflow.
-        figures[f"{name}_error"] = figures[name] * error
-    for kind in dict.fromkeys(kinds):
-        of_kind = divergences[torch.tensor([window_kind == kind for window_kind in kinds])]
-        figures["by_kind"].append(KindOfText(kind, len(of_kind), **_kl_figures(of_kind)))
-    return figures
+    @torch.no_grad()
+    def figures(self, kinds: Sequence[str]) -> dict[str, Any]:
+        """Compute the measured fields of an `Evaluation`. `kinds` has each window's kind of text, or is empty."""
+        self.advance(len(self.runner.layers))
+        source_losses, losses, agreements, divergences = self.work.retry_on_oom(
+            partial(_token_metrics, self.runner, self.work, self.readers, (self.source.states, self.copy.states))
+        )
+        figures: dict[str, Any] = {"drift_by_layer": self.copy.drift, **_kl_figures(divergences), "by_kind": []}
+        figures["top1_agreement"], figures["top1_agreement_error"] = _mean_and_error(agreements)
+        for name, token_losses in (("perplexity", losses), ("source_perplexity", source_losses)):
+            loss, error = _mean_and_error(token_losses)
+            figures[name] = math.exp(min(loss, 600))  # A larger exponent could overflow.
+            figures[f"{name}_error"] = figures[name] * error
+        for kind in dict.fromkeys(kinds):
+            of_kind = divergences[torch.tensor([window_kind == kind for window_kind in kinds])]
+            figures["by_kind"].append(KindOfText(kind, len(of_kind), **_kl_figures(of_kind)))
+        return figures
 
 
 def _kl_figures(divergences: torch.Tensor) -> dict[str, float]:
@@ -80,26 +115,21 @@ def _mean_and_error(by_token: torch.Tensor) -> tuple[float, float]:
     return float(by_window.mean()), float(by_window.std() / len(by_window) ** 0.5)
 
 
-def _through_layer(runner: Runner, work: Workspace, index: int, reader: Reader, states: Activations) -> Activations:
-    with runner.layer(index, reader, work.batching, experts_apart=not work.batching.holds_layers) as layer:
-        return run_layer(layer, work, states, work.new_activations(runner.layout.width))
-
-
-def _drift(source: Activations, quantized: Activations) -> float:
+def _drift(expected: torch.Tensor, actual: torch.Tensor) -> float:
     """Return the root mean square of each token's relative error in the hidden state."""
-    expected, actual = source[range(source.count)], quantized[range(quantized.count)]
     return float(((actual - expected).square().sum(-1) / expected.square().sum(-1).add(1e-30)).mean().sqrt())
 
 
 def _token_metrics(
-    runner: Runner, tokens: torch.Tensor, readers: Sequence[Reader], states: Sequence[Activations]
+    runner: Runner, work: Workspace, readers: Sequence[Reader], states: Sequence[Activations]
 ) -> torch.Tensor:
     """Return the source's loss, the copy's loss, their top-1 agreement and the KL divergence for each token.
 
     The shape is (4, windows, positions). A window's last position has no next token, and is left out.
     """
-    heads, windows = [runner.load_head(reader) for reader in readers], []
-    for sample, window in enumerate(tokens.to(runner.device)):
+    load_head = runner.load_head if holds_heads(runner.head.size, work.batching) else runner.load_head_in_blocks
+    heads, windows = [load_head(reader) for reader in readers], []
+    for sample, window in enumerate(work.tokens.to(runner.device)):
         parts = (model_states[[sample]][:, :-1].split(LOGIT_TOKENS, dim=1) for model_states in states)
         figures = []
         for next_tokens, *hidden in zip(window[1:, None].split(LOGIT_TOKENS), *parts, strict=True):

@@ -1,7 +1,8 @@
-"""The calibration loop: round each layer in turn and then the head, and write each shard as soon as it is ready.
+"""The calibration loop: round each layer in turn and then the head.
 
 `calibrate` is the loop, and `Calibration.step` is one turn of it. Each layer is rounded on the outputs of the quantized
 layers before it. A step calls `Method.round_layer`, which by default comes back to `Calibration.round_each_matrix`.
+`pipeline/lockstep.py` drives the loop, and writes each layer as soon as it is rounded.
 
 A stopped run resumes from its saved hidden states. A run on another machine has no saved states. It recomputes them
 with the quantized weights in the finished shards, and rounds only the matrices that are not in a finished shard.
@@ -13,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, repeat
 from pathlib import Path
 from typing import cast
 
@@ -26,7 +28,7 @@ from hubquant.calibration.layer import Layer, Matrices
 from hubquant.calibration.memory_estimates import Estimate, Workload
 from hubquant.calibration.method import Method
 from hubquant.calibration.moments import Moments, group_by_input, observe
-from hubquant.calibration.outlet import Outlet
+from hubquant.calibration.outlet import NOT_A_MODULE, Outlet
 from hubquant.calibration.resume_state import CalibrationState
 from hubquant.calibration.rounder import Prepared, Rounder
 from hubquant.calibration.routing import run_layer
@@ -37,6 +39,7 @@ from hubquant.calibration.weight_reader import Reader, as_tensor
 from hubquant.calibration.workspace import Activations, Workspace
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.peaks import Peaks
+from hubquant.checkpoints.source import Source
 from hubquant.errors import not_finite
 from hubquant.model.weights import Key, Weight
 from hubquant.progress import Progress
@@ -48,12 +51,19 @@ _HEAD_BLOCK = 1 << 23  # The head's rows are independent, so it is rounded in bl
 
 
 def calibrate(
-    session: Session, windows: torch.Tensor, method: Method, outlet: Outlet, folder: Path, key: object
-) -> CalibrationState:
-    """Round the model with the method, resuming any earlier run of this `key` in the folder.
+    session: Session,
+    source: Source,
+    windows: torch.Tensor,
+    method: Method,
+    outlet: Outlet,
+    folder: Path,
+    key: object,
+    is_alone: bool,
+) -> tuple[CalibrationState, Iterator[None]]:
+    """Prepare to round the model with the method, resuming any earlier run of this `key` in the folder.
 
-    `outlet` writes each shard once all its matrices are rounded. The caller must write the shards that the last step
-    completes. Their codes are in the returned state.
+    Each `next` of the returned iterator takes one step: the embedding, a layer, or the head. The returned state then
+    has that step's codes. Unless the calibration `is_alone` on the source, it reads no layer before that layer's step.
     """
     runner = session.runner
     layers, schedule = len(runner.layers), _Schedule.of(runner, outlet)
@@ -62,7 +72,7 @@ def calibrate(
     state = CalibrationState(folder, run_key, outlet)
     _announce(session.progress, schedule, state.done, layers, outlet)
     if state.done >= schedule.end:
-        return state
+        return state, repeat(None)
 
     def estimate(work: Workload) -> Estimate:
         return method.estimate(work.reading_codes() if schedule.written else work)
@@ -71,30 +81,26 @@ def calibrate(
     output_hessians = None
     if method.needs_gradients and state.done < layers:
         output_hessians = session.output_hessians(windows, state.done, folder)
-    work = session.workspace(title, estimate, runner, windows, folder)
-    rounder = Rounder(method, outlet.unwritten(), Peaks(session.source), state.store, windows.numel())
-    calibration = Calibration(runner, work, Reader(session.source, schedule.written), rounder, state, output_hessians)
+    work = session.workspace(title, estimate, runner, windows, folder, may_hold_layers=is_alone)
+    rounder = Rounder(method, outlet.unwritten(), Peaks(source), state.store, windows.numel())
+    calibration = Calibration(runner, work, Reader(source, schedule.written), rounder, state, output_hessians)
 
-    with session.stage(title, end_layer - state.done) as advance:
+    def take_steps() -> Iterator[None]:
         states = [work.new_activations(runner.layout.width, file) for file in state.states]
         states = states or [work.retry_on_oom(partial(runner.inputs, work, calibration.reader))]
+        yield from repeat(None, 1 + state.done)
         is_pace_reported = False
         for step in range(state.done, schedule.end):
-            # Write the shards that the earlier steps have completed, and free the disk that their codes took.
-            ready = [shard for shard in outlet.unfinished() if schedule.ready_after[shard] < step]
-            outlet.write(ready, state.store, state.findings)
             state.discard_written_codes()
-
             started = time.monotonic()
             states = work.retry_on_oom(partial(calibration.step, states))
             state.finish_step(states, rounder.findings)
-
-            if step < layers:
-                advance(1)
             if step in schedule.to_round and step + 1 < end_layer and not is_pace_reported:
                 _report_pace(session, time.monotonic() - started, layers_left=end_layer - step - 1)
                 is_pace_reported = True
-    return state
+            yield
+
+    return state, chain(take_steps(), repeat(None))
 
 
 @dataclass(frozen=True)
@@ -168,7 +174,7 @@ class Calibration:
         called = {weight.id for group in groups for weight in group or layer.stacks}
         for weight in wanted:
             if weight.id not in called:
-                self.rounder.note(weight, "Rounded plainly, because the running model does not have them as modules")
+                self.rounder.note(weight, NOT_A_MODULE)
         return groups
 
     def _is_finished(self, weight: Weight) -> bool:

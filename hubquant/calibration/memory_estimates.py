@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import filterfalse
 
 from hubquant.calibration.batching import (
@@ -26,6 +26,8 @@ _SOLVER_BYTES = 18  # Per weight being rounded: its float32 copies, its code and
 _HESSIAN_COPIES = 5  # How many copies of a Hessian exist while it is factored.
 _OUTPUT_HESSIANS = 4  # About how many Hessians of the hidden size a layer has.
 _LIVE_VECTORS = 8  # About how many of its widest vectors a layer keeps per token. Gradients triple that.
+_SMALL_HEAD = 1 << 26  # In weights. Two such heads take half a gigabyte.
+DRIFT_WINDOWS = 4  # The windows on which an evaluation compares the hidden states after each layer.
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ class Estimate:
     def memory(self) -> int:
         """The total for a run on the CPU, where device and host are one."""
         return self.device + self.host
+
+
+def holds_heads(head_size: int, batching: Batching) -> bool:
+    """Whether an evaluation keeps both models' heads in memory. Otherwise it reads them again for every few tokens."""
+    return batching.holds_layers or head_size <= _SMALL_HEAD
 
 
 def is_expert_stack(weight: Weight) -> bool:
@@ -110,8 +117,17 @@ class Workload:
         changed.stored_itemsize = 4
         return changed
 
+    def collecting_importances(self) -> Estimate:
+        """Estimate the pass that collects importances. They stay in memory, and go into the cache."""
+        batch_weights = self.batching.experts * self.expert_size
+        memory = (self.dense_size + batch_weights) * self._weight_bytes + self._pass_memory()
+        values_per_token = 2 * self.width + (2 * self.embedding.columns if self.experts else 0)
+        estimate = self._estimate(memory, self.dense_size + 2 * batch_weights, values_per_token)
+        importances = 4 * sum(len(weight.pieces) * weight.columns for weight in self.modules)
+        return Estimate(estimate.device, estimate.host + importances, estimate.disk + importances)
+
     def rounding(self, with_hessians: bool) -> Estimate:
-        """Estimate a method that rounds one matrix after another, such as imatrix or GPTQ."""
+        """Estimate a method that rounds one matrix after another, such as GPTQ."""
         hidden, is_sequential = self.embedding.columns, with_hessians or self.experts
         values_per_token = 2 * self.width  # A layer's inputs are kept until its outputs are complete.
         # The recorded inputs and results of sublayers.
@@ -165,10 +181,11 @@ class Workload:
         """Estimate an evaluation, which runs in float32. Without `holds_layers`, experts are loaded in batches."""
         together = self.batching.holds_layers
         weights = self.layer_size if together else self.dense_size + self.batching.experts * self.expert_size
-        memory = max(4 * weights + self._pass_memory(together), self._head_memory(2))
-        estimate = self._estimate(memory, weights, 5 * self.width)
-        # The quantized model's decoded weights.
-        return replace(estimate, host=estimate.host + 4 * weights * (1 + together))
+        heads = self._head_memory(2 if holds_heads(self.embedding.size, self.batching) else 0)
+        estimate = self._estimate(max(4 * weights + self._pass_memory(together), heads), weights, 5 * self.width)
+        decoded_weights = 4 * weights * (1 + together)
+        kept_for_drift = 4 * self.layers * min(self.samples, DRIFT_WINDOWS) * self.seq_len * self.width
+        return Estimate(estimate.device, estimate.host + decoded_weights, estimate.disk + kept_for_drift)
 
     def _estimate(self, device: int, weights_read: int, values_per_token: int) -> Estimate:
         """Add the stored activations and the read buffers to the `device` bytes that a pass works in.

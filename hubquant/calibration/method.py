@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
 CostTable = dict[str, list[float]]  # From --measure: by weight id, the KL divergence that each candidate scheme adds.
 
-DEFAULT_METHOD = "rtn"
-MEASURING_METHOD = "imatrix"  # What --measure implies.
+AUTO, RTN, IMATRIX, GPTQ = "auto", "rtn", "imatrix", "gptq"
+DEFAULT_METHOD = AUTO
 _FLAGS = ("calibration", "samples", "seq_len", "iters", "batch_size")
 
 
@@ -78,6 +78,7 @@ class Method:
     name: ClassVar[str]
     own_settings: ClassVar[tuple[str, ...]] = ()  # The `settings` that the method reads, besides the common ones.
     calibrated: ClassVar[bool] = True  # If False, the model is not run, and the writer rounds to nearest.
+    uses_importances: ClassVar[bool] = False  # If True, the writer rounds by importances, and nothing below is called.
     needs_hessian: ClassVar[bool] = False  # If False, only the Hessian's diagonal is collected.
     needs_gradients: ClassVar[bool] = False  # Whether output Hessians are computed before the first layer.
     always_measures: ClassVar[bool] = False  # Whether the method implies --measure.
@@ -86,6 +87,11 @@ class Method:
     def title(self) -> str:
         """The method's name on the model card."""
         return self.name
+
+    @property
+    def chooses_codes(self) -> bool:
+        """Whether the method runs in the calibration loop, and hands its codes to the writer."""
+        return self.calibrated and not self.uses_importances
 
     def round_matrix(self, weights: Tensor, inputs: Any, grid: Grid) -> Rounded:
         """Round one float32 matrix. `inputs` is what `prepare` returned. Rows must not depend on each other."""

@@ -1,16 +1,15 @@
 """The interface between a calibration and the shard writer.
 
 - A `Finding` records an event for the plan's notes, such as a matrix that fell back to RTN.
-- `Outlet` is the shard writer as the calibration loop sees it. `pipeline/active_conversion.py` implements the class.
+- `Outlet` is the output as the calibration loop sees it. `pipeline/active_conversion.py` implements the class.
 """
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from hubquant.calibration.code_store import CodeStore
 from hubquant.checkpoints.container import PlacedWeight
-from hubquant.model.weights import Key
+from hubquant.model.weights import Key, Weight
 from hubquant.quants.codec import GridCodec
 from hubquant.text import abbreviate
 from hubquant_kernels import Packed
@@ -19,6 +18,12 @@ from hubquant_kernels import Packed
 # with their shards, so that a resumed run has them too.
 Finding = tuple[str, str, str]
 CALIBRATED = ""  # The event of a weight that saw enough tokens to be calibrated.
+NOT_A_MODULE = "Rounded plainly, because the running model does not have them as modules"
+
+
+def matrix_name(weight: Weight, piece: int) -> str:
+    """Return the name by which a finding calls one matrix of a weight."""
+    return f"{weight.label} (expert {piece})" if len(weight.shape) == 3 else weight.label
 
 
 def as_notes(findings: Iterable[Finding], ids: Iterable[str]) -> list[str]:
@@ -31,7 +36,7 @@ def as_notes(findings: Iterable[Finding], ids: Iterable[str]) -> list[str]:
 
 
 class Outlet(ABC):
-    """The shard writer, as a calibration sees it: writes shards from codes, and reads codes back from finished shards.
+    """The output, as a calibration sees it: which shards are finished, and what codes those hold.
 
     `shards` maps each shard's name to its contents. `has_deadline` says that the run pauses at a time limit.
     """
@@ -43,10 +48,6 @@ class Outlet(ABC):
     @abstractmethod
     def finished(self) -> Collection[str]:
         """The names of the shards that this run or an earlier one has written."""
-
-    @abstractmethod
-    def write(self, shards: Sequence[str], codes: CodeStore, findings: Collection[Finding]) -> None:
-        """Write these shards, or raise `Paused`. The loop calls this before each step, even if `shards` is empty."""
 
     @abstractmethod
     def read(self, shard: str, placed: PlacedWeight, piece: int) -> Packed:

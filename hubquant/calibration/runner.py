@@ -10,7 +10,7 @@ import torch
 
 from hubquant.calibration.batching import Batching
 from hubquant.calibration.devices import is_out_of_memory, release_memory
-from hubquant.calibration.layer import Layer, LayerLoader, live_tensors
+from hubquant.calibration.layer import Layer, LayerLoader, live_tensors, replace_forward
 from hubquant.calibration.skeleton import NotRunnable, Place, build_skeleton, find_places
 from hubquant.calibration.tracing import LayerCall, trace_layers
 from hubquant.calibration.weight_reader import Reader, as_tensor
@@ -141,6 +141,24 @@ class Runner:
             head[first : first + len(block)] = as_tensor(block)
         weights[f"{self._skeleton.head_name}.weight"] = head
         return lambda states: self.recorder.logits(self.layout.hidden_states(states), weights)
+
+    def load_head_in_blocks(self, reader: Reader) -> ModelPart:
+        """Return what `load_head` does, for a head too large to hold. Each call reads the head again."""
+        weights, module = self._load_outside(reader), self.recorder.head
+
+        def head(inputs: torch.Tensor) -> torch.Tensor:
+            logits = inputs.new_empty(*inputs.shape[:-1], self.head.shape[0])
+            for first, block in reader.blocks(self.head):
+                if not all_finite(block):
+                    raise not_finite(self.head.pieces[0].tensor)
+                logits[..., first : first + len(block)] = inputs @ as_tensor(block).to(inputs).T
+            return logits if (bias := getattr(module, "bias", None)) is None else logits.add_(bias)
+
+        def logits(states: torch.Tensor) -> torch.Tensor:
+            with replace_forward(module, head):
+                return self.recorder.logits(self.layout.hidden_states(states), weights)
+
+        return logits
 
     def _run_layer(self, index: int, states: torch.Tensor) -> torch.Tensor:
         if states.shape != self._blank_calls[0]:

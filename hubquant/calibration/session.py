@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,8 @@ from hubquant.calibration.batching import MEASURED_SAMPLES, MEASURED_SEQ_LEN, SE
 from hubquant.calibration.devices import Budget, fastest_dtype, pick_device
 from hubquant.calibration.experts import Experts
 from hubquant.calibration.gradients import Backpropagation, OutputHessians, find_output_hessians
-from hubquant.calibration.kl_divergence import Trace, compare, trace
+from hubquant.calibration.importance_pass import collect_importances
+from hubquant.calibration.kl_divergence import Trace, TracePair
 from hubquant.calibration.memory_estimates import Estimate, Workload
 from hubquant.calibration.method import CostTable
 from hubquant.calibration.runner import Runner
@@ -27,9 +30,9 @@ from hubquant.checkpoints.side_files import read_side_files
 from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.text_datasets import Text, bundled_evaluation_by_kind
 from hubquant.errors import InputError
+from hubquant.model.importances import Importance
 from hubquant.model.inventory import Inventory
 from hubquant.progress import Progress
-from hubquant.records.results import Evaluation
 from hubquant.text import format_size
 from hubquant_kernels import NotFiniteError
 
@@ -140,29 +143,36 @@ class Session:
                 self._output_hessians[key] = find_output_hessians(passes, first_layer, advance)
         return self._output_hessians[key]
 
-    def evaluate(
+    def importances(self, source: Source, windows: torch.Tensor, folder: Path) -> Iterator[dict[str, Importance]]:
+        """Start the pass that collects importances. `source` is this session's, or a spool of it."""
+        estimate, may_hold_layers = Workload.collecting_importances, source is self.source and self.device.type != "cpu"
+        work = self.workspace("Calibrating (imatrix)", estimate, self.runner, windows, folder, may_hold_layers)
+        return collect_importances(self.runner, work, Reader(source))
+
+    def start_evaluation(
         self,
+        source: Source,
         quantized: Values,
         windows: torch.Tensor,
-        kinds: Sequence[str],
-        title: str,
         folder: Path,
         traces: dict[str, Trace],
-    ) -> Evaluation:
-        """Compare the `quantized` weights with the source's on these windows.
+        reads_ahead: bool,
+        may_hold_layers: bool,
+    ) -> TracePair:
+        """Prepare to compare the `quantized` weights with the source's on these windows.
 
-        `traces` caches the source's runs by the hash of their windows, so that several quantized copies share one run.
+        `traces` has the source's runs by the hash of their windows, so that several quantized copies share one run.
         """
-        is_exact = self.runner.dtype == torch.float32
-        runner = self.runner if is_exact else Runner(self.inventory, self.device, torch.float32)
-        work = self.workspace("Evaluating", Workload.evaluating, runner, windows, folder)
-        source, copy = Reader(self.source), Reader(quantized)
-        key = windows_hash(windows)
-        with self.stage("Evaluating", len(runner.layers) * (1 if key in traces else 2)) as advance:
-            if key not in traces:
-                traces[key] = trace(runner, work, source, advance)
-            figures = compare(runner, work, (source, copy), (traces[key], trace(runner, work, copy, advance)), kinds)
-        return Evaluation(text=title, windows=len(windows), seq_len=windows.shape[1], windows_hash=key, **figures)
+        runner, readers = self._exact_runner, (Reader(source), Reader(quantized))
+        work = self.workspace("Evaluating", Workload.evaluating, runner, windows, folder, may_hold_layers)
+        if (key := windows_hash(windows)) not in traces:
+            traces[key] = Trace(runner, work, readers[0], reads_ahead)
+        return TracePair(runner, work, readers, traces[key], Trace(runner, work, readers[1], reads_ahead, traces[key]))
+
+    @cached_property
+    def _exact_runner(self) -> Runner:
+        """The model in float32. In bf16, the source's own rounding errors would hide those of a good copy."""
+        return self.runner if self.runner.dtype == torch.float32 else Runner(self.inventory, self.device, torch.float32)
 
     def workspace(
         self,
@@ -171,6 +181,7 @@ class Session:
         runner: Runner,
         windows: torch.Tensor,
         folder: Path,
+        may_hold_layers: bool = True,
     ) -> Workspace:
         """Choose the batch sizes for a pass, say how much memory it needs, and return its workspace."""
         files = (self.source.tensors[piece.tensor].file for weight in self.inventory.weights for piece in weight.pieces)
@@ -183,6 +194,7 @@ class Session:
 
         budget = self.budget
         batching = budget.batching(workload, needs)
+        batching = replace(batching, holds_layers=batching.holds_layers and may_hold_layers)
         memory = format_size(budget.memory(needs(batching)))
         self.progress.say(
             f"{title} on {len(windows)} × {windows.shape[1]} tokens needs about {memory} of memory, on {self.device}"

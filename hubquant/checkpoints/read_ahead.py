@@ -18,9 +18,9 @@ T = TypeVar("T")
 # A free account may make 5,000 requests in five minutes. At 1 Gbit/s, that allows one request for each 7.5 MB.
 # A batch takes about three requests.
 BATCH_BYTES = 48 << 20
-_CONNECTIONS = 3
+CONNECTIONS = 3
 _GAP = 1 << 20  # Downloading a gap of this size costs less than another request.
-MEMORY = (_CONNECTIONS + 2) * BATCH_BYTES  # The most bytes that `read_ahead` holds at a time.
+MEMORY = (CONNECTIONS + 2) * BATCH_BYTES  # The most bytes that `read_ahead` holds at a time.
 
 
 class Span(NamedTuple):
@@ -60,7 +60,7 @@ def read_ahead(source: Source, items: Iterable[T], needs: Callable[[T], Iterable
 
     if all(map(source.store.is_local, {file for tensor in source.tensors.values() for file in tensor.files})):
         return ((item, source) for item in items)
-    fetched = map_ahead(fetch, batch_requests(source, items, needs), _CONNECTIONS)
+    fetched = map_ahead(fetch, batch_requests(source, items, needs), CONNECTIONS)
     return ((item, prefetched) for batch, prefetched in fetched for item in batch)
 
 
@@ -68,7 +68,7 @@ def prefetch_rows(source: Source, rows: Iterable[Piece]) -> Source:
     """Fetch the rows that are not on this machine, and return a source that serves them from memory."""
     requests = merge_spans(span for piece in rows for span in _remote_spans(source, piece))
     return _with_prefetched(
-        source, list(map_ahead(lambda request: (request, _read(source, request)), requests, _CONNECTIONS))
+        source, list(map_ahead(lambda request: (request, _read(source, request)), requests, CONNECTIONS))
     )
 
 

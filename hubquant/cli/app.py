@@ -59,9 +59,19 @@ def root(
     )
 )
 @with_options(flags.CONVERT)
-def convert(source: flags.Source, *, public: flags.Public = False, as_json: flags.Json = False, **options: Any) -> None:
+def convert(
+    source: flags.Source,
+    *,
+    no_eval: flags.NoEval = False,
+    public: flags.Public = False,
+    as_json: flags.Json = False,
+    **options: Any,
+) -> None:
     """Quantize a model, verify it, write its card and, with --push, publish it."""
-    options["eval"] = options["eval"] or options["eval"] is not None  # A bare --eval arrives as "", and means True.
+    if no_eval and (options["eval"] is not None or options["max_kl"] is not None):
+        raise InputError("--no-eval measures nothing, and --eval and --max-kl need a measurement. Leave one out.")
+    if no_eval or options["eval"] == "":  # A bare --eval arrives as "".
+        options["eval"] = not no_eval
     options["private"] = _resolve_private(options["private"], public)
     result = hubquant.convert(source, progress=TerminalProgress(), **options)
     _print_result(result, as_json)

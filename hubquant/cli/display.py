@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 
 from rich.text import Text
 
-from hubquant.calibration.method import DEFAULT_METHOD
 from hubquant.cli.terminal import make_console, print_line, print_table
 from hubquant.records.results import (
     ArtifactReport,
@@ -90,9 +89,8 @@ def print_plan(report: PlanReport) -> None:
     download = (
         f", and {format_size(report.download_bytes)} in the Hub cache unless streamed" if report.download_bytes else ""
     )
-    min_disk_purpose = (
-        "for the largest shard" if report.method == DEFAULT_METHOD else "for the largest shard and calibration"
-    )
+    is_one_shard = any(report.min_disk_bytes in artifact.shards.values() for artifact in report.artifacts)
+    min_disk_purpose = "for the largest shard" if is_one_shard else "for a shard and for running the model"
     shards = sum(len(artifact.shards) for artifact in report.artifacts)
     print_line(f"Output  {report.weight_bytes:,} bytes of weights in {shards} {'files' if shards > 1 else 'file'}")
     print_line(f"Method  {report.method}")
@@ -116,6 +114,7 @@ def print_conversion(result: Conversion) -> None:
     print_line(f"\nWrote {folder} in {result.seconds:.1f} s", "bold green")
     for artifact in result.plan.artifacts:
         print_line(f"{_artifact_title(artifact)}: {_artifact_summary(artifact)}")
+    print_line(f"Method: {result.plan.method}")
     _print_omissions(result.plan)
     print_verification(result.verification)
     if result.evaluation:

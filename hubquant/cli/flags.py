@@ -94,6 +94,7 @@ Plot = Annotated[str | None, flag("Options", "FILE", "Write a plot of size again
 Repo = Annotated[str | None, flag("Publishing", "ID", "The repo, or org/ for the usual name there.", "--repo")]
 Private = Annotated[bool, _table_flag("private")]
 Public = Annotated[bool, flag("Publishing", None, "Without either flag, the Hub's default applies.", "--public")]
+NoEval = Annotated[bool, flag("Quality", None, "Publish without measuring first.", "--no-eval")]
 Force = Annotated[bool, _table_flag("force")]
 
 MirrorFile = Annotated[str, typer.Argument(help="A TOML file with the models to mirror.", metavar="CONFIG.toml")]
@@ -141,7 +142,7 @@ _FLAGS_OF_OTHER_TOOLS = {
     "--upload-repo": "Use --push --repo.",
     "--dry-run": "`hubquant plan` takes the same choices, and writes nothing.",
 }
-_ONLY_FOR_CONVERT = {flag_of(keyword) for keyword in CONVERT if keyword not in PLAN} | {"--public"}
+_ONLY_FOR_CONVERT = {flag_of(keyword) for keyword in CONVERT if keyword not in PLAN} | {"--public", "--no-eval"}
 _REPEATABLE = {flag_of(keyword) for keyword, option in OPTIONS.items() if option.value_type.flag_type == list[str]}
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from hubquant.calibration.method import DEFAULT_METHOD, Method, MethodSettings
+from hubquant.calibration.method import RTN, Method, MethodSettings
 from hubquant.formats.recipes.dialect import (
     ConfigDialect,
     EntryReader,
@@ -123,7 +123,7 @@ def _meta() -> dict[str, Any]:
     """Return the `meta` entry, which names the tool and the method. `quant_method` names only the layout."""
     from importlib.metadata import version  # It is slow to import, and registering the format does not need it.
 
-    return {"quantizer": [f"hubquant:{version('hubquant')}"], "method": DEFAULT_METHOD}
+    return {"quantizer": [f"hubquant:{version('hubquant')}"], "method": RTN}
 
 
 def _entry(scheme: Scheme) -> dict[str, int]:
@@ -153,7 +153,7 @@ def _read_gptq_method(content: Content, meta: Content) -> RecipeMethod:
 
 def _read_auto_round_method(content: Content, meta: Content) -> RecipeMethod:
     if content.get("iters") in (0, "0"):
-        return RecipeMethod(meta.get("method"), settings=MethodSettings(**method_settings(meta, _GPTQ_KEYS)))
+        return RecipeMethod(meta.get("method"), RTN, MethodSettings(**method_settings(meta, _GPTQ_KEYS)))
     values = {"seq_len": 2048, **method_settings(content, _AUTO_ROUND_KEYS)}  # AutoRound's own default.
     return RecipeMethod(None, "autoround", MethodSettings(**values))
 

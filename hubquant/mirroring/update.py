@@ -199,7 +199,9 @@ def _bring_up_to_date(
     for copy, need in needs:
         work, reason = need.change
         try:
-            request = requested_evaluation(copy.options.get("eval", copy.entry.eval), copy.entry.max_kl, copy.options)
+            request = requested_evaluation(
+                copy.options.get("eval", copy.entry.eval), copy.entry.max_kl, copy.options, True
+            )
             planned = prepare(source, None, without_eval(copy.options), progress, evaluation=request)
             planned = replace(planned, mirror=copy.record)
             if any(artifact.folder for artifact in planned.plan.artifacts):

@@ -54,7 +54,7 @@ def read_stored_rows(
     return format.read_floats(read_some_rows, placed, rows)
 
 
-def _read_values(folder: FileStore, format: Format, placed: PlacedWeight, rows: range) -> np.ndarray:
+def read_values(folder: FileStore, format: Format, placed: PlacedWeight, rows: range) -> np.ndarray:
     """Read rows of a module as floats, and decode them if they are packed."""
     stored = read_stored_rows(folder, format, placed, rows)
     return placed.codec.decode(stored) if placed.codec and isinstance(stored, Packed) else np.asarray(stored)
@@ -71,7 +71,7 @@ def output_reader(output: StoredArtifact, weights: Iterable[Weight]) -> WeightRe
     """Return a function that reads the source's weights from the output."""
     matrices = defaultdict(list)
     for placed in placed_weights(output, output.read_tensors(), weights):
-        read = partial(_read_values, output.folder, output.format, placed)
+        read = partial(read_values, output.folder, output.format, placed)
         matrices[placed.weight.id].append(StoredMatrix(placed.weight, read))
     return weight_reader(matrices)
 

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from hubquant.errors import InputError
 from hubquant.progress import Progress
-from hubquant.records.receipt import SUFFIX
+from hubquant.records.receipt import SUFFIX, Receipt, parse_receipt
 from hubquant.text import format_size
 
 STAGING = ".hubquant-partial"
 SCRATCH = ".scratch"
 CALIBRATION = "calibration"  # The subfolder of SCRATCH that holds the calibrated layers.
+DEFAULT_CALIBRATION = "default-calibration"  # The same for `auto`, whose work is too short to spare.
 
 
 @contextmanager
@@ -62,6 +63,14 @@ def staging_folder(output: Path, key: str, progress: Progress) -> Iterator[Path]
             shutil.rmtree(staging, ignore_errors=True)
         raise
     shutil.rmtree(staging, ignore_errors=True)
+
+
+def first_staged_receipt(output: Path, key: str) -> Receipt | None:
+    """Return the receipt of the first shard that a stopped run with this resume key has left in the output folder."""
+    with suppress(OSError):
+        for path in sorted((output / STAGING / key).glob(f".*{SUFFIX}")):
+            return parse_receipt(path.read_bytes())
+    return None
 
 
 def holds_calibration(output: Path) -> bool:

@@ -1,27 +1,27 @@
-"""The state of a conversion in progress, and the outlet through which a calibration writes its shards."""
+"""The state of a conversion in progress, and the outlet through which the running model reads its shards."""
 
-import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 from msgspec import structs
 
 from hubquant import pipeline
-from hubquant.calibration.code_store import CodeStore
 from hubquant.calibration.outlet import Finding, Outlet
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.file_store import FileStore
 from hubquant.checkpoints.folder import Folder
-from hubquant.errors import Paused
-from hubquant.output.dequantizing import read_stored_rows
+from hubquant.model.importances import Importances
+from hubquant.output.dequantizing import StoredMatrix, WeightReader, read_stored_rows, read_values, weight_reader
 from hubquant.output.generated_files import layout_files, with_files
 from hubquant.output.source_checks import hash_identifying_rows
-from hubquant.pipeline.evaluator import Evaluator
+from hubquant.pipeline.evaluator import Evaluator, exceeded_limit
 from hubquant.pipeline.planned import PlannedConversion
-from hubquant.pipeline.shard_maker import ShardMaker
 from hubquant.pipeline.sinks import Sink
 from hubquant.pipeline.writing.tasks import ShardTask
 from hubquant.planning.planner import Artifact
@@ -48,20 +48,18 @@ class ActiveConversion:
     backend: str = "cpu"
     side_files: Mapping[str, bytes] = field(default_factory=dict)
     calibration_windows: "torch.Tensor | None" = None
+    importance_windows: "torch.Tensor | None" = None  # The text of the pass that collects `importances`, if any.
     evaluator: Evaluator | None = None
     key: str = ""  # The `resume_key`. It is fixed early, because shards are finished while the plan still changes.
     staging: Path = field(default_factory=Path)
     cleanup: ExitStack = field(default_factory=ExitStack)  # Closes the staging folder.
     targets: Sequence["Target"] = ()  # The repo of each artifact, in a push.
     receipts: dict[Path, Receipt] = field(default_factory=dict)  # The receipt of each finished shard, by path.
-    may_pause: bool = False  # True once this process has finished a calibrated shard.
+    importances: Importances = field(default_factory=dict)
+    may_pause: bool = False  # True once this process has finished a shard.
     evaluation: Evaluation | None = None
     published: list[Published] = field(default_factory=list)
     outcome: Conversion | Exception | None = None  # None until the conversion has ended.
-
-    @property
-    def is_calibrated(self) -> bool:
-        return self.calibration_windows is not None
 
     def update_plan(self, planned: PlannedConversion, progress: Progress) -> None:
         """Replace the plan, and warn of the notes that are new in it."""
@@ -70,6 +68,18 @@ class ActiveConversion:
                 progress.warn(note)
         self.planned = planned
 
+    def record(self, task: ShardTask, receipt: Receipt) -> None:
+        """Count a shard that this process has made as finished."""
+        self.receipts[task.path], self.may_pause = receipt, True
+
+    def add_evaluation(self, measured: Evaluation) -> None:
+        """Keep the figures for the result, and put them into the plan for the manifest."""
+        assert self.evaluator
+        planned, schemes = self.planned, self.planned.plan.schemes
+        in_main = (schemes[weight.id] for weight in planned.main_weights if weight.id in schemes)
+        record, self.evaluation = self.evaluator.record(measured, planned.format, in_main, planned.report.source)
+        self.planned = replace(planned, measurements=structs.replace(planned.measurements, evaluation=record))
+
     def stage_title(self, verb: str) -> str:
         """Return the title of the progress bar under which shards are written."""
         return f"{verb}{' and uploading' if self.sink.is_relayed else ''} {self.planned.report.source.full_title}"
@@ -77,15 +87,28 @@ class ActiveConversion:
     def tasks(self) -> list[ShardTask]:
         """Return a task for each shard of the plan, whether it is finished or not."""
         planned, position, tasks = self.planned, 0, []
+        method, choice = planned.method, {}
+        if planned.auto:
+            sizes = (
+                {"samples": method.settings.samples, "seq_len": method.settings.seq_len} if method.calibrated else {}
+            )
+            choice = {"key": self.key, "method": method.name, **sizes}
+        made_with = self.key, choice, planned.measurements.calibration
         for number, artifact in enumerate(planned.plan.artifacts):
             folder = self.staging / artifact.folder
             repo = self.targets[number].repo if self.sink.is_relayed else None
             for shard in artifact.shards:
                 # The weights' descriptions are hashed too, since a plugin may change them without a new version.
-                key = hash_values(self.key, shard.header, [placed.weight for placed in shard.contents])
-                tasks.append(ShardTask(shard, planned.format, position, folder, key, None, repo, planned.variant))
+                key = hash_values(made_with, shard.header, [placed.weight for placed in shard.contents])
+                tasks.append(
+                    ShardTask(shard, planned.format, position, folder, key, None, repo, planned.variant, choice=choice)
+                )
                 position += sum(placed.weight.size for placed in shard.contents)
         return tasks
+
+    def main_tasks(self) -> list[ShardTask]:
+        """Return the tasks of the first artifact, which is the one that can be run."""
+        return self.tasks()[: len(self.planned.plan.artifacts[0].shards)]
 
     def verification(self) -> VerifyReport:
         """Sum up what was checked while the shards were written, with the writer's warnings about their weights."""
@@ -110,6 +133,7 @@ class ActiveConversion:
                 source_hashes=structs.replace(planned.hashes, rows=rows),
                 tensors={name: checksum for receipt in receipts for name, checksum in receipt.checksums.items()},
                 header_checksums={shard.file: file_checksum(shard.file, shard.header) for shard in shards_with_config},
+                held_back_by=None if artifact.folder else exceeded_limit(self.evaluation, planned.evaluation),
             )
             files = planned.copied_files(self.side_files) | layout_files(artifact, planned.format)
             small_files[artifact.folder] = with_files(manifest, files)
@@ -125,23 +149,25 @@ class ActiveConversion:
 
 
 def resume_key(planned: PlannedConversion, backend: str) -> str:
-    """Hash the source, the settings, the calibration text and the versions. Only work under this key is resumed."""
-    versions = [(plugin.package, plugin.version) for plugin in planned.plugins], backend
-    text = planned.measurements.calibration
-    return hash_values(planned.source.identity, planned.format.name, planned.choices, planned.method, text, versions)
+    """Hash the source, the settings, the calibration text and the versions. Only work under this key is resumed.
+
+    For `auto`, the key leaves out what was chosen. So a run on another machine finds the work, and keeps the choice.
+    """
+    asked = replace(planned, method=planned.auto) if planned.auto else planned
+    versions = [(plugin.package, plugin.version) for plugin in asked.plugins], backend
+    text = None if planned.auto else planned.measurements.calibration
+    return hash_values(planned.source.identity, planned.format.name, planned.choices, asked.method, text, versions)
 
 
 class ShardOutlet(Outlet):
-    """Writes a calibration's shards as they become ready, and reads codes back from the finished ones."""
+    """Reads the main model's shards back, from this disk or from the side branch that they were relayed to."""
 
-    def __init__(self, run: ActiveConversion, maker: ShardMaker, progress: Progress) -> None:
-        self._run, self._progress = run, progress
-        self._tasks = {f"{task.folder.name}/{task.shard.file}": task for task in run.tasks()}
+    def __init__(self, run: ActiveConversion, has_deadline: bool) -> None:
+        self._run, self.has_deadline = run, has_deadline
+        self._tasks = {task.shard.file: task for task in run.main_tasks()}
         self.shards = {name: task.shard.contents for name, task in self._tasks.items()}
-        self.has_deadline, self._deadline = maker.deadline is not None, maker.deadline
-        # Solved codes are written even after the deadline, since that takes far less time than solving them again.
-        self._maker = replace(maker, deadline=None)
-        self._stores: dict[Path, FileStore] = {}
+        self._branch: FileStore | None = None
+        self._on_branch: Collection[str] = ()
 
     @property
     def finished(self) -> list[str]:
@@ -153,39 +179,36 @@ class ShardOutlet(Outlet):
         receipts = (self._run.receipts[self._tasks[name].path] for name in self.finished)
         return {(id, event, name) for receipt in receipts for id, event, name in receipt.findings}
 
-    def write(self, shards: Sequence[str], codes: CodeStore, findings: Collection[Finding]) -> None:
-        self._write_shards(shards, codes, findings, lambda _: None)
-        # The next run may start on an empty disk. It gets further only if this run has finished a shard.
-        if self._run.may_pause and self._deadline and time.time() > self._deadline:
-            raise Paused("The time is up. The next run goes on from the shards that are finished.")
-
-    def write_the_rest(self, title: str, codes: CodeStore, findings: Collection[Finding]) -> None:
-        """Write the shards that are still missing after the calibration, under a progress bar with this title."""
-        shards = self.unfinished()
-        total_bytes = sum(placed.nbytes for name in shards for placed in self.shards[name])
-        with self._progress.stage(title, total_bytes) as advance:
-            self._write_shards(shards, codes, findings, advance)
-
     def read(self, shard: str, placed: PlacedWeight, piece: int) -> Packed:
-        task, rows = self._tasks[shard], placed.weight.piece_rows
-        if task.folder not in self._stores:
-            store = pipeline.pushing.open_uploaded(task) if task.repo else Folder(task.folder, listed=False)
-            self._stores[task.folder] = store
-        packed = read_stored_rows(
-            self._stores[task.folder], task.format, placed, range(piece * rows, (piece + 1) * rows)
-        )
+        rows = range(piece * placed.weight.piece_rows, (piece + 1) * placed.weight.piece_rows)
+        packed = read_stored_rows(self._store_of(shard), self._run.planned.format, placed, rows)
         assert isinstance(packed, Packed)
         return packed
 
-    def _write_shards(
-        self, shards: Sequence[str], codes: CodeStore, findings: Collection[Finding], advance: Callable[[int], None]
-    ) -> None:
-        tasks = []
-        for name in shards:
-            weight_ids = {placed.weight.id for placed in self.shards[name]}
-            shard_findings = sorted(finding for finding in findings if finding[0] in weight_ids)
-            tasks.append(replace(self._tasks[name], codes=codes, findings=shard_findings))
-        if tasks:
-            receipts = self._maker.make(tasks, self._progress, advance)
-            self._run.receipts |= {task.path: receipt for task, receipt in receipts.items()}
-            self._run.may_pause = True
+    def values(self, remembered: Collection[str]) -> WeightReader:
+        """Return a function that reads the copy's weights as a loader would get them.
+
+        The weights with the `remembered` ids are kept in memory, because they are read again after their shards left.
+        """
+
+        def read(shard: str, placed: PlacedWeight, rows: range) -> np.ndarray:
+            return read_values(self._store_of(shard), self._run.planned.format, placed, rows)
+
+        matrices = defaultdict(list)
+        for shard, contents in self.shards.items():
+            for placed in contents:
+                read_rows = partial(read, shard, placed)
+                is_kept = placed.weight.id in remembered
+                matrices[placed.weight.id].append(
+                    StoredMatrix(placed.weight, cache(read_rows) if is_kept else read_rows)
+                )
+        return weight_reader(matrices)
+
+    def _store_of(self, shard: str) -> FileStore:
+        task = self._tasks[shard]
+        if not (task.repo and task.path in self._run.receipts):
+            return Folder(task.folder, listed=False)  # A `Folder` that is kept would refuse a file that has grown.
+        if not self._branch or shard not in self._on_branch:  # A branch is read at the commit where it was opened.
+            self._on_branch = self.finished
+            self._branch = pipeline.pushing.open_uploaded(task)
+        return self._branch

@@ -2,23 +2,24 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
-from hubquant.calibration.method import DEFAULT_METHOD, CostTable
+from hubquant.calibration.method import RTN, CostTable
 from hubquant.calibration.outlet import CALIBRATED, Finding, Outlet, as_notes
 from hubquant.calibration.resume_state import CalibrationState
 from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.text_datasets import open_text
 from hubquant.errors import InputError
-from hubquant.model.entries import Part
 from hubquant.model.inventory import Inventory
-from hubquant.output.staging import CALIBRATION
+from hubquant.output.staging import CALIBRATION, DEFAULT_CALIBRATION
+from hubquant.pipeline.defaults import cause_of, default_device, rounding_plainly, with_defaults, without_measuring
 from hubquant.pipeline.evaluator import Evaluator, Traces, limit_to_evaluation_sizes
+from hubquant.pipeline.importance_store import text_modules
 from hubquant.pipeline.planned import PlannedConversion, download_if_it_fits
 from hubquant.pipeline.writing.resources import Resources, pick_threads
 from hubquant.planning.allocation import Costs, list_candidate_codecs, measured_plan
@@ -52,24 +53,6 @@ def open_session(
     return Session(source, inventory, device, threads, max_memory, progress)
 
 
-def check_runnable(inventory: Inventory) -> list[str]:
-    """Refuse a model that cannot be calibrated. Return a warning if transformers is not installed to decide that.
-
-    Importing torch takes seconds, so the model is built only if its layout gives reason to doubt.
-    """
-    has_layers = any(".layers." in weight.id for weight in inventory.weights)
-    if "transformers" in inventory.architecture.runtimes and has_layers and not inventory.is_converted:
-        return []
-    try:
-        import torch
-
-        from hubquant.calibration.runner import Runner
-    except ImportError:
-        return ["Calibration runs the model in transformers, which is not installed, and may not know this model."]
-    Runner(inventory, torch.device("cpu"), torch.float32)
-    return []
-
-
 @dataclass(frozen=True)
 class SessionPool:
     """The open sessions of one source. Plans with equal inventories share a session, and all share the `traces`."""
@@ -89,29 +72,50 @@ class SessionPool:
 
     def session_for(self, planned: PlannedConversion) -> "Session":
         """Return the session that runs the plan's model, and open it on first use."""
-        key = planned.format.name, planned.choices.drop, planned.choices.dtype  # The inventory depends on these.
+        is_asked_for = planned.has_asked_for_calibration or (planned.evaluation and not planned.evaluation.is_default)
+        device = self.resources.device if is_asked_for else default_device(self.resources)
+        key = planned.format.name, planned.choices.drop, planned.choices.dtype, device  # The inventory needs three.
         if key not in self._sessions:
             self._sessions[key] = open_session(
-                planned.source, planned.inventory, self.resources.device, self.threads, self.progress, self.memory
+                planned.source, planned.inventory, device, self.threads, self.progress, self.memory
             )
         return self._sessions[key]
 
+    def drop_unfinished_traces(self) -> None:
+        """Forget the source's runs that a failure has cut short, because their scratch folder may be gone."""
+        for key in [key for key, trace in self.traces.items() if not trace.is_complete]:
+            del self.traces[key]
 
-def open_model_and_texts(
+
+def open_calibration(
     planned: PlannedConversion, sessions: SessionPool
-) -> tuple[PlannedConversion, "torch.Tensor | None", Evaluator | None]:
-    """Return the plan with a record of its calibration text, its calibration windows, and its evaluator.
+) -> tuple[PlannedConversion, "torch.Tensor | None"]:
+    """Return the plan with a record of its calibration text, and the text's windows if the plan calibrates.
 
-    The windows are None unless the plan calibrates, and the evaluator is None unless it evaluates.
+    A default calibration gives way to plain rounding if the model or its tokenizer does not load.
     """
-    windows, evaluator, request = None, None, planned.evaluation
-    if planned.method.calibrated:
-        planned, windows = read_calibration_text(sessions.session_for(planned), planned)
-    if request and (calibration := planned.measurements.calibration):
+    if not planned.method.calibrated:
+        return planned, None
+    try:
+        return read_calibration_text(sessions.session_for(planned), planned)
+    except InputError as error:
+        if not planned.may_round_plainly:
+            raise
+        return rounding_plainly(planned, cause_of(error)), None
+
+
+def open_evaluator(planned: PlannedConversion, sessions: SessionPool) -> tuple[PlannedConversion, Evaluator | None]:
+    """Return the plan's evaluator, if it evaluates. A default measurement is left out if the model does not load."""
+    if not (request := planned.evaluation):
+        return planned, None
+    if calibration := planned.measurements.calibration:
         request = limit_to_evaluation_sizes(request, calibration)
-    if request:
-        evaluator = Evaluator.open(sessions.session_for(planned), request, [planned.measurements], sessions.traces)
-    return planned, windows, evaluator
+    try:
+        return planned, Evaluator.open(sessions.session_for(planned), request, [planned.measurements], sessions.traces)
+    except InputError as error:
+        if not request.is_default:
+            raise
+        return without_measuring(planned, cause_of(error)), None
 
 
 def read_calibration_text(session: "Session", planned: PlannedConversion) -> tuple[PlannedConversion, "torch.Tensor"]:
@@ -126,7 +130,8 @@ def read_calibration_text(session: "Session", planned: PlannedConversion) -> tup
     record = CalibrationRecord(
         text=text.title, tokens=windows.numel(), fingerprint=TextFingerprint(**fingerprint(windows))
     )
-    return _with_measurements(replace(planned, method=method).with_notes(notes), calibration=record), windows
+    planned = replace(planned, method=method).with_notes(() if planned.may_round_plainly else notes)
+    return _with_measurements(planned, calibration=record), windows
 
 
 def measure_costs(
@@ -140,8 +145,8 @@ def measure_costs(
 
     If one of the `other_plans` has the same modules in another format, the same pass measures and caches its costs.
     """
-    modules = _text_modules(planned)
-    plan_by_format = {other.format.name: other for other in other_plans if _text_modules(other) == modules}
+    modules = text_modules(planned.inventory)
+    plan_by_format = {other.format.name: other for other in other_plans if text_modules(other.inventory) == modules}
     plan_by_format.pop(planned.format.name, None)
     codecs = (list_candidate_codecs(served.inventory, served.format) for served in (planned, *plan_by_format.values()))
     return session.measure(windows, scratch, *codecs)
@@ -151,7 +156,7 @@ def measure_before_converting(
     planned: PlannedConversion, sessions: SessionPool, other_plans: Sequence[PlannedConversion] = ()
 ) -> tuple[PlannedConversion, CostTable]:
     """Measure costs outside a conversion. Return the plan with a record of its calibration text, and the costs."""
-    planned, windows, _ = open_model_and_texts(planned, sessions)
+    planned, windows = open_calibration(with_defaults(planned, sessions.resources), sessions)
     assert windows is not None
     if not sessions.resources.stream and sessions.resources.max_disk is None:
         download_if_it_fits(planned.source, planned.plan.source_tensors, planned.report.source, sessions.progress)
@@ -181,15 +186,29 @@ def with_costs(planned: PlannedConversion, table: CostTable) -> PlannedConversio
     return _with_measurements(replace(planned, plan=plan), sensitivity_by_layer=[*cost_by_layer.values()])
 
 
-def calibrate_model(
-    session: "Session", windows: "torch.Tensor", planned: PlannedConversion, outlet: Outlet, scratch: Path
-) -> CalibrationState:
-    """Run the plan's method over all layers, resuming from `scratch`, and hand the ready shards to the outlet."""
+def start_calibration(
+    session: "Session",
+    source: Source,
+    windows: "torch.Tensor",
+    planned: PlannedConversion,
+    outlet: Outlet,
+    scratch: Path,
+    is_alone: bool,
+) -> tuple[CalibrationState, Iterator[None]]:
+    """Prepare to run the plan's method over all layers, resuming from `scratch`. See `loop.calibrate`."""
     from hubquant.calibration.loop import calibrate
 
     key = [(plugin.package, plugin.version) for plugin in planned.plugins], planned.source.identity
-    with load_plugins().owner(planned.method).blamed():
-        return calibrate(session, windows, planned.method, outlet, scratch / CALIBRATION, key)
+    folder = scratch / (CALIBRATION if planned.has_asked_for_calibration else DEFAULT_CALIBRATION)
+    plugin = load_plugins().owner(planned.method)
+    with plugin.blamed():
+        state, steps = calibrate(session, source, windows, planned.method, outlet, folder, key, is_alone)
+
+    def blamed_steps() -> Iterator[None]:
+        with plugin.blamed():
+            yield from steps
+
+    return state, blamed_steps()
 
 
 def with_findings(planned: PlannedConversion, findings: Collection[Finding]) -> PlannedConversion:
@@ -197,14 +216,9 @@ def with_findings(planned: PlannedConversion, findings: Collection[Finding]) -> 
     notes = as_notes(findings, (weight.id for weight in planned.inventory.weights))
     if not any(event == CALIBRATED for _, event, _ in findings):
         notes.append(f"{planned.method.name} had no module to calibrate, so this is plain rounding.")
-        rtn = replace(load_plugins().methods[DEFAULT_METHOD], settings=planned.method.settings)
-        planned = replace(planned, method=rtn, measurements=Measurements())
+        rtn = replace(load_plugins().methods[RTN], settings=planned.method.settings)
+        planned = replace(planned, method=rtn, measurements=Measurements(evaluation=planned.measurements.evaluation))
     return planned.with_notes(notes)
-
-
-def _text_modules(planned: PlannedConversion) -> set[object]:
-    weights = (weight for weight in planned.inventory.weights if weight.module and weight.part is Part.TEXT)
-    return {(weight.id, weight.as_stored.shape, weight.pieces) for weight in weights}
 
 
 def _with_measurements(planned: PlannedConversion, **measurements: Any) -> PlannedConversion:

@@ -7,13 +7,14 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from hubquant.calibration.method import DEFAULT_METHOD, MEASURING_METHOD, Method, given_settings
+from hubquant.calibration.method import DEFAULT_METHOD, IMATRIX, RTN, Method, given_settings
 from hubquant.checkpoints.text_datasets import match_dataset, open_text
 from hubquant.errors import InputError
 from hubquant.formats.format import Format
 from hubquant.formats.recipes.recipe import Recipe, RecipeMethod
 from hubquant.formats.recipes.recipe_files import load_recipe
 from hubquant.json_text import decode_text
+from hubquant.methods.auto import Auto
 from hubquant.model.entries import DEFAULT_FORMAT, Part
 from hubquant.options import Options
 from hubquant.planning.choices import Choices, parse_choices, preset_named
@@ -55,7 +56,7 @@ def check_options(options: Options, registry: Registry, progress: Progress, eval
     choices, preset_plugin = _parse_plan_choices(merged, format, registry)
     check_choices(choices, format, registry.formats.values())
     method, notes = _choose_method(options, recipe.method if recipe else RecipeMethod(), registry, evaluates)
-    if method.calibrated:
+    if method.calibrated or (isinstance(method, Auto) and method.must_calibrate):
         _check_calibration(method, choices, format)
         # A recipe may name a Hub dataset. It must never make us read a local file.
         if (text := method.settings.calibration) and not options.get("calibration") and not match_dataset(str(text)):
@@ -123,20 +124,22 @@ def _choose_method(
     """Return the method with its settings, and a note on each request of the user or recipe that has no effect."""
     methods, measure, notes = registry.methods, bool(options.get("measure")), []
     if not (recipe_method := methods.get(str(in_recipe.stated))):
-        recipe_method = methods[in_recipe.implied]
+        recipe_method = methods[in_recipe.implied or DEFAULT_METHOD]
         if in_recipe.stated and not options.get("method"):
             notes.append(
                 f"The recipe's method {in_recipe.stated!r} is not installed, so {recipe_method.name} takes its place."
             )
     method = _look_up(methods, options.get("method") or recipe_method.name, "method")
-    if measure and not method.calibrated:
+    if measure and method.name == RTN:
         if options.get("method"):
             *others, last = (name for name, known in methods.items() if known.calibrated)
             raise InputError(
                 f"--measure chooses bit widths for calibrated rounding. Use --method {', '.join(others)} or {last}."
             )
-        method = methods[MEASURING_METHOD]
+        method = methods[IMATRIX]
     given = given_settings(options)
+    if isinstance(method, Auto):
+        method = replace(method, given=tuple(given))
     used = (*method.used_settings, *(("samples", "seq_len") if evaluates else ()))
     notes += [f"{flag_of(key)} has no effect with --method {method.name}." for key in given if key not in used]
     if recipe_method.calibrated and method.name != recipe_method.name:
@@ -157,10 +160,10 @@ def _check_calibration(method: Method, choices: Choices, format: Format) -> None
     else:
         return
     if method.settings.measure and not method.always_measures:
-        raise InputError(
-            f"--measure has nothing to calibrate: {fault}. Leave it out, and use --method {DEFAULT_METHOD}."
-        )
-    raise InputError(f"--method {method.name} has nothing to calibrate: {fault}. Use --method {DEFAULT_METHOD}.")
+        raise InputError(f"--measure has nothing to calibrate: {fault}. Leave it out, and use --method {RTN}.")
+    if isinstance(method, Auto):
+        raise InputError(f"--calibration has nothing to calibrate: {fault}. Leave it out.")
+    raise InputError(f"--method {method.name} has nothing to calibrate: {fault}. Use --method {RTN}.")
 
 
 def _look_up(known: Mapping[str, T], name: object, flag: str) -> T:

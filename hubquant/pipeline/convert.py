@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, cast, overload
 
 from hubquant import pipeline
+from hubquant.calibration.method import AUTO, IMATRIX
 from hubquant.errors import InputError, TooLossy
 from hubquant.model.entries import DEFAULT_FORMAT
 from hubquant.options import ConvertOptions, Location, Options, document_options
@@ -13,7 +14,6 @@ from hubquant.pipeline.checked_options import format_named, has_size_option
 from hubquant.pipeline.evaluator import requested_evaluation
 from hubquant.pipeline.execute import execute
 from hubquant.pipeline.ladder import convert_missing, link_and_notify, plan_for_max_kl, search_smallest
-from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.preparing import OneOrMany, Rungs, describe_failure, is_ladder, prepare, prepare_ladder
 from hubquant.pipeline.sinks import HubSink, Sink
 from hubquant.pipeline.writing.resources import Resources
@@ -51,7 +51,7 @@ def convert(
         raise InputError("--repo, --private and --public apply to a push. Add --push, or leave them out.")
     if resources.stream and Path(source).is_dir() and adapter is None:
         progress.warn("--stream has no effect: the source is a folder.")
-    evaluation = requested_evaluation(choices.pop("eval", None), choices.pop("max_kl", None), choices)
+    evaluation = requested_evaluation(choices.pop("eval", None), choices.pop("max_kl", None), choices, bool(push))
     is_search = bool(evaluation and evaluation.max_kl and not has_size_option(choices) and not choices.get("recipe"))
 
     if is_ladder(choices):
@@ -65,6 +65,8 @@ def convert(
     if is_search:  # The search starts from the format's smallest plan.
         fewest_bits = format_named(choices["format"] or DEFAULT_FORMAT, load_plugins(progress)).supported_bits[0]
         choices |= {"preset": f"{fewest_bits}bpw", "measure": True}
+        if choices.get("method") in (None, AUTO):  # All trials must have one method, whatever their bits.
+            choices["method"] = IMATRIX
     planned = prepare(source, revision, cast(Options, choices), progress, adapter, evaluation)
     name = (plan_for_max_kl(planned) if is_search else planned).report.name
     folder = Path(name if output is None else output).expanduser()
@@ -72,7 +74,7 @@ def convert(
     if is_search:
         result = search_smallest(planned, Sink(folder, destination, force), resources, progress)
     else:
-        sink = _choose_sink(planned, folder, destination, force, resources)
+        sink = _choose_sink(folder, destination, force, resources)
         (outcome,) = execute([(planned, sink)], resources, progress)
         if isinstance(outcome, Exception):
             raise outcome
@@ -88,11 +90,9 @@ def _pop_resources(options: dict[str, Any]) -> Resources:
     return Resources(**{name: value for name, value in values.items() if value is not None})
 
 
-def _choose_sink(
-    planned: PlannedConversion, folder: Path, destination: "Destination | None", force: bool, resources: Resources
-) -> Sink:
-    """Relay the shards of a push under `--max-disk` or `--ray`, unless an evaluation needs the whole model here."""
-    if destination and not planned.evaluation and (resources.max_disk is not None or resources.ray is not None):
+def _choose_sink(folder: Path, destination: "Destination | None", force: bool, resources: Resources) -> Sink:
+    """Relay the shards of a push under `--max-disk` or `--ray`."""
+    if destination and (resources.max_disk is not None or resources.ray is not None):
         return HubSink(folder, destination, force)
     return Sink(folder, destination, force)
 
@@ -106,7 +106,7 @@ def _convert_ladder(
         name, rung_destination = planned.report.name, destination
         if destination and destination.repo and not destination.repo.endswith("/"):
             rung_destination = replace(destination, repo=destination.repo + name.removeprefix(planned.model_name))
-        conversions.append((planned, _choose_sink(planned, parent / name, rung_destination, force, resources)))
+        conversions.append((planned, _choose_sink(parent / name, rung_destination, force, resources)))
     outcomes = convert_missing(conversions, resources, progress, {})
 
     results, failures = [outcome for outcome in outcomes if isinstance(outcome, Conversion)], list(rungs.failures)

@@ -1,4 +1,4 @@
-"""Measures finished models against their source, and holds back the models that are over `--max-kl`.
+"""Measures models against their source, and holds back the models that lose too much.
 
 `calibration/kl_divergence.py` runs the two models and computes the figures.
 """
@@ -11,35 +11,45 @@ from typing import TYPE_CHECKING, Any
 from msgspec import structs
 
 from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN
+from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.text_datasets import open_text
 from hubquant.errors import InputError, TooLossy
+from hubquant.formats.format import Format
 from hubquant.output.dequantizing import output_reader
 from hubquant.output.integrity import StoredArtifact
 from hubquant.output.output_folder import amend
 from hubquant.pipeline.planned import EvaluationRequest
+from hubquant.quants.scheme import Scheme
 from hubquant.records.manifest import CalibrationRecord, EvaluationRecord, Manifest, Measurements
-from hubquant.records.results import Evaluation
+from hubquant.records.results import Evaluation, Origin
 from hubquant.text import whole_number
 from hubquant_cards import ruin_warning
 
 if TYPE_CHECKING:
     import torch
 
-    from hubquant.calibration.kl_divergence import Trace
+    from hubquant.calibration.kl_divergence import Trace, TracePair
     from hubquant.calibration.session import Session
     from hubquant.calibration.weight_reader import Values
 
+DEFAULT_EVALUATION = EvaluationRequest(for_push=True, is_default=True)
+RUINED_KL = 2.0  # A copy that measures this or more is published only with a `--max-kl` that allows it.
 ONLY_WEIGHTS = "Only the weights were quantized. A runtime also rounds activations, and so loses more."
 Traces = dict[str, "Trace"]  # Caches the source's outputs for each set of windows, so that the source runs once.
 
 
-def requested_evaluation(eval: Any, max_kl: object, options: Mapping[str, Any]) -> EvaluationRequest | None:
-    """Return what `--eval`, `--max-kl`, `--samples` and `--seq-len` ask for, or None if nothing is evaluated."""
+def requested_evaluation(
+    eval: Any, max_kl: object, options: Mapping[str, Any], for_push: bool
+) -> EvaluationRequest | None:
+    """Return what `--eval`, `--max-kl`, `--samples` and `--seq-len` ask for, or None if nothing is evaluated.
+
+    `eval` is None if the user gave neither `--eval` nor `--no-eval`. A push then measures by default.
+    """
     if not eval and max_kl is None:
-        return None
+        return DEFAULT_EVALUATION if for_push and eval is None else None
     samples, seq_len = (whole_number(options.get(key)) for key in ("samples", "seq_len"))
     text = None if isinstance(eval, bool) else eval or None
-    return EvaluationRequest(text, samples, seq_len, None if max_kl is None else _parse_kl(max_kl))
+    return EvaluationRequest(text, samples, seq_len, None if max_kl is None else _parse_kl(max_kl), for_push)
 
 
 def limit_to_evaluation_sizes(request: EvaluationRequest, calibration: CalibrationRecord) -> EvaluationRequest:
@@ -60,6 +70,7 @@ class Evaluator:
     kinds: list[str]  # The kind of text in each window. It is empty if the kinds are not known.
     title: str  # Names the text on the card.
     traces: Traces
+    is_default: bool
 
     @staticmethod
     def open(
@@ -73,7 +84,8 @@ class Evaluator:
         text = open_text(request.text, "evaluation", session.progress)
         calibrations = [record.calibration.to_dict() for record in measurements if record.calibration]
         windows, kinds = session.evaluation_windows(text, samples, seq_len, calibrations)
-        return Evaluator(session, windows, kinds, f"{text.title}, each kind in turn" if kinds else text.title, traces)
+        title = f"{text.title}, each kind in turn" if kinds else text.title
+        return Evaluator(session, windows, kinds, title, traces, request.is_default)
 
     def used_same_windows(self, evaluation: Evaluation | None) -> bool:
         """Return whether an earlier evaluation was made on this evaluator's windows."""
@@ -81,45 +93,84 @@ class Evaluator:
 
         return evaluation is not None and evaluation.windows_hash == windows_hash(self.windows)
 
+    def start(self, source: Source, copy: "Values", scratch: Path, is_in_lockstep: bool) -> "TracePair":
+        """Prepare to run both models. In lockstep, no layer of the copy may be read before it is written."""
+        # A few windows gain little from whole layers in memory, and the default must fit small machines.
+        may_hold_layers = not self.is_default or self.session.device.type != "cpu"
+        return self.session.start_evaluation(
+            source, copy, self.windows, scratch, self.traces, not is_in_lockstep, may_hold_layers
+        )
+
+    def finish(self, traces: "TracePair") -> Evaluation:
+        """Run the layers that are left, and compare both models' predictions."""
+        from hubquant.calibration.tokens import windows_hash
+
+        if steps := range(max(traces.copy.steps_taken, 1), len(traces.runner.layers) + 1):
+            with self.session.stage("Evaluating", len(steps)) as advance:
+                for step in steps:
+                    traces.advance(step)
+                    advance(1)
+        count, seq_len = self.windows.shape
+        figures = traces.figures(self.kinds)
+        return Evaluation(
+            text=self.title, windows=count, seq_len=seq_len, windows_hash=windows_hash(self.windows), **figures
+        )
+
     def measure(self, values: "Values", scratch: Path) -> Evaluation:
         """Evaluate the model whose dequantized weights `values` reads."""
-        return self.session.evaluate(values, self.windows, self.kinds, self.title, scratch, self.traces)
+        return self.finish(self.start(self.session.source, values, scratch, is_in_lockstep=False))
+
+    def record(
+        self, evaluation: Evaluation, format: Format, schemes: Iterable[Scheme], source: Origin
+    ) -> tuple[EvaluationRecord, Evaluation]:
+        """Return the figures as a manifest stores them, and with the notes that the user should see."""
+        notes = [ONLY_WEIGHTS] if any(map(format.rounds_activations, schemes)) else []
+        if source.is_embedding_model:
+            notes.append("An embedding model does not predict text, so these figures serve only to rank its copies.")
+        record = EvaluationRecord(**vars(evaluation), caveat=" ".join(notes), is_default=self.is_default)
+        return record, replace(evaluation, notes=[*notes, *filter(None, [ruin_warning(asdict(evaluation))])])
 
     def evaluate_output(
         self, output: StoredArtifact, scratch: Path, request: EvaluationRequest | None = None
     ) -> Evaluation:
-        """Evaluate the output. Record the figures, and whether they pass `--max-kl`, in its manifest and card."""
-        evaluation = self.measure(output_reader(output, self.session.inventory.weights), scratch)
-        notes = []
-        if any(map(output.format.rounds_activations, output.manifest.schemes.values())):
-            notes.append(ONLY_WEIGHTS)
-        if output.manifest.source.is_embedding_model:
-            notes.append("An embedding model does not predict text, so these figures serve only to rank its copies.")
-        record = EvaluationRecord(**vars(evaluation), caveat=" ".join(notes))
-        notes += filter(None, [ruin_warning(asdict(evaluation))])
+        """Evaluate a finished output. Record the figures, and whether they hold it back, in its manifest and card."""
+        measured = self.measure(output_reader(output, self.session.inventory.weights), scratch)
+        record, evaluation = self.record(
+            measured, output.format, output.manifest.schemes.values(), output.manifest.source
+        )
 
         def with_figures(manifest: Manifest) -> Manifest:
             limit = exceeded_limit(evaluation, request) if request else manifest.held_back_by
             return structs.replace(manifest.with_evaluation(record), held_back_by=limit)
 
-        return replace(evaluation, notes=notes + amend(output, with_figures))
+        return replace(evaluation, notes=evaluation.notes + amend(output, with_figures))
 
 
 def exceeded_limit(evaluation: Evaluation | None, request: EvaluationRequest | None) -> float | None:
-    """Return the request's `--max-kl` if the evaluation is over it, or else None. NaN is over every limit."""
-    if not (evaluation and request) or request.max_kl is None or evaluation.kl <= request.max_kl:
+    """Return the limit that holds a copy with these figures back, or else None. NaN is over every limit."""
+    if not (evaluation and request):
         return None
-    return request.max_kl
+    if request.max_kl is not None:
+        return None if evaluation.kl <= request.max_kl else request.max_kl
+    return None if evaluation.kl < RUINED_KL or not request.for_push else RUINED_KL
 
 
-def check_max_kl(evaluation: Evaluation | None, request: EvaluationRequest | None, folder: Path) -> None:
-    """Raise `TooLossy` if the model in the folder is over `--max-kl`."""
-    if evaluation and (limit := exceeded_limit(evaluation, request)):
+def check_max_kl(evaluation: Evaluation | None, request: EvaluationRequest | None, name: object) -> None:
+    """Raise `TooLossy` if the model of this name is over `--max-kl`, or is too damaged to publish."""
+    if not (evaluation and request and (limit := exceeded_limit(evaluation, request))):
+        return
+    fact = f"The KL divergence of {name} is {evaluation.kl:.4f}"
+    if request.max_kl is not None:
         raise TooLossy(
-            f"The KL divergence of {folder} is {evaluation.kl:.4f}, which is over --max-kl {limit:g}, "
-            "so it is not published. Choose a larger size, or --method best.",
+            f"{fact}, which is over --max-kl {limit:g}, so it is not published. "
+            "Choose a larger size, or --method best.",
             evaluation.kl,
         )
+    raise TooLossy(
+        f"{fact}. At {limit:g} or more a copy is of little use, so it is not published. Use --method best or a larger "
+        "preset. To publish it all the same, give a --max-kl that allows it, or --no-eval.",
+        evaluation.kl,
+    )
 
 
 def _parse_kl(value: object) -> float:

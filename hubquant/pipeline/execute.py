@@ -3,37 +3,42 @@
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from hubquant import pipeline
 from hubquant.checkpoints.side_files import read_side_files
 from hubquant.checkpoints.source_hashes import hash_while_reading
-from hubquant.errors import HubquantError, InputError, Paused, TooLossy
+from hubquant.errors import InputError, NoRoomError, Paused, TooLossy, VerificationError
 from hubquant.json_text import dump_object, parse_object
 from hubquant.output.generated_files import write_files
 from hubquant.output.integrity import check_structure, open_outputs
-from hubquant.output.staging import SCRATCH, claim_folder, permission_error, staging_folder
-from hubquant.pipeline.active_conversion import ActiveConversion, ShardOutlet, resume_key
-from hubquant.pipeline.calibrating import (
-    SessionPool,
-    calibrate_model,
-    measure_costs,
-    open_model_and_texts,
-    with_costs,
-    with_findings,
+from hubquant.output.staging import (
+    DEFAULT_CALIBRATION,
+    SCRATCH,
+    claim_folder,
+    first_staged_receipt,
+    permission_error,
+    staging_folder,
 )
+from hubquant.pipeline.active_conversion import ActiveConversion, resume_key
+from hubquant.pipeline.calibrating import SessionPool, measure_costs, open_calibration, open_evaluator, with_costs
+from hubquant.pipeline.defaults import cause_of, rounding_plainly, with_defaults, without_measuring
+from hubquant.pipeline.disk_needs import sharing_a_reading
 from hubquant.pipeline.evaluator import Traces, check_max_kl
+from hubquant.pipeline.lockstep import CannotCalibrateError, write_in_lockstep
 from hubquant.pipeline.planned import PlannedConversion, files_to_download
 from hubquant.pipeline.shard_maker import ShardMaker, open_shard_maker, recover_shard, resource_notes
 from hubquant.pipeline.sinks import Sink
-from hubquant.pipeline.writing.resources import Resources
+from hubquant.pipeline.writing.resources import Resources, pick_backend
 from hubquant.pipeline.writing.row_blocks import check_tied_copies
+from hubquant.pipeline.writing.tasks import ShardTask
 from hubquant.progress import Progress
 from hubquant.records.files import MANIFEST
 from hubquant.records.results import Conversion
+from hubquant.text import format_size
 
 _ONE_AT_A_TIME = "Taking the presets one at a time, each with a reading of its own. Together: {error}"
 
@@ -70,8 +75,6 @@ def _run_steps(
     runs: Sequence[ActiveConversion], resources: Resources, progress: Progress, deadline: float | None, traces: Traces
 ) -> None:
     """Take the conversions through every step. Whatever can be refused is refused before any long work."""
-    maker, model_memory = open_shard_maker([(run.planned, run.sink) for run in runs], resources, deadline)
-    sessions = SessionPool(resources, maker.threads, model_memory, traces, progress)
     started = time.monotonic()
 
     def for_each(step: Callable[..., None], *arguments: Any) -> None:
@@ -79,8 +82,13 @@ def _run_steps(
             with _isolated(run, runs, progress):
                 step(run, *arguments)
 
+    for_each(_choose_defaults, resources)
+    if not _unfinished(runs):
+        return
+    maker, model_memory = _open_maker(_unfinished(runs), resources, deadline)
+    sessions = SessionPool(resources, maker.threads, model_memory, traces, progress)
     with ExitStack() as locks:
-        for_each(_check_destination, maker.backend, progress)
+        for_each(_check_destination, progress)
         if not _unfinished(runs):
             return
         _read_side_files(runs, maker, progress)
@@ -91,27 +99,71 @@ def _run_steps(
         measured_plans = [run.planned for run in _unfinished(runs) if run.planned.method.settings.measure]
         for_each(_measure, measured_plans, sessions, progress)
         for_each(_resume, progress)
-        _write_uncalibrated(runs, maker, progress)
-        # A calibration takes long, so the conversions that are already written are finished first.
-        for run in sorted(_unfinished(runs), key=lambda run: run.is_calibrated):
-            with _isolated(run, runs, progress):
-                _begin_turn(run, runs, progress)
-                _calibrate(run, runs, sessions, maker, progress)
-                with run.sink.finishing():
-                    _verify(run, progress)
-                    _evaluate(run)
-                    _install(run, progress)
-                    _publish(run, progress)
-                run.outcome = run.result(seconds=time.monotonic() - started)
+        for group in _in_groups(_unfinished(runs)):
+            _write_group(group, runs, sessions, maker, progress)
+            for run in _unfinished(group):
+                with _isolated(run, runs, progress):
+                    with run.sink.finishing():
+                        _verify(run, progress)
+                        _install(run, progress)
+                        _publish(run, progress)
+                    run.outcome = run.result(seconds=time.monotonic() - started)
 
 
 # The steps, in their order.
 
 
-def _check_destination(run: ActiveConversion, backend: str, progress: Progress) -> None:
+def _choose_defaults(run: ActiveConversion, resources: Resources) -> None:
+    """Choose the method behind `auto`, unless a stopped run has, and the size of a push's default measurement."""
+    planned, sink, earlier = run.planned, run.sink, None
+    run.backend = pick_backend(resources.backend, resources.device)
+    if planned.auto:
+        key = resume_key(planned, run.backend)
+        receipt = first_staged_receipt(sink.folder, key)
+        if not receipt and sink.is_relayed and sink.destination:
+            receipt = pipeline.pushing.first_uploaded_receipt(planned, sink.destination)
+        earlier = receipt.choice if receipt and receipt.choice.get("key") == key else None
+    run.planned = with_defaults(planned, resources, earlier)
+
+
+def _open_maker(
+    runs: Sequence[ActiveConversion], resources: Resources, deadline: float | None
+) -> tuple[ShardMaker, int | None]:
+    """Call `open_shard_maker`. If the disk is too small, give up the default measurement, the calibration, or both."""
+    wanted = [run.planned for run in runs]
+
+    def attempt(plans: Sequence[PlannedConversion]) -> tuple[ShardMaker, int | None]:
+        opened = open_shard_maker(
+            [(plan, run.sink) for plan, run in zip(plans, runs, strict=True)], resources, deadline
+        )
+        for plan, run in zip(plans, runs, strict=True):
+            run.planned = plan
+        return opened
+
+    try:
+        return attempt(wanted)
+    except NoRoomError as error:
+        if len(runs) > 1 and not runs[0].sink.keeps_model:  # One at a time, each may fit with its defaults.
+            raise
+        reason = f"running the model needs {format_size(error.needed)} of disk in all"
+
+    def unmeasured(plans: Sequence[PlannedConversion]) -> list[PlannedConversion]:
+        return [
+            without_measuring(plan, reason) if plan.evaluation and plan.evaluation.is_default else plan
+            for plan in plans
+        ]
+
+    with suppress(NoRoomError):
+        return attempt(unmeasured(wanted))
+    plain = [rounding_plainly(plan, reason) if plan.may_round_plainly else plan for plan in wanted]
+    with suppress(NoRoomError):
+        return attempt(plain)
+    return attempt(unmeasured(plain))
+
+
+def _check_destination(run: ActiveConversion, progress: Progress) -> None:
     """Refuse an output folder that must not be written to."""
-    run.backend = backend
-    run.sink.check(run.planned, backend, progress)
+    run.sink.check(run.planned, run.backend, progress)
 
 
 def _read_side_files(runs: Sequence[ActiveConversion], maker: ShardMaker, progress: Progress) -> None:
@@ -128,8 +180,9 @@ def _read_side_files(runs: Sequence[ActiveConversion], maker: ShardMaker, progre
 
 def _open_model(run: ActiveConversion, sessions: SessionPool) -> None:
     """Build the model and read the texts, if the conversion calibrates or evaluates. No weights are read yet."""
-    planned = run.planned.with_side_files(run.side_files)
-    run.planned, run.calibration_windows, run.evaluator = open_model_and_texts(planned, sessions)
+    planned, run.calibration_windows = open_calibration(run.planned.with_side_files(run.side_files), sessions)
+    run.planned, run.evaluator = open_evaluator(planned, sessions)
+    run.importance_windows = run.calibration_windows if run.planned.collects_importances else None
     hash_while_reading(run.planned.source.store, run.planned.weight_files)
 
 
@@ -156,7 +209,7 @@ def _claim_folder_and_repos(
     if sink.folder not in locked_folders:  # The GGUF files of a ladder share one folder.
         sharing = [other for other in _unfinished(runs) if other.sink.folder == sink.folder]
         keys = {resume_key(other.planned, run.backend) for other in sharing}
-        spares_calibration = sink.spares_calibration and not run.is_calibrated
+        spares_calibration = sink.spares_calibration and not run.planned.has_asked_for_calibration
         locks.enter_context(claim_folder(sink.folder, keys, progress, spares_calibration))
         locked_folders.add(sink.folder)
     locks.push(run.cleanup)  # A failure that concerns all conversions must reach each one's cleanup too.
@@ -223,63 +276,80 @@ def _resume(run: ActiveConversion, progress: Progress) -> None:
     run.receipts |= receipts
 
 
-def _write_uncalibrated(runs: Sequence[ActiveConversion], maker: ShardMaker, progress: Progress) -> None:
-    """Write all conversions that need no calibration together. If that fails, write each alone to find the culprit."""
-    uncalibrated = [run for run in _unfinished(runs) if not run.is_calibrated]
-    if not uncalibrated:
-        return
-    try:
-        _write_shards(uncalibrated, maker, progress)
-    except HubquantError as error:
-        if len(runs) == 1 or isinstance(error, Paused):
-            raise
-        progress.warn(_ONE_AT_A_TIME.format(error=error))
-        for run in uncalibrated:
-            with _isolated(run, runs, progress):
-                _resume(run, progress)
-        for run in _unfinished(uncalibrated):
-            with _isolated(run, runs, progress):
-                _write_shards([run], maker, progress)
+def _in_groups(runs: Sequence[ActiveConversion]) -> list[list[ActiveConversion]]:
+    """Group the conversions that are written over one reading of the source."""
+    run_of = {id(run.planned): run for run in runs}
+    return [[run_of[id(planned)] for planned in group] for group in sharing_a_reading([run.planned for run in runs])]
 
 
-def _write_shards(runs: Sequence[ActiveConversion], maker: ShardMaker, progress: Progress) -> None:
-    """Write the missing shards of these conversions from one reading of the source, here or on a Ray cluster."""
-    run_by_task = {task: run for run in runs for task in run.tasks() if task.path not in run.receipts}
-    tasks = list(run_by_task)
-    total_bytes = sum(placed.nbytes for task in tasks for placed in task.shard.contents)
-    with progress.stage(runs[0].stage_title("Quantizing"), total_bytes) as advance:
-        if address := maker.resources.ray:
-            receipts = maker.make_on_cluster(tasks, address, progress, advance)
-        else:
-            receipts = maker.make(tasks, progress, advance)
-    for task, receipt in receipts.items():
-        run_by_task[task].receipts[task.path] = receipt
-
-
-def _begin_turn(run: ActiveConversion, runs: Sequence[ActiveConversion], progress: Progress) -> None:
-    """Announce which conversion comes next. If another one has paused, raise `Paused` instead of calibrating."""
-    if run.is_calibrated and (pause := _pause_among(runs)):
-        raise pause
-    if len(runs) > 1 and (run.is_calibrated or run.evaluator):
-        progress.say(f"Next: {run.planned.title}")
-
-
-def _calibrate(
-    run: ActiveConversion,
+def _write_group(
+    group: Sequence[ActiveConversion],
     runs: Sequence[ActiveConversion],
     sessions: SessionPool,
     maker: ShardMaker,
     progress: Progress,
 ) -> None:
-    """Run a calibrated method layer by layer, and write each shard as soon as its codes are ready."""
-    if run.calibration_windows is None:
+    """Write these of the `runs` together. If that fails, write each alone to find the culprit."""
+    if len(group) > 1:
+        try:
+            return _write(group, sessions, maker, progress)
+        except Exception as error:
+            if isinstance(error, Paused | OSError):
+                raise
+            progress.warn(_ONE_AT_A_TIME.format(error=error))
+        for run in group:
+            with _isolated(run, runs, progress):
+                _resume(run, progress)
+    for run in _unfinished(group):
+        with _isolated(run, runs, progress):
+            if pause := _pause_among(runs):
+                raise pause
+            if len(runs) > 1 and run.planned.runs_model:
+                progress.say(f"Next: {run.planned.title}")
+            run.may_pause = any(other.may_pause for other in runs)
+            _write_alone(run, sessions, maker, progress)
+
+
+def _write_alone(run: ActiveConversion, sessions: SessionPool, maker: ShardMaker, progress: Progress) -> None:
+    """Write one conversion. If its default calibration fails, start again with plain rounding."""
+    try:
+        return _write([run], sessions, maker, progress)
+    except (CannotCalibrateError, VerificationError) as error:
+        if not run.planned.may_round_plainly:
+            raise
+        run.update_plan(rounding_plainly(run.planned, cause_of(error)), progress)
+    run.calibration_windows = run.importance_windows = None
+    run.importances, run.receipts = {}, {}
+    shutil.rmtree(run.staging / SCRATCH / DEFAULT_CALIBRATION, ignore_errors=True)
+    _resume(run, progress)
+    _write([run], sessions, maker, progress)
+
+
+def _write(runs: Sequence[ActiveConversion], sessions: SessionPool, maker: ShardMaker, progress: Progress) -> None:
+    """Write the conversions' missing shards from one reading of the source. Calibrate and evaluate on the way."""
+    in_lockstep = [run for run in runs if not run.planned.plan.artifacts[0].folder]  # A drafter is never run.
+    if not any(run.planned.runs_model for run in in_lockstep):
+        in_lockstep = []
+    elif maker.resources.ray:  # Only an evaluation gets here. It reads the shards that the cluster has written.
+        _write_shards({task: run for run in runs for task in run.tasks()}, maker, progress)
+    later = {task.path for run in in_lockstep for task in run.main_tasks()}
+    _write_shards({task: run for run in runs for task in run.tasks() if task.path not in later}, maker, progress)
+    if in_lockstep:
+        write_in_lockstep(in_lockstep, sessions, maker, progress)
+
+
+def _write_shards(run_by_task: Mapping[ShardTask, ActiveConversion], maker: ShardMaker, progress: Progress) -> None:
+    """Write those of these shards that are missing, without running the model, here or on a Ray cluster."""
+    if not (tasks := [task for task, run in run_by_task.items() if task.path not in run.receipts]):
         return
-    run.may_pause = any(other.may_pause for other in runs)
-    outlet, session = ShardOutlet(run, maker, progress), sessions.session_for(run.planned)
-    state = calibrate_model(session, run.calibration_windows, run.planned, outlet, run.staging / SCRATCH)
-    title = run.stage_title("Writing")
-    run.update_plan(with_findings(run.planned, state.findings | outlet.findings), progress)
-    outlet.write_the_rest(title, state.store, state.findings)
+    total_bytes = sum(placed.nbytes for task in tasks for placed in task.shard.contents)
+    with progress.stage(run_by_task[tasks[0]].stage_title("Quantizing"), total_bytes) as advance:
+        if address := maker.resources.ray:
+            receipts = maker.make_on_cluster(tasks, address, progress, advance)
+        else:
+            receipts = maker.make(tasks, progress, advance)
+    for task, receipt in receipts.items():
+        run_by_task[task].record(task, receipt)
 
 
 def _verify(run: ActiveConversion, progress: Progress) -> None:
@@ -299,13 +369,6 @@ def _verify(run: ActiveConversion, progress: Progress) -> None:
         check_structure(output)
 
 
-def _evaluate(run: ActiveConversion) -> None:
-    """With `--eval` or `--max-kl`, measure the staged model against its source, and put the figures on its card."""
-    if run.evaluator and not run.sink.is_relayed:
-        main_model = open_outputs(run.staging)[0]
-        run.evaluation = run.evaluator.evaluate_output(main_model, run.staging / SCRATCH, run.planned.evaluation)
-
-
 def _install(run: ActiveConversion, progress: Progress) -> None:
     """Move the staged model into the output folder."""
     if not run.sink.is_relayed:
@@ -313,11 +376,15 @@ def _install(run: ActiveConversion, progress: Progress) -> None:
 
 
 def _publish(run: ActiveConversion, progress: Progress) -> None:
-    """Raise `TooLossy` if the model is over `--max-kl`. Otherwise commit it to the repos of a push, if any."""
+    """Raise `TooLossy` if the model loses too much. Otherwise commit it to the repos of a push, if any."""
     try:
-        check_max_kl(run.evaluation, run.planned.evaluation, run.sink.folder)
+        check_max_kl(
+            run.evaluation, run.planned.evaluation, run.sink.folder if run.sink.keeps_model else run.planned.title
+        )
     except TooLossy:
-        shutil.rmtree(run.staging)  # The model is in its folder, so nothing is left to resume.
+        shutil.rmtree(run.staging)  # The model is finished, so nothing is left to resume.
+        if run.sink.is_relayed:
+            pipeline.pushing.discard_uploaded(run)
         raise
     if run.sink.is_relayed:
         run.published = pipeline.pushing.publish_relayed(run, progress)

@@ -7,7 +7,9 @@ from typing import Any, Unpack, cast, overload
 from hubquant.errors import InputError
 from hubquant.formats.recipes.dialect import Dialect, PlanOrigin
 from hubquant.options import Location, Options, PlanOptions, document_options
-from hubquant.pipeline.calibrating import SessionPool, check_runnable, measure_before_converting, with_costs
+from hubquant.pipeline.calibrating import SessionPool, measure_before_converting, with_costs
+from hubquant.pipeline.defaults import check_runnable, with_default_measurement, with_defaults
+from hubquant.pipeline.evaluator import requested_evaluation
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.preparing import OneOrMany, is_ladder, prepare, prepare_ladder
 from hubquant.pipeline.writing.resources import Resources
@@ -44,26 +46,38 @@ def plan(
         if export:
             raise InputError("--export gives one plan's recipe. Name one preset and one format.")
         rungs = prepare_ladder(source, revision, adapter, choices, progress)
-        return LadderPlan([planned.report for planned in _final_plans(rungs.plans, progress)], rungs.failures)
+        return LadderPlan([_report(planned) for planned in _final_plans(rungs.plans, progress)], rungs.failures)
     (planned,) = _final_plans([prepare(source, revision, cast(Options, choices), progress, adapter)], progress)
-    return _report_with_recipe(planned, dialects[export]) if export else planned.report
+    return _report_with_recipe(planned, dialects[export]) if export else _report(planned)
 
 
 def _final_plans(plans: Sequence[PlannedConversion], progress: Progress) -> Iterator[PlannedConversion]:
-    """Yield each plan, with measured bits if it has `--measure`. Refuse to calibrate a model that cannot run."""
+    """Yield each plan with the method that this machine would use, and with measured bits if it has `--measure`.
+
+    Refuse to calibrate a model that cannot run.
+    """
     sessions = SessionPool.with_all_memory(Resources(), {}, progress)
+    plans = [with_defaults(planned, sessions.resources) for planned in plans]
     for planned in plans:
         if planned.method.settings.measure:
             yield with_costs(*measure_before_converting(planned, sessions, plans))
-        elif planned.method.calibrated:
+        elif planned.has_asked_for_calibration:
             yield planned.with_notes(check_runnable(planned.inventory))
         else:
             yield planned
 
 
+def _report(planned: PlannedConversion) -> PlanReport:
+    """Return the plan's report. Its `min_disk_bytes` are for a push, and so have room for the default measurement."""
+    pushed = with_default_measurement(
+        replace(planned, evaluation=requested_evaluation(None, None, {}, True)), Resources()
+    )
+    return replace(planned.report, min_disk_bytes=pushed.report.min_disk_bytes)
+
+
 def _report_with_recipe(planned: PlannedConversion, dialect: Dialect) -> PlanReport:
     """Return the plan's report, with the plan exported as a recipe in this dialect."""
-    report, choices = planned.report, planned.choices
+    report, choices = _report(planned), planned.choices
     is_by_rule = not (planned.recipe or planned.requested or choices.overrides or planned.method.settings.measure)
     recipe_origin = PlanOrigin(report.source.title, planned.method, planned.recipe, is_by_rule, choices.bpw)
     content, notes = export_recipe(dialect, planned.inventory, planned.plan.schemes, recipe_origin)

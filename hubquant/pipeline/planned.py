@@ -11,9 +11,9 @@ from typing import Any
 
 import msgspec
 
-from hubquant.calibration.batching import Batching
-from hubquant.calibration.memory_estimates import Workload
-from hubquant.calibration.method import DEFAULT_METHOD, Method
+from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN, Batching
+from hubquant.calibration.memory_estimates import Estimate, Workload
+from hubquant.calibration.method import AUTO, RTN, Method
 from hubquant.checkpoints import read_ahead
 from hubquant.checkpoints.side_files import left_out_files, read_origin, side_file_names
 from hubquant.checkpoints.source import Source
@@ -22,18 +22,19 @@ from hubquant.errors import InputError
 from hubquant.formats.format import Format
 from hubquant.formats.recipes.recipe import Recipe
 from hubquant.hooks import PROJECT
+from hubquant.methods.auto import Auto
 from hubquant.model.configs import with_config_errors
 from hubquant.model.entries import Part, Role
 from hubquant.model.inventory import Inventory
 from hubquant.model.weights import Weight
 from hubquant.output.side_file_checks import source_notes
+from hubquant.pipeline.disk_needs import DiskNeeds
 from hubquant.pipeline.writing.resources import (
     download_fits,
     memory_needed,
     pick_backend,
     pick_threads,
     plan_memory,
-    waiting_code_bytes,
 )
 from hubquant.planning.choices import Choices
 from hubquant.planning.inference_memory import run_memory
@@ -67,12 +68,18 @@ _NEVER_COPIED = (ADAPTER_CONFIG, *SETTINGS_FILES)
 
 @dataclass(frozen=True)
 class EvaluationRequest:
-    """What to evaluate on. `text` is None for the bundled text. A copy over `max_kl` is not published."""
+    """What to evaluate on, and which copies to hold back.
+
+    `text` is None for the bundled text. A copy over `max_kl` is not published. Without that limit, a copy that is
+    `for_push` is published unless it is ruined. A request `is_default` if the user has not asked for it.
+    """
 
     text: str | os.PathLike[str] | Sequence[str] | None = None
     samples: int | None = None
     seq_len: int | None = None
     max_kl: float | None = None
+    for_push: bool = False
+    is_default: bool = False
 
 
 @dataclass(frozen=True)
@@ -100,6 +107,61 @@ class PlannedConversion:
     evaluation: EvaluationRequest | None = None
     # `accept_differences` and `no_adapter`, each only if it was given and the conversion is refused without it.
     permissions: Mapping[str, bool] = field(default_factory=dict)
+    auto: Auto | None = None  # Set if the method is left to hubquant. `defaults.py` then replaces `method`.
+    keeps_method: bool = False  # Whether a stopped run has finished shards with the calibration that `auto` chose.
+    machine_notes: tuple[str, ...] = ()  # Warnings that hold only on this machine, and so stay out of the manifest.
+    _summaries: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)  # Shared with later versions.
+
+    @property
+    def has_asked_for_calibration(self) -> bool:
+        """Whether the user, and not the default, wants this conversion calibrated."""
+        return self.auto.must_calibrate if self.auto else self.method.calibrated
+
+    @property
+    def may_round_plainly(self) -> bool:
+        """Whether the conversion calibrates only by default, and so must not fail for that."""
+        return self.method.calibrated and not self.has_asked_for_calibration
+
+    @property
+    def collects_importances(self) -> bool:
+        return self.method.uses_importances
+
+    @property
+    def runs_model(self) -> bool:
+        return self.method.calibrated or bool(self.evaluation)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return _has_tokenizer(side_file_names(self.source.store, self._summary.source))
+
+    @property
+    def main_weights(self) -> list[Weight]:
+        return self.weights_in(self.plan.artifacts[0])
+
+    @property
+    def output_bytes(self) -> int:
+        """The disk that the finished output takes."""
+        return self._summary.disk_bytes
+
+    @property
+    def evaluation_needs(self) -> Estimate:
+        request = self.evaluation or EvaluationRequest()
+        samples, seq_len = request.samples or EVALUATED_WINDOWS, request.seq_len or SEQ_LEN
+        return Workload(self.inventory, samples, seq_len, bool(self._summary.download_bytes)).evaluating()
+
+    def model_needs(self) -> list[Estimate]:
+        """Estimate the calibration and the evaluation, as far as the conversion has them."""
+        needs = [self._calibration_needs(Batching(), itemsize=4)] if self.method.calibrated else []
+        return [*needs, self.evaluation_needs] if self.evaluation else needs
+
+    def _calibration_needs(self, batching: Batching, itemsize: int) -> Estimate:
+        """Estimate the most demanding of the method's passes over the model."""
+        method, settings = self.method, self.method.settings
+        work = Workload(self.inventory, settings.samples, settings.seq_len, bool(self._summary.download_bytes))
+        estimates = [method.estimate, *([Workload.measuring] if settings.measure else [])]
+        estimates += [Workload.taking_gradients] if method.needs_gradients else []
+        needs = [estimate(work.run_with(batching, itemsize)) for estimate in estimates]
+        return replace(max(needs, key=lambda need: need.memory), disk=max(need.disk for need in needs))
 
     @property
     def model_name(self) -> str:
@@ -113,14 +175,26 @@ class PlannedConversion:
     @cached_property
     def report(self) -> PlanReport:
         """What `hubquant plan` shows: the output's name and sizes, the notes, and the memory and disk needed."""
-        report = _describe(self)
-        if not self.plan.artifacts[0].folder:  # A drafter cannot run alone.
-            memory = partial(run_memory, self.inventory, report.artifacts[0].weight_bytes, self.context)
-            report = replace(report, run_memory=with_config_errors(memory))
+        report = self._summary
+        notes = [*self.plan.notes, *self.notes, *report.notes]
+        if report.run_memory and report.bpw < _MIN_RTN_BITS and self.method.name == RTN:
+            notes.append(_TOO_COARSE)
+        report = replace(report, method=self.method.name, notes=[*notes, *self.machine_notes])
+        if self.runs_model:
+            disk = DiskNeeds.of([self])
+            report = replace(report, disk_bytes=report.disk_bytes + disk.scratch, min_disk_bytes=disk.when_relayed)
         if self.method.calibrated:
-            return _with_calibration_needs(report, self)
-        is_coarse = report.run_memory and report.bpw < _MIN_RTN_BITS
-        return replace(report, notes=[*report.notes, _TOO_COARSE]) if is_coarse else report
+            on_cpu, on_gpu = (self._calibration_needs(Batching(), itemsize) for itemsize in (4, 2))
+            report = replace(report, memory_bytes=on_cpu.memory, device_memory_bytes=on_gpu.device)
+        return report
+
+    @property
+    def _summary(self) -> PlanReport:
+        """The part of the report that only the plan decides. That part takes a while for a large model."""
+        key = self.choices, self.variant, self.card.name, self.context
+        if self._summaries.get("of") != (self.plan, key):
+            self._summaries.update(of=(self.plan, key), report=_describe(self))
+        return self._summaries["report"]  # type: ignore[no-any-return]
 
     @property
     def artifacts(self) -> list[Artifact]:
@@ -159,6 +233,10 @@ class PlannedConversion:
     def with_notes(self, notes: Sequence[str]) -> "PlannedConversion":
         return replace(self, notes=(*self.notes, *notes)) if notes else self
 
+    def with_machine_note(self, note: str) -> "PlannedConversion":
+        """Add a warning that ends with a full stop, unless it ends with a command that the user may copy."""
+        return replace(self, machine_notes=(*self.machine_notes, note if "Run: " in note else f"{note}."))
+
     def with_side_files(self, files: Mapping[str, bytes]) -> "PlannedConversion":
         """Return the plan with the hashes of the source's small files, and with warnings about those files."""
         weights = self.inventory.weights
@@ -186,7 +264,8 @@ class PlannedConversion:
     def manifests(self, backend: str) -> dict[str, Manifest]:
         """Return a draft of each artifact's manifest, by folder. A draft has no files or checksums yet."""
         report, versions = self.report, self._versions(backend)
-        plan = msgspec.convert(vars(report) | {"derived": self.inventory.binding.evidence}, PlanRecord)
+        notes = [note for note in report.notes if note not in self.machine_notes]
+        plan = msgspec.convert(vars(report) | {"notes": notes, "derived": self.inventory.binding.evidence}, PlanRecord)
         sections = self.card_sections(report)
         return {
             folder: Manifest(
@@ -218,15 +297,16 @@ class PlannedConversion:
         try:
             return versions | {library: version(library) for library in libraries}
         except PackageNotFoundError as error:
-            remedy = f"Use --method {DEFAULT_METHOD}, or run: {install_command('calibrate')}"
+            remedy = f"Use --method {RTN}, or run: {install_command('calibrate')}"
             raise InputError(f"--method {self.method.name} needs {error.name}. {remedy}") from error
 
     def _settings(self, backend: str, is_drafter: bool) -> Settings:
         """Return the settings for a manifest. A drafter is never run, so it is neither calibrated nor measured."""
-        method: dict[str, Any] = {"method": DEFAULT_METHOD}
+        method: dict[str, Any] = {"method": RTN}
         if not is_drafter:
             package = load_plugins().owner(self.method).package
             method = self.method.record() | {"method_package": None if package == PROJECT else package}
+            method["asked_method"] = AUTO if self.auto else None
             if not isinstance(method.get("calibration", ""), str):  # A list of texts gets a title once it is read.
                 del method["calibration"]
         recipe = None
@@ -264,6 +344,7 @@ def _describe(planned: PlannedConversion) -> PlanReport:
     download_bytes = sum(store.files[file] for file in files_to_download(source, plan.source_tensors, origin))
     backend, fixed_memory = pick_backend("auto", None), plan_memory(plan, format, len(source.tensors))
     fixed_memory += min(read_ahead.MEMORY, download_bytes)  # The source may be streamed.
+    memory = partial(run_memory, planned.inventory, artifacts[0].weight_bytes, planned.context)
     return PlanReport(
         name=format.shared_name.format(model=planned.model_name) or f"{planned.model_name}-{label}-{plan.format}",
         source=origin,
@@ -277,13 +358,14 @@ def _describe(planned: PlannedConversion) -> PlanReport:
         artifacts=artifacts,
         modules=packings(plan),
         dropped={reason: list(names) for reason, names in plan.dropped.items()},
-        notes=[*plan.notes, *planned.notes, *_notes_on_files(planned, side_files, code_files, left_out)],
+        notes=list(_notes_on_files(planned, side_files, code_files, left_out)),
         memory_bytes=memory_needed(backend, pick_threads(backend, None, None, fixed_memory), fixed_memory),
         disk_bytes=weight_bytes + small_file_bytes,
         download_bytes=download_bytes,
         min_disk_bytes=max(size for artifact in artifacts for size in artifact.shards.values()),
         left_out=left_out,
         trust_remote_code=bool(code_files),
+        run_memory=None if plan.artifacts[0].folder else with_config_errors(memory),  # A drafter cannot run alone.
         label=label,
         variant=label if format.shared_name else "",
     )
@@ -300,8 +382,7 @@ def _notes_on_files(
     planned: PlannedConversion, side_files: Collection[str], code_files: Sequence[str], left_out: Sequence[str]
 ) -> Iterator[str]:
     """Yield warnings about the files that the output lacks, and about code that it copies."""
-    has_tokenizer = any("token" in file or file.startswith(("vocab", "tekken")) for file in side_files)
-    if not planned.plan.artifacts[0].folder and not has_tokenizer:
+    if not planned.plan.artifacts[0].folder and not _has_tokenizer(side_files):
         yield "The source has no tokenizer files, so the output cannot generate text until you add them."
     if code_files:
         yield (
@@ -319,21 +400,8 @@ def _notes_on_files(
         yield f"These steps of the embedding are pickled, so the output lacks their weights: {abbreviate(pickled)}."
 
 
-def _with_calibration_needs(report: PlanReport, planned: PlannedConversion) -> PlanReport:
-    """Return the report with the memory and the scratch disk that the most demanding pass over the model takes."""
-    method, settings = planned.method, planned.method.settings
-    work = Workload(planned.inventory, settings.samples, settings.seq_len, bool(report.download_bytes))
-    estimates = [method.estimate, *([Workload.measuring] if settings.measure else [])]
-    estimates += [Workload.taking_gradients] if method.needs_gradients else []
-    needs = [estimate(work) for estimate in estimates]
-    scratch_bytes = waiting_code_bytes(planned.plan) + max(need.disk for need in needs)
-    return replace(
-        report,
-        disk_bytes=report.disk_bytes + scratch_bytes,
-        min_disk_bytes=report.min_disk_bytes + scratch_bytes,
-        memory_bytes=max(need.memory for need in needs),
-        device_memory_bytes=max(estimate(work.run_with(Batching(), itemsize=2)).device for estimate in estimates),
-    )
+def _has_tokenizer(side_files: Collection[str]) -> bool:
+    return any("token" in file or file.startswith(("vocab", "tekken")) for file in side_files)
 
 
 def files_to_download(source: Source, tensors: Set[str], origin: Origin) -> set[str]:

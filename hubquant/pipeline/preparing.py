@@ -12,6 +12,7 @@ from hubquant.checkpoints.side_files import card_warnings, licence_warning
 from hubquant.checkpoints.source import Source
 from hubquant.errors import HubquantError, InputError, UnsupportedError
 from hubquant.formats.format import Format, OutputNaming
+from hubquant.methods.auto import Auto
 from hubquant.model.entries import Part
 from hubquant.model.inventory import Inventory
 from hubquant.options import Location, Options
@@ -48,7 +49,7 @@ def prepare(
 ) -> PlannedConversion:
     """Check the options, open the source unless it is open already, and plan one conversion."""
     registry = load_plugins(progress)
-    checked = check_options(options, registry, progress, evaluates=bool(evaluation))
+    checked = check_options(options, registry, progress, evaluates=bool(evaluation and not evaluation.is_default))
     recipe, choices, method, format = checked.recipe, checked.choices, checked.method, checked.format
     if isinstance(location, Source):
         original = location
@@ -106,6 +107,7 @@ def prepare(
         context=checked.context,
         evaluation=evaluation,
         permissions=permissions,
+        auto=method if isinstance(method, Auto) else None,
     )
 
 

@@ -27,6 +27,7 @@ from hubquant.output.publishing.collection import link_published
 from hubquant.output.publishing.commit import publish
 from hubquant.output.publishing.side_branch import (
     UploadedShards,
+    first_receipt,
     missing_shard_error,
     read_or_create_on_branch,
     remove_branch,
@@ -81,6 +82,17 @@ def open_repos(planned: PlannedConversion, backend: str, destination: Destinatio
 # Relayed conversions, whose shards wait on a side branch of the repo.
 
 
+def first_uploaded_receipt(planned: PlannedConversion, destination: Destination) -> Receipt | None:
+    """Return the receipt of the first shard that a stopped run has left on the main model's side branch."""
+    return first_receipt(destination.repo_for(planned.report.name), planned.variant)
+
+
+def discard_uploaded(run: "ActiveConversion") -> None:
+    """Delete the conversion's side branches, with the shards on them."""
+    for target in run.targets:
+        remove_branch(target.repo, run.planned.variant)
+
+
 def relay_shard(task: ShardTask, receipt: Receipt, progress: Progress) -> None:
     """Upload a finished shard with its receipt to the side branch, and delete both from the disk."""
     assert task.repo
@@ -125,8 +137,7 @@ def publish_relayed(run: "ActiveConversion", progress: Progress) -> list[Publish
         shards = {task.shard.file: uploaded[task][1] for task in tasks if task.repo == target.repo}
         artifacts.append(Wanted(manifest, {**shards, **files}))
     published = _publish_all(run.targets, artifacts, progress)
-    for target in run.targets:
-        remove_branch(target.repo, run.planned.variant)
+    discard_uploaded(run)
     return published
 
 

@@ -26,7 +26,8 @@ from hubquant.output.reconciling.staleness import needed_work
 from hubquant.output.reconciling.variants import inherited_card
 from hubquant.output.source_checks import open_reference
 from hubquant.output.staging import lock_folder
-from hubquant.pipeline.calibrating import SessionPool, open_model_and_texts
+from hubquant.pipeline.calibrating import SessionPool, open_calibration, open_evaluator
+from hubquant.pipeline.defaults import with_default_measurement
 from hubquant.pipeline.evaluator import Evaluator, check_max_kl, exceeded_limit
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.sinks import Sink
@@ -62,7 +63,8 @@ def reuse_finished(
     if planned.variant:
         planned = replace(planned, card=inherited_card(planned.card, places[0]))
     side_files = read_side_files(planned.source.store, planned.report.source)
-    planned, _, evaluator = open_model_and_texts(planned.with_side_files(side_files), sessions)
+    planned, _ = open_calibration(planned.with_side_files(side_files), sessions)
+    planned, evaluator = open_evaluator(with_default_measurement(planned, sessions.resources), sessions)
     try:
         # Hashing a local source may mean reading it. So the cheap comparisons come first, and may raise `Outdated`.
         _keep_or_refresh(planned, places)

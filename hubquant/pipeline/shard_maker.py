@@ -9,7 +9,6 @@ from pathlib import Path
 from threading import Lock
 
 from hubquant import pipeline
-from hubquant.calibration.memory_estimates import Workload
 from hubquant.checkpoints import read_ahead
 from hubquant.checkpoints.adapters.overlay import Overlay
 from hubquant.checkpoints.file_store import tensor_checksum
@@ -18,6 +17,7 @@ from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.xet import LEAST_MEMORY, limit_xet
 from hubquant.errors import InputError
 from hubquant.output.source_checks import compare_with_source
+from hubquant.pipeline.disk_needs import DiskNeeds, largest_shard, spare_disk
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.sinks import Sink
 from hubquant.pipeline.writing.resources import (
@@ -28,7 +28,6 @@ from hubquant.pipeline.writing.resources import (
     pick_kernel_device,
     pick_threads,
     plan_memory,
-    room_for_shards,
     spare_memory,
 )
 from hubquant.pipeline.writing.shard_writer import ShardWriter
@@ -38,6 +37,8 @@ from hubquant.records.receipt import Receipt, receipt_for
 from hubquant.text import format_size, parse_size
 
 REMOTE_WEIGHTS = 4  # How many weights of each shard are compared with a source that is not on this machine.
+# How many finished shards may wait for their upload. More gain nothing, and delay the end when the time is up.
+_MAX_WAITING_SHARDS = 3
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class ShardMaker:
     kernel_device: str | None
     fixed_memory: int  # The bytes of memory that the plans need, regardless of the number of threads.
     room: int  # The bytes of shards that may be on the disk at once.
+    waiting_room: int  # The part of `room` in which whole shards may wait for their upload.
+    spools_ahead: bool  # Whether the disk has room for a second layer of a streamed source.
     deadline: float | None = None
 
     @property
@@ -63,21 +66,31 @@ class ShardMaker:
         self, tasks: Sequence[ShardTask], progress: Progress, advance: Callable[[int], None]
     ) -> dict[ShardTask, Receipt]:
         """Write the shards, compare samples of each with the source, and upload the relayed ones. Return receipts."""
-        receipts, upload_lock = {}, Lock()
+        receipts: dict[ShardTask, Receipt] = {}
+        self.writer(self.source, progress, receipts.__setitem__).write(tasks, self.room, self.deadline, advance)
+        return receipts
+
+    def writer(self, source: Source, progress: Progress, record: Callable[[ShardTask, Receipt], None]) -> ShardWriter:
+        """Return a writer that checks each whole shard, uploads it if it is relayed, and then calls `record`.
+
+        `source` is this maker's, or a spool of it.
+        """
+        upload_lock = Lock()
 
         def finish(task: ShardTask, checksums: dict[str, str], notes: list[str]) -> None:
             folder, contents = Folder(task.folder, listed=False), task.shard.contents
-            compared = compare_with_source(folder, task.format, contents, self.source, bool(task.codes), REMOTE_WEIGHTS)
-            findings = [list(finding) for finding in task.findings]
-            receipt = receipts[task] = Receipt(task.key, checksums, compared, notes=notes, findings=findings)
+            is_calibrated = task.codes is not None or task.importances is not None
+            compared = compare_with_source(folder, task.format, contents, self.source, is_calibrated, REMOTE_WEIGHTS)
+            ids = {placed.weight.id for placed in contents}
+            findings = [list(finding) for finding in sorted(task.findings) if finding[0] in ids]
+            receipt = Receipt(task.key, checksums, compared, notes=notes, findings=findings, choice=dict(task.choice))
             task.receipt_path.write_bytes(receipt.to_bytes())
             if task.repo:
                 with upload_lock:  # One upload at a time, so that the first shard frees its room soon.
                     pipeline.pushing.relay_shard(task, receipt, progress)
+            record(task, receipt)
 
-        backend = open_backend(self.backend, self.kernel_device)
-        ShardWriter(self.source, backend, self.threads, self.room, self.deadline, finish, advance).write(tasks)
-        return receipts
+        return ShardWriter(source, open_backend(self.backend, self.kernel_device), self.threads, finish)
 
     def make_on_cluster(
         self, tasks: Sequence[ShardTask], address: str, progress: Progress, advance: Callable[[int], None]
@@ -136,7 +149,15 @@ def open_shard_maker(
         raise InputError(f"--method {method} takes the layers one after the other, so --ray cannot help. Leave it out.")
 
     local_folders = [] if resources.ray and is_relayed else folders
-    room = room_for_shards(reports, local_folders, resources.max_disk, is_relayed)
+    needs = DiskNeeds.of(plans)
+    needs = needs if stream else replace(needs, spool=0)
+    spare = spare_disk(plans, needs, local_folders, resources.max_disk, is_relayed)
+    spools_ahead = spare >= needs.spool
+    spare -= needs.spool if spools_ahead else 0
+    if any(planned.method.chooses_codes for planned in plans):
+        spare //= 3  # A waiting shard's codes wait too.
+    waiting_room = min(spare, _MAX_WAITING_SHARDS * sum(map(largest_shard, plans))) if is_relayed else output_bytes
+    room = sum(map(largest_shard, plans)) + waiting_room
 
     fixed_memory = sum(plan_memory(planned.plan, planned.format, len(source.tensors)) for planned in plans)
     if stream:
@@ -147,7 +168,7 @@ def open_shard_maker(
         for_model = parse_size(resources.max_memory or 0, "--max-memory") - fixed_memory - for_transfers
     shards = [shard for planned in plans for artifact in planned.plan.artifacts for shard in artifact.shards]
     limit_xet(for_transfers, max(shard.nbytes for shard in shards))
-    return ShardMaker(source, resources, device, fixed_memory, room, deadline), for_model
+    return ShardMaker(source, resources, device, fixed_memory, room, waiting_room, spools_ahead, deadline), for_model
 
 
 def resource_notes(planned: PlannedConversion, maker: ShardMaker) -> list[str]:
@@ -162,9 +183,7 @@ def resource_notes(planned: PlannedConversion, maker: ShardMaker) -> list[str]:
 
 def _model_memory(planned: PlannedConversion) -> int:
     """Return the bytes that calibrating or evaluating takes, or 0 if the model is not run."""
-    calibrating = planned.report.memory_bytes if planned.method.calibrated else 0
-    evaluating = Workload(planned.inventory).evaluating().memory if planned.evaluation else 0
-    return max(calibrating, evaluating)
+    return max((needs.memory for needs in planned.model_needs()), default=0)
 
 
 def recover_shard(task: ShardTask, installed_path: Path) -> Receipt | None:

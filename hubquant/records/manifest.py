@@ -61,6 +61,7 @@ class RecipeRecord(_Record, frozen=True, kw_only=True):
 class Settings(_Choices, frozen=True, kw_only=True):
     """The settings that a conversion used, with the defaults of its method filled in."""
 
+    asked_method: str | None = None  # "auto" if hubquant chose the `method`. None if the user or a recipe named it.
     accumulation: int | None = None
     damping: float | None = None
     damping_step: float | None = None
@@ -150,6 +151,7 @@ class EvaluationRecord(Evaluation):
     """An evaluation as a manifest stores it."""
 
     caveat: str = ""  # What the figures leave out.
+    is_default: bool = False  # Whether a push made it without being asked.
 
 
 class Measurements(_Record, frozen=True, kw_only=True):

@@ -1,6 +1,7 @@
 """Receipts: the proof that a shard is finished, by which a later run can skip that shard."""
 
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from hubquant.errors import InputError
 from hubquant.json_text import dump_object, parse_object
@@ -22,6 +23,7 @@ class Receipt:
     sha256: str = ""  # Known once the shard is uploaded.
     notes: list[str] = field(default_factory=list)
     findings: list[list[str]] = field(default_factory=list)  # Calibration events: [weight id, event, matrix name].
+    choice: dict[str, Any] = field(default_factory=dict)  # The method that `auto` chose, with the run's resume `key`.
 
     def to_bytes(self) -> bytes:
         return dump_object(asdict(self))
@@ -36,10 +38,15 @@ class Uploaded:
     sha256: str
 
 
-def receipt_for(key: str, data: bytes) -> Receipt | None:
-    """Parse a receipt. Return None if it belongs to another conversion, or was cut short."""
+def parse_receipt(data: bytes) -> Receipt | None:
+    """Parse a receipt. Return None if it was cut short."""
     try:
-        receipt = Receipt(**parse_object(data, SUFFIX))
+        return Receipt(**parse_object(data, SUFFIX))
     except (InputError, TypeError):
         return None
-    return receipt if receipt.key == key else None
+
+
+def receipt_for(key: str, data: bytes) -> Receipt | None:
+    """Parse a receipt. Return None if it belongs to another conversion, or was cut short."""
+    receipt = parse_receipt(data)
+    return receipt if receipt and receipt.key == key else None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
-from hubquant.calibration.method import DEFAULT_METHOD, MethodSettings
+from hubquant.calibration.method import MethodSettings
 from hubquant.errors import InputError
 from hubquant.quants.scheme import Scheme
 from hubquant.text import compile_untrusted
@@ -48,10 +48,10 @@ Matches = Mapping[Rule, Sequence[str]]  # The names that each rule matches.
 
 @dataclass(frozen=True)
 class RecipeMethod:
-    """The method that a recipe asks for: the `stated` one if there is one, or else the one that its dialect implies."""
+    """The method that a recipe asks for: the `stated` one if there is one, or else any that its dialect implies."""
 
     stated: object = None
-    implied: str = DEFAULT_METHOD
+    implied: str | None = None
     settings: MethodSettings = field(default_factory=MethodSettings)
 
 

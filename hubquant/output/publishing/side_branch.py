@@ -19,7 +19,7 @@ from hubquant.checkpoints import hub_calls
 from hubquant.checkpoints.file_store import FileStore, read_file
 from hubquant.checkpoints.hub_repo import HubRepo
 from hubquant.errors import HubquantError, InputError
-from hubquant.records.receipt import SUFFIX, Receipt, Uploaded, receipt_for
+from hubquant.records.receipt import SUFFIX, Receipt, Uploaded, parse_receipt, receipt_for
 
 BRANCH = "hubquant-partial"
 _FOLDER = "partial"  # Keeps the new shards apart from the model that the branch inherits from main.
@@ -63,6 +63,16 @@ def uploaded_shards(repo: str, variant: str, keys: Mapping[str, str]) -> dict[st
         if receipt and receipt.sha256 == branch.hashes.get(path):
             found[file] = receipt, Uploaded(branch.commit, path, receipt.sha256)
     return found
+
+
+def first_receipt(repo: str, variant: str) -> Receipt | None:
+    """Return the receipt of the first shard on the branch, or None if the repo, the branch or any shard is missing."""
+    try:
+        branch = HubRepo(repo, _branch(variant))
+    except InputError:
+        return None
+    paths = sorted(path for path in branch.files if path.startswith(f"{_FOLDER}/") and path.endswith(SUFFIX))
+    return parse_receipt(read_file(branch, paths[0])) if paths else None
 
 
 def upload_shard(repo: str, variant: str, file: Path, receipt: Receipt) -> None:

@@ -2,18 +2,13 @@
 
 import os
 import shutil
-import sys
-from collections import Counter
-from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from hubquant.errors import InputError, NoRoomError
+from hubquant.errors import InputError
 from hubquant.formats.format import Format
-from hubquant.model.entries import Part, Role
-from hubquant.output.staging import leftover_bytes
 from hubquant.planning.planner import Plan
-from hubquant.records.results import PlanReport
 from hubquant.text import format_size, install_command, parse_size
 from hubquant_kernels import BACKENDS, Backend, load_backend
 
@@ -22,9 +17,7 @@ _MAX_THREADS = 8  # Beyond this, the disk is the limit.
 _MEMORY_MB = {"cpu": (120, 20), "torch": (400, 60), "mlx": (200, 80)}
 _BYTES_PER_TENSOR = 1200
 _HEADER_COPIES = 20  # As Python objects, a tokenizer takes about this many times its size in a header.
-# How many finished shards may wait for their upload. More gain nothing, and delay the end when the time is up.
-_MAX_WAITING_SHARDS = 3
-_SPARE_SHARE = 0.05  # The share of a disk's free space that is left to others, where there is a choice.
+SPARE_SHARE = 0.05  # The share of a disk's free space that is left to others, where there is a choice.
 
 
 @dataclass(frozen=True)
@@ -38,6 +31,7 @@ class Resources:
     max_disk: str | int | None = None
     stream: bool = False
     ray: str | None = None
+    max_time: float | None = None  # A mirror's limit for one run, in seconds.
 
 
 def pick_backend(name: str, device: str | None) -> str:
@@ -118,63 +112,14 @@ def spare_memory(resources: Resources, fixed_memory: int, model_memory: int) -> 
     return max(parse_size(resources.max_memory, "--max-memory") - needed, 0)
 
 
-def room_for_shards(
-    reports: Sequence[PlanReport], folders: Sequence[Path], max_disk: str | int | None, relayed: bool
-) -> int:
-    """Return how many bytes of shards may be on the disk at once. Refuse plans that do not fit the disk.
+def free_host_memory() -> int:
+    """Return the bytes of memory that this process may still take. It needs the `calibrate` extra."""
+    import psutil
 
-    `relayed` shards are deleted once they are uploaded. All `folders` are on one disk. The list is empty if other
-    machines make the shards.
-    """
-    free = free_bytes(folders[0]) + sum(map(leftover_bytes, set(folders))) if folders else sys.maxsize
-    largest = sum(_largest_shard(report) for report in reports)
-    needed = sum(report.min_disk_bytes if relayed else report.disk_bytes for report in reports)
-    if not relayed:
-        remedy = f"With --push --max-disk SIZE and no --eval, {format_size(reports[0].min_disk_bytes)} is enough."
-    elif needed > largest:
-        remedy = "Calibration keeps hidden states and a few shards' codes there: lower --samples or --shard-size."
-    else:
-        remedy = "That is the largest shard; --shard-size makes it smaller, unless it is one tensor."
-    limit = free if max_disk is None else parse_size(max_disk, "--max-disk")
-    if max_disk is not None and needed > limit:
-        raise InputError(
-            f"--max-disk {max_disk} is too little: this needs {format_size(needed)} ({needed} bytes). {remedy}"
-        )
-    if needed > free:
-        raise NoRoomError(
-            f"The disk of {folders[0]} has {format_size(free)} free, and the conversion needs {format_size(needed)} "
-            f"there. Free some space, or choose another disk. {remedy}"
-        )
-    spare = min(limit, int(free * (1 - _SPARE_SHARE))) - needed
-    return largest + min(max(spare, 0), _MAX_WAITING_SHARDS * largest) if relayed else needed
-
-
-def waiting_code_bytes(plan: Plan) -> int:
-    """Return the most bytes of calibrated codes that wait on the disk at once.
-
-    A step of the calibration is a layer, or the head. Its codes stay until every shard that holds them is written.
-    """
-    has_head = any(placed.weight.role is Role.HEAD for placed in plan.contents)
-    head_step = 1 + max(placed.weight.layer or 0 for placed in plan.contents)
-    bytes_by_step, last_step_needed = Counter[int](), Counter[int]()
-    for shard in (shard for artifact in plan.artifacts for shard in artifact.shards):
-        bytes_in_shard = Counter[int]()
-        for placed in shard.contents:
-            if placed.codec and placed.weight.role is (Role.HEAD if has_head else Role.EMBEDDING):
-                bytes_in_shard[head_step] += placed.nbytes
-            elif placed.codec and placed.weight.part is Part.TEXT and placed.weight.layer is not None:
-                bytes_in_shard[placed.weight.layer] += placed.nbytes
-        bytes_by_step += bytes_in_shard
-        last_step_needed |= Counter(dict.fromkeys(bytes_in_shard, max(bytes_in_shard, default=0)))
-    peak = 0
-    for now in bytes_by_step:
-        waiting = sum(size for step, size in bytes_by_step.items() if step <= now <= last_step_needed[step])
-        peak = max(peak, waiting)
-    return peak + peak // 8  # GGUF's codes come with a copy of their super-blocks' scales.
-
-
-def _largest_shard(report: PlanReport) -> int:
-    return max(size for artifact in report.artifacts for size in artifact.shards.values())
+    free = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError):  # Respect a container's limit, if there is one.
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
 
 
 def download_fits(cache: Path, size: int, folder: Path, output: int, max_disk: str | int | None = None) -> bool:
@@ -182,7 +127,7 @@ def download_fits(cache: Path, size: int, folder: Path, output: int, max_disk: s
     if max_disk is not None and size + output > parse_size(max_disk, "--max-disk"):
         return False
     is_same_disk = _nearest_existing(cache).stat().st_dev == _nearest_existing(folder).stat().st_dev
-    return (size + output if is_same_disk else size) <= free_bytes(cache) * (1 - _SPARE_SHARE)
+    return (size + output if is_same_disk else size) <= free_bytes(cache) * (1 - SPARE_SHARE)
 
 
 def _nearest_existing(folder: Path) -> Path:

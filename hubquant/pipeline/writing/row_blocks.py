@@ -16,7 +16,7 @@ from hubquant.model.entries import Role
 from hubquant.model.weights import Piece, Weight
 from hubquant.pipeline.writing.tasks import ShardTask, Slice
 from hubquant.planning.take_inventory import untied_head_error
-from hubquant.quants.codec import Codec
+from hubquant.quants.codec import Codec, GridCodec
 from hubquant.text import quoted_glob
 from hubquant_kernels import Backend, NotFiniteError, Packed, all_finite, largest_magnitudes
 
@@ -91,15 +91,21 @@ def _blocks_of_group(group: Sequence[Slice], peaks: Peaks) -> Iterator[list[RowB
 def encode_block(
     block: RowBlock, read: SharedRows, backend: Backend, warn: Callable[[str], None]
 ) -> Packed | np.ndarray:
-    """Return the block as its shard stores it: repacked, calibrated, rounded to nearest, or cast to a float type."""
+    """Return the block as its shard stores it: repacked, calibrated, searched, rounded to nearest, or as floats."""
     task, placed, codec, start, stop = block
     weight, source = placed.weight, read.source
     try:
         if codec and weight.storage and placed.repacked:
             return codec.repack(*source.weight_codes(weight, start, stop), weight.storage)
         if codec:
-            calibrated = task.codes.rows(weight, start, stop) if task.codes else None
-            packed = calibrated or codec.encode(read(weight, start, stop), backend)
+            packed = task.codes.rows(weight, start, stop) if task.codes else None
+            if (
+                not packed
+                and isinstance(codec, GridCodec)
+                and (costs := task.column_weights(weight, start)) is not None
+            ):
+                packed = codec.search(read(weight, start, stop), costs)
+            packed = packed or codec.encode(read(weight, start, stop), backend)
             if note := _check_range(packed, codec, weight, start, source):
                 warn(note)
             return packed

@@ -7,8 +7,9 @@ until the file is full, reads it back, and hands it on.
 import os
 import time
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from threading import Event, Lock
@@ -24,7 +25,7 @@ from hubquant.checkpoints.read_ahead import read_ahead
 from hubquant.checkpoints.source import Source
 from hubquant.errors import Paused, VerificationError
 from hubquant.pipeline.writing.row_blocks import RowBlock, SharedRows, cut_into_blocks, encode_block, pieces_read_by
-from hubquant.pipeline.writing.tasks import ShardTask, in_reading_order
+from hubquant.pipeline.writing.tasks import ShardTask, Slice, in_reading_order, in_source_order
 from hubquant.records.checksum import start_checksum
 from hubquant_kernels import Backend, Packed
 
@@ -38,6 +39,7 @@ class ShardFile:
     def __init__(self, task: ShardTask) -> None:
         self.task = task
         self.notes: list[str] = []  # Warnings about its weights.
+        self.released = Event()  # Set once nothing will read the file any more, so that it may leave the disk.
         self._file = task.path.open("w+b", buffering=0)
         self._lock, self._full, self._missing = Lock(), Event(), task.shard.nbytes
         self._writes = array("Q")  # The offset, length and hash of each write.
@@ -104,67 +106,111 @@ class ShardFile:
 
 # Each item has the blocks of the same source rows, each with its file, and the source that has buffered those rows.
 Work = Iterator[tuple[list[tuple[RowBlock, ShardFile]], Source]]
+Admit = Callable[[Sequence[ShardTask]], None]  # Called before each block, with the shards that the block would open.
 
 
 @dataclass(frozen=True)
 class ShardWriter:
     """Writes one list of shards, and calls `finish` with each whole shard, its checksums and its warnings.
 
-    A shard counts against the `room` on the disk until `finish` returns. After the `deadline` the writer stops, but not
-    before one shard is finished, so that every run gets further.
+    `write` takes all shards in one go. A caller that runs the model between the layers uses `in_steps` instead.
     """
 
     source: Source
     backend: Backend
     threads: int
-    room: int
-    deadline: float | None
     finish: Callable[[ShardTask, dict[str, str], list[str]], None]
-    advance: Callable[[int], None]
-    _closing: dict[Future[None], int] = field(default_factory=dict)  # The shard's size, by its closing thread.
-    _taken: set[Future[None]] = field(default_factory=set)  # The closing threads whose shards count against `room`.
+    _files: dict[ShardTask, ShardFile] = field(default_factory=dict)
+    _closing: dict[ShardTask, Future[None]] = field(default_factory=dict)  # Each shard's closing thread.
+    _on_disk: set[ShardTask] = field(default_factory=set)  # The released shards that may not be finished yet.
     _failures: list[BaseException] = field(default_factory=list)
     _stopped: Event = field(default_factory=Event)
     _finished_one: Event = field(default_factory=Event)
 
-    def write(self, tasks: Sequence[ShardTask]) -> None:
-        """Write all shards, and raise the first failure of any thread."""
-        work = partial(self._work, self._hand_out(tasks), Lock(), Lock())
+    def write(
+        self, tasks: Sequence[ShardTask], room: int, deadline: float | None, advance: Callable[[int], None]
+    ) -> None:
+        """Write all shards, and raise the first failure of any thread.
+
+        A shard counts against the `room` on the disk until `finish` returns. After the `deadline` the writer stops, but
+        not before one shard is finished, so that every run gets further.
+        """
+
+        def admit(new_tasks: Sequence[ShardTask]) -> None:
+            if new_tasks:
+                self._wait_for_room(room - sum(task.shard.nbytes for task in new_tasks))
+            if deadline and time.time() > deadline and self._finished_one.is_set():
+                raise Paused("The time is up. The next run goes on from the shards that are finished.")
+
+        with self.in_steps():
+            self._write_turns(in_reading_order(self.source, tasks, room), admit, advance)
+
+    @contextmanager
+    def in_steps(self) -> Iterator[None]:
+        """Enclose calls of `write_step` and `release`. At the end, wait until the released shards are finished."""
         try:
-            for worker in [self._start(work) for _ in range(self.threads)]:
-                threads.result(worker)
-            for closing in self._closing:  # Wait even after a failure, so that whole shards can be resumed.
-                threads.result(closing)
+            try:
+                yield
+            except Exception:
+                self._stopped.set()
+                self._wait_for_room(0)  # Wait even after a failure, so that whole shards can be resumed.
+                raise
+            self.wait_for_released(0)
         finally:
             self._stopped.set()
-            wait(list(self._closing), timeout=1)  # After Ctrl-C, this allows cleanup but no long upload.
+            wait(list(self._closing.values()), timeout=1)  # After Ctrl-C, this allows cleanup but no long upload.
+
+    def write_step(self, contents: Sequence[tuple[ShardTask, PlacedWeight]]) -> None:
+        """Write these weights into their shards. A whole shard stays on the disk until it is released."""
+        self._write_turns([in_source_order(self.source, contents)], None, lambda _: None)
+
+    def release(self, tasks: Iterable[ShardTask]) -> None:
+        """Let these shards be finished in the background, once they are whole."""
+        for task in tasks:
+            self._files[task].released.set()
+            self._on_disk.add(task)
+
+    def wait_for_released(self, room: int) -> None:
+        """Wait until the released shards that are not finished take at most `room` bytes. Raise any failure."""
+        self._wait_for_room(room)
         if self._failures:
             raise self._failures[0]
 
-    def _hand_out(self, tasks: Sequence[ShardTask]) -> Work:
-        """Yield the work in reading order. Open each shard's file when its first block is due and the disk has room."""
-        files: dict[ShardTask, ShardFile] = {}
-        groups = cut_into_blocks(in_reading_order(self.source, tasks, self.room), Peaks(self.source))
-        for blocks, source in read_ahead(self.source, groups, pieces_read_by):
-            new_tasks = list(dict.fromkeys(block.task for block in blocks if block.task not in files))
-            if new_tasks:
-                self._wait_for_room(sum(task.shard.nbytes for task in new_tasks))
+    def _write_turns(
+        self, turns: Iterable[list[list[Slice]]], admit: Admit | None, advance: Callable[[int], None]
+    ) -> None:
+        work = partial(self._work, self._hand_out(turns, admit), Lock(), Lock(), advance)
+        for worker in [self._start(work) for _ in range(self.threads)]:
+            threads.result(worker)
+        if self._failures:
+            raise self._failures[0]
+
+    def _hand_out(self, turns: Iterable[list[list[Slice]]], admit: Admit | None) -> Work:
+        """Yield the work in reading order, and open each shard's file when its first block is due.
+
+        With `admit`, which may wait for room on the disk, each shard is released as soon as it is opened.
+        """
+        for blocks, source in read_ahead(self.source, cut_into_blocks(turns, Peaks(self.source)), pieces_read_by):
+            new_tasks = list(dict.fromkeys(block.task for block in blocks if block.task not in self._files))
+            if admit:
+                admit(new_tasks)
             if self._stopped.is_set():
                 return
-            if self.deadline and time.time() > self.deadline and self._finished_one.is_set():
-                raise Paused("The time is up. The next run goes on from the shards that are finished.")
             for task in new_tasks:
-                files[task] = ShardFile(task)
-                self._closing[closing := self._start(partial(self._close, files[task]))] = task.shard.nbytes
-                self._taken.add(closing)
-            yield [(block, files[block.task]) for block in blocks], source
+                self._files[task] = ShardFile(task)
+                self._closing[task] = self._start(partial(self._close, self._files[task]))
+            self.release(new_tasks if admit else ())
+            yield [(block, self._files[block.task]) for block in blocks], source
 
-    def _wait_for_room(self, size: int) -> None:
-        self._taken.difference_update([future for future in self._taken if future.done()])
-        while self._taken and sum(self._closing[future] for future in self._taken) + size > self.room:
-            self._taken.difference_update(wait(self._taken, return_when=FIRST_COMPLETED).done)
+    def _wait_for_room(self, room: int) -> None:
+        while True:
+            self._on_disk.difference_update([task for task in self._on_disk if self._closing[task].done()])
+            if sum(task.shard.nbytes for task in self._on_disk) <= max(room, 0):
+                return
+            # The timeout lets this thread notice a Ctrl-C that the system has delivered to another thread.
+            wait([self._closing[task] for task in self._on_disk], _FLUSH_SECONDS, FIRST_COMPLETED)
 
-    def _work(self, work: Work, work_lock: Lock, progress_lock: Lock) -> None:
+    def _work(self, work: Work, work_lock: Lock, progress_lock: Lock, advance: Callable[[int], None]) -> None:
         """Take and write blocks until none is left."""
         while True:
             with work_lock:
@@ -173,7 +219,7 @@ class ShardWriter:
             written = self._write_blocks(*item)
             del item  # Otherwise this thread would hold a batch of the source while it waits for the next.
             with progress_lock:
-                self.advance(written)
+                advance(written)
 
     def _write_blocks(self, blocks: Sequence[tuple[RowBlock, ShardFile]], source: Source) -> int:
         """Encode the blocks and put them into their files. Return how many bytes were written."""
@@ -186,7 +232,10 @@ class ShardWriter:
     def _close(self, file: ShardFile) -> None:
         """Wait for a shard and finish it. Delete the file if it ends without a receipt."""
         try:
-            if checksums := file.close(self._stopped):
+            checksums = file.close(self._stopped)
+            while not (file.released.wait(_FLUSH_SECONDS) or self._stopped.is_set()):
+                pass
+            if checksums and file.released.is_set():
                 self.finish(file.task, checksums, sorted(set(file.notes)))
                 self._finished_one.set()
         finally:

@@ -1,10 +1,12 @@
 """The shards to write, and the order in which their parts are made."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from hubquant.calibration.code_store import CodeStore
 from hubquant.calibration.outlet import Finding
@@ -12,6 +14,8 @@ from hubquant.checkpoints.container import PlacedWeight, Shard
 from hubquant.checkpoints.read_ahead import Span, byte_spans
 from hubquant.checkpoints.source import Source
 from hubquant.formats.format import Format
+from hubquant.model.entries import Part
+from hubquant.model.importances import Importances
 from hubquant.model.weights import Weight
 from hubquant.records.receipt import SUFFIX
 
@@ -28,7 +32,9 @@ class ShardTask:
     codes: CodeStore | None = None  # The codes that a calibration has chosen.
     repo: str | None = None  # The repo to which the shard is relayed, if any.
     variant: str = ""
-    findings: Sequence[Finding] = ()  # The calibration's events for the shard's weights, which go into its receipt.
+    importances: Importances | None = None  # If set, each matrix that has importances is rounded by a search.
+    findings: Collection[Finding] = ()  # The calibration's events so far. The shard's own go into its receipt.
+    choice: Mapping[str, Any] = field(default_factory=dict)  # See `Receipt.choice`.
 
     @property
     def path(self) -> Path:
@@ -42,6 +48,11 @@ class ShardTask:
         """Return whether a calibration has already rounded the matrix that holds this row."""
         return bool(self.codes and self.codes.has(weight, row))
 
+    def column_weights(self, weight: Weight, row: int) -> np.ndarray | None:
+        """Return what an error costs in each column of the matrix that holds this row, or None if that is unknown."""
+        importance = self.importances.get(weight.id) if self.importances and weight.part is Part.TEXT else None
+        return importance.column_weights(weight.locate(row)[0]) if importance else None
+
 
 class Slice(NamedTuple):
     """The rows of a placed weight, from `start`, that one piece of the source gives."""
@@ -52,22 +63,26 @@ class Slice(NamedTuple):
 
 
 def in_reading_order(source: Source, tasks: Sequence[ShardTask], room: int) -> Iterator[list[list[Slice]]]:
-    """Yield the tasks' slices turn by turn, in the source's order, grouped by the source rows that they read.
+    """Yield the tasks' slices turn by turn. The tasks may be of several plans, which then share one reading."""
+    return (in_source_order(source, turn) for turn in _turns(tasks, room))
+
+
+def in_source_order(source: Source, turn: Sequence[tuple[ShardTask, PlacedWeight]]) -> list[list[Slice]]:
+    """Return the weights' slices in the source's order, grouped by the source rows that they read.
 
     In the source, the pieces of a stack of experts lie between those of other weights. Read weight by weight, each
-    piece would be a separate request. The tasks may be of several plans, which then share one reading of the source.
+    piece would be a separate request.
     """
 
     def source_span(part: Slice) -> Span:
         return byte_spans(source, part.placed.weight.locate(part.start)[0])[0]
 
-    for turn in _turns(tasks, room):
-        slices = [
-            Slice(task, placed, number * placed.weight.piece_rows)
-            for task, placed in turn
-            for number in range(len(placed.weight.pieces))
-        ]
-        yield [list(group) for _, group in groupby(sorted(slices, key=source_span), source_span)]
+    slices = [
+        Slice(task, placed, number * placed.weight.piece_rows)
+        for task, placed in turn
+        for number in range(len(placed.weight.pieces))
+    ]
+    return [list(group) for _, group in groupby(sorted(slices, key=source_span), source_span)]
 
 
 def _turns(tasks: Sequence[ShardTask], room: int) -> Iterator[list[tuple[ShardTask, PlacedWeight]]]:

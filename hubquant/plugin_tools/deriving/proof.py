@@ -233,7 +233,9 @@ def _compare(source: Path, description: Description, output: Path) -> tuple[str,
             raise NotChecked(f"mlx-lm fails on it: {brief(error)}") from error
     try:
         with without_after_conversion_hooks():
-            unfit = convert(source, output=output, format=description.format).plan.artifacts[0].unfit_runtimes
+            unfit = (
+                convert(source, output=output, format=description.format, method="rtn").plan.artifacts[0].unfit_runtimes
+            )
         if reason := unfit.get(description.runtime):
             raise ValueError(reason)
         mlx_model = loading.load_in_mlx(output, description.runtime) if is_mlx else None

@@ -1,0 +1,30 @@
+"""`auto`, the default method. It stands in a plan until `pipeline/defaults.py` has chosen the method to use."""
+
+from dataclasses import dataclass
+
+from hubquant.calibration.method import AUTO, Method
+from hubquant.hooks import hookimpl
+
+
+@dataclass(frozen=True)
+class Auto(Method):
+    """`given` names the settings that the user gave. The others are chosen with the method."""
+
+    given: tuple[str, ...] = ()
+
+    name = AUTO
+    calibrated = False
+
+    @property
+    def used_settings(self) -> tuple[str, ...]:
+        return tuple(key for key in ("calibration", "samples", "seq_len") if key in self.given)
+
+    @property
+    def must_calibrate(self) -> bool:
+        """Whether the user has asked for something that plain rounding cannot give."""
+        return self.settings.measure or "calibration" in self.given
+
+
+@hookimpl
+def hubquant_methods() -> list[Method]:
+    return [Auto()]

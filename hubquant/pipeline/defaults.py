@@ -1,0 +1,231 @@
+"""Chooses what the user has left open: the method behind `auto`, and the measurement before a push.
+
+Neither default may fail where plain rounding without a measurement would work. So each gives way, with one line that
+says why. `calibration/short_texts.py` has the rule for how much text they use.
+"""
+
+import ctypes
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+from msgspec import structs
+
+from hubquant.calibration.batching import SAMPLES, SEQ_LEN
+from hubquant.calibration.memory_estimates import Workload
+from hubquant.calibration.method import GPTQ, IMATRIX, RTN, Method
+from hubquant.calibration.short_texts import (
+    TextSize,
+    download_seconds,
+    seconds_allowed,
+    text_for_gptq,
+    text_for_importances,
+    text_for_measuring,
+)
+from hubquant.errors import InputError
+from hubquant.methods.auto import Auto
+from hubquant.model.entries import Part
+from hubquant.model.inventory import Inventory
+from hubquant.pipeline.planned import PlannedConversion
+from hubquant.pipeline.writing.resources import Resources, free_host_memory
+from hubquant.quants.codec import GridCodec
+from hubquant.registry import load_plugins
+from hubquant.text import format_size, install_command, parse_size
+
+_PLAIN_FROM_BITS = 7  # From here on, plain rounding loses next to nothing.
+_GPTQ_UNDER_BITS = 3.9
+_LIBRARIES = ("torch", "transformers", "psutil")
+# A resumed run reads the finished layers again, so it can only end if one run has the time to read them all.
+_READINGS_IN_TIME_LIMIT = 2
+
+
+def with_defaults(
+    planned: PlannedConversion, resources: Resources, earlier: Mapping[str, Any] | None = None
+) -> PlannedConversion:
+    """Return the plan with a real method, and with the size of its default measurement or without one.
+
+    `earlier` is the `method_choice` under which a stopped run has finished shards. That choice stays.
+    """
+    return with_default_measurement(_with_method(planned, resources, earlier), resources)
+
+
+def with_default_measurement(planned: PlannedConversion, resources: Resources) -> PlannedConversion:
+    """Choose the windows of a measurement that the user has not asked for, or leave it out if it cannot be made."""
+    request = planned.evaluation
+    if not (request and request.is_default):
+        return planned
+    if Part.TEXT in planned.choices.drop or planned.report.source.is_embedding_model:  # Neither predicts text.
+        return replace(planned, evaluation=None)
+    if obstacle := _obstacle_to_running(planned, resources):
+        return without_measuring(planned, obstacle)
+    if not (size := text_for_measuring(Workload(planned.inventory), _seconds_allowed(planned, resources))):
+        return without_measuring(
+            planned, "that would take longer than the source's download. --eval measures all the same"
+        )
+    measured = replace(planned, evaluation=replace(request, samples=size.samples, seq_len=size.seq_len))
+    if obstacle := _lack_of_memory(measured.evaluation_needs.memory, resources):
+        return without_measuring(planned, obstacle)
+    return measured
+
+
+def rounding_plainly(planned: PlannedConversion, reason: str) -> PlannedConversion:
+    """Return the plan with `rtn` in place of its default calibration. Refuse if that would lose finished shards."""
+    reason = reason.rstrip(".")
+    if planned.keeps_method:
+        raise InputError(
+            f"An earlier run has finished shards with --method {planned.method.name}, and they are kept. "
+            f"To start again without calibration, give --method {RTN}. This run cannot go on, because {reason}"
+        )
+    note = f"Rounding plainly, which loses about twice as much as calibrating, because {reason}"
+    plain = replace(planned, method=_method(RTN), measurements=structs.replace(planned.measurements, calibration=None))
+    return plain.with_machine_note(note)
+
+
+def without_measuring(planned: PlannedConversion, reason: str) -> PlannedConversion:
+    """Return the plan without its default measurement."""
+    note = f"The loss is not measured, so a ruined copy would be published too, because {reason.rstrip('.')}"
+    return replace(planned, evaluation=None).with_machine_note(note)
+
+
+def default_device(resources: Resources) -> str | None:
+    """Return the device for work that the user has not asked for. Only the CPU and CUDA are trusted with that."""
+    return resources.device or (None if _has_cuda() else "cpu")
+
+
+def importance_text(planned: PlannedConversion, resources: Resources) -> TextSize | None:
+    """Return the size of the text from which `auto` would collect this model's importances."""
+    return text_for_importances(Workload(planned.inventory), _seconds_allowed(planned, resources))
+
+
+def check_runnable(inventory: Inventory) -> list[str]:
+    """Refuse a model that cannot be calibrated. Return a warning if transformers is not installed to decide that.
+
+    Importing torch takes seconds, so the model is built only if its layout gives reason to doubt.
+    """
+    has_layers = any(".layers." in weight.id for weight in inventory.weights)
+    if "transformers" in inventory.architecture.runtimes and has_layers and not inventory.is_converted:
+        return []
+    try:
+        import torch
+
+        from hubquant.calibration.runner import Runner
+    except ImportError:
+        return ["Calibration runs the model in transformers, which is not installed, and may not know this model."]
+    Runner(inventory, torch.device("cpu"), torch.float32)
+    return []
+
+
+def cause_of(error: Exception) -> str:
+    """Return the first sentence of an error's message, to follow "because". The rest is advice for another case."""
+    sentence = (str(error) or repr(error)).splitlines()[0].partition(". ")[0]
+    return sentence[0].lower() + sentence[1:] if sentence.split()[0] in ("The", "A", "An", "This") else sentence
+
+
+def _with_method(
+    planned: PlannedConversion, resources: Resources, earlier: Mapping[str, Any] | None
+) -> PlannedConversion:
+    auto = planned.method
+    if not isinstance(auto, Auto):
+        return planned
+    if auto.must_calibrate:
+        name = GPTQ if planned.report.bpw < _GPTQ_UNDER_BITS else IMATRIX
+        return replace(planned, method=_sized(name, auto, TextSize(SAMPLES, SEQ_LEN)))
+    if (earlier and earlier["method"] == RTN) or not _calibration_pays(planned):
+        plain = replace(planned, method=_method(RTN))
+        return (
+            plain.with_machine_note("Rounding plainly, as the stopped run did") if _calibration_pays(planned) else plain
+        )
+
+    if earlier:
+        method = _sized(earlier["method"], auto, TextSize(earlier["samples"], earlier["seq_len"]))
+        planned, methods = replace(planned, method=method, keeps_method=True), iter([method])
+    else:
+        methods = _affordable_methods(planned, auto, _seconds_allowed(planned, resources))
+    if obstacle := _obstacle_to_running(planned, resources):
+        return rounding_plainly(planned, obstacle)
+    obstacle = (
+        f"calibrating on a CPU would take longer than the source's download. --method {IMATRIX} does it all the same"
+    )
+    for method in methods:
+        calibrated = replace(planned, method=method)
+        if not (obstacle := _lack_of_memory(calibrated.report.memory_bytes, resources)):
+            return calibrated
+    return rounding_plainly(planned, obstacle)
+
+
+def _calibration_pays(planned: PlannedConversion) -> bool:
+    """Whether the text model has few enough bits, and some matrix whose codes a method can choose."""
+    contents = (placed for placed in planned.plan.contents if placed.weight.part is Part.TEXT)
+    has_grid = any(
+        isinstance(placed.codec, GridCodec) and not placed.repacked and placed.weight.layer is not None
+        for placed in contents
+    )
+    return has_grid and planned.report.bpw < _PLAIN_FROM_BITS
+
+
+def _affordable_methods(planned: PlannedConversion, auto: Auto, seconds: float) -> Iterator[Method]:
+    """Yield the methods that fit the time, from the best. A size that the user has given overrides the time."""
+    model, seconds = Workload(planned.inventory), float("inf") if "samples" in auto.given else seconds
+    if planned.report.bpw < _GPTQ_UNDER_BITS and (size := text_for_gptq(model, seconds)):
+        yield _sized(GPTQ, auto, size)
+    if size := text_for_importances(model, seconds):
+        yield _sized(IMATRIX, auto, size)
+
+
+def _sized(name: str, auto: Auto, size: TextSize) -> Method:
+    """Return the method with the settings that the user gave, and otherwise with this size of text."""
+    chosen = {key: value for key, value in size._asdict().items() if key not in auto.given}
+    return replace(_method(name), settings=replace(auto.settings, **chosen))
+
+
+def _method(name: str) -> Method:
+    return load_plugins().methods[name]
+
+
+def _obstacle_to_running(planned: PlannedConversion, resources: Resources) -> str | None:
+    """Return why the model cannot be run, as far as that is known without importing torch."""
+    if resources.ray:
+        return "the model runs layer by layer, which --ray cannot spread"
+    if not planned.has_tokenizer:
+        return "the source has no tokenizer"
+    if missing := [name for name in _LIBRARIES if not find_spec(name)]:
+        return f"{missing[0]} is not installed. Run: {install_command('calibrate')}"
+    needed = _READINGS_IN_TIME_LIMIT * download_seconds(planned.report.source_bytes)
+    if resources.max_time and planned.report.download_bytes and needed > max(resources.max_time, 60):
+        return "the source is too large to run within `max_time`"
+    try:
+        check_runnable(planned.inventory)
+    except InputError as error:
+        return cause_of(error)
+    return None
+
+
+def _lack_of_memory(needed: int, resources: Resources) -> str | None:
+    """Return a reason if a CPU lacks the memory. A GPU has its own, and a run there gives way once that is used up."""
+    if _has_gpu(resources):
+        return None
+    if resources.max_memory is not None and needed > parse_size(resources.max_memory, "--max-memory"):
+        return f"running the model needs {format_size(needed)}, which is over --max-memory"
+    if needed > (free := free_host_memory()):
+        return f"running the model needs {format_size(needed)} of memory, and {format_size(free)} is free"
+    return None
+
+
+def _seconds_allowed(planned: PlannedConversion, resources: Resources) -> float:
+    return seconds_allowed(planned.report.source_bytes, _has_gpu(resources))
+
+
+def _has_gpu(resources: Resources) -> bool:
+    return default_device(resources) != "cpu"
+
+
+@cache
+def _has_cuda() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")  # Without the driver there is no need to import torch, which takes seconds.
+        import torch
+    except (OSError, ImportError):
+        return False
+    return torch.cuda.is_available()
