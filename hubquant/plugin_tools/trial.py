@@ -97,7 +97,13 @@ class Trial:
             try:
                 with without_after_conversion_hooks():
                     self.conversions[format] = convert(
-                        source, output=output, format=format, backend="cpu", set=floats, accept_differences=True
+                        source,
+                        output=output,
+                        format=format,
+                        method="rtn",
+                        backend="cpu",
+                        set=floats,
+                        accept_differences=True,
                     )
             except CannotRunError as error:
                 raise _Refused(f"The shrunken model is refused in {format}: {error} {_SHRINK_ADVICE}") from error

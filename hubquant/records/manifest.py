@@ -43,6 +43,7 @@ class _Choices(_Record, frozen=True, kw_only=True):
     format: str
     method: str
     measure: bool = False
+    imatrix: str | None = None
     calibration: str | None = None
     samples: int | None = None
     seq_len: int | None = None
