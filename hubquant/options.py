@@ -130,6 +130,11 @@ class SharedOptions(TypedDict, total=False):
         "Quality", "TEXT", TEXT, mirror="all",
         help="A text or JSON Lines file, a Hub dataset or, in Python, a list. Default: the bundled text.",
     )]
+    imatrix: Annotated[Location | None, Option(
+        "Quality", "FILE", TEXT, mirror="all",
+        help="Round by llama.cpp's importance matrix, without running the model: a .gguf or .dat file, or a Hub repo "
+        "that has one.",
+    )]
     samples: Annotated[int | str | None, Option(
         "Quality", "N", COUNT, mirror="all",
         help="Windows of text. Default: 128 to calibrate, 32 to evaluate, and a few for auto.",

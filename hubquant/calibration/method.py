@@ -77,7 +77,7 @@ class Method:
 
     name: ClassVar[str]
     own_settings: ClassVar[tuple[str, ...]] = ()  # The `settings` that the method reads, besides the common ones.
-    calibrated: ClassVar[bool] = True  # If False, the model is not run, and the writer rounds to nearest.
+    calibrated: ClassVar[bool] = True  # Whether the model is run on a calibration text.
     uses_importances: ClassVar[bool] = False  # If True, the writer rounds by importances, and nothing below is called.
     needs_hessian: ClassVar[bool] = False  # If False, only the Hessian's diagonal is collected.
     needs_gradients: ClassVar[bool] = False  # Whether output Hessians are computed before the first layer.

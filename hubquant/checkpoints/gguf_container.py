@@ -6,7 +6,8 @@ header, and trusts every count in a damaged header.
 
 import struct
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
@@ -20,7 +21,7 @@ from hubquant.model.dtypes import BLOCKS, DTYPES
 from hubquant.model.tensors import Tensor
 from hubquant.model.weights import Weight
 
-_MAGIC, _VERSION, _ALIGNMENT = b"GGUF", 3, 32
+MAGIC, _VERSION, _ALIGNMENT = b"GGUF", 3, 32
 _TENSOR_TYPES = {"F32": 0, "F16": 1, "BF16": 30} | {name: block.number for name, block in BLOCKS.items()}
 _TENSOR_NAMES = {number: name for name, number in _TENSOR_TYPES.items()}
 _BLOCK_SIZES = {
@@ -29,7 +30,8 @@ _BLOCK_SIZES = {
 }
 # The struct code of each metadata value type, indexed by GGUF's type number. The two gaps are string and array.
 _VALUE_TYPES = "BbHhIif?  Qqd"
-_STRING, _ARRAY = 8, 9
+_UINT32, _STRING, _ARRAY = 4, 8, 9
+_ALIGNMENT_KEY = "general.alignment"
 _CONSTANT_PREFIX = "rope_"  # Tensors with this prefix are computed from the config, and count as part of the header.
 _RECORD_BYTES = 160  # An upper bound on a tensor's record with its padding, and on the `split.*` keys of a file.
 _FIRST_READ = 1 << 22
@@ -137,12 +139,7 @@ def _lay_out_shard(
 ) -> Shard:
     """Build one file's header, and give each tensor its offset. The constants come first, as part of the header."""
     leading = [Tensor(name, "F32", (len(values),)) for name, values in constants.items()]
-    offsets, end = {}, 0
-    tensors = [*leading, *(tensor for placed in contents for tensor in placed.tensors)]
-    for tensor in tensors:
-        offsets[tensor.name], end = end, end + tensor.nbytes + -tensor.nbytes % _ALIGNMENT
-    start = _MAGIC + struct.pack("<IQQ", _VERSION, len(tensors), keys.count)
-    header = _padded(start + keys.data + b"".join(_encode_record(tensor, offsets[tensor.name]) for tensor in tensors))
+    header, offsets = _encode_header(keys, [*leading, *(tensor for placed in contents for tensor in placed.tensors)])
 
     def located(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
         return tuple(replace(tensor, file=file, offset=len(header) + offsets[tensor.name]) for tensor in tensors)
@@ -153,6 +150,25 @@ def _lay_out_shard(
     )
     values = b"".join(_padded(np.array(values, "<f4").tobytes()) for values in constants.values())
     return Shard(file, header + values, moved, tuple(gap for gap in paddings if gap[1]))
+
+
+def encode_float_file(keys: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> bytes:
+    """Return a whole GGUF file that holds these arrays as float32 tensors."""
+    header, _ = _encode_header(GgufMetadata.of(keys), [Tensor(name, "F32", a.shape) for name, a in arrays.items()])
+    parts: list[bytes | memoryview] = [header]
+    for array in arrays.values():
+        parts += np.ascontiguousarray(array, "<f4").data, bytes(-4 * array.size % _ALIGNMENT)
+    return b"".join(parts)
+
+
+def _encode_header(keys: GgufMetadata, tensors: Sequence[Tensor]) -> tuple[bytes, dict[str, int]]:
+    """Return a header, and each tensor's offset from the header's end."""
+    offsets, end = {}, 0
+    for tensor in tensors:
+        offsets[tensor.name], end = end, end + tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+    start = MAGIC + struct.pack("<IQQ", _VERSION, len(tensors), keys.count)
+    records = b"".join(_encode_record(tensor, offsets[tensor.name]) for tensor in tensors)
+    return _padded(start + keys.data + records), offsets
 
 
 def _encode_record(tensor: Tensor, offset: int) -> bytes:
@@ -192,13 +208,25 @@ def read_records(
 
     `types` maps the number of each tensor type that the caller can read to the weights and the bytes in one block.
     """
-    try:
+    with _parsing(file):
         records = _HeaderParser(size, read, file).records(types)
-    except ValueError as error:
-        raise InputError(f"{file} has a broken header ({error}). Download or convert it again.") from error
     if beyond := [record.name for record in records if record.offset + record.nbytes > size]:
         raise InputError(f"{file} is truncated: it ends before {beyond[0]} does. Download or convert it again.")
     return records
+
+
+def read_metadata(file: str, size: int, read: Callable[[int, int], bytes], keys: Collection[str]) -> dict[str, Any]:
+    """Return the values of those of these keys that a GGUF file has. An array of numbers is left out."""
+    with _parsing(file):
+        return _HeaderParser(size, read, file).metadata(keys)[0]
+
+
+@contextmanager
+def _parsing(file: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(f"{file} has a broken header ({error}). Download or convert it again.") from error
 
 
 class _HeaderParser:
@@ -214,11 +242,8 @@ class _HeaderParser:
 
     def records(self, types: Mapping[int, tuple[int, int]]) -> list[TensorRecord]:
         """Parse the whole header, and return its tensors. Raises ValueError if the header is broken."""
-        magic, version, tensor_count, key_count = self._unpack("4sIQQ")
-        if magic != _MAGIC or version not in (2, _VERSION):  # Version 3 only added big-endian files.
-            raise ValueError(f"it is no GGUF file of version 2 or {_VERSION}")
-        self._require_bytes(_MIN_ENTRY_BYTES * (key_count + tensor_count))
-        alignment = self._alignment(key_count)
+        values, tensor_count = self.metadata([_ALIGNMENT_KEY])
+        alignment = values.get(_ALIGNMENT_KEY, _ALIGNMENT)
         records: dict[str, TensorRecord] = {}
         end = 0
         for _ in range(tensor_count):
@@ -232,18 +257,31 @@ class _HeaderParser:
         start = self._position + -self._position % alignment
         return [replace(record, offset=start + record.offset) for record in records.values()]
 
-    def _alignment(self, key_count: int) -> int:
-        """Skip over the metadata, and return the only value that is needed from it: the tensors' alignment."""
-        alignment = _ALIGNMENT
+    def metadata(self, keys: Collection[str]) -> tuple[dict[str, Any], int]:
+        """Parse the header up to its tensors. Return the values of these keys, and the number of tensors."""
+        magic, version, tensor_count, key_count = self._unpack("4sIQQ")
+        if magic != MAGIC or version not in (2, _VERSION):  # Version 3 only added big-endian files.
+            raise ValueError(f"it is no GGUF file of version 2 or {_VERSION}")
+        self._require_bytes(_MIN_ENTRY_BYTES * (key_count + tensor_count))
+        values = {}
         for _ in range(key_count):
             key, (kind,) = self._name(), self._unpack("I")
-            if key == "general.alignment":
-                (alignment,) = self._unpack("I")
-                if kind != _VALUE_TYPES.index("I") or alignment.bit_count() != 1:
-                    raise ValueError(f"{key} is no power of two")
-            else:
-                self._skip(*(self._unpack("IQ") if kind == _ARRAY else (kind,)))
-        return alignment
+            item_kind, count = self._unpack("IQ") if kind == _ARRAY else (kind, 1)
+            start = self._position
+            self._skip(item_kind, count)
+            if key in keys and (kind != _ARRAY or item_kind == _STRING):
+                self._position = start  # Skipping has checked the type and the lengths.
+                items = [self._value(item_kind) for _ in range(count)]
+                values[key] = items if kind == _ARRAY else items[0]
+            if key == _ALIGNMENT_KEY and key in keys and (kind != _UINT32 or values[key].bit_count() != 1):
+                raise ValueError(f"{key} is no power of two")
+        return values, tensor_count
+
+    def _value(self, kind: int) -> Any:
+        if kind != _STRING:
+            return self._unpack(_VALUE_TYPES[kind])[0]
+        (length,) = self._unpack("Q")
+        return self._unpack(f"{length}s")[0].decode(errors="replace")
 
     def _record(self, types: Mapping[int, tuple[int, int]]) -> TensorRecord:
         name, (rank,) = self._name(), self._unpack("I")
@@ -268,7 +306,7 @@ class _HeaderParser:
             raise ValueError(f"the name that ends at byte {self._position:,} is not text")
         return str(name)
 
-    def _skip(self, kind: int, count: int = 1) -> None:
+    def _skip(self, kind: int, count: int) -> None:
         """Skip `count` metadata values of the type `kind`."""
         if kind == _STRING:
             self._require_bytes(8 * count)

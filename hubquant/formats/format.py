@@ -60,6 +60,7 @@ class Format(ABC):
     group_sizes: tuple[int, ...] = GROUP_SIZES  # The values that --group-size may have.
     types: Mapping[str, Scheme] = {}  # The schemes that --set can name.
     preset_dtypes: Mapping[str, str] = {}  # The dtype of each preset that leaves all weights float.
+    ships_imatrix = False  # Whether a calibrated output includes llama.cpp's importance matrix.
     shared_name = ""  # The name of the folder and repo that all sizes share, if they do, as in "{model}-GGUF".
 
     # Choosing schemes.

@@ -8,15 +8,31 @@ The importances come from the unquantized source (`calibration/importance_pass.p
 size and format. The shard writer does the search, with `GridCodec.search`.
 """
 
+from dataclasses import dataclass
+from typing import Any
+
 from hubquant.calibration.memory_estimates import Estimate, Workload
 from hubquant.calibration.method import IMATRIX, Method
 from hubquant.hooks import hookimpl
 
 
+@dataclass(frozen=True)
 class Imatrix(Method):
+    """`file` and `file_hash` identify the matrix of `--imatrix`. With one, the model is not run."""
+
+    file: str = ""
+    file_hash: str = ""
+
     name = IMATRIX
     title = "A range search weighted by activations (imatrix)"
     uses_importances = True
+
+    @property
+    def calibrated(self) -> bool:  # type: ignore[override]
+        return not self.file
+
+    def record(self) -> dict[str, Any]:
+        return super().record() | ({"imatrix": self.file, "imatrix_hash": self.file_hash} if self.file else {})
 
     def estimate(self, workload: Workload) -> Estimate:
         return workload.collecting_importances()

@@ -13,9 +13,10 @@ from msgspec import structs
 
 from hubquant import pipeline
 from hubquant.calibration.outlet import Finding, Outlet
-from hubquant.checkpoints.container import PlacedWeight
+from hubquant.checkpoints.container import PlacedWeight, Shard
 from hubquant.checkpoints.file_store import FileStore
 from hubquant.checkpoints.folder import Folder
+from hubquant.model.entries import Part
 from hubquant.model.importances import Importances
 from hubquant.output.dequantizing import StoredMatrix, WeightReader, read_stored_rows, read_values, weight_reader
 from hubquant.output.generated_files import layout_files, with_files
@@ -27,6 +28,7 @@ from hubquant.pipeline.writing.tasks import ShardTask
 from hubquant.planning.planner import Artifact
 from hubquant.progress import Progress
 from hubquant.records.checksum import file_checksum
+from hubquant.records.files import IMATRIX_FILE
 from hubquant.records.manifest import Manifest
 from hubquant.records.provenance import hash_values
 from hubquant.records.receipt import Receipt
@@ -100,9 +102,8 @@ class ActiveConversion:
             for shard in artifact.shards:
                 # The weights' descriptions are hashed too, since a plugin may change them without a new version.
                 key = hash_values(made_with, shard.header, [placed.weight for placed in shard.contents])
-                tasks.append(
-                    ShardTask(shard, planned.format, position, folder, key, None, repo, planned.variant, choice=choice)
-                )
+                task = ShardTask(shard, planned.format, position, folder, key, None, repo, planned.variant)
+                tasks.append(replace(task, choice=choice, importances=_given_importances(planned, shard)))
                 position += sum(placed.weight.size for placed in shard.contents)
         return tasks
 
@@ -136,6 +137,8 @@ class ActiveConversion:
                 held_back_by=None if artifact.folder else exceeded_limit(self.evaluation, planned.evaluation),
             )
             files = planned.copied_files(self.side_files) | layout_files(artifact, planned.format)
+            if planned.ships_imatrix and not artifact.folder:
+                files[IMATRIX_FILE] = self._imatrix_file()
             small_files[artifact.folder] = with_files(manifest, files)
         return small_files
 
@@ -144,8 +147,28 @@ class ActiveConversion:
         folder, report, is_on_disk = self.sink.folder, self.planned.report, not self.sink.is_relayed
         return Conversion(folder, report, self.verification(), self.evaluation, self.published, seconds, is_on_disk)
 
+    def _imatrix_file(self) -> bytes:
+        """Encode the importances for llama.cpp. A given matrix is encoded anew, which drops its local paths."""
+        from hubquant.formats.gguf.imatrix_file import ImatrixText, encode_imatrix
+        from hubquant.formats.gguf.imatrix_names import to_entries
+
+        if given := self.planned.imatrix:
+            text = given.content.text
+        else:
+            calibration, windows = self.planned.measurements.calibration, self.importance_windows
+            assert calibration
+            assert windows is not None
+            text = ImatrixText((calibration.text,), len(windows), windows.shape[1])
+        return encode_imatrix(to_entries(self.planned.main_weights, self.importances), text)
+
     def _receipts_of(self, artifact: Artifact) -> list[Receipt]:
         return [self.receipts[self.staging / artifact.folder / shard.file] for shard in artifact.shards]
+
+
+def _given_importances(planned: PlannedConversion, shard: Shard) -> Importances | None:
+    """Return the shard's share of `--imatrix`. Ray sends each task to a worker, so a task holds no more than that."""
+    ids = (placed.weight.id for placed in shard.contents if placed.weight.part is Part.TEXT)
+    return {id: planned.importances[id] for id in ids if id in planned.importances} or None
 
 
 def resume_key(planned: PlannedConversion, backend: str) -> str:

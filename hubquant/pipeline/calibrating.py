@@ -104,6 +104,19 @@ def open_calibration(
         return rounding_plainly(planned, cause_of(error)), None
 
 
+def importance_windows(
+    planned: PlannedConversion, calibration: "torch.Tensor | None", sessions: SessionPool
+) -> "torch.Tensor | None":
+    """Return the text from which the plan collects importances, if it does. `calibration` is the method's text."""
+    if calibration is None or not planned.collects_importances:
+        return None
+    samples, seq_len = planned.importance_text
+    if planned.method.settings.calibration or (samples, seq_len) == calibration.shape:
+        return calibration[:samples, :seq_len].contiguous()
+    bundled = open_text(None, "calibration", sessions.progress)  # These are the windows that `imatrix` would read.
+    return sessions.session_for(planned).calibration_windows(bundled, samples, seq_len)[0]
+
+
 def open_evaluator(planned: PlannedConversion, sessions: SessionPool) -> tuple[PlannedConversion, Evaluator | None]:
     """Return the plan's evaluator, if it evaluates. A default measurement is left out if the model does not load."""
     if not (request := planned.evaluation):

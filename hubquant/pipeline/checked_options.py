@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from hubquant.calibration.method import DEFAULT_METHOD, IMATRIX, RTN, Method, given_settings
+from hubquant.calibration.method import AUTO, DEFAULT_METHOD, IMATRIX, RTN, Method, given_settings
 from hubquant.checkpoints.text_datasets import match_dataset, open_text
 from hubquant.errors import InputError
 from hubquant.formats.format import Format
@@ -15,6 +15,7 @@ from hubquant.formats.recipes.recipe import Recipe, RecipeMethod
 from hubquant.formats.recipes.recipe_files import load_recipe
 from hubquant.json_text import decode_text
 from hubquant.methods.auto import Auto
+from hubquant.methods.imatrix import Imatrix
 from hubquant.model.entries import DEFAULT_FORMAT, Part
 from hubquant.options import Options
 from hubquant.planning.choices import Choices, parse_choices, preset_named
@@ -26,6 +27,9 @@ from hubquant.records.manifest import CardChoices
 from hubquant.registry import Plugin, Registry
 from hubquant.text import flag_of, split_list
 from hubquant_cards import check_template
+
+if TYPE_CHECKING:
+    from hubquant.pipeline.given_imatrix import GivenImatrix
 
 T = TypeVar("T")
 _NAME_PATTERN = r"[A-Za-z0-9]+(?:[-._][A-Za-z0-9]+)*"
@@ -45,6 +49,7 @@ class CheckedOptions:
     label: str  # The name of the preset, or else of the recipe. Planning may still change it.
     card: CardChoices
     context: int | None
+    imatrix: "GivenImatrix | None"
 
 
 def check_options(options: Options, registry: Registry, progress: Progress, evaluates: bool = False) -> CheckedOptions:
@@ -55,7 +60,8 @@ def check_options(options: Options, registry: Registry, progress: Progress, eval
     merged = cast(Options, {**(recipe.options if recipe else {}), **given})
     choices, preset_plugin = _parse_plan_choices(merged, format, registry)
     check_choices(choices, format, registry.formats.values())
-    method, notes = _choose_method(options, recipe.method if recipe else RecipeMethod(), registry, evaluates)
+    imatrix = _load_imatrix(options, choices, format, registry, progress)
+    method, notes = _choose_method(options, recipe.method if recipe else RecipeMethod(), imatrix, registry, evaluates)
     if method.calibrated or (isinstance(method, Auto) and method.must_calibrate):
         _check_calibration(method, choices, format)
         # A recipe may name a Hub dataset. It must never make us read a local file.
@@ -67,7 +73,7 @@ def check_options(options: Options, registry: Registry, progress: Progress, eval
         open_text(method.settings.calibration, "calibration", progress)  # This refuses a missing file.
     context = None if (tokens := options.get("context")) is None else parse_context(tokens)
     label, card = _choose_label(options, choices, recipe), _parse_card_choices(options)
-    return CheckedOptions(recipe, choices, method, format, preset_plugin, notes, label, card, context)
+    return CheckedOptions(recipe, choices, method, format, preset_plugin, notes, label, card, context, imatrix)
 
 
 def format_named(name: object, registry: Registry) -> Format:
@@ -118,18 +124,42 @@ def _choose_label(options: Options, choices: Choices, recipe: Recipe | None) -> 
     return recipe.label or re.sub(r"[^A-Za-z0-9.]+", "-", Path(recipe.title).name.removesuffix(".json"))
 
 
+def _load_imatrix(
+    options: Options, choices: Choices, format: Format, registry: Registry, progress: Progress
+) -> "GivenImatrix | None":
+    """Load the matrix of `--imatrix`, if that is given. Refuse it beside the options that need a calibration text."""
+    if (location := options.get("imatrix")) is None:
+        return None
+    from hubquant.pipeline.given_imatrix import load_imatrix  # This imports the GGUF format.
+
+    if (name := options.get("method")) and _look_up(registry.methods, name, "method").name not in (AUTO, IMATRIX):
+        raise InputError(f"--method {name} cannot use an importance matrix. Leave out --imatrix or --method.")
+    if options.get("calibration") is not None:
+        raise InputError("--imatrix takes the place of a calibration text. Leave out --imatrix or --calibration.")
+    if options.get("measure"):
+        raise InputError(
+            "--measure runs the model on a calibration text, and --imatrix takes the place of that. Leave one out. "
+            "--max-kl measures too, unless you give --preset."
+        )
+    if fault := _why_nothing_to_calibrate(choices, format):
+        raise InputError(f"--imatrix has nothing to calibrate: {fault}. Leave it out.")
+    return load_imatrix(location, progress)
+
+
 def _choose_method(
-    options: Options, in_recipe: RecipeMethod, registry: Registry, evaluates: bool
+    options: Options, in_recipe: RecipeMethod, imatrix: "GivenImatrix | None", registry: Registry, evaluates: bool
 ) -> tuple[Method, list[str]]:
     """Return the method with its settings, and a note on each request of the user or recipe that has no effect."""
     methods, measure, notes = registry.methods, bool(options.get("measure")), []
     if not (recipe_method := methods.get(str(in_recipe.stated))):
         recipe_method = methods[in_recipe.implied or DEFAULT_METHOD]
-        if in_recipe.stated and not options.get("method"):
+        if in_recipe.stated and not (options.get("method") or imatrix):
             notes.append(
                 f"The recipe's method {in_recipe.stated!r} is not installed, so {recipe_method.name} takes its place."
             )
     method = _look_up(methods, options.get("method") or recipe_method.name, "method")
+    if imatrix:
+        method = Imatrix(file=imatrix.title, file_hash=imatrix.hash)
     if measure and method.name == RTN:
         if options.get("method"):
             *others, last = (name for name, known in methods.items() if known.calibrated)
@@ -141,7 +171,8 @@ def _choose_method(
     if isinstance(method, Auto):
         method = replace(method, given=tuple(given))
     used = (*method.used_settings, *(("samples", "seq_len") if evaluates else ()))
-    notes += [f"{flag_of(key)} has no effect with --method {method.name}." for key in given if key not in used]
+    cause = "--imatrix" if imatrix else f"--method {method.name}"
+    notes += [f"{flag_of(key)} has no effect with {cause}." for key in given if key not in used]
     if recipe_method.calibrated and method.name != recipe_method.name:
         notes.append(
             f"The recipe asks for calibration ({recipe_method.name}), and its bit widths are used with {method.name}."
@@ -152,18 +183,20 @@ def _choose_method(
 
 def _check_calibration(method: Method, choices: Choices, format: Format) -> None:
     """Refuse a calibrated method if the output has nothing that it could calibrate."""
-    scheme = format.presets.get(choices.named)
-    if choices.named and not (scheme and isinstance(format.codec(scheme, "BF16"), GridCodec)):
-        fault = f"--preset {choices.label} has no integer grid"
-    elif Part.TEXT in choices.drop:
-        fault = "--drop text removes the model"
-    else:
+    if not (fault := _why_nothing_to_calibrate(choices, format)):
         return
     if method.settings.measure and not method.always_measures:
         raise InputError(f"--measure has nothing to calibrate: {fault}. Leave it out, and use --method {RTN}.")
     if isinstance(method, Auto):
         raise InputError(f"--calibration has nothing to calibrate: {fault}. Leave it out.")
     raise InputError(f"--method {method.name} has nothing to calibrate: {fault}. Use --method {RTN}.")
+
+
+def _why_nothing_to_calibrate(choices: Choices, format: Format) -> str | None:
+    scheme = format.presets.get(choices.named)
+    if choices.named and not (scheme and isinstance(format.codec(scheme, "BF16"), GridCodec)):
+        return f"--preset {choices.label} has no integer grid"
+    return "--drop text removes the model" if Part.TEXT in choices.drop else None
 
 
 def _look_up(known: Mapping[str, T], name: object, flag: str) -> T:

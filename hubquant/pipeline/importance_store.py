@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
     from hubquant.calibration.session import Session
 
+NOT_IN_MATRIX = "Rounded plainly, because the importance matrix has no data for them"
 _KIND = "importances"
 _MOST_CACHED_BYTES = 2 * 10**9  # A large mixture's importances take 0.5 GB, and a mirror sees many models.
 
@@ -67,7 +68,9 @@ def text_modules(inventory: Inventory) -> set[tuple[object, ...]]:
     return {(weight.id, weight.as_stored.shape, weight.pieces) for weight in weights}
 
 
-def importance_findings(contents: Iterable[PlacedWeight], importances: Importances) -> Iterator[Finding]:
+def importance_findings(
+    contents: Iterable[PlacedWeight], importances: Importances, if_absent: str = NOT_A_MODULE
+) -> Iterator[Finding]:
     """Yield a finding for each matrix that a search could round: it was calibrated, or why it was not."""
     for placed in contents:
         weight = placed.weight
@@ -75,13 +78,13 @@ def importance_findings(contents: Iterable[PlacedWeight], importances: Importanc
             continue
         if weight.id not in importances:
             if weight.layer is not None and weight.role is not Role.TABLE:
-                yield weight.id, NOT_A_MODULE, weight.label
+                yield weight.id, if_absent, weight.label
             continue
         for number, piece in enumerate(weight.pieces):
             if importances[weight.id].column_weights(piece) is None:
                 yield (
                     weight.id,
-                    "Rounded plainly, because their importances are zero or overflowed",
+                    "Rounded plainly, because their importances are zero, negative or not finite",
                     matrix_name(weight, number),
                 )
             else:

@@ -7,13 +7,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, S
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN, Batching
 from hubquant.calibration.memory_estimates import Estimate, Workload
 from hubquant.calibration.method import AUTO, RTN, Method
+from hubquant.calibration.short_texts import TextSize, text_for_importances
 from hubquant.checkpoints import read_ahead
 from hubquant.checkpoints.side_files import left_out_files, read_origin, side_file_names
 from hubquant.checkpoints.source import Source
@@ -25,6 +26,7 @@ from hubquant.hooks import PROJECT
 from hubquant.methods.auto import Auto
 from hubquant.model.configs import with_config_errors
 from hubquant.model.entries import Part, Role
+from hubquant.model.importances import Importances
 from hubquant.model.inventory import Inventory
 from hubquant.model.weights import Weight
 from hubquant.output.side_file_checks import source_notes
@@ -57,10 +59,14 @@ from hubquant.records.results import Origin, PlanReport
 from hubquant.registry import Plugin, load_plugins
 from hubquant.text import abbreviate, install_command, matches
 
+if TYPE_CHECKING:
+    from hubquant.pipeline.given_imatrix import GivenImatrix
+
 _MIN_RTN_BITS = 3.5
 _TOO_COARSE = f"Plain rounding loses much under {_MIN_RTN_BITS} bits. --method best loses far less in the same bytes."
 # Room for an artifact's config, index, card and manifest, which grow with its tensors.
 _SMALL_FILE_BYTES, _SMALL_FILE_BYTES_PER_TENSOR = 1 << 20, 400
+_IMATRIX_ENTRY_BYTES = 320  # For the header's two records, and for padding.
 # A source file that matches `_LOADABLE` and is not copied gets a warning, unless it is in `_NEVER_COPIED`.
 _LOADABLE = ("*config.json", "token*.py")
 _NEVER_COPIED = (ADAPTER_CONFIG, *SETTINGS_FILES)
@@ -110,6 +116,8 @@ class PlannedConversion:
     auto: Auto | None = None  # Set if the method is left to hubquant. `defaults.py` then replaces `method`.
     keeps_method: bool = False  # Whether a stopped run has finished shards with the calibration that `auto` chose.
     machine_notes: tuple[str, ...] = ()  # Warnings that hold only on this machine, and so stay out of the manifest.
+    imatrix: "GivenImatrix | None" = field(default=None, repr=False, compare=False)  # The matrix of `--imatrix`.
+    importances: Importances = field(default_factory=dict, repr=False, compare=False)  # Those from that matrix.
     _summaries: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)  # Shared with later versions.
 
     @property
@@ -124,7 +132,34 @@ class PlannedConversion:
 
     @property
     def collects_importances(self) -> bool:
-        return self.method.uses_importances
+        """Whether a pass over the source collects importances, to round by them or only to ship them."""
+        return self.method.calibrated and (self.method.uses_importances or self.format.ships_imatrix)
+
+    @property
+    def importance_text(self) -> TextSize:
+        """The text of that pass. A method that does not use it gets `auto`'s, so that a ladder's rungs share a pass."""
+        settings, given = self.method.settings, self.auto.given if self.auto else ()
+        if self.method.uses_importances or (self.auto and self.auto.must_calibrate):
+            return TextSize(settings.samples, settings.seq_len)
+        usual = text_for_importances(Workload(self.inventory), float("inf"))
+        assert usual
+        samples = settings.samples if "samples" in given else min(usual.samples, settings.samples)
+        return TextSize(samples, settings.seq_len if "seq_len" in given else min(usual.seq_len, settings.seq_len))
+
+    @property
+    def ships_imatrix(self) -> bool:
+        return self.format.ships_imatrix and (self.method.calibrated or self.method.uses_importances)
+
+    @property
+    def imatrix_bytes(self) -> int:
+        """An upper bound on the size of the importance matrix in the output."""
+        if not self.ships_imatrix:
+            return 0
+        modules = (placed for placed in self.plan.contents if placed.weight.module)
+        return sum(
+            len(placed.tensors) * (_IMATRIX_ENTRY_BYTES + 4 * len(placed.weight.pieces) * (placed.weight.columns + 1))
+            for placed in modules
+        )
 
     @property
     def runs_model(self) -> bool:
@@ -141,7 +176,7 @@ class PlannedConversion:
     @property
     def output_bytes(self) -> int:
         """The disk that the finished output takes."""
-        return self._summary.disk_bytes
+        return self._summary.disk_bytes + self.imatrix_bytes
 
     @property
     def evaluation_needs(self) -> Estimate:
@@ -161,7 +196,12 @@ class PlannedConversion:
         estimates = [method.estimate, *([Workload.measuring] if settings.measure else [])]
         estimates += [Workload.taking_gradients] if method.needs_gradients else []
         needs = [estimate(work.run_with(batching, itemsize)) for estimate in estimates]
-        return replace(max(needs, key=lambda need: need.memory), disk=max(need.disk for need in needs))
+        most = replace(max(needs, key=lambda need: need.memory), disk=max(need.disk for need in needs))
+        if self.collects_importances and not method.uses_importances:  # The two passes take turns at each layer.
+            work = Workload(self.inventory, *self.importance_text, bool(self._summary.download_bytes))
+            beside = work.run_with(batching, itemsize).collecting_importances()
+            most = Estimate(max(most.device, beside.device), max(most.host, beside.host), most.disk + beside.disk)
+        return replace(most, host=most.host + self.imatrix_bytes)
 
     @property
     def model_name(self) -> str:
@@ -180,6 +220,8 @@ class PlannedConversion:
         if report.run_memory and report.bpw < _MIN_RTN_BITS and self.method.name == RTN:
             notes.append(_TOO_COARSE)
         report = replace(report, method=self.method.name, notes=[*notes, *self.machine_notes])
+        held = self.imatrix_bytes + sum(importance.sums.nbytes for importance in self.importances.values())
+        report = replace(report, disk_bytes=self.output_bytes, memory_bytes=report.memory_bytes + held)
         if self.runs_model:
             disk = DiskNeeds.of([self])
             report = replace(report, disk_bytes=report.disk_bytes + disk.scratch, min_disk_bytes=disk.when_relayed)

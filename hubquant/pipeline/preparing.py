@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from fnmatch import filter as matching
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from hubquant.checkpoints.adapters.adapted_source import UNTIED_NOTE
 from hubquant.checkpoints.adapters.open_adapter import open_with_adapter, refuse_adapter_beside
@@ -16,7 +16,9 @@ from hubquant.methods.auto import Auto
 from hubquant.model.entries import Part
 from hubquant.model.inventory import Inventory
 from hubquant.options import Location, Options
+from hubquant.pipeline.calibrating import with_findings
 from hubquant.pipeline.checked_options import CheckedOptions, check_options, format_named, format_specific_preset
+from hubquant.pipeline.importance_store import NOT_IN_MATRIX, importance_findings
 from hubquant.pipeline.planned import EvaluationRequest, PlannedConversion, model_name
 from hubquant.planning.allocation import find_measurable_groups
 from hubquant.planning.choices import Choices, Preset, parse_choices
@@ -31,6 +33,9 @@ from hubquant.quants.scheme import FLOAT, GROUP_SIZES, RequestedSchemes, Scheme
 from hubquant.records.results import Failure
 from hubquant.registry import Plugin, Registry, load_plugins
 from hubquant.text import split_list
+
+if TYPE_CHECKING:
+    from hubquant.pipeline.given_imatrix import GivenImatrix
 
 OneOrMany = str | Sequence[str] | None  # One name, names with commas between them, or a list of names.
 
@@ -89,7 +94,7 @@ def prepare(
         cause = f"--preset {choices.label} fixes" if choices.named else "the recipe and --set fix"
         if not method.always_measures:
             notes.append(f"--measure has nothing to choose, because {cause} every bit width.")
-    return PlannedConversion(
+    planned = PlannedConversion(
         source=source,
         plugin=plugin,
         inventory=inventory,
@@ -109,6 +114,30 @@ def prepare(
         permissions=permissions,
         auto=method if isinstance(method, Auto) else None,
     )
+    return _with_imatrix(planned, checked.imatrix, original, registry) if checked.imatrix else planned
+
+
+def _with_imatrix(
+    planned: PlannedConversion, imatrix: "GivenImatrix", original: Source, registry: Registry
+) -> PlannedConversion:
+    """Match the matrix to the plan's weights by their GGUF names. Note each matrix for which it is of no use."""
+    from hubquant.formats.gguf.imatrix_names import for_other_format, to_importances
+
+    gguf, inventory = registry.formats["gguf"], planned.inventory
+    if planned.format.name != gguf.name:
+        try:
+            _, _, inventory = inspect_source(original, gguf, planned.choices.drop, registry, Progress())
+        except InputError as error:
+            raise InputError(
+                f"--imatrix needs llama.cpp's names for the tensors, and hubquant has none for this "
+                f"{original.config['model_type']} model. Use --method imatrix without --imatrix, which collects the "
+                "importances itself."
+            ) from error
+    by_gguf_weight = to_importances(inventory.weights, imatrix.content, imatrix.title)
+    importances = for_other_format(planned.inventory.weights, inventory.weights, by_gguf_weight)
+    findings = set(importance_findings(planned.plan.contents, importances, NOT_IN_MATRIX))
+    planned = with_findings(planned, findings)
+    return replace(planned, imatrix=imatrix, importances=importances) if planned.method.uses_importances else planned
 
 
 def inspect_source(

@@ -14,6 +14,9 @@ REPLACED = "replaced"  # The subfolder for files that were in the way of a new c
 PLOT = "layers.svg"
 SIZES_PLOT = "sizes.svg"  # It depends on the model's siblings, so no manifest lists it.
 MANIFEST = "hubquant.json"
+# The importance matrix beside GGUF files. llama.cpp takes no name with "imatrix" for a model. The model's name stays
+# out of it, because that may hold a word such as BF16, by which the Hub and Ollama would take the file for a preset.
+IMATRIX_FILE = "imatrix.gguf"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 SETTINGS_FILES = ("quantize_config.json", "quantization_config.json")  # GPTQModel's and AutoRound's.
@@ -117,7 +120,8 @@ def is_shard(path: str) -> bool:
 
 
 def is_gguf(path: str) -> bool:
-    return path.endswith(".gguf")
+    """Whether the file is a GGUF model, or a part of one."""
+    return path.endswith(".gguf") and path.rpartition("/")[2] != IMATRIX_FILE
 
 
 def is_set_aside(path: str) -> bool:

@@ -75,6 +75,7 @@ class Gguf(Format):
     # Shards are large, because Ollama cannot pull split files. The Hub serves files above this size only through Xet.
     shard_size = 50 * 10**9
     shared_name = "{model}-GGUF"
+    ships_imatrix = True
 
     def must_stay_float(self, binding: Binding, weight: Weight) -> str | None:
         order = arranging.column_order(weight)

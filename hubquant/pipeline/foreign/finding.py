@@ -13,11 +13,12 @@ from hubquant.checkpoints.folder import Folder
 from hubquant.checkpoints.source import find_shards
 from hubquant.errors import InputError
 from hubquant.json_text import parse_object
-from hubquant.records.files import CONFIG, INDEX, MANIFEST, SETTINGS_FILES, is_gguf, is_set_aside
+from hubquant.records.files import CONFIG, IMATRIX_FILE, INDEX, MANIFEST, SETTINGS_FILES, is_gguf, is_set_aside
 from hubquant.records.manifest import Manifest, manifest_if_sound
 from hubquant.text import abbreviate
 
 _SPLIT_SUFFIX = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
+_NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf|(^|/)imatrix_[a-z]+\.gguf")
 # For each `quant_method`, the format that names modules as it does. AWQ and plain FP8 differ only in their tensors.
 _FORMAT_BY_METHOD = {
     **dict.fromkeys(("gptq", "awq"), "gptq"),
@@ -52,7 +53,7 @@ def find_models(location: str | os.PathLike[str]) -> list[FoundModel]:
     manifest = manifest_if_sound(read_file(store, MANIFEST), MANIFEST) if MANIFEST in store.files else None
     models = defaultdict(list)
     for file in sorted(store.files):
-        if is_gguf(file) and not is_set_aside(file) and not re.search("mmproj|imatrix\\.gguf", file):
+        if is_gguf(file) and not is_set_aside(file) and not _NOT_A_MODEL.search(file):
             models[_SPLIT_SUFFIX.sub("", file)].append(file)
     has_shards = any(file.endswith(".safetensors") for file in store.files)
     if not wanted and (has_shards or not models):
@@ -81,6 +82,8 @@ def find_models(location: str | os.PathLike[str]) -> list[FoundModel]:
 def _open_location(location: str | os.PathLike[str]) -> tuple[FileStore, str]:
     """Open the location's store. Also return the GGUF file or preset that the location names, if any."""
     text, path = os.fspath(location), Path(location).expanduser()
+    if text.endswith(IMATRIX_FILE):
+        raise InputError(f"{text} is an importance matrix, and no model. Give another .gguf file, a folder or a repo.")
     if path.is_file() and is_gguf(path.name):
         return Folder(path.parent), path.name
     in_repo = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+)|/(.+\.gguf))", text) if not path.exists() else None
