@@ -29,7 +29,7 @@ from hubquant.registry import load_plugins
 from hubquant.text import parse_size
 
 _DEFAULT_REPO = "{model}-{preset}-{format}"
-_FILE_OPTIONS = ("recipe", "calibration", "card_template", "eval")
+_FILE_OPTIONS = ("recipe", "calibration", "imatrix", "card_template", "eval")
 
 
 @dataclass(frozen=True)
@@ -247,6 +247,8 @@ def _mirror_record(entry: Entry, options: Mapping[str, Any], checked: CheckedOpt
         settings["context"] = options["context"]
     if checked.recipe:
         settings["recipe"] = hash_json(checked.recipe.content)
+    if checked.imatrix:
+        settings["imatrix"] = checked.imatrix.hash
     if entry.eval or entry.max_kl:
         # `max_kl` itself is not stored, so that a new limit does not outdate what is published.
         evaluation = {key: options[key] for key in ("eval", "samples", "seq_len") if key in options}

@@ -17,7 +17,7 @@ from hubquant.model.tensors import Tensor
 from hubquant.model.weights import DRAFTER
 from hubquant.output.side_file_checks import fault_in
 from hubquant.records.checksum import file_checksum
-from hubquant.records.files import CONFIG, MANIFEST, is_gguf, is_model_file, is_shard, is_weight_file
+from hubquant.records.files import CONFIG, IMATRIX_FILE, MANIFEST, is_gguf, is_model_file, is_shard, is_weight_file
 from hubquant.records.manifest import Manifest, parse_manifest
 from hubquant.registry import load_plugins
 from hubquant.text import matches
@@ -79,6 +79,8 @@ def open_outputs(path: Path) -> list[StoredArtifact]:
 def _in_folder(path: Path) -> list[StoredArtifact]:
     """Open the artifacts of one manifest. A variant may be missing, because people download only the one they want."""
     folder, manifest = Folder(path), parse_manifest((path / MANIFEST).read_bytes(), str(path / MANIFEST))
+    if IMATRIX_FILE not in folder.files:  # No model needs it in order to run.
+        manifest = manifest.without_file(IMATRIX_FILE)
     outputs = [StoredArtifact(folder, each) for each in (manifest.variants if manifest.variant else [manifest])]
     return [each for each in outputs if not folder.files.keys().isdisjoint(each.shards)] or outputs[:1]
 

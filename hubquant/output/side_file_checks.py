@@ -13,6 +13,7 @@ from hubquant.json_text import as_utf8, parse_json, parse_object, refuse_lfs_poi
 from hubquant.records.files import (
     EMBEDDING_STEPS,
     GENERATION_CONFIG,
+    IMATRIX_FILE,
     is_embedding_file,
     is_loaded_as_text,
     is_model_file,
@@ -79,6 +80,10 @@ def source_notes(files: Mapping[str, bytes], embedding_rows: int | None) -> list
 def _content(file: str, data: bytes) -> dict[str, Any]:
     """Return the object in a JSON file, or an empty object for any other file that can be read."""
     refuse_lfs_pointer(data, file)
+    if file == IMATRIX_FILE:
+        from hubquant.formats.gguf.imatrix_file import parse_imatrix  # This imports the GGUF format.
+
+        parse_imatrix(file, data)
     if is_loaded_as_text(file) and as_utf8(data, file) != data:
         raise InputError(f"{file} is not plain UTF-8, which is all that loaders read. Save it as UTF-8 without a BOM.")
     if file == EMBEDDING_STEPS or file.endswith("token_map.json"):  # These hold lists.

@@ -94,11 +94,6 @@ def default_device(resources: Resources) -> str | None:
     return resources.device or (None if _has_cuda() else "cpu")
 
 
-def importance_text(planned: PlannedConversion, resources: Resources) -> TextSize | None:
-    """Return the size of the text from which `auto` would collect this model's importances."""
-    return text_for_importances(Workload(planned.inventory), _seconds_allowed(planned, resources))
-
-
 def check_runnable(inventory: Inventory) -> list[str]:
     """Refuse a model that cannot be calibrated. Return a warning if transformers is not installed to decide that.
 

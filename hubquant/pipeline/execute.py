@@ -24,7 +24,14 @@ from hubquant.output.staging import (
     staging_folder,
 )
 from hubquant.pipeline.active_conversion import ActiveConversion, resume_key
-from hubquant.pipeline.calibrating import SessionPool, measure_costs, open_calibration, open_evaluator, with_costs
+from hubquant.pipeline.calibrating import (
+    SessionPool,
+    importance_windows,
+    measure_costs,
+    open_calibration,
+    open_evaluator,
+    with_costs,
+)
 from hubquant.pipeline.defaults import cause_of, rounding_plainly, with_defaults, without_measuring
 from hubquant.pipeline.disk_needs import sharing_a_reading
 from hubquant.pipeline.evaluator import Traces, check_max_kl
@@ -182,7 +189,8 @@ def _open_model(run: ActiveConversion, sessions: SessionPool) -> None:
     """Build the model and read the texts, if the conversion calibrates or evaluates. No weights are read yet."""
     planned, run.calibration_windows = open_calibration(run.planned.with_side_files(run.side_files), sessions)
     run.planned, run.evaluator = open_evaluator(planned, sessions)
-    run.importance_windows = run.calibration_windows if run.planned.collects_importances else None
+    run.importance_windows = importance_windows(run.planned, run.calibration_windows, sessions)
+    run.importances = run.planned.importances
     hash_while_reading(run.planned.source.store, run.planned.weight_files)
 
 

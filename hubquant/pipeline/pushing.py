@@ -42,7 +42,7 @@ from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.writing.tasks import ShardTask
 from hubquant.planning.planner import Artifact
 from hubquant.progress import Progress
-from hubquant.records.files import CONFIG, INDEX, SETTINGS_FILES
+from hubquant.records.files import CONFIG, IMATRIX_FILE, INDEX, SETTINGS_FILES
 from hubquant.records.manifest import Manifest
 from hubquant.records.provenance import Provenance
 from hubquant.records.receipt import Receipt, Uploaded
@@ -228,7 +228,7 @@ def _publish_from(
 def _files_to_publish(output: StoredArtifact, progress: Progress) -> Wanted:
     """Return the artifact without the files that an earlier release copied from a training folder by mistake."""
     manifest, folder = output.manifest, output.folder
-    allowed = {*side_file_names(folder, manifest.source), CONFIG, INDEX, *SETTINGS_FILES}
+    allowed = {*side_file_names(folder, manifest.source), CONFIG, INDEX, IMATRIX_FILE, *SETTINGS_FILES}
     if private := [file for file in manifest.file_checksums if file not in allowed and not file.endswith(".py")]:
         progress.warn(f"A push leaves out {abbreviate(private, 8)}, which may be private. `hf upload` can add a file.")
         sizes = {file: size for file, size in manifest.files.items() if file not in private}

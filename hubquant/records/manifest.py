@@ -19,8 +19,8 @@ from hubquant.records.results import ArtifactReport, Evaluation, Origin, RunMemo
 from hubquant.text import abbreviate
 
 FORMAT_VERSION = 2
-# These settings never make a copy outdated. They only choose the kernels or override a refusal.
-_IGNORED_SETTINGS = ("backend", "accept_differences", "no_adapter")
+# These settings never make a copy outdated. They only choose the kernels, override a refusal or name a file.
+_IGNORED_SETTINGS = ("backend", "accept_differences", "no_adapter", "imatrix")
 
 
 class _Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -63,6 +63,7 @@ class Settings(_Choices, frozen=True, kw_only=True):
     """The settings that a conversion used, with the defaults of its method filled in."""
 
     asked_method: str | None = None  # "auto" if hubquant chose the `method`. None if the user or a recipe named it.
+    imatrix_hash: str | None = None  # Of the content of the file that `imatrix` names.
     accumulation: int | None = None
     damping: float | None = None
     damping_step: float | None = None
@@ -237,7 +238,7 @@ class Manifest(_Record, frozen=True, kw_only=True):
 
     @property
     def is_calibrated(self) -> bool:
-        return self.measurements.calibration is not None
+        return self.measurements.calibration is not None or self.settings.imatrix is not None
 
     @property
     def embeds_files(self) -> bool:
@@ -264,6 +265,11 @@ class Manifest(_Record, frozen=True, kw_only=True):
 
     def with_evaluation(self, evaluation: EvaluationRecord | None) -> "Manifest":
         return replace(self, measurements=replace(self.measurements, evaluation=evaluation))
+
+    def without_file(self, name: str) -> "Manifest":
+        """Return the manifest without one of its small files."""
+        checksums = {file: checksum for file, checksum in self.file_checksums.items() if file != name}
+        return replace(self, files={f: size for f, size in self.files.items() if f != name}, file_checksums=checksums)
 
     @property
     def variants(self) -> list["Manifest"]:

@@ -85,8 +85,10 @@ def repeat_command(source: Mapping[str, Any], settings: Mapping[str, Any], this_
     if "recipe" in settings or "preset_package" in settings:
         settings = {
             "recipe": this_model,
-            **{key: settings[key] for key in ("calibration", "backend") if key in settings},
+            **{key: settings[key] for key in ("calibration", "imatrix", "backend") if key in settings},
         }
+    if imatrix := settings.get("imatrix"):  # Only a Hub repo's file has a slash in its name.
+        words += ["--imatrix", imatrix if "/" in imatrix else f"path/to/{imatrix}"]
     if "measure" in settings:
         words.append("--measure")
     for key, value in settings.items():

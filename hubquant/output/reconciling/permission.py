@@ -82,7 +82,7 @@ def _check_no_foreign_file(new: Manifest, existing: Contents, displaced: Sequenc
 def _check_keeps_calibration(new: Manifest, existing: Contents, displaced: Sequence[Manifest]) -> None:
     """Refuse to replace a calibrated copy with plain rounding. Even with a backup tag, downloads would get worse."""
     # `new.is_calibrated` would not do here, because it is false until the calibration text has been read.
-    is_plain = new.settings.samples is None
+    is_plain = new.settings.samples is None and not new.settings.imatrix
     for old in displaced:
         if is_plain and old.is_calibrated and any(file in existing.files for file in old.shards):
             place = f"{existing.title}:{old.variant}" if old.variant else existing.title

@@ -23,8 +23,14 @@ from hubquant.output.integrity import StoredArtifact
 from hubquant.output.reconciling.contents import Contents, FileState, is_unedited
 from hubquant.output.reconciling.permission import Intent, check_permission, is_own_place
 from hubquant.output.reconciling.staleness import is_behind
-from hubquant.output.reconciling.variants import current_variant, inherited_card, is_present, shared_manifest
-from hubquant.records.files import CARD, MANIFEST, is_model_file, is_shard, is_weight_file
+from hubquant.output.reconciling.variants import (
+    current_variant,
+    inherited_card,
+    is_present,
+    shared_manifest,
+    with_earlier_imatrix,
+)
+from hubquant.records.files import CARD, IMATRIX_FILE, MANIFEST, is_model_file, is_shard, is_weight_file
 from hubquant.records.manifest import Manifest
 from hubquant.records.provenance import Provenance, computes_the_same, is_outdated_by
 from hubquant.records.receipt import Uploaded
@@ -143,6 +149,8 @@ def reconcile(wanted: Wanted, existing: Contents, intent: Intent) -> Reconciliat
     if new.variant:
         if is_own and intent is Intent.CAREFUL:  # A mirror takes its card choices from its config alone.
             new = replace(new, card=inherited_card(new.card, existing))
+        if IMATRIX_FILE not in wanted.files:
+            new = with_earlier_imatrix(new, staying, existing)
         new = shared_manifest(new, staying, existing, current)
     edits = wanted.edits
     manifest, small_files = _with_small_files(new, wanted, edits, existing)

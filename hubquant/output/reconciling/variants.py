@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from hubquant.output.reconciling.contents import Contents
-from hubquant.records.files import is_gguf, is_set_aside
+from hubquant.output.reconciling.contents import Contents, FileState
+from hubquant.records.files import IMATRIX_FILE, is_gguf, is_set_aside
 from hubquant.records.manifest import CardChoices, Manifest, shared_card
 from hubquant.records.provenance import is_outdated_by
 from hubquant.records.results import Origin
@@ -29,6 +29,23 @@ def shared_manifest(
     foreign = foreign_files(sorted(existing.files), [new, *staying, *filter(None, [previous]), *existing.interrupted])
     shared = replace(new, other_files={file: existing.files[file] for file in foreign})
     return shared.with_variants(latest, (each for each in (own, *others) if each is not latest))
+
+
+def with_earlier_imatrix(new: Manifest, staying: Sequence[Manifest], existing: Contents) -> Manifest:
+    """Return the manifest of a variant that brings no importance matrix, with the place's matrix if that stays.
+
+    It stays as long as some calibrated variant does. Only a calibration can make it again, so a lost or damaged one
+    just leaves the manifest.
+    """
+    old, new = existing.manifest, new.without_file(IMATRIX_FILE)
+    is_there = old and IMATRIX_FILE in old.file_checksums and IMATRIX_FILE in existing.files
+    if not (old and is_there and any(each.is_calibrated for each in (new, *staying))):
+        return new
+    is_worth_reading = not (existing.is_repo and existing.files[IMATRIX_FILE] == old.files[IMATRIX_FILE])
+    if is_worth_reading and existing.state(IMATRIX_FILE) is FileState.DAMAGED:
+        return new
+    sizes, checksums = ({IMATRIX_FILE: old.files[IMATRIX_FILE]}, {IMATRIX_FILE: old.file_checksums[IMATRIX_FILE]})
+    return replace(new, files=new.files | sizes, file_checksums=new.file_checksums | checksums)
 
 
 def inherited_card(choices: CardChoices, existing: Contents) -> CardChoices:
