@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 import hubquant
+from support.gguf_judges import first_file
+from support.imatrices import made_up_entries, write_gguf
 from support.outputs import weight_files
 from support.tiny import rewrite
 
@@ -80,6 +82,14 @@ def test_a_shared_disk_serves_without_a_push_and_a_nodes_error_is_the_usual_one(
     done = command("convert", source, "--ray", cluster[0], "-o", "damaged")
     assert done.returncode == 2, done.stderr
     assert "error: model.norm.weight holds NaN" in done.stderr, done.stderr
+
+
+def test_a_given_importance_matrix_is_spread(tiny, cluster):
+    source = tiny()
+    write_gguf("x.gguf", made_up_entries(first_file(hubquant.convert(source, format="gguf"))))
+    done = command("convert", source, "--imatrix", "x.gguf", "--ray", cluster[0], "--shard-size", "100kB", "-o", "out")
+    assert done.returncode == 0, done.stderr
+    assert weight_files("out") == weight_files(hubquant.convert(source, shard_size="100kB", imatrix="x.gguf").output)
 
 
 def test_a_mirrors_models_are_spread(hub, tiny, cluster):
