@@ -103,10 +103,9 @@ def _run_steps(
             _write_group(group, runs, sessions, maker, progress)
             for run in _unfinished(group):
                 with _isolated(run, runs, progress):
-                    with run.sink.finishing():
-                        _verify(run, progress)
-                        _install(run, progress)
-                        _publish(run, progress)
+                    _verify(run, progress)
+                    _install(run, progress)
+                    _publish(run, progress)
                     run.outcome = run.result(seconds=time.monotonic() - started)
 
 
