@@ -163,11 +163,26 @@ def push(
     private: flags.Private = False,
     public: flags.Public = False,
     force: flags.Force = False,
+    source: flags.Reference = None,
+    adapter: flags.ReferenceAdapter = None,
+    max_kl: flags.MaxKl = None,
+    no_eval: flags.NoEval = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Publish a converted folder, and its drafter, to the Hub."""
-    is_private = _resolve_private(private, public)
-    repos = hubquant.push(folder, repo=repo, private=is_private, force=force, progress=TerminalProgress())
+    """Publish a converted folder, and its drafter, to the Hub. A copy without figures is measured first."""
+    if no_eval and max_kl is not None:
+        raise InputError("--no-eval measures nothing, and --max-kl needs a measurement. Leave one out.")
+    repos = hubquant.push(
+        folder,
+        repo=repo,
+        private=_resolve_private(private, public),
+        force=force,
+        eval=False if no_eval else None,
+        max_kl=max_kl,
+        source=source,
+        adapter=adapter,
+        progress=TerminalProgress(),
+    )
     if as_json:
         print_json({"published": [asdict(published) for published in repos]})
     else:

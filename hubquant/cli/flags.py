@@ -95,6 +95,7 @@ Repo = Annotated[str | None, flag("Publishing", "ID", "The repo, or org/ for the
 Private = Annotated[bool, _table_flag("private")]
 Public = Annotated[bool, flag("Publishing", None, "Without either flag, the Hub's default applies.", "--public")]
 NoEval = Annotated[bool, flag("Quality", None, "Publish without measuring first.", "--no-eval")]
+MaxKl = Annotated[str | None, flag("Quality", "X", "Publish nothing that measures a higher KL divergence.", "--max-kl")]
 Force = Annotated[bool, _table_flag("force")]
 
 MirrorFile = Annotated[str, typer.Argument(help="A TOML file with the models to mirror.", metavar="CONFIG.toml")]

@@ -55,9 +55,9 @@ class Entry:
     max_source_size: _Line | None = field(default=None, metadata={"expected": SIZE.expected})
 
     @property
-    def eval(self) -> bool | str:
-        """Whether to evaluate the copies, or the text to evaluate them on."""
-        return self.options.get("eval") or False
+    def eval(self) -> bool | str | None:
+        """Whether to evaluate the copies in full, or the text to evaluate them on. None asks for the default."""
+        return self.options.get("eval")
 
     @property
     def max_kl(self) -> float | None:

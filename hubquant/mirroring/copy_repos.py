@@ -1,6 +1,6 @@
 """Inspects the repos of a mirror's copies. These repos are the mirror's only record of what it has done.
 
-Their manifests tell what work a copy needs. A side branch remembers that a copy measured over `max_kl`. A repo that
+Their manifests tell what work a copy needs. A side branch remembers that a copy measured over its limit. A repo that
 is more public than its source is made private.
 """
 
@@ -9,11 +9,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
+from msgspec.structs import replace
 
+from hubquant.calibration.method import AUTO, IMATRIX, RTN
 from hubquant.checkpoints.hub_repo import HubRepo, find_repo
 from hubquant.checkpoints.source_hashes import hash_json
 from hubquant.errors import HubquantError
 from hubquant.json_text import dump_object, parse_object
+from hubquant.mirroring.accepting import wanted_provenance
 from hubquant.mirroring.upstream import Upstream
 from hubquant.mirroring.wanted import Copy
 from hubquant.model.weights import DRAFTER
@@ -22,8 +25,10 @@ from hubquant.output.publishing.visibility import Access, access_to, set_private
 from hubquant.output.reconciling.contents import Contents, repo_contents
 from hubquant.output.reconciling.permission import check_mirror_owns
 from hubquant.output.reconciling.staleness import needed_work
+from hubquant.pipeline.evaluator import RUINED_KL
 from hubquant.progress import Progress
 from hubquant.records.files import CONFIG, is_read_by_runtimes
+from hubquant.records.manifest import MirrorSettings
 from hubquant.records.provenance import Change, Work
 from hubquant.text import abbreviate, listed
 
@@ -41,7 +46,7 @@ def find_need(upstream: Upstream, copy: Copy) -> Need:
     main = open_owned_repo(copy.repo, upstream, copy)
     if not main or not (manifest := main.variant_named(copy.variant)):
         return Need(Change(Work.CONVERT, "There is no copy yet."), [main] if main else [])
-    repos, wanted = [main], copy.record.provenance(upstream.origin, upstream.hashes)
+    repos, wanted = [main], wanted_provenance(copy, upstream, manifest)
     changes = [needed_work(main, copy.variant, wanted)]
     if not copy.is_drafter and any(artifact.folder == DRAFTER for artifact in manifest.plan.artifacts):
         if drafter := open_owned_repo(copy.drafter_repo, upstream, copy):
@@ -126,38 +131,56 @@ def _visible_repos(copy: Copy) -> dict[str, tuple[Access, list[str]]]:
 
 
 class _HeldBack(msgspec.Struct):
-    """The file on a side branch that records a measurement over `max_kl`."""
+    """The file on a side branch that records a measurement over the limit."""
 
     kl: float
     files: str | None = None  # A hash of the source's config and tokenizer. Earlier releases stored none.
 
 
 def record_held_back(copy: Copy, upstream: Upstream, kl: float) -> None:
-    """Record that a copy measured over `max_kl`, so that later runs do not convert it again."""
+    """Record that a copy measured over its limit, so that later runs do not convert it again."""
     with suppress(HubquantError):  # Without the record, the next run only repeats the conversion.
         content = dump_object(msgspec.to_builtins(_HeldBack(kl, _runtime_files_hash(upstream))))
-        put_on_branch(copy.repo, copy.variant, _held_back_file(copy, upstream), content)
+        put_on_branch(copy.repo, copy.variant, _held_back_file(copy.record.settings, upstream), content)
 
 
 def reason_to_hold_back(copy: Copy, upstream: Upstream) -> str | None:
     """Return why an earlier run held the copy back, or None if the source, the settings or the limit allow a retry."""
-    file = _held_back_file(copy, upstream)
-    if not (copy.entry.max_kl and (content := read_from_branch(copy.repo, copy.variant, file))):
+    if not (copy.evaluation and (record := _find_held_back(copy, upstream))):
         return None
-    record = msgspec.convert(parse_object(content, file), _HeldBack)
+    is_over = record.kl > copy.entry.max_kl if copy.entry.max_kl else record.kl >= RUINED_KL
     is_current = record.files in (None, _runtime_files_hash(upstream))
-    return over_max_kl_reason(copy, record.kl) if is_current and record.kl > copy.entry.max_kl else None
+    return held_back_reason(copy, record.kl) if is_current and is_over else None
 
 
-def over_max_kl_reason(copy: Copy, kl: float) -> str:
+def held_back_reason(copy: Copy, kl: float) -> str:
+    fact, outcome = f"Its KL divergence is {kl:.4f}", "so its repo keeps what it had."
+    if copy.entry.max_kl:
+        return f"{fact}, which is over `max_kl` = {copy.entry.max_kl:g}, {outcome}"
     return (
-        f"Its KL divergence is {kl:.4f}, which is over `max_kl` = {copy.entry.max_kl:g}, so its repo keeps what it had."
+        f'{fact}. At {RUINED_KL:g} or more a copy is of little use, {outcome} Use `method = "best"` or a larger '
+        "preset. To publish it all the same, give a `max_kl` that allows it, or `eval = false`."
     )
 
 
-def _held_back_file(copy: Copy, upstream: Upstream) -> str:
+def _find_held_back(copy: Copy, upstream: Upstream) -> _HeldBack | None:
+    """Return the record that a run with this config has left, also a run of a release that had no `auto`."""
+
+    def read(settings: MirrorSettings) -> _HeldBack | None:
+        content = read_from_branch(copy.repo, copy.variant, file := _held_back_file(settings, upstream))
+        return msgspec.convert(parse_object(content, file), _HeldBack) if content else None
+
+    asked = copy.record.settings
+    if (record := read(asked)) or asked.method != AUTO or not copy.entry.max_kl:
+        return record
+    plain = replace(asked, method=RTN, calibration=None, samples=None, seq_len=None)
+    record = read(replace(asked, method=IMATRIX) if asked.measure else plain)
+    return record if record and record.files is None else None  # A later record is of a method that was named.
+
+
+def _held_back_file(settings: MirrorSettings, upstream: Upstream) -> str:
     """Return the record's file name, which changes with the settings and the source's weights."""
-    made_from = [copy.record.settings.to_dict(), upstream.hashes.weights, upstream.hashes.weight_config]
+    made_from = [settings.to_dict(), upstream.hashes.weights, upstream.hashes.weight_config]
     return f"held-back-{hash_json(made_from)}.json"
 
 

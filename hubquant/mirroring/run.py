@@ -1,8 +1,8 @@
 """One run of a mirror: which sources get a turn within the budget, here or on a Ray cluster.
 
 Once the time limit has passed, no further source gets a turn. A conversion that is under way raises `Paused` after it
-has finished a shard: in `pipeline/writing/shard_writer.py` if it rounds plainly, and in `ShardOutlet.write`
-(`pipeline/active_conversion.py`) if it calibrates. The source's other presets then pause with it.
+has finished a shard: in `pipeline/lockstep.py` if it runs the model, and otherwise in
+`pipeline/writing/shard_writer.py`. The source's other presets then pause with it.
 """
 
 import random
@@ -57,7 +57,8 @@ def mirror(
     load_plugins(progress)
     settings, wanted = load_copies(Path(config).expanduser())
     max_time = settings.max_time if max_time is None else max_time
-    deadline = None if max_time is None else started + parse_duration(max_time)
+    resources = replace(resources, max_time=None if max_time is None else parse_duration(max_time))
+    deadline = None if resources.max_time is None else started + resources.max_time
 
     copies, results = find_copies(wanted, partial(describe_error, progress=progress), progress)
     by_source = defaultdict(list)

@@ -18,8 +18,8 @@ from hubquant.errors import HubquantError, InputError, Outdated, Paused, TooLoss
 from hubquant.mirroring.copy_repos import (
     Need,
     find_need,
+    held_back_reason,
     open_owned_repo,
-    over_max_kl_reason,
     reason_to_hold_back,
     record_held_back,
     restrict_visibility,
@@ -32,14 +32,15 @@ from hubquant.output.publishing.visibility import Access, hide_if_empty
 from hubquant.output.reconciling.permission import Intent
 from hubquant.output.reconciling.reconcile import Wanted, reconcile
 from hubquant.output.staging import holds_calibration, lock_folder, size_on_disk
-from hubquant.pipeline.evaluator import requested_evaluation
+from hubquant.pipeline.defaults import with_defaults
+from hubquant.pipeline.disk_needs import DiskNeeds
 from hubquant.pipeline.execute import execute
 from hubquant.pipeline.ladder import link_siblings
 from hubquant.pipeline.planned import PlannedConversion, model_name
 from hubquant.pipeline.preparing import prepare
 from hubquant.pipeline.pushing import push_wanted
 from hubquant.pipeline.reusing import refreshed_artifacts
-from hubquant.pipeline.sinks import HubSink, Sink, TemporarySink
+from hubquant.pipeline.sinks import HubSink, Sink
 from hubquant.pipeline.writing.resources import Resources, free_bytes
 from hubquant.progress import Progress
 from hubquant.records.provenance import Work
@@ -69,13 +70,10 @@ class SourceUpdate:
         return Destination(copy.repo, is_private or None, Intent.MIRROR, self.account)
 
     def sink(self, upstream: Upstream, copy: Copy) -> Sink:
-        """Return the sink that uploads a copy. An evaluation reads the whole copy, which must then be on disk."""
-        sink_class = TemporarySink if copy.record.settings.eval is not None else HubSink
+        """Return the sink that uploads a copy."""
         folder = _work_root() / f"{copy.repo} {copy.variant}".strip()
         # No other copy works in this folder, so a calibration there with other settings will never be resumed.
-        return sink_class(
-            folder, self.destination(upstream, copy), force=sink_class is TemporarySink, spares_calibration=False
-        )
+        return HubSink(folder, self.destination(upstream, copy), spares_calibration=False)
 
 
 @dataclass
@@ -199,10 +197,7 @@ def _bring_up_to_date(
     for copy, need in needs:
         work, reason = need.change
         try:
-            request = requested_evaluation(
-                copy.options.get("eval", copy.entry.eval), copy.entry.max_kl, copy.options, True
-            )
-            planned = prepare(source, None, without_eval(copy.options), progress, evaluation=request)
+            planned = prepare(source, None, without_eval(copy.options), progress, evaluation=copy.evaluation)
             planned = replace(planned, mirror=copy.record)
             if any(artifact.folder for artifact in planned.plan.artifacts):
                 open_owned_repo(copy.drafter_repo, upstream, copy)
@@ -210,8 +205,6 @@ def _bring_up_to_date(
                 manifest = next(iter(planned.manifests("cpu").values()))
                 reconcile(Wanted(manifest, {}), need.repos[0], Intent.MIRROR)
             progress.say(f"{copy.title}: {reason}")
-            if request and update.deadline and planned.method.calibrated and work is Work.CONVERT:
-                progress.warn("With `eval`, a calibration that `max_time` pauses can go on only on this disk.")
             if update.dry_run and work is Work.REFRESH:
                 turn.results.append(result_for(copy, "would-refresh", reason))
             elif update.dry_run:
@@ -223,13 +216,14 @@ def _bring_up_to_date(
             else:
                 pending.append(_Pending(copy, planned, reason))
         except Outdated as error:
-            pending.append(_Pending(copy, planned, f"{reason} {error}"))
+            if held_back := reason_to_hold_back(copy, upstream):
+                turn.results.append(result_for(copy, "skipped", held_back))
+            else:
+                pending.append(_Pending(copy, planned, f"{reason} {error}"))
         except Exception as error:
             turn.results += stopped_results([copy], error, progress)
-
-    for is_evaluated in (False, True):  # `execute` takes one kind of sink at a time.
-        if group := [job for job in pending if bool(job.planned.evaluation) == is_evaluated]:
-            _convert(update, upstream, group, turn, progress)
+    if pending:
+        _convert(update, upstream, pending, turn, progress)
 
 
 def refresh_copy(
@@ -238,7 +232,7 @@ def refresh_copy(
     """Publish a copy's small files again, and keep its weights. Raise `Outdated` if the weights must be converted."""
     side_files = read_side_files(planned.source.store, planned.report.source)
     artifacts = refreshed_artifacts(planned.with_side_files(side_files), side_files, need.repos)
-    if planned.evaluation and not artifacts[0].manifest.evaluation:
+    if planned.evaluation and not (planned.evaluation.is_default or artifacts[0].manifest.evaluation):
         raise Outdated("Its figures no longer hold.")
     return push_wanted(artifacts, destination, progress)
 
@@ -249,13 +243,11 @@ def _convert(update: SourceUpdate, upstream: Upstream, group: list[_Pending], tu
         turn.results += [result_for(job.copy, "deferred", _STORAGE_IS_FULL) for job in group]
         return
     conversions = [(job.planned, update.sink(upstream, job.copy)) for job in group]
-    needed_bytes = sum(
-        planned.report.min_disk_bytes if sink.is_relayed else planned.report.disk_bytes for planned, sink in conversions
-    )
-    max_disk = _make_room([sink.folder for _, sink in conversions], needed_bytes, update.resources.max_disk)
     try:
-        resources = replace(update.resources, stream=True, max_disk=max_disk)
-        outcomes = execute(conversions, resources, progress, deadline=update.deadline)
+        resources = replace(update.resources, stream=True)
+        needs = DiskNeeds.of([with_defaults(job.planned, resources) for job in group])
+        max_disk = _make_room([sink.folder for _, sink in conversions], needs.when_relayed, resources.max_disk)
+        outcomes = execute(conversions, replace(resources, max_disk=max_disk), progress, deadline=update.deadline)
     except Exception as error:
         outcomes = [error] * len(group)
 
@@ -268,7 +260,7 @@ def _convert(update: SourceUpdate, upstream: Upstream, group: list[_Pending], tu
             turn.results += stopped_results([copy], fault, progress)
         elif isinstance(outcome, TooLossy):
             record_held_back(copy, upstream, outcome.kl)
-            turn.results.append(result_for(copy, "held-back", over_max_kl_reason(copy, outcome.kl)))
+            turn.results.append(result_for(copy, "held-back", held_back_reason(copy, outcome.kl)))
         else:
             is_copy_at_fault = isinstance(outcome, InputError | VerificationError)
             turn.was_stopped |= isinstance(outcome, HubquantError | OSError) and not is_copy_at_fault

@@ -15,6 +15,7 @@ import msgspec
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
+from hubquant.calibration.method import Method
 from hubquant.checkpoints.source_hashes import hash_json
 from hubquant.checkpoints.text_datasets import match_dataset
 from hubquant.errors import InputError
@@ -23,6 +24,8 @@ from hubquant.model.entries import Part
 from hubquant.model.weights import DRAFTER
 from hubquant.options import SWITCH, Options, options_of
 from hubquant.pipeline.checked_options import CheckedOptions, check_options
+from hubquant.pipeline.evaluator import requested_evaluation
+from hubquant.pipeline.planned import EvaluationRequest
 from hubquant.progress import Progress
 from hubquant.records.manifest import MirrorRecord, MirrorSettings
 from hubquant.registry import load_plugins
@@ -45,6 +48,7 @@ class Copy:
     repo: str
     options: dict[str, Any]  # The options for `prepare`, and `eval` if that names a text.
     record: MirrorRecord  # The options as the manifest stores them, in a form that is equal on every machine.
+    method: Method  # The method that the options ask for, with its defaults filled in.
     max_source_bytes: int | None
     variant: str  # The preset's label if the format keeps several presets in one repo, or else "".
 
@@ -72,6 +76,10 @@ class Copy:
     @property
     def title(self) -> str:
         return f"{self.repo}:{self.variant}" if self.variant else self.repo
+
+    @property
+    def evaluation(self) -> EvaluationRequest | None:
+        return requested_evaluation(self.options.get("eval", self.entry.eval), self.entry.max_kl, self.options, True)
 
     @property
     def revision(self) -> str | None:
@@ -160,7 +168,8 @@ def _expand_entry(entry: ModelEntry | WatchEntry, place: str, namespace: str, fo
         template = template.replace("{model}", checked.card.name or "{model}")
         repo = _fill_repo_template(template, namespace, named_after, checked.label, checked.format.name)
         variant = checked.label if checked.format.shared_name else ""
-        copy = Copy(entry, place, source, repo, options, _mirror_record(entry, options, checked), size_limit, variant)
+        record = _mirror_record(entry, options, checked)
+        copy = Copy(entry, place, source, repo, options, record, checked.method, size_limit, variant)
         if copy.is_drafter:
             copy = replace(copy, repo=f"{repo.removesuffix(f'-{DRAFTER}')}-{DRAFTER}")
         for name in (source, named_after):

@@ -4,11 +4,12 @@ import tempfile
 from pathlib import Path
 
 from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN
+from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.source_hashes import hash_run_config
 from hubquant.errors import InputError
 from hubquant.options import Location
 from hubquant.output.folder_tables import link_folders
-from hubquant.output.integrity import open_outputs
+from hubquant.output.integrity import StoredArtifact, open_outputs
 from hubquant.output.source_checks import open_reference
 from hubquant.pipeline.calibrating import open_session
 from hubquant.pipeline.compare import compare_models
@@ -53,13 +54,7 @@ def evaluate(
         progress.say(f"Evaluating {output.shards[0]}, the latest of this folder's files. To choose, give a file.")
     if manifest.is_drafter:
         raise InputError(f"{folder} is a drafter, which cannot predict text alone. Evaluate its main model.")
-    reference = open_reference(manifest.source, source, adapter, progress, is_needed=True)
-    assert reference
-    if manifest.source_hashes.run_config not in ("", hash_run_config(reference.config)):
-        raise InputError(
-            f"{reference.store.origin.title} has another config.json than the source of {folder} had: RoPE, a norm's "
-            "epsilon or the like differ. Give the source as it was, or convert it again."
-        )
+    reference = open_source_of(output, source, adapter, progress)
     reference, inventory = inspect_reference(reference, output, progress)
     threads = pick_threads("cpu", None, None, 0)
     session = open_session(reference, inventory, device, threads, progress)
@@ -73,3 +68,18 @@ def evaluate(
         evaluation = evaluator.evaluate_output(output, Path(scratch))
     link_folders([output.folder.path])
     return evaluation
+
+
+def open_source_of(
+    output: StoredArtifact, source: Location | None, adapter: Location | None, progress: Progress
+) -> Source:
+    """Open the source against which an output is measured. Refuse one that has another config than it had."""
+    manifest, folder = output.manifest, output.folder.path
+    reference = open_reference(manifest.source, source, adapter, progress, is_needed=True)
+    assert reference
+    if manifest.source_hashes.run_config not in ("", hash_run_config(reference.config)):
+        raise InputError(
+            f"{reference.store.origin.title} has another config.json than the source of {folder} had: RoPE, a norm's "
+            "epsilon or the like differ. Give the source as it was, or convert it again."
+        )
+    return reference

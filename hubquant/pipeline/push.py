@@ -1,23 +1,37 @@
 """The `push` command, which publishes a finished folder."""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from hubquant import pipeline
+from hubquant.calibration.method import RTN
 from hubquant.checkpoints.file_store import read_file
-from hubquant.errors import TooLossy
+from hubquant.errors import InputError, TooLossy
 from hubquant.json_text import decode_text
-from hubquant.options import Location
+from hubquant.options import Location, Options
 from hubquant.output.integrity import StoredArtifact, open_outputs
 from hubquant.output.reconciling.variants import foreign_files
-from hubquant.pipeline.planned import model_name
+from hubquant.output.source_checks import check_source
+from hubquant.pipeline.calibrating import SessionPool
+from hubquant.pipeline.defaults import cause_of
+from hubquant.pipeline.evaluate import open_source_of
+from hubquant.pipeline.evaluator import RUINED_KL, exceeded_limit, requested_evaluation
+from hubquant.pipeline.judging import flags_that_allow, measure_finished, record_verdict, request_for_finished
+from hubquant.pipeline.planned import EvaluationRequest, download_if_it_fits, model_name
+from hubquant.pipeline.preparing import prepare
 from hubquant.pipeline.verify import NO_SOURCE, check_outputs
+from hubquant.pipeline.writing.resources import Resources
 from hubquant.progress import Progress
 from hubquant.records.files import CARD
-from hubquant.records.results import Published
-from hubquant.text import abbreviate
+from hubquant.records.results import Evaluation, Published
+from hubquant.text import abbreviate, format_size
 from hubquant_cards import sizes_in
+
+_MOST_UNASKED_BYTES = 2 * 10**9  # A push downloads more of a source only if the user asks for a measurement.
 
 
 def push(
@@ -26,10 +40,19 @@ def push(
     repo: str | None = None,
     private: bool | None = None,
     force: bool = False,
+    eval: bool | None = None,
+    max_kl: float | str | None = None,
+    source: Location | None = None,
+    adapter: Location | None = None,
     progress: Progress | None = None,
 ) -> list[Published]:
-    """Verify a converted folder and publish it, to the repos that `convert(push=True)` would have made."""
+    """Verify a converted folder and publish it, to the repos that `convert(push=True)` would have made.
+
+    A copy without figures is first measured against its `source`, unless `eval` is False. A ruined copy, or one over
+    `max_kl`, is not published.
+    """
     path, progress = Path(folder).expanduser(), progress or Progress()
+    request = requested_evaluation(eval, max_kl, {}, for_push=True)
     outputs = open_outputs(path)
     folder = path if path.is_dir() else path.parent
     for note in check_outputs(outputs, lambda _: None, None, progress).notes:
@@ -38,9 +61,19 @@ def push(
     manifests = [output.manifest for output in outputs]
     if path.is_dir() and (left_out := foreign_files(outputs[0].folder.files, manifests)):
         progress.warn(f"A push leaves out what hubquant did not make: {abbreviate(left_out)}. `hf upload` can add it.")
-    forced_command = partial(pipeline.pushing.push_command, repo=repo, private=private, force=True)
-    outputs = _without_held_back(outputs, force, forced_command, progress)
     destination = pipeline.pushing.destination_from_flags(repo, private, force)
+    destination.repo_for(manifests[0].name)  # This refuses a bad name or token before anything is measured.
+
+    models = [output for output in outputs if not output.manifest.is_drafter]
+    # `--force` is also given for other reasons, so it overrides an earlier `--max-kl` only for a model that is alone.
+    judge = _Judge(source, adapter, force and len(models) == 1, SessionPool.with_all_memory(Resources(), {}, progress))
+    verdicts = (judge.hold(each, request_for_finished(request, each.manifest, destination)) for each in models)
+    holds = [hold for hold in verdicts if hold]
+    command = partial(_command, repo, private, force)
+    _report_holds(holds, command, progress, is_any_left=len(holds) < len(models))
+    held_back = {hold.output.manifest.variant for hold in holds}
+    outputs = [output for output in open_outputs(path) if output.manifest.variant not in held_back]
+
     published = pipeline.pushing.push_folder(outputs, folder, destination, progress, saw_source=False)
     if not (manifest := outputs[0].manifest).is_drafter:
         is_rung = bool(sizes_in(decode_text(read_file(outputs[0].folder, CARD), errors="replace")))
@@ -49,22 +82,93 @@ def push(
     return published
 
 
-def _without_held_back(
-    outputs: list[StoredArtifact], force: bool, forced_command: Callable[[Path], str], progress: Progress
-) -> list[StoredArtifact]:
-    """Leave out the outputs that measured over `--max-kl`. Raise `TooLossy` if no model is left.
+class _Hold(NamedTuple):
+    """A model that is not published, because its KL divergence is over a limit."""
 
-    `--force` is also given for other reasons, so it publishes a held-back model only if no other model is being pushed.
-    """
-    held_back = [output for output in outputs if output.manifest.held_back_by]
-    publishable = [output for output in outputs if output not in held_back and not output.manifest.is_drafter]
-    if not held_back or (force and len(held_back) == 1 and not publishable):
-        return outputs
-    for output in held_back:
-        path = output.folder.path / output.shards[0] if output.manifest.variant else output.folder.path
-        fault = f"{path} measured over --max-kl {output.manifest.held_back_by:g}, so it is not published."
-        remedy = f"To publish it all the same, run: {forced_command(path)}"
-        if not publishable:
-            raise TooLossy(f"{fault} {remedy}")
-        progress.warn(f"{fault} {remedy}")
-    return publishable
+    output: StoredArtifact
+    kl: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class _Judge:
+    """Decides which of a folder's models may be published. `source` and `adapter` are as the user gave them."""
+
+    source: Location | None
+    adapter: Location | None
+    overrides_earlier_limit: bool
+    sessions: SessionPool
+
+    def hold(self, output: StoredArtifact, request: EvaluationRequest | None) -> _Hold | None:
+        """Measure a model that has no figures, and return what holds it back, if anything."""
+        made = output.manifest
+        if not (figures := made.evaluation):
+            measured = self._measure(output, request) if request else None
+            limit = exceeded_limit(measured, request)
+            return _Hold(output, measured.kl, limit) if measured and limit else None
+        limit = exceeded_limit(figures, request)
+        # A `--max-kl` that an earlier command gave holds until another is given. None could allow a figure like NaN.
+        has_earlier_limit = made.held_back_by not in (None, RUINED_KL) and math.isfinite(figures.kl)
+        if has_earlier_limit and not (self.overrides_earlier_limit or (request and request.max_kl)):
+            limit = made.held_back_by
+        if limit != made.held_back_by:
+            record_verdict(output, limit, self.sessions.progress)
+        return _Hold(output, figures.kl, limit) if limit else None
+
+    def _measure(self, output: StoredArtifact, request: EvaluationRequest) -> Evaluation | None:
+        """Measure a model against its source. If that is not at hand and nobody has asked for it, only say so."""
+        progress, origin = self.sessions.progress, output.manifest.source
+        is_asked_for = not request.is_default or self.source is not None or self.adapter is not None
+        unmeasured = f"The loss of {_path_of(output)} is not measured, so it is published even if it is ruined, because"
+        if not is_asked_for and (local := [part for part in origin.parts if not part.repo]):
+            flags = " and ".join("--adapter" if part is origin.adapter else "--source" for part in local)
+            progress.warn(f"{unmeasured} it was made from a folder ({local[0].name}). To measure it, give {flags}.")
+            return None
+        try:
+            reference = open_source_of(output, self.source, self.adapter, progress)
+            # The manifest serves as a recipe. The plan says what running the model needs, and is never carried out.
+            options = Options(recipe=_path_of(output), method=RTN, accept_differences=True, no_adapter=True)
+            planned = prepare(reference, None, options, Progress(), evaluation=request)
+        except InputError as error:
+            if is_asked_for:
+                raise
+            progress.warn(f"{unmeasured} {cause_of(error).rstrip('.')}.")
+            return None
+        if not is_asked_for and (missing_bytes := planned.report.download_bytes) > _MOST_UNASKED_BYTES:
+            size, remedy = format_size(missing_bytes), f"To measure it all the same, give --source {origin.repo}."
+            progress.warn(f"{unmeasured} that would download {size} of its source. {remedy}")
+            return None
+        for note in check_source(output, planned.source, planned.inventory.weights, progress):
+            progress.warn(note)
+        download = partial(download_if_it_fits, planned.source, planned.plan.source_tensors, origin, progress)
+        return measure_finished(planned, output, self.sessions, download)
+
+
+def _report_holds(holds: list[_Hold], command: Callable[[_Hold], str], progress: Progress, is_any_left: bool) -> None:
+    """Warn of each model that is held back. If no other model is left, raise `TooLossy` for the last of them."""
+    for hold in holds:
+        path = _path_of(hold.output)
+        if hold.limit == RUINED_KL:
+            fault = f"The KL divergence of {path} is {hold.kl:.4f}. At {RUINED_KL:g} or more a copy is of little use"
+        else:
+            fault = f"{path} measured over --max-kl {hold.limit:g}, at {hold.kl:.4f}"
+        message = (
+            f"{fault}, so it is not published. Convert with --method best or a larger preset. "
+            f"To publish it all the same, run: {command(hold)}"
+        )
+        if hold is holds[-1] and not is_any_left:
+            raise TooLossy(message, hold.kl)
+        progress.warn(message)
+
+
+def _command(repo: str | None, private: bool | None, force: bool, hold: _Hold) -> str:
+    """Return the command that publishes a model which is held back."""
+    # A folder that cannot be written to has not kept its figures, and another limit would measure them again.
+    is_recorded = open_outputs(_path_of(hold.output))[0].manifest.evaluation
+    flags = flags_that_allow(hold.kl) if is_recorded else ["--no-eval"]
+    return pipeline.pushing.push_command(_path_of(hold.output), repo, private, force, *flags)
+
+
+def _path_of(output: StoredArtifact) -> Path:
+    """Return the folder of a model, or its first file where several models share the folder."""
+    return output.folder.path / output.shards[0] if output.manifest.variant else output.folder.path

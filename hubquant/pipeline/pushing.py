@@ -38,6 +38,7 @@ from hubquant.output.publishing.targets import Destination, Target, prepare_targ
 from hubquant.output.reconciling.contents import Contents, repo_contents
 from hubquant.output.reconciling.permission import Intent
 from hubquant.output.reconciling.reconcile import Wanted
+from hubquant.pipeline.evaluator import RUINED_KL
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.writing.tasks import ShardTask
 from hubquant.planning.planner import Artifact
@@ -178,6 +179,13 @@ def push_folder(
     return _publish_from(folder, prepare_targets(artifacts, destination, progress), artifacts, progress)
 
 
+def is_published(made: Manifest, destination: Destination) -> bool:
+    """Whether the repo that a main model would go to has the same weights already."""
+    repo = find_repo(destination.repo_for(made.name))
+    there = repo and repo_contents(repo).variant_named(made.variant)
+    return bool(there and there.tensors == made.tensors)
+
+
 def push_wanted(artifacts: Sequence[Wanted], destination: Destination, progress: Progress) -> list[Published]:
     """Publish artifacts that are in no folder, such as new small files for shards that the repo already has."""
     return _publish_all(prepare_targets(artifacts, destination, progress), artifacts, progress)
@@ -192,7 +200,7 @@ def link_repos(model: str, repos: Sequence[str], progress: Progress, is_ladder: 
     return [url for url in urls if url]
 
 
-def push_command(path: Path, repo: str | None, private: bool | None, force: bool) -> str:
+def push_command(path: Path, repo: str | None, private: bool | None, force: bool, *flags: str) -> str:
     """Return the shell command that pushes a folder or file with these flags."""
     words = ["hubquant", "push", str(path)]
     if repo:
@@ -201,7 +209,7 @@ def push_command(path: Path, repo: str | None, private: bool | None, force: bool
         words.append("--private" if private else "--public")
     if force:
         words.append("--force")
-    return shlex.join(words)
+    return shlex.join([*words, *flags])
 
 
 def _publish_all(targets: Sequence[Target], artifacts: Sequence[Wanted], progress: Progress) -> list[Published]:
@@ -209,7 +217,7 @@ def _publish_all(targets: Sequence[Target], artifacts: Sequence[Wanted], progres
     published = []
     for target, artifact in reversed(list(zip(targets, artifacts, strict=True))):
         if (evaluation := artifact.manifest.evaluation) and (warning := ruin_warning(asdict(evaluation))):
-            progress.warn(f"{target.repo}: {warning} Its card says so, and --max-kl would hold it back.")
+            progress.warn(f"{target.repo}: {warning} Its card says so. A lower --max-kl would hold it back.")
         published.append(publish(target, artifact, progress))
     return published
 
@@ -221,7 +229,9 @@ def _publish_from(
     try:
         return _publish_all(targets, artifacts, progress)
     except HubquantError as error:
-        command = push_command(folder, targets[0].main_repo, targets[0].private, targets[0].intent is Intent.FORCE)
+        first, figures = targets[0], filter(None, (artifact.manifest.evaluation for artifact in artifacts))
+        flags = [] if all(each.kl < RUINED_KL for each in figures) else ["--no-eval"]  # This push had allowed it.
+        command = push_command(folder, first.main_repo, first.private, first.intent is Intent.FORCE, *flags)
         raise type(error)(f"{error} The model is safe in {folder}. To publish it, run: {command}") from error
 
 

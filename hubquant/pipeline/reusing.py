@@ -3,7 +3,6 @@
 The earlier conversion may be in its folder or on the Hub.
 """
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -12,14 +11,15 @@ import msgspec
 from msgspec import structs
 
 from hubquant import pipeline
+from hubquant.calibration.method import RTN, Method
 from hubquant.checkpoints.file_store import read_file
 from hubquant.checkpoints.scrubbing import scrubbed_file
 from hubquant.checkpoints.side_files import read_side_files
 from hubquant.checkpoints.source_hashes import hash_weights
 from hubquant.errors import InputError, Outdated, VerificationError
-from hubquant.output.generated_files import layout_files, with_card, with_files
+from hubquant.output.generated_files import card_files, layout_files, with_files
 from hubquant.output.integrity import StoredArtifact, open_outputs
-from hubquant.output.output_folder import amend, install
+from hubquant.output.output_folder import install
 from hubquant.output.reconciling.contents import Contents, FileState, folder_contents, is_unedited
 from hubquant.output.reconciling.reconcile import Wanted
 from hubquant.output.reconciling.staleness import needed_work
@@ -27,8 +27,9 @@ from hubquant.output.reconciling.variants import inherited_card
 from hubquant.output.source_checks import open_reference
 from hubquant.output.staging import lock_folder
 from hubquant.pipeline.calibrating import SessionPool, open_calibration, open_evaluator
-from hubquant.pipeline.defaults import with_default_measurement
-from hubquant.pipeline.evaluator import Evaluator, check_max_kl, exceeded_limit
+from hubquant.pipeline.defaults import with_defaults
+from hubquant.pipeline.evaluator import check_max_kl, exceeded_limit
+from hubquant.pipeline.judging import measure_finished, record_verdict, request_for_finished
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.sinks import Sink
 from hubquant.pipeline.verify import check_outputs
@@ -37,8 +38,9 @@ from hubquant.planning.planner import Artifact
 from hubquant.progress import Progress
 from hubquant.records.files import CONFIG
 from hubquant.records.manifest import Manifest
-from hubquant.records.provenance import Change, Work, is_same_commit
+from hubquant.records.provenance import Change, Provenance, Work, is_same_commit
 from hubquant.records.results import Conversion, Evaluation, PlanReport, Published, VerifyReport
+from hubquant.registry import load_plugins
 
 _CHECKED_EARLIER = "An earlier run has checked and published these files."
 
@@ -50,41 +52,70 @@ def reuse_finished(
 
     A rung is kept if `--force` is not given, its folder or repo holds it, and `needed_work` finds the source's weights
     and the settings unchanged. In a folder it must also pass verification. A kept rung is still refreshed, evaluated
-    and published if the options ask for that.
+    and published if the options ask for that. Any method satisfies `auto`, so the model is opened only for what the
+    user has asked for, or to measure a folder before its first push.
     """
     if sink.force:
         return None
     places = [folder_contents(sink.folder / artifact.folder) for artifact in planned.plan.artifacts]
     if not places[0].variant_named(planned.variant) and sink.destination:
         places = pipeline.pushing.find_published(planned, sink.destination)
-    if not (places and places[0].variant_named(planned.variant)):
+    if not (places and (made := places[0].variant_named(planned.variant))):
         return None
 
     if planned.variant:
         planned = replace(planned, card=inherited_card(planned.card, places[0]))
     side_files = read_side_files(planned.source.store, planned.report.source)
     planned, _ = open_calibration(planned.with_side_files(side_files), sessions)
-    planned, evaluator = open_evaluator(with_default_measurement(planned, sessions.resources), sessions)
     try:
+        _check_given_beside_auto(planned, made, sessions)
         # Hashing a local source may mean reading it. So the cheap comparisons come first, and may raise `Outdated`.
         _keep_or_refresh(planned, places)
         planned = planned.with_weights_hash(progress)
         _check_unhashed_weights(planned, places[0])
         change = _keep_or_refresh(planned, places)
         if places[0].is_repo:
-            return _reuse_published(planned, sink, places, change, side_files, evaluator, progress)
+            return _reuse_published(planned, sink, places, change, side_files, sessions, progress)
         if change.work is Work.REFRESH:
             _refresh_folder(planned, sink.folder, refreshed_artifacts(planned, side_files, places), change, progress)
     except Outdated as reason:
         progress.say(f"{planned.title} is converted again. {reason}")
         return None
-    return _reuse_folder(planned, sink, evaluator, progress)
+    return _reuse_folder(planned, sink, sessions, progress)
+
+
+def _check_given_beside_auto(planned: PlannedConversion, made: Manifest, sessions: SessionPool) -> None:
+    """Raise `Outdated` if the copy lacks something that the user gives beside `auto`, such as another text."""
+    if not (auto := planned.auto):
+        return
+    if auto.must_calibrate and not made.is_calibrated:
+        raise Outdated("It was rounded plainly.")
+    if auto.settings.measure and not made.settings.measure:
+        raise Outdated("Settings changed: measure.")
+    # The size of the text is no reason to calibrate, nor to give up a method that was named.
+    if not made.is_calibrated or not (auto.must_calibrate or made.settings.is_default_method):
+        return
+    used = {"samples": made.settings.samples, "seq_len": made.settings.seq_len}
+    sizes = {key: getattr(auto.settings, key) if key in auto.given else size for key, size in used.items()}
+    if sizes == used and "calibration" not in auto.given:
+        return
+    # Only its tokens tell whether the text is the same. A short text or context may also have limited the sizes.
+    chosen = with_defaults(replace(planned, evaluation=None), sessions.resources)
+    chosen, _ = open_calibration(replace(chosen, method=chosen.method.with_settings(**sizes)), sessions)
+    if chosen.measurements.calibration not in (None, made.measurements.calibration):
+        raise Outdated("Settings changed: calibration text.")
 
 
 def _keep_or_refresh(planned: PlannedConversion, places: Sequence[Contents]) -> Change:
     """Return the most work that any artifact needs. Raise `Outdated` if that is a conversion."""
-    drafts = planned.manifests("cpu").values()
-    changes = (needed_work(place, draft.variant, draft.provenance) for place, draft in zip(places, drafts, strict=True))
+
+    def wanted(draft: Manifest, place: Contents) -> Provenance:
+        if not (planned.auto and (made := place.variant_named(draft.variant))):
+            return draft.provenance
+        return replace(draft.with_method_of(made).provenance, is_calibrated=planned.has_asked_for_calibration)
+
+    drafts = zip(planned.manifests("cpu").values(), places, strict=True)
+    changes = (needed_work(place, draft.variant, wanted(draft, place)) for draft, place in drafts)
     largest = max(changes, key=lambda change: change.work)
     if largest.work is Work.CONVERT:
         raise Outdated(largest.reason)
@@ -125,7 +156,7 @@ def _reuse_published(
     places: Sequence[Contents],
     change: Change,
     side_files: Mapping[str, bytes],
-    evaluator: Evaluator | None,
+    sessions: SessionPool,
     progress: Progress,
 ) -> Conversion:
     """Keep a rung that is on the Hub, and update its small files there if they have changed."""
@@ -133,16 +164,27 @@ def _reuse_published(
         artifacts = refreshed_artifacts(planned, side_files, places)
     else:  # This changes no file, but the repo must still be as private as the source and the flags demand.
         manifests = filter(None, (place.variant_named(planned.variant) for place in places))
-        artifacts = [Wanted(*with_card(manifest)) for manifest in manifests]
+        artifacts = [Wanted(manifest, card_files(manifest), is_published=True) for manifest in manifests]
     manifest = artifacts[0].manifest
-    if evaluator and not evaluator.used_same_windows(manifest.evaluation):
-        raise Outdated("Evaluating it takes its weights, which are not on this machine.")
-    check_max_kl(manifest.evaluation, planned.evaluation, sink.folder)
+    if planned.evaluation and not planned.evaluation.is_default:
+        if _lacks_figures(planned, manifest, sessions):
+            raise Outdated("Evaluating it takes its weights, which are not on this machine.")
+        check_max_kl(manifest.evaluation, planned.evaluation, sink.folder)
     assert sink.destination
     published = pipeline.pushing.push_wanted(artifacts, sink.destination, progress)
     progress.say(f"{planned.title} is already published. {change.reason}".removesuffix(". "))
     verification = VerifyReport(len(manifest.tensors), sum(manifest.shards.values()), 0, [_CHECKED_EARLIER])
     return _reused_result(planned, sink, manifest, verification, published, is_on_disk=False)
+
+
+def _lacks_figures(planned: PlannedConversion, made: Manifest, sessions: SessionPool) -> bool:
+    """Whether the copy lacks the figures that the plan asks for. Any figures do for the default."""
+    if not (planned.evaluation and made.evaluation):
+        return bool(planned.evaluation)
+    if planned.evaluation.is_default:
+        return False
+    _, evaluator = open_evaluator(replace(planned, measurements=made.measurements), sessions)
+    return not (evaluator and evaluator.used_same_windows(made.evaluation))
 
 
 def _refresh_folder(
@@ -158,7 +200,7 @@ def _refresh_folder(
 
 
 def _reuse_folder(
-    planned: PlannedConversion, sink: Sink, evaluator: Evaluator | None, progress: Progress
+    planned: PlannedConversion, sink: Sink, sessions: SessionPool, progress: Progress
 ) -> Conversion | None:
     """Verify the rung in its folder, then evaluate and push it if asked. Return None if it fails verification."""
 
@@ -172,17 +214,18 @@ def _reuse_folder(
         progress.warn(f"{planned.title} is made again. {error}")
         return None
     progress.say(f"{planned.title} is already made")
-    output, request, notes = outputs[0], planned.evaluation, []
-    limit = exceeded_limit(output.manifest.evaluation, request)
-    if evaluator and not evaluator.used_same_windows(output.manifest.evaluation):
-        with tempfile.TemporaryDirectory(prefix=".", dir=sink.folder) as scratch:
-            notes = evaluator.evaluate_output(output, Path(scratch), request).notes
-    elif limit != output.manifest.held_back_by and (sink.destination or (request and request.max_kl)):
-        notes = amend(output, lambda manifest: structs.replace(manifest, held_back_by=limit))
-    for note in notes:
-        progress.warn(note)
+    output, made = outputs[0], outputs[0].manifest
+    request = request_for_finished(planned.evaluation, made, sink.destination)
+    planned = replace(planned, evaluation=request)
+    figures: Evaluation | None = made.evaluation
+    if _lacks_figures(planned, made, sessions):
+        figures = measure_finished(planned, output, sessions)
+    elif (limit := exceeded_limit(figures, request)) != made.held_back_by and (
+        sink.destination or (request and request.max_kl)
+    ):
+        record_verdict(output, limit, progress)
+    check_max_kl(figures, request, sink.folder)
     finished = open_rung()
-    check_max_kl(finished[0].manifest.evaluation, request, sink.folder)
     published = []
     if sink.destination:
         published = pipeline.pushing.push_folder(finished, sink.folder, sink.destination, progress, saw_source=True)
@@ -200,7 +243,8 @@ def _reused_result(
     is_on_disk: bool,
 ) -> Conversion:
     """Return the result of a kept rung, with the plan and the evaluation that its manifest records."""
-    report = msgspec.convert(asdict(planned.report) | manifest.plan.to_dict(), PlanReport)
+    recorded = manifest.plan.to_dict() | {"method": manifest.settings.method}
+    report = msgspec.convert(asdict(planned.report) | recorded, PlanReport)
     evaluation = msgspec.convert(asdict(manifest.evaluation), Evaluation) if manifest.evaluation else None
     return Conversion(sink.folder, report, verification, evaluation, published, 0.0, is_on_disk, reused=True)
 
@@ -213,10 +257,13 @@ def refreshed_artifacts(
     `places` has the folder or repo of each artifact. The source's weights and the settings must be unchanged.
     Raise `Outdated` if only a conversion can bring an artifact up to date.
     """
+    made = places[0].variant_named(planned.variant)
+    if planned.auto and made and made.settings.method == RTN:  # Some notes and sections depend on the method.
+        planned = replace(planned, method=load_plugins().methods[RTN])
     drafts = planned.manifests("cpu")
     return [
         _refreshed_artifact(planned, artifact, drafts[artifact.folder], side_files, place)
-        for artifact, place in zip(planned.artifacts, places, strict=True)
+        for artifact, place in zip(planned.plan.artifacts, places, strict=True)
     ]
 
 
@@ -226,8 +273,10 @@ def _refreshed_artifact(
     if not (old := place.variant_named(planned.variant)):
         raise Outdated(f"{place.title} has no copy yet.")
     old_hashes, new_hashes = old.source_hashes, draft.source_hashes
+    if method := _recorded_method(old):
+        artifact = replace(artifact, config=planned.format.with_method(artifact.config, method))
     # A calibration may have chosen other bits by measuring, and another release may have planned differently.
-    has_same_plan = not old.is_calibrated and _shards_match(old, draft, artifact)
+    has_same_plan = method is not None and _shards_match(old, draft, artifact)
     has_same_config = (
         old_hashes.files.get(CONFIG) == new_hashes.files[CONFIG] or old_hashes.runtime_files == new_hashes.runtime_files
     )
@@ -249,9 +298,13 @@ def _refreshed_artifact(
         source=draft.source,
         source_hashes=structs.replace(new_hashes, rows=old_hashes.rows),
         card=draft.card,
-        mirror=draft.mirror or old.mirror,
+        # The record goes on saying what was asked of these weights, which a config for `auto` may no longer say.
+        mirror=structs.replace(old.mirror, card=draft.mirror.card) if old.mirror and draft.mirror else old.mirror,
     )
-    if has_same_plan and old_hashes.files != new_hashes.files:
+    if has_same_plan and old_hashes.files != new_hashes.files and old.is_calibrated:
+        notes = dict.fromkeys([*draft.plan.notes, *_notes_on_matrices(old, planned)])
+        new = structs.replace(new, plan=structs.replace(draft.plan, notes=list(notes)))
+    elif has_same_plan and old_hashes.files != new_hashes.files:
         new = structs.replace(new, plan=draft.plan, sections=draft.sections)
     else:
         first = old.plan.artifacts[0]
@@ -260,12 +313,26 @@ def _refreshed_artifact(
         new = structs.replace(new, plan=plan)
     if old_hashes.run_config not in ("", new_hashes.run_config):
         # The new config changes what the model computes, so the old evaluation no longer applies.
-        new = new.with_evaluation(None)
+        new = structs.replace(new.with_evaluation(None), mirror=new.mirror and new.mirror.with_evaluation(None))
     rewritten = {file: data for file, data in layout.items() if file not in kept_files}
     new, files = with_files(new, planned.copied_files(side_files) | rewritten)
     sizes = {file: old.files[file] for file in kept_files}
     checksums = {file: old.file_checksums[file] for file in kept_files}
     return Wanted(structs.replace(new, files=new.files | sizes, file_checksums=new.file_checksums | checksums), files)
+
+
+def _recorded_method(made: Manifest) -> Method | None:
+    """Return the method that made a copy, with its settings, or None if the method's plugin is not installed."""
+    if not (method := load_plugins().methods.get(made.settings.method)):
+        return None
+    recorded = made.settings.to_dict()
+    return method.with_settings(**{key: recorded[key] for key in method.used_settings if key in recorded})
+
+
+def _notes_on_matrices(made: Manifest, planned: PlannedConversion) -> list[str]:
+    """Return the copy's notes that list matrices. Its calibration has left those, and no plan can give them again."""
+    labels = tuple(weight.label for weight in planned.inventory.weights)
+    return [note for note in made.plan.notes if note.rpartition(": ")[2].startswith(labels)]
 
 
 def _shards_match(old: Manifest, draft: Manifest, artifact: Artifact) -> bool:

@@ -1,18 +1,13 @@
 """Where a conversion's output goes: into a folder, through a folder to the Hub, or shard by shard to the Hub."""
 
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hubquant.errors import HubquantError
 from hubquant.model.weights import DRAFTER
 from hubquant.output.integrity import open_outputs
 from hubquant.output.output_folder import check_output, install
 from hubquant.output.reconciling.reconcile import Wanted
-from hubquant.output.staging import STAGING
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.progress import Progress
 
@@ -50,29 +45,6 @@ class Sink:
         }
         for note in install(self.folder, artifacts, self.force):
             progress.warn(note)
-
-    @contextmanager
-    def finishing(self) -> Iterator[None]:
-        """Enclose the steps from verifying to publishing, so that a subclass can clean up after them."""
-        yield
-
-
-class TemporarySink(Sink):
-    """A work folder from which the model is pushed, and which is emptied afterwards."""
-
-    keeps_model = False
-
-    @contextmanager
-    def finishing(self) -> Iterator[None]:
-        try:
-            yield
-        except HubquantError as error:
-            if isinstance(error.__cause__, HubquantError):  # This drops the advice to push the folder again.
-                raise error.__cause__ from None
-            raise
-        finally:
-            for path in (path for path in self.folder.iterdir() if path.name != STAGING):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 class HubSink(Sink):

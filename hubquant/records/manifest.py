@@ -19,8 +19,13 @@ from hubquant.records.results import ArtifactReport, Evaluation, Origin, RunMemo
 from hubquant.text import abbreviate
 
 FORMAT_VERSION = 2
-# These settings never make a copy outdated. They only choose the kernels or override a refusal.
-_IGNORED_SETTINGS = ("backend", "accept_differences", "no_adapter")
+# These settings never make a copy outdated. They only choose the kernels, override a refusal or say who chose a method.
+_IGNORED_SETTINGS = ("backend", "accept_differences", "no_adapter", "asked_method")
+_METHOD_CHOICES = ("method", "measure", "imatrix", "calibration", "samples", "seq_len", "iters", "batch_size")
+_METHOD_SETTINGS = (
+    *_METHOD_CHOICES,
+    *("accumulation", "damping", "damping_step", "group_aware", "fewest_tokens", "steps", "method_package"),
+)
 
 
 class _Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -50,6 +55,11 @@ class _Choices(_Record, frozen=True, kw_only=True):
     iters: int | None = None
     batch_size: int | None = None
 
+    @property
+    def needs_calibration(self) -> bool:
+        """Whether these choices include something that plain rounding cannot give, whatever the method."""
+        return bool(self.measure or self.calibration or self.imatrix)
+
 
 class RecipeRecord(_Record, frozen=True, kw_only=True):
     """The recipe that gave the bit widths. `hash` is of its content."""
@@ -76,6 +86,16 @@ class Settings(_Choices, frozen=True, kw_only=True):
     no_adapter: bool = False
     backend: str | None = None
 
+    @property
+    def is_default_method(self) -> bool:
+        """Whether the user left the method wholly to hubquant."""
+        return self.asked_method is not None and not self.needs_calibration
+
+    @property
+    def has_asked_for_calibration(self) -> bool:
+        """Whether the user, and not the default, wanted a calibration. A draft knows that before it has any text."""
+        return (self.samples is not None or self.needs_calibration) and not self.is_default_method
+
 
 class MirrorEvaluation(_Record, frozen=True, kw_only=True):
     """The text and the windows on which a mirror's config has its copies evaluated."""
@@ -98,9 +118,18 @@ class MirrorRecord(_Record, frozen=True, kw_only=True):
 
     settings: MirrorSettings
     card: str = ""  # A hash of the choices for the card.
+    may_lack_method: bool = False  # Format 1 recorded rtn alone for a config without a method, whatever else that gave.
 
-    def provenance(self, source: Origin, hashes: SourceHashes) -> Provenance:
-        return Provenance(source, hashes, self.settings.to_dict(), self.card, is_mirrored=True)
+    def provenance(self, source: Origin, hashes: SourceHashes, is_calibrated: bool) -> Provenance:
+        return Provenance(source, hashes, self.settings.to_dict(), self.card, is_calibrated, is_mirrored=True)
+
+    def with_method_of(self, other: "MirrorRecord") -> "MirrorRecord":
+        """Return this record with the other's method and that method's settings."""
+        method = {key: getattr(other.settings, key) for key in _METHOD_CHOICES}
+        return replace(self, settings=replace(self.settings, **method))
+
+    def with_evaluation(self, evaluation: MirrorEvaluation | None) -> "MirrorRecord":
+        return replace(self, settings=replace(self.settings, eval=evaluation))
 
 
 class CardChoices(_Record, frozen=True, kw_only=True):
@@ -186,7 +215,7 @@ class Manifest(_Record, frozen=True, kw_only=True):
     card: CardChoices = CardChoices()
     sections: dict[str, str] = {}  # The plugins' Markdown for the card, by heading.
     mirror: MirrorRecord | None = None
-    held_back_by: float | None = None  # The `--max-kl` that the evaluation is over. A push leaves such a copy out.
+    held_back_by: float | None = None  # The limit that the KL divergence is over. A push leaves such a copy out.
     uploaded: dict[str, str] = {}  # In a repo: the SHA-256 of each weight file, which the Hub's file tree also gives.
     pushed_edits: dict[str, str] = {}  # In a repo: the checksums of edited files that came from a folder.
     variant: str = ""
@@ -232,8 +261,8 @@ class Manifest(_Record, frozen=True, kw_only=True):
     def mirror_provenance(self) -> Provenance:
         """The provenance with the settings as a mirror's config gave them."""
         assert self.mirror
-        asked = self.mirror.provenance(self.source, self.source_hashes)
-        return dataclasses.replace(asked, is_calibrated=self.is_calibrated, embeds_files=self.embeds_files)
+        asked = self.mirror.provenance(self.source, self.source_hashes, self.is_calibrated)
+        return dataclasses.replace(asked, embeds_files=self.embeds_files)
 
     @property
     def is_calibrated(self) -> bool:
@@ -249,6 +278,12 @@ class Manifest(_Record, frozen=True, kw_only=True):
         return self.measurements.evaluation
 
     @property
+    def asked_measurements(self) -> Measurements:
+        """The calibration and the figures that the user asked for. What the defaults made is quick to make again."""
+        asked = Measurements() if self.settings.is_default_method else self.measurements
+        return replace(asked, evaluation=None if self.evaluation and self.evaluation.is_default else self.evaluation)
+
+    @property
     def description(self) -> str:
         steps = [f"calibrated with {self.settings.method}"] if self.is_calibrated else []
         if self.evaluation:
@@ -261,6 +296,18 @@ class Manifest(_Record, frozen=True, kw_only=True):
         for settings in (ours, theirs):
             settings.get("recipe", {}).pop("hash", None)
         return [key for key in differing_keys(ours, theirs) if key not in (*_IGNORED_SETTINGS, "shard_size")]
+
+    def changed_choices(self, old: "Manifest") -> list[str]:
+        """List the `changed_settings`, without the method's if nobody had chosen `old`'s method."""
+        unchosen = _METHOD_SETTINGS if old.settings.is_default_method else ()
+        return [key for key in self.changed_settings(old) if key not in unchosen]
+
+    def with_method_of(self, made: "Manifest") -> "Manifest":
+        """Return this draft as if it asked for the method, the settings and the text that gave a finished copy."""
+        settings = replace(self.settings, **{key: getattr(made.settings, key) for key in _METHOD_SETTINGS})
+        if settings.recipe and (recipe := made.settings.recipe) and not recipe.hash:  # Format 1 has only its name.
+            settings = replace(settings, recipe=replace(settings.recipe, hash=""))
+        return replace(self, settings=settings, measurements=made.measurements)
 
     def with_evaluation(self, evaluation: EvaluationRecord | None) -> "Manifest":
         return replace(self, measurements=replace(self.measurements, evaluation=evaluation))

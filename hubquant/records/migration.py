@@ -12,6 +12,7 @@ class _MirrorState(msgspec.Struct):
     weights: str = ""
     config: str = ""
     files: dict[str, str] = {}
+    settings: dict[str, Any] = {}
 
 
 class _Format1(msgspec.Struct):
@@ -35,6 +36,8 @@ def from_format_1(record: dict[str, Any]) -> dict[str, Any]:
         has_same_rows = all(latest.source_rows.get(id, row) == row for id, row in old.source_rows.items())
         has_same_files = (old.source_config, old.source_tokenizer) == (latest.source_config, latest.source_tokenizer)
         hashes = msgspec.to_builtins(_hashes(old))
+        if old.mirror and old.mirror.settings.get("method") == "rtn":  # That was the default.
+            variant = variant | {"mirror": variant["mirror"] | {"may_lack_method": True}}
         return variant | {"source_hashes": hashes, "outdated": not (has_same_rows and has_same_files)}
 
     return migrated(record) | {"siblings": [migrated(sibling) for sibling in latest.siblings]}

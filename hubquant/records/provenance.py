@@ -32,7 +32,8 @@ class SourceHashes(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Provenance:
     """What an output was made from, or would be made from now.
 
-    `settings` has each setting that affects the weights, by name. `card` has the choices for the card.
+    `settings` has each setting that affects the weights, by name. `card` has the choices for the card. A wanted output
+    `is_calibrated` only if the user asks for that, so a new chat template only refreshes a copy for the default method.
     """
 
     source: Origin
@@ -79,7 +80,7 @@ def diff(old: Provenance, new: Provenance) -> Change:
             Work.CONVERT, f"The source changed {abbreviate(runtime_files)}, which the weight file's header holds."
         )
     read_by_calibration = [f for f in runtime_files if _READ_BY_CALIBRATION.search(f) and not f.endswith(".py")]
-    if old.is_calibrated and read_by_calibration:
+    if old.is_calibrated and new.is_calibrated and read_by_calibration:
         return Change(Work.CONVERT, f"The source changed {abbreviate(read_by_calibration)}, which calibration reads.")
 
     if _card_facts(old.source) != _card_facts(new.source):
@@ -93,7 +94,7 @@ def diff(old: Provenance, new: Provenance) -> Change:
 
 def source_change(old: Provenance, new: Provenance) -> Work:
     """Return the work that changes to the source call for. Settings and choices for the card do not count."""
-    return diff(old, replace(new, settings=old.settings, card=old.card)).work
+    return diff(old, replace(new, settings=old.settings, card=old.card, is_calibrated=old.is_calibrated)).work
 
 
 def is_outdated_by(old: Provenance, new: Provenance) -> bool:

@@ -11,7 +11,7 @@ _FLAGS = (
     *("method", "calibration", "samples", "seq_len", "iters", "batch_size"),
 )
 _SWITCHES = ("no_adapter", "accept_differences")  # A conversion that needed one of these is refused without it.
-_DEFAULTS = (("method", "rtn"), ("format", "mlx"), ("backend", "cpu"))
+_DEFAULTS = (("format", "mlx"), ("backend", "cpu"))
 _SERVERS = {"vLLM": ("vllm", "serve")}
 _GENERATION_PROGRAMS = {
     "GPTQModel": (

@@ -114,9 +114,9 @@ def test_the_collection_and_the_tables_of_a_killed_run_are_completed(hub, monkey
 
 @pytest.mark.slow
 def test_a_figure_that_is_not_finite_is_no_verdict(hub, monkeypatch):
-    measure = Evaluator.measure
+    finish = Evaluator.finish
     with monkeypatch.context() as patch:
-        patch.setattr(Evaluator, "measure", lambda *given: replace(measure(*given), kl=float("nan")))
+        patch.setattr(Evaluator, "finish", lambda *given: replace(finish(*given), kl=float("nan")))
         assert mirror(WATCH + LIMIT.format(100), max_models=1) == ["failed"] * 4
     assert mirror(MODEL + LIMIT.format(100)) == ["converted"]
     assert copies(hub)["me/a-4bit-mlx"] == "public"

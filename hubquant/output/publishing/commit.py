@@ -40,7 +40,7 @@ def publish(target: Target, wanted: Wanted, progress: Progress) -> Published:
         plan = reconcile(wanted, existing, target.intent)
         is_private = guard_access(target, head)  # The source may have become private or gated in the meantime.
         removed = [f for f in plan.files(Action.REMOVE, Action.SET_ASIDE) if f not in plan.writes]
-        if not (plan.writes or removed) and plan.manifest == existing.manifest:
+        if wanted.is_published or (not (plan.writes or removed) and plan.manifest == existing.manifest):
             return head.commit, is_private
 
         if new := [file for file in plan.writes if is_weight_file(file) and file not in weights]:
@@ -109,7 +109,7 @@ def _published_card(card: bytes, manifest: Manifest, target: Target, existing: C
 def _is_worth_a_tag(new: Manifest, existing: Contents, plan: Reconciliation) -> bool:
     """Whether the old commit needs a tag: the push replaces another model, other settings, measurements or edits."""
     is_another_model = existing.files and not is_own_place(new, existing)
-    has_other_settings = any(new.changed_settings(old) for old in plan.displaced)
+    has_other_settings = any(new.changed_choices(old) for old in plan.displaced)
     return bool(is_another_model or has_other_settings or plan.lost or plan.files(Action.SET_ASIDE))
 
 

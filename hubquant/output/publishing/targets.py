@@ -107,7 +107,8 @@ def prepare_targets(artifacts: Sequence[Wanted], destination: Destination, progr
         if repo := find_repo(target.repo):
             found[target.repo] = repo
             _check_not_too_open(repo, allowed)
-            _warn_of_replacing(wanted, repo_contents(repo), target.intent, progress)
+            if not wanted.is_published:
+                _warn_of_replacing(wanted, repo_contents(repo), target.intent, progress)
     if found and len(targets) == 1 and not first.is_drafter:
         _handle_earlier_drafter(targets[0], allowed, progress)
     if not (found or first.is_drafter) and (lacking := _missing_card_facts(_card_of(artifacts[0]))):
@@ -215,7 +216,7 @@ def _warn_of_replacing(wanted: Wanted, existing: Contents, intent: Intent, progr
         place = f"{existing.title}:{old.variant}" if old.variant else existing.title
         if old in forecast.lost:
             progress.warn(f"{place} holds {old.description}. If this push replaces it, its commit gets a tag.")
-        elif changes := wanted.manifest.changed_settings(old):
+        elif changes := wanted.manifest.changed_choices(old):
             progress.warn(
                 f"{place} holds a conversion with other settings ({abbreviate(changes)}). Its commit gets a tag."
             )

@@ -80,13 +80,18 @@ def _check_no_foreign_file(new: Manifest, existing: Contents, displaced: Sequenc
 
 
 def _check_keeps_calibration(new: Manifest, existing: Contents, displaced: Sequence[Manifest]) -> None:
-    """Refuse to replace a calibrated copy with plain rounding. Even with a backup tag, downloads would get worse."""
-    # `new.is_calibrated` would not do here, because it is false until the calibration text has been read.
-    is_plain = new.settings.samples is None
+    """Refuse to replace a calibration that the user asked for with plain rounding, or with the default's short one.
+
+    Even with a backup tag, downloads would get worse.
+    """
+    if new.settings.has_asked_for_calibration:
+        return
     for old in displaced:
-        if is_plain and old.is_calibrated and any(file in existing.files for file in old.shards):
+        is_protected = old.is_calibrated and not old.settings.is_default_method
+        if is_protected and new.tensors != old.tensors and any(file in existing.files for file in old.shards):
             place = f"{existing.title}:{old.variant}" if old.variant else existing.title
+            method = "the default method" if new.settings.is_default_method else "plain rounding"
             raise InputError(
-                f"{place} holds {old.description}, and plain rounding would replace it with a worse one. Convert with "
+                f"{place} holds {old.description}, and {method} would replace it with a worse one. Convert with "
                 f"--method {old.settings.method}, choose another repo with --repo, or add --force to replace it."
             )

@@ -46,6 +46,7 @@ class Wanted:
     saw_source: bool = True  # Whether this run has confirmed that the artifact is up to date with its source.
     source_now: Provenance | None = None  # The source's current version on the Hub. Unused with `saw_source`.
     pushed_edits: Collection[str] = ()  # The files that an earlier push of this folder published with edits.
+    is_published: bool = False  # Whether the repo has this artifact as it should be, so that no commit is needed.
 
     @staticmethod
     def from_folder(output: StoredArtifact) -> "Wanted":
@@ -90,8 +91,8 @@ class Reconciliation:
 
     `manifest` is the place's manifest afterwards, and `writes` has the content of each other file that changes.
     `displaced` lists the old conversions that leave the manifest. `lost` lists the displaced conversions that need a
-    backup, because the new conversion does not repeat their calibration or evaluation. `not_updated` lists the files
-    that have a new version, but keep the user's edit instead.
+    backup, because the new conversion does not repeat a calibration or an evaluation that the user had asked for.
+    `not_updated` lists the files that have a new version, but keep the user's edit instead.
     """
 
     manifest: Manifest | None
@@ -130,7 +131,7 @@ def reconcile(wanted: Wanted, existing: Contents, intent: Intent) -> Reconciliat
     twin = next((old for old in displaced if is_own and _has_same_tensors(wanted, old, existing)), None)
     if wanted.is_refresh and not twin:
         raise Outdated(f"The weight files of {existing.title} have changed.")
-    if twin and existing.is_repo and not new.evaluation and computes_the_same(twin.provenance, new.provenance):
+    if twin and existing.is_repo and _has_better_figures(twin, new):
         new = new.with_evaluation(twin.evaluation)  # The weights are the same, so the card keeps its figures.
     lost = [] if wanted.is_refresh else [old for old in displaced if _loses_measurements(old, new)]
     is_backed_up = bool(lost) and not existing.is_repo  # In a folder, the backup takes the whole model with its edits.
@@ -306,9 +307,15 @@ def _has_same_files(new: Manifest, old: Manifest, existing: Contents) -> bool:
     return is_verifiable and (new.shards, new.header_checksums) == (old.shards, old.header_checksums)
 
 
+def _has_better_figures(twin: Manifest, new: Manifest) -> bool:
+    """Whether the twin's figures hold for `new`, which has none, or only the default's where the twin has more."""
+    is_better = not new.evaluation or (new.evaluation.is_default and twin.asked_measurements.evaluation)
+    return bool(is_better) and computes_the_same(twin.provenance, new.provenance)
+
+
 def _loses_measurements(old: Manifest, new: Manifest) -> bool:
-    """Whether `old` has a calibration or an evaluation that `new` does not repeat."""
-    measured = old.measurements.to_dict()
+    """Whether `old` has a calibration or an evaluation that the user asked for, and that `new` does not repeat."""
+    measured = old.asked_measurements.to_dict()
     return bool(measured) and not (
         new.tensors == old.tensors and measured.items() <= new.measurements.to_dict().items()
     )

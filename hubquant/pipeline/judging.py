@@ -1,0 +1,85 @@
+"""Measures a finished folder before it is pushed, and decides whether its figures hold it back.
+
+`hubquant push` and a ladder's kept rungs both come here. A new conversion is measured while it is written.
+"""
+
+import math
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec import structs
+
+from hubquant import pipeline
+from hubquant.errors import HubquantError, InputError
+from hubquant.output.integrity import StoredArtifact
+from hubquant.output.output_folder import amend
+from hubquant.pipeline.calibrating import SessionPool, open_evaluator
+from hubquant.pipeline.defaults import cause_of, with_default_measurement, without_measuring
+from hubquant.pipeline.evaluator import RUINED_KL
+from hubquant.pipeline.planned import EvaluationRequest, PlannedConversion
+from hubquant.progress import Progress
+from hubquant.records.manifest import Manifest
+from hubquant.records.results import Evaluation
+from hubquant.text import format_size
+
+if TYPE_CHECKING:
+    from hubquant.output.publishing.targets import Destination
+
+
+def request_for_finished(
+    request: EvaluationRequest | None, made: Manifest, destination: "Destination | None"
+) -> EvaluationRequest | None:
+    """Drop a default request for a copy that it cannot apply to: a drafter, or weights that are published already."""
+    if not (request and request.is_default and destination):
+        return request
+    has_passed = made.evaluation and made.evaluation.kl < RUINED_KL
+    return None if made.is_drafter or has_passed or pipeline.pushing.is_published(made, destination) else request
+
+
+def measure_finished(
+    planned: PlannedConversion,
+    output: StoredArtifact,
+    sessions: SessionPool,
+    before_reading: Callable[[], None] = lambda: None,
+) -> Evaluation | None:
+    """Measure an output as its plan asks, and record the figures in its folder.
+
+    If a default measurement cannot be made, say why and return None. `before_reading` is called once the model is open.
+    """
+    progress, earlier_notes = sessions.progress, len(planned.machine_notes)
+    planned = with_default_measurement(replace(planned, measurements=output.manifest.measurements), sessions.resources)
+    planned, evaluator = open_evaluator(planned, sessions)
+    evaluation = None
+    if evaluator:
+        if missing_bytes := planned.report.download_bytes:
+            title = planned.report.source.full_title
+            progress.say(f"Measuring {planned.title} reads {format_size(missing_bytes)} of {title} from the Hub")
+        try:
+            before_reading()
+            beside_model = output.folder.path if os.access(output.folder.path, os.W_OK) else None
+            with tempfile.TemporaryDirectory(prefix=".", dir=beside_model) as scratch:
+                evaluation = evaluator.evaluate_output(output, Path(scratch), planned.evaluation)
+        except Exception as error:
+            sessions.drop_unfinished_traces()
+            # A lost network or a source that does not match is no fault of the running model.
+            if not evaluator.is_default or (isinstance(error, HubquantError) and not isinstance(error, InputError)):
+                raise
+            planned = without_measuring(planned, cause_of(error))
+    for note in (*planned.machine_notes[earlier_notes:], *(evaluation.notes if evaluation else ())):
+        progress.warn(note)
+    return evaluation
+
+
+def record_verdict(output: StoredArtifact, limit: float | None, progress: Progress) -> None:
+    """Record in the output's folder the limit that holds it back, or that none does."""
+    for note in amend(output, lambda manifest: structs.replace(manifest, held_back_by=limit)):
+        progress.warn(note)
+
+
+def flags_that_allow(kl: float) -> list[str]:
+    """Return the flags with which `hubquant push` publishes a copy that has this KL divergence."""
+    return ["--max-kl", f"{math.floor(kl * 10 + 1) / 10:g}"] if math.isfinite(kl) else ["--no-eval"]
