@@ -258,18 +258,23 @@ class Manifest(_Record, frozen=True, kw_only=True):
         if not self.settings.measure:  # Measured bits are not known in advance, so the recipe's hash stands in.
             settings |= {"widths": self.plan.modules, "recipe": self.settings.recipe and self.settings.recipe.name}
         card = self.name, self.card, self.plan.run_memory and self.plan.run_memory.context
-        return Provenance(self.source, self.source_hashes, settings, card, self.is_calibrated, self.embeds_files)
+        return Provenance(self.source, self.source_hashes, settings, card, self._has_read_text, self.embeds_files)
 
     @property
     def mirror_provenance(self) -> Provenance:
         """The provenance with the settings as a mirror's config gave them."""
         assert self.mirror
-        asked = self.mirror.provenance(self.source, self.source_hashes, self.is_calibrated)
+        asked = self.mirror.provenance(self.source, self.source_hashes, self._has_read_text)
         return dataclasses.replace(asked, embeds_files=self.embeds_files)
 
     @property
     def is_calibrated(self) -> bool:
-        return self.measurements.calibration is not None or self.settings.imatrix is not None
+        return self._has_read_text or self.settings.imatrix is not None
+
+    @property
+    def _has_read_text(self) -> bool:
+        """Whether the weights depend on the tokenizer. With a given importance matrix they do not."""
+        return self.measurements.calibration is not None
 
     @property
     def embeds_files(self) -> bool:
