@@ -58,7 +58,6 @@ def execute(
     If the plans are refused as a group, they are tried one at a time. For example, `--max-disk` may fit each plan but
     not all. Sinks that keep their models get no such retry, because all their models must fit on the disk in the end.
     """
-    traces = {} if traces is None else traces
     runs = [ActiveConversion(planned, sink) for planned, sink in conversions]
     try:
         _run_steps(runs, resources, progress, deadline, traces)
@@ -72,7 +71,11 @@ def execute(
 
 
 def _run_steps(
-    runs: Sequence[ActiveConversion], resources: Resources, progress: Progress, deadline: float | None, traces: Traces
+    runs: Sequence[ActiveConversion],
+    resources: Resources,
+    progress: Progress,
+    deadline: float | None,
+    traces: Traces | None,
 ) -> None:
     """Take the conversions through every step. Whatever can be refused is refused before any long work."""
     started = time.monotonic()
@@ -86,8 +89,10 @@ def _run_steps(
     if not _unfinished(runs):
         return
     maker, model_memory = _open_maker(_unfinished(runs), resources, deadline)
-    sessions = SessionPool(resources, maker.threads, model_memory, traces, progress)
+    sessions = SessionPool(resources, maker.threads, model_memory, {} if traces is None else traces, progress)
     with ExitStack() as locks:
+        if traces is None:  # Their files would otherwise take disk until the next garbage collection.
+            locks.callback(sessions.traces.clear)
         for_each(_check_destination, progress)
         if not _unfinished(runs):
             return
@@ -423,7 +428,11 @@ def _isolated(run: ActiveConversion, runs: Sequence[ActiveConversion], progress:
 
 
 def _run_one_at_a_time(
-    runs: Sequence[ActiveConversion], resources: Resources, progress: Progress, deadline: float | None, traces: Traces
+    runs: Sequence[ActiveConversion],
+    resources: Resources,
+    progress: Progress,
+    deadline: float | None,
+    traces: Traces | None,
 ) -> None:
     """Take each conversion through all steps before the next begins, so that each has all of the resources."""
     for run in runs:

@@ -13,17 +13,18 @@ from hubquant.calibration.loop import Calibration
 from hubquant.calibration.outlet import Outlet
 from hubquant.calibration.runner import Runner
 from hubquant.pipeline.calibrating import (
-    calibrate_model,
     measure_costs,
     open_session,
     read_calibration_text,
+    start_calibration,
     with_findings,
 )
+from hubquant.pipeline.evaluator import Evaluator
 from hubquant.pipeline.preparing import prepare
 from support.outputs import weight_files
 from support.tiny import rewrite
 
-METHODS = ["imatrix", "gptq", "autoround"]
+METHODS = ["gptq", "autoround"]
 
 
 class Listener(Progress):
@@ -41,9 +42,6 @@ class OneShard(Outlet):
     def __init__(self, planned):
         self.shards = {"all": list(planned.plan.contents)}
 
-    def write(self, shards, codes, findings):
-        assert not shards
-
     def read(self, shard, placed, piece):
         raise AssertionError("nothing is finished")
 
@@ -51,7 +49,7 @@ class OneShard(Outlet):
 class Run:
     """A calibration, with all that it gives as plain values."""
 
-    def __init__(self, source, method="imatrix", **options):
+    def __init__(self, source, method="gptq", **options):
         self.progress = Listener()
         options = {"method": method, "preset": "3bit", "samples": 2, "seq_len": 32, "iters": 2, **options}
         planned = prepare(source, None, options, self.progress)
@@ -61,7 +59,12 @@ class Run:
     def __call__(self, folder):
         self.progress.said = ""
         Path(folder).mkdir(exist_ok=True)
-        state = calibrate_model(self.session, self.windows, self.planned, OneShard(self.planned), Path(folder))
+        session, outlet = self.session, OneShard(self.planned)
+        state, steps = start_calibration(
+            session, session.source, self.windows, self.planned, outlet, Path(folder), True
+        )
+        for _ in range(len(session.runner.layers) + 2):
+            next(steps)
         store, planned = state.store, with_findings(self.planned, state.findings)
         codes = {
             (weight.id, start): [array.tobytes() for array in vars(packed).values() if array is not None]
@@ -179,7 +182,8 @@ def test_a_streamed_source_is_read_once_in_a_pass_and_gives_the_same(tiny, hub, 
 
     def evaluate(run):
         values = local.planned.source.weight_rows
-        return run.session.evaluate(lambda *rows: values(*rows) * 0.9, run.windows, [], "text", tmp_path, {})
+        evaluator = Evaluator(run.session, run.windows, [], "text", {}, is_default=False)
+        return evaluator.measure(lambda *rows: values(*rows) * 0.9, tmp_path)
 
     def measure(run):
         return measure_costs(run.session, run.windows, run.planned, tmp_path)

@@ -1,0 +1,208 @@
+"""Calibrating, writing and measuring over one reading of the source, and what a push does with the figures."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hubquant
+from hubquant.calibration import session
+from hubquant.calibration.kl_divergence import TracePair
+from hubquant.errors import TooLossy
+from hubquant.pipeline import defaults, evaluator
+from hubquant.pipeline.writing.shard_writer import ShardWriter
+from support.outputs import weight_files
+
+pytestmark = [pytest.mark.defaults, pytest.mark.slow]
+
+ROW_BYTES = 1024  # No row of a tiny model is longer. Verification reads a few single rows again.
+
+
+@pytest.fixture(autouse=True)
+def _without_cached_importances():
+    shutil.rmtree(Path(os.environ["HUBQUANT_CACHE"], "importances"), ignore_errors=True)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """An entry for each pass that collects importances."""
+    started, collect = [], session.collect_importances
+    monkeypatch.setattr(session, "collect_importances", lambda *given: started.append(1) or collect(*given))
+    return started
+
+
+def times_read(hub, source):
+    """How often each byte of the source's tensors was downloaded, leaving out the requests for a single row."""
+    counts = {}
+    for file in source.glob("*.safetensors"):
+        count = np.zeros(file.stat().st_size, int)
+        for method, path, span in hub.log:
+            if method == "GET" and path.startswith("/org/model/") and path.endswith(file.name):
+                first, last = map(int, span.removeprefix("bytes=").split("-"))
+                count[first : last + 1] += first > 8 and last - first >= ROW_BYTES
+        counts[file.name] = count[8 + int.from_bytes(file.read_bytes()[:8], "little") :]
+    return np.concatenate(list(counts.values()))
+
+
+def downloaded(hub, repo, folder):
+    for name, data in hub.files(repo).items():
+        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(folder, name).write_bytes(data)
+    return Path(folder)
+
+
+@pytest.mark.parametrize(("kind", "sizes"), [("llama", {}), ("qwen3_5_moe", {"linear_value_head_dim": 32})])
+def test_a_streamed_ladder_reads_and_runs_the_source_once_and_has_figures_on_every_card(tiny, hub, passes, kind, sizes):
+    hub.add_repo("org/model", source := tiny(kind, tied=False, shards=3, **sizes))
+    options = {"preset": "3bit,4bit,8bit", "format": "mlx,gguf", "shard_size": "300kB"}
+    ladder = hubquant.convert("org/model", stream=True, push=True, max_disk="200MB", **options)
+    assert not ladder.failures
+    assert [rung.plan.method for rung in ladder.conversions] == ["gptq", "imatrix", "rtn"] * 2
+    assert len(passes) == 1
+    assert times_read(hub, source).max() == 1
+    assert not [path for method, path, _ in hub.log if method == "GET" and "partial/" in path and "receipt" not in path]
+
+    for number, rung in enumerate(ladder.conversions):
+        assert not rung.kept
+        folder = downloaded(hub, rung.published[-1].repo, f"rung{number}")
+        assert f"{rung.evaluation.kl:.4f}" in (folder / "README.md").read_text()
+        model = folder / next(iter(rung.plan.artifacts[0].shards)) if rung.plan.variant else folder
+        again = hubquant.evaluate(
+            model, source=source, samples=rung.evaluation.windows, seq_len=rung.evaluation.seq_len
+        )
+        assert again.windows_hash == rung.evaluation.windows_hash
+        assert again.kl == pytest.approx(rung.evaluation.kl, rel=1e-3)
+        assert again.drift_by_layer == pytest.approx(rung.evaluation.drift_by_layer, rel=1e-3)
+
+
+@pytest.mark.parametrize("method", ["auto", "rtn", "gptq"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_relayed_full_evaluation_has_the_bytes_and_figures_of_a_local_one_within_the_least_disk(
+    tiny, hub, monkeypatch, method, tied
+):
+    hub.add_repo("org/model", source := tiny(tied=tied, num_hidden_layers=4))
+    options = {"method": method, "eval": True, "samples": 4, "seq_len": 64, "shard_size": "120kB"}
+    push = {"stream": True, "push": True, "repo": "me/out", "output": "work", **options}
+    with pytest.raises(hubquant.InputError, match="--max-disk") as refusal:
+        hubquant.convert("org/model", max_disk=1000, **push | {"method": "imatrix" if method == "auto" else method})
+    least, used, write_step = refusal.value.needed, [], ShardWriter.write_step
+
+    def measuring_the_disk(writer, contents):
+        write_step(writer, contents)
+        files = [
+            *Path("work").rglob("*"),
+            *(fd for fd in Path("/proc/self/fd").glob("*") if "/work/.hub" in os.path.realpath(fd)),
+        ]
+        sizes = {}
+        for file in files:
+            if os.path.isfile(file) and (status := os.stat(file)):
+                sizes[status.st_ino] = min(status.st_size, 512 * status.st_blocks)
+        used.append(sum(sizes.values()))
+
+    monkeypatch.setattr(ShardWriter, "write_step", measuring_the_disk)
+    relayed = hubquant.convert("org/model", max_disk=least, **push)
+    assert least / 8 < max(used) <= least
+    assert times_read(hub, source).max() == 1
+    local = hubquant.convert(source, output="local", **options)
+    assert relayed.plan.method == local.plan.method
+    assert weight_files(downloaded(hub, "me/out", "copy")) == weight_files("local")
+    assert relayed.evaluation.kl == pytest.approx(local.evaluation.kl, rel=1e-4)
+
+
+def test_importances_are_cached_and_a_damaged_cache_is_made_again(tiny, passes):
+    source = tiny()
+    first = weight_files(hubquant.convert(source, output="first").output)
+    hubquant.convert(source, preset="5bit", format="gguf")
+    assert len(passes) == 1
+    (cached,) = Path(os.environ["HUBQUANT_CACHE"], "importances").iterdir()
+    data = bytearray(cached.read_bytes())
+    data[300] ^= 1
+    cached.write_bytes(data)
+    assert weight_files(hubquant.convert(source, output="second").output) == first
+    assert len(passes) == 2
+    hubquant.convert(tiny(name="other", seed=1))
+    assert len(passes) == 3
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_disk": "100MB"}])
+def test_a_ruined_copy_is_not_published_and_each_remedy_works(tiny, hub, monkeypatch, limits):
+    source, options = tiny(), {"push": True, "repo": "me/out", "shard_size": "120kB", "output": "out", **limits}
+    monkeypatch.setattr(evaluator, "RUINED_KL", 1e-6)
+    with pytest.raises(TooLossy) as refusal:
+        hubquant.convert(source, **options)
+    for words in (f"{refusal.value.kl:.4f}", "--method best", "larger preset", "--max-kl", "--no-eval"):
+        assert words in str(refusal.value)
+    assert not [name for name in hub.files("me/out") if name.endswith(".safetensors")]
+    assert set(hub.repos["me/out"].branches) == {"main"}
+
+    for repo, remedy in (("me/allowed", {"max_kl": 5, "preset": "4bit"}), ("me/unmeasured", {"eval": False})):
+        hubquant.convert(source, **options | {"repo": repo} | remedy)
+        manifest = json.loads(hub.files(repo)["hubquant.json"])
+        assert "held_back_by" not in manifest
+        assert ("evaluation" in manifest["measurements"]) == ("max_kl" in remedy)
+
+
+def test_the_limit_is_a_kl_of_two():
+    def limit(kl, **request):
+        return evaluator.exceeded_limit(type("Figures", (), {"kl": kl}), evaluator.EvaluationRequest(**request))
+
+    assert [limit(kl, for_push=True) for kl in (1.99, 2.0, float("nan"))] == [None, 2.0, 2.0]
+    assert [limit(2.5), limit(2.5, for_push=True, max_kl=3.0)] == [None, None]
+
+
+def test_only_a_push_measures_by_default(tiny, hub, cli):
+    source = tiny()
+    assert hubquant.convert(source).evaluation is None
+    assert cli("convert", source, "--push", "--no-eval", "--json").json["evaluation"] is None
+    assert cli("convert", source, "--push", "--preset", "8bit", "--json").json["evaluation"]["windows"] == 8
+    cli("convert", source, "--push", "--no-eval", "--max-kl", "1").refused("--no-eval", "--max-kl")
+
+
+@pytest.mark.parametrize("fault", ["extra", "model", "disk"])
+def test_a_push_that_cannot_measure_goes_on_and_its_card_says_so(tiny, hub, monkeypatch, cli, fault):
+    source, limits = tiny(), []
+    if fault == "extra":
+        monkeypatch.setattr(defaults, "find_spec", lambda name: None)
+    elif fault == "model":
+        monkeypatch.setattr(TracePair, "advance", lambda *_, **__: 1 / 0)
+    else:
+        limits = ["--max-disk", max(hubquant.plan(source).artifacts[0].shards.values())]
+    outcome = cli("convert", source, "--method", "rtn", "--push", "--repo", "me/out", "--json", *limits)
+    assert outcome.json["evaluation"] is None
+    assert outcome.err.count("The loss is not measured") == 1
+    assert b"not measured" in hub.files("me/out")["README.md"]
+
+
+def test_the_least_disk_of_the_plan_is_enough_for_both_defaults(tiny, hub):
+    hub.add_repo("org/model", tiny(num_hidden_layers=4))
+    least = hubquant.plan("org/model", shard_size="120kB").min_disk_bytes
+    result = hubquant.convert("org/model", shard_size="120kB", stream=True, push=True, max_disk=least)
+    assert result.plan.method == "imatrix"
+    assert result.evaluation
+
+
+def test_a_head_that_is_read_in_blocks_gives_the_same_figures(tiny, monkeypatch):
+    source = tiny("granite")  # Its logits are scaled after the head.
+    whole = hubquant.convert(source, method="rtn", eval=True, samples=2, seq_len=64)
+    monkeypatch.setattr("hubquant.calibration.kl_divergence.holds_heads", lambda *_: False)
+    in_blocks = hubquant.evaluate(whole.output, source=source, samples=2, seq_len=64)
+    assert (in_blocks.kl, in_blocks.perplexity) == pytest.approx(
+        (whole.evaluation.kl, whole.evaluation.perplexity), rel=1e-4
+    )
+
+
+def test_writing_beside_the_next_step_gives_the_same_bytes_and_figures(tiny, monkeypatch):
+    from hubquant.pipeline.lockstep import _Driver
+
+    source, options = (
+        tiny(tied=False),
+        {"preset": "3bit", "eval": True, "samples": 2, "seq_len": 64, "shard_size": "120kB"},
+    )
+    in_turn, take_steps = hubquant.convert(source, output="in-turn", **options), _Driver.take_steps
+    monkeypatch.setattr(_Driver, "take_steps", lambda driver, spool, overlaps: take_steps(driver, spool, True))
+    beside = hubquant.convert(source, output="beside", **options)
+    assert weight_files("beside") == weight_files("in-turn")
+    assert beside.evaluation == in_turn.evaluation
