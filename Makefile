@@ -30,8 +30,9 @@ check: .venv/installed-dev
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# The default method needs torch. The version is the one that the tests use, so that it is downloaded only once.
 .venv/installed: pyproject.toml setup.py $(NATIVE) | $(BIN)/python
-	$(BIN)/pip install -q -e '.[mlx]'
+	$(BIN)/pip install -q -e '.[calibrate,mlx]' $$(grep '^torch==' requirements-dev.txt)
 	touch $@
 
 # mlx-vlm's own requirements bring audio, video and server stacks that loading a model does not need.

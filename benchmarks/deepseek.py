@@ -29,7 +29,7 @@ PATTERN = 1 << 22  # Random values, which are repeated to fill a tensor.
 
 def convert(source: Path, preset: str) -> Run:
     output = source.with_name("output")
-    figures = run([HUBQUANT, "convert", source, "--preset", preset, "-o", output])
+    figures = run([HUBQUANT, "convert", source, "--preset", preset, "--method", "rtn", "-o", output])
     shutil.rmtree(output)
     return figures
 

@@ -18,7 +18,8 @@ PRESETS = ("3bit", "4bit", "6bit", "8bit")
 
 
 def seconds(source: object, presets: list[str], *flags: str) -> float:
-    total = sum(run([HUBQUANT, "convert", source, "--preset", each, "-o", each, *flags]).seconds for each in presets)
+    command = [HUBQUANT, "convert", source, "--method", "rtn", *flags]
+    total = sum(run([*command, "--preset", each, "-o", each]).seconds for each in presets)
     for folder in presets:
         shutil.rmtree(folder)
     return total

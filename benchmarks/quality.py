@@ -36,6 +36,7 @@ def calibration_flags(texts: Texts) -> list[object]:
 
 
 def ours(source: str, flags: str, *more: object) -> Case:
+    flags += "" if "--method" in flags else " --method rtn"
     tuning = TUNING if "autoround" in flags else []
     return source, f"hubquant `{flags}`", [*OURS, *flags.split(), *tuning, *more]
 

@@ -38,7 +38,8 @@ Commands = dict[str, list[object]]
 
 
 def ours(source: Path, *flags: object) -> list[object]:
-    return [HUBQUANT, "convert", source, "-o", OUTPUT, *flags]
+    """Round plainly, unless the flags name a method. `default_method.py` measures the default."""
+    return [HUBQUANT, "convert", source, "-o", OUTPUT, *(() if "--method" in flags else ("--method", "rtn")), *flags]
 
 
 def plain_io(source: Path) -> list[object]:

@@ -11,7 +11,7 @@ from measure import HUBQUANT, run
 from synthetic import write_llama
 
 RATE, MAX_DISK = 400 * 10**6 // 8, 400 * 10**6
-CHOICES = ("--shard-size", "100MB")
+CHOICES = ("--shard-size", "100MB", "--method", "rtn", "--no-eval")
 DOWNLOAD = "import huggingface_hub as hub; hub.snapshot_download('org/model')"
 
 
@@ -52,7 +52,7 @@ def hub_to_hub(scratch: Path) -> None:
     stages = {
         "download": run([sys.executable, "-c", DOWNLOAD]),
         "convert": run([HUBQUANT, "convert", "org/model", *CHOICES, "-o", scratch / "local"]),
-        "upload": run([HUBQUANT, "push", scratch / "local"]),
+        "upload": run([HUBQUANT, "push", scratch / "local", "--no-eval"]),
     }
     pushed = hub.repos["me/model-4bit-mlx"].at("main").files
     assert hashes == {name: blob.sha256 for name, blob in pushed.items()}, "the two ways published different files"

@@ -5,9 +5,10 @@ Start with `loop.py`, which is the calibration loop. `session.py` is what the pi
 - Building the model: `skeleton`, `tracing`, `attention`, `experts`.
 - Running it: `runner`, `layer`, `routing`, `weight_reader`, `tokens`.
 - Rounding a layer: `sequential`, `moments`, `rounder`, `grids`.
-- Other passes: `gradients`, `sensitivity`, `kl_divergence`.
+- Other passes: `importance_pass`, `gradients`, `sensitivity`, `kl_divergence`.
 - Memory: `batching`, `memory_estimates`, `devices`, `workspace`.
-- Interfaces to the rest of hubquant: `method`, `outlet` (to the shard writer), `resume_state`.
+- Interfaces to the rest of hubquant: `method`, `outlet` and `code_store` (to the shard writer), `resume_state`.
+- How much text the defaults use: `short_texts`.
 
-`plan` and RTN conversions use the three interfaces, `batching` and `memory_estimates`. These must not import torch.
+`plan` and RTN conversions use the interfaces, `short_texts`, `batching` and `memory_estimates`. None may import torch.
 """

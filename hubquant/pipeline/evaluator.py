@@ -168,7 +168,7 @@ def check_max_kl(evaluation: Evaluation | None, request: EvaluationRequest | Non
         )
     raise TooLossy(
         f"{fact}. At {limit:g} or more a copy is of little use, so it is not published. Use --method best or a larger "
-        "preset. To publish it all the same, give a --max-kl that allows it, or --no-eval.",
+        "preset. To publish it all the same, give the preset with a --max-kl that allows it, or --no-eval.",
         evaluation.kl,
     )
 
