@@ -55,12 +55,17 @@ def _in_a_fresh_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(autouse=True)
-def _plain_unless_marked(request, monkeypatch):
-    """Give `--method rtn --no-eval` to each test that is not about the defaults, because those run the model."""
-    if not request.node.get_closest_marker("defaults"):
-        monkeypatch.setattr("hubquant.pipeline.checked_options.DEFAULT_METHOD", "rtn")
-        monkeypatch.setattr("hubquant.pipeline.evaluator.DEFAULT_EVALUATION", None)
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Give `--method rtn --no-eval` to each test that is not about the defaults, because those run the model.
+
+    A fixture would come too late for the fixtures that a whole module shares.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("defaults"):
+            patch.setattr("hubquant.pipeline.checked_options.DEFAULT_METHOD", "rtn")
+            patch.setattr("hubquant.pipeline.evaluator.DEFAULT_EVALUATION", None)
+        return (yield)
 
 
 @pytest.fixture

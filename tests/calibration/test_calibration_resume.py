@@ -167,7 +167,7 @@ def test_the_state_of_other_settings_text_or_weights_is_discarded(tiny):
     run.windows = run.windows.flip(1)
     digests.append(run("work")[1])
     digests += [
-        Run(source, *choice[:1], **choice[1])("work")[1] for choice in (("gptq", {}), ("gptq", {"preset": "4bit"}))
+        Run(source, *choice[:1], **choice[1])("work")[1] for choice in (("autoround", {}), ("gptq", {"preset": "4bit"}))
     ]
     rewrite(source, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"].neg_())
     digests.append(Run(source, "gptq", preset="4bit")("work")[1])

@@ -66,7 +66,7 @@ def interrupt():
         ("llama", {"method": "gptq", "measure": True, "preset": "3bpw"}),
         ("mixtral", {"method": "gptq", "format": "gptq", "shard_size": "300kB"}),
         ("llama", {"method": "best", "measure": True, "preset": "3bpw"}),
-        ("mixtral", {"method": "imatrix", "format": "compressed-tensors", "preset": "nvfp4", "shard_size": "300kB"}),
+        ("mixtral", {"method": "gptq", "format": "compressed-tensors", "preset": "nvfp4", "shard_size": "300kB"}),
         ("llama", {"method": "gptq", "format": "gguf", "preset": "Q4_0", "shard_size": "200kB"}),
     ],
 )
@@ -94,6 +94,20 @@ def test_a_mirror_that_always_runs_out_of_time_and_loses_its_disk_gives_the_unbr
     assert [note for note in unbroken.plan.notes if "dead" in note and note.encode() in files["hubquant.json"]]
 
 
+@pytest.mark.defaults
+@pytest.mark.parametrize("preset", ["3bit", "4bit"])
+def test_so_does_a_mirror_with_the_defaults_and_its_card_has_the_figures(tiny, hub, preset):
+    hub.add_repo("org/model", tiny(num_hidden_layers=LAYERS, tied=False))
+    options, runs = {"shard_size": "200kB", "preset": preset}, 1
+    unbroken = hubquant.convert("org/model", output="unbroken", push=True, repo="me/unbroken", **options)
+    while on_a_fresh_machine(options, max_time=1e-6) == "paused":
+        runs += 1
+    assert runs >= 3
+    files = hub.files(REPO)
+    assert {name: files[name] for name in weight_files("unbroken")} == weight_files("unbroken")
+    assert f"{unbroken.evaluation.kl:.4f}".encode() in files["README.md"]
+
+
 def test_no_uploaded_matrix_is_solved_again_and_tuning_goes_on_as_well(tiny, hub, solved, monkeypatch):
     hub.add_repo("org/model", source := tiny("mixtral", num_hidden_layers=LAYERS))
     options = QUICK | {"method": "autoround", "iters": 4, "format": "gptq", "shard_size": "300kB"}
@@ -116,7 +130,7 @@ def test_no_uploaded_matrix_is_solved_again_and_tuning_goes_on_as_well(tiny, hub
 
 def test_of_two_copies_the_first_is_finished_for_good_before_the_second_pauses(tiny, hub, solved, cli):
     hub.add_repo("org/model", tiny(tied=True))
-    entry = {"source": "org/model", "allow": ["unlicensed"], "presets": ["3bit", "4bit"], "method": "imatrix", **QUICK}
+    entry = {"source": "org/model", "allow": ["unlicensed"], "presets": ["3bit", "4bit"], "method": "gptq", **QUICK}
     lines = (f"{key} = {value!r}" for key, value in (entry | {"shard_size": "5GB"}).items())
     Path("mirror.toml").write_text("\n".join(['namespace = "me"', "[[model]]", *lines]))
     counts = []

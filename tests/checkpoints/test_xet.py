@@ -90,6 +90,7 @@ def test_a_push_from_the_command_line_publishes_the_converted_bytes(hub, tiny, f
     source = tiny()
     expected = weight_files(hubquant.convert(source, output="local", shard_size="40KB").output)
     command = [Path(sys.executable).with_name("hubquant"), "convert", source, "--shard-size", "40KB"]
+    command += ["--method", "rtn", "--no-eval"]
     done = subprocess.run([*command, "--push", "--repo", REPO, *flags], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert len(expected) > 1
@@ -253,6 +254,8 @@ def test_a_download_that_the_disk_refuses_gives_the_systems_own_error(hub, store
         "import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)); "
         "runpy.run_module('hubquant', run_name='__main__')"
     )
-    done = subprocess.run([sys.executable, "-c", script, "convert", "me/source"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script, "convert", "me/source", "--method", "rtn"], capture_output=True, text=True
+    )
     assert f"error: {os.strerror(errno.EFBIG)}." in done.stderr
     assert len(requests_for(hub, "/xet/storage/")) == 1

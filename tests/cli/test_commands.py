@@ -46,7 +46,7 @@ def read_until_closed(terminal):
 
 def test_a_terminal_gets_a_bar_with_a_rate(tiny):
     ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "hubquant", "convert", tiny()]
+    command = [sys.executable, "-m", "hubquant", "convert", tiny(), "--method", "rtn"]
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
     with subprocess.Popen(command, stderr=theirs, stdout=subprocess.PIPE, env=environment) as process:
         os.close(theirs)

@@ -57,6 +57,8 @@ def test_a_closed_standard_error_does_not_stop_a_conversion(tiny, redirection):
 def test_a_log_whose_reader_has_gone_does_not_stop_a_conversion(tiny):
     reading, writing = os.pipe()
     os.close(reading)
-    done = subprocess.run([sys.executable, "-m", "hubquant", "convert", tiny()], stderr=writing, stdout=subprocess.PIPE)
+    done = subprocess.run(
+        [sys.executable, "-m", "hubquant", "convert", tiny(), "--method", "rtn"], stderr=writing, stdout=subprocess.PIPE
+    )
     assert done.returncode == 0
     assert b"Verified" in done.stdout

@@ -36,8 +36,8 @@ torch.save({f"{n}.weight": m.dequantize_weight().T.float() for n, m in modules i
 @pytest.fixture
 def whole_model_kl(monkeypatch):
     """Gives the plain KL divergence of a model from ./tiny, on the windows of the last evaluation."""
-    used, evaluate = [], Session.evaluate
-    monkeypatch.setattr(Session, "evaluate", lambda *given: used.append(given[2]) or evaluate(*given))
+    used, evaluate = [], Session.start_evaluation
+    monkeypatch.setattr(Session, "start_evaluation", lambda *given: used.append(given[3]) or evaluate(*given))
 
     @torch.no_grad()
     def kl(model):

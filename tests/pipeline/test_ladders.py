@@ -64,7 +64,7 @@ def test_a_plain_ladder_reads_each_byte_of_a_streamed_source_once(tiny, hub):
 
 @pytest.mark.slow
 def test_one_measurement_and_one_run_of_the_source_serve_all_rungs(tiny, monkeypatch):
-    measurements, runs = counting(monkeypatch, "measure_costs"), counting(monkeypatch, "trace")
+    measurements, runs = counting(monkeypatch, "measure_costs"), counting(monkeypatch, "Trace")
     ladder = hubquant.convert(tiny(), measure=True, eval=True, **RUNGS, **QUICK)
     assert len(measurements) == 1
     assert len(runs) == 1 + len(ladder.conversions) == 5
@@ -337,7 +337,7 @@ def test_rungs_that_fit_max_disk_only_alone_are_relayed_in_turn_but_refused_into
     source, progress = tiny(), Listener()
     plans = hubquant.plan(source, preset="4bit,8bit").plans
     with pytest.raises(hubquant.InputError, match="too little"):
-        hubquant.convert(source, preset="4bit,8bit", push=True, eval=True, max_disk=plans[1].disk_bytes, **QUICK)
+        hubquant.convert(source, preset="4bit,8bit", max_disk=plans[1].disk_bytes)
     ladder = hubquant.convert(
         source, preset="4bit,8bit", push=True, max_disk=plans[1].min_disk_bytes, progress=progress
     )

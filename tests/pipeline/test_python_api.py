@@ -20,7 +20,7 @@ def test_a_misspelt_keyword_is_not_ignored(tiny):
 
 
 def test_the_cpu_backend_imports_neither_torch_nor_mlx(tiny):
-    script = "import sys, hubquant; hubquant.convert(sys.argv[1], backend='cpu'); print(*sys.modules)"
+    script = "import sys, hubquant; hubquant.convert(sys.argv[1], backend='cpu', method='rtn'); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script, tiny()], capture_output=True, text=True).stdout.split()
     assert "numpy" in modules
     assert not {"torch", "mlx", "transformers", "huggingface_hub"} & set(modules)
@@ -51,7 +51,11 @@ def test_python_takes_values_as_people_write_them(tiny):
 @pytest.mark.parametrize("name", ["convert", "plan"])
 def test_a_function_shows_every_flag_in_its_signature_and_its_docstring(name):
     function = getattr(hubquant, name)
-    flags = {each.opts[0] for each in typer.main.get_command(app).commands[name].params} - {"--json", "--public"}
+    flags = {each.opts[0] for each in typer.main.get_command(app).commands[name].params} - {
+        "--json",
+        "--public",
+        "--no-eval",
+    }
     keywords = {flag.removeprefix("--").replace("-", "_") for flag in flags}
     assert keywords <= set(inspect.signature(function).parameters)
     assert [keyword for keyword in keywords if f"\n    {keyword}: " not in function.__doc__] == []

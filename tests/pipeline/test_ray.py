@@ -82,6 +82,7 @@ def test_a_shared_disk_serves_without_a_push_and_a_nodes_error_is_the_usual_one(
     assert "error: model.norm.weight holds NaN" in done.stderr, done.stderr
 
 
+@pytest.mark.defaults
 def test_a_mirrors_models_are_spread(hub, tiny, cluster):
     sources = {name: tiny(name=name, seed=seed) for seed, name in enumerate(("one", "two"))}
     for name, source in sources.items():

@@ -198,6 +198,7 @@ def test_ctrl_c_does_not_wait_for_uploads(hub, source):
     uploading, over = threading.Event(), threading.Event()
     hub.before = lambda method, _: method == "PUT" and (uploading.set(), over.wait(200))
     command = [sys.executable, "-m", "hubquant", "convert", source, "--shard-size", "150kB", "--push"]
+    command += ["--method", "rtn", "--no-eval"]
     with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
         try:
             assert uploading.wait(100)

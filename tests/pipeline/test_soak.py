@@ -12,7 +12,7 @@ import pytest
 
 import hubquant
 from support.faults import HUB_FAULTS, LOCAL_FAULTS, attempt, processes
-from support.outputs import weight_files
+from support.outputs import read_json, weight_files
 from support.tiny import write_tiny
 
 pytestmark = pytest.mark.slow
@@ -24,6 +24,7 @@ MODES = (
     {"push": True, "max_disk": "700kB", "forgetful": True},  # Each rerun is on another machine.
     {"push": True, "stream": True},
     {"push": True},
+    {"push": True, "max_disk": "30MB", "stream": True, "forgetful": True, "method": "auto", "eval": None},
 )
 MET = Counter()
 
@@ -32,15 +33,24 @@ MET = Counter()
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("soak")
     source = write_tiny(folder / "model", "qwen3_5", shards=2)
-    yield source, weight_files(hubquant.convert(source, output=folder / "out", shard_size=SHARD_SIZE).output)
+    outputs = {
+        method: hubquant.convert(source, output=folder / method, shard_size=SHARD_SIZE, method=method, threads=1).output
+        for method in ("rtn", "auto")
+    }
+    yield source, {method: weight_files(output) for method, output in outputs.items()}
     print(f"\nFaults that struck: {dict(sorted(MET.items()))}")
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("HUBQUANT_SOAK", 8))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("HUBQUANT_SOAK", 10))))
 def test_reruns_end_with_the_right_bytes_and_main_is_never_half_written(hub, model, seed):
     (source, expected), chance = model, random.Random(seed)
     hub.add_repo("org/model", source)
-    options = {**MODES[seed % len(MODES)], "shard_size": SHARD_SIZE, "threads": chance.randint(1, 3)}
+    options = {"method": "rtn", "eval": False, "shard_size": SHARD_SIZE, **MODES[seed % len(MODES)]}
+    # A calibration's last bits depend on the number of threads.
+    options["threads"], expected = (
+        chance.randint(1, 3) if options["method"] == "rtn" else 1,
+        expected[options["method"]],
+    )
     forgetful, faulty = options.pop("forgetful", False), chance.randint(1, 3)
 
     for number in range(faulty + 1):
@@ -71,6 +81,7 @@ def test_reruns_end_with_the_right_bytes_and_main_is_never_half_written(hub, mod
         for name, data in files.items():
             Path("fetched", prefix).mkdir(parents=True, exist_ok=True)
             Path("fetched", prefix, name).write_bytes(data)
+    assert ("evaluation" in read_json("fetched/hubquant.json")["measurements"]) == (options["eval"] is None)
     assert hubquant.verify("fetched", source=source).compared
     assert weight_files(output) == ({} if "max_disk" in options else expected)
 
