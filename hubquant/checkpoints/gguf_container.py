@@ -263,7 +263,7 @@ class _HeaderParser:
         if magic != MAGIC or version not in (2, _VERSION):  # Version 3 only added big-endian files.
             raise ValueError(f"it is no GGUF file of version 2 or {_VERSION}")
         self._require_bytes(_MIN_ENTRY_BYTES * (key_count + tensor_count))
-        values = {}
+        values: dict[str, Any] = {}
         for _ in range(key_count):
             key, (kind,) = self._name(), self._unpack("I")
             item_kind, count = self._unpack("IQ") if kind == _ARRAY else (kind, 1)

@@ -92,6 +92,7 @@ def test_a_given_importance_matrix_is_spread(tiny, cluster):
     assert weight_files("out") == weight_files(hubquant.convert(source, shard_size="100kB", imatrix="x.gguf").output)
 
 
+@pytest.mark.defaults
 def test_a_mirrors_models_are_spread(hub, tiny, cluster):
     sources = {name: tiny(name=name, seed=seed) for seed, name in enumerate(("one", "two"))}
     for name, source in sources.items():

@@ -58,7 +58,7 @@ def encode_imatrix(entries: Mapping[str, Entry], text: ImatrixText) -> bytes:
     # llama-imatrix records the path of its text, and llama-quantize copies that into each model.
     datasets = [printable(re.split(r"[/\\]", dataset)[-1]) for dataset in text.datasets or ["unknown"]]
     keys = {_TYPE: "imatrix", _DATASETS: datasets, _CHUNKS: text.chunks, _CHUNK_SIZE: text.chunk_size}
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for name, (sums, counts) in sorted(entries.items()):
         tensors |= {name + _SUMS: sums, name + _COUNTS: counts.reshape(-1, 1)}
     return encode_float_file(keys, tensors)

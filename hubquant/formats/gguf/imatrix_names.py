@@ -33,7 +33,7 @@ def to_entries(weights: Sequence[Weight], importances: Importances) -> dict[str,
     llama-quantize stops at a missing entry or a NaN. So a matrix without usable sums gets a count of 0, which is
     llama.cpp's mark for an expert that no token reached, and makes it weight all columns equally.
     """
-    entries = {}
+    entries: dict[str, Entry] = {}
     for weight in weights:
         if importance := importances.get(weight.id):
             sums, tokens = arranging.in_file_order(weight, importance.sums), importance.tokens
@@ -125,7 +125,7 @@ def _size_fault(weight: Weight, entry: Entry) -> str | None:
 
 
 def _as_importance(weight: Weight, entry: Entry, is_dat: bool) -> Importance:
-    sums = entry.sums.reshape(len(weight.pieces), weight.columns)
+    sums: np.ndarray = entry.sums.reshape(len(weight.pieces), weight.columns)
     counts = np.clip(np.nan_to_num(entry.counts), 0, _MOST_TOKENS).round().astype(np.int64)
     tokens = np.broadcast_to(counts, len(sums))
     if is_dat:  # That layout has means of 1 for an expert that no token reached.
