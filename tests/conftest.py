@@ -64,6 +64,12 @@ def _plain_unless_marked(request, monkeypatch):
 
 
 @pytest.fixture
+def without_the_model(monkeypatch):
+    """Fail the test if anything builds a model to run it."""
+    monkeypatch.setattr("hubquant.pipeline.calibrating.open_session", lambda *_: pytest.fail("A model was opened."))
+
+
+@pytest.fixture
 def hub(monkeypatch):
     """An empty Hub and an empty cache, with retries that do not wait."""
     _HUB.reset()

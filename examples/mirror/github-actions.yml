@@ -23,7 +23,9 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      - run: pip install "git+${HUBQUANT_GIT_URL:?Set this variable in the repository settings}"
+      # The calibrate extra needs torch. Its default build for Linux brings CUDA, which would fill the runner's disk.
+      - run: pip install torch --index-url https://download.pytorch.org/whl/cpu
+      - run: pip install "hubquant[calibrate] @ git+${HUBQUANT_GIT_URL:?Set this variable in the repository settings}"
         env:
           HUBQUANT_GIT_URL: ${{ vars.HUBQUANT_GIT_URL }}
       - run: hubquant mirror mirror.toml --max-time 5h --max-disk 12GB

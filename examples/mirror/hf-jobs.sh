@@ -11,6 +11,7 @@ config=$(cat "${2:?Give the path of your mirror.toml}")
 hf jobs scheduled run --name hubquant-mirror --flavor cpu-basic --timeout 6h --secrets HF_TOKEN \
     --env "HUBQUANT_GIT_URL=$url" --env "MIRROR_CONFIG=$(printf %s "$config" | base64 | tr -d '\n')" \
     -- @daily python:3.12 sh -ec '
-        pip install -q "git+$HUBQUANT_GIT_URL"
+        pip install -q torch --index-url https://download.pytorch.org/whl/cpu
+        pip install -q "hubquant[calibrate] @ git+$HUBQUANT_GIT_URL"
         echo "$MIRROR_CONFIG" | base64 -d > mirror.toml
         hubquant mirror mirror.toml --max-time 5h --max-disk 40GB'

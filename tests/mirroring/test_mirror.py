@@ -401,7 +401,7 @@ def test_a_head_that_is_not_its_tied_embedding_is_refused_also_beside_a_copy_tha
 
 def test_a_calibration_outlives_a_final_commit_that_fails(hub, mirror, llama, monkeypatch):
     hub.add_repo("org/model", llama)
-    entry = MODEL + 'method = "imatrix"\nsamples = 2\nseq_len = 16'
+    entry = MODEL + 'method = "gptq"\nsamples = 2\nseq_len = 16'
     hub.fail("POST", "/commit/main", status=400)
     assert statuses(mirror(entry)) == ["failed"]
     monkeypatch.setattr("hubquant.calibration.loop.Calibration.step", lambda *_: 1 / 0)

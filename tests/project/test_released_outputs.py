@@ -17,6 +17,8 @@ from support.outputs import edit_json, read_json, weight_files
 from support.paths import RELEASED
 from support.tiny import rewrite
 
+pytestmark = pytest.mark.defaults  # Whoever upgrades gets the new defaults, with unchanged commands and configs.
+
 CALIBRATED = {"method": "imatrix", "samples": 2, "seq_len": 32}
 
 
@@ -121,6 +123,45 @@ def test_a_ladder_keeps_its_rungs_and_their_edited_cards_and_gets_a_new_one():
     assert with_marks.read_text().endswith("A remark of the publisher's.\n")
     assert "[8bit](../tiny-8bit-mlx)" in with_marks.read_text()
     assert without.read_bytes() == before[without]
+
+
+def test_any_rung_satisfies_the_default_method(hub, without_the_model):
+    stored("ladder")
+    ladder = hubquant.convert(RELEASED / "tiny", preset="3bit,4bit", output="ladder")
+    assert [(each.reused, each.plan.method) for each in ladder.conversions] == [(True, "imatrix")] * 2
+    assert not list(Path("ladder").glob("*/README.old.md"))
+    stored("gguf").rename("tiny-GGUF")
+    ladder = hubquant.convert(RELEASED / "tiny", preset="Q4_0,Q8_0", format="gguf")
+    assert [each.reused for each in ladder.conversions] == [True, True]
+
+
+def test_a_published_rung_satisfies_the_defaults_and_keeps_its_card(hub, without_the_model):
+    hub.add_repo("org/tiny", RELEASED / "tiny")
+    commits = hub.repos["org/tiny"].commits
+    commits[0] = replace(commits[0], sha=read_json(RELEASED / "pushed/hubquant.json")["source"]["commit"])
+    hub.add_repo("me/tiny-5bit-mlx", RELEASED / "pushed")
+    before = hub.files("me/tiny-5bit-mlx")
+    assert hubquant.convert("org/tiny", preset="5bit,", push=True).conversions[0].reused
+    assert hub.files("me/tiny-5bit-mlx") == before
+
+
+@pytest.mark.parametrize(
+    ("copy", "keys"),
+    [
+        ("tiny-4bit-mlx", 'calibration = "text.txt"\nsamples = 4'),  # These had no effect without a method.
+        ("tiny-4bit-mlx", 'method = "rtn"\neval = false'),
+        ("trained", 'presets = ["3.5bpw"]\nmeasure = true\ncalibration = "text.txt"\nsamples = 2\nseq_len = 32'),
+    ],
+)
+def test_a_mirrors_config_that_names_no_method_converts_nothing_again(hub, without_the_model, copy, keys):
+    source = read_json(RELEASED / f"mirror/repos/{copy}/hubquant.json")["source"]["repo"]
+    hub.add_repo(source, RELEASED / "tiny")
+    hub.add_repo("me/copy", RELEASED / "mirror/repos" / copy)
+    shutil.copy(RELEASED / "mirror/text.txt", "text.txt")
+    Path("mirror.toml").write_text(f'namespace = "me"\n[[model]]\nsource = "{source}"\nrepo = "copy"\n{keys}')
+    assert hubquant.mirror("mirror.toml").results[0].status in ("up-to-date", "refreshed")
+    hub.add_repo(source, hub.files(source) | {"NOTICE": b"New."})
+    assert [hubquant.mirror("mirror.toml").counts for _ in range(2)] == [{"refreshed": 1}, {"up-to-date": 1}]
 
 
 def test_a_rung_without_a_hash_of_its_source_is_made_again_if_the_source_is_newer():
