@@ -116,7 +116,8 @@ def test_a_calibrated_file_is_kept_aside_when_its_preset_is_made_again(source):
     convert(source, preset="Q8_0")
     assert not Path("model-GGUF.old").exists()
     convert(source)
-    assert contents("model-GGUF.old") == {"model-Q4_K_M.gguf": calibrated}
+    assert contents("model-GGUF.old").keys() == {"model-Q4_K_M.gguf", "imatrix.gguf"}
+    assert contents("model-GGUF.old")["model-Q4_K_M.gguf"] == calibrated
     assert len(contents(FOLDER)) == 2
 
 
