@@ -109,12 +109,15 @@ def test_a_bad_choice_is_refused(tiny, cli, flags, template, words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", ["--format mlx", "--format gguf --preset Q4_0", "--card-template card.md"])
+@pytest.mark.parametrize(
+    "flags", ["--preset 4bit", "--format gguf --preset Q4_0", "--preset 4bit --card-template card.md"]
+)
 def test_a_ruined_copy_is_warned_of_before_the_push_and_on_its_card(tiny, hub, cli, flags):
     source = tiny()
     rewrite(source, lambda tensors: tensors["model.norm.weight"].mul_(100))  # Now each small error changes the token.
     Path("card.md").write_text("All is well.")
-    outcome = cli("convert", source, "--eval", "--samples", 2, "--seq-len", 64, "--push", "--repo", "x", *flags.split())
+    evaluation = ("--max-kl", 1000, "--samples", 2, "--seq-len", 64)
+    outcome = cli("convert", source, *evaluation, "--push", "--repo", "x", *flags.split())
     assert outcome.err.index("badly damaged") < outcome.err.index("Uploading")
     assert "> [!WARNING]" in card_of(hub, "me/x").text
 

@@ -147,11 +147,13 @@ def test_a_ladder_that_is_pushed_later_gets_figures_on_every_card_and_in_the_tab
         assert all(f"{other.evaluation.kl:.4f} ±" in card for other in ladder.conversions)
 
 
-@pytest.mark.parametrize("format", ["mlx", "gguf"])
-def test_a_push_measures_a_folder_as_its_conversion_would_have(source, hub, format):
-    hub.add_repo("org/tiny", source)
+@pytest.mark.parametrize(
+    ("kind", "format"), [("qwen3_5", "mlx"), ("llama", "gguf"), ("mixtral", "gptq"), ("llama", "compressed-tensors")]
+)
+def test_a_push_measures_a_folder_as_its_conversion_would_have(tiny, hub, kind, format):
+    hub.add_repo("org/tiny", tiny(kind))
     measured = hubquant.convert("org/tiny", format=format, output="first", push=True, repo="first").evaluation
-    (published,) = hubquant.push(hubquant.convert("org/tiny", format=format).output)
+    published = hubquant.push(hubquant.convert("org/tiny", format=format).output)[-1]
     assert figures(hub, published.repo)["is_default"]
     assert figures(hub, published.repo)["kl"] == pytest.approx(measured.kl, rel=1e-3)
 
@@ -207,6 +209,17 @@ def test_a_ruined_folder_is_held_back_and_the_remedies_work(source, hub, cli, ru
     assert "held_back_by" not in json.loads(hub.files(REPO)["hubquant.json"])
     assert b"badly damaged" in hub.files(REPO)["README.md"]
     assert cli("push", FOLDER).status == 0  # The default does not judge what is published.
+
+
+def test_a_push_measures_each_gguf_file_and_leaves_out_only_the_ruined_one(source, hub, cli, monkeypatch):
+    hubquant.convert(source, format="gguf", preset="Q4_0,Q8_0", method="rtn")
+    finish, kls = Evaluator.finish, iter([0.1, 2.5])
+    monkeypatch.setattr(Evaluator, "finish", lambda *given: replace(finish(*given), kl=next(kls)))
+    outcome = cli("push", "tiny-GGUF", "--source", source)
+    assert (outcome.status, outcome.err.count("not published")) == (0, 1)
+    assert [file for file in hub.files("me/tiny-GGUF") if file.endswith(".gguf")] == ["tiny-Q8_0.gguf"]
+    assert cli(*outcome.err.partition("run: hubquant")[2].splitlines()[0].split()).status == 0
+    assert all(kl in hub.files("me/tiny-GGUF")["README.md"] for kl in (b"0.1000 ", b"2.5000 "))
 
 
 def test_no_eval_does_not_lift_a_limit_that_the_user_has_set(source, hub):

@@ -127,8 +127,9 @@ main()
 def test_a_stopped_run_looks_unfinished_and_the_next_one_succeeds(tiny, stop, status):
     source = tiny()
     script = STOPPED_MIDWAY.format(signal=int(stop))
+    flags = ["-o", "out", "--method", "rtn", "--shard-size", "50kB", "--threads", "1"]
     done = subprocess.run(
-        [sys.executable, "-c", script, "convert", source, "-o", "out", "--shard-size", "50kB", "--threads", "1"],
+        [sys.executable, "-c", script, "convert", source, *flags],
         capture_output=True,
         timeout=120,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),

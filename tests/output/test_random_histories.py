@@ -36,12 +36,16 @@ pytestmark = pytest.mark.slow
 
 TINY = RELEASED / "tiny"
 QUICK = {"samples": 2, "seq_len": 32}
-METHODS = {"rtn": {}, "imatrix": {"method": "imatrix", **QUICK}}
+METHODS = {"rtn": {"method": "rtn"}, "imatrix": {"method": "imatrix", **QUICK}}
 MIRROR = """namespace = "team"
 [[model]]
 source = "org/tiny"
+method = "rtn"
+eval = false
 [[model]]
 source = "org/tiny"
+method = "rtn"
+eval = false
 format = "gguf"
 presets = ["Q4_0", "Q8_0"]
 """
@@ -197,7 +201,7 @@ def machine_for(hub, root):
         def convert(self, rung, method, is_ladder, delivery, force, kill):
             preset, output = ([rung.preset], "out") if is_ladder else (rung.preset, f"out/{rung.name}")
             options = {"format": rung.format, "preset": preset, "output": output, **METHODS[method], **delivery}
-            if result := self.run("convert", self.source, force=force, threads=1, kill=kill, **options):
+            if result := self.run("convert", self.source, force=force, eval=False, threads=1, kill=kill, **options):
                 (made,) = result.conversions if is_ladder else [result]
                 for place in [f"out/{rung.name}"] * made.kept + [each.repo for each in made.published]:
                     self.check_current(place, rung, method)
@@ -251,7 +255,7 @@ def machine_for(hub, root):
             rung = data.draw(st.sampled_from(self.finished()))
             location = self.location(rung) if data.draw(st.booleans()) else f"out/{rung.name}"
             with suppress(hubquant.VerificationError):
-                if self.run("push", location, private=private, kill=kill):
+                if self.run("push", location, private=private, eval=False, kill=kill):
                     assert hub.files(f"me/{rung.name}")[rung.file] == Path("out", rung.name, rung.file).read_bytes()
                     if self.marks(f"out/{rung.name}")[rung.preset] and len(self.marks(f"me/{rung.name}")) == 1:
                         assert self.marks(f"me/{rung.name}")[rung.preset]
@@ -286,7 +290,8 @@ def machine_for(hub, root):
                     if "calibration" in variant["measurements"]:
                         self.calibrated |= {(place, files[file]) for file in variant["plan"]["artifacts"][0]["shards"]}
             for place, content in self.calibrated:
-                assert content in self.everything_kept_of(place)
+                # The same calibration may come back under a new GGUF header, which takes less than half of the file.
+                assert any(data.endswith(content[len(content) // 2 :]) for data in self.everything_kept_of(place))
             for place, _, words in self.edits:
                 assert any(words in data for data in self.everything_kept_of(place)), f"{words} of {place} is lost"
 

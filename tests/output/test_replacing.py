@@ -53,13 +53,14 @@ def test_replacing_a_plain_conversion_of_other_settings_is_said(tiny, cli):
     assert "warning" not in cli("convert", source).err
 
 
-def test_a_plain_run_leaves_a_stopped_calibration_for_its_own_command(tiny, cli, monkeypatch):
-    source = tiny()
+@pytest.mark.parametrize("method", ["rtn", "auto"])
+def test_a_quick_run_leaves_a_stopped_calibration_for_its_own_command(tiny, cli, monkeypatch, method):
+    source, calibrated = tiny(), (*PLAIN, "--method", "gptq", "--samples", 2, "--seq-len", 32)
     with monkeypatch.context() as patch:
-        patch.setattr("hubquant.pipeline.active_conversion.ShardOutlet.write_the_rest", lambda *_: 1 / 0)
-        assert cli("convert", source, *CALIBRATED).status == 1
-    assert "stopped calibration" in cli("convert", source, *PLAIN).err
-    assert "Using the finished calibration" in cli("convert", source, *CALIBRATED).err
+        patch.setattr("hubquant.pipeline.execute._verify", lambda *_: 1 / 0)
+        assert cli("convert", source, *calibrated).status == 1
+    assert "stopped calibration" in cli("convert", source, *PLAIN, "--method", method).err
+    assert "Resuming" in cli("convert", source, *calibrated).err
     assert list(Path("tiny-3bit-mlx").glob(".*")) == []
 
 
@@ -177,10 +178,11 @@ def test_another_format_needs_force_to_take_a_gguf_repo(hub, tiny, cli):
 
 def killed_at_each_step(source, **options):
     """Converts into a copy of the folder `start`, killed one step later each time. Yields after each kill."""
+    options = {"output": "out", "threads": 1, "method": "rtn", **options}
     for step in count():
         shutil.rmtree("out", ignore_errors=True)
         shutil.copytree("start", "out")
-        if not run_until_killed("convert", [source], {"output": "out", "threads": 1, **options}, step, "out"):
+        if not run_until_killed("convert", [source], options, step, "out"):
             assert step > 5
             return
         yield
