@@ -48,6 +48,7 @@ from hubquant.text import format_duration, format_size
 from hubquant_kernels import all_finite
 
 _HEAD_BLOCK = 1 << 23  # The head's rows are independent, so it is rounded in blocks of this many weights.
+_SECONDS_WORTH_A_FORECAST = 60
 
 
 def calibrate(
@@ -245,6 +246,8 @@ def _written_values(outlet: Outlet, shard: str, placed: PlacedWeight, piece: int
 
 def _report_pace(session: Session, seconds: float, layers_left: int) -> None:
     """Say how long the remaining layers will take, estimated from the first layer."""
+    if seconds * layers_left < _SECONDS_WORTH_A_FORECAST:
+        return
     session.progress.say(
         f"The first layer took {format_duration(seconds)}, so the other {layers_left} should take about "
         f"{format_duration(seconds * layers_left)}. Memory has peaked at {format_size(peak_memory(session.device))}"

@@ -26,6 +26,7 @@ _SOLVER_BYTES = 18  # Per weight being rounded: its float32 copies, its code and
 _HESSIAN_COPIES = 5  # How many copies of a Hessian exist while it is factored.
 _OUTPUT_HESSIANS = 4  # About how many Hessians of the hidden size a layer has.
 _LIVE_VECTORS = 8  # About how many of its widest vectors a layer keeps per token. Gradients triple that.
+_EXPERTS_PER_TOKEN_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 _SMALL_HEAD = 1 << 26  # In weights. Two such heads take half a gigabyte.
 DRIFT_WINDOWS = 4  # The windows on which an evaluation compares the hidden states after each layer.
 
@@ -90,9 +91,8 @@ class Workload:
         stacks, dense = list(filter(is_expert_stack, self.modules)), list(filterfalse(is_expert_stack, self.modules))
         self.layers = len({weight.layer for weight in self.modules})
         self.experts = max((len(stack.pieces) for stack in stacks), default=0)
-        self.experts_per_token = (
-            (config.get("num_experts_per_tok") or config.get("top_k_experts") or 1) if stacks else 0
-        )
+        chosen = next((config[key] for key in _EXPERTS_PER_TOKEN_KEYS if config.get(key)), 1)
+        self.experts_per_token = (max(chosen) if isinstance(chosen, list) else chosen) if stacks else 0
         self.layer_size = _largest_layer(self.modules)
         self.dense_size = _largest_layer(dense if experts_run_apart else self.modules)
         self.expert_size = _largest_layer(stacks) // max(self.experts, 1)

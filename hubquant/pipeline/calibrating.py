@@ -17,7 +17,14 @@ from hubquant.checkpoints.text_datasets import open_text
 from hubquant.errors import InputError
 from hubquant.model.inventory import Inventory
 from hubquant.output.staging import CALIBRATION, DEFAULT_CALIBRATION
-from hubquant.pipeline.defaults import cause_of, default_device, rounding_plainly, with_defaults, without_measuring
+from hubquant.pipeline.defaults import (
+    cause_of,
+    default_device,
+    is_models_fault,
+    rounding_plainly,
+    with_defaults,
+    without_measuring,
+)
 from hubquant.pipeline.evaluator import Evaluator, Traces, limit_to_evaluation_sizes
 from hubquant.pipeline.importance_store import text_modules
 from hubquant.pipeline.planned import PlannedConversion, download_if_it_fits
@@ -45,7 +52,7 @@ def open_session(
     """Build the model in transformers, or tell the user which packages to install for that."""
     try:
         from hubquant.calibration.session import Session
-    except ImportError as error:
+    except (ImportError, OSError) as error:  # torch raises OSError if one of its libraries is missing.
         raise InputError(
             f"Calibration and evaluation run the model, which needs torch and transformers ({error}). "
             f"Run: {install_command('calibrate')}"
@@ -98,8 +105,8 @@ def open_calibration(
         return planned, None
     try:
         return read_calibration_text(sessions.session_for(planned), planned)
-    except InputError as error:
-        if not planned.may_round_plainly:
+    except Exception as error:
+        if not (planned.may_round_plainly and is_models_fault(error)):
             raise
         return rounding_plainly(planned, cause_of(error)), None
 
@@ -125,8 +132,8 @@ def open_evaluator(planned: PlannedConversion, sessions: SessionPool) -> tuple[P
         request = limit_to_evaluation_sizes(request, calibration)
     try:
         return planned, Evaluator.open(sessions.session_for(planned), request, [planned.measurements], sessions.traces)
-    except InputError as error:
-        if not request.is_default:
+    except Exception as error:
+        if not (request.is_default and is_models_fault(error)):
             raise
         return without_measuring(planned, cause_of(error)), None
 

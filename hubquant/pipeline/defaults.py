@@ -24,9 +24,9 @@ from hubquant.calibration.short_texts import (
     text_for_importances,
     text_for_measuring,
 )
-from hubquant.errors import InputError
+from hubquant.errors import HubquantError, InputError, NotFiniteSourceError
 from hubquant.methods.auto import Auto
-from hubquant.model.entries import Part
+from hubquant.model.entries import Part, Role
 from hubquant.model.inventory import Inventory
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.writing.resources import Resources, free_host_memory
@@ -112,6 +112,13 @@ def check_runnable(inventory: Inventory) -> list[str]:
     return []
 
 
+def is_models_fault(error: Exception) -> bool:
+    """Tell an error of the running model from one that plain rounding would meet too, such as a lost network."""
+    if isinstance(error, NotFiniteSourceError | OSError):
+        return False
+    return isinstance(error, InputError) or not isinstance(error, HubquantError)
+
+
 def cause_of(error: Exception) -> str:
     """Return the first sentence of an error's message, to follow "because". The rest is advice for another case."""
     sentence = (str(error) or repr(error)).splitlines()[0].partition(". ")[0]
@@ -185,6 +192,9 @@ def _obstacle_to_running(planned: PlannedConversion, resources: Resources) -> st
         return "the model runs layer by layer, which --ray cannot spread"
     if not planned.has_tokenizer:
         return "the source has no tokenizer"
+    text = [weight for weight in planned.inventory.weights if weight.part is Part.TEXT]
+    if all(weight.role is not Role.EMBEDDING for weight in text) or all(weight.layer is None for weight in text):
+        return "the model has no embedding, or no layers"
     if missing := [name for name in _LIBRARIES if not find_spec(name)]:
         return f"{missing[0]} is not installed. Run: {install_command('calibrate')}"
     needed = _READINGS_IN_TIME_LIMIT * download_seconds(planned.report.source_bytes)
@@ -192,7 +202,7 @@ def _obstacle_to_running(planned: PlannedConversion, resources: Resources) -> st
         return "the source is too large to run within `max_time`"
     try:
         check_runnable(planned.inventory)
-    except InputError as error:
+    except (InputError, OSError) as error:  # torch raises OSError if one of its libraries is missing.
         return cause_of(error)
     return None
 

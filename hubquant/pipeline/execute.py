@@ -69,7 +69,7 @@ def execute(
     try:
         _run_steps(runs, resources, progress, deadline, traces)
     except InputError as error:
-        if len(runs) == 1 or runs[0].sink.keeps_model:
+        if len(runs) == 1 or not runs[0].sink.is_relayed:
             raise
         progress.warn(_ONE_AT_A_TIME.format(error=error))
         runs = [ActiveConversion(planned, sink) for planned, sink in conversions]
@@ -154,7 +154,7 @@ def _open_maker(
     try:
         return attempt(wanted)
     except NoRoomError as error:
-        if len(runs) > 1 and not runs[0].sink.keeps_model:  # One at a time, each may fit with its defaults.
+        if len(runs) > 1 and runs[0].sink.is_relayed:  # One at a time, each may fit with its defaults.
             raise
         reason = f"running the model needs {format_size(error.needed)} of disk in all"
 
@@ -391,7 +391,7 @@ def _publish(run: ActiveConversion, progress: Progress) -> None:
     """Raise `TooLossy` if the model loses too much. Otherwise commit it to the repos of a push, if any."""
     try:
         check_max_kl(
-            run.evaluation, run.planned.evaluation, run.sink.folder if run.sink.keeps_model else run.planned.title
+            run.evaluation, run.planned.evaluation, run.planned.title if run.sink.is_relayed else run.sink.folder
         )
     except TooLossy:
         shutil.rmtree(run.staging)  # The model is finished, so nothing is left to resume.

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from importlib.metadata import version
+from itertools import chain, repeat
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 from zipfile import BadZipFile
@@ -49,7 +50,7 @@ class ImportanceStore:
             write_cached(_KIND, self._key, ".npz", self._save, _MOST_CACHED_BYTES)
             yield
 
-        return take_steps()
+        return chain(take_steps(), repeat(None))
 
     def _save(self, file: IO[bytes]) -> None:
         arrays = {f"{id}/{part}": getattr(of, part) for id, of in self.found.items() for part in ("sums", "tokens")}

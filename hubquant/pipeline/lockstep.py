@@ -23,11 +23,11 @@ from hubquant.calibration.outlet import Finding
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.spool import Spool
-from hubquant.errors import HubquantError, InputError, NotFiniteSourceError, Paused
+from hubquant.errors import InputError, Paused
 from hubquant.output.staging import SCRATCH
 from hubquant.pipeline.active_conversion import ActiveConversion, ShardOutlet
 from hubquant.pipeline.calibrating import SessionPool, start_calibration, with_findings
-from hubquant.pipeline.defaults import cause_of, without_measuring
+from hubquant.pipeline.defaults import cause_of, is_models_fault, without_measuring
 from hubquant.pipeline.disk_needs import needs_spool
 from hubquant.pipeline.importance_store import ImportanceStore, importance_findings, importance_key
 from hubquant.pipeline.shard_maker import ShardMaker
@@ -225,19 +225,12 @@ def _title(runs: Sequence[ActiveConversion]) -> str:
     return f"{work} and evaluating" if any(run.evaluator for run in runs) else work
 
 
-def _is_models_fault(error: Exception) -> bool:
-    """Tell an error of the running model from one that plain rounding would meet too, such as a lost network."""
-    if isinstance(error, NotFiniteSourceError | OSError):
-        return False
-    return isinstance(error, InputError) or not isinstance(error, HubquantError)
-
-
 @contextmanager
 def _calibrating(run: ActiveConversion) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if run.planned.may_round_plainly and _is_models_fault(error):
+        if run.planned.may_round_plainly and is_models_fault(error):
             raise CannotCalibrateError(cause_of(error)) from error
         raise
 
@@ -249,7 +242,7 @@ def _evaluating(lane: _Lane, progress: Progress) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not (run.planned.evaluation and run.planned.evaluation.is_default and _is_models_fault(error)):
+        if not (run.planned.evaluation and run.planned.evaluation.is_default and is_models_fault(error)):
             raise
         lane.traces = run.evaluator = None
         run.update_plan(without_measuring(run.planned, cause_of(error)), progress)

@@ -25,7 +25,6 @@ class Sink:
     spares_calibration: bool = True  # An uncalibrated run leaves another command's stopped calibration in the folder.
 
     is_relayed = False  # Each shard is uploaded and deleted as soon as it is whole.
-    keeps_model = True  # The model stays in the folder after the conversion.
 
     def check(self, planned: PlannedConversion, backend: str, progress: Progress) -> None:
         """Refuse a folder that holds the source or another model, and warn of what will be replaced."""
@@ -51,4 +50,3 @@ class HubSink(Sink):
     """A repo that gets each shard on a side branch as soon as it is whole. One commit then publishes them."""
 
     is_relayed = True
-    keeps_model = False

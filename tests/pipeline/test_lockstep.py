@@ -98,7 +98,7 @@ def test_a_relayed_full_evaluation_has_the_bytes_and_figures_of_a_local_one_with
         ]
         sizes = {}
         for file in files:
-            if os.path.isfile(file) and (status := os.stat(file)):
+            if file.is_file() and (status := file.stat()):
                 sizes[status.st_ino] = min(status.st_size, 512 * status.st_blocks)
         used.append(sum(sizes.values()))
 
