@@ -29,3 +29,8 @@ class Importance:
 
 
 Importances = Mapping[str, Importance]  # By weight id. A tied embedding has the importance of the head's inputs.
+
+
+def usable_rows(sums: np.ndarray) -> np.ndarray:
+    """Tell for each matrix whether its sums are finite, never negative, and not all zero."""
+    return np.asarray((np.isfinite(sums) & (sums >= 0)).all(axis=1) & sums.any(axis=1))

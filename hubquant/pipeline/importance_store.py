@@ -15,7 +15,7 @@ from hubquant.calibration.outlet import CALIBRATED, NOT_A_MODULE, Finding, matri
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.source import Source
 from hubquant.model.entries import Part, Role
-from hubquant.model.importances import Importance, Importances
+from hubquant.model.importances import Importance, Importances, usable_rows
 from hubquant.model.inventory import Inventory
 from hubquant.model.weights import Weight
 from hubquant.quants.codec import GridCodec
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from hubquant.calibration.session import Session
 
 NOT_IN_MATRIX = "Rounded plainly, because the importance matrix has no data for them"
+_UNUSABLE = "Rounded plainly, because their importances are zero, negative or not finite"
+_BY_OTHER_EXPERTS = "Rounded by the other experts' importances, because their own are zero, negative or not finite"
 _KIND = "importances"
 _MOST_CACHED_BYTES = 2 * 10**9  # A large mixture's importances take 0.5 GB, and a mirror sees many models.
 
@@ -81,15 +83,15 @@ def importance_findings(
             if weight.layer is not None and weight.role is not Role.TABLE:
                 yield weight.id, if_absent, weight.label
             continue
+        importance = importances[weight.id]
+        is_faulty = ~usable_rows(importance.sums) & (importance.tokens > 0)
         for number, piece in enumerate(weight.pieces):
-            if importances[weight.id].column_weights(piece) is None:
-                yield (
-                    weight.id,
-                    "Rounded plainly, because their importances are zero, negative or not finite",
-                    matrix_name(weight, number),
-                )
-            else:
-                yield weight.id, CALIBRATED, weight.label
+            if importance.column_weights(piece) is None:
+                yield weight.id, _UNUSABLE, matrix_name(weight, number)
+                continue
+            yield weight.id, CALIBRATED, weight.label
+            if is_faulty[number]:
+                yield weight.id, _BY_OTHER_EXPERTS, matrix_name(weight, number)
 
 
 def _load(key: str, weights: Sequence[Weight]) -> dict[str, Importance]:

@@ -334,12 +334,13 @@ def test_a_models_file_is_refused(cli, source, plain_file):
     cli("plan", source, "--imatrix", plain_file).refused("is a GGUF model")
 
 
+@pytest.mark.parametrize("name", [DENSE, EXPERTS])
 @pytest.mark.parametrize("value", [np.nan, np.inf, -1.0, 0.0])
-def test_unusable_importances_give_finite_weights_and_a_note(source, entries, value):
-    entries[DENSE][0][:, :: 1 if value == 0 else 7] = value
-    entries[EXPERTS][1][0] = value
+def test_unusable_importances_give_finite_weights_and_a_note(source, entries, name, value):
+    entries[name][0][0, :: 1 if value == 0 else 7] = value
+    entries["blk.1.ffn_down_exps.weight"][1][0] = value
     result = hubquant.convert(source, **GGUF, imatrix=write_gguf("bad.gguf", entries))
-    assert any("importances" in note and "blk." in note for note in result.plan.notes)
+    assert any("importances" in note and name.removesuffix(".weight") in note for note in result.plan.notes)
     assert all(np.isfinite(decoded(tensor)).all() for tensor in tensors_in(first_file(result)).values())
     assert all(
         np.isfinite(array).all() and array.min() >= 0 for entry in entries_in(MATRIX).values() for array in entry

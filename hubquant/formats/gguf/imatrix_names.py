@@ -13,7 +13,7 @@ from hubquant.errors import InputError
 from hubquant.formats.gguf import arranging
 from hubquant.formats.gguf.imatrix_file import Entry, ImatrixFile
 from hubquant.model.entries import Part, Role
-from hubquant.model.importances import Importance, Importances
+from hubquant.model.importances import Importance, Importances, usable_rows
 from hubquant.model.weights import Piece, Weight
 from hubquant.text import abbreviate, printable
 
@@ -41,7 +41,7 @@ def to_entries(weights: Sequence[Weight], importances: Importances) -> dict[str,
             sums, tokens = np.zeros((len(weight.pieces), weight.columns), np.float32), np.zeros(len(weight.pieces))
         else:
             continue
-        is_usable = (np.isfinite(sums) & (sums >= 0)).all(axis=1) & sums.any(axis=1)
+        is_usable = usable_rows(sums)
         entry = Entry(sums if is_usable.all() else np.where(is_usable[:, None], sums, 0), tokens * is_usable)
         entries |= dict.fromkeys(_tensor_names(weight), entry)
     return entries
