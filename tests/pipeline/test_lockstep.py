@@ -3,18 +3,24 @@
 import json
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import hubquant
-from hubquant.calibration import session
+from hubquant.calibration import session, short_texts
 from hubquant.calibration.kl_divergence import TracePair
 from hubquant.errors import TooLossy
 from hubquant.pipeline import defaults, evaluator
 from hubquant.pipeline.writing.shard_writer import ShardWriter
+from support import tiny_dense, tiny_hybrids
 from support.outputs import weight_files
+from support.tiny import OTHER_KINDS, write_tiny
+from support.tiny_deepseek import write_deepseek
+from support.tiny_dense import write_dense
+from support.tiny_hybrids import write_hybrid
 
 pytestmark = [pytest.mark.defaults, pytest.mark.slow]
 
@@ -206,3 +212,29 @@ def test_writing_beside_the_next_step_gives_the_same_bytes_and_figures(tiny, mon
     beside = hubquant.convert(source, output="beside", **options)
     assert weight_files("beside") == weight_files("in-turn")
     assert beside.evaluation == in_turn.evaluation
+
+
+FAMILIES = {
+    **{kind: partial(write_hybrid, kind=kind) for kind in tiny_hybrids.CONFIGS},
+    **{kind: partial(write_dense, kind=kind) for kind in tiny_dense.CONFIGS},
+    **{kind: partial(write_tiny, kind=kind) for kind in ("qwen3_next", *OTHER_KINDS)},
+    **{name: partial(write_deepseek, release=name) for name in ("V3", "V4-Flash", "V4.1-Flash")},
+}
+NOT_RUNNABLE = ("V4.1-Flash",)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_is_relayed_with_the_figures_of_its_finished_files_or_is_rounded_plainly(hub, monkeypatch, family):
+    monkeypatch.setattr(short_texts, "_SEQ_LEN", 32)
+    monkeypatch.setattr(short_texts, "_MEASURED_LENGTHS", (32,))
+    monkeypatch.setattr(evaluator, "RUINED_KL", 100)  # Some of these random models are very sensitive.
+    FAMILIES[family](source := Path("source"))
+    hub.add_repo("org/model", source)
+    options = {"stream": True, "push": True, "repo": "me/out", "max_disk": "200MB", "accept_differences": True}
+    result = hubquant.convert("org/model", shard_size="200kB", drop=["mtp"], **options)
+    if family in NOT_RUNNABLE:
+        assert (result.plan.method, result.evaluation) == ("rtn", None)
+        return
+    assert result.plan.method == "imatrix", result.plan.notes
+    again = hubquant.evaluate(downloaded(hub, "me/out", "copy"), source=source, samples=8, seq_len=32)
+    assert result.evaluation.kl == pytest.approx(again.kl, rel=1e-3)
