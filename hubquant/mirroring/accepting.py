@@ -28,8 +28,6 @@ def _satisfies_auto(made: Manifest, asked: MirrorSettings) -> bool:
     recorded = made.mirror.settings
     if asked.measure and not (recorded.measure or made.settings.measure):
         return False
-    if asked.imatrix not in (None, recorded.imatrix):
-        return False
     if asked.calibration not in (None, recorded.calibration) and not made.mirror.may_lack_method:
         return False
     # The size of the text is no reason to calibrate, nor to give up a method that was named.

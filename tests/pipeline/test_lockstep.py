@@ -3,8 +3,10 @@
 import json
 import os
 import shutil
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from stat import S_ISREG
 
 import numpy as np
 import pytest
@@ -53,6 +55,14 @@ def times_read(hub, source):
     return np.concatenate(list(counts.values()))
 
 
+def open_scratch_files():
+    """The files without a name that this process holds under ./work. Only Linux shows them."""
+    for descriptor in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):
+            if descriptor.readlink().is_relative_to(Path("work").absolute()):
+                yield descriptor
+
+
 def downloaded(hub, repo, folder):
     for name, data in hub.files(repo).items():
         Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
@@ -63,7 +73,7 @@ def downloaded(hub, repo, folder):
 @pytest.mark.parametrize(("kind", "sizes"), [("llama", {}), ("qwen3_5_moe", {"linear_value_head_dim": 32})])
 def test_a_streamed_ladder_reads_and_runs_the_source_once_and_has_figures_on_every_card(tiny, hub, passes, kind, sizes):
     hub.add_repo("org/model", source := tiny(kind, tied=False, shards=3, **sizes))
-    options = {"preset": "3bit,4bit,8bit", "format": "mlx,gguf", "shard_size": "300kB"}
+    options = {"preset": "2.5bpw,5bit,8bit", "format": "mlx,gguf", "shard_size": "300kB"}
     ladder = hubquant.convert("org/model", stream=True, push=True, max_disk="200MB", **options)
     assert not ladder.failures
     assert [rung.plan.method for rung in ladder.conversions] == ["gptq", "imatrix", "rtn"] * 2
@@ -100,12 +110,13 @@ def test_a_relayed_full_evaluation_has_the_bytes_and_figures_of_a_local_one_with
         write_step(writer, contents)
         files = [
             *Path("work").rglob("*"),
-            *(fd for fd in Path("/proc/self/fd").glob("*") if "/work/.hub" in os.path.realpath(fd)),
+            *open_scratch_files(),
         ]
         sizes = {}
         for file in files:
-            if file.is_file() and (status := file.stat()):
-                sizes[status.st_ino] = min(status.st_size, 512 * status.st_blocks)
+            with suppress(OSError):  # Another thread may just have uploaded and deleted it.
+                if S_ISREG((status := file.stat()).st_mode):
+                    sizes[status.st_ino] = min(status.st_size, 512 * status.st_blocks)
         used.append(sum(sizes.values()))
 
     monkeypatch.setattr(ShardWriter, "write_step", measuring_the_disk)
