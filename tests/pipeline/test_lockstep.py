@@ -76,7 +76,8 @@ def test_a_streamed_ladder_reads_and_runs_the_source_once_and_has_figures_on_eve
     options = {"preset": "2.5bpw,5bit,8bit", "format": "mlx,gguf", "shard_size": "300kB"}
     ladder = hubquant.convert("org/model", stream=True, push=True, max_disk="200MB", **options)
     assert not ladder.failures
-    assert [rung.plan.method for rung in ladder.conversions] == ["gptq", "imatrix", "rtn"] * 2
+    # In GGUF, matrices this narrow fall back to 4 bits.
+    assert [rung.plan.method for rung in ladder.conversions] == ["gptq", "imatrix", "rtn", "imatrix", "imatrix", "rtn"]
     assert len(passes) == 1
     assert times_read(hub, source).max() == 1
     assert not [path for method, path, _ in hub.log if method == "GET" and "partial/" in path and "receipt" not in path]
