@@ -38,7 +38,7 @@ _WITHOUT_DATA = {
     6: _SearchEffort(7, 2, 0.5),
     8: _SearchEffort(0, 0, 0.0),
 }
-_WITH_DATA = _SearchEffort(17, 4, 0.0)
+_WITH_DATA = _SearchEffort(17, 8, 0.0)
 _HEADROOM = 1.1  # A method moves the weights after the super-scales are fixed, and may then need a larger scale.
 
 

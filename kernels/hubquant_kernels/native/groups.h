@@ -10,6 +10,7 @@ typedef enum { EVEN, SHIFTED, TABLED } Spacing; /* levels around zero, levels wi
 typedef struct {
     Floats weights[MAX_BLOCK_GROUP], importance[MAX_BLOCK_GROUP];
     Floats low, high, peak, total, mean;
+    Floats anchor; /* the weight of the column that has the greatest importance */
 } GroupTile;
 
 /* How far a trial moves the low and the high end of the range inwards, in steps. The likeliest come first. */
@@ -54,7 +55,7 @@ INLINE void load_groups(GroupTile *tile, Groups job, size_t first, size_t count)
         high = maximum(high, tile->weights[i]);
     }
     tile->peak = maximum(maximum(-low, high), splat(1e-30f));
-    Floats inverse = 1 / tile->peak, squares = {0}, total = {0}, moment = {0};
+    Floats inverse = 1 / tile->peak, squares = {0}, total = {0}, moment = {0}, anchor = {0};
     tile->low = low * inverse, tile->high = high * inverse;
     for (size_t i = 0; i < job.size; i++) {
         Floats weight = tile->weights[i] *= inverse;
@@ -64,12 +65,16 @@ INLINE void load_groups(GroupTile *tile, Groups job, size_t first, size_t count)
     const float *given = job.importance ? job.importance + first % job.row_groups : NULL;
     for (size_t i = 0; i < job.size; i++) {
         Floats importance = 1 + emphasis * tile->weights[i] * tile->weights[i];
-        if (given) importance *= LOAD(Floats, given + i * (job.row_groups + MAX_LANES));
+        if (given) {
+            Floats of_column = LOAD(Floats, given + i * (job.row_groups + MAX_LANES));
+            importance *= of_column;
+            anchor = choose(of_column == 1, tile->weights[i], anchor);
+        }
         tile->importance[i] = importance;
         total += importance;
         moment += importance * tile->weights[i];
     }
-    tile->total = total, tile->mean = moment / total;
+    tile->total = total, tile->mean = moment / total, tile->anchor = anchor;
 }
 
 INLINE Floats nearest_level(Floats x, Floats least, Floats most, Spacing spacing, const float *levels) {
@@ -117,6 +122,11 @@ INLINE void fit_tile(const GroupTile *tile, Spacing spacing, Groups job, size_t 
     float reach = job.most - job.least < 4 ? 0.65f : 1;
     if (spacing == TABLED) reach = (job.most - job.least) / (TABLE_LEVELS - 1);
     Trial best = spacing == SHIFTED ? (Trial){step, low} : (Trial){peak / job.least};
+    if (spacing == EVEN && job.importance)
+        for (int i = 0; i < ANCHORED_SCALES; i++) {
+            Floats scale = anchored_scale(tile->anchor, peak / job.least, i);
+            try_levels(tile, deviations, origin, scale, splat(0), spacing, job, &best);
+        }
     for (int i = 0; i < job.trials; i++) {
         Floats scale = best.scale, bias = best.bias; /* The last trial starts from the best refit. */
         if (i + 1 < job.trials && spacing == SHIFTED) {
@@ -157,7 +167,7 @@ INLINE Trial best_multiples(const GroupTile *tile, Trial fitted, Floats super_sc
     for (int i = 0; i < job.trials; i++) {
         Floats multiple = near_integer(fitted.scale / super_scale, i, job.least_multiple, job.most_multiple);
         Trial trial = {choose(multiple == 0, splat(1), multiple) * super_scale};
-        for (int j = 0; j < (spacing == SHIFTED ? job.trials : 1); j++) {
+        for (int j = 0; j < (spacing != SHIFTED ? 1 : job.importance ? 2 : job.trials); j++) {
             if (spacing == SHIFTED) { /* The bias makes up for the scale's rounding, in the middle of the group. */
                 Floats bias = fitted.bias + (fitted.scale - trial.scale) * mean_level;
                 trial.bias = 0.0f - near_integer(-bias / super_bias, j, 0, job.most_multiple) * super_bias;

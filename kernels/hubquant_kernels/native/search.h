@@ -8,6 +8,7 @@
 typedef struct {
     Floats weights[MAX_GROUP_SIZE], importance[MAX_GROUP_SIZE];
     Floats total, mean; /* the sum of the importance, and the weighted mean of the weights */
+    Floats anchor;      /* the weight that has the greatest importance */
     Floats per_step;    /* errors are counted in steps of RTN's grid, so that their squares stay in range */
 } Tile;
 
@@ -16,16 +17,25 @@ typedef struct {
     Floats scale, bias, error;
 } Trial;
 
-/* How far a candidate moves the low and the high end of the range inwards, in steps. */
-static const float AFFINE_MOVES[][2] = {
-    {0, 0},       {-0.25, 0.15}, {0.15, -0.25}, {0.3, 0.3},  {0, 0.5},    {0.5, 0},    {0.6, 0.6},
-    {0.25, 0.85}, {0.85, 0.25},  {-0.1, 1.2},   {1.2, -0.1}, {0.55, 1.5}, {1.5, 0.55}, {1.05, 1.05},
+/* A candidate moves the low end of the range `up` and the high end `down`, in steps. An anchored candidate then shifts
+   until the most important weight lies exactly on a code. One input often outweighs the rest of its group, and a
+   candidate that misses its weight is wasted. */
+typedef struct {
+    float up, down;
+    bool is_anchored;
+} Move;
+
+/* Chosen one by one for the least error on real matrices. 300 candidates would lower that error by 3%. */
+static const Move AFFINE_MOVES[] = {
+    {0.1, -0.1, true},   {0.5, 0.3, true},  {-0.35, -0.6, true}, {0.1, 0.3, false}, {0.75, 0.75, true},
+    {-0.1, 0.75, false}, {0.5, 0.1, false}, {0.1, -0.6, true},   {0.75, 1.4, true}, {0.3, 0.1, false},
 };
+enum { AFFINE_MOVES_UNDER_4_BITS = 10, AFFINE_MOVES_FROM_4_BITS = 7 };
 
 /* How many steps beyond the last code a candidate puts the largest weight. The first LONG_SIDE_MOVES candidates use
    the negative side of the grid, which has one more code, as RTN does. The other candidates use the positive side. */
 static const float SYMMETRIC_MOVES[] = {0, -0.5, -0.25, 0.25, 0.5, 0.8, 1.15, 1.6, 2.2, -0.2, 0.15, 0.5, 0.9, 1.5};
-enum { LONG_SIDE_MOVES = 9, MOVES = 14, REFINEMENTS = 2 };
+enum { LONG_SIDE_MOVES = 9, BOTH_SIDES_MOVES = 14, ANCHORED_SCALES = 4 };
 
 INLINE void transpose(Floats *square) {
 #pragma GCC unroll 4
@@ -46,12 +56,14 @@ INLINE void fill_tile(Tile *tile, const Floats *values, size_t first, Quantizati
         transpose(tile->weights + i * LANES);
     }
     const uint8_t *from = job.importance + first % job.row_groups * sizeof(float);
-    Floats total = {0}, moment = {0};
+    Floats total = {0}, moment = {0}, anchor = {0};
     for (size_t i = 0; i < job.group_size; i++, from += (job.row_groups + MAX_LANES) * sizeof(float)) {
         Floats importance = tile->importance[i] = LOAD(Floats, from);
         total += importance;
         moment += importance * tile->weights[i];
+        anchor = choose(importance == 1, tile->weights[i], anchor); /* a group's greatest importance is 1 */
     }
+    tile->anchor = anchor;
     tile->total = total;
     tile->mean = moment / total;
 }
@@ -66,6 +78,19 @@ INLINE Floats as_scale(Floats x, Grid grid, Dtype dtype) {
 
 INLINE Floats nearest_code(Floats x, Floats least, Floats most) {
     return minimum(maximum(x, least), most) + 0x1.8p23f - 0x1.8p23f;
+}
+
+/* Returns the bias nearest to `bias` that puts `anchor` exactly on a code. */
+INLINE Floats anchored_bias(Floats anchor, Floats scale, Floats bias, float top) {
+    return anchor - nearest_code((anchor - bias) / scale, splat(0), splat(top)) * scale;
+}
+
+/* Without a bias, only the scale can put `anchor` on a code. Returns the next such scale above `scale` for `index` 0,
+   and the next below it for 1. A quarter of `scale` is the limit, because the other weights are clipped. */
+INLINE Floats anchored_scale(Floats anchor, Floats scale, int index) {
+    Floats position = absolute(anchor / scale);
+    Floats code = nearest_code(position + (index % 2 - 0.5f), splat(1), splat(256));
+    return (index < 2 ? scale : -scale) * maximum(position / code, splat(0.25f));
 }
 
 /* A trial that overflowed has an error of NaN or infinity, and so never wins. */
@@ -141,19 +166,26 @@ INLINE Fit search_grid(const Floats *values, size_t first, Floats low, Floats hi
     tile.per_step = 1 / rtn.scale;
     rtn.error = exact_error(&tile, rtn, grid, job);
 
-    /* With few steps, each step is a large part of the range, so the candidates move less. */
+    /* With few steps, each step is a large part of the range. So the candidates differ less, and clip more. */
     float reach = job.bits == 2 ? 0.65f : job.bits == 3 ? 0.9f : 1.1f, top = (1 << job.bits) - 1;
+    float inwards = job.bits == 2 ? 0.45f : job.bits == 3 ? 0.2f : job.bits == 4 ? 0 : -0.1f;
     float zero = 1 << (job.bits - 1);
     Floats step = (high - low) / top, peak = choose(absolute(low) > absolute(high), low, high);
+    int moves = grid != AFFINE ? BOTH_SIDES_MOVES : job.bits < 4 ? AFFINE_MOVES_UNDER_4_BITS : AFFINE_MOVES_FROM_4_BITS;
+    int refinements = grid == AFFINE && job.bits >= 4 ? 1 : 2; /* These start from the best grid so far. */
     Trial best = rtn;
-    for (int i = 0; i < MOVES + REFINEMENTS; i++) {
+    for (int i = 0; grid == SYMMETRIC && i < ANCHORED_SCALES; i++)
+        try_grid(&tile, as_scale(anchored_scale(tile.anchor, rtn.scale, i), grid, dtype), rtn.bias, grid, job, &best);
+    for (int i = 0; i < moves + refinements; i++) {
         Floats scale = best.scale, bias = best.bias;
-        if (i < MOVES && grid == AFFINE) {
-            float up = reach * AFFINE_MOVES[i][0], down = reach * AFFINE_MOVES[i][1];
+        if (i < moves && grid == AFFINE) {
+            float up = reach * (AFFINE_MOVES[i].up + inwards), down = reach * (AFFINE_MOVES[i].down + inwards);
             scale = as_scale(step * (1 - (up + down) / top), grid, dtype);
+            bias = low + step * up;
+            if (AFFINE_MOVES[i].is_anchored) bias = anchored_bias(tile.anchor, scale, bias, top);
             /* Adding 0 drops the sign of -0, which depends on the order in which the range was found. */
-            bias = as_stored(low + step * up + 0.0f, dtype);
-        } else if (i < MOVES) {
+            bias = as_stored(bias + 0.0f, dtype);
+        } else if (i < moves) {
             float beyond = reach * SYMMETRIC_MOVES[i];
             scale = as_scale(peak / (i < LONG_SIDE_MOVES ? -zero - beyond : zero - 1 + beyond), grid, dtype);
         }
