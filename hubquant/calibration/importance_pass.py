@@ -1,15 +1,19 @@
-"""Runs the unquantized source over the calibration text, and collects the importances of every matrix."""
+"""Runs the unquantized source over the calibration text, and collects the importances of every matrix.
+
+Tokens are weighted as in GPTQ's Hessians: the first of each window counts more, and an expert's tokens count by the
+square of their router weight, which also scales the expert's errors.
+"""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
 import torch
+from torch import nn
 
 from hubquant.calibration.layer import Matrices
-from hubquant.calibration.moments import Moments, group_by_input, importance_of, observe
-from hubquant.calibration.routing import ExpertInputs, precomputed_experts
+from hubquant.calibration.routing import ExpertInputs, experts_in_batches, first_token_weight, layer_outputs
 from hubquant.calibration.runner import Runner
 from hubquant.calibration.weight_reader import Reader
 from hubquant.calibration.workspace import Activations, Workspace
@@ -31,35 +35,68 @@ def collect_importances(runner: Runner, work: Workspace, reader: Reader) -> Iter
     yield {runner.head.id: work.retry_on_oom(partial(_head_importance, runner, work, reader, states))}
 
 
+class _Sums:
+    """The sums of squares of one weight's inputs, while they are collected."""
+
+    def __init__(self, weight: Weight, work: Workspace) -> None:
+        self._work = work
+        self.sums = torch.zeros(len(weight.pieces), weight.columns, device=work.device)
+        self.tokens = np.zeros(len(weight.pieces), np.int64)
+
+    def add(self, inputs: torch.Tensor) -> None:
+        """Add a batch's inputs. In a block-diagonal module, the second-to-last axis says which matrix gets a vector."""
+        squares = _squares(inputs).view(-1, *self.sums.shape)
+        self.sums += squares.sum(0)
+        self.tokens += len(squares)
+        samples, seq_len = len(self._work.batch), self._work.tokens.shape[1]
+        if len(squares) == samples * seq_len:  # Otherwise the rows are not the batch's tokens in their order.
+            self.sums.add_(squares[::seq_len].sum(0), alpha=first_token_weight(self._work) - 1)
+
+    def add_expert(self, expert: int, routed: ExpertInputs) -> None:
+        self.tokens[expert] += routed.tokens
+        if routed.tokens:
+            for rows, factors in zip(routed.rows(), routed.hessian_factors.split(routed.chunk_size), strict=True):
+                self.sums[expert].addmv_(_squares(rows).T, _squares(factors).flatten())
+
+    def importance(self, weight: Weight) -> Importance:
+        return Importance(weight.pieces, self.sums.cpu().numpy(), self.tokens)
+
+
+def _squares(values: torch.Tensor) -> torch.Tensor:
+    return values.to(torch.float32, copy=True, memory_format=torch.contiguous_format).square_()
+
+
 def _through_layer(
     runner: Runner, work: Workspace, reader: Reader, index: int, states: Activations
 ) -> tuple[Activations, dict[str, Importance]]:
-    """Run one layer. Return its outputs, and the importances of its matrices."""
-    outputs, moments = work.new_activations(runner.layout.width), dict[Weight, list[Moments]]()
+    """Run one layer. Return its outputs, and the importances of the matrices that it calls."""
+    found: dict[str, _Sums] = {}
+
+    def observe_module(weight: Weight, _: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
+        if arguments and arguments[0].shape[-1] == weight.columns:
+            if weight.id not in found:
+                found[weight.id] = _Sums(weight, work)
+            found[weight.id].add(arguments[0])
 
     def observe_experts(stacks: Sequence[Matrices], inputs: Sequence[ExpertInputs]) -> None:
-        batch = [Moments.of_expert(routed, stacks[0].weight.columns, False, work.device) for routed in inputs]
-        for stack in stacks:
-            moments.setdefault(stack.weight, []).extend(batch)
+        if stacks[0].weight.id not in found:  # These projections have the same inputs.
+            found.update(dict.fromkeys((stack.weight.id for stack in stacks), _Sums(stacks[0].weight, work)))
+        for expert, routed in zip(stacks[0].pieces, inputs, strict=True):
+            found[stacks[0].weight.id].add_expert(expert, routed)
 
-    with runner.layer(index, reader, work.batching, experts_apart=True) as layer:
-        weights = [weight for weight in runner.by_layer[index] if weight.id in layer.linears]
-        groups = [group for group in group_by_input(layer, weights, states.probe()) if group]
-        with precomputed_experts(layer, work, states, observe_experts) if layer.experts else nullcontext():
-            collected = observe(layer, work, [group[0] for group in groups], states, full=False, into=outputs)
-        for group, group_moments in zip(groups, collected, strict=True):
-            moments |= dict.fromkeys(group, group_moments)
-    return outputs, {weight.id: _as_importance(weight, by_piece) for weight, by_piece in moments.items()}
+    with runner.layer(index, reader, work.batching, experts_apart=True) as layer, ExitStack() as stack:
+        stack.enter_context(experts_in_batches(layer, work, states, observe_experts))
+        for weight in runner.by_layer[index]:
+            if weight.id in layer.linears:
+                stack.enter_context(layer.linears[weight.id].register_forward_pre_hook(partial(observe_module, weight)))
+        outputs = layer_outputs(layer, work, states, work.new_activations(runner.layout.width))
+    called = (weight for weight in runner.by_layer[index] if weight.id in found)
+    return outputs, {weight.id: found[weight.id].importance(weight) for weight in called}
 
 
 @torch.no_grad()
 def _head_importance(runner: Runner, work: Workspace, reader: Reader, states: Activations) -> Importance:
-    head_inputs, moments = runner.load_head_inputs(reader), Moments.empty(runner.head.columns, False, work.device)
+    head_inputs, sums = runner.load_head_inputs(reader), _Sums(runner.head, work)
     for batch in work.batches():
-        moments.add(head_inputs(states[batch]))
-    return _as_importance(runner.head, [moments])
-
-
-def _as_importance(weight: Weight, moments: Sequence[Moments]) -> Importance:
-    tokens = np.array([matrix_moments.tokens for matrix_moments in moments])
-    return Importance(weight.pieces, importance_of(moments).cpu().numpy(), tokens)
+        sums.add(head_inputs(states[batch]))
+    return sums.importance(runner.head)

@@ -5,7 +5,7 @@ does not depend on the number of experts, and the experts need not be in memory 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -47,7 +47,7 @@ RoundExperts = Callable[[Sequence[Matrices], Sequence[ExpertInputs]], None]
 
 def run_layer(layer: Layer, work: Workspace, states: Activations, into: Activations) -> Activations:
     """Run every sample through the layer, including experts that run separately. Fill and return `into`."""
-    with precomputed_experts(layer, work, states, lambda *_: None) if layer.experts else nullcontext():
+    with experts_in_batches(layer, work, states, lambda *_: None):
         return layer_outputs(layer, work, states, into)
 
 
@@ -66,31 +66,75 @@ def precomputed_experts(
     """Run the experts on the whole text, and yield their outputs. In the context, the layer reuses these outputs."""
     experts = layer.experts
     assert experts
-    inputs, outputs = (work.buffer(purpose, experts.hidden) for purpose in ("experts' inputs", "experts' outputs"))
+    inputs, outputs = _buffers(experts, work)
     with torch.no_grad():
         routes = _route(layer, experts, work, states, inputs, outputs)
-        per_row = routes.router_weights, hessian_factors(routes, work), routes.tokens
-        by_expert = zip(routes.counts, *(values.split(routes.sizes) for values in per_row), strict=True)
-        routed = [
-            ExpertInputs(count, router_weights, factors, positions, inputs.tokens, work.chunk_size)
-            for count, router_weights, factors, positions in by_expert
-        ]
-        for stacks in layer.expert_batches():
-            _run_batch(experts, stacks, [routed[expert] for expert in stacks[0].pieces], outputs, round_experts)
-            del stacks  # Free this batch before the next one is loaded.
+        _run_routed(layer, experts, work, routes, inputs, outputs, round_experts)
     with replace_forward(experts, lambda hidden, *_: outputs[work.batch].view(hidden.shape)):
         yield outputs
 
 
-def hessian_factors(routes: Routes, work: Workspace) -> torch.Tensor:
-    """Return each row's factor in a Hessian: its router weight, which is raised for the first token of a window.
+def experts_in_batches(
+    layer: Layer, work: Workspace, states: Activations, round_experts: RoundExperts
+) -> AbstractContextManager[object]:
+    """Return a context in which the text can go through the layer once, though its experts are loaded in batches.
+
+    A text of a single batch needs no routing beforehand, which would run the layer's attention a second time.
+    """
+    experts = layer.experts
+    if not experts:
+        return nullcontext()
+    if len(work.tokens) > work.batching.samples:
+        return precomputed_experts(layer, work, states, round_experts)
+
+    def forward(hidden: torch.Tensor, chosen: torch.Tensor, router_weights: torch.Tensor) -> torch.Tensor:
+        inputs, outputs = _buffers(experts, work)
+        inputs[work.batch], outputs[work.batch] = hidden, torch.zeros_like(hidden)
+        routes = Routes.of(chosen, router_weights.to(hidden.dtype), experts.count, is_grouped=False)
+        _run_routed(layer, experts, work, routes, inputs, outputs, round_experts)
+        return outputs[work.batch].view(hidden.shape)
+
+    return replace_forward(experts, forward)
+
+
+def first_token_weight(work: Workspace) -> float:
+    """Return how many tokens the first token of a window counts as.
 
     The first token is an attention sink with very large activations, so it is weighted more. First tokens are so few
     that a Hessian would otherwise neglect them, and a sample of tokens would miss most of them.
     """
-    seq_len = work.tokens.shape[1]
-    factor = max(1, _FIRST_TOKEN_SHARE * seq_len) ** 0.5
-    return torch.where(routes.tokens[:, None] % seq_len == 0, factor * routes.router_weights, routes.router_weights)
+    return max(1, _FIRST_TOKEN_SHARE * work.tokens.shape[1])
+
+
+def hessian_factors(routes: Routes, work: Workspace) -> torch.Tensor:
+    """Return each row's factor in a Hessian: its router weight, which is raised for the first token of a window."""
+    is_first = routes.tokens[:, None] % work.tokens.shape[1] == 0
+    return torch.where(is_first, first_token_weight(work) ** 0.5 * routes.router_weights, routes.router_weights)
+
+
+def _buffers(experts: Experts, work: Workspace) -> tuple[Activations, Activations]:
+    return work.buffer("experts' inputs", experts.hidden), work.buffer("experts' outputs", experts.hidden)
+
+
+def _run_routed(
+    layer: Layer,
+    experts: Experts,
+    work: Workspace,
+    routes: Routes,
+    inputs: Activations,
+    outputs: Activations,
+    round_experts: RoundExperts,
+) -> None:
+    """Load the experts batch by batch, run each on all of its tokens, and add the results to `outputs`."""
+    per_row = routes.router_weights, hessian_factors(routes, work), routes.tokens
+    by_expert = zip(routes.counts, *(values.split(routes.sizes) for values in per_row), strict=True)
+    routed = [
+        ExpertInputs(count, router_weights, factors, positions, inputs.tokens, work.chunk_size)
+        for count, router_weights, factors, positions in by_expert
+    ]
+    for stacks in layer.expert_batches():
+        _run_batch(experts, stacks, [routed[expert] for expert in stacks[0].pieces], outputs, round_experts)
+        del stacks  # Free this batch before the next one is loaded.
 
 
 def _route(

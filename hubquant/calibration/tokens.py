@@ -19,6 +19,7 @@ from hubquant.errors import InputError
 _CHARACTERS_PER_TOKEN = 6  # A first guess of how much text to read.
 # A long document is cut this far beyond the needed tokens, so that the cut cannot change how they are tokenized.
 _SPARE_CHARACTERS, _SPARE_TOKENS = 1 << 16, 1024
+_SPREAD_TOKENS = 4096  # This much of the bundled text has prose, code, a chat, a manual and a second language.
 _PHRASE_TOKENS = 16  # The length of the phrases that a fingerprint hashes.
 _MOST_HASHES = 4096
 # Some templates print today's date, which would change the calibration text every day.
@@ -44,13 +45,17 @@ def load_tokenizer(side_files: Mapping[str, bytes], model_type: str) -> Any:
     return tokenizer
 
 
-def read_windows(text: Text, tokenizer: Any, count: int, length: int) -> torch.Tensor:
-    """Return up to `count` consecutive windows from the start of the text, each with BOS if the tokenizer adds it."""
+def read_windows(text: Text, tokenizer: Any, count: int, length: int, spread: bool = False) -> torch.Tensor:
+    """Return up to `count` windows from the start of the text, each with BOS if the tokenizer adds it.
+
+    The windows are consecutive. With `spread`, few and short windows have gaps, so that they come from many documents.
+    """
     bos = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
     text_tokens = length - len(bos)
-    tokens = _first_tokens(text.documents, tokenizer, count * text_tokens)
-    count = min(count, len(tokens) // text_tokens)
-    windows = torch.tensor(tokens[: count * text_tokens], dtype=torch.long).view(count, text_tokens)
+    stride = (max(length, _SPREAD_TOKENS // count) if spread else length) - len(bos)
+    tokens = _first_tokens(text.documents, tokenizer, count * stride)
+    count = min(count, len(tokens) // stride)
+    windows = torch.tensor(tokens[: count * stride], dtype=torch.long).view(count, stride)[:, :text_tokens]
     return torch.cat([torch.tensor(bos, dtype=torch.long).expand(count, -1), windows], dim=1)
 
 

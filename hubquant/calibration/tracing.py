@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from hubquant.calibration.experts import StopForward
+from hubquant.calibration.experts import Experts, StopForward
 from hubquant.calibration.skeleton import NotRunnable, Skeleton
 
 Arguments = dict[int | str, Any]  # A layer's arguments after the hidden states, by position or keyword.
@@ -226,7 +226,7 @@ def trace_layers(skeleton: Skeleton, tensors: Tensors, device: torch.device) -> 
     outside = {name: tensor for name, tensor in dummies.items() if skeleton.layer_of(name) is None}
     tokens = torch.tensor(_PROBE_TOKENS, device=device)
     skeleton.assign(dummies)
-    with torch.no_grad(), _WithoutMatmuls():
+    with torch.no_grad(), _WithoutMatmuls(), _with_one_expert(skeleton):
         whole, expected = _run_whole(skeleton, tokens)
         if len(whole.calls) != len(skeleton.layers) or whole.calls[0].hidden.shape[:2] != tokens.shape:
             raise NotRunnable("its layers are not one chain with one hidden state for each token")
@@ -244,6 +244,15 @@ def trace_layers(skeleton: Skeleton, tensors: Tensors, device: torch.device) -> 
         raise NotRunnable(_SHARED_STATE)
     skeleton.assign({name: tensor for name, tensor in tensors.items() if name not in outside})
     return recorder, layout
+
+
+def _with_one_expert(skeleton: Skeleton) -> ExitStack:
+    """Send every token to the first expert. All experts have the same dummy weights, and each one takes time."""
+    hooks = ExitStack()
+    for module in skeleton.model.modules():
+        if isinstance(module, Experts):
+            hooks.enter_context(module.register_forward_pre_hook(lambda _, args: (args[0], 0 * args[1], *args[2:])))
+    return hooks
 
 
 def _run_whole(skeleton: Skeleton, tokens: torch.Tensor) -> tuple[_WholeRun, torch.Tensor]:

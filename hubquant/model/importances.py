@@ -2,10 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from hubquant.model.weights import Piece
+
+_LAYER_TOKENS = 16  # An expert's importances are mixed with its layer's, which count as this many tokens.
+# In units of the median column. Other text uses channels that a short text leaves unused, so none may count as nothing.
+_FLOOR = 0.2
+_CEILING = 2.0**20  # Beyond this, a search could no longer see a group's other columns in its float32 sums.
 
 
 @dataclass(frozen=True)
@@ -21,11 +27,49 @@ class Importance:
     tokens: np.ndarray
 
     def column_weights(self, piece: Piece) -> np.ndarray | None:
-        """Return a finite, positive weight for each column of a matrix. Return None if the data are of no use."""
-        sums = self.sums[self.pieces.index(piece)]
-        if not (np.isfinite(sums).all() and sums.min() >= 0 and sums.any()):
+        """Return a finite, positive weight for each column of a matrix. Return None if the data are of no use.
+
+        An expert that saw few tokens, or whose own sums are of no use, leans on the other experts of its layer.
+        """
+        number = self._numbers[piece]
+        profile = _profile(self.sums[number])
+        if (of_layer := self._layer_profile) is not None:
+            tokens = self.tokens[number]
+            own_share = 1 - _LAYER_TOKENS / (tokens + _LAYER_TOKENS) if tokens > 0 else 0
+            profile = of_layer if profile is None else own_share * profile + (1 - own_share) * of_layer
+        if profile is None:
             return None
-        return np.asarray(np.maximum(sums / sums.max(), 1e-12), np.float32)
+        typical = _median(profile[profile > 0])
+        return np.asarray(np.minimum(profile, _CEILING * typical) / typical + _FLOOR, np.float32)
+
+    @cached_property
+    def _numbers(self) -> dict[Piece, int]:
+        return {piece: number for number, piece in enumerate(self.pieces)}
+
+    @cached_property
+    def _layer_profile(self) -> np.ndarray | None:
+        """What the experts have in common, or None for a single matrix.
+
+        The median keeps the large channels of the hidden state, which all experts read. It drops those of the down
+        projections, where each expert has neurons of its own.
+        """
+        profiles = [profile for profile in map(_profile, self.sums) if profile is not None]
+        if len(self.pieces) == 1 or not profiles:
+            return None
+        common = _profile(_median(np.array(profiles)))
+        return np.ones(self.sums.shape[1]) if common is None else common
+
+
+def _profile(sums: np.ndarray) -> np.ndarray | None:
+    """Scale one matrix's sums to a mean of 1, in float64. Return None if any is negative or not finite, or all are 0."""
+    if not (sums.min() >= 0 and 0 < sums.max() < np.inf):
+        return None
+    return np.asarray(sums.astype(np.float64) / sums.mean(dtype=np.float64))
+
+
+def _median(values: np.ndarray) -> np.ndarray:
+    """Return the upper median along the first axis. `np.median` takes several times as long."""
+    return np.asarray(np.sort(values, axis=0)[len(values) // 2])
 
 
 Importances = Mapping[str, Importance]  # By weight id. A tied embedding has the importance of the head's inputs.

@@ -39,6 +39,9 @@ _WITHOUT_DATA = {
     8: _SearchEffort(0, 0, 0.0),
 }
 _WITH_DATA = _SearchEffort(17, 8, 0.0)
+# Least squares shrinks a matrix, by about 7% at 2 bits. If no error feedback follows, the model may then fail to form
+# its attention sink. Favouring large weights undoes half of that shrinking.
+_TWO_BITS_WITHOUT_FEEDBACK = _SearchEffort(17, 8, 0.3)
 _HEADROOM = 1.1  # A method moves the weights after the super-scales are fixed, and may then need a larger scale.
 
 
@@ -86,19 +89,20 @@ class Blocks(GridCodec):
         return (self.super_scales, limits) if self.super_scales and limits else None
 
     def encode(self, rows: np.ndarray, backend: Backend) -> Packed:
-        return self._pack(*self._round(rows, None))
+        return self._pack(*self._round(rows, None, self._effort(None)))
 
     def search(self, rows: np.ndarray, importance: np.ndarray) -> Packed:
-        return self._pack(*self._round(rows, importance))
+        effort = _TWO_BITS_WITHOUT_FEEDBACK if self.type.bits == 2 else _WITH_DATA
+        return self._pack(*self._round(rows, importance, effort))
 
     def search_grid(self, rows: np.ndarray, importance: np.ndarray) -> GridArrays:
-        return self._round(rows, importance)[0]
+        return self._round(rows, importance, _WITH_DATA)[0]
 
     def fit_super_scales(self, rows: np.ndarray, importance: np.ndarray | None) -> Self:
         if not self.has_super_scales:
             return self
-        search, effort = self._start_search(rows, importance)
-        scales, biases = search.fit(effort.fits)
+        effort = self._effort(importance)
+        scales, biases = GroupSearch(self.type.grid, rows, importance, effort.emphasis).fit(effort.fits)
         if importance is None:
             return replace(self, super_scales=self._choose_super_scales(scales, biases))
         return self.fix_super_scales(scales, biases)
@@ -154,13 +158,14 @@ class Blocks(GridCodec):
         scales = scales.astype(np.float32).repeat(storage.tile[1] // self.type.size, axis=1)
         return self._pack((unpack_unsigned(codes, 4), scales, scales), None)
 
-    def _start_search(self, rows: np.ndarray, importance: np.ndarray | None) -> tuple[GroupSearch, _SearchEffort]:
-        effort = _WITHOUT_DATA[self.type.bits] if importance is None else _WITH_DATA
-        return GroupSearch(self.type.grid, rows, importance, effort.emphasis), effort
+    def _effort(self, importance: np.ndarray | None) -> _SearchEffort:
+        return _WITHOUT_DATA[self.type.bits] if importance is None else _WITH_DATA
 
-    def _round(self, rows: np.ndarray, importance: np.ndarray | None) -> tuple[GridArrays, SuperScales | None]:
+    def _round(
+        self, rows: np.ndarray, importance: np.ndarray | None, effort: _SearchEffort
+    ) -> tuple[GridArrays, SuperScales | None]:
         """Search the codes, scales and biases of the rows. Also return the super-scales, if the type has them."""
-        search, effort = self._start_search(rows, importance)
+        search = GroupSearch(self.type.grid, rows, importance, effort.emphasis)
         scales, biases = search.fit(effort.fits)
         super_scales = None
         if self.type.grid.multiples:

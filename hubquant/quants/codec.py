@@ -113,7 +113,7 @@ class GridCodec(Codec):
         """Encode rows, searching each group's range for the least squared error. `importance` weights the columns."""
 
     def search_grid(self, rows: np.ndarray, importance: np.ndarray) -> GridArrays:
-        """Return the codes, scales and biases that `search` chooses."""
+        """Search as `search` does, for a method that goes on to correct the errors. Return codes, scales and biases."""
         return self.to_grid(self.search(rows, importance))
 
     @abstractmethod

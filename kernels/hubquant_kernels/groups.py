@@ -76,7 +76,8 @@ class GroupSearch:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Round fitted scales and biases to multiples of the super-block's, and return the codes, scales and biases.
 
-        The `trials` nearest multiples of each scale and bias are tried, and the best pair is kept.
+        The `trials` nearest multiples of each scale and bias are tried, and the best pair is kept. With an
+        `importance`, only two biases are tried for each scale.
         """
         codes = np.empty(self.weights.shape, np.uint8)
         scales, biases = np.array(scales, FLOAT32), np.array(biases, FLOAT32)

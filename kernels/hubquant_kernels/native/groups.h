@@ -163,11 +163,13 @@ INLINE Floats near_integer(Floats x, int index, float least, float most) {
 INLINE Trial best_multiples(const GroupTile *tile, Trial fitted, Floats super_scale, Floats super_bias,
                             Spacing spacing, Groups job) {
     Floats mean_level = nearest_code((tile->mean * tile->peak - fitted.bias) / fitted.scale, splat(0), splat(job.most));
+    /* An important weight needs many scales to choose from. For each scale, only two biases can fit that weight. */
+    int biases = spacing != SHIFTED ? 1 : job.importance ? 2 : job.trials;
     Trial best = {0};
     for (int i = 0; i < job.trials; i++) {
         Floats multiple = near_integer(fitted.scale / super_scale, i, job.least_multiple, job.most_multiple);
         Trial trial = {choose(multiple == 0, splat(1), multiple) * super_scale};
-        for (int j = 0; j < (spacing != SHIFTED ? 1 : job.importance ? 2 : job.trials); j++) {
+        for (int j = 0; j < biases; j++) {
             if (spacing == SHIFTED) { /* The bias makes up for the scale's rounding, in the middle of the group. */
                 Floats bias = fitted.bias + (fitted.scale - trial.scale) * mean_level;
                 trial.bias = 0.0f - near_integer(-bias / super_bias, j, 0, job.most_multiple) * super_bias;

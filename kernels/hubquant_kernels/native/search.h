@@ -86,7 +86,8 @@ INLINE Floats anchored_bias(Floats anchor, Floats scale, Floats bias, float top)
 }
 
 /* Without a bias, only the scale can put `anchor` on a code. Returns the next such scale above `scale` for `index` 0,
-   and the next below it for 1. A quarter of `scale` is the limit, because the other weights are clipped. */
+   the next below it for 1, and their negatives for 2 and 3. A smaller scale clips the other weights, so a quarter of
+   `scale` is the limit. */
 INLINE Floats anchored_scale(Floats anchor, Floats scale, int index) {
     Floats position = absolute(anchor / scale);
     Floats code = nearest_code(position + (index % 2 - 0.5f), splat(1), splat(256));
