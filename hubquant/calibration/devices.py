@@ -30,7 +30,6 @@ _OUT_OF_MEMORY_TEXTS = (
 )
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # As in malloc.h.
-_GROWTH_BEFORE_RELEASE = 128 << 20
 
 # The fractions of the free memory to use. The host's is lower, because running out there kills the process.
 _HOST_SHARE, _DEVICE_SHARE = 0.5, 0.8
@@ -113,19 +112,10 @@ def _keep_freed_memory() -> None:
         configure(_M_TRIM_THRESHOLD, 256 << 20)
 
 
-_resident_after_release = 0
-
-
 def release_memory() -> None:
-    """Make glibc return freed pages to the system. Otherwise the process grows with every layer.
-
-    That waits until the process has grown, because the next layer would fault the same pages in again.
-    """
-    global _resident_after_release
-    trim, process = getattr(ctypes.CDLL(None), "malloc_trim", None), psutil.Process()
-    if trim and process.memory_info().rss > _resident_after_release + _GROWTH_BEFORE_RELEASE:
+    """Make glibc return freed pages to the system. Otherwise the process grows with every layer."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-        _resident_after_release = process.memory_info().rss
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ class Session:
 
     def calibration_windows(self, text: Text, samples: int, seq_len: int) -> tuple[torch.Tensor, list[str]]:
         """Tokenize the calibration text. Return the windows, and notes about any size that had to change."""
-        windows, notes = self._windows(text, samples, seq_len, spread=text.bundled)
+        windows, notes = self._windows(text, samples, seq_len)
         count, length = windows.shape
         if count < samples and not (text.bundled and count):
             raise InputError(
@@ -225,11 +225,11 @@ class Session:
             fresh = unseen_windows(fresh, fingerprint) if len(fresh) else fresh
         return fresh[:count], len(fresh) < len(windows)
 
-    def _windows(self, text: Text, count: int, length: int, spread: bool = False) -> tuple[torch.Tensor, list[str]]:
+    def _windows(self, text: Text, count: int, length: int) -> tuple[torch.Tensor, list[str]]:
         """Read windows that fit the model's context length and vocabulary. Add a note if they were shortened."""
         key = self.runner.config.attribute_map.get(_CONTEXT_LENGTH_KEY, _CONTEXT_LENGTH_KEY)
         longest = self.inventory.checkpoint.text_config.get(key) or length
-        windows = read_windows(text, self.tokenizer, count, min(length, longest), spread)
+        windows = read_windows(text, self.tokenizer, count, min(length, longest))
         if windows.numel() and windows.max() >= (vocabulary := min(table.shape[0] for table in self.runner.tables)):
             raise InputError(
                 f"The tokenizer has tokens beyond the model's {vocabulary}. Check that both are of one model."

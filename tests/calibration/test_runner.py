@@ -11,6 +11,7 @@ import hubquant
 from hubquant import Progress
 from hubquant.calibration import sequential
 from hubquant.calibration.batching import Batching
+from hubquant.calibration.importance_pass import collect_importances
 from hubquant.calibration.routing import run_layer
 from hubquant.calibration.runner import Runner
 from hubquant.calibration.weight_reader import Reader
@@ -114,12 +115,55 @@ def logits_by_layer(source, tokens, dtype=torch.float32, batching=ROOMY):
     return runner.load_head(reader)(states[range(len(tokens))])
 
 
+def importances_of(source, tokens, batching):
+    planned = prepare(source, None, {"group_size": 32}, Progress())
+    runner = Runner(planned.inventory, torch.device("cpu"), torch.float32)
+    work = Workspace(tokens, Path(), runner.dtype, runner.device, batching)
+    steps = list(collect_importances(runner, work, Reader(planned.source)))
+    assert len(steps) == len(runner.layers) + 2
+    return {id: importance for step in steps for id, importance in step.items()}
+
+
 def some_tokens():
     return torch.randint(256, (3, 14), generator=torch.Generator().manual_seed(0))
 
 
 def kl_of(output):
     return hubquant.evaluate(output, source="source", samples=4, seq_len=32).kl
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_importances_do_not_depend_on_the_batching(family, model_type):
+    family(model_type)
+    tokens = torch.randint(256, (3, 32), generator=torch.Generator().manual_seed(0))
+    at_once, in_batches = (importances_of("source", tokens, batching) for batching in (ROOMY, TIGHT))
+    assert at_once.keys() == in_batches.keys()
+    for id, importance in at_once.items():
+        assert importance.tokens.sum() >= tokens.numel()
+        assert importance.tokens.tolist() == in_batches[id].tokens.tolist()
+        torch.testing.assert_close(importance.sums, in_batches[id].sums, rtol=1e-3, atol=1e-6 * importance.sums.max())
+
+
+def test_importances_are_sums_of_squares_weighted_by_the_router_and_for_first_tokens(family):
+    model, seen = family("lfm2_moe"), {}
+    layer, tokens = model.model.layers[1], torch.randint(256, (3, 64), generator=torch.Generator().manual_seed(0))
+    for module in (layer.self_attn.out_proj, layer.feed_forward.experts, model.lm_head):
+        module.register_forward_pre_hook(seen.__setitem__)
+    with torch.no_grad():
+        model(input_ids=tokens, use_cache=False)
+    found, counts = importances_of("source", tokens, ROOMY), torch.tensor([4.0, *[1.0] * 63]).repeat(3)
+
+    def assert_sums(ending, token_weights, module):
+        (importance,) = (importance for id, importance in found.items() if id.endswith(ending))
+        expected = token_weights @ seen[module][0].flatten(0, -2).square()
+        torch.testing.assert_close(torch.from_numpy(importance.sums), expected, rtol=1e-3, atol=0)
+
+    _, chosen, router_weights = seen[layer.feed_forward.experts]
+    by_expert = torch.zeros(len(counts), 4).scatter_(1, chosen, router_weights.square()).T
+    assert_sums("1.self_attn.out_proj", counts[None], layer.self_attn.out_proj)
+    assert_sums(("switch_mlp.up_proj", "experts.up_proj", "experts.w3"), by_expert * counts, layer.feed_forward.experts)
+    assert_sums("lm_head" if any("lm_head" in id for id in found) else "embed_tokens", counts[None], model.lm_head)
 
 
 @pytest.mark.slow

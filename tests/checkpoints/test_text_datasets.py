@@ -27,6 +27,14 @@ def windows(location, tokenizer, purpose="calibration", count=8, length=64):
     return read_windows(open_text(location, purpose, hubquant.Progress()), tokenizer, count, length)
 
 
+def test_few_short_windows_can_be_spread_over_many_documents(tokenizer):
+    def spread(count, length):
+        return read_windows(open_text(None, "calibration", hubquant.Progress()), tokenizer, count, length, spread=True)
+
+    assert spread(8, 64).equal(windows(None, tokenizer, length=512)[:, :64])
+    assert spread(8, 512).equal(windows(None, tokenizer, length=512))
+
+
 @pytest.mark.parametrize(
     ("name", "data"),
     [
