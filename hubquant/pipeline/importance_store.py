@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from importlib.metadata import version
+from itertools import chain, repeat
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 from zipfile import BadZipFile
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
     from hubquant.calibration.session import Session
 
+NOT_IN_MATRIX = "Rounded plainly, because the importance matrix has no data for them"
 _KIND = "importances"
 _MOST_CACHED_BYTES = 2 * 10**9  # A large mixture's importances take 0.5 GB, and a mirror sees many models.
 
@@ -48,7 +50,7 @@ class ImportanceStore:
             write_cached(_KIND, self._key, ".npz", self._save, _MOST_CACHED_BYTES)
             yield
 
-        return take_steps()
+        return chain(take_steps(), repeat(None))
 
     def _save(self, file: IO[bytes]) -> None:
         arrays = {f"{id}/{part}": getattr(of, part) for id, of in self.found.items() for part in ("sums", "tokens")}
@@ -67,7 +69,9 @@ def text_modules(inventory: Inventory) -> set[tuple[object, ...]]:
     return {(weight.id, weight.as_stored.shape, weight.pieces) for weight in weights}
 
 
-def importance_findings(contents: Iterable[PlacedWeight], importances: Importances) -> Iterator[Finding]:
+def importance_findings(
+    contents: Iterable[PlacedWeight], importances: Importances, if_absent: str = NOT_A_MODULE
+) -> Iterator[Finding]:
     """Yield a finding for each matrix that a search could round: it was calibrated, or why it was not."""
     for placed in contents:
         weight = placed.weight
@@ -75,13 +79,13 @@ def importance_findings(contents: Iterable[PlacedWeight], importances: Importanc
             continue
         if weight.id not in importances:
             if weight.layer is not None and weight.role is not Role.TABLE:
-                yield weight.id, NOT_A_MODULE, weight.label
+                yield weight.id, if_absent, weight.label
             continue
         for number, piece in enumerate(weight.pieces):
             if importances[weight.id].column_weights(piece) is None:
                 yield (
                     weight.id,
-                    "Rounded plainly, because their importances are zero or overflowed",
+                    "Rounded plainly, because their importances are zero, negative or not finite",
                     matrix_name(weight, number),
                 )
             else:
