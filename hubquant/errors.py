@@ -59,6 +59,10 @@ class ConfigError(InputError):
     """An architecture's code raised an error on a model's config. `__cause__` is that error."""
 
 
+class HubRefusedError(InputError):
+    """The Hub has refused a request, for a reason that the user can mend."""
+
+
 class NotFiniteSourceError(InputError):
     """A tensor of the source holds NaN or infinity, so no method can convert it."""
 

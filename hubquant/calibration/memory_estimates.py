@@ -45,6 +45,12 @@ class Estimate:
         return self.device + self.host
 
 
+def has_text_model(inventory: Inventory) -> bool:
+    """Whether there is an embedding and a layer, which a `Workload` needs. A drafter alone has neither."""
+    text = [weight for weight in inventory.weights if weight.part is Part.TEXT]
+    return any(weight.role is Role.EMBEDDING for weight in text) and any(weight.layer is not None for weight in text)
+
+
 def holds_heads(head_size: int, batching: Batching) -> bool:
     """Whether an evaluation keeps both models' heads in memory. Otherwise it reads them again for every few tokens."""
     return batching.holds_layers or head_size <= _SMALL_HEAD

@@ -61,7 +61,7 @@ class Session:
         model_type = source.config["model_type"] if known else self.runner.config.model_type
         self.tokenizer = load_tokenizer(read_side_files(source.store, source.store.origin), model_type)
         # The rungs of a ladder that have one format share a session.
-        self._has_costs = False
+        self._has_costs, self._announced = False, set[str]()
         self._output_hessians: dict[tuple[str, int], OutputHessians] = {}
 
     def calibration_windows(self, text: Text, samples: int, seq_len: int) -> tuple[torch.Tensor, list[str]]:
@@ -196,9 +196,12 @@ class Session:
         batching = budget.batching(workload, needs)
         batching = replace(batching, holds_layers=batching.holds_layers and may_hold_layers)
         memory = format_size(budget.memory(needs(batching)))
-        self.progress.say(
+        message = (
             f"{title} on {len(windows)} × {windows.shape[1]} tokens needs about {memory} of memory, on {self.device}"
         )
+        if message not in self._announced:
+            self._announced.add(message)
+            self.progress.say(message)
         least = budget.memory(needs(Batching()))
         return Workspace(windows, folder, runner.dtype, self.device, batching, least, self.progress)
 

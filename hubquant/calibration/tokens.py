@@ -53,7 +53,9 @@ def read_windows(text: Text, tokenizer: Any, count: int, length: int, spread: bo
     bos = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
     text_tokens = length - len(bos)
     stride = (max(length, _SPREAD_TOKENS // count) if spread else length) - len(bos)
-    tokens = _first_tokens(text.documents, tokenizer, count * stride)
+    tokens = _first_tokens(
+        (_render(each, tokenizer, text.bundled) for each in text.documents), tokenizer, count * stride
+    )
     count = min(count, len(tokens) // stride)
     windows = torch.tensor(tokens[: count * stride], dtype=torch.long).view(count, stride)[:, :text_tokens]
     return torch.cat([torch.tensor(bos, dtype=torch.long).expand(count, -1), windows], dim=1)
@@ -98,15 +100,15 @@ def _phrase_hashes(window: torch.Tensor, every: int) -> np.ndarray:
     return marks[marks % every == 0]  # type: ignore[no-any-return]
 
 
-def _first_tokens(documents: Iterable[Document], tokenizer: Any, needed: int) -> list[int]:
+def _first_tokens(documents: Iterable[str], tokenizer: Any, needed: int) -> list[int]:
     """Tokenize the start of the documents, and return at least `needed` tokens, or all that there are.
 
     No more text is tokenized than necessary, because a tokenizer takes about 300 bytes for each character.
     """
     parts: list[str] = []
     size, enough = 0, needed * _CHARACTERS_PER_TOKEN
-    for document in documents:
-        part, cut = _render(document, tokenizer), max(0, enough - size) + _SPARE_CHARACTERS
+    for part in documents:
+        cut = max(0, enough - size) + _SPARE_CHARACTERS
         while cut < len(part):
             if len(tokens := _encode([*parts, part[:cut]], tokenizer)) > needed + _SPARE_TOKENS:
                 return tokens
@@ -125,13 +127,14 @@ def _encode(parts: list[str], tokenizer: Any) -> list[int]:
     return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
 
-def _render(document: Document, tokenizer: Any) -> str:
+def _render(document: Document, tokenizer: Any, is_bundled: bool) -> str:
     """Return a document as text. A chat goes through the chat template, if there is one."""
     if isinstance(document, str):
         return document
     plain = [_with_calls_as_text(message) for message in document]
+    without_template = "".join(f"{message['role']}: {message['content']}\n\n" for message in plain)
     if not tokenizer.chat_template:
-        return "".join(f"{message['role']}: {message['content']}\n\n" for message in plain)
+        return without_template
     try:
         template = _FIXED_DATE + tokenizer.get_chat_template()
         if "tool_calls" in template and plain != document:
@@ -139,6 +142,8 @@ def _render(document: Document, tokenizer: Any) -> str:
                 return str(tokenizer.apply_chat_template(document, tokenize=False, chat_template=template))
         return str(tokenizer.apply_chat_template(plain, tokenize=False, chat_template=template))
     except Exception as error:  # A template can raise any exception.
+        if is_bundled:  # The user could not mend our chats.
+            return without_template
         raise InputError(
             f"The chat template refuses the chat that begins {document[0]['content'][:40]!r}: {error}."
         ) from error

@@ -15,7 +15,7 @@ import httpx2
 from huggingface_hub import constants, errors, get_token
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, parse_ratelimit_headers
 
-from hubquant.errors import HubquantError, InputError
+from hubquant.errors import HubquantError, HubRefusedError, InputError
 from hubquant.redaction import redact
 from hubquant.text import printable
 
@@ -132,7 +132,7 @@ def _announce_wait(wait: float, reason: str) -> None:
     logging.getLogger("hubquant").warning("The Hub's request limit is reached%s. Waiting %s.", detail, length)
 
 
-class StorageFullError(InputError):
+class StorageFullError(HubRefusedError):
     """The account's storage quota is used up, so every further upload of weights would fail too."""
 
 
@@ -218,11 +218,11 @@ def _explain(failure: _FailedRequest, repo: str) -> HubquantError:
             "Check the network and HF_ENDPOINT, and try again."
         )
     if isinstance(error, errors.GatedRepoError):
-        return InputError(f"{repo} is gated. Ask for access at https://huggingface.co/{repo}. {LOG_IN}.")
+        return HubRefusedError(f"{repo} is gated. Ask for access at https://huggingface.co/{repo}. {LOG_IN}.")
     if isinstance(error, errors.RevisionNotFoundError):
-        return InputError(f"{repo} has no such revision. Give --revision one of its branches, tags or commits.")
+        return HubRefusedError(f"{repo} has no such revision. Give --revision one of its branches, tags or commits.")
     if isinstance(error, errors.RepositoryNotFoundError):
-        return InputError(
+        return HubRefusedError(
             f"{repo} was not found on the Hub: it is missing, or private. Check the name. {LOG_IN} if it is private."
         )
     return _explain_status(failure, response, repo)
@@ -242,7 +242,7 @@ def _explain_status(failure: _FailedRequest, response: httpx2.Response, repo: st
     if isinstance(failure.error, errors.EgressLimitError):
         return HubquantError(f"{answer} The account's download allowance is used up. Wait for it to renew, or upgrade.")
     if isinstance(failure.error, errors.DisabledRepoError):
-        return InputError(f"{answer} The Hub has disabled the repo, so no token can open it. Use another.")
+        return HubRefusedError(f"{answer} The Hub has disabled the repo, so no token can open it. Use another.")
     if failure.from_xet:
         return HubquantError(
             f"{answer} Check that the account has storage left, and that no proxy blocks Xet. "
@@ -254,7 +254,7 @@ def _explain_status(failure: _FailedRequest, response: httpx2.Response, repo: st
             "your token. Check the network and try again."
         )
     if status in (401, 403):
-        return InputError(f"{answer} {LOG_IN}, with a token that has access to it (write access, to push).")
+        return HubRefusedError(f"{answer} {LOG_IN}, with a token that has access to it (write access, to push).")
     return HubquantError(answer)
 
 

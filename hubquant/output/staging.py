@@ -65,12 +65,12 @@ def staging_folder(output: Path, key: str, progress: Progress) -> Iterator[Path]
     shutil.rmtree(staging, ignore_errors=True)
 
 
-def first_staged_receipt(output: Path, key: str) -> Receipt | None:
-    """Return the receipt of the first shard that a stopped run with this resume key has left in the output folder."""
+def staged_receipts(output: Path, key: str) -> Iterator[Receipt]:
+    """Yield the receipts of the main model's shards that a stopped run with this resume key has left."""
     with suppress(OSError):
-        for path in sorted((output / STAGING / key).glob(f".*{SUFFIX}")):
-            return parse_receipt(path.read_bytes())
-    return None
+        yield from filter(
+            None, (parse_receipt(path.read_bytes()) for path in (output / STAGING / key).glob(f".*{SUFFIX}"))
+        )
 
 
 def holds_calibration(output: Path) -> bool:

@@ -25,7 +25,7 @@ from hubquant.pipeline.defaults import (
     with_defaults,
     without_measuring,
 )
-from hubquant.pipeline.evaluator import Evaluator, Traces, limit_to_evaluation_sizes
+from hubquant.pipeline.evaluator import Evaluator, Traces, beside_calibration
 from hubquant.pipeline.importance_store import text_modules
 from hubquant.pipeline.planned import PlannedConversion, download_if_it_fits
 from hubquant.pipeline.writing.resources import Resources, pick_threads
@@ -129,7 +129,7 @@ def open_evaluator(planned: PlannedConversion, sessions: SessionPool) -> tuple[P
     if not (request := planned.evaluation):
         return planned, None
     if calibration := planned.measurements.calibration:
-        request = limit_to_evaluation_sizes(request, calibration)
+        request = beside_calibration(request, calibration, shares_flags=planned.has_asked_for_calibration)
     try:
         return planned, Evaluator.open(sessions.session_for(planned), request, [planned.measurements], sessions.traces)
     except Exception as error:

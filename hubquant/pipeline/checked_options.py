@@ -169,6 +169,8 @@ def _choose_method(
         method = methods[IMATRIX]
     given = given_settings(options)
     if isinstance(method, Auto):
+        if evaluates and not (measure or "calibration" in given):  # These two then size the evaluation alone.
+            given = {key: value for key, value in given.items() if key not in ("samples", "seq_len")}
         method = replace(method, given=tuple(given))
     used = (*method.used_settings, *(("samples", "seq_len") if evaluates else ()))
     cause = "--imatrix" if imatrix else f"--method {method.name}"

@@ -5,7 +5,7 @@ says why. `calibration/short_texts.py` has the rule for how much text they use.
 """
 
 import ctypes
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
@@ -14,7 +14,7 @@ from typing import Any
 from msgspec import structs
 
 from hubquant.calibration.batching import SAMPLES, SEQ_LEN
-from hubquant.calibration.memory_estimates import Workload
+from hubquant.calibration.memory_estimates import Workload, has_text_model
 from hubquant.calibration.method import GPTQ, IMATRIX, RTN, Method
 from hubquant.calibration.short_texts import (
     TextSize,
@@ -24,9 +24,9 @@ from hubquant.calibration.short_texts import (
     text_for_importances,
     text_for_measuring,
 )
-from hubquant.errors import HubquantError, InputError, NotFiniteSourceError
+from hubquant.errors import HubquantError, HubRefusedError, InputError, NotFiniteSourceError
 from hubquant.methods.auto import Auto
-from hubquant.model.entries import Part, Role
+from hubquant.model.entries import Part
 from hubquant.model.inventory import Inventory
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.writing.resources import Resources, free_host_memory
@@ -56,7 +56,7 @@ def with_default_measurement(planned: PlannedConversion, resources: Resources) -
     request = planned.evaluation
     if not (request and request.is_default):
         return planned
-    if Part.TEXT in planned.choices.drop or planned.report.source.is_embedding_model:  # Neither predicts text.
+    if not has_text_model(planned.inventory) or planned.report.source.is_embedding_model:  # Neither predicts text.
         return replace(planned, evaluation=None)
     if obstacle := _obstacle_to_running(planned, resources):
         return without_measuring(planned, obstacle)
@@ -83,10 +83,37 @@ def rounding_plainly(planned: PlannedConversion, reason: str) -> PlannedConversi
     return plain.with_machine_note(note)
 
 
+def without_gptq(planned: PlannedConversion, reason: str, resources: Resources) -> PlannedConversion:
+    """Return the plan with `imatrix` in place of a default `gptq`, which needs more. Return any other plan as it is."""
+    if not (planned.auto and planned.may_round_plainly and planned.method.name == GPTQ) or planned.keeps_method:
+        return planned
+    *_, method = _affordable_methods(planned, planned.auto, _seconds_allowed(planned, resources))
+    cheaper = replace(planned, method=method, measurements=structs.replace(planned.measurements, calibration=None))
+    return cheaper.with_machine_note(f"Using {IMATRIX}, which loses more than {GPTQ}, because {reason.rstrip('.')}")
+
+
 def without_measuring(planned: PlannedConversion, reason: str) -> PlannedConversion:
     """Return the plan without its default measurement."""
     note = f"The loss is not measured, so a ruined copy would be published too, because {reason.rstrip('.')}"
     return replace(planned, evaluation=None).with_machine_note(note)
+
+
+def with_less_disk(
+    plans: Sequence[PlannedConversion], reason: str, resources: Resources
+) -> Iterator[list[PlannedConversion]]:
+    """Yield the plans with less and less of their defaults. Plain rounding is the last resort."""
+
+    def unmeasured(calibrated: Sequence[PlannedConversion]) -> list[PlannedConversion]:
+        return [
+            without_measuring(planned, reason) if planned.evaluation and planned.evaluation.is_default else planned
+            for planned in calibrated
+        ]
+
+    yield (cheaper := [without_gptq(planned, reason, resources) for planned in plans])
+    yield unmeasured(plans)
+    yield unmeasured(cheaper)
+    yield (plain := [rounding_plainly(planned, reason) if planned.may_round_plainly else planned for planned in plans])
+    yield unmeasured(plain)
 
 
 def default_device(resources: Resources) -> str | None:
@@ -114,15 +141,15 @@ def check_runnable(inventory: Inventory) -> list[str]:
 
 def is_models_fault(error: Exception) -> bool:
     """Tell an error of the running model from one that plain rounding would meet too, such as a lost network."""
-    if isinstance(error, NotFiniteSourceError | OSError):
+    if isinstance(error, NotFiniteSourceError | HubRefusedError | OSError):
         return False
     return isinstance(error, InputError) or not isinstance(error, HubquantError)
 
 
 def cause_of(error: Exception) -> str:
     """Return the first sentence of an error's message, to follow "because". The rest is advice for another case."""
-    sentence = (str(error) or repr(error)).splitlines()[0].partition(". ")[0]
-    return sentence[0].lower() + sentence[1:] if sentence.split()[0] in ("The", "A", "An", "This") else sentence
+    sentence = (str(error).strip() or repr(error)).splitlines()[0].partition(". ")[0]
+    return sentence[0].lower() + sentence[1:] if sentence.partition(" ")[0] in ("The", "A", "An", "This") else sentence
 
 
 def _with_method(
@@ -168,11 +195,11 @@ def _calibration_pays(planned: PlannedConversion) -> bool:
 
 
 def _affordable_methods(planned: PlannedConversion, auto: Auto, seconds: float) -> Iterator[Method]:
-    """Yield the methods that fit the time, from the best. A size that the user has given overrides the time."""
-    model, seconds = Workload(planned.inventory), float("inf") if "samples" in auto.given else seconds
+    """Yield the methods that fit the time, from the best. A number of samples that the user gave is always run."""
+    model = Workload(planned.inventory)
     if planned.report.bpw < _GPTQ_UNDER_BITS and (size := text_for_gptq(model, seconds)):
         yield _sized(GPTQ, auto, size)
-    if size := text_for_importances(model, seconds):
+    if size := text_for_importances(model, float("inf") if "samples" in auto.given else seconds):
         yield _sized(IMATRIX, auto, size)
 
 
@@ -192,8 +219,7 @@ def _obstacle_to_running(planned: PlannedConversion, resources: Resources) -> st
         return "the model runs layer by layer, which --ray cannot spread"
     if not planned.has_tokenizer:
         return "the source has no tokenizer"
-    text = [weight for weight in planned.inventory.weights if weight.part is Part.TEXT]
-    if all(weight.role is not Role.EMBEDDING for weight in text) or all(weight.layer is None for weight in text):
+    if not has_text_model(planned.inventory):
         return "the model has no embedding, or no layers"
     if missing := [name for name in _LIBRARIES if not find_spec(name)]:
         return f"{missing[0]} is not installed. Run: {install_command('calibrate')}"

@@ -3,6 +3,7 @@
 `calibration/kl_divergence.py` runs the two models and computes the figures.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -52,13 +53,24 @@ def requested_evaluation(
     return EvaluationRequest(text, samples, seq_len, None if max_kl is None else _parse_kl(max_kl), for_push)
 
 
-def limit_to_evaluation_sizes(request: EvaluationRequest, calibration: CalibrationRecord) -> EvaluationRequest:
-    """Clamp `--samples` and `--seq-len` to what an evaluation can use, for when they also size a calibration."""
+def beside_calibration(
+    request: EvaluationRequest, calibration: CalibrationRecord, shares_flags: bool
+) -> EvaluationRequest:
+    """Return the request with windows that are long enough to be told from the calibration text.
+
+    If the calibration `shares_flags` with the evaluation, `--samples` and `--seq-len` can only lower the usual sizes.
+    """
     from hubquant.calibration.tokens import shortest_window
 
-    samples = min(max(request.samples or EVALUATED_WINDOWS, 2), EVALUATED_WINDOWS)
-    seq_len = min(max(request.seq_len or SEQ_LEN, shortest_window(calibration.fingerprint.to_dict())), SEQ_LEN)
-    return replace(request, samples=samples, seq_len=seq_len)
+    samples, seq_len = request.samples, request.seq_len
+    if shares_flags:
+        samples, seq_len = (
+            min(max(samples or EVALUATED_WINDOWS, 2), EVALUATED_WINDOWS),
+            min(seq_len or SEQ_LEN, SEQ_LEN),
+        )
+    return replace(
+        request, samples=samples, seq_len=seq_len and max(seq_len, shortest_window(calibration.fingerprint.to_dict()))
+    )
 
 
 @dataclass(frozen=True)
@@ -166,9 +178,10 @@ def check_max_kl(evaluation: Evaluation | None, request: EvaluationRequest | Non
             "Choose a larger size, or --method best.",
             evaluation.kl,
         )
+    allowing = "the preset with a --max-kl that allows it, or " if math.isfinite(evaluation.kl) else ""
     raise TooLossy(
         f"{fact}. At {limit:g} or more a copy is of little use, so it is not published. Use --method best or a larger "
-        "preset. To publish it all the same, give the preset with a --max-kl that allows it, or --no-eval.",
+        f"preset. To publish it all the same, give {allowing}--no-eval.",
         evaluation.kl,
     )
 

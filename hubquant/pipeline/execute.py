@@ -4,7 +4,8 @@ import shutil
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,8 @@ from hubquant.output.staging import (
     DEFAULT_CALIBRATION,
     SCRATCH,
     claim_folder,
-    first_staged_receipt,
     permission_error,
+    staged_receipts,
     staging_folder,
 )
 from hubquant.pipeline.active_conversion import ActiveConversion, resume_key
@@ -32,7 +33,7 @@ from hubquant.pipeline.calibrating import (
     open_evaluator,
     with_costs,
 )
-from hubquant.pipeline.defaults import cause_of, rounding_plainly, with_defaults, without_measuring
+from hubquant.pipeline.defaults import cause_of, rounding_plainly, with_defaults, with_less_disk, without_gptq
 from hubquant.pipeline.disk_needs import sharing_a_reading
 from hubquant.pipeline.evaluator import Traces, check_max_kl
 from hubquant.pipeline.lockstep import CannotCalibrateError, write_in_lockstep
@@ -130,46 +131,38 @@ def _choose_defaults(run: ActiveConversion, resources: Resources) -> None:
     run.backend = pick_backend(resources.backend, resources.device)
     if planned.auto:
         key = resume_key(planned, run.backend)
-        receipt = first_staged_receipt(sink.folder, key)
-        if not receipt and sink.is_relayed and sink.destination:
-            receipt = pipeline.pushing.first_uploaded_receipt(planned, sink.destination)
-        earlier = receipt.choice if receipt and receipt.choice.get("key") == key else None
+        receipts = staged_receipts(sink.folder, key)
+        if sink.is_relayed and sink.destination:
+            receipts = chain(receipts, pipeline.pushing.uploaded_receipts(planned, sink.destination))
+        earlier = next((receipt.choice for receipt in receipts if receipt.choice.get("key") == key), None)
     run.planned = with_defaults(planned, resources, earlier)
 
 
 def _open_maker(
     runs: Sequence[ActiveConversion], resources: Resources, deadline: float | None
 ) -> tuple[ShardMaker, int | None]:
-    """Call `open_shard_maker`. If the disk is too small, give up the default measurement, the calibration, or both."""
-    wanted = [run.planned for run in runs]
+    """Call `open_shard_maker`. If the disk is too small, give up as little of the defaults as makes the plans fit."""
 
     def attempt(plans: Sequence[PlannedConversion]) -> tuple[ShardMaker, int | None]:
-        opened = open_shard_maker(
-            [(plan, run.sink) for plan, run in zip(plans, runs, strict=True)], resources, deadline
-        )
-        for plan, run in zip(plans, runs, strict=True):
-            run.planned = plan
+        conversions = [(planned, run.sink) for planned, run in zip(plans, runs, strict=True)]
+        opened = open_shard_maker(conversions, resources, deadline)
+        for planned, run in zip(plans, runs, strict=True):
+            run.planned = planned
         return opened
 
+    wanted = [run.planned for run in runs]
     try:
         return attempt(wanted)
     except NoRoomError as error:
         if len(runs) > 1 and runs[0].sink.is_relayed:  # One at a time, each may fit with its defaults.
             raise
-        reason = f"running the model needs {format_size(error.needed)} of disk in all"
-
-    def unmeasured(plans: Sequence[PlannedConversion]) -> list[PlannedConversion]:
-        return [
-            without_measuring(plan, reason) if plan.evaluation and plan.evaluation.is_default else plan
-            for plan in plans
-        ]
-
-    with suppress(NoRoomError):
-        return attempt(unmeasured(wanted))
-    plain = [rounding_plainly(plan, reason) if plan.may_round_plainly else plan for plan in wanted]
-    with suppress(NoRoomError):
-        return attempt(plain)
-    return attempt(unmeasured(plain))
+        refusal = error
+    for plans in with_less_disk(wanted, f"running the model needs {format_size(refusal.needed)} of disk", resources):
+        try:
+            return attempt(plans)
+        except NoRoomError as error:
+            refusal = error
+    raise refusal
 
 
 def _check_destination(run: ActiveConversion, progress: Progress) -> None:
@@ -191,11 +184,16 @@ def _read_side_files(runs: Sequence[ActiveConversion], maker: ShardMaker, progre
 
 def _open_model(run: ActiveConversion, sessions: SessionPool) -> None:
     """Build the model and read the texts, if the conversion calibrates or evaluates. No weights are read yet."""
-    planned, run.calibration_windows = open_calibration(run.planned.with_side_files(run.side_files), sessions)
-    run.planned, run.evaluator = open_evaluator(planned, sessions)
+    run.planned = run.planned.with_side_files(run.side_files)
+    _read_calibration_texts(run, sessions)
+    run.planned, run.evaluator = open_evaluator(run.planned, sessions)
+    hash_while_reading(run.planned.source.store, run.planned.weight_files)
+
+
+def _read_calibration_texts(run: ActiveConversion, sessions: SessionPool) -> None:
+    run.planned, run.calibration_windows = open_calibration(run.planned, sessions)
     run.importance_windows = importance_windows(run.planned, run.calibration_windows, sessions)
     run.importances = run.planned.importances
-    hash_while_reading(run.planned.source.store, run.planned.weight_files)
 
 
 def _warn_of_notes(runs: Sequence[ActiveConversion], maker: ShardMaker, progress: Progress) -> None:
@@ -323,18 +321,21 @@ def _write_group(
 
 
 def _write_alone(run: ActiveConversion, sessions: SessionPool, maker: ShardMaker, progress: Progress) -> None:
-    """Write one conversion. If its default calibration fails, start again with plain rounding."""
-    try:
-        return _write([run], sessions, maker, progress)
-    except (CannotCalibrateError, VerificationError) as error:
-        if not run.planned.may_round_plainly:
-            raise
-        run.update_plan(rounding_plainly(run.planned, cause_of(error)), progress)
-    run.calibration_windows = run.importance_windows = None
-    run.importances, run.receipts = {}, {}
-    shutil.rmtree(run.staging / SCRATCH / DEFAULT_CALIBRATION, ignore_errors=True)
-    _resume(run, progress)
-    _write([run], sessions, maker, progress)
+    """Write one conversion. If its default calibration fails, start again with the next simpler method."""
+    while True:
+        try:
+            return _write([run], sessions, maker, progress)
+        except (CannotCalibrateError, VerificationError) as error:
+            if not (planned := run.planned).may_round_plainly:
+                raise
+            cheaper = without_gptq(planned, cause_of(error), maker.resources)
+            run.update_plan(rounding_plainly(planned, cause_of(error)) if cheaper is planned else cheaper, progress)
+        _read_calibration_texts(run, sessions)
+        shutil.rmtree(run.staging / SCRATCH / DEFAULT_CALIBRATION, ignore_errors=True)
+        if run.sink.is_relayed:  # A later run must not take the failed method's shards for a reason to keep it.
+            pipeline.pushing.discard_uploaded(run)
+        run.receipts = {}
+        _resume(run, progress)
 
 
 def _write(runs: Sequence[ActiveConversion], sessions: SessionPool, maker: ShardMaker, progress: Progress) -> None:

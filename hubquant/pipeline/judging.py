@@ -14,11 +14,10 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from hubquant import pipeline
-from hubquant.errors import HubquantError, InputError
 from hubquant.output.integrity import StoredArtifact
 from hubquant.output.output_folder import amend
 from hubquant.pipeline.calibrating import SessionPool, open_evaluator
-from hubquant.pipeline.defaults import cause_of, with_default_measurement, without_measuring
+from hubquant.pipeline.defaults import cause_of, is_models_fault, with_default_measurement, without_measuring
 from hubquant.pipeline.evaluator import RUINED_KL
 from hubquant.pipeline.planned import EvaluationRequest, PlannedConversion
 from hubquant.progress import Progress
@@ -65,8 +64,7 @@ def measure_finished(
                 evaluation = evaluator.evaluate_output(output, Path(scratch), planned.evaluation)
         except Exception as error:
             sessions.drop_unfinished_traces()
-            # A lost network or a source that does not match is no fault of the running model.
-            if not evaluator.is_default or (isinstance(error, HubquantError) and not isinstance(error, InputError)):
+            if not (evaluator.is_default and is_models_fault(error)):
                 raise
             planned = without_measuring(planned, cause_of(error))
     for note in (*planned.machine_notes[earlier_notes:], *(evaluation.notes if evaluation else ())):

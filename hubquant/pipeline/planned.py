@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN, Batching
-from hubquant.calibration.memory_estimates import Estimate, Workload
+from hubquant.calibration.memory_estimates import Estimate, Workload, has_text_model
 from hubquant.calibration.method import AUTO, RTN, Method
 from hubquant.calibration.short_texts import TextSize, text_for_importances
 from hubquant.checkpoints import read_ahead
@@ -163,7 +163,7 @@ class PlannedConversion:
 
     @property
     def runs_model(self) -> bool:
-        return self.method.calibrated or bool(self.evaluation)
+        return (self.method.calibrated or bool(self.evaluation)) and has_text_model(self.inventory)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -186,6 +186,8 @@ class PlannedConversion:
 
     def model_needs(self) -> list[Estimate]:
         """Estimate the calibration and the evaluation, as far as the conversion has them."""
+        if not self.runs_model:
+            return []
         needs = [self._calibration_needs(Batching(), itemsize=4)] if self.method.calibrated else []
         return [*needs, self.evaluation_needs] if self.evaluation else needs
 

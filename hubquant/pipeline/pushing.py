@@ -6,7 +6,7 @@ and calls `pipeline.pushing.NAME` instead, which imports this module on first us
 
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -27,9 +27,9 @@ from hubquant.output.publishing.collection import link_published
 from hubquant.output.publishing.commit import publish
 from hubquant.output.publishing.side_branch import (
     UploadedShards,
-    first_receipt,
     missing_shard_error,
     read_or_create_on_branch,
+    receipts_on_branch,
     remove_branch,
     upload_shard,
     uploaded_shards,
@@ -83,9 +83,9 @@ def open_repos(planned: PlannedConversion, backend: str, destination: Destinatio
 # Relayed conversions, whose shards wait on a side branch of the repo.
 
 
-def first_uploaded_receipt(planned: PlannedConversion, destination: Destination) -> Receipt | None:
-    """Return the receipt of the first shard that a stopped run has left on the main model's side branch."""
-    return first_receipt(destination.repo_for(planned.report.name), planned.variant)
+def uploaded_receipts(planned: PlannedConversion, destination: Destination) -> Iterator[Receipt]:
+    """Yield the receipts that stopped runs have left on the main model's side branch."""
+    return receipts_on_branch(destination.repo_for(planned.report.name), planned.variant)
 
 
 def discard_uploaded(run: "ActiveConversion") -> None:

@@ -151,23 +151,50 @@ def test_with_too_little_disk(tiny):
     assert_rounded_plainly(source, "of disk", max_disk=hubquant.plan(source, method="rtn").disk_bytes)
 
 
+def test_a_disk_that_is_too_small_for_gptq_gets_imatrix(tiny):
+    source = tiny()
+    least = hubquant.plan(source, preset="3bit").disk_bytes
+    assert hubquant.convert(source, preset="3bit", max_disk=least - 1).plan.method == "imatrix"
+
+
+def test_a_chat_template_that_refuses_the_bundled_chats_is_no_obstacle(tiny):
+    source = tiny()
+    (source / "chat_template.jinja").write_text("{{ raise_exception('Content must be a list of parts') }}")
+    assert hubquant.convert(source).plan.method == "imatrix"
+
+
+def test_the_default_keeps_the_matrix_and_the_copy_that_the_user_asked_for(tiny, hub):
+    source, options = tiny(), {"format": "gguf", "output": "out", "push": True, "repo": "me/out", "eval": False}
+    Path("mine.txt").write_text(prose(0))
+    hubquant.convert(source, method="imatrix", calibration="mine.txt", samples=2, seq_len=64, **options)
+    matrix = Path(shutil.copy("out/imatrix.gguf", "mine.gguf")).read_bytes()
+    hubquant.convert(source, preset="Q5_K_M", **options)
+    assert Path("out/imatrix.gguf").read_bytes() == hub.files("me/out")["imatrix.gguf"] == matrix
+    assert not [note for note in hubquant.verify("out").notes if "imatrix" in note]
+
+    given = weight_files(hubquant.convert(source, imatrix="mine.gguf", output="mlx").output)
+    hubquant.convert(source, output="mlx")
+    assert weight_files("mlx.old") == given
+
+
 def test_on_a_cpu_that_would_take_too_long(tiny, monkeypatch):
     monkeypatch.setattr(short_texts, "_SECONDS_ALWAYS_ALLOWED", 0)
     monkeypatch.setattr(short_texts, "_BYTES_PER_SECOND", 1e12)
     assert_rounded_plainly(tiny(), "longer than the source's download")
 
 
-@pytest.mark.parametrize("error", [RuntimeError("no kernel for this"), MemoryError()])
+@pytest.mark.parametrize("error", [RuntimeError("no kernel for this"), ImportError("\nno such library"), MemoryError()])
 def test_when_the_model_fails_midway(tiny, monkeypatch, error):
     source = tiny(num_hidden_layers=4, seed=len(str(error)) + 100)
     failing_at_layer(monkeypatch, 3, error)
-    assert_rounded_plainly(source, str(error) or "out of memory")
+    assert_rounded_plainly(source, str(error).strip() or "out of memory")
 
 
 def test_one_failing_rung_of_a_ladder_falls_back_alone(tiny, monkeypatch):
     monkeypatch.setattr("hubquant.methods.gptq_solver.sweep", lambda *_: 1 / 0)
     ladder = hubquant.convert(tiny(), preset="3bit,4bit")
-    assert [rung.plan.method for rung in ladder.conversions] == ["rtn", "imatrix"]
+    assert [rung.plan.method for rung in ladder.conversions] == ["imatrix", "imatrix"]
+    assert "division by zero" in ladder.conversions[0].plan.notes[-1]
 
 
 def test_what_the_user_asks_for_is_never_given_up(tiny, monkeypatch):

@@ -71,7 +71,10 @@ def downloaded(hub, repo, folder):
 
 
 @pytest.mark.parametrize(("kind", "sizes"), [("llama", {}), ("qwen3_5_moe", {"linear_value_head_dim": 32})])
-def test_a_streamed_ladder_reads_and_runs_the_source_once_and_has_figures_on_every_card(tiny, hub, passes, kind, sizes):
+def test_a_streamed_ladder_reads_and_runs_the_source_once_and_has_figures_on_every_card(
+    tiny, hub, passes, kind, sizes, monkeypatch
+):
+    monkeypatch.setattr("hubquant.pipeline.shard_maker.REMOTE_WEIGHTS", 0)  # Sampling a transposed weight reads it all.
     hub.add_repo("org/model", source := tiny(kind, tied=False, shards=3, **sizes))
     options = {"preset": "2.5bpw,5bit,8bit", "format": "mlx,gguf", "shard_size": "300kB"}
     ladder = hubquant.convert("org/model", stream=True, push=True, max_disk="200MB", **options)
@@ -95,7 +98,7 @@ def test_a_streamed_ladder_reads_and_runs_the_source_once_and_has_figures_on_eve
         assert again.drift_by_layer == pytest.approx(rung.evaluation.drift_by_layer, rel=1e-3)
 
 
-@pytest.mark.parametrize("method", ["auto", "rtn", "gptq"])
+@pytest.mark.parametrize("method", ["imatrix", "rtn", "gptq"])
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_relayed_full_evaluation_has_the_bytes_and_figures_of_a_local_one_within_the_least_disk(
     tiny, hub, monkeypatch, method, tied
@@ -104,7 +107,7 @@ def test_a_relayed_full_evaluation_has_the_bytes_and_figures_of_a_local_one_with
     options = {"method": method, "eval": True, "samples": 4, "seq_len": 64, "shard_size": "120kB"}
     push = {"stream": True, "push": True, "repo": "me/out", "output": "work", **options}
     with pytest.raises(hubquant.InputError, match="--max-disk") as refusal:
-        hubquant.convert("org/model", max_disk=1000, **push | {"method": "imatrix" if method == "auto" else method})
+        hubquant.convert("org/model", max_disk=1000, **push)
     least, used, write_step = refusal.value.needed, [], ShardWriter.write_step
 
     def measuring_the_disk(writer, contents):
@@ -161,6 +164,25 @@ def test_a_ruined_copy_is_not_published_and_each_remedy_works(tiny, hub, monkeyp
         manifest = json.loads(hub.files(repo)["hubquant.json"])
         assert "held_back_by" not in manifest
         assert ("evaluation" in manifest["measurements"]) == ("max_kl" in remedy)
+
+
+def test_a_refusal_of_the_hub_is_no_reason_to_publish_unmeasured(tiny, hub):
+    hub.fail("GET", r"partial/.*\.safetensors$", 403, times=100)
+    with pytest.raises(hubquant.InputError, match="403"):
+        hubquant.convert(tiny(tied=True), push=True, repo="me/out", max_disk="100MB", shard_size="120kB")
+    assert "hubquant.json" not in hub.files("me/out")
+
+
+def test_a_drafter_alone_is_pushed_without_either_default(tiny, hub):
+    result = hubquant.convert(tiny("qwen3_5"), drop=["text"], push=True)
+    assert (result.plan.method, result.evaluation, len(result.published)) == ("rtn", None, 1)
+
+
+def test_beside_the_default_method_the_sizes_of_an_evaluation_change_no_weight(tiny):
+    source = tiny()
+    evaluated = hubquant.convert(source, output="evaluated", eval=True, samples=2, seq_len=600)
+    assert (evaluated.evaluation.windows, evaluated.evaluation.seq_len) == (2, 600)
+    assert weight_files("evaluated") == weight_files(hubquant.convert(source).output)
 
 
 def test_the_limit_is_a_kl_of_two():

@@ -3,7 +3,7 @@
 The Hub may discard an uncommitted upload within a day. Shards on a branch are kept, and any machine can find them.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -65,14 +65,14 @@ def uploaded_shards(repo: str, variant: str, keys: Mapping[str, str]) -> dict[st
     return found
 
 
-def first_receipt(repo: str, variant: str) -> Receipt | None:
-    """Return the receipt of the first shard on the branch, or None if the repo, the branch or any shard is missing."""
+def receipts_on_branch(repo: str, variant: str) -> Iterator[Receipt]:
+    """Yield the receipts on the branch, whatever run has left them. The repo and the branch may be missing."""
     try:
         branch = HubRepo(repo, _branch(variant))
     except InputError:
-        return None
-    paths = sorted(path for path in branch.files if path.startswith(f"{_FOLDER}/") and path.endswith(SUFFIX))
-    return parse_receipt(read_file(branch, paths[0])) if paths else None
+        return
+    paths = (path for path in branch.files if path.startswith(f"{_FOLDER}/") and path.endswith(SUFFIX))
+    yield from filter(None, (parse_receipt(read_file(branch, path)) for path in paths))
 
 
 def upload_shard(repo: str, variant: str, file: Path, receipt: Receipt) -> None:

@@ -7,6 +7,7 @@ An edit never blocks a conversion: the edited file is kept or set aside. `permis
 conversion. docs/replacing.md states the rules for users.
 """
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -150,8 +151,13 @@ def reconcile(wanted: Wanted, existing: Contents, intent: Intent) -> Reconciliat
     if new.variant:
         if is_own and intent is Intent.CAREFUL:  # A mirror takes its card choices from its config alone.
             new = replace(new, card=inherited_card(new.card, existing))
-        if IMATRIX_FILE not in wanted.files:
-            new = with_earlier_imatrix(new, staying, existing)
+        # The default's matrix is from a short text, and must not take the place of one that the user asked for.
+        defers = new.settings.is_default_method and any(each.settings.has_asked_for_calibration for each in staying)
+        if IMATRIX_FILE not in wanted.files or defers:
+            earlier = with_earlier_imatrix(new, staying, existing)
+            if IMATRIX_FILE in earlier.files or IMATRIX_FILE not in wanted.files:
+                new, files = earlier, {file: data for file, data in wanted.files.items() if file != IMATRIX_FILE}
+                wanted = dataclasses.replace(wanted, files=files)
         new = shared_manifest(new, staying, existing, current)
     edits = wanted.edits
     manifest, small_files = _with_small_files(new, wanted, edits, existing)
@@ -323,6 +329,10 @@ def _has_better_figures(twin: Manifest, new: Manifest) -> bool:
 
 def _loses_measurements(old: Manifest, new: Manifest) -> bool:
     """Whether `old` has a calibration or an evaluation that the user asked for, and that `new` does not repeat."""
+    if old.settings.imatrix:  # The file may be gone, and nothing here could make it again.
+        is_repeated = new.tensors == old.tensors or new.settings.imatrix_hash == old.settings.imatrix_hash
+        if not is_repeated:
+            return True
     measured = old.asked_measurements.to_dict()
     return bool(measured) and not (
         new.tensors == old.tensors and measured.items() <= new.measurements.to_dict().items()
