@@ -254,7 +254,9 @@ class Manifest(_Record, frozen=True, kw_only=True):
     def provenance(self) -> Provenance:
         """What this artifact was made from, for `diff`."""
         settings = {key: value for key, value in self.settings.to_dict().items() if key not in _IGNORED_SETTINGS}
-        settings["calibration text"] = self.measurements.calibration
+        # Which windows are taken from the bundled text is hubquant's choice, and a later release may choose better.
+        text = self.measurements.calibration
+        settings["calibration text"] = text if self.settings.calibration else text and text.tokens
         if not self.settings.measure:  # Measured bits are not known in advance, so the recipe's hash stands in.
             settings |= {"widths": self.plan.modules, "recipe": self.settings.recipe and self.settings.recipe.name}
         card = self.name, self.card, self.plan.run_memory and self.plan.run_memory.context
