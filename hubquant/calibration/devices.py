@@ -3,9 +3,9 @@
 import ctypes
 import resource
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -30,6 +30,7 @@ _OUT_OF_MEMORY_TEXTS = (
 )
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # As in malloc.h.
+_GROWTH_BEFORE_RELEASE = 128 << 20
 
 # The fractions of the free memory to use. The host's is lower, because running out there kills the process.
 _HOST_SHARE, _DEVICE_SHARE = 0.5, 0.8
@@ -50,6 +51,17 @@ def pick_device(name: str | None, threads: int) -> torch.device:
         raise InputError(
             f"--device {name} is not available to torch. Use cpu, or one that it has, such as cuda:0."
         ) from error
+
+
+@contextmanager
+def using_threads(threads: int) -> Iterator[None]:
+    """Give torch this many threads for a while. Its threads spin as they wait, so they must not share cores."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:
@@ -112,10 +124,19 @@ def _keep_freed_memory() -> None:
         configure(_M_TRIM_THRESHOLD, 256 << 20)
 
 
+_resident_after_release = 0
+
+
 def release_memory() -> None:
-    """Make glibc return freed pages to the system. Otherwise the process grows with every layer."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    """Make glibc return freed pages to the system. Otherwise the process grows with every layer.
+
+    That waits until the process has grown, because the next layer would fault the same pages in again.
+    """
+    global _resident_after_release
+    trim, process = getattr(ctypes.CDLL(None), "malloc_trim", None), psutil.Process()
+    if trim and process.memory_info().rss > _resident_after_release + _GROWTH_BEFORE_RELEASE:
         trim(0)
+        _resident_after_release = process.memory_info().rss
 
 
 @dataclass(frozen=True)

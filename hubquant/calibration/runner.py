@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from hubquant.calibration.batching import Batching
-from hubquant.calibration.devices import is_out_of_memory, release_memory
+from hubquant.calibration.devices import is_out_of_memory, release_memory, using_threads
 from hubquant.calibration.layer import Layer, LayerLoader, live_tensors, replace_forward
 from hubquant.calibration.skeleton import NotRunnable, Place, build_skeleton, find_places
 from hubquant.calibration.tracing import LayerCall, trace_layers
@@ -34,7 +34,8 @@ class Runner:
     def __init__(self, inventory: Inventory, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
         try:
-            self._build(inventory)
+            with using_threads(1):  # Tracing runs thousands of tiny operations, between which more threads only spin.
+                self._build(inventory)
         except InputError:
             raise
         except Exception as error:  # transformers' configs and models can raise any exception.

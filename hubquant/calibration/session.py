@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import transformers
 
 from hubquant.cache import load_cached, save_cached
 from hubquant.calibration.batching import MEASURED_SAMPLES, MEASURED_SEQ_LEN, SEQ_LEN, Batching, gradient_tokens
-from hubquant.calibration.devices import Budget, fastest_dtype, pick_device
+from hubquant.calibration.devices import Budget, fastest_dtype, pick_device, using_threads
 from hubquant.calibration.experts import Experts
 from hubquant.calibration.gradients import Backpropagation, OutputHessians, find_output_hessians
 from hubquant.calibration.importance_pass import collect_importances
@@ -66,7 +66,7 @@ class Session:
 
     def calibration_windows(self, text: Text, samples: int, seq_len: int) -> tuple[torch.Tensor, list[str]]:
         """Tokenize the calibration text. Return the windows, and notes about any size that had to change."""
-        windows, notes = self._windows(text, samples, seq_len)
+        windows, notes = self._windows(text, samples, seq_len, spread=text.bundled)
         count, length = windows.shape
         if count < samples and not (text.bundled and count):
             raise InputError(
@@ -146,8 +146,12 @@ class Session:
     def importances(self, source: Source, windows: torch.Tensor, folder: Path) -> Iterator[dict[str, Importance]]:
         """Start the pass that collects importances. `source` is this session's, or a spool of it."""
         estimate, may_hold_layers = Workload.collecting_importances, source is self.source and self.device.type != "cpu"
-        work = self.workspace("Calibrating (imatrix)", estimate, self.runner, windows, folder, may_hold_layers)
-        return collect_importances(self.runner, work, Reader(source))
+        # Unless the source is spooled, the writer searches the last layer meanwhile, which is about as much work.
+        threads = max(1, torch.get_num_threads() // 2) if source is self.source else torch.get_num_threads()
+        with using_threads(threads):
+            work = self.workspace("Calibrating (imatrix)", estimate, self.runner, windows, folder, may_hold_layers)
+        steps = collect_importances(self.runner, work, Reader(source))
+        return iter(using_threads(threads)(partial(next, steps, None)), None)
 
     def start_evaluation(
         self,
@@ -225,11 +229,11 @@ class Session:
             fresh = unseen_windows(fresh, fingerprint) if len(fresh) else fresh
         return fresh[:count], len(fresh) < len(windows)
 
-    def _windows(self, text: Text, count: int, length: int) -> tuple[torch.Tensor, list[str]]:
+    def _windows(self, text: Text, count: int, length: int, spread: bool = False) -> tuple[torch.Tensor, list[str]]:
         """Read windows that fit the model's context length and vocabulary. Add a note if they were shortened."""
         key = self.runner.config.attribute_map.get(_CONTEXT_LENGTH_KEY, _CONTEXT_LENGTH_KEY)
         longest = self.inventory.checkpoint.text_config.get(key) or length
-        windows = read_windows(text, self.tokenizer, count, min(length, longest))
+        windows = read_windows(text, self.tokenizer, count, min(length, longest), spread)
         if windows.numel() and windows.max() >= (vocabulary := min(table.shape[0] for table in self.runner.tables)):
             raise InputError(
                 f"The tokenizer has tokens beyond the model's {vocabulary}. Check that both are of one model."

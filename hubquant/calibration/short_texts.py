@@ -26,7 +26,8 @@ _PER_SWEPT_WEIGHT = 8e-9
 _GPTQ_PASSES = 3  # Running a layer up to each group of modules, and summing Hessians, cost about three passes.
 
 _SEQ_LEN = 256
-_FEWEST_SAMPLES = 2
+_IMPORTANCE_SEQ_LEN = 64  # Importances gain more from further documents than from longer windows.
+_FEWEST_SAMPLES = 4
 _IMPORTANCE_SAMPLES, _GPTQ_SAMPLES = 8, 16
 _TOKENS_PER_EXPERT = 128  # A mixture gets enough text for its average expert to see this many tokens.
 _MOST_SAMPLES = 64
@@ -45,7 +46,7 @@ def download_seconds(source_bytes: int) -> float:
 def text_for_importances(model: Workload, seconds: float) -> TextSize | None:
     """Return the text from which to collect importances, or None if even the shortest would take too long."""
     searching = _PER_SEARCHED_WEIGHT * sum(weight.size for weight in model.modules)
-    wanted = _samples_for(model, _IMPORTANCE_SAMPLES)
+    wanted = _text_for(model, TextSize(_IMPORTANCE_SAMPLES, _IMPORTANCE_SEQ_LEN))
     return _within(seconds, wanted, _FEWEST_SAMPLES, lambda tokens: searching + _pass_seconds(model, tokens))
 
 
@@ -56,8 +57,9 @@ def text_for_gptq(model: Workload, seconds: float) -> TextSize | None:
         + _PER_PRODUCT * (weight.size * weight.columns / 2 + len(weight.pieces) * weight.columns**3 / 6)
         for weight in model.modules
     )
-    wanted = _samples_for(model, _GPTQ_SAMPLES)
-    return _within(seconds, wanted, wanted // 2, lambda tokens: solving + _GPTQ_PASSES * _pass_seconds(model, tokens))
+    wanted = _text_for(model, TextSize(_GPTQ_SAMPLES, _SEQ_LEN))
+    fewest = wanted.samples // 2
+    return _within(seconds, wanted, fewest, lambda tokens: solving + _GPTQ_PASSES * _pass_seconds(model, tokens))
 
 
 def text_for_measuring(model: Workload, seconds: float) -> TextSize | None:
@@ -71,15 +73,15 @@ def text_for_measuring(model: Workload, seconds: float) -> TextSize | None:
     return None
 
 
-def _samples_for(model: Workload, dense_samples: int) -> int:
-    """Return the number of windows that a model should get. Each expert of a mixture sees only some of the tokens."""
+def _text_for(model: Workload, if_dense: TextSize) -> TextSize:
+    """Return the text that a model should get. Each expert of a mixture sees only some of the tokens."""
     tokens = _TOKENS_PER_EXPERT * model.experts // max(model.experts_per_token, 1)
-    return min(max(dense_samples, tokens // _SEQ_LEN), _MOST_SAMPLES)
+    return TextSize(min(max(if_dense.samples, tokens // if_dense.seq_len), _MOST_SAMPLES), if_dense.seq_len)
 
 
-def _within(seconds: float, wanted: int, fewest: int, cost: Callable[[int], float]) -> TextSize | None:
-    fitting = (samples for samples in range(wanted, fewest - 1, -1) if cost(samples * _SEQ_LEN) <= seconds)
-    return next((TextSize(samples, _SEQ_LEN) for samples in fitting), None)
+def _within(seconds: float, wanted: TextSize, fewest: int, cost: Callable[[int], float]) -> TextSize | None:
+    sizes = (TextSize(samples, wanted.seq_len) for samples in range(wanted.samples, fewest - 1, -1))
+    return next((size for size in sizes if cost(size.samples * size.seq_len) <= seconds), None)
 
 
 def _pass_seconds(model: Workload, tokens: int) -> float:

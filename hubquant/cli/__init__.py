@@ -6,6 +6,7 @@ flags. `display` prints the results, with the lines, tables and progress bars of
 
 import atexit
 import gc
+import os
 import sys
 
 
@@ -20,5 +21,6 @@ def main() -> None:
 
 
 def _skip_final_collection() -> None:
-    if "triton" not in sys.modules:  # Triton's bindings would print a page about the objects that were not freed.
-        gc.freeze()
+    gc.freeze()
+    if "triton" in sys.modules:  # Triton's bindings would print a page about the objects that were not freed.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

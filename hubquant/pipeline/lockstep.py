@@ -84,8 +84,9 @@ def write_in_lockstep(
         writer = maker.writer(source, progress, lambda task, receipt: task_owner[task].record(task, receipt))
         stack.enter_context(writer.in_steps())
         with session.stage(_title(runs), len(session.runner.layers)) as advance:
-            # A GPU goes on with the next layer while the host writes. A spool would have to hold both layers for that.
-            overlaps = session.device.type != "cpu" and not spool
+            # The model goes on with the next layer while the last is written. A spool would have to hold both for that.
+            needs_all_cores = session.device.type == "cpu" and any(run.planned.method.chooses_codes for run in runs)
+            overlaps = not (spool or needs_all_cores)
             _Driver(lanes, passes, writer, maker, progress, advance).take_steps(spool, overlaps)
         writer.wait_for_released(0)  # An evaluation that could not follow the writer may read them from the Hub.
         for lane in lanes:
