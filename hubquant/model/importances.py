@@ -62,7 +62,7 @@ class Importance:
 
 def _profile(sums: np.ndarray) -> np.ndarray | None:
     """Scale one matrix's sums to a mean of 1, in float64. Return None if any is invalid, or if all are 0."""
-    if not (sums.min() >= 0 and 0 < sums.max() < np.inf):
+    if not usable_rows(sums[None])[0]:
         return None
     return np.asarray(sums.astype(np.float64) / sums.mean(dtype=np.float64))
 
