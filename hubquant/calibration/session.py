@@ -13,7 +13,14 @@ import torch
 import transformers
 
 from hubquant.cache import load_cached, save_cached
-from hubquant.calibration.batching import MEASURED_SAMPLES, MEASURED_SEQ_LEN, SEQ_LEN, Batching, gradient_tokens
+from hubquant.calibration.batching import (
+    CPU_TOKENS,
+    MEASURED_SAMPLES,
+    MEASURED_SEQ_LEN,
+    SEQ_LEN,
+    Batching,
+    gradient_tokens,
+)
 from hubquant.calibration.devices import Budget, fastest_dtype, pick_device, using_threads
 from hubquant.calibration.experts import Experts
 from hubquant.calibration.gradients import Backpropagation, OutputHessians, find_output_hessians
@@ -146,8 +153,9 @@ class Session:
     def importances(self, source: Source, windows: torch.Tensor, folder: Path) -> Iterator[dict[str, Importance]]:
         """Start the pass that collects importances. `source` is this session's, or a spool of it."""
         estimate, may_hold_layers = Workload.collecting_importances, source is self.source and self.device.type != "cpu"
-        # Unless the source is spooled, the writer searches the last layer meanwhile, which is about as much work.
-        threads = max(1, torch.get_num_threads() // 2) if source is self.source else torch.get_num_threads()
+        # Without a spool, the writer searches the last layer meanwhile. On a short text, that is as much work.
+        shares_cores = source is self.source and windows.numel() <= 2 * CPU_TOKENS
+        threads = max(1, torch.get_num_threads() // 2) if shares_cores else torch.get_num_threads()
         with using_threads(threads):
             work = self.workspace("Calibrating (imatrix)", estimate, self.runner, windows, folder, may_hold_layers)
         steps = collect_importances(self.runner, work, Reader(source))

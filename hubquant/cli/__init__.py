@@ -23,4 +23,5 @@ def main() -> None:
 def _skip_final_collection() -> None:
     gc.freeze()
     if "triton" in sys.modules:  # Triton's bindings would print a page about the objects that were not freed.
+        sys.stderr.flush()
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
