@@ -1,9 +1,10 @@
 """Quantization kernels, which take arrays and return arrays. They know nothing of models or files.
 
-cpu.py, groups.py and packing.py wrap the C code in native/. array_backend.py has round-to-nearest for torch and MLX.
-stacks.py and stacks_triton.py have the calibrated methods' inner loops for a GPU.
+cpu.py, groups.py, codebooks.py and packing.py wrap the C code in native/. array_backend.py has round-to-nearest for
+torch and MLX. stacks.py and stacks_triton.py have the calibrated methods' inner loops for a GPU.
 """
 
+from .codebooks import Codebook, CodewordSearch, Signs
 from .cpu import (
     CpuBackend,
     all_finite,
@@ -22,10 +23,13 @@ __all__ = [
     "BACKENDS",
     "Backend",
     "Bias",
+    "Codebook",
+    "CodewordSearch",
     "GroupGrid",
     "GroupSearch",
     "NotFiniteError",
     "Packed",
+    "Signs",
     "all_finite",
     "decode",
     "encode",

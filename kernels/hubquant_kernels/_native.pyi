@@ -78,6 +78,31 @@ def groups(
     codes: ndarray,
     /,
 ) -> bool: ...
+def codewords(
+    instruction_set: str,
+    dtype: int,
+    signs: int,
+    size: int,
+    length: int,
+    levels: int,
+    shortlist: int,
+    lowest: float,
+    step: float,
+    scale_per_rms: float,
+    scale_per_peak: float,
+    most_multiple: float,
+    weights: ndarray,
+    importance: ndarray,
+    moves: ndarray,
+    values: ndarray,
+    numbers: ndarray,
+    units: ndarray,
+    scales: ndarray,
+    indices: ndarray,
+    sign_bits: ndarray,
+    sums: ndarray,
+    /,
+) -> bool: ...
 def pack_codes(bits: int, codes: ndarray, words: ndarray, /) -> bool: ...
 def unpack_codes(bits: int, words: ndarray, codes: ndarray, /) -> bool: ...
 def pack_field(

@@ -78,6 +78,27 @@ typedef struct {
     uint8_t *codes; /* each weight's level minus `least` */
 } Groups;
 
+typedef enum { NO_SIGNS, ANY_SIGNS, EVEN_SIGNS } Signs; /* as in codebooks.py */
+
+enum { MAX_SHORTLIST = 32, SCALES_PER_LIST = 3 };
+
+/* Groups that are rounded to codewords of `length` weights. Without `groups.super_scales`, the kernel only fits the
+   scales. With them, it replaces each fitted scale by an odd multiple, and fills `indices`, `sign_bits` and `sums`. */
+typedef struct {
+    Groups groups;
+    Signs signs;
+    int length, levels, shortlist;
+    float lowest, step;                  /* the lattice has `levels` values on each axis */
+    float scale_per_rms, scale_per_peak; /* for the first guess of a group's scale */
+    size_t books, move_count;
+    const float *moves;
+    const int8_t *values;    /* [books, lattice points, shortlist, length] */
+    const uint16_t *numbers; /* [books, lattice points, shortlist] */
+    uint16_t *indices;
+    uint8_t *sign_bits;
+    float *sums; /* [3, groups] */
+} Codewords;
+
 /* A bool result tells whether every value was finite. No pointer to bytes needs to be aligned. */
 typedef struct {
     const char *name;
@@ -88,6 +109,7 @@ typedef struct {
     bool (*all_finite)(const uint8_t *values, size_t count, Dtype dtype);
     void (*sweep)(Sweep job);
     void (*groups)(Groups job);
+    void (*codewords)(Codewords job);
 } Kernels;
 
 extern const Kernels avx512_kernels, avx2_kernels, portable_kernels;

@@ -244,6 +244,46 @@ static PyObject *groups(PyObject *Py_UNUSED(module), PyObject *args) {
                                                &scales, &biases, &codes, NULL});
 }
 
+static PyObject *codewords(PyObject *Py_UNUSED(module), PyObject *args) {
+    const Kernels *kernels;
+    Codewords job = {0};
+    int dtype, signs, size;
+    Py_buffer weights, importance, moves, values, numbers, units, scales, indices, sign_bits, sums;
+    if (!PyArg_ParseTuple(args, "O&iiiiiifffffy*y*y*y*y*y*w*w*w*w*", to_kernels, &kernels, &dtype, &signs, &size,
+                          &job.length, &job.levels, &job.shortlist, &job.lowest, &job.step, &job.scale_per_rms,
+                          &job.scale_per_peak, &job.groups.most_multiple, &weights, &importance,
+                          &moves, &values, &numbers, &units, &scales, &indices, &sign_bits, &sums))
+        return NULL;
+
+    bool valid = require(is_float(dtype) && (size == 16 || size == MAX_BLOCK_GROUP) &&
+                         (job.length == 4 || job.length == 8) && job.levels >= 2 &&
+                         job.levels <= (job.length == 4 ? 8 : 3) &&
+                         (job.shortlist == MAX_LANES || job.shortlist == MAX_SHORTLIST), "unsupported scheme");
+    size_t count = scales.len / sizeof(float), rounded = units.len ? count : 0, entries = job.shortlist;
+    size_t table_columns = valid ? importance.len / sizeof(float) / size : 0;
+    for (int i = 0; valid && i < job.length; i++) entries *= job.levels;
+    job.books = valid ? numbers.len / sizeof(uint16_t) / entries : 0;
+    valid = valid && require((job.books == 1 || job.books == 2) && holds(&values, job.books * entries, job.length) &&
+                             holds(&weights, count, size * size_of(dtype)) && table_columns > MAX_LANES &&
+                             moves.len && moves.len % (SCALES_PER_LIST * sizeof(float)) == 0 &&
+                             holds(&units, rounded, sizeof(float)) && holds(&sign_bits, rounded, size / 8) &&
+                             holds(&indices, rounded, size / job.length * sizeof(uint16_t)) &&
+                             holds(&sums, rounded, 3 * sizeof(float)), "buffer sizes do not match");
+    if (valid) {
+        job.groups.dtype = dtype, job.groups.size = size, job.groups.groups = count, job.groups.weights = weights.buf;
+        job.groups.importance = importance.buf, job.groups.row_groups = table_columns - MAX_LANES;
+        job.groups.super_scales = unless_empty(&units), job.groups.scales = scales.buf;
+        job.signs = signs, job.moves = moves.buf, job.move_count = moves.len / sizeof(float);
+        job.values = values.buf, job.numbers = numbers.buf;
+        job.indices = indices.buf, job.sign_bits = sign_bits.buf, job.sums = sums.buf;
+        Py_BEGIN_ALLOW_THREADS
+        kernels->codewords(job);
+        Py_END_ALLOW_THREADS
+    }
+    return finish(valid, true, (Py_buffer *[]){&weights, &importance, &moves, &values, &numbers, &units, &scales,
+                                               &indices, &sign_bits, &sums, NULL});
+}
+
 static bool require_stream(const Py_buffer *words, const Py_buffer *codes, int bits) {
     return require(bits >= 1 && bits <= 8, "codes must have 1 to 8 bits") &&
            require((size_t)codes->len * bits == (size_t)words->len * 8, "buffer sizes do not match");
@@ -312,6 +352,7 @@ static PyMethodDef methods[] = {
     {"all_finite", all_finite, METH_VARARGS, NULL},
     {"sweep", sweep, METH_VARARGS, NULL},
     {"groups", groups, METH_VARARGS, NULL},
+    {"codewords", codewords, METH_VARARGS, NULL},
     {"pack_codes", pack, METH_VARARGS, NULL},
     {"unpack_codes", unpack, METH_VARARGS, NULL},
     {"pack_field", field, METH_VARARGS, NULL},
