@@ -5,7 +5,7 @@ rounded row and H[j, j] is the sum of squares of input j over the calibration te
 the diagonal of H, so no column corrects another.
 
 The importances come from the unquantized source (`calibration/importance_pass.py`) or from a file, so they serve any
-size and format. The shard writer does the search, with `GridCodec.search`.
+size and format. The shard writer does the search, with `SearchingCodec.search`.
 """
 
 from dataclasses import dataclass

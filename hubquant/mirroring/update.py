@@ -237,6 +237,13 @@ def refresh_copy(
     return push_wanted(artifacts, destination, progress)
 
 
+def _as_it_would_run(planned: PlannedConversion, resources: Resources) -> PlannedConversion:
+    try:
+        return with_defaults(planned, resources)
+    except InputError:  # `execute` refuses this copy again, and makes the others.
+        return planned
+
+
 def _convert(update: SourceUpdate, upstream: Upstream, group: list[_Pending], turn: Turn, progress: Progress) -> None:
     """Convert and publish the copies over one reading of their source, and add their results to the turn."""
     if turn.storage_is_full:
@@ -245,7 +252,7 @@ def _convert(update: SourceUpdate, upstream: Upstream, group: list[_Pending], tu
     conversions = [(job.planned, update.sink(upstream, job.copy)) for job in group]
     try:
         resources = replace(update.resources, stream=True)
-        needs = DiskNeeds.of([with_defaults(job.planned, resources) for job in group])
+        needs = DiskNeeds.of([_as_it_would_run(job.planned, resources) for job in group])
         max_disk = _make_room([sink.folder for _, sink in conversions], needs.when_relayed, resources.max_disk)
         outcomes = execute(conversions, replace(resources, max_disk=max_disk), progress, deadline=update.deadline)
     except Exception as error:

@@ -23,7 +23,7 @@ from hubquant.options import Location
 from hubquant.output.dequantizing import read_stored_rows
 from hubquant.output.integrity import StoredArtifact, raise_for_faults
 from hubquant.progress import Progress
-from hubquant.quants.codec import GridCodec
+from hubquant.quants.codec import SearchingCodec
 from hubquant.records.manifest import Manifest
 from hubquant.records.provenance import is_same_commit
 from hubquant.records.results import Origin
@@ -177,7 +177,7 @@ def _row_faults(
             sound = np.linalg.norm(values - original, axis=1) <= np.linalg.norm(bound, axis=1)
         else:
             sound = (np.abs(values - original) <= bound).all(axis=1)
-        if calibrated and isinstance(placed.codec, GridCodec):
+        if calibrated and isinstance(placed.codec, SearchingCodec):
             sound |= _are_alike(values.astype(np.float64), original.astype(np.float64))
     else:
         sound = (np.asarray(stored).view(np.uint8) == original.astype(DTYPES[weight.dtype]).view(np.uint8)).all(axis=1)

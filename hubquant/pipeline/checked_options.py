@@ -22,7 +22,7 @@ from hubquant.planning.choices import Choices, parse_choices, preset_named
 from hubquant.planning.inference_memory import parse_context
 from hubquant.planning.schemes import check_choices
 from hubquant.progress import Progress
-from hubquant.quants.codec import GridCodec
+from hubquant.quants.codec import SearchingCodec
 from hubquant.records.manifest import CardChoices
 from hubquant.registry import Plugin, Registry
 from hubquant.text import flag_of, split_list
@@ -196,7 +196,7 @@ def _check_calibration(method: Method, choices: Choices, format: Format) -> None
 
 def _why_nothing_to_calibrate(choices: Choices, format: Format) -> str | None:
     scheme = format.presets.get(choices.named)
-    if choices.named and not (scheme and isinstance(format.codec(scheme, "BF16"), GridCodec)):
+    if choices.named and not (scheme and isinstance(format.codec(scheme, "BF16"), SearchingCodec)):
         return f"--preset {choices.label} has no integer grid"
     return "--drop text removes the model" if Part.TEXT in choices.drop else None
 

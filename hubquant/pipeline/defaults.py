@@ -1,7 +1,8 @@
 """Chooses what the user has left open: the method behind `auto`, and the measurement before a push.
 
 Neither default may fail where plain rounding without a measurement would work. So each gives way, with one line that
-says why. `calibration/short_texts.py` has the rule for how much text they use.
+says why. A plan whose types need importances is refused instead.
+`calibration/short_texts.py` has the rule for how much text they use.
 """
 
 import ctypes
@@ -30,7 +31,7 @@ from hubquant.model.entries import Part
 from hubquant.model.inventory import Inventory
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.writing.resources import Resources, free_host_memory
-from hubquant.quants.codec import GridCodec
+from hubquant.quants.codec import SearchingCodec
 from hubquant.registry import load_plugins
 from hubquant.text import format_size, install_command, parse_size
 
@@ -71,8 +72,17 @@ def with_default_measurement(planned: PlannedConversion, resources: Resources) -
 
 
 def rounding_plainly(planned: PlannedConversion, reason: str) -> PlannedConversion:
-    """Return the plan with `rtn` in place of its default calibration. Refuse if that would lose finished shards."""
+    """Return the plan with `rtn` in place of its default calibration. Refuse if that would lose finished shards.
+
+    Also refuse if the plan's types need importances.
+    """
     reason = reason.rstrip(".")
+    if types := planned.types_needing_importances:
+        raise InputError(
+            f"Rounding to {' and '.join(types)} needs importances. Give --imatrix with a file or repo that has them, "
+            f"or choose a type that needs none, such as Q2_K. They cannot be collected here, because {reason}"
+            + ("" if "Run: " in reason else ".")
+        )
     if planned.keeps_method:
         raise InputError(
             f"An earlier run has finished shards with --method {planned.method.name}, and they are kept. "
@@ -159,7 +169,7 @@ def _with_method(
     if not isinstance(auto, Auto):
         return planned
     if auto.must_calibrate:
-        name = GPTQ if planned.report.bpw < _GPTQ_UNDER_BITS else IMATRIX
+        name = GPTQ if _suits_gptq(planned) else IMATRIX
         return replace(planned, method=_sized(name, auto, TextSize(SAMPLES, SEQ_LEN)))
     if (earlier and earlier["method"] == RTN) or not _calibration_pays(planned):
         plain = replace(planned, method=_method(RTN))
@@ -187,19 +197,26 @@ def _with_method(
 def _calibration_pays(planned: PlannedConversion) -> bool:
     """Whether the text model has few enough bits, and some matrix whose codes a method can choose."""
     contents = (placed for placed in planned.plan.contents if placed.weight.part is Part.TEXT)
-    has_grid = any(
-        isinstance(placed.codec, GridCodec) and not placed.repacked and placed.weight.layer is not None
+    has_search = any(
+        isinstance(placed.codec, SearchingCodec) and not placed.repacked and placed.weight.layer is not None
         for placed in contents
     )
-    return has_grid and planned.report.bpw < _PLAIN_FROM_BITS
+    return (has_search and planned.report.bpw < _PLAIN_FROM_BITS) or bool(planned.types_needing_importances)
+
+
+def _suits_gptq(planned: PlannedConversion) -> bool:
+    return planned.report.bpw < _GPTQ_UNDER_BITS and not planned.codebook_types
 
 
 def _affordable_methods(planned: PlannedConversion, auto: Auto, seconds: float) -> Iterator[Method]:
-    """Yield the methods that fit the time, from the best. A number of samples that the user gave is always run."""
-    model = Workload(planned.inventory)
-    if planned.report.bpw < _GPTQ_UNDER_BITS and (size := text_for_gptq(model, seconds)):
+    """Yield the methods that fit the time, from the best.
+
+    A number of samples that the user gave is always run, and so is the text for types that need importances.
+    """
+    model, is_unlimited = Workload(planned.inventory), "samples" in auto.given or planned.types_needing_importances
+    if _suits_gptq(planned) and (size := text_for_gptq(model, seconds)):
         yield _sized(GPTQ, auto, size)
-    if size := text_for_importances(model, float("inf") if "samples" in auto.given else seconds):
+    if size := text_for_importances(model, float("inf") if is_unlimited else seconds):
         yield _sized(IMATRIX, auto, size)
 
 

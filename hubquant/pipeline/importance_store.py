@@ -18,7 +18,7 @@ from hubquant.model.entries import Part, Role
 from hubquant.model.importances import Importance, Importances, usable_rows
 from hubquant.model.inventory import Inventory
 from hubquant.model.weights import Weight
-from hubquant.quants.codec import GridCodec
+from hubquant.quants.codec import SearchingCodec
 
 if TYPE_CHECKING:
     import torch
@@ -77,11 +77,13 @@ def importance_findings(
     """Yield a finding for each matrix that a search could round: it was calibrated, or why it was not."""
     for placed in contents:
         weight = placed.weight
-        if not isinstance(placed.codec, GridCodec) or placed.repacked or weight.part is not Part.TEXT:
+        if not isinstance(placed.codec, SearchingCodec) or placed.repacked or weight.part is not Part.TEXT:
             continue
         if weight.id not in importances:
             if weight.layer is not None and weight.role is not Role.TABLE:
                 yield weight.id, if_absent, weight.label
+            elif placed.codec.needs_importances:
+                yield weight.id, "Rounded plainly to a codebook, because they have no importances", weight.label
             continue
         importance = importances[weight.id]
         is_faulty = ~usable_rows(importance.sums) & (importance.tokens > 0)

@@ -13,7 +13,7 @@ import msgspec
 
 from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN, Batching
 from hubquant.calibration.memory_estimates import Estimate, Workload, has_text_model
-from hubquant.calibration.method import AUTO, RTN, Method
+from hubquant.calibration.method import AUTO, IMATRIX, RTN, Method
 from hubquant.calibration.short_texts import TextSize, text_for_importances
 from hubquant.checkpoints import read_ahead
 from hubquant.checkpoints.side_files import left_out_files, read_origin, side_file_names
@@ -43,6 +43,7 @@ from hubquant.planning.inference_memory import run_memory
 from hubquant.planning.planner import Artifact, Plan
 from hubquant.planning.summary import packings, summarize
 from hubquant.progress import Progress
+from hubquant.quants.codec import GridCodec, SearchingCodec
 from hubquant.quants.scheme import RequestedSchemes
 from hubquant.records.files import ADAPTER_CONFIG, CARD, CONFIG, INDEX, SETTINGS_FILES, is_shard
 from hubquant.records.manifest import (
@@ -63,7 +64,7 @@ if TYPE_CHECKING:
     from hubquant.pipeline.given_imatrix import GivenImatrix
 
 _MIN_RTN_BITS = 3.5
-_TOO_COARSE = f"Plain rounding loses much under {_MIN_RTN_BITS} bits. --method best loses far less in the same bytes."
+_TOO_COARSE = f"Plain rounding loses much under {_MIN_RTN_BITS} bits. --method {{}} loses far less in the same bytes."
 # Room for an artifact's config, index, card and manifest, which grow with its tensors.
 _SMALL_FILE_BYTES, _SMALL_FILE_BYTES_PER_TENSOR = 1 << 20, 400
 _IMATRIX_ENTRY_BYTES = 320  # For the header's two records, and for padding.
@@ -128,7 +129,18 @@ class PlannedConversion:
     @property
     def may_round_plainly(self) -> bool:
         """Whether the conversion calibrates only by default, and so must not fail for that."""
-        return self.method.calibrated and not self.has_asked_for_calibration
+        return self.method.calibrated and not self.has_asked_for_calibration and not self.types_needing_importances
+
+    @property
+    def codebook_types(self) -> list[str]:
+        """The plan's types that the writer can round by importances, and on which no other method can work."""
+        codecs = (placed.codec for placed in self.plan.contents if isinstance(placed.codec, SearchingCodec))
+        return sorted({codec.scheme.mode for codec in codecs if not isinstance(codec, GridCodec)})
+
+    @property
+    def types_needing_importances(self) -> list[str]:
+        codecs = (placed.codec for placed in self.plan.contents)
+        return sorted({codec.scheme.mode for codec in codecs if codec and codec.needs_importances})
 
     @property
     def collects_importances(self) -> bool:
@@ -220,7 +232,7 @@ class PlannedConversion:
         report = self._summary
         notes = [*self.plan.notes, *self.notes, *report.notes]
         if report.run_memory and report.bpw < _MIN_RTN_BITS and self.method.name == RTN:
-            notes.append(_TOO_COARSE)
+            notes.append(_TOO_COARSE.format(IMATRIX if self.codebook_types else "best"))
         report = replace(report, method=self.method.name, notes=[*notes, *self.machine_notes])
         held = self.imatrix_bytes + sum(importance.sums.nbytes for importance in self.importances.values())
         report = replace(report, disk_bytes=self.output_bytes, memory_bytes=report.memory_bytes + held)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from fnmatch import filter as matching
 from typing import TYPE_CHECKING, Any, cast
 
+from hubquant.calibration.method import IMATRIX, Method
+from hubquant.calibration.outlet import CALIBRATED
 from hubquant.checkpoints.adapters.adapted_source import UNTIED_NOTE
 from hubquant.checkpoints.adapters.open_adapter import open_with_adapter, refuse_adapter_beside
 from hubquant.checkpoints.side_files import card_warnings, licence_warning
@@ -114,7 +116,24 @@ def prepare(
         permissions=permissions,
         auto=method if isinstance(method, Auto) else None,
     )
+    _check_method_suits_types(planned, checked.method)
     return _with_imatrix(planned, checked.imatrix, original, registry) if checked.imatrix else planned
+
+
+def _check_method_suits_types(planned: PlannedConversion, method: Method) -> None:
+    """Refuse a method that cannot work on the plan's codebooks, or that lacks the importances which they need."""
+    if (method.chooses_codes or method.settings.measure) and (types := planned.codebook_types):
+        flag = f"--method {method.name}" if method.chooses_codes else "--measure"
+        remedy = f"Use --method {IMATRIX}" if method.chooses_codes else "Leave it out"
+        raise InputError(
+            f"{flag} cannot work on codebooks, and this plan has {' and '.join(types)}. {remedy}, or choose a preset "
+            "without them, such as Q2_K or 2.5bpw."
+        )
+    if not (isinstance(method, Auto) or method.uses_importances) and (types := planned.types_needing_importances):
+        raise InputError(
+            f"Rounding to {' and '.join(types)} needs importances, and --method {method.name} has none. Use --method "
+            f"{IMATRIX}, give --imatrix with a file or repo that has them, or choose a preset such as Q2_K."
+        )
 
 
 def _with_imatrix(
@@ -136,6 +155,11 @@ def _with_imatrix(
     by_gguf_weight = to_importances(inventory.weights, imatrix.content, imatrix.title)
     importances = for_other_format(planned.inventory.weights, inventory.weights, by_gguf_weight)
     findings = set(importance_findings(planned.plan.contents, importances, NOT_IN_MATRIX))
+    if (types := planned.types_needing_importances) and all(event != CALIBRATED for _, event, _ in findings):
+        raise InputError(
+            f"Rounding to {' and '.join(types)} needs importances, and all those in {imatrix.title} are zero, negative "
+            "or not finite. Give another matrix, or leave --imatrix out."
+        )
     planned = with_findings(planned, findings)
     return replace(planned, imatrix=imatrix, importances=importances) if planned.method.uses_importances else planned
 

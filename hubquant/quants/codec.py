@@ -1,4 +1,7 @@
-"""`Codec` is the interface of a number type. `GridCodec` extends it for the types that methods can calibrate."""
+"""`Codec` is the interface of a number type.
+
+A `SearchingCodec` can also round by importances. A `GridCodec` is one on whose codes every method can work.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -30,6 +33,7 @@ class Codec(ABC):
     needs_peak = False  # True if `with_peak` must be called before `encode`.
     smallest_step = 0.0  # The smallest scale, if the type has one. Weights of about this size lose their values.
     bounds_mean_error = False  # True if `encode` may clip, so that `error_bound` limits only a row's root mean square.
+    needs_importances = False  # True if the type has too few bits for a whole model to be rounded without any.
 
     @abstractmethod
     def encode(self, rows: np.ndarray, backend: Backend) -> Packed:
@@ -63,7 +67,15 @@ class Codec(ABC):
         raise NotImplementedError
 
 
-class GridCodec(Codec):
+class SearchingCodec(Codec):
+    """A codec that can round rows by their columns' importances."""
+
+    @abstractmethod
+    def search(self, rows: np.ndarray, importance: np.ndarray) -> Packed:
+        """Encode rows, searching for the least squared error. `importance` weights the columns."""
+
+
+class GridCodec(SearchingCodec):
     """A codec that methods can calibrate: in each group, a weight is code x scale + bias.
 
     In GGUF's K-quants, several groups form a super-block. Their scales and biases are small integer multiples of the
@@ -107,10 +119,6 @@ class GridCodec(Codec):
     def slice_super_scales(self, rows: slice | np.ndarray, groups: slice) -> Self:
         """Return the codec for some rows and groups of the matrix for which the super-scales were fixed."""
         return self
-
-    @abstractmethod
-    def search(self, rows: np.ndarray, importance: np.ndarray) -> Packed:
-        """Encode rows, searching each group's range for the least squared error. `importance` weights the columns."""
 
     def search_grid(self, rows: np.ndarray, importance: np.ndarray) -> GridArrays:
         """Search as `search` does, for a method that goes on to correct the errors. Return codes, scales and biases."""

@@ -16,7 +16,7 @@ from hubquant.model.entries import Role
 from hubquant.model.weights import Piece, Weight
 from hubquant.pipeline.writing.tasks import ShardTask, Slice
 from hubquant.planning.take_inventory import untied_head_error
-from hubquant.quants.codec import Codec, GridCodec
+from hubquant.quants.codec import Codec, SearchingCodec
 from hubquant.text import quoted_glob
 from hubquant_kernels import Backend, NotFiniteError, Packed, all_finite, largest_magnitudes
 
@@ -101,7 +101,7 @@ def encode_block(
             packed = task.codes.rows(weight, start, stop) if task.codes else None
             if (
                 not packed
-                and isinstance(codec, GridCodec)
+                and isinstance(codec, SearchingCodec)
                 and (costs := task.column_weights(weight, start)) is not None
             ):
                 packed = codec.search(read(weight, start, stop), costs)
