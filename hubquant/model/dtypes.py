@@ -17,6 +17,10 @@ class Block(NamedTuple):
     weights: int
     nbytes: int
 
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.nbytes / self.weights
+
 
 BLOCKS = {
     "Q4_0": Block(2, 32, 18),
@@ -28,8 +32,15 @@ BLOCKS = {
     "Q4_K": Block(12, 256, 144),
     "Q5_K": Block(13, 256, 176),
     "Q6_K": Block(14, 256, 210),
+    "IQ2_XXS": Block(16, 256, 66),
+    "IQ2_XS": Block(17, 256, 74),
+    "IQ3_XXS": Block(18, 256, 98),
+    "IQ1_S": Block(19, 256, 50),
     "IQ4_NL": Block(20, 32, 18),
+    "IQ3_S": Block(21, 256, 110),
+    "IQ2_S": Block(22, 256, 82),
     "IQ4_XS": Block(23, 256, 136),
+    "IQ1_M": Block(29, 256, 56),
     "MXFP4": Block(39, 32, 17),
 }
 

@@ -172,7 +172,7 @@ class Blocks(GridCodec):
             super_scales = self.super_scales or self._choose_super_scales(scales, biases)
             codes, scales, biases = search.on_multiples(scales, biases, *super_scales, effort.multiples)
         else:
-            scales, biases = _to_nonzero_float16(scales), _to_float16(biases).astype(np.float32)
+            scales, biases = to_nonzero_float16(scales), _to_float16(biases).astype(np.float32)
             codes = search.codes(scales, biases)
         return (codes, scales, -self.zero * scales if self.is_symmetric else biases), super_scales
 
@@ -186,7 +186,7 @@ class Blocks(GridCodec):
             return self._in_file_order(of_groups).reshape(-1, groups).T.copy()  # [groups, blocks] reduces faster.
 
         def for_each_group(of_blocks: np.ndarray) -> np.ndarray:
-            return self._from_file_order(_to_nonzero_float16(of_blocks).repeat(groups).reshape(scales.shape))
+            return self._from_file_order(to_nonzero_float16(of_blocks).repeat(groups).reshape(scales.shape))
 
         block_scales = by_block(scales)
         low, high = block_scales.min(axis=0), block_scales.max(axis=0)
@@ -265,7 +265,7 @@ def _to_float16(numbers: np.ndarray) -> np.ndarray:
     return numbers.astype(np.float16, order="C")
 
 
-def _to_nonzero_float16(numbers: np.ndarray) -> np.ndarray:
+def to_nonzero_float16(numbers: np.ndarray) -> np.ndarray:
     """Round to nonzero float16 numbers, and return them as float32.
 
     Subnormal float16 numbers are coarse. So tiny values are rounded away from zero, because a smaller scale would clip.

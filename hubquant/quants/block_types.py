@@ -7,7 +7,7 @@ To add a GGUF type:
 
 1. Add its number, its weights per block and its bytes per block to `BLOCKS` in `model/dtypes.py`.
 2. Add a `BlockType` to `_TYPES` below, with its fields in the order of the struct. `--set` can now name the type.
-   If no `GroupGrid` describes the type, as with a codebook, write a `Codec` like `Mxfp4Blocks` instead. Add that codec
+   A codebook goes into `codebook_types.py` instead. For any other kind, write a `Codec` like `Mxfp4Blocks`, and add it
    to `_SCHEMES_BY_TYPE` and `_make_codec` of `formats/gguf/gguf_format.py`.
 3. In `formats/gguf/gguf_format.py`, add the type to `_FALLBACKS` if its blocks have 256 weights. Add it to
    `_MEASURED_TYPES` if `--measure` may choose it, and to `_TYPES_BY_BITS` if a preset such as `4bit` should use it.
@@ -106,10 +106,6 @@ class BlockType:
     def size(self) -> int:
         """The number of weights in a block."""
         return BLOCKS[self.name].weights
-
-    @property
-    def bits_per_weight(self) -> float:
-        return 8 * BLOCKS[self.name].nbytes / self.size
 
     @property
     def scheme(self) -> Scheme:

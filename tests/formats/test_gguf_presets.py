@@ -9,6 +9,7 @@ import torch
 
 import hubquant
 from hubquant.formats.gguf.mixes import MIXES
+from hubquant.quants.codebook_types import CODEBOOK_TYPES
 from support.gguf_judges import decoded, distance_from, first_file, keys_in, run, tensors_in, types_in
 from support.judges import load_in_transformers, relative_error
 from support.packed_sources import pack_source
@@ -52,7 +53,7 @@ def errors_in(file, floats):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("label", MIXES)
+@pytest.mark.parametrize("label", [label for label, mix in MIXES.items() if mix.base not in CODEBOOK_TYPES])
 def test_a_label_has_the_types_that_llama_quantize_gives_it(source_and_floats, label):
     source, floats = source_and_floats
     run("llama-quantize", floats, "peer.gguf", label, 1)
@@ -103,7 +104,7 @@ def test_set_takes_a_type_a_width_or_float_by_either_name(wide):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--format", "gguf", "--preset", "IQ2_XXS"], ["IQ2_XXS", "Q2_K"]),
+        (["--format", "gguf", "--preset", "TQ2_0"], ["TQ2_0", "Q2_K"]),
         (["--format", "gguf", "--set", "*.attn_q=Q9_K"], ["Q9_K", "Q4_K"]),
         (["--format", "gguf", "--group-size", "64"], ["--group-size"]),
         (["--format", "gguf", "--preset", "bf16", "--dtype", "float16"], ["two float types"]),

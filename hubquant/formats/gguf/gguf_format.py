@@ -23,6 +23,7 @@ from hubquant.model.inventory import Inventory
 from hubquant.model.tensors import SourceQuantization, Tensor
 from hubquant.model.weights import Weight
 from hubquant.quants.block_types import BLOCK_TYPES
+from hubquant.quants.codebook_types import CODEBOOK_TYPES
 from hubquant.quants.codec import Codec
 from hubquant.quants.scheme import MXFP4, RequestedSchemes, Scheme, Schemes
 from hubquant_cards import FormatWording
@@ -30,7 +31,8 @@ from hubquant_kernels import Packed
 
 _LLAMA_CPP = Runtime("llama.cpp", program="llama-debug", check="llama.cpp", float_roles=(Role.ROUTER, Role.GATE))
 _MXFP4 = replace(MXFP4, mode="MXFP4")
-_SCHEMES_BY_TYPE = {name: block_type.scheme for name, block_type in BLOCK_TYPES.items()} | {_MXFP4.mode: _MXFP4}
+_SCHEMES_BY_TYPE = {name: type.scheme for name, type in BLOCK_TYPES.items()} | {_MXFP4.mode: _MXFP4}
+_SCHEMES_BY_TYPE |= {name: type.scheme for name, type in CODEBOOK_TYPES.items()}
 _FLOAT_PRESETS = {"BF16": "BF16", "F16": "F16"}
 _SMALL_BLOCK = 32
 # For each number of bits: its type, and the fallback type for rows whose length is not a multiple of 256.
@@ -44,6 +46,7 @@ _TYPES_BY_BITS = {
 }
 # The type that llama.cpp uses instead if a row's length is not a multiple of 256.
 _FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
+_FALLBACKS |= dict.fromkeys(CODEBOOK_TYPES, "IQ4_NL")
 # The types among which --measure chooses, by the largest block size that divides a row.
 _MEASURED_TYPES = {
     256: ("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0"),
@@ -51,6 +54,7 @@ _MEASURED_TYPES = {
 }
 # llama.cpp's `general.file_type` for a file that follows none of `MIXES`, by the file's commonest type.
 _FILE_TYPES = {mix.base: mix.file_type for mix in reversed(MIXES.values())} | {
+    **{label: MIXES[label].file_type for label in ("IQ3_S", "IQ2_XS")},
     "F32": 0,
     "F16": 1,
     "BF16": 32,
@@ -103,7 +107,7 @@ class Gguf(Format):
             wanted, fallback = _TYPES_BY_BITS[min(bits for bits in self.supported_bits if bits >= asked.bits)]
         if weight.columns % BLOCKS[wanted].weights == 0:
             return _SCHEMES_BY_TYPE[wanted], None
-        bits, fallback_bits = BLOCK_TYPES[wanted].bits_per_weight, BLOCK_TYPES[fallback].bits_per_weight
+        bits, fallback_bits = BLOCKS[wanted].bits_per_weight, BLOCKS[fallback].bits_per_weight
         need = f"{wanted} ({bits:g} bits) needs rows that 256 divides"
         reason = f"{need}, so these modules get {fallback} ({fallback_bits:g} bits)"
         return _SCHEMES_BY_TYPE[fallback], SchemeChange(reason, about_groups=True, added_bits=fallback_bits - bits)
@@ -157,7 +161,7 @@ class Gguf(Format):
     def place(self, weight: Weight, scheme: Scheme | None) -> PlacedWeight:
         if not scheme:
             return PlacedWeight(weight, None, arranging.stored_tensors(weight, weight.dtype))
-        codec = _make_codec(scheme, weight.dtype, arranging.column_order(weight))
+        codec = _make_codec(scheme, weight.dtype, arranging.column_order(weight), weight.layer)
         return PlacedWeight(weight, codec, self.tensors(weight, codec))
 
     def codec(self, scheme: Scheme, dtype: str, storage: SourceQuantization | None = None) -> Codec:
@@ -180,10 +184,13 @@ class Gguf(Format):
         return arranging.in_source_order(placed.weight, arranging.read_stored(read, placed, rows))
 
 
-def _make_codec(scheme: Scheme, dtype: str, column_order: tuple[int, ...] = ()) -> Codec:
+def _make_codec(scheme: Scheme, dtype: str, column_order: tuple[int, ...] = (), layer: int | None = None) -> Codec:
     # Imported here, so that registering the format does not load the codecs.
     from hubquant.quants.block_codecs import Blocks, Mxfp4Blocks
+    from hubquant.quants.codebook_codec import CodebookBlocks
 
+    if scheme.mode in CODEBOOK_TYPES:
+        return CodebookBlocks(scheme, "F16", columns=column_order, layer=layer)
     return Mxfp4Blocks(scheme, dtype) if scheme == _MXFP4 else Blocks(scheme, "F16", columns=column_order)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from hubquant.model.dtypes import BLOCKS
 from hubquant.model.entries import Role
 from hubquant.model.weights import Weight
 
@@ -35,8 +36,32 @@ MIXES = {
     "Q3_K_M": Mix("Q3_K", 12),
     "Q3_K_S": Mix("Q3_K", 11),
     "Q2_K": Mix("Q2_K", 10),
+    "IQ3_M": Mix("IQ3_S", 27),
+    "IQ3_S": Mix("IQ3_S", 26),
+    "IQ3_XS": Mix("IQ3_S", 22),
+    "IQ3_XXS": Mix("IQ3_XXS", 23),
+    "IQ2_M": Mix("IQ2_S", 29),
+    "IQ2_S": Mix("IQ2_XS", 28),
+    "IQ2_XS": Mix("IQ2_XS", 20),
+    "IQ2_XXS": Mix("IQ2_XXS", 19),
+    "IQ1_M": Mix("IQ1_M", 31),
+    "IQ1_S": Mix("IQ1_S", 24),
+}
+# The presets under 3 bits that have codebooks. Each has a type for its embedding and its most sensitive tensors, and
+# one for its attention outputs.
+_SMALLEST_MIXES = {
+    **dict.fromkeys(("IQ2_M", "IQ2_S"), ("IQ3_S", "IQ3_S")),
+    **dict.fromkeys(("IQ2_XS", "IQ2_XXS"), ("Q2_K", None)),
+    **dict.fromkeys(("IQ1_M", "IQ1_S"), ("Q2_K", "IQ2_XXS")),
 }
 _VALUE_KINDS = ("attn_v", "attn_qkv")
+_EMBEDDING_KINDS = ("token_embd", "per_layer_token_embd")
+# The tensors that have one type in all layers, by kind and then by preset.
+_TYPES_BY_KIND = {
+    "attn_output": {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K", "IQ3_M": "Q4_K", "IQ3_XXS": "IQ3_S"},
+    **{kind: {"IQ3_XS": "IQ3_XXS", "IQ3_XXS": "IQ2_S"} for kind in ("attn_q", "attn_k")},
+    **{kind: {"IQ3_XXS": "IQ3_S"} for kind in _EMBEDDING_KINDS},
+}
 _LARGE_MODEL_LAYERS = 80  # llama.cpp assumes that a model with this many layers has 70B weights.
 
 
@@ -53,9 +78,27 @@ def mixed_types(label: str, weights: Sequence[Weight], keys: Mapping[str, Any]) 
     kv_heads = _of_first_layer(keys["attention.head_count_kv"])
     queries_per_kv = keys["attention.head_count"] // kv_heads if kv_heads else 0
 
+    # llama.cpp counts tensors here and not layers, so shared experts halve the number of layers that get more bits.
+    downs = sorted((weight.layer or 0, weight.name, weight.id) for weight in weights if "ffn_down" in kinds[weight.id])
+    first_downs = {weight_id for _, _, weight_id in downs[: keys["block_count"] // 8]}
+
+    def raised_in_smallest(weight: Weight, kind: str) -> str | None:
+        sensitive, of_outputs = _SMALLEST_MIXES[label]
+        if kind in _VALUE_KINDS:
+            return "Q4_K" if max(queries_per_kv, keys.get("expert_count", 0)) >= 4 else sensitive
+        if kind == "attn_output":
+            return "Q5_K" if has_eight_experts else of_outputs
+        if kind == "attn_k" and has_eight_experts:
+            return "Q4_K"
+        return sensitive if kind in _EMBEDDING_KINDS or weight.id in first_downs else None
+
     def raised_type(weight: Weight, kind: str) -> str | None:
+        if weight.role is head and label in (*_SMALLEST_MIXES, "IQ3_XXS"):
+            return "Q8_0" if weight.columns % BLOCKS["Q5_K"].weights else "Q5_K"
         if weight.role is head:
             return "Q8_0" if base == "Q8_0" else "Q6_K"
+        if label in _SMALLEST_MIXES:
+            return raised_in_smallest(weight, kind)
         # These tensors are tiny compared with the experts, so more bits cost almost nothing.
         if has_eight_experts and kind in (*_VALUE_KINDS, "attn_k"):
             return "Q8_0"
@@ -64,10 +107,13 @@ def mixed_types(label: str, weights: Sequence[Weight], keys: Mapping[str, Any]) 
             is_large = keys["block_count"] == _LARGE_MODEL_LAYERS and queries_per_kv > 1
             return "Q5_K" if is_large and value_type in ("Q3_K", "Q4_K") else value_type
         if kind == "attn_output" and has_eight_experts:
-            return "Q5_K" if base in ("Q2_K", "Q3_K", "Q4_K", "IQ4_NL", "IQ4_XS") and label != "Q3_K_L" else None
-        if kind == "attn_output":
-            return {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}.get(label)
-        return _down_type(label, weight.layer or 0, keys["block_count"]) if kind.startswith("ffn_down") else None
+            return "Q5_K" if base.startswith(("Q2_K", "Q3_K", "Q4_K", "IQ")) and label != "Q3_K_L" else None
+        layer, layers = weight.layer or 0, keys["block_count"]
+        if kind.startswith("ffn_down"):
+            return _down_type(label, layer, layers, has_eight_experts)
+        if kind.startswith(("ffn_gate", "ffn_up")):
+            return "IQ3_XXS" if label == "IQ3_XS" and layer in range(layers // 8, 7 * layers // 8) else None
+        return _TYPES_BY_KIND.get(kind, {}).get(label)
 
     return {weight.id: raised_type(weight, kinds[weight.id]) or base for weight in weights}
 
@@ -79,17 +125,20 @@ def _value_type(label: str, number: int, count: int, queries_per_kv: int) -> str
         "Q3_K_M": "Q5_K" if number < 2 else "Q4_K",
         "Q3_K_L": "Q5_K",
         "Q4_K_S": "Q5_K" if number < 4 else None,
+        "IQ3_M": "Q4_K",
+        **dict.fromkeys(("IQ3_S", "IQ3_XS", "IQ3_XXS"), "Q4_K" if queries_per_kv >= 4 else None),
         **dict.fromkeys(("IQ4_NL", "IQ4_XS"), "Q5_K" if queries_per_kv >= 4 else None),
         **dict.fromkeys(("Q4_K_M", "Q5_K_M"), "Q6_K" if _gets_more_bits(number, count) else None),
     }.get(label)
 
 
-def _down_type(label: str, layer: int, count: int) -> str | None:
+def _down_type(label: str, layer: int, count: int, has_eight_experts: bool) -> str | None:
     """Return the type of the down projection in `layer` of `count`, or None for the base type."""
     return {
         "Q2_K": "Q3_K",
         "Q3_K_M": "Q5_K" if layer < count // 16 else "Q4_K",
         "Q3_K_L": "Q5_K",
+        "IQ3_M": "Q4_K" if layer < count // 8 or (has_eight_experts and _gets_more_bits(layer, count)) else None,
         **dict.fromkeys(("Q4_K_S", "IQ4_NL", "IQ4_XS"), "Q5_K" if layer < count // 8 else None),
         **dict.fromkeys(("Q4_K_M", "Q5_K_M"), "Q6_K" if _gets_more_bits(layer, count) else None),
     }.get(label)

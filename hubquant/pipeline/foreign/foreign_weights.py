@@ -34,7 +34,6 @@ from hubquant.quants.decoding import (
     unpack_signed,
     unpack_unsigned,
 )
-from hubquant.text import install_command
 
 _RangeReader = Callable[[range], np.ndarray]  # Reads a range of a tensor's rows as floats.
 _SAFETENSORS_HEAD, _GGUF_HEAD = "lm_head", "output"
@@ -93,12 +92,8 @@ class _GgufModel:
     """A model's GGUF files. llama.cpp has many types that hubquant does not write, so its package decodes them."""
 
     def __init__(self, found: FoundModel) -> None:
-        try:
-            import gguf
-        except ImportError as error:
-            raise InputError(
-                f"Reading {found.title} needs the gguf package. Run: {install_command('calibrate')}"
-            ) from error
+        import gguf
+
         self._found, self._gguf = found, gguf
         self._tensors: dict[str, tuple[str, TensorRecord]] = {}  # Each tensor's file and record, by name.
         block_sizes = {int(number): sizes for number, sizes in gguf.GGML_QUANT_SIZES.items()}
