@@ -173,22 +173,25 @@ class Grids:
         return on_all_threads(lambda n: self.codecs[n].from_grid(codes[n], scales[n], biases[n]), range(len(codes)))
 
     def _sweep_on_threads(self, group: ColumnGroup) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Sweep several groups at once. `indices` is (matrices, groups), and the ranges (matrices, groups, rows)."""
         tensors = group.indices, group.updated, group.importance, group.weights, group.carried, group.feedback
         indices, updated, importance, weights, carried, feedback = (tensor.numpy() for tensor in tensors)
-        codes, errors = np.empty(weights.shape, np.uint8), np.empty(weights.shape, np.float32)
-        scales, biases = np.empty((2, *updated.shape[:2]), np.float32)
 
-        def sweep_part(part: tuple[int, slice]) -> None:
+        def sweep_part(part: tuple[int, slice]) -> tuple[np.ndarray, ...]:
             matrix, rows = part
             columns = matrix, slice(None), rows  # The same rows, in the transposed tensors.
-            codec = self.codecs[matrix].slice_super_scales(rows, slice(indices[matrix], indices[matrix] + 1))
-            _, part_scales, part_biases = codec.search_grid(updated[part], importance[matrix])
-            scales[part], biases[part] = part_scales[:, 0], part_biases[:, 0]
-            inputs = weights[columns], carried[columns], feedback[matrix], scales[part], biases[part]
-            codes[columns], errors[columns] = sweep_group(codec.scheme.bits, *inputs, codec.levels)
+            codec = self.codecs[matrix].slice_super_scales(rows, indices[matrix])
+            _, scales, biases = codec.search_grid(updated[part], importance[matrix])
+            inputs = weights[columns], carried[columns], feedback[matrix], scales.T, biases.T
+            return *sweep_group(codec.scheme.bits, *inputs, codec.levels), scales.T, biases.T
 
-        on_all_threads(sweep_part, _split_for_threads(group.updated))
-        return torch.from_numpy(codes), torch.from_numpy(errors), torch.from_numpy(scales), torch.from_numpy(biases)
+        def joined(parts: Sequence[np.ndarray]) -> Tensor:
+            if len(parts) == 1:
+                return torch.from_numpy(parts[0][None])
+            return torch.from_numpy(np.stack(np.split(np.concatenate(parts, 1), len(weights), 1)))
+
+        codes, errors, scales, biases = zip(*on_all_threads(sweep_part, _split_for_threads(group.updated)), strict=True)
+        return joined(codes), joined(errors), joined(scales), joined(biases)
 
     def _search_ranges(self, weights: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
         by_group = (tensor.unflatten(-1, (-1, self.group)) for tensor in (weights, importance))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -58,7 +58,10 @@ class Moments:
     @property
     def hessian(self) -> torch.Tensor:
         """The whole symmetric matrix, as a new tensor."""
-        return self.sums.tril().add_(self.sums.tril(-1).T)
+        below = self.sums.tril(-1)
+        whole = below.T.contiguous().add_(below)  # Adding a transposed view is several times as slow.
+        whole.diagonal().copy_(self.sums.diagonal())
+        return whole
 
     def add(self, inputs: torch.Tensor) -> None:
         """Add the vectors along the last axis of `inputs`."""
@@ -72,6 +75,16 @@ class Moments:
         step = max(_STRIP, rows.shape[1] // 8) if in_strips else rows.shape[1]
         for stop in range(step, rows.shape[1] + step, step):
             add_product(self.sums[stop - step : stop, :stop], rows[:, stop - step : stop].T, rows[:, :stop])
+
+
+@dataclass
+class SharedMoments(Moments):
+    """Moments that stand in for those of a layer's experts with too few tokens.
+
+    `prepared` keeps what the method has made of them, by group size, so that the layer factors them only once.
+    """
+
+    prepared: dict[int, Any] = field(default_factory=dict)
 
 
 class TokenDraw(NamedTuple):

@@ -1,5 +1,6 @@
 """Gives matrices to a method, a stack at a time, and stores the resulting codes."""
 
+import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,7 +12,7 @@ from hubquant.calibration.code_store import CodeStore
 from hubquant.calibration.grids import Grids, Rounded, stacked
 from hubquant.calibration.layer import Matrices
 from hubquant.calibration.method import Method
-from hubquant.calibration.moments import Moments, importance_of
+from hubquant.calibration.moments import Moments, SharedMoments, importance_of
 from hubquant.calibration.outlet import CALIBRATED, Finding
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.peaks import Peaks
@@ -63,6 +64,11 @@ class Rounder:
     tokens: int
     findings: set[Finding] = field(default_factory=set)
 
+    @property
+    def fewest_tokens(self) -> int:
+        """How many tokens a matrix must see to be rounded by its own moments."""
+        return max(1, math.ceil(self.method.settings.fewest_tokens * self.tokens))
+
     def wants(self, weight: Weight) -> bool:
         """Tell whether any piece of the weight is still to be rounded."""
         return any((weight.id, piece) in self.wanted for piece in weight.pieces)
@@ -83,9 +89,17 @@ class Rounder:
         if not (usable := self.usable_moments(matrices, moments)):
             return {}
         group_size, weight = self.grids(Selection(matrices, [min(usable)])).group, matrices.weight
-        inputs = self.method.prepare_stack(list(usable.values()), group_size, partial(self.note, weight))
-        pairs = zip(usable.items(), inputs, strict=True)
-        return {piece: (piece_moments, prepared) for (piece, piece_moments), prepared in pairs if prepared is not None}
+        shared = next((each for each in usable.values() if isinstance(each, SharedMoments)), None)
+        own = {piece: each for piece, each in usable.items() if each is not shared}
+
+        def prepare(stack: Sequence[Moments]) -> Sequence[Any]:
+            return self.method.prepare_stack(stack, group_size, partial(self.note, weight))
+
+        if shared and group_size not in shared.prepared:
+            (shared.prepared[group_size],) = prepare([shared])
+        inputs = dict.fromkeys(usable, shared.prepared[group_size]) if shared else {}
+        inputs |= zip(own, prepare(list(own.values())), strict=True) if own else {}
+        return {piece: (usable[piece], prepared) for piece, prepared in inputs.items() if prepared is not None}
 
     def round_prepared(self, matrices: Matrices, prepared: Prepared) -> None:
         """Round the `prepared` pieces with the method, and the other wanted pieces with RTN."""
@@ -108,21 +122,18 @@ class Rounder:
         """Return the moments of the wanted pieces that can be calibrated, and note why the others cannot."""
         weight, wanted, fraction = matrices.weight, self.wanted_pieces(matrices), self.method.settings.fewest_tokens
         # The diagonal is enough to check: no product of two inputs overflows unless the square of one does.
-        importance, usable = importance_of(moments), {}
-        flags = torch.stack([importance.isfinite().all(1), importance.all(1)], 1).tolist()
-        for piece, piece_moments, (is_finite, is_alive) in zip(matrices.pieces, moments, flags, strict=True):
+        finite, usable = importance_of(moments).isfinite().all(1).tolist(), {}
+        for piece, piece_moments, is_finite in zip(matrices.pieces, moments, finite, strict=True):
             if piece not in wanted:
                 continue
             name = f"{weight.label} (expert {piece})" if len(weight.shape) == 3 else None
-            if piece_moments.tokens < max(1, fraction * self.tokens):
+            if piece_moments.tokens < self.fewest_tokens:
                 self.note(weight, f"Rounded plainly, for seeing under {fraction:.1%} of the tokens", name)
             elif not is_finite:
                 self.note(weight, "Rounded plainly, because their inputs overflowed", name)
             else:
                 usable[piece] = piece_moments
                 self.note(weight, CALIBRATED)
-                if not is_alive:
-                    self.note(weight, "Some input channels were dead, and kept their weights, in", name)
         return usable
 
     def wanted_pieces(self, matrices: Matrices) -> list[int]:

@@ -7,20 +7,23 @@ passes do not run it again.
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
 from hubquant.calibration.layer import Layer, Matrices, replace_forward
-from hubquant.calibration.moments import Moments, observe
+from hubquant.calibration.moments import Moments, SharedMoments, observe
 from hubquant.calibration.rounder import Rounder
 from hubquant.calibration.routing import ExpertInputs, layer_outputs, precomputed_experts
+from hubquant.calibration.threads import one_thread_each
 from hubquant.calibration.workspace import Activations, Workspace
 from hubquant.model.weights import Weight
 
 _TOKENS_PER_COLUMN = 16  # In a layer with experts, a dense matrix sees at least this many tokens per column.
+# With fewer tokens, an expert's own Hessian is hardly better than the layer's, which needs no further factorization.
+_OWN_TOKENS_PER_COLUMN = 0.5
 
 InputGroups = Sequence[Sequence[Weight] | None]  # Weights, grouped by their input. None stands for the experts.
 
@@ -94,6 +97,7 @@ class SequentialRounder:
     work: Workspace
     rounder: Rounder
     states: Activations
+    _shared: dict[str, SharedMoments] = field(default_factory=dict, init=False)  # By the id of a stack of experts.
 
     def run(self, groups: InputGroups, outputs: Activations) -> Activations:
         """Round the groups in order. Store the rounded layer's outputs in `outputs`, and return `outputs`."""
@@ -120,7 +124,7 @@ class SequentialRounder:
         """Round weights that share their input. If that input `is_recorded`, the pass must cover the whole text."""
         layer, method, tokens, max_tokens = self.layer, self.rounder.method, self.work.tokens.numel(), None
         if layer.experts:  # The experts have nearly all weights, so the other matrices can use less text.
-            min_tokens = max(_TOKENS_PER_COLUMN * group[0].columns, math.ceil(method.settings.fewest_tokens * tokens))
+            min_tokens = max(_TOKENS_PER_COLUMN * group[0].columns, self.rounder.fewest_tokens)
             max_tokens = max(tokens // 4, min_tokens)
         (moments,) = observe(
             layer,
@@ -136,12 +140,44 @@ class SequentialRounder:
     def round_experts(self, stacks: Sequence[Matrices], inputs: Sequence[ExpertInputs]) -> None:
         """Round the projections that share their inputs, for one batch of experts."""
         if any(map(self.rounder.wanted_pieces, stacks)):
-            self.rounder.round(stacks, self.moments_of_experts(stacks, inputs))
+            weight = stacks[0].weight
+            may_share = self.rounder.method.needs_hessian and weight is not self.layer.stacks[-1]
+            fewest = math.ceil(_OWN_TOKENS_PER_COLUMN * weight.columns) if may_share else 1
+            self.rounder.round(stacks, self.moments_of_experts(stacks, inputs, fewest))
 
     def after_sublayer(self, module: nn.Module | None, results: Activations) -> None:
         """A hook for subclasses, called with the outputs of the rounded experts or of a sublayer's last module."""
 
-    def moments_of_experts(self, stacks: Sequence[Matrices], inputs: Sequence[ExpertInputs]) -> list[Moments]:
-        """Compute the input moments of each expert in a batch."""
-        columns, full = stacks[0].weight.columns, self.rounder.method.needs_hessian
-        return [Moments.of_expert(routed, columns, full, self.work.device) for routed in inputs]
+    def moments_of_experts(
+        self, stacks: Sequence[Matrices], inputs: Sequence[ExpertInputs], fewest: int = 1
+    ) -> list[Moments]:
+        """Compute the input moments of each expert in a batch.
+
+        An expert gets the layer's shared moments if it has under `fewest` tokens, or too few for the method's settings.
+        """
+        weight, full, device = stacks[0].weight, self.rounder.method.needs_hessian, self.work.device
+        fewest = max(fewest, self.rounder.fewest_tokens)
+        if weight.id not in self._shared and any(routed.tokens < fewest for routed in inputs):
+            self._shared[weight.id] = self._shared_moments(weight, inputs[0])
+
+        def moments_of(routed: ExpertInputs) -> Moments:
+            if routed.tokens < fewest:
+                return self._shared[weight.id]
+            return Moments.of_expert(routed, weight.columns, full, device)
+
+        return one_thread_each(moments_of, inputs) if device.type == "cpu" else list(map(moments_of, inputs))
+
+    def _shared_moments(self, stack: Weight, inputs: ExpertInputs) -> SharedMoments:
+        """Compute the moments of the experts' inputs over the text, wherever the router sends them."""
+        columns, device = stack.columns, self.work.device
+        moments = Moments.empty(columns, self.rounder.method.needs_hessian, device)
+        if stack is self.layer.stacks[-1]:  # The inner channels of different experts are unrelated, so all count alike.
+            moments.tokens = 1
+            moments.importance.fill_(1)
+        else:
+            count = min(self.work.tokens.numel(), _TOKENS_PER_COLUMN * columns)
+            for positions in torch.arange(count, device=device).split(inputs.chunk_size):
+                moments.add(inputs.take(positions))
+        # However long the text, they tell about as much of one expert as a token for each column would.
+        tokens = max(columns, self.rounder.fewest_tokens)
+        return SharedMoments(moments.sums.mul_(tokens / moments.tokens), tokens)

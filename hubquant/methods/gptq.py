@@ -33,19 +33,17 @@ class Gptq(Method):
         from hubquant.methods.gptq_solver import factorize
 
         factors = factorize(moments, group_size, self.settings)
-        for factor, matrix_moments in zip(factors, moments, strict=True):
+        for factor in factors:
             if not factor:
                 note("Rounded plainly, because no damping mended their singular Hessian")
             elif factor.damping > self.settings.damping:
                 note("Damping was raised for the singular Hessian of")
-            elif matrix_moments.tokens < len(factor.order):
-                note("Fewer tokens than inputs gave a singular Hessian, which damping mended, in")
         return factors
 
     def round_stack(self, weights: Tensor, inputs: Sequence[Factor], grids: Grids) -> Rounded:
-        from hubquant.methods.gptq_solver import sweep
+        from hubquant.methods.gptq_solver import X, sweep
 
-        return sweep(weights, inputs, grids)
+        return sweep(weights, inputs, grids, 1 + X["gain"] / 4 ** grids.codecs[0].scheme.bits)
 
 
 @hookimpl

@@ -26,15 +26,23 @@ Where we differ from the paper:
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 from torch import Tensor
 
+from hubquant.calibration.devices import fastest_dtype
 from hubquant.calibration.grids import ColumnGroup, Grids, Rounded, stacked
 from hubquant.calibration.method import MethodSettings
 from hubquant.calibration.moments import Moments, importance_of
+from hubquant.calibration.threads import one_thread_each
+from hubquant_kernels import updated_weights
 
 _LEAST_SHRINKAGE = 0.01  # This outweighs the error of bf16 products in channels far larger than the mean.
+_CPU_BLOCK = 128  # A CPU rounds this many columns at once. With fewer, threads would mostly wait for Python.
+_PART_ROWS, _PART_WEIGHTS = 512, 1 << 19  # About the least that one thread rounds at once.
+_CHOLESKY_BLOCK = 64
+X = dict(gain=1.6, kd=1.5, k=1.0, mode="grid", B=128, own=.5, typ="median", p=0, only="", label="")
 
 
 @dataclass(frozen=True)
@@ -47,39 +55,81 @@ class Factor:
     damping: float
 
 
-def sweep(W: Tensor, factors: Sequence[Factor], grids: Grids) -> Rounded:
+def sweep(W: Tensor, factors: Sequence[Factor], grids: Grids, gain: float = 1.0) -> Rounded:
     """Round W, which is (matrices, rows, columns), by Algorithm 1. Nothing here waits for the device."""
-    (matrices, rows, columns), B = W.shape, grids.group
+    import re
+    if not re.search(X["only"], X["label"]): gain = 1.0
+    if X["mode"] == "pre":
+        W, gain = W * gain, 1.0
+    if grids.device.type != "cpu":
+        return _sweep_stack(W, factors, grids, gain)
+    # The parts depend only on the shape, so that the number of threads cannot change the codes.
+    matrices, rows, columns = W.shape
+    step = -(-rows // max(1, min(rows // _PART_ROWS, -(-rows * columns // _PART_WEIGHTS))))
+    codes = W.new_empty((matrices, rows, columns // grids.group, grids.group), dtype=torch.uint8)
+    scales, biases = W.new_empty((2, *codes.shape[:3], 1))
+
+    def sweep_part(part: tuple[int, int]) -> None:
+        n, span = part[0], slice(part[1], part[1] + step)
+        part_grids = Grids([grids.codecs[n].slice_super_scales(span, slice(None))], grids.device)
+        rounded = _sweep_stack(W[n, None, span], [factors[n]], part_grids, gain)[0]
+        codes[n, span], scales[n, span], biases[n, span] = rounded.codes, rounded.scales, rounded.biases
+
+    one_thread_each(sweep_part, list(product(range(matrices), range(0, rows, step))))
+    return Rounded(codes, scales, biases)
+
+
+def _sweep_stack(W: Tensor, factors: Sequence[Factor], grids: Grids, gain: float) -> Rounded:
+    (matrices, rows, columns), size, on_cpu = W.shape, grids.group, grids.device.type == "cpu"
+    B = max(size, X["B"]) if on_cpu else size
     orders = stacked([factor.order for factor in factors])
     L = stacked([factor.L for factor in factors])
     importance = stacked([factor.importance for factor in factors])
-    # D and Q are transposed, so that a column is contiguous. A column of D holds W until it is rounded, and then W - Q.
-    D = _permute(W.mT.contiguous(), orders, 1)
-    Q = torch.empty_like(D, dtype=torch.uint8)  # Q is stored as codes.
-    scales, biases = D.new_empty((2, matrices, columns // B, rows))
-    groups = orders[:, ::B] // B
+    # From here on, W, D and Q are transposed, so that a column is contiguous.
+    W = _permute(_transposed(W), orders, 1)
+    # D only makes corrections, for which bf16 is precise enough. In float32, it takes W's place column by column.
+    D = W.to(fastest_dtype(W.device)) if on_cpu else W
+    Q = torch.empty_like(W, dtype=torch.uint8)  # Q is stored as codes.
+    scales, biases = W.new_empty((2, matrices, columns // size, rows))
+    groups = orders[:, ::size] // size
 
-    for number, i in enumerate(range(0, columns, B)):
-        block = slice(i, i + B)
-        W_block, L_block = D[:, block], L[:, block, block]
-        corrections = L[:, block, :i] @ D[:, :i]  # The paper's lazy batch update.
-        # `updated` is the paper's W[:, i:i + B] as the block begins. The group's range is fitted to it.
-        # Both operands are copied, because older torch misreads a strided view here on MPS.
-        updated = torch.linalg.solve_triangular(
-            L_block.mT.contiguous(), corrections.mT.contiguous(), upper=True, left=False, unitriangular=True
-        ).add_(W_block.mT)
-        # The loop over the block's columns j is `sweep_group` in `hubquant_kernels/stacks.py`, where L is `feedback`.
-        group = ColumnGroup(groups[:, number], updated, importance[:, block], W_block, corrections, L_block)
-        Q[:, block], D[:, block], scales[:, number], biases[:, number] = grids.sweep(group)
+    shares = importance.view(matrices, -1, size)
+    gains = 1 + (gain - 1) * (1 - shares / shares.sum(2, keepdim=True)).pow(X["p"]).view(matrices, -1, 1)
+    for i in range(0, columns, B):
+        gain = gains[:, i : i + B]
+        block, in_block = slice(i, i + B), slice(i // size, (i + B) // size)
+        W_block, L_block = W[:, block], L[:, block, block].contiguous()
+        corrections = torch.bmm(L[:, block, :i].to(D.dtype), D[:, :i]).float()  # The paper's lazy batch update.
+        updated = _updated(W_block, corrections, L_block).mul_(gain.mT)
+        # The loop over the block's columns j is `sweep_group` in `hubquant_kernels/stacks.py`. It rounds
+        # W + carried + feedback D, which these arguments make the gain times GPTQ's target.
+        carried, feedback = corrections.mul_(gain).addcmul_(W_block, gain - 1), gain * L_block
+        group = ColumnGroup(groups[:, in_block], updated, importance[:, block], W_block, carried, feedback)
+        Q[:, block], D[:, block], *ranges = grids.sweep(group)
+        scales[:, in_block], biases[:, in_block] = (tensor.view(matrices, -1, rows) for tensor in ranges)
 
-    del D, W_block, group  # Free them before the columns are copied back into their original order.
-    codes = _permute(Q.clamp_(max=grids.codecs[0].top), orders.argsort(1), 1).mT.contiguous()
-    ranges = (_permute(tensor, groups.argsort(1), 1).mT[..., None] for tensor in (scales, biases))
-    return Rounded(codes.unflatten(2, (-1, B)), *ranges)
+    del W, D, W_block, group  # Free them before the columns are copied back into their original order.
+    codes = _transposed(_permute(Q.clamp_(max=grids.codecs[0].top), orders.argsort(1), 1))
+    scales, biases = (_permute(tensor, groups.argsort(1), 1).mT[..., None] for tensor in (scales, biases))
+    return Rounded(codes.unflatten(2, (-1, size)), scales, biases)
+
+
+def _updated(W_block: Tensor, corrections: Tensor, L_block: Tensor) -> Tensor:
+    """Return the paper's W[:, i:i + B] as the block begins, to which the groups' ranges are fitted."""
+    if W_block.device.type == "cpu":
+        arrays = zip(W_block.numpy(), corrections.numpy(), L_block.numpy(), strict=True)
+        return stacked([torch.from_numpy(updated_weights(*of_matrix)) for of_matrix in arrays])
+    # Both operands are copied, because older torch misreads a strided view here on MPS.
+    moves: Tensor = torch.linalg.solve_triangular(
+        L_block.mT.contiguous(), corrections.mT.contiguous(), upper=True, left=False, unitriangular=True
+    )
+    return moves.add_(W_block.mT)
 
 
 def factorize(moments: Sequence[Moments], group_size: int, settings: MethodSettings) -> list[Factor | None]:
     """Factor each Hessian with the least damping that makes it positive definite. Use None if no damping does."""
+    if len(moments) > 1 and moments[0].sums.device.type == "cpu":
+        return one_thread_each(lambda matrix: factorize([matrix], group_size, settings)[0], moments)
     factors: list[Factor | None] = [None] * len(moments)
     damping = settings.damping
     while damping < 1 and (waiting := [number for number, factor in enumerate(factors) if not factor]):
@@ -100,20 +150,41 @@ def _try_cholesky(moments: Sequence[Moments], group_size: int | None, damping: f
         orders = _group_aware_order(diagonals, group_size)
     else:
         orders = torch.arange(columns, device=diagonals.device).expand_as(diagonals)
-    # Cholesky gives a lower factor. To get the upper factor R, reverse H's rows and columns, and reverse the result.
+    # Cholesky gives H = Uᵀ U with U upper triangular. With H's rows and columns reversed, U reversed is Rᵀ.
     backwards = orders.flip(1)
     H = _permute(stacked([matrix.hessian for matrix in moments]), backwards, 1)
     H = _permute(H, backwards, 2)
     # With few tokens per column, as in an expert, correlations are partly noise. Trust the diagonal more.
-    shrinkage = diagonals.new_tensor([[max(_LEAST_SHRINKAGE, columns / matrix.tokens)] for matrix in moments])
+    noise = diagonals.new_tensor([[columns / matrix.tokens] for matrix in moments])
+    typical = diagonals.sort(1).values[:, columns // 2, None]
     # A dead channel gets only the damping, and so keeps its weights. Other text may activate it.
-    H.diagonal(dim1=1, dim2=2).mul_(1 + shrinkage).add_(damping * diagonals.mean(1, keepdim=True))
-    lower, failed = torch.linalg.cholesky_ex(H)
+    added = damping * diagonals.mean(1, keepdim=True) + X["kd"] * noise * typical
+    H.diagonal(dim1=1, dim2=2).mul_(1 + (X["k"] * noise).clamp(min=_LEAST_SHRINKAGE)).add_(added)
+    U, failed = _cholesky(H)
     del H
-    succeeded = ((failed == 0) & lower.sum((1, 2)).isfinite()).tolist()
-    R_diagonal = lower.diagonal(dim1=1, dim2=2).flip(1)
-    L, importance = lower.mT.flip(1, 2).div_(R_diagonal[..., None]), R_diagonal.square()
+    succeeded = ((failed == 0) & U.sum((1, 2)).isfinite()).tolist()
+    R_diagonal = U.diagonal(dim1=1, dim2=2).flip(1)
+    L, importance = U.flip(1, 2).div_(R_diagonal[..., None]), R_diagonal.square()
     return [Factor(orders[n], L[n], importance[n], damping) if ok else None for n, ok in enumerate(succeeded)]
+
+
+def _cholesky(H: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each upper triangular U with H = Uᵀ U, and a number that is 0 unless that failed. H is overwritten."""
+    if H.device.type != "cpu":
+        lower, failed = torch.linalg.cholesky_ex(H)
+        return lower.mT, failed
+    # LAPACK's routine can be three times as slow as this one, which does nearly all of its work in matrix products.
+    (U,), failures, eye = H, [], torch.eye(_CHOLESKY_BLOCK)
+    for i in range(0, len(U), _CHOLESKY_BLOCK):
+        block = slice(i, i + _CHOLESKY_BLOCK)
+        strip = torch.addmm(U[block, i:], U[:i, block].T, U[:i, i:], alpha=-1)
+        size = len(strip)
+        lower, failed = torch.linalg.cholesky_ex(strip[:, :size])
+        inverse = torch.linalg.solve_triangular(lower.contiguous(), eye[:size, :size].contiguous(), upper=False)
+        torch.mm(inverse, strip[:, size:], out=U[block, i + size :])
+        U[block, :i], U[block, block] = 0, lower.T
+        failures.append(failed)
+    return H, torch.stack(failures).amax(0, keepdim=True)
 
 
 def _group_aware_order(diagonals: Tensor, group_size: int) -> Tensor:
@@ -130,3 +201,8 @@ def _permute(matrices: Tensor, orders: Tensor, axis: int) -> Tensor:
         return matrices.gather(2, orders[:, None].expand_as(matrices))
     firsts = matrices.shape[1] * torch.arange(len(matrices), device=matrices.device)
     return matrices.flatten(0, 1).index_select(0, (orders + firsts[:, None]).flatten()).view(matrices.shape)
+
+
+def _transposed(matrices: Tensor) -> Tensor:
+    """Transpose each matrix into a new tensor. On a CPU, torch does that seven times as fast with only two axes."""
+    return matrices[0].T.contiguous()[None] if len(matrices) == 1 else matrices.mT.contiguous()

@@ -13,6 +13,7 @@ from .cpu import (
     search_affine,
     search_symmetric,
     sweep_group,
+    updated_weights,
 )
 from .groups import Bias, GroupGrid, GroupSearch
 from .interface import Backend, NotFiniteError, Packed
@@ -36,6 +37,7 @@ __all__ = [
     "search_affine",
     "search_symmetric",
     "sweep_group",
+    "updated_weights",
     "unpack_codes",
 ]
 

@@ -48,14 +48,20 @@ def quantize(
 def sweep(
     instruction_set: str,
     bits: int,
+    columns: int,
+    groups: int,
     feedback: ndarray,
     scales: ndarray,
     biases: ndarray,
+    weights: ndarray,
     lazy_update: ndarray,
     errors: ndarray,
     codes: ndarray,
     levels: bytes,
     /,
+) -> bool: ...
+def update(
+    instruction_set: str, columns: int, feedback: ndarray, weights: ndarray, lazy_update: ndarray, updated: ndarray, /
 ) -> bool: ...
 def groups(
     instruction_set: str,

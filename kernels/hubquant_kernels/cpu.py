@@ -118,24 +118,36 @@ def sweep_group(
     *,
     instruction_set: str = FASTEST,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Run GPTQ's inner loop over one group of columns, and return the uint8 codes and the errors W - Q.
+    """Run GPTQ's inner loop over one block of columns, and return the uint8 codes and the errors W - Q.
 
-    This is the loop over j in Algorithm 1 of Frantar et al., 2022 (arXiv:2210.17323), with one group as the block.
-    The paper updates W in place by the Cholesky factor of H⁻¹. Here W stays as it is. With H = R Rᵀ and R upper
-    triangular, the same update is
+    This is the loop over j in Algorithm 1 of Frantar et al., 2022 (arXiv:2210.17323). The paper updates W in place by
+    the Cholesky factor of H⁻¹. Here W stays as it is. With H = R Rᵀ and R upper triangular, the same update is
 
         Q[:, j] = quant(W[:, j] + sum over k < j of (W - Q)[:, k] * R[k, j] / R[j, j])
 
-    `weights` is the group's part of W, transposed: [group size, rows]. `feedback[j, k]` is R[k, j] / R[j, j] within the
-    group. `lazy_update` is the part of the sum that comes from earlier groups (the paper's lazy batch update), in the
-    shape of `weights`. `scales` and `biases` are [rows]. `levels` may list the only codes to use, in rising order.
+    `weights` is the block's part of W, transposed: [columns, rows], with a multiple of 16 columns and at most 128.
+    `feedback[j, k]` is R[k, j] / R[j, j] within the block. `lazy_update` is the part of the sum that comes from earlier
+    blocks (the paper's lazy batch update), in the shape of `weights`. `scales` and `biases` are [rows] if the block is
+    one group, and otherwise [groups, rows]. `levels` may list the only codes to use, in rising order.
     """
-    feedback, scales, biases, lazy_update = (
-        np.ascontiguousarray(array, FLOAT32) for array in (feedback, scales, biases, lazy_update)
-    )
-    codes, errors = np.empty(weights.shape, np.uint8), np.array(weights, FLOAT32, order="C")
-    _native.sweep(instruction_set, bits, feedback, scales, biases, lazy_update, errors, codes, bytes(levels))
+    inputs = [np.ascontiguousarray(array, FLOAT32) for array in (feedback, scales, biases, weights, lazy_update)]
+    codes, errors = np.empty(weights.shape, np.uint8), np.empty(weights.shape, FLOAT32)
+    groups = len(scales) if scales.ndim == 2 else 1
+    _native.sweep(instruction_set, bits, len(weights), groups, *inputs, errors, codes, bytes(levels))
     return codes, errors
+
+
+def updated_weights(
+    weights: np.ndarray, lazy_update: np.ndarray, feedback: np.ndarray, *, instruction_set: str = FASTEST
+) -> np.ndarray:
+    """Return GPTQ's W as a block begins, as [rows, columns]. The arguments are those of `sweep_group`.
+
+    This is the Q that `sweep_group` would give if rounding were exact, so a range should be fitted to it.
+    """
+    inputs = [np.ascontiguousarray(array, FLOAT32) for array in (feedback, weights, lazy_update)]
+    updated = np.empty(weights.shape[::-1], FLOAT32)
+    _native.update(instruction_set, len(weights), *inputs, updated)
+    return updated
 
 
 def decode(

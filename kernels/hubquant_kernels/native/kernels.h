@@ -48,13 +48,14 @@ typedef struct {
     const uint8_t *weights;
 } Tiles;
 
-/* One group of columns for GPTQ (see sweep.h). `feedback` is [columns, columns], with R[k, j] / R[j, j] at [j, k].
-   `scales` and `biases` are [rows], and the rest is [columns, rows]. `errors` holds W before, and W - Q after. */
+/* One block of columns for GPTQ (see sweep.h). `feedback` is [columns, columns], with R[k, j] / R[j, j] at [j, k].
+   `scales` and `biases` are [groups, rows], and the rest is [columns, rows]. `result` gets W - Q. If `codes` is NULL,
+   nothing is rounded, and `result` gets the updated W as [rows, columns]. */
 typedef struct {
     int bits;
-    size_t rows, columns;
-    const float *feedback, *scales, *biases, *lazy_update;
-    float *errors;
+    size_t rows, columns, group_size;
+    const float *feedback, *scales, *biases, *weights, *lazy_update;
+    float *result;
     uint8_t *codes;
     const uint8_t *levels; /* The allowed codes, in rising order. An empty list allows every code. */
     size_t level_count;

@@ -187,28 +187,58 @@ static PyObject *all_finite(PyObject *Py_UNUSED(module), PyObject *args) {
     return finish(valid, finite, (Py_buffer *[]){&values, NULL});
 }
 
+/* Checks the buffers that `sweep` and `update` share, and puts them into the job, whose `columns` are set. */
+static bool take_block(Sweep *job, Py_buffer *feedback, Py_buffer *weights, Py_buffer *lazy_update, Py_buffer *result) {
+    if (!require(job->columns && job->columns <= MAX_GROUP_SIZE, "unsupported scheme")) return false;
+    job->rows = weights->len / sizeof(float) / job->columns;
+    job->feedback = feedback->buf, job->weights = weights->buf, job->lazy_update = lazy_update->buf;
+    job->result = result->buf;
+    return require(holds(feedback, job->columns * job->columns, sizeof(float)) &&
+                   holds(weights, job->rows * job->columns, sizeof(float)) && lazy_update->len == weights->len &&
+                   result->len == weights->len, "buffer sizes do not match");
+}
+
 static PyObject *sweep(PyObject *Py_UNUSED(module), PyObject *args) {
     const Kernels *kernels;
-    int bits;
-    Py_buffer feedback, scales, biases, lazy_update, errors, codes, levels;
-    if (!PyArg_ParseTuple(args, "O&iy*y*y*y*w*w*y*", to_kernels, &kernels, &bits, &feedback, &scales, &biases,
-                          &lazy_update, &errors, &codes, &levels))
+    int bits, columns, groups;
+    Py_buffer feedback, scales, biases, weights, lazy_update, errors, codes, levels;
+    if (!PyArg_ParseTuple(args, "O&iiiy*y*y*y*y*w*w*y*", to_kernels, &kernels, &bits, &columns, &groups, &feedback,
+                          &scales, &biases, &weights, &lazy_update, &errors, &codes, &levels))
         return NULL;
 
-    size_t rows = scales.len / sizeof(float), columns = rows ? codes.len / rows : 0;
-    bool valid = require(bits >= 1 && bits <= 8 && columns <= MAX_GROUP_SIZE, "unsupported scheme") &&
-                 require(holds(&feedback, columns * columns, sizeof(float)) && holds(&biases, rows, sizeof(float)) &&
-                         holds(&codes, rows, columns) && holds(&lazy_update, codes.len, sizeof(float)) &&
-                         holds(&errors, codes.len, sizeof(float)),
-                         "buffer sizes do not match");
+    Sweep job = {.bits = bits, .columns = columns, .scales = scales.buf, .biases = biases.buf, .codes = codes.buf,
+                 .levels = levels.buf, .level_count = levels.len};
+    bool valid = require(bits >= 1 && bits <= 8 && groups > 0 && columns % groups == 0, "unsupported scheme") &&
+                 take_block(&job, &feedback, &weights, &lazy_update, &errors) &&
+                 require(holds(&scales, job.rows, groups * sizeof(float)) && biases.len == scales.len &&
+                         holds(&codes, job.rows, columns), "buffer sizes do not match");
     if (valid) {
+        job.group_size = columns / groups;
         Py_BEGIN_ALLOW_THREADS
-        kernels->sweep((Sweep){bits, rows, columns, feedback.buf, scales.buf, biases.buf, lazy_update.buf, errors.buf,
-                               codes.buf, levels.buf, levels.len});
+        kernels->sweep(job);
         Py_END_ALLOW_THREADS
     }
-    return finish(valid, true, (Py_buffer *[]){&feedback, &scales, &biases, &lazy_update, &errors, &codes, &levels,
-                                               NULL});
+    return finish(valid, true, (Py_buffer *[]){&feedback, &scales, &biases, &weights, &lazy_update, &errors, &codes,
+                                               &levels, NULL});
+}
+
+static PyObject *update(PyObject *Py_UNUSED(module), PyObject *args) {
+    const Kernels *kernels;
+    int columns;
+    Py_buffer feedback, weights, lazy_update, updated;
+    if (!PyArg_ParseTuple(args, "O&iy*y*y*w*", to_kernels, &kernels, &columns, &feedback, &weights, &lazy_update,
+                          &updated))
+        return NULL;
+
+    Sweep job = {.columns = columns};
+    bool valid = take_block(&job, &feedback, &weights, &lazy_update, &updated) &&
+                 require(columns % MAX_LANES == 0, "unsupported scheme");
+    if (valid) {
+        Py_BEGIN_ALLOW_THREADS
+        kernels->sweep(job);
+        Py_END_ALLOW_THREADS
+    }
+    return finish(valid, true, (Py_buffer *[]){&feedback, &weights, &lazy_update, &updated, NULL});
 }
 
 static const void *unless_empty(const Py_buffer *buffer) { return buffer->len ? buffer->buf : NULL; }
@@ -311,6 +341,7 @@ static PyMethodDef methods[] = {
     {"largest", largest, METH_VARARGS, NULL},
     {"all_finite", all_finite, METH_VARARGS, NULL},
     {"sweep", sweep, METH_VARARGS, NULL},
+    {"update", update, METH_VARARGS, NULL},
     {"groups", groups, METH_VARARGS, NULL},
     {"pack_codes", pack, METH_VARARGS, NULL},
     {"unpack_codes", unpack, METH_VARARGS, NULL},

@@ -1,46 +1,79 @@
-/* GPTQ's inner loop: the loop over j in Algorithm 1 of Frantar et al., 2022 (arXiv:2210.17323), with one group as the
-   block. The paper updates W in place by the Cholesky factor of H^-1. With H = R R^T and R upper triangular, that is
+/* GPTQ's inner loop: the loop over j in Algorithm 1 of Frantar et al., 2022 (arXiv:2210.17323), for one block of
+   columns. The paper updates W in place by the Cholesky factor of H^-1. With H = R R^T and R upper triangular, that is
 
        Q[:, j] = quant(W[:, j] + sum over k < j of (W - Q)[:, k] * R[k, j] / R[j, j])
 
-   Rows are independent, so the compiler can vectorize across them and keep the order of each sum. */
+   Rows are independent, so each lane has a row, and the order of each sum does not depend on the number of lanes. */
 #pragma once
 
-#include "vectors.h"
+#include "groups.h"
 
-enum { SWEPT_ROWS = 64 }; /* The errors of this many rows stay in the first-level cache. */
+/* The errors of this many rows stay in the first-level cache, and their sums stay in registers. */
+enum { SWEPT_VECTORS = 4, SWEPT_ROWS = SWEPT_VECTORS * LANES };
+
+typedef Floats Column[SWEPT_VECTORS];
+
+/* Sets `sums` to what column j takes of the block's earlier columns. */
+INLINE void feed_back(Sweep job, size_t j, const Column *earlier, Column sums) {
+    for (size_t v = 0; v < SWEPT_VECTORS; v++) sums[v] = splat(0);
+    for (size_t k = 0; k < j; k++)
+        for (size_t v = 0; v < SWEPT_VECTORS; v++) sums[v] += job.feedback[j * job.columns + k] * earlier[k][v];
+}
+
+/* Returns how many lanes of vector v have one of the `count` rows. */
+INLINE size_t lanes_of(size_t v, size_t count) { return count - v * LANES < LANES ? count - v * LANES : LANES; }
 
 INLINE void sweep_rows(Sweep job, size_t first, size_t count) {
-    float top = (1 << job.bits) - 1, errors[MAX_GROUP_SIZE][SWEPT_ROWS] = {0};
+    Floats top = splat((1 << job.bits) - 1);
+    Column errors[MAX_GROUP_SIZE], update;
+    if (count < SWEPT_ROWS) memset(errors, 0, sizeof errors);
     for (size_t j = 0; j < job.columns; j++) {
-        /* The part of the sum that comes from this group. `lazy_update` is the part from earlier groups. */
-        float update[SWEPT_ROWS] = {0};
-        for (size_t k = 0; k < j; k++)
-            for (size_t r = 0; r < SWEPT_ROWS; r++) update[r] += job.feedback[j * job.columns + k] * errors[k][r];
-
-        /* Q[:, j]. Adding and subtracting 1.5 * 2^23 rounds half to even. */
-        const float *scales = job.scales + first, *biases = job.biases + first;
-        size_t at = j * job.rows + first;
-        float position[SWEPT_ROWS], codes[SWEPT_ROWS];
-        for (size_t r = 0; r < count; r++) {
-            float weight = job.errors[at + r] - biases[r];
-            position[r] = (weight + job.lazy_update[at + r] + update[r]) / scales[r];
-            float steps = position[r] + 0x1.8p23f - 0x1.8p23f;
-            steps = steps > 0 ? steps : 0; /* NaN becomes 0 too. */
-            codes[r] = steps < top ? steps : top;
-            errors[j][r] = weight;
+        feed_back(job, j, errors, update); /* `lazy_update` is the rest of the sum, from earlier blocks. */
+        size_t group = j / job.group_size;
+        for (size_t v = 0; v < SWEPT_VECTORS && v * LANES < count; v++) {
+            size_t lanes = lanes_of(v, count), row = first + v * LANES, at = j * job.rows + row;
+            Floats scale = load_lanes(job.scales + group * job.rows + row, lanes);
+            Floats weight = load_lanes(job.weights + at, lanes) - load_lanes(job.biases + group * job.rows + row, lanes);
+            Floats position = (weight + load_lanes(job.lazy_update + at, lanes) + update[v]) / scale;
+            Floats code = job.level_count ? splat(job.levels[0]) : nearest_code(position, splat(0), top);
+            for (size_t i = 1; i < job.level_count; i++)
+                code = choose(2 * position > (float)(job.levels[i - 1] + job.levels[i]), splat(job.levels[i]), code);
+            store_lanes(job.result + at, errors[j][v] = weight - code * scale, lanes);
+            Shorts shorts = __builtin_convertvector(__builtin_convertvector(code, Ints), Shorts);
+            Bytes bytes = __builtin_convertvector(shorts, Bytes);
+            if (lanes == LANES) STORE(job.codes + at, bytes);
+            else memcpy(job.codes + at, &bytes, lanes);
         }
-        for (size_t i = 0; i < job.level_count; i++) {
-            float level = job.levels[i], below = job.levels[i ? i - 1 : 0];
-            for (size_t r = 0; r < count; r++) codes[r] = i == 0 || 2 * position[r] > below + level ? level : codes[r];
-        }
-        /* (W - Q)[:, j] takes the place of W[:, j]. */
-        for (size_t r = 0; r < count; r++) job.errors[at + r] = errors[j][r] -= codes[r] * scales[r];
-        for (size_t r = 0; r < count; r++) job.codes[at + r] = (int32_t)codes[r];
     }
 }
 
+/* Computes the paper's W as the block begins, which is the Q that the sweep would give if rounding were exact. */
+INLINE void update_rows(Sweep job, size_t first, size_t count) {
+    Column errors[MAX_GROUP_SIZE], update;
+    if (count < SWEPT_ROWS) memset(errors, 0, sizeof errors);
+    for (size_t j = 0; j < job.columns; j++) {
+        feed_back(job, j, errors, update);
+        for (size_t v = 0; v < SWEPT_VECTORS && v * LANES < count; v++)
+            errors[j][v] = -load_lanes(job.lazy_update + j * job.rows + first + v * LANES, lanes_of(v, count)) - update[v];
+    }
+    for (size_t v = 0; v < SWEPT_VECTORS && v * LANES < count; v++)
+        for (size_t j = 0; j < job.columns; j += LANES) {
+            size_t lanes = lanes_of(v, count), row = first + v * LANES;
+            Floats square[LANES];
+            for (int i = 0; i < LANES; i++)
+                square[i] = load_lanes(job.weights + (j + i) * job.rows + row, lanes) - errors[j + i][v];
+            transpose(square);
+            for (size_t i = 0; i < lanes; i++) STORE(job.result + (row + i) * job.columns + j, square[i]);
+        }
+}
+
+INLINE void run_rows(Sweep job, size_t first, size_t count) {
+    if (job.codes) sweep_rows(job, first, count);
+    else update_rows(job, first, count);
+}
+
 static void sweep(Sweep job) {
-    for (size_t first = 0; first < job.rows; first += SWEPT_ROWS)
-        sweep_rows(job, first, job.rows - first < SWEPT_ROWS ? job.rows - first : SWEPT_ROWS);
+    size_t first = 0;
+    for (; first + SWEPT_ROWS <= job.rows; first += SWEPT_ROWS) run_rows(job, first, SWEPT_ROWS);
+    if (first < job.rows) run_rows(job, first, job.rows - first);
 }
