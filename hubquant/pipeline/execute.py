@@ -24,7 +24,14 @@ from hubquant.output.staging import (
     staging_folder,
 )
 from hubquant.pipeline.active_conversion import ActiveConversion, resume_key
-from hubquant.pipeline.calibrating import SessionPool, measure_costs, open_calibration, open_evaluator, with_costs
+from hubquant.pipeline.calibrating import (
+    SessionPool,
+    importance_windows,
+    measure_costs,
+    open_calibration,
+    open_evaluator,
+    with_costs,
+)
 from hubquant.pipeline.defaults import cause_of, rounding_plainly, with_defaults, without_measuring
 from hubquant.pipeline.disk_needs import sharing_a_reading
 from hubquant.pipeline.evaluator import Traces, check_max_kl
@@ -62,7 +69,7 @@ def execute(
     try:
         _run_steps(runs, resources, progress, deadline, traces)
     except InputError as error:
-        if len(runs) == 1 or runs[0].sink.keeps_model:
+        if len(runs) == 1 or not runs[0].sink.is_relayed:
             raise
         progress.warn(_ONE_AT_A_TIME.format(error=error))
         runs = [ActiveConversion(planned, sink) for planned, sink in conversions]
@@ -147,7 +154,7 @@ def _open_maker(
     try:
         return attempt(wanted)
     except NoRoomError as error:
-        if len(runs) > 1 and not runs[0].sink.keeps_model:  # One at a time, each may fit with its defaults.
+        if len(runs) > 1 and runs[0].sink.is_relayed:  # One at a time, each may fit with its defaults.
             raise
         reason = f"running the model needs {format_size(error.needed)} of disk in all"
 
@@ -186,7 +193,8 @@ def _open_model(run: ActiveConversion, sessions: SessionPool) -> None:
     """Build the model and read the texts, if the conversion calibrates or evaluates. No weights are read yet."""
     planned, run.calibration_windows = open_calibration(run.planned.with_side_files(run.side_files), sessions)
     run.planned, run.evaluator = open_evaluator(planned, sessions)
-    run.importance_windows = run.calibration_windows if run.planned.collects_importances else None
+    run.importance_windows = importance_windows(run.planned, run.calibration_windows, sessions)
+    run.importances = run.planned.importances
     hash_while_reading(run.planned.source.store, run.planned.weight_files)
 
 
@@ -383,7 +391,7 @@ def _publish(run: ActiveConversion, progress: Progress) -> None:
     """Raise `TooLossy` if the model loses too much. Otherwise commit it to the repos of a push, if any."""
     try:
         check_max_kl(
-            run.evaluation, run.planned.evaluation, run.sink.folder if run.sink.keeps_model else run.planned.title
+            run.evaluation, run.planned.evaluation, run.planned.title if run.sink.is_relayed else run.sink.folder
         )
     except TooLossy:
         shutil.rmtree(run.staging)  # The model is finished, so nothing is left to resume.
