@@ -150,7 +150,7 @@ class Grids:
         Return the codes and the errors, both shaped like `group.weights`, and each row's scale and bias.
         """
         if self.device.type == "cpu":
-            return self._sweep_on_threads(group)
+            return self._sweep_on_cpu(group)
         kernels, grid = device_kernels(self.device), self.on_device
         if self.codecs[0].has_super_scales:
             indices = group.indices.view(-1, 1, 1, 1).expand(-1, group.updated.shape[1], 1, 1)
@@ -172,26 +172,15 @@ class Grids:
             raise ValueError(f"a method gave a code outside 0 to {top}")
         return on_all_threads(lambda n: self.codecs[n].from_grid(codes[n], scales[n], biases[n]), range(len(codes)))
 
-    def _sweep_on_threads(self, group: ColumnGroup) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Sweep several groups at once. `indices` is (matrices, groups), and the ranges (matrices, groups, rows)."""
+    def _sweep_on_cpu(self, group: ColumnGroup) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Sweep one matrix on this thread. `indices` may have a row of several groups, each of which gets a range."""
         tensors = group.indices, group.updated, group.importance, group.weights, group.carried, group.feedback
-        indices, updated, importance, weights, carried, feedback = (tensor.numpy() for tensor in tensors)
-
-        def sweep_part(part: tuple[int, slice]) -> tuple[np.ndarray, ...]:
-            matrix, rows = part
-            columns = matrix, slice(None), rows  # The same rows, in the transposed tensors.
-            codec = self.codecs[matrix].slice_super_scales(rows, indices[matrix])
-            _, scales, biases = codec.search_grid(updated[part], importance[matrix])
-            inputs = weights[columns], carried[columns], feedback[matrix], scales.T, biases.T
-            return *sweep_group(codec.scheme.bits, *inputs, codec.levels), scales.T, biases.T
-
-        def joined(parts: Sequence[np.ndarray]) -> Tensor:
-            if len(parts) == 1:
-                return torch.from_numpy(parts[0][None])
-            return torch.from_numpy(np.stack(np.split(np.concatenate(parts, 1), len(weights), 1)))
-
-        codes, errors, scales, biases = zip(*on_all_threads(sweep_part, _split_for_threads(group.updated)), strict=True)
-        return joined(codes), joined(errors), joined(scales), joined(biases)
+        indices, updated, importance, weights, carried, feedback = (tensor.numpy().squeeze(0) for tensor in tensors)
+        codec = self.codecs[0].slice_super_scales(slice(None), indices)
+        _, scales, biases = codec.search_grid(updated, importance)
+        swept = sweep_group(codec.scheme.bits, weights, carried, feedback, scales.T, biases.T, codec.levels)
+        codes, errors, *ranges = (torch.from_numpy(array[None]) for array in (*swept, scales.T, biases.T))
+        return codes, errors, ranges[0], ranges[1]
 
     def _search_ranges(self, weights: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
         by_group = (tensor.unflatten(-1, (-1, self.group)) for tensor in (weights, importance))

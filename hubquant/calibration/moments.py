@@ -25,10 +25,12 @@ class Moments:
     """Sums over the `tokens` that reached a module: of x xᵀ (the Hessian), or only of its diagonal.
 
     Only the lower triangle of a Hessian's `sums` is sure to be filled. Read `hessian` for the whole matrix.
+    `experts_per_token` is above 1 only for a routed expert, whose output is averaged with those of the others.
     """
 
     sums: torch.Tensor
     tokens: int = 0
+    experts_per_token: int = field(default=1, kw_only=True)
 
     @staticmethod
     def empty(columns: int, full: bool, device: torch.device) -> "Moments":

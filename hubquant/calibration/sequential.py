@@ -98,6 +98,7 @@ class SequentialRounder:
     rounder: Rounder
     states: Activations
     _shared: dict[str, SharedMoments] = field(default_factory=dict, init=False)  # By the id of a stack of experts.
+    _experts_per_token: int = field(default=1, init=False)
 
     def run(self, groups: InputGroups, outputs: Activations) -> Activations:
         """Round the groups in order. Store the rounded layer's outputs in `outputs`, and return `outputs`."""
@@ -105,7 +106,10 @@ class SequentialRounder:
         with ExitStack() as replays:
             for group in groups:
                 if group is None:
-                    results = replays.enter_context(precomputed_experts(layer, work, self.states, self.round_experts))
+                    assert layer.experts
+                    with layer.experts.register_forward_pre_hook(self._count_choices):
+                        experts = precomputed_experts(layer, work, self.states, self.round_experts)
+                        results = replays.enter_context(experts)
                     self.after_sublayer(layer.experts, results)
                 elif sublayer := sublayers.get(layer.linears[group[0].id]):
                     inputs = work.buffer("inputs", group[0].columns)
@@ -161,11 +165,16 @@ class SequentialRounder:
             self._shared[weight.id] = self._shared_moments(weight, inputs[0])
 
         def moments_of(routed: ExpertInputs) -> Moments:
-            if routed.tokens < fewest:
-                return self._shared[weight.id]
-            return Moments.of_expert(routed, weight.columns, full, device)
+            is_own = routed.tokens >= fewest
+            moments = Moments.of_expert(routed, weight.columns, full, device) if is_own else self._shared[weight.id]
+            moments.experts_per_token = self._experts_per_token
+            return moments
 
         return one_thread_each(moments_of, inputs) if device.type == "cpu" else list(map(moments_of, inputs))
+
+    def _count_choices(self, _: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
+        _hidden, chosen, _router_weights = arguments
+        self._experts_per_token = chosen.shape[-1]
 
     def _shared_moments(self, stack: Weight, inputs: ExpertInputs) -> SharedMoments:
         """Compute the moments of the experts' inputs over the text, wherever the router sends them."""

@@ -17,13 +17,17 @@ def one_thread_each(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
     Many small operations gain little from torch's own threads, which split each operation and then wait for each other.
     """
-    caller = get_ident()
+    caller, threads, new_workers = get_ident(), torch.get_num_threads(), []
 
     def call(item: T) -> R:
-        # The number of threads is a setting of each thread, so the caller keeps its own.
-        if get_ident() != caller and torch.get_num_threads() > 1:
+        if get_ident() != caller and torch.get_num_threads() > 1:  # Each thread has its own number.
+            new_workers.append(get_ident())
             torch.set_num_threads(1)
         with torch.no_grad():
             return function(item)
 
-    return on_all_threads(call, items)
+    try:
+        return on_all_threads(call, items)
+    finally:
+        if new_workers:  # The last number that any thread has set is also the one that new threads begin with.
+            torch.set_num_threads(threads)

@@ -41,9 +41,9 @@ class Gptq(Method):
         return factors
 
     def round_stack(self, weights: Tensor, inputs: Sequence[Factor], grids: Grids) -> Rounded:
-        from hubquant.methods.gptq_solver import X, sweep
+        from hubquant.methods.gptq_solver import sweep
 
-        return sweep(weights, inputs, grids, 1 + X["gain"] / 4 ** grids.codecs[0].scheme.bits)
+        return sweep(weights, inputs, grids)
 
 
 @hookimpl

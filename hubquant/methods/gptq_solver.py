@@ -15,18 +15,20 @@ Instead we keep D = W - Q, of which the paper's Err is D R:
 
 Where we differ from the paper:
 
-- B is the group size. A block gathers all earlier blocks' corrections when it begins.
+- B is the group size, or 128 on a CPU. A block gathers all earlier blocks' corrections when it begins.
 - Each group's scale and bias are searched for the least Σ Err², and not taken from its minimum and maximum.
 - Columns are rounded in order of falling H[j, j], but stay within their groups (`_group_aware_order`).
 - Damping is 5% of the mean diagonal by default, and not 1%. It rises until H can be factored.
-- The diagonal also grows by the fraction columns / tokens, and by at least 1%, so that noisy correlations count less.
+- A Hessian from few tokens gets a larger and more even diagonal, so that its noise counts less (`_try_cholesky`).
+- For a routed expert, quant's argument is multiplied by a gain a little above 1 (`_gains`).
 - H is X Xᵀ, and not 2 X Xᵀ. The factor cancels.
-- Every tensor has a first axis of matrices, so that a batch of experts is rounded at once.
+- Every tensor has a first axis of matrices, so that a GPU rounds a batch of experts at once.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
+from math import ceil
 
 import torch
 from torch import Tensor
@@ -39,10 +41,11 @@ from hubquant.calibration.threads import one_thread_each
 from hubquant_kernels import updated_weights
 
 _LEAST_SHRINKAGE = 0.01  # This outweighs the error of bf16 products in channels far larger than the mean.
+_EVEN_SHRINKAGE = 1.5  # With one token per column, the diagonal grows by this many times its median.
+_ROUNDING_LOSS = 1.8  # The searched grid of b bits shrinks a weight by about this / 4^b of its size.
 _CPU_BLOCK = 128  # A CPU rounds this many columns at once. With fewer, threads would mostly wait for Python.
-_PART_ROWS, _PART_WEIGHTS = 512, 1 << 19  # About the least that one thread rounds at once.
+_PART_ROWS, _PART_WEIGHTS = 512, 1 << 19  # A part for one thread has about this many rows, or else this many weights.
 _CHOLESKY_BLOCK = 64
-X = dict(gain=1.6, kd=1.5, k=1.0, mode="grid", B=128, own=.5, typ="median", p=0, only="", label="")
 
 
 @dataclass(frozen=True)
@@ -53,58 +56,56 @@ class Factor:
     L: Tensor  # L[j, k] is how much column j takes of the error of the earlier column k.
     importance: Tensor  # 1 / Hinv[j, j]², which is what a squared error costs in column j.
     damping: float
+    experts_per_token: int  # As in `Moments`.
 
 
-def sweep(W: Tensor, factors: Sequence[Factor], grids: Grids, gain: float = 1.0) -> Rounded:
+def sweep(W: Tensor, factors: Sequence[Factor], grids: Grids) -> Rounded:
     """Round W, which is (matrices, rows, columns), by Algorithm 1. Nothing here waits for the device."""
-    import re
-    if not re.search(X["only"], X["label"]): gain = 1.0
-    if X["mode"] == "pre":
-        W, gain = W * gain, 1.0
     if grids.device.type != "cpu":
-        return _sweep_stack(W, factors, grids, gain)
-    # The parts depend only on the shape, so that the number of threads cannot change the codes.
+        return _sweep_stack(W, factors, grids)
+    # Each thread takes some rows of one matrix. These parts depend only on the shape, and so do the codes.
     matrices, rows, columns = W.shape
-    step = -(-rows // max(1, min(rows // _PART_ROWS, -(-rows * columns // _PART_WEIGHTS))))
+    step = ceil(rows / ceil(min(rows / _PART_ROWS, rows * columns / _PART_WEIGHTS)))
     codes = W.new_empty((matrices, rows, columns // grids.group, grids.group), dtype=torch.uint8)
     scales, biases = W.new_empty((2, *codes.shape[:3], 1))
 
     def sweep_part(part: tuple[int, int]) -> None:
         n, span = part[0], slice(part[1], part[1] + step)
         part_grids = Grids([grids.codecs[n].slice_super_scales(span, slice(None))], grids.device)
-        rounded = _sweep_stack(W[n, None, span], [factors[n]], part_grids, gain)[0]
+        rounded = _sweep_stack(W[n, None, span], [factors[n]], part_grids)[0]
         codes[n, span], scales[n, span], biases[n, span] = rounded.codes, rounded.scales, rounded.biases
 
     one_thread_each(sweep_part, list(product(range(matrices), range(0, rows, step))))
     return Rounded(codes, scales, biases)
 
 
-def _sweep_stack(W: Tensor, factors: Sequence[Factor], grids: Grids, gain: float) -> Rounded:
+def _sweep_stack(W: Tensor, factors: Sequence[Factor], grids: Grids) -> Rounded:
+    """Run Algorithm 1 on all matrices at once. On a CPU, there is only one."""
     (matrices, rows, columns), size, on_cpu = W.shape, grids.group, grids.device.type == "cpu"
-    B = max(size, X["B"]) if on_cpu else size
+    B = max(size, _CPU_BLOCK) if on_cpu else size
     orders = stacked([factor.order for factor in factors])
     L = stacked([factor.L for factor in factors])
     importance = stacked([factor.importance for factor in factors])
+    gains = _gains(importance, grids, factors[0].experts_per_token)
     # From here on, W, D and Q are transposed, so that a column is contiguous.
     W = _permute(_transposed(W), orders, 1)
-    # D only makes corrections, for which bf16 is precise enough. In float32, it takes W's place column by column.
+    # D only makes corrections, for which bf16 is precise enough. In float32, it takes W's place block by block.
     D = W.to(fastest_dtype(W.device)) if on_cpu else W
     Q = torch.empty_like(W, dtype=torch.uint8)  # Q is stored as codes.
     scales, biases = W.new_empty((2, matrices, columns // size, rows))
     groups = orders[:, ::size] // size
 
-    shares = importance.view(matrices, -1, size)
-    gains = 1 + (gain - 1) * (1 - shares / shares.sum(2, keepdim=True)).pow(X["p"]).view(matrices, -1, 1)
     for i in range(0, columns, B):
-        gain = gains[:, i : i + B]
         block, in_block = slice(i, i + B), slice(i // size, (i + B) // size)
         W_block, L_block = W[:, block], L[:, block, block].contiguous()
         corrections = torch.bmm(L[:, block, :i].to(D.dtype), D[:, :i]).float()  # The paper's lazy batch update.
-        updated = _updated(W_block, corrections, L_block).mul_(gain.mT)
-        # The loop over the block's columns j is `sweep_group` in `hubquant_kernels/stacks.py`. It rounds
-        # W + carried + feedback D, which these arguments make the gain times GPTQ's target.
-        carried, feedback = corrections.mul_(gain).addcmul_(W_block, gain - 1), gain * L_block
-        group = ColumnGroup(groups[:, in_block], updated, importance[:, block], W_block, carried, feedback)
+        updated = _updated(W_block, corrections, L_block)
+        if gains is not None:  # Multiply W + corrections + L D by the gain, but leave W as it is for D = W - Q.
+            gain = gains[:, block, None]
+            corrections.mul_(gain).addcmul_(W_block, gain - 1)
+            updated, L_block = updated.mul_(gain.mT), gain * L_block
+        # The loop over the block's columns j is `sweep_group` in `hubquant_kernels/stacks.py`, where L is `feedback`.
+        group = ColumnGroup(groups[:, in_block], updated, importance[:, block], W_block, corrections, L_block)
         Q[:, block], D[:, block], *ranges = grids.sweep(group)
         scales[:, in_block], biases[:, in_block] = (tensor.view(matrices, -1, rows) for tensor in ranges)
 
@@ -114,11 +115,24 @@ def _sweep_stack(W: Tensor, factors: Sequence[Factor], grids: Grids, gain: float
     return Rounded(codes.unflatten(2, (-1, size)), scales, biases)
 
 
+def _gains(importance: Tensor, grids: Grids, experts_per_token: int) -> Tensor | None:
+    """Return the factor that undoes each column's shrinking by the grid, or None if the matrix is better without.
+
+    The grid of the least squared error shrinks the weights, by a tenth at 2 bits. Undoing that adds noise, and a dense
+    matrix loses by it. But a token averages several experts, which lessens their noise and not their shrinking.
+    """
+    if experts_per_token == 1:
+        return None
+    loss = _ROUNDING_LOSS / 4 ** grids.codecs[0].scheme.bits * (1 - 1 / experts_per_token)
+    # The range search fits a column that dominates its group almost exactly, so that column does not shrink.
+    by_group = importance.unflatten(1, (-1, grids.group))
+    return 1 + loss * (1 - by_group / by_group.sum(2, keepdim=True)).pow(4).flatten(1)
+
+
 def _updated(W_block: Tensor, corrections: Tensor, L_block: Tensor) -> Tensor:
     """Return the paper's W[:, i:i + B] as the block begins, to which the groups' ranges are fitted."""
     if W_block.device.type == "cpu":
-        arrays = zip(W_block.numpy(), corrections.numpy(), L_block.numpy(), strict=True)
-        return stacked([torch.from_numpy(updated_weights(*of_matrix)) for of_matrix in arrays])
+        return torch.from_numpy(updated_weights(W_block.numpy()[0], corrections.numpy()[0], L_block.numpy()[0])[None])
     # Both operands are copied, because older torch misreads a strided view here on MPS.
     moves: Tensor = torch.linalg.solve_triangular(
         L_block.mT.contiguous(), corrections.mT.contiguous(), upper=True, left=False, unitriangular=True
@@ -154,18 +168,21 @@ def _try_cholesky(moments: Sequence[Moments], group_size: int | None, damping: f
     backwards = orders.flip(1)
     H = _permute(stacked([matrix.hessian for matrix in moments]), backwards, 1)
     H = _permute(H, backwards, 2)
-    # With few tokens per column, as in an expert, correlations are partly noise. Trust the diagonal more.
+    # With few tokens per column, as in an expert, correlations are partly noise, so the diagonal grows in proportion.
+    # Channels that were quiet in so few tokens may be loud in other text, so it also grows by one amount everywhere.
     noise = diagonals.new_tensor([[columns / matrix.tokens] for matrix in moments])
-    typical = diagonals.sort(1).values[:, columns // 2, None]
-    # A dead channel gets only the damping, and so keeps its weights. Other text may activate it.
-    added = damping * diagonals.mean(1, keepdim=True) + X["kd"] * noise * typical
-    H.diagonal(dim1=1, dim2=2).mul_(1 + (X["k"] * noise).clamp(min=_LEAST_SHRINKAGE)).add_(added)
+    median = diagonals.sort(1).values[:, columns // 2, None]  # A few huge channels would dominate a mean.
+    added = damping * diagonals.mean(1, keepdim=True) + _EVEN_SHRINKAGE * noise * median
+    H.diagonal(dim1=1, dim2=2).mul_(1 + noise.clamp(min=_LEAST_SHRINKAGE)).add_(added)
     U, failed = _cholesky(H)
     del H
     succeeded = ((failed == 0) & U.sum((1, 2)).isfinite()).tolist()
     R_diagonal = U.diagonal(dim1=1, dim2=2).flip(1)
     L, importance = U.flip(1, 2).div_(R_diagonal[..., None]), R_diagonal.square()
-    return [Factor(orders[n], L[n], importance[n], damping) if ok else None for n, ok in enumerate(succeeded)]
+    return [
+        Factor(orders[n], L[n], importance[n], damping, moments[n].experts_per_token) if ok else None
+        for n, ok in enumerate(succeeded)
+    ]
 
 
 def _cholesky(H: Tensor) -> tuple[Tensor, Tensor]:

@@ -37,8 +37,8 @@ __all__ = [
     "search_affine",
     "search_symmetric",
     "sweep_group",
-    "updated_weights",
     "unpack_codes",
+    "updated_weights",
 ]
 
 BACKENDS = ("cpu", "torch", "mlx")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from hubquant_kernels import sweep_group
+from hubquant_kernels import sweep_group, updated_weights
 from hubquant_kernels.cpu import INSTRUCTION_SETS
 
 
@@ -41,3 +41,29 @@ def test_with_levels_each_code_is_the_nearest_of_them(instruction_set):
     wanted = (weights + carried + np.tril(feedback, -1) @ errors - biases) / scales
     assert set(codes.flat) == set(levels)
     assert np.allclose(np.abs(codes - wanted), np.abs(levels - wanted[..., None]).min(-1), atol=1e-4)
+
+
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+def test_each_group_of_a_block_has_its_own_range(instruction_set):
+    weights, carried, feedback, scales, _ = arrays(96, 131)
+    scales = scales * np.float32([[1], [0.5], [2]])
+    codes, errors = sweep_group(3, weights, carried, feedback, scales, -4 * scales, instruction_set=instruction_set)
+    scales = scales.repeat(32, axis=0)
+    assert np.allclose(errors, weights - (codes - 4.0) * scales, atol=1e-5)
+    wanted = (weights + carried + np.tril(feedback, -1) @ errors) / scales + 4
+    assert np.abs(codes - wanted.clip(0, 7)).max() < 0.5001
+
+
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@pytest.mark.parametrize(("columns", "rows"), [(16, 1), (64, 64), (128, 131)])
+def test_the_updated_weights_are_what_exact_rounding_would_give(instruction_set, columns, rows):
+    weights, carried, feedback = given = arrays(columns, rows)[:3]
+    updated = updated_weights(*given, instruction_set=instruction_set)
+    assert np.allclose(updated.T, weights + carried + np.tril(feedback, -1) @ (weights - updated.T), atol=1e-5)
+    assert updated.tobytes() == updated_weights(*given, instruction_set="portable").tobytes()
+
+
+@pytest.mark.parametrize("columns", [0, 24, 144])
+def test_a_block_that_the_kernel_has_no_room_for_is_refused(columns):
+    with pytest.raises(ValueError, match="unsupported scheme"):
+        updated_weights(*arrays(columns, 8)[:3])

@@ -54,29 +54,31 @@ def test_every_method_beats_plain_rounding_in_the_same_bytes_and_says_that_it_ra
             assert read_json(result.output / "config.json")["quantization_config"]["meta"]["method"] == method
 
 
-def test_the_sweep_is_textbook_gptq():
-    """Against the usual form with the inverse Hessian, given the same ranges."""
+@pytest.mark.parametrize(("dtype", "agreement"), [(torch.float32, 0.99), (torch.bfloat16, 0.9)])
+def test_the_sweep_is_textbook_gptq(monkeypatch, dtype, agreement):
+    """Against the usual form with the inverse Hessian, given the same ranges. The last block is a short one."""
+    monkeypatch.setattr("hubquant.methods.gptq_solver.fastest_dtype", lambda _: dtype)
     chance = torch.Generator().manual_seed(0)
-    inputs = torch.randn(400, 96, generator=chance) @ torch.randn(96, 96, generator=chance)
-    weights, hessian = torch.randn(16, 96, generator=chance), inputs.T @ inputs
-    (factor,) = factorize([Moments(hessian, 9600)], 32, MethodSettings())
+    inputs = torch.randn(1200, 288, generator=chance) @ torch.randn(288, 288, generator=chance)
+    weights, hessian = torch.randn(16, 288, generator=chance), inputs.T @ inputs
+    (factor,) = factorize([Moments(hessian, 10**9)], 32, MethodSettings())
     ours = sweep(weights[None], [factor], Grids([Affine(Scheme(3, 32), "F32")], CPU))[0]
 
     order, damped = factor.order, hessian + torch.diag(0.01 * hessian.diagonal() + 0.05 * hessian.diagonal().mean())
-    assert (order.view(3, 32) // 32).unique(dim=1).shape == (3, 1)
+    assert (order.view(9, 32) // 32).unique(dim=1).shape == (9, 1)
     assert order[0] == hessian.diagonal().argmax()
     upper = torch.linalg.cholesky(torch.linalg.inv(damped[order][:, order].double()), upper=True)
-    left, codes = weights[:, order].double(), torch.zeros(16, 96)
+    left, codes = weights[:, order].double(), torch.zeros(16, 288)
     for k, column in enumerate(order):
         scale, bias = ours.scales[:, column // 32, 0], ours.biases[:, column // 32, 0]
         codes[:, column] = ((left[:, k] - bias) / scale).round().clamp(0, 7)
         left[:, k:] -= ((left[:, k] - codes[:, column] * scale - bias) / upper[k, k])[:, None] * upper[k, k:]
-    assert (codes == ours.codes.flatten(1)).float().mean() > 0.99
+    assert (codes == ours.codes.flatten(1)).float().mean() > agreement
 
 
 def test_damping_rises_until_a_hessian_can_be_factored_and_leaves_the_others_alone():
     singular = torch.ones(32, 32) + 0.1 * (torch.ones(32, 32) - torch.eye(32))
-    moments = [Moments(hessian, 9600) for hessian in (singular, -torch.eye(32), singular + torch.eye(32))]
+    moments = [Moments(hessian, 10**9) for hessian in (singular, -torch.eye(32), singular + torch.eye(32))]
     mended, hopeless, sound = factorize(moments, 32, MethodSettings())
     (alone,) = factorize(moments[2:], 32, MethodSettings())
     assert mended.damping == pytest.approx(0.1, abs=0.011)
@@ -86,7 +88,7 @@ def test_damping_rises_until_a_hessian_can_be_factored_and_leaves_the_others_alo
 
 
 @pytest.mark.parametrize("method", ["imatrix", "gptq", "autoround"])
-def test_idle_experts_dead_channels_and_singular_hessians_give_finite_output_and_a_line(tiny, method):
+def test_idle_experts_dead_channels_and_singular_hessians_give_finite_output(tiny, method):
     def starve(tensors):
         tensors["model.layers.0.block_sparse_moe.gate.weight"].zero_()  # Every token picks the same experts.
         tensors["model.layers.1.input_layernorm.weight"][:40] = 0
@@ -95,11 +97,11 @@ def test_idle_experts_dead_channels_and_singular_hessians_give_finite_output_and
     source = tiny("mixtral")
     rewrite(source, starve)
     result = convert(source, method, samples=1)
-    assert says(result, "Rounded plainly", "expert")
-    assert says(result, "dead", "self_attn")
-    assert says(result, "singular Hessian") == (method != "imatrix")  # autoround leaves the head to GPTQ.
     assert np.isfinite(judges.mlx_logits(result.output, range(9))).all()
-    assert "Rounded plainly" in (result.output / "README.md").read_text()
+    # autoround tunes a layer's experts together, and has no shared moments for the idle ones.
+    assert says(result, "Rounded plainly", "expert") == (method == "autoround")
+    assert says(result, "Rounded plainly", "singular Hessian", "layers.0.self_attn") == (method == "gptq")
+    assert says(result, "Rounded plainly") == ("Rounded plainly" in (result.output / "README.md").read_text())
 
 
 @pytest.mark.slow
