@@ -97,8 +97,9 @@ class Rounder:
 
         if shared and group_size not in shared.prepared:
             (shared.prepared[group_size],) = prepare([shared])
-        inputs = dict.fromkeys(usable, shared.prepared[group_size]) if shared else {}
-        inputs |= zip(own, prepare(list(own.values())), strict=True) if own else {}
+        inputs = dict.fromkeys(usable, shared.prepared[group_size] if shared else None)
+        if own:
+            inputs.update(zip(own, prepare(list(own.values())), strict=True))
         return {piece: (usable[piece], prepared) for piece, prepared in inputs.items() if prepared is not None}
 
     def round_prepared(self, matrices: Matrices, prepared: Prepared) -> None:

@@ -29,11 +29,12 @@ INLINE void sweep_rows(Sweep job, size_t first, size_t count) {
     if (count < SWEPT_ROWS) memset(errors, 0, sizeof errors);
     for (size_t j = 0; j < job.columns; j++) {
         feed_back(job, j, errors, update); /* `lazy_update` is the rest of the sum, from earlier blocks. */
-        size_t group = j / job.group_size;
+        size_t of_group = j / job.group_size * job.rows;
+        const float *scales = job.scales + of_group, *biases = job.biases + of_group;
         for (size_t v = 0; v < SWEPT_VECTORS && v * LANES < count; v++) {
             size_t lanes = lanes_of(v, count), row = first + v * LANES, at = j * job.rows + row;
-            Floats scale = load_lanes(job.scales + group * job.rows + row, lanes);
-            Floats weight = load_lanes(job.weights + at, lanes) - load_lanes(job.biases + group * job.rows + row, lanes);
+            Floats scale = load_lanes(scales + row, lanes);
+            Floats weight = load_lanes(job.weights + at, lanes) - load_lanes(biases + row, lanes);
             Floats position = (weight + load_lanes(job.lazy_update + at, lanes) + update[v]) / scale;
             Floats code = job.level_count ? splat(job.levels[0]) : nearest_code(position, splat(0), top);
             for (size_t i = 1; i < job.level_count; i++)
@@ -53,8 +54,9 @@ INLINE void update_rows(Sweep job, size_t first, size_t count) {
     if (count < SWEPT_ROWS) memset(errors, 0, sizeof errors);
     for (size_t j = 0; j < job.columns; j++) {
         feed_back(job, j, errors, update);
+        const float *lazy_update = job.lazy_update + j * job.rows + first;
         for (size_t v = 0; v < SWEPT_VECTORS && v * LANES < count; v++)
-            errors[j][v] = -load_lanes(job.lazy_update + j * job.rows + first + v * LANES, lanes_of(v, count)) - update[v];
+            errors[j][v] = -load_lanes(lazy_update + v * LANES, lanes_of(v, count)) - update[v];
     }
     for (size_t v = 0; v < SWEPT_VECTORS && v * LANES < count; v++)
         for (size_t j = 0; j < job.columns; j += LANES) {
