@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,15 @@ import torch
 import transformers
 
 from hubquant.cache import load_cached, save_cached
-from hubquant.calibration.batching import MEASURED_SAMPLES, MEASURED_SEQ_LEN, SEQ_LEN, Batching, gradient_tokens
-from hubquant.calibration.devices import Budget, fastest_dtype, pick_device
+from hubquant.calibration.batching import (
+    CPU_TOKENS,
+    MEASURED_SAMPLES,
+    MEASURED_SEQ_LEN,
+    SEQ_LEN,
+    Batching,
+    gradient_tokens,
+)
+from hubquant.calibration.devices import Budget, fastest_dtype, pick_device, using_threads
 from hubquant.calibration.experts import Experts
 from hubquant.calibration.gradients import Backpropagation, OutputHessians, find_output_hessians
 from hubquant.calibration.importance_pass import collect_importances
@@ -61,12 +68,12 @@ class Session:
         model_type = source.config["model_type"] if known else self.runner.config.model_type
         self.tokenizer = load_tokenizer(read_side_files(source.store, source.store.origin), model_type)
         # The rungs of a ladder that have one format share a session.
-        self._has_costs = False
+        self._has_costs, self._announced = False, set[str]()
         self._output_hessians: dict[tuple[str, int], OutputHessians] = {}
 
     def calibration_windows(self, text: Text, samples: int, seq_len: int) -> tuple[torch.Tensor, list[str]]:
         """Tokenize the calibration text. Return the windows, and notes about any size that had to change."""
-        windows, notes = self._windows(text, samples, seq_len)
+        windows, notes = self._windows(text, samples, seq_len, spread=text.bundled)
         count, length = windows.shape
         if count < samples and not (text.bundled and count):
             raise InputError(
@@ -146,8 +153,13 @@ class Session:
     def importances(self, source: Source, windows: torch.Tensor, folder: Path) -> Iterator[dict[str, Importance]]:
         """Start the pass that collects importances. `source` is this session's, or a spool of it."""
         estimate, may_hold_layers = Workload.collecting_importances, source is self.source and self.device.type != "cpu"
-        work = self.workspace("Calibrating (imatrix)", estimate, self.runner, windows, folder, may_hold_layers)
-        return collect_importances(self.runner, work, Reader(source))
+        # Without a spool, the writer searches the last layer meanwhile. On a short text, that is as much work.
+        shares_cores = source is self.source and windows.numel() <= 2 * CPU_TOKENS
+        threads = max(1, torch.get_num_threads() // 2) if shares_cores else torch.get_num_threads()
+        with using_threads(threads):
+            work = self.workspace("Calibrating (imatrix)", estimate, self.runner, windows, folder, may_hold_layers)
+        steps = collect_importances(self.runner, work, Reader(source))
+        return iter(using_threads(threads)(partial(next, steps, None)), None)
 
     def start_evaluation(
         self,
@@ -196,9 +208,12 @@ class Session:
         batching = budget.batching(workload, needs)
         batching = replace(batching, holds_layers=batching.holds_layers and may_hold_layers)
         memory = format_size(budget.memory(needs(batching)))
-        self.progress.say(
+        message = (
             f"{title} on {len(windows)} × {windows.shape[1]} tokens needs about {memory} of memory, on {self.device}"
         )
+        if message not in self._announced:
+            self._announced.add(message)
+            self.progress.say(message)
         least = budget.memory(needs(Batching()))
         return Workspace(windows, folder, runner.dtype, self.device, batching, least, self.progress)
 
@@ -225,11 +240,11 @@ class Session:
             fresh = unseen_windows(fresh, fingerprint) if len(fresh) else fresh
         return fresh[:count], len(fresh) < len(windows)
 
-    def _windows(self, text: Text, count: int, length: int) -> tuple[torch.Tensor, list[str]]:
+    def _windows(self, text: Text, count: int, length: int, spread: bool = False) -> tuple[torch.Tensor, list[str]]:
         """Read windows that fit the model's context length and vocabulary. Add a note if they were shortened."""
         key = self.runner.config.attribute_map.get(_CONTEXT_LENGTH_KEY, _CONTEXT_LENGTH_KEY)
         longest = self.inventory.checkpoint.text_config.get(key) or length
-        windows = read_windows(text, self.tokenizer, count, min(length, longest))
+        windows = read_windows(text, self.tokenizer, count, min(length, longest), spread)
         if windows.numel() and windows.max() >= (vocabulary := min(table.shape[0] for table in self.runner.tables)):
             raise InputError(
                 f"The tokenizer has tokens beyond the model's {vocabulary}. Check that both are of one model."
