@@ -176,7 +176,7 @@ class Grids:
         """Sweep one matrix on this thread. `indices` may have a row of several groups, each of which gets a range."""
         tensors = group.indices, group.updated, group.importance, group.weights, group.carried, group.feedback
         indices, updated, importance, weights, carried, feedback = (tensor.numpy().squeeze(0) for tensor in tensors)
-        codec = self.codecs[0].slice_super_scales(slice(None), indices)
+        codec = self.codecs[0].slice_super_scales(slice(None), indices)  # type: ignore[arg-type]
         _, scales, biases = codec.search_grid(updated, importance)
         swept = sweep_group(codec.scheme.bits, weights, carried, feedback, scales.T, biases.T, codec.levels)
         codes, errors, *ranges = (torch.from_numpy(array[None]) for array in (*swept, scales.T, biases.T))

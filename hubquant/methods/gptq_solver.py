@@ -99,7 +99,7 @@ def _sweep_stack(W: Tensor, factors: Sequence[Factor], grids: Grids) -> Rounded:
         block, in_block = slice(i, i + B), slice(i // size, (i + B) // size)
         W_block, L_block = W[:, block], L[:, block, block].contiguous()
         corrections = torch.bmm(L[:, block, :i].to(D.dtype), D[:, :i]).float()  # The paper's lazy batch update.
-        updated = _updated(W_block, corrections, L_block)
+        updated = _updated(W_block, corrections, L_block, on_cpu)
         if gains is not None:  # Multiply W + corrections + L D by the gain, but leave W as it is for D = W - Q.
             gain = gains[:, block, None]
             corrections.mul_(gain).addcmul_(W_block, gain - 1)
@@ -126,12 +126,13 @@ def _gains(importance: Tensor, grids: Grids, experts_per_token: int) -> Tensor |
     loss = _ROUNDING_LOSS / 4 ** grids.codecs[0].scheme.bits * (1 - 1 / experts_per_token)
     # The range search fits a column that dominates its group almost exactly, so that column does not shrink.
     by_group = importance.unflatten(1, (-1, grids.group))
-    return 1 + loss * (1 - by_group / by_group.sum(2, keepdim=True)).pow(4).flatten(1)
+    shares: Tensor = by_group / by_group.sum(2, keepdim=True)
+    return (1 - shares).pow(4).flatten(1).mul(loss).add(1)
 
 
-def _updated(W_block: Tensor, corrections: Tensor, L_block: Tensor) -> Tensor:
+def _updated(W_block: Tensor, corrections: Tensor, L_block: Tensor, on_cpu: bool) -> Tensor:
     """Return the paper's W[:, i:i + B] as the block begins, to which the groups' ranges are fitted."""
-    if W_block.device.type == "cpu":
+    if on_cpu:
         return torch.from_numpy(updated_weights(W_block.numpy()[0], corrections.numpy()[0], L_block.numpy()[0])[None])
     # Both operands are copied, because older torch misreads a strided view here on MPS.
     moves: Tensor = torch.linalg.solve_triangular(

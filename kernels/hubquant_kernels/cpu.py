@@ -130,10 +130,13 @@ def sweep_group(
     blocks (the paper's lazy batch update), in the shape of `weights`. `scales` and `biases` are [rows] if the block is
     one group, and otherwise [groups, rows]. `levels` may list the only codes to use, in rising order.
     """
-    inputs = [np.ascontiguousarray(array, FLOAT32) for array in (feedback, scales, biases, weights, lazy_update)]
+    feedback, scales, biases, weights, lazy_update = (
+        np.ascontiguousarray(array, FLOAT32) for array in (feedback, scales, biases, weights, lazy_update)
+    )
     codes, errors = np.empty(weights.shape, np.uint8), np.empty(weights.shape, FLOAT32)
-    groups = len(scales) if scales.ndim == 2 else 1
-    _native.sweep(instruction_set, bits, len(weights), groups, *inputs, errors, codes, bytes(levels))
+    sizes = len(weights), len(scales) if scales.ndim == 2 else 1
+    buffers = feedback, scales, biases, weights, lazy_update, errors, codes
+    _native.sweep(instruction_set, bits, *sizes, *buffers, bytes(levels))
     return codes, errors
 
 
@@ -144,9 +147,9 @@ def updated_weights(
 
     This is the Q that `sweep_group` would give if rounding were exact, so a range should be fitted to it.
     """
-    inputs = [np.ascontiguousarray(array, FLOAT32) for array in (feedback, weights, lazy_update)]
+    feedback, weights, lazy_update = (np.ascontiguousarray(each, FLOAT32) for each in (feedback, weights, lazy_update))
     updated = np.empty(weights.shape[::-1], FLOAT32)
-    _native.update(instruction_set, len(weights), *inputs, updated)
+    _native.update(instruction_set, len(weights), feedback, weights, lazy_update, updated)
     return updated
 
 

@@ -96,8 +96,13 @@ def stopped_at_second_layer(run, folder, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_a_run_killed_anywhere_redoes_only_the_missing_layers_and_gives_the_same(tiny, monkeypatch, loaded, method):
-    source, remains = tiny(), []
-    rewrite(source, lambda tensors: tensors["model.layers.0.input_layernorm.weight"][:9].zero_())
+    def starve(tensors):
+        """Give each method something to note: gptq cannot factor zeros, and autoround rounds idle experts plainly."""
+        tensors["model.layers.0.input_layernorm.weight"].zero_()
+        tensors["model.layers.0.block_sparse_moe.gate.weight"].zero_()
+
+    source, remains = tiny("mixtral"), []
+    rewrite(source, starve)
     run = Run(source, method)
 
     def copying_first(function):
@@ -114,7 +119,7 @@ def test_a_run_killed_anywhere_redoes_only_the_missing_layers_and_gives_the_same
             patch.setattr(Path, name, copying_first(getattr(Path, name)))
         whole = run("whole")
     assert whole[0]
-    assert any("dead" in note for note in whole[2])
+    assert any("Rounded plainly" in note for note in whole[2])
 
     redone = []
     for folder in [*remains, "whole"]:

@@ -74,7 +74,7 @@ def test_a_mirror_that_always_runs_out_of_time_and_loses_its_disk_gives_the_unbr
     tiny, hub, solved, monkeypatch, kind, options
 ):
     source, options = tiny(kind, num_hidden_layers=LAYERS), QUICK | options
-    rewrite(source, lambda tensors: tensors["model.layers.0.input_layernorm.weight"][:9].zero_())
+    rewrite(source, lambda tensors: tensors["model.layers.0.input_layernorm.weight"].zero_())  # This gives a note.
     hub.add_repo("org/model", source)
     unbroken = hubquant.convert("org/model", output="unbroken", **options)
     everything, first_layers = set(solved), []
@@ -91,7 +91,7 @@ def test_a_mirror_that_always_runs_out_of_time_and_loses_its_disk_gives_the_unbr
     assert len(set(first_layers)) >= 3
     files = hub.files(REPO)
     assert {name: files[name] for name in weight_files("unbroken")} == weight_files("unbroken")
-    assert [note for note in unbroken.plan.notes if "dead" in note and note.encode() in files["hubquant.json"]]
+    assert [note for note in unbroken.plan.notes if "singular" in note and note.encode() in files["hubquant.json"]]
 
 
 @pytest.mark.defaults

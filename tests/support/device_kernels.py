@@ -58,7 +58,7 @@ def check(name, kernels, rows, device=CPU):
     codecs = [CODECS[name].with_peak(float(each.abs().max())) for each in weights]
 
     def losses(grids, weights, inputs):
-        moments = [Moments(each.T @ each, 10_000) for each in inputs]
+        moments = [Moments(each.T @ each, 10_000, experts_per_token=2) for each in inputs]
         importance, factors = importance_of(moments), factorize(moments, grids.group, MethodSettings())
         grids = grids.for_matrices(weights, importance)
         searched, swept = grids.search(weights, importance), sweep(weights, factors, grids)
