@@ -150,7 +150,7 @@ class Grids:
         Return the codes and the errors, both shaped like `group.weights`, and each row's scale and bias.
         """
         if self.device.type == "cpu":
-            return self._sweep_on_threads(group)
+            return self._sweep_on_cpu(group)
         kernels, grid = device_kernels(self.device), self.on_device
         if self.codecs[0].has_super_scales:
             indices = group.indices.view(-1, 1, 1, 1).expand(-1, group.updated.shape[1], 1, 1)
@@ -172,23 +172,15 @@ class Grids:
             raise ValueError(f"a method gave a code outside 0 to {top}")
         return on_all_threads(lambda n: self.codecs[n].from_grid(codes[n], scales[n], biases[n]), range(len(codes)))
 
-    def _sweep_on_threads(self, group: ColumnGroup) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def _sweep_on_cpu(self, group: ColumnGroup) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Sweep one matrix on this thread. `indices` may have a row of several groups, each of which gets a range."""
         tensors = group.indices, group.updated, group.importance, group.weights, group.carried, group.feedback
-        indices, updated, importance, weights, carried, feedback = (tensor.numpy() for tensor in tensors)
-        codes, errors = np.empty(weights.shape, np.uint8), np.empty(weights.shape, np.float32)
-        scales, biases = np.empty((2, *updated.shape[:2]), np.float32)
-
-        def sweep_part(part: tuple[int, slice]) -> None:
-            matrix, rows = part
-            columns = matrix, slice(None), rows  # The same rows, in the transposed tensors.
-            codec = self.codecs[matrix].slice_super_scales(rows, slice(indices[matrix], indices[matrix] + 1))
-            _, part_scales, part_biases = codec.search_grid(updated[part], importance[matrix])
-            scales[part], biases[part] = part_scales[:, 0], part_biases[:, 0]
-            inputs = weights[columns], carried[columns], feedback[matrix], scales[part], biases[part]
-            codes[columns], errors[columns] = sweep_group(codec.scheme.bits, *inputs, codec.levels)
-
-        on_all_threads(sweep_part, _split_for_threads(group.updated))
-        return torch.from_numpy(codes), torch.from_numpy(errors), torch.from_numpy(scales), torch.from_numpy(biases)
+        indices, updated, importance, weights, carried, feedback = (tensor.numpy().squeeze(0) for tensor in tensors)
+        codec = self.codecs[0].slice_super_scales(slice(None), indices)  # type: ignore[arg-type]
+        _, scales, biases = codec.search_grid(updated, importance)
+        swept = sweep_group(codec.scheme.bits, weights, carried, feedback, scales.T, biases.T, codec.levels)
+        codes, errors, *ranges = (torch.from_numpy(array[None]) for array in (*swept, scales.T, biases.T))
+        return codes, errors, ranges[0], ranges[1]
 
     def _search_ranges(self, weights: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
         by_group = (tensor.unflatten(-1, (-1, self.group)) for tensor in (weights, importance))

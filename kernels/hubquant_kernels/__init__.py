@@ -14,6 +14,7 @@ from .cpu import (
     search_affine,
     search_symmetric,
     sweep_group,
+    updated_weights,
 )
 from .groups import Bias, GroupGrid, GroupSearch
 from .interface import Backend, NotFiniteError, Packed
@@ -41,6 +42,7 @@ __all__ = [
     "search_symmetric",
     "sweep_group",
     "unpack_codes",
+    "updated_weights",
 ]
 
 BACKENDS = ("cpu", "torch", "mlx")
