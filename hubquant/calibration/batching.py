@@ -23,12 +23,14 @@ class Batching:
     - `holds_states`: whether hidden states stay on the device. Otherwise they are kept in files.
     - `holds_layers`: whether a whole layer is read while the previous one runs. Otherwise its experts are read batch by
       batch.
+    - `uploads_layers`: whether that layer is read straight into the device's own memory.
     """
 
     samples: int = 1
     experts: int = 1
     holds_states: bool = False
     holds_layers: bool = False
+    uploads_layers: bool = False
 
     def with_twice_the_samples(self, limit: int) -> "Batching":
         return replace(self, samples=min(2 * self.samples, limit))
@@ -38,6 +40,8 @@ class Batching:
 
     def halved(self) -> "Batching":
         """Return the batching to try after running out of memory. The smallest batching is returned unchanged."""
+        if self.uploads_layers:
+            return replace(self, uploads_layers=False)
         # Moving the hidden states to files costs less time than making the batches still smaller.
         if self.holds_states and max(self.samples, self.experts) <= 4:
             return replace(self, holds_states=False)

@@ -1,19 +1,23 @@
 """`CodeStore` keeps the codes of rounded matrices on disk until their shards are finished."""
 
-from collections.abc import Container
+from collections import deque
+from collections.abc import Callable, Container, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from hashlib import file_digest
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
 
+from hubquant import threads
 from hubquant.checkpoints.folder import read_range
 from hubquant.model.weights import Key, Piece, Weight
 from hubquant_kernels import Packed
 
 Fields = tuple[tuple[str, str, int], ...]  # The name, dtype and length of each array in a row's record.
+_MOST_WAITING = 3  # How many additions may wait in memory for a slow disk.
 
 
 @dataclass
@@ -31,26 +35,39 @@ class CodeStore:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._files, self._hash = folder, list[_CodeFile](), xxhash.xxh3_128()
+        self._adding: deque[Future[None]] = deque()
 
     def begin(self, step: int) -> None:
         """Start the file of this step, and drop whatever an earlier attempt at the step added."""
+        self.wait()
         path, self._hash = self._folder / f"{step}.codes", xxhash.xxh3_128()
-        path.write_bytes(b"")
+        path.unlink(missing_ok=True)  # A thread of a run that has failed may still write to the old file.
+        path.touch()
         self._files = [*(file for file in self._files if file.path != path), _CodeFile(path)]
 
-    def add(self, weight: Weight, piece: int, packed: Packed) -> None:
-        """Append rows to a matrix. All rows of a matrix must be added in order, before any of the next matrix."""
-        arrays = {name: array for name, array in vars(packed).items() if array is not None}
-        fields = tuple((name, array.dtype.name, array.shape[1]) for name, array in arrays.items())
-        records, file = np.empty(len(packed.words), _record_dtype(fields)), self._files[-1]
-        for name, array in arrays.items():
-            records[name] = array
-        data = records.view(np.uint8).data
-        with file.path.open("ab") as stream:
-            stream.write(data)
-        self._hash.update(data)
-        file.offsets.setdefault((weight.id, weight.pieces[piece]), (file.size, fields))
-        file.size, file.digest = file.size + len(data), self._hash.hexdigest()
+    def add(self, weight: Weight, pieces: Sequence[int], fetch: Callable[[], Sequence[Packed]]) -> None:
+        """Append rows to some matrices of a weight, in the background. `fetch` returns the rows of each.
+
+        All rows of a matrix must be added in order, before any of the next matrix. They can be read after `wait`.
+        """
+        self.wait(but_for=_MOST_WAITING - 1)
+        file, earlier = self._files[-1], list(self._adding)
+        stream = file.path.open("ab")
+
+        def append() -> None:
+            with stream:
+                matrices = fetch()
+                for future in earlier:
+                    future.result()
+                for piece, packed in zip(pieces, matrices, strict=True):
+                    self._append(file, stream, (weight.id, weight.pieces[piece]), packed)
+
+        self._adding.append(threads.start(append))
+
+    def wait(self, but_for: int = 0) -> None:
+        """Wait until what was added is stored, except for the last `but_for` additions. Raise any error of theirs."""
+        while len(self._adding) > but_for:
+            threads.result(self._adding.popleft())
 
     def has(self, weight: Weight, start: int) -> bool:
         """Tell whether the matrix that contains row `start` is stored."""
@@ -92,6 +109,18 @@ class CodeStore:
         if is_intact := all(file_hash(file.path) == file.digest for file in files):
             self._files = files
         return is_intact
+
+    def _append(self, file: _CodeFile, stream: BinaryIO, key: Key, packed: Packed) -> None:
+        arrays = {name: array for name, array in vars(packed).items() if array is not None}
+        fields = tuple((name, array.dtype.name, array.shape[1]) for name, array in arrays.items())
+        records = np.empty(len(packed.words), _record_dtype(fields))
+        for name, array in arrays.items():
+            records[name] = array
+        data = records.view(np.uint8).data
+        stream.write(data)
+        self._hash.update(data)
+        file.offsets.setdefault(key, (file.size, fields))
+        file.size, file.digest = file.size + len(data), self._hash.hexdigest()
 
     def _file_with(self, key: Key) -> _CodeFile | None:
         return next((file for file in self._files if key in file.offsets), None)

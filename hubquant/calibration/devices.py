@@ -55,7 +55,8 @@ def pick_device(name: str | None, threads: int) -> torch.device:
 def fastest_dtype(device: torch.device) -> torch.dtype:
     """Return bf16 if the hardware has it, and otherwise float32. Emulated bf16 is several times as slow."""
     if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        with torch.cuda.device(device):  # torch answers for its current device.
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         native = device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
     return torch.bfloat16 if native else torch.float32
@@ -156,7 +157,11 @@ class Budget:
         if fits(larger := replace(batching, holds_states=True)):
             batching = larger
         batching = doubled(batching, samples, max_experts)
-        return larger if fits(larger := replace(batching, holds_layers=True)) else batching
+        if not fits(batching := replace(batching, holds_layers=True)):
+            return replace(batching, holds_layers=False)
+        # The two layers that the estimate counts for the host may lie on the device instead.
+        with_layers = estimate(batching).device + 2 * workload.layer_size * workload.stored_itemsize
+        return replace(batching, uploads_layers=device_limit is not None and with_layers <= device_limit)
 
     def memory(self, needs: Estimate) -> int:
         """Return the bytes of an estimate that count against the device's memory."""

@@ -8,7 +8,7 @@ In GGUF's K-quants, each group's scale and bias are integer multiples of its sup
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from types import ModuleType
@@ -18,12 +18,17 @@ import torch
 from torch import Tensor
 
 from hubquant.calibration.devices import on_all_threads
+from hubquant.calibration.transfers import start_download
+from hubquant.model.dtypes import DTYPES
 from hubquant.quants.codec import GridArrays, GridCodec
-from hubquant.quants.integers import Affine
+from hubquant.quants.integers import Affine, IntegerGrid
 from hubquant.quants.scheme import Scheme
 from hubquant.quants.small_floats import LARGEST_FP8
-from hubquant_kernels import Packed, load_backend, stacks, sweep_group
+from hubquant_kernels import Packed, load_backend, stacks, sweep_group, unpack_codes
+from hubquant_kernels.array_backend import pack_eights, round_to_grid
+from hubquant_kernels.interface import GridKind
 from hubquant_kernels.stacks import ScaleFormat, StackGrid
+from hubquant_kernels.torch_backend import TorchLibrary
 
 _WEIGHTS_PER_THREAD = 1 << 16  # Fewer weights are not worth a thread.
 
@@ -115,7 +120,9 @@ class Grids:
                 on_all_threads(lambda n: self.codecs[n].fit_super_scales(rows[n], importances[n]), range(len(rows)))
             )
         scales, biases = _as_array(torch.stack(self._search_ranges(weights, importance))[..., 0])
-        return self._with([codec.fix_super_scales(scales[n], biases[n]) for n, codec in enumerate(self.codecs)])
+        return self._with(
+            on_all_threads(lambda n: self.codecs[n].fix_super_scales(scales[n], biases[n]), range(len(scales)))
+        )
 
     def for_rows(self, rows: np.ndarray) -> "Grids":
         """Return the grids of the rows with these numbers, in each matrix."""
@@ -123,6 +130,8 @@ class Grids:
 
     def rtn(self, weights: Tensor) -> Rounded:
         """Round to nearest with the shard writer's kernels, so that the codes are the same as with `--method rtn`."""
+        if self.device.type != "cpu" and isinstance(self.codecs[0], IntegerGrid):
+            return self._rtn_on_device(weights)
         rows, codecs, backend = _as_array(weights), self.codecs, load_backend("cpu")
         arrays = on_all_threads(lambda n: codecs[n].to_grid(codecs[n].encode(rows[n], backend)), range(len(rows)))
         return self._rounded(arrays, weights)
@@ -166,11 +175,44 @@ class Grids:
 
     def pack(self, rounded: Rounded) -> list[Packed]:
         """Pack each matrix's codes, scales and biases as its codec stores them."""
-        codes = rounded.codes.flatten(2).to(torch.uint8).contiguous().cpu().numpy()
-        scales, biases = _as_array(torch.stack([rounded.scales, rounded.biases])[..., 0])
-        if codes.max() > (top := self.codecs[0].top):  # Such a code would spill into its neighbours' bits.
-            raise ValueError(f"a method gave a code outside 0 to {top}")
-        return on_all_threads(lambda n: self.codecs[n].from_grid(codes[n], scales[n], biases[n]), range(len(codes)))
+        return self.start_packing(rounded)()
+
+    def start_packing(self, rounded: Rounded) -> Callable[[], list[Packed]]:
+        """Do a device's part of `pack`, without waiting for it. The function that is returned does the host's part.
+
+        Codes leave a device as a bit stream, in which a code of an uneven grid is the number of its level.
+        """
+        codec, is_on_host = self.codecs[0], self.device.type == "cpu"
+        codes = rounded.codes.flatten(2).to(torch.uint8).contiguous()
+        highest = codes.amax()
+        if not is_on_host:
+            if (levels := self.on_device.levels) is not None:
+                codes = torch.bucketize(codes, ((levels[1:] + levels[:-1]) / 2).byte(), out_int32=True).byte()
+            codes = pack_eights(TorchLibrary(), codes, codec.scheme.bits).view(*codes.shape[:2], -1)
+        download = start_download(highest, codes, torch.stack([rounded.scales, rounded.biases])[..., 0].float())
+        codecs = self.codecs  # The function below must not keep any tensor of the device alive.
+
+        def finish() -> list[Packed]:
+            highest, codes, (scales, biases) = (tensor.numpy() for tensor in download())
+            if highest > codec.top:  # Such a code would spill into its neighbours' bits.
+                raise ValueError(f"a method gave a code outside 0 to {codec.top}")
+
+            def pack_matrix(n: int) -> Packed:
+                if is_on_host:
+                    return codecs[n].from_grid(codes[n], scales[n], biases[n])
+                return _from_bit_stream(codecs[n], codes[n].view(np.uint32), scales[n], biases[n])
+
+            return on_all_threads(pack_matrix, range(len(codes)))
+
+        return finish
+
+    def _rtn_on_device(self, weights: Tensor) -> Rounded:
+        codec, groups = self.codecs[0], weights.unflatten(-1, (-1, self.group))
+        kind, dtype = GridKind.SYMMETRIC if codec.is_symmetric else GridKind.AFFINE, DTYPES[codec.dtype].name
+        codes, *ranges = round_to_grid(TorchLibrary(), groups.flatten(0, 2), kind, codec.scheme.bits, dtype)
+        scales, *stored = (tensor.to(getattr(torch, dtype)).float().view(*groups.shape[:3], 1) for tensor in ranges)
+        biases = -codec.zero * scales if codec.is_symmetric else stored[0]
+        return Rounded(codes.to(torch.uint8).view(groups.shape), scales, biases)
 
     def _sweep_on_threads(self, group: ColumnGroup) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         tensors = group.indices, group.updated, group.importance, group.weights, group.carried, group.feedback
@@ -284,6 +326,13 @@ def device_kernels(device: torch.device) -> ModuleType:
 def stacked(tensors: Sequence[Tensor]) -> Tensor:
     """Stack tensors along a new first axis. A single tensor is not copied, because it may be very large."""
     return tensors[0][None] if len(tensors) == 1 else torch.stack(list(tensors))
+
+
+def _from_bit_stream(codec: GridCodec, words: np.ndarray, scales: np.ndarray, biases: np.ndarray) -> Packed:
+    if isinstance(codec, IntegerGrid):  # These store the stream as it is, so only the scales and biases are left.
+        return replace(codec.from_grid(np.empty((len(words), 0), np.uint8), scales, biases), words=words)
+    codes = unpack_codes(words, codec.scheme.bits)
+    return codec.from_grid(np.array(codec.levels, np.uint8).take(codes) if codec.levels else codes, scales, biases)
 
 
 def _split_for_threads(weights: Tensor) -> list[tuple[int, slice]]:

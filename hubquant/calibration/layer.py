@@ -116,11 +116,12 @@ class LayerLoader:
         """
         in_layer = [place for place in self._places if place.weight not in self.stacks]
         wanted = self._places if self._batching.holds_layers else in_layer
-        read = self._reader.read([place.portion for place in wanted])
+        device = self._device if self._batching.uploads_layers else None
+        read = self._reader.read([place.portion for place in wanted], device)
         stored = {place.weight.id: tensor for place, tensor in zip(wanted, read, strict=True)}
         del read
         if self._batching.holds_layers:
-            self._reader.prefetch([place.portion for place in next_layer])
+            self._reader.prefetch([place.portion for place in next_layer], device)
             self._stored_stacks = [stored.pop(stack.id) for stack in self.stacks]
         elif self.stacks:
             self._reader.prefetch(self._portions(self._batches()[0]))
@@ -165,9 +166,10 @@ def live_tensors(
     places: Sequence[Place], stored: Sequence[torch.Tensor], empty: Mapping[str, torch.Tensor], device: torch.device
 ) -> dict[str, torch.Tensor]:
     """Turn the places' `stored` portions into the model's live tensors, by name."""
-    filled = {name for place in places if not place.is_whole for name in place.tensors}
-    tensors = {name: torch.empty_like(empty[name], device="cpu") for name in filled}
-    for place, portion in zip(places, stored, strict=True):
+    pairs = list(zip(places, stored, strict=True))
+    filled = {name: portion.device for place, portion in pairs if not place.is_whole for name in place.tensors}
+    tensors = {name: torch.empty_like(empty[name], device=where) for name, where in filled.items()}
+    for place, portion in pairs:
         if place.is_whole:
             tensors[place.tensors[0]] = portion.view(empty[place.tensors[0]].shape)
         else:

@@ -1,6 +1,7 @@
-"""A calibration's progress on disk, so that a stopped run repeats only the layer that it was in."""
+"""A calibration's progress on disk, so that a stopped run repeats only its last layer, or its last minute."""
 
 import json
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from hubquant.calibration.workspace import Activations
 
 _RECORD = "record"
+UNSAVED_SECONDS = 60  # How much of an accelerator's work a stopped run may lose.
 
 
 class CalibrationState:
@@ -28,12 +30,14 @@ class CalibrationState:
         """Resume from the folder if its files are intact and match `key`, a summary of all of the run's inputs."""
         self.folder, self._key, self._outlet = folder, repr(key).encode(), outlet
         self.done = 0  # The number of finished steps. The steps are the layers, and then the head.
-        self.states: list[Path] = []  # The files of the hidden states that enter the next step.
+        self.states: list[Path] = []  # The files of the hidden states that enter the next step. Some are not saved.
         self.store = CodeStore(folder)
         self.findings: set[Finding] = set()
         folder.mkdir(exist_ok=True)
         with suppress(FileNotFoundError):
             self._restore()
+        self._recorded = self.states
+        self._recorded_at = self._step_started = time.monotonic()
         self.discard_written_codes()
         for file in folder.iterdir():
             if not self.done or (file.suffix == ".states" and file not in self.states):
@@ -50,11 +54,26 @@ class CalibrationState:
         return file
 
     def finish_step(self, states: Sequence["Activations"], findings: set[Finding]) -> None:
-        """Save the next step's hidden states, record this step as done, and delete the states that entered it."""
-        for activations in states:
-            activations.save()
-        stale, self.states, self.done = self.states, [activations.path for activations in states], self.done + 1
+        """Wait for this step's codes, count the step as done, and delete the states that are no longer needed.
+
+        `states` enter the next step. Fetching them from an accelerator can take as long as a step. So there they are
+        saved, and the steps recorded, only if the next step would end over `UNSAVED_SECONDS` after the last record.
+        """
+        self.store.wait()
+        stale, now = {*self.states, *self._recorded}, time.monotonic()
+        self.states, self.done = [activations.path for activations in states], self.done + 1
         self.findings |= findings
+        is_due = (now - self._recorded_at) + (now - self._step_started) >= UNSAVED_SECONDS
+        if is_due or not any(activations.is_on_accelerator for activations in states):
+            for activations in states:
+                activations.save()
+            self._write_record()
+            self._recorded, self._recorded_at = self.states, now
+        for file in stale.difference(self._recorded):
+            file.unlink()
+        self._step_started = now
+
+    def _write_record(self) -> None:
         record = {
             "done": self.done,
             "states": {file.name: file_hash(file) for file in self.states},
@@ -65,8 +84,6 @@ class CalibrationState:
         body, draft = json.dumps(record).encode(), self.folder / f"{_RECORD}.new"
         draft.write_bytes(self._checksum(body) + b"\n" + body)
         draft.replace(self.folder / _RECORD)
-        for file in stale:
-            file.unlink()
 
     def _restore(self) -> None:
         checksum, _, body = (self.folder / _RECORD).read_bytes().partition(b"\n")

@@ -139,8 +139,9 @@ class Rounder:
 
     def keep(self, selection: Selection, grids: Grids, rounded: Rounded) -> None:
         """Store the codes, and replace the running layer's weights by the dequantized values."""
-        for piece, packed in zip(selection.pieces, grids.pack(rounded), strict=True):
-            self.store.add(selection.matrices.weight, piece, packed)
+        self.store.add(selection.matrices.weight, selection.pieces, grids.start_packing(rounded))
+        if grids.device.type == "cpu":  # No core is idle here, and codes that wait would take memory.
+            self.store.wait()
         selection.set_live(rounded.values())
 
     def note(self, weight: Weight, event: str, name: str | None = None) -> None:

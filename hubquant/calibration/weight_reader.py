@@ -9,15 +9,17 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from hubquant.calibration.transfers import copy_on_host, staged, uploading
 from hubquant.checkpoints.read_ahead import prefetch_rows, read_ahead
 from hubquant.checkpoints.source import Source
 from hubquant.errors import not_finite
 from hubquant.model.dtypes import DTYPES
 from hubquant.model.weights import Key, Piece, Weight
-from hubquant.threads import result, start
+from hubquant.threads import map_ahead, result, start
 from hubquant_kernels import all_finite
 
 Values = Callable[[Weight, int, int], np.ndarray]  # Returns a range of a weight's rows, as `Source.weight_rows` does.
+_MOST_THREADS = 6  # More would take the interpreter's lock from the thread that feeds the device.
 
 
 class Portion(NamedTuple):
@@ -40,19 +42,22 @@ class Reader:
 
     origin: Source | Values
     replaced: Mapping[Key, Callable[[], np.ndarray]] = field(default_factory=dict)
-    _prefetched: tuple[Sequence[Portion], Future[list[torch.Tensor]]] | None = None
+    _prefetched: tuple[object, Future[list[torch.Tensor]]] | None = None
 
-    def read(self, portions: Sequence[Portion]) -> list[torch.Tensor]:
-        """Read each portion into host memory, as (pieces, rows, columns)."""
-        if self._prefetched and self._prefetched[0] == portions:
+    def read(self, portions: Sequence[Portion], device: torch.device | None = None) -> list[torch.Tensor]:
+        """Read each portion, as (pieces, rows, columns).
+
+        What comes from a source goes to the `device`, if one is given. Everything else is in host memory.
+        """
+        if self._prefetched and self._prefetched[0] == (portions, device):
             reading, self._prefetched = self._prefetched[1], None
             return result(reading)
-        return self._read(portions)
+        return self._read(portions, device)
 
-    def prefetch(self, portions: Sequence[Portion]) -> None:
-        """Start reading in the background the portions that `read` will be asked for next."""
-        if not self._prefetched or self._prefetched[0] != portions:
-            self._prefetched = portions, start(partial(self._read, portions))
+    def prefetch(self, portions: Sequence[Portion], device: torch.device | None = None) -> None:
+        """Start in the background what `read` will be asked for next."""
+        if not self._prefetched or self._prefetched[0] != (portions, device):
+            self._prefetched = (portions, device), start(partial(self._read, portions, device))
 
     def fetch_whole(self, weights: Iterable[Weight]) -> Values:
         """Fetch these weights, and return a function that reads any of their rows."""
@@ -70,23 +75,19 @@ class Reader:
     def _fetch_pieces(self, pieces: Iterable[Piece]) -> Values:
         return prefetch_rows(self.origin, pieces).weight_rows if isinstance(self.origin, Source) else self.origin
 
-    def _read(self, portions: Sequence[Portion]) -> list[torch.Tensor]:
-        keys = ((weight.id, weight.pieces[number]) for weight, numbers in portions for number in numbers)
+    def _read(self, portions: Sequence[Portion], device: torch.device | None) -> list[torch.Tensor]:
+        matrices = [(weight, number) for weight, numbers in portions for number in numbers]
+        keys = [(weight.id, weight.pieces[number]) for weight, number in matrices]
         values = self._fetch_pieces(key[1] for key in keys if key not in self.replaced)
-        return [self._read_portion(portion, values) for portion in portions]
-
-    def _read_portion(self, portion: Portion, values: Values) -> torch.Tensor:
-        weight, numbers = portion
-        first = self._read_matrix(weight, numbers[0], values)
-        if len(numbers) == 1:
-            return first[None]
-        stack = first.new_empty((len(numbers), *first.shape))
-        for position, number in enumerate(numbers):
-            matrix = self._read_matrix(weight, number, values) if position else first
-            stack = stack.to(torch.promote_types(stack.dtype, matrix.dtype))  # Replaced matrices come in float32.
-            # Copy with numpy. torch would start a second thread pool beside the pool that runs the model.
-            _as_bytes(stack)[position] = _as_bytes(matrix.to(stack.dtype))
-        return stack
+        if device is None or not isinstance(self.origin, Source) or any(key in self.replaced for key in keys):
+            read = (self._read_matrix(*matrix, values) for matrix in matrices)
+            return [_stack(read, len(numbers), torch.device("cpu")) for _, numbers in portions]
+        # One thread reads a layer more slowly than a GPU rounds it.
+        read_threads = min(torch.get_num_threads(), _MOST_THREADS)
+        ready = map_ahead(lambda matrix: staged(self._read_matrix(*matrix, values), device), matrices, read_threads)
+        with uploading(device) as stacks:
+            stacks.extend(_stack(ready, len(numbers), device) for _, numbers in portions)
+        return stacks
 
     def _read_matrix(self, weight: Weight, number: int, values: Values) -> torch.Tensor:
         piece, first = weight.pieces[number], number * weight.piece_rows
@@ -105,5 +106,17 @@ def as_tensor(rows: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(rows)
 
 
-def _as_bytes(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.contiguous().view(torch.uint8).numpy()
+def _stack(matrices: Iterator[torch.Tensor], count: int, device: torch.device) -> torch.Tensor:
+    """Stack the next `count` matrices on the device, without holding them all twice."""
+    first = next(matrices)
+    if count == 1:
+        return first[None].to(device, non_blocking=True)
+    stack = torch.empty((count, *first.shape), dtype=first.dtype, device=device)
+    for position in range(count):
+        matrix = next(matrices) if position else first
+        stack = stack.to(torch.promote_types(stack.dtype, matrix.dtype))  # Replaced matrices come in float32.
+        if device.type == "cpu":
+            copy_on_host(stack[position], matrix.to(stack.dtype))
+        else:
+            stack[position].copy_(matrix, non_blocking=True)
+    return stack

@@ -15,12 +15,13 @@ import torch
 
 from hubquant.calibration.batching import CPU_TOKENS, Batching
 from hubquant.calibration.devices import is_out_of_memory
+from hubquant.calibration.transfers import start_download
 from hubquant.checkpoints.folder import write_range
 from hubquant.errors import InputError
 from hubquant.progress import Progress
 from hubquant.text import format_size
 
-_SAVE_CHUNK_BYTES = 1 << 28  # How much is copied off the device at once.
+_SAVE_CHUNK_BYTES = 1 << 26  # How much is copied off the device at once.
 
 T = TypeVar("T")
 
@@ -40,6 +41,11 @@ class Activations:
         self._token_bytes = shape[2] * dtype.itemsize
         self._sample_bytes = shape[1] * self._token_bytes
         self._file = open_scratch(path, self)
+
+    @property
+    def is_on_accelerator(self) -> bool:
+        """Whether the vectors are in the memory of a device other than the CPU."""
+        return self._on_device is not None and self.device.type != "cpu"
 
     def __getitem__(self, samples: Sequence[int]) -> torch.Tensor:
         """Return a copy of these samples on the device."""
@@ -88,7 +94,8 @@ class Activations:
         """Write the vectors to the file, if they are on the device."""
         if self._on_device is not None:
             for samples in chunk_ranges(self.count, max(1, _SAVE_CHUNK_BYTES // self._sample_bytes)):
-                self._write([samples.start * self._sample_bytes], self._on_device[None, samples.start : samples.stop])
+                (copy,) = start_download(self._on_device[None, samples.start : samples.stop])()
+                self._write([samples.start * self._sample_bytes], copy)
 
     def spill(self) -> None:
         """Move the vectors from the device to the file."""

@@ -73,7 +73,7 @@ def _affine(library: ArrayLibrary, weights: Array, bits: int) -> tuple[Array, ..
     biases = xp.where(steps_to_zero > 0, anchor, 0.0)
     # A huge constant group has a scale of 0, and 0 / 0 has no code.
     codes = xp.clip(xp.round((groups - biases) / xp.where(step > 0, scales, 1.0)), 0, max_code)
-    return _pack(library, codes, bits), scales, biases
+    return codes, scales, biases
 
 
 def _symmetric(library: ArrayLibrary, weights: Array, bits: int, scale_dtype: str) -> tuple[Array, ...]:
@@ -85,7 +85,7 @@ def _symmetric(library: ArrayLibrary, weights: Array, bits: int, scale_dtype: st
     step = xp.clip(abs(peak) / zero, 1e-5, None)
     scales = library.cast(library.cast(xp.where(peak > 0, -step, step), getattr(xp, scale_dtype)), xp.float32)
     codes = xp.clip(xp.round(groups / scales), -zero, zero - 1) + zero
-    return _pack(library, codes, bits), scales
+    return codes, scales
 
 
 def _microscaled(library: ArrayLibrary, weights: Array, bits: int) -> tuple[Array, ...]:
@@ -107,7 +107,7 @@ def _microscaled(library: ArrayLibrary, weights: Array, bits: int) -> tuple[Arra
     codes = ((exponents - lowest) << mantissa_bits) + library.cast(steps, xp.int32)
     # MLX keeps the sign of -0 in FP8 but not in FP4.
     negative = values < 0 if bits == 4 else values.view(xp.int32) < 0
-    return _pack(library, xp.where(negative, codes + (1 << (bits - 1)), codes), bits), scales
+    return xp.where(negative, codes + (1 << (bits - 1)), codes), scales
 
 
 def _divide(xp: Any, array: Array, divisor: float) -> Array:
@@ -115,7 +115,7 @@ def _divide(xp: Any, array: Array, divisor: float) -> Array:
     return array / (xp.ones_like(array) * divisor)
 
 
-def _pack(library: ArrayLibrary, codes: Array, bits: int) -> Array:
+def pack_eights(library: ArrayLibrary, codes: Array, bits: int) -> Array:
     """Pack every eight codes into `bits` bytes. Each byte is the sum of the shifted codes that overlap that byte."""
     eights = library.cast(codes, library.xp.uint8).reshape(-1, 8)
 
@@ -133,6 +133,14 @@ def run_grid(library: ArrayLibrary, weights: Array, grid: GridKind, bits: int, s
 
     Return the packed bytes, a column of scales and, for the affine grid, a column of biases.
     """
+    codes, *parameters = round_to_grid(library, weights, grid, bits, scale_dtype)
+    return pack_eights(library, codes, bits), *parameters
+
+
+def round_to_grid(
+    library: ArrayLibrary, weights: Array, grid: GridKind, bits: int, scale_dtype: str
+) -> tuple[Array, ...]:
+    """Do what `run_grid` does, but leave the codes unpacked."""
     if grid is GridKind.SYMMETRIC:  # Only this grid chooses its codes against the scale as it is stored.
         return _symmetric(library, weights, bits, scale_dtype)
     return _affine(library, weights, bits) if grid is GridKind.AFFINE else _microscaled(library, weights, bits)

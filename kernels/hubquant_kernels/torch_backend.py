@@ -9,10 +9,20 @@ from .array_backend import ArrayBackend, run_grid
 from .interface import BFLOAT16, GridKind
 
 
-class TorchBackend(ArrayBackend):
-    """The `Backend` for one torch device. It is also the `ArrayLibrary` that `run_grid` computes with."""
+class TorchLibrary:
+    """torch as the `ArrayLibrary` that array_backend.py computes with."""
 
     xp = torch
+
+    def cast(self, array: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return array.to(dtype)
+
+    def extremes(self, groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return groups.amin(1, keepdim=True), groups.amax(1, keepdim=True)
+
+
+class TorchBackend(ArrayBackend):
+    """The `Backend` for one torch device."""
 
     def __init__(self, device: str | None = None) -> None:
         self.device = _find_device(device)
@@ -24,14 +34,8 @@ class TorchBackend(ArrayBackend):
             tensor = torch.from_numpy(groups.view(np.int16)).view(torch.bfloat16)
         else:
             tensor = torch.from_numpy(groups)
-        results = run_grid(self, tensor.to(self.device), grid, bits, scale_dtype.name)
+        results = run_grid(TorchLibrary(), tensor.to(self.device), grid, bits, scale_dtype.name)
         return [result.cpu().numpy() for result in results]
-
-    def cast(self, array: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        return array.to(dtype)
-
-    def extremes(self, groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return groups.amin(1, keepdim=True), groups.amax(1, keepdim=True)
 
 
 def _find_device(name: str | None) -> torch.device:

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hubquant.calibration.batching import Batching
 
 
-@given(st.builds(Batching, st.integers(1, 512), st.integers(1, 512), st.booleans(), st.booleans()))
+@given(st.builds(Batching, st.integers(1, 512), st.integers(1, 512), st.booleans(), st.booleans(), st.booleans()))
 def test_halving_ends_only_at_the_batching_that_takes_the_least_memory(batching):
     while (smaller := batching.halved()) != batching:
         batching = smaller

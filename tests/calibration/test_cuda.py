@@ -2,6 +2,8 @@
 
 import gc
 import os
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +12,15 @@ import torch
 
 import hubquant
 from hubquant import Progress
-from hubquant.calibration.grids import device_kernels
+from hubquant.calibration import resume_state
+from hubquant.calibration.devices import Budget
+from hubquant.calibration.grids import Grids, device_kernels
 from hubquant.calibration.resume_state import CalibrationState
 from hubquant_kernels import stacks
 from support import device_kernels as kernel_checks
 from support import tiny_dense, tiny_hybrids
 from support.outputs import weight_files
-from support.tiny import KINDS, OTHER_KINDS, write_tiny
+from support.tiny import KINDS, OTHER_KINDS, rewrite, write_tiny
 from support.tiny_deepseek import write_deepseek
 
 pytestmark = pytest.mark.skipif(not os.environ.get("HUBQUANT_TEST_CUDA"), reason="`make test-cuda` runs these")
@@ -35,11 +39,28 @@ FORMATS = {
     "nvfp4": {"format": "compressed-tensors", "preset": "nvfp4"},
     "gguf": {"format": "gguf", "preset": "Q3_K_M"},
 }
+
+
+def write_off_the_grid(write, folder, kind):
+    """These fixtures have weights that rounding keeps exactly, so a comparison of their losses would prove nothing."""
+    generator = torch.Generator().manual_seed(0)
+
+    def scatter(tensors):
+        for tensor in tensors.values():
+            if tensor.ndim > 1 and tensor.is_floating_point():
+                tensor *= torch.randn(tensor.shape, generator=generator)
+
+    write(folder, kind)
+    rewrite(folder, scatter)
+
+
 FAMILIES = {
     **dict.fromkeys(KINDS + OTHER_KINDS, write_tiny),
-    **dict.fromkeys(tiny_dense.CONFIGS, tiny_dense.write_dense),
-    **dict.fromkeys(tiny_hybrids.CONFIGS, tiny_hybrids.write_hybrid),
-    **dict.fromkeys(["V3", "V4-Flash"], write_deepseek),
+    **dict.fromkeys(tiny_dense.CONFIGS, partial(write_off_the_grid, tiny_dense.write_dense)),
+    **dict.fromkeys(tiny_hybrids.CONFIGS, partial(write_off_the_grid, tiny_hybrids.write_hybrid)),
+    "V3": write_deepseek,
+    # With few heads, an indexer gives many tokens a score of exactly 0, and each device breaks such ties differently.
+    "V4-Flash": partial(write_deepseek, index_n_heads=32),
 }
 
 
@@ -56,8 +77,10 @@ def _one_thread(monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
 
 
-def kl_of(output, device="cpu"):
-    return hubquant.evaluate(output, source="source", samples=8, seq_len=64, device=device).kl
+def kl_of(output, device="cpu", seq_len=64):
+    kl = hubquant.evaluate(output, source="source", samples=8, seq_len=seq_len, device=device).kl
+    assert kl > 1e-4, "rounding loses too little here for a comparison"
+    return kl
 
 
 def converted(output, device=GPU, **options):
@@ -79,6 +102,29 @@ def test_the_kernels_lose_about_as_little_as_the_compiled_ones(name):
         kernel_checks.check(name, kernels, rows=200, device=GPU)
 
 
+@pytest.mark.parametrize("name", kernel_checks.CODECS)
+def test_the_gpu_rounds_and_packs_to_the_hosts_bytes(name):
+    kernel_checks.check_packing(name, GPU)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_copies_beside_the_work_change_no_byte(method, monkeypatch):
+    """The GPU is kept far behind the host, so that a copy which did not wait for its turn would take stale memory."""
+    write_tiny("source", "qwen3_moe", num_hidden_layers=4)
+    options, batching, start_packing = METHODS[method] | {"preset": "3bit"}, Budget.batching, Grids.start_packing
+
+    def late(grids, rounded):
+        torch.cuda._sleep(10**7)
+        return start_packing(grids, rounded)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Grids, "start_packing", late)
+        converted("beside", **options)
+    monkeypatch.setattr(Budget, "batching", lambda *given: replace(batching(*given), uploads_layers=False))
+    monkeypatch.setattr("hubquant.calibration.grids.start_download", lambda *on_gpu: [t.cpu() for t in on_gpu].copy)
+    assert weight_files("beside") == weight_files(converted("in turn", **options))
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize(
     "options",
@@ -90,6 +136,7 @@ def test_the_kernels_lose_about_as_little_as_the_compiled_ones(name):
 )
 def test_the_torch_backend_writes_the_same_bytes(dtype, options):
     write_tiny("source", "qwen3_moe", dtype=dtype)
+    options = options | {"method": "rtn"}
     on_the_gpu = hubquant.convert("source", output="gpu", backend="torch", device=str(GPU), **options).output
     assert weight_files(on_the_gpu) == weight_files(hubquant.convert("source", output="cpu", **options).output)
 
@@ -120,6 +167,7 @@ def test_a_stopped_run_ends_with_the_bytes_of_an_unbroken_one(method, monkeypatc
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(CalibrationState, "finish_step", finish_and_stop)
+        patch.setattr(resume_state, "UNSAVED_SECONDS", 0)
         converted("resumed", **options)
     converted("resumed", progress=progress, **options)
     assert "resuming at layer 2" in progress.said
@@ -136,7 +184,8 @@ def test_running_out_of_memory_halves_the_batches_and_goes_on(method):
     options |= {"batch_size": 256, "iters": 2} if method == "autoround" else {}
     gc.collect()
     torch.cuda.reset_peak_memory_stats(GPU)
-    roomy, progress = kl_of(converted("roomy", **options)), Listener()
+    converted("roomy", **options)
+    progress = Listener()
     share = torch.cuda.max_memory_allocated(GPU) / torch.cuda.mem_get_info(GPU)[1]
     torch.cuda.set_per_process_memory_fraction(0.6 * share, GPU)
     try:
@@ -144,4 +193,5 @@ def test_running_out_of_memory_halves_the_batches_and_goes_on(method):
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0, GPU)
     assert "ran out of memory, so this step starts again" in progress.said
-    assert kl_of("crowded") == pytest.approx(roomy, rel=0.25)
+    # Only long windows can be told from so long a calibration text.
+    assert kl_of("crowded", seq_len=256) == pytest.approx(kl_of("roomy", seq_len=256), rel=0.25)

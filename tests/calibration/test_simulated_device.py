@@ -37,12 +37,12 @@ def runs(tmp_path_factory):
     (folder / "text.txt").write_bytes(words.tobytes())
     (folder / "short.txt").write_bytes(words[-1100:].tobytes())
 
-    def layer_with(experts):
+    def layer_with(experts, layers=1):
         sizes = {"num_experts": experts, "num_experts_per_tok": 8, "moe_intermediate_size": 32, **NARROW}
-        source = write_tiny(folder / f"experts-{experts}", "qwen3_moe", **sizes)
+        source = write_tiny(folder / f"experts-{experts}", "qwen3_moe", **sizes | {"num_hidden_layers": layers})
         return {"source": str(source), "group_size": 32, "calibration": str(folder / "text.txt")}
 
-    wide, few = layer_with(256), layer_with(32)
+    wide, few, deep = layer_with(256), layer_with(32), layer_with(16, layers=3)
     mixture, in_blocks = (
         {
             "source": str(write_tiny(folder / f"mixture-{number}", "qwen3_moe", **sizes)),
@@ -56,6 +56,7 @@ def runs(tmp_path_factory):
         "256 experts": wide | {"method": "gptq", "samples": 128, "seq_len": 2048},
         "32 experts": few | {"method": "gptq", "samples": 16, "seq_len": 64},
         "256 experts, as short": wide | {"method": "gptq", "samples": 16, "seq_len": 64},
+        "three layers": deep | {"method": "gptq", "samples": 16, "seq_len": 64},
         "tuning": wide | {"method": "autoround", "samples": 8, "seq_len": 256, "iters": 2},
         "crowded": mixture | {"method": "gptq", "samples": 64, "simulation": {"largest": 900_000}},
         "too small": mixture | {"method": "gptq", "simulation": {"largest": 30_000}},
@@ -81,6 +82,26 @@ def test_the_device_agrees_with_the_cpu_and_no_sweep_waits_for_it(runs, name):
     if FOR_EVERY_CODEC[name]["method"] == "gptq":
         assert runs[name]["sweeps"]["operations"] > 0
         assert "copies to the host" not in runs[name]["sweeps"]
+
+
+@pytest.mark.parametrize("name", [*FOR_EVERY_CODEC, "256 experts"])
+def test_no_unpacked_code_reaches_the_host(runs, name):
+    codes = runs[name]["codes"]
+    # With each stack comes its highest code, to be checked.
+    assert runs[name]["steps"]["uint8 to the host"] == codes["packed bytes"] + codes["stacks"] < 0.6 * codes["count"]
+
+
+def test_little_but_packed_codes_and_their_scales_reaches_the_host(runs):
+    codes = runs["256 experts"]["codes"]
+    scales_and_biases = 8 * codes["count"] // 32
+    assert runs["256 experts"]["steps"]["bytes to the host"] < 1.05 * (codes["packed bytes"] + scales_and_biases)
+
+
+def test_later_layers_are_uploaded_in_the_background_and_hidden_states_stay_on_the_device(runs):
+    run = runs["three layers"]
+    layer_bytes = 2 * 16 * 3 * 32 * 64  # The experts alone.
+    assert layer_bytes < run["layers"]["bytes to the device"] < 1.5 * layer_bytes
+    assert run["between steps"] == {"calls": 4}
 
 
 def test_gptq_takes_few_operations_and_transfers_for_256_experts_at_full_length(runs):

@@ -27,6 +27,11 @@ def test_a_number_is_stored_as_torch_casts_it(name, number):
     assert _FLOATS[name](number, torch.ones(())) == number.to(dtype).float()
 
 
+@pytest.mark.parametrize("name", device_kernels.CODECS)
+def test_a_device_rounds_and_packs_to_the_hosts_bytes_and_refuses_a_code_beyond_the_grid(name):
+    device_kernels.check_packing(name)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["interpret", "compile"])
 def test_tritons_kernels_do_the_same_in_its_interpreter_and_compile_for_a_gpu(task, tmp_path):

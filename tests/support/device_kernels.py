@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
+import pytest
 import torch
 
 from hubquant.calibration.grids import Grids, device_grid
@@ -42,6 +43,9 @@ class DeviceGrids(Grids):
     def on_device(self):
         return device_grid(self.codecs, CPU)
 
+    def _rounded(self, parts, weights):
+        return Grids(self.codecs, CPU)._rounded(parts, weights)
+
     def _with(self, codecs):
         return DeviceGrids(codecs)
 
@@ -72,6 +76,23 @@ def check(name, kernels, rows, device=CPU):
     with patch("hubquant.calibration.grids.device_kernels", lambda _: kernels):
         ratios = losses(grids, weights.to(device), inputs.to(device)) / losses(Grids(codecs, CPU), weights, inputs)
     assert ratios.max() < 1.08, ratios
+
+
+def check_packing(name, device=CPU):
+    weights = torch.randn(3, 5, 256, generator=torch.Generator().manual_seed(0))
+    codecs = [CODECS[name].with_peak(float(each.abs().max())) for each in weights]
+    on_host = Grids(codecs, CPU).for_matrices(weights, None)
+    grids = DeviceGrids(on_host.codecs) if device == CPU else Grids(on_host.codecs, device)
+    rounded, moved = on_host.rtn(weights), grids.rtn(weights.to(device))
+    assert torch.equal(moved.codes.cpu(), rounded.codes)
+    torch.testing.assert_close(moved.values().cpu(), rounded.values(), rtol=1e-6, atol=1e-6)
+    for ours, expected in zip(grids.pack(moved), on_host.pack(rounded), strict=True):
+        for field, array in vars(expected).items():
+            np.testing.assert_array_equal(getattr(ours, field), array, strict=True)
+    if codecs[0].top < 255:
+        moved.codes[2, 4, 1, 3] = codecs[0].top + 1
+        with pytest.raises(ValueError, match="outside 0 to"):
+            grids.pack(moved)
 
 
 def compile_for_hopper(name):

@@ -14,8 +14,10 @@ import torch
 
 import hubquant
 from hubquant import Progress
+from hubquant.calibration.grids import Grids
 from hubquant.calibration.layer import Layer
 from hubquant.calibration.loop import Calibration
+from hubquant.calibration.resume_state import CalibrationState
 from hubquant.methods import autoround_tuning, gptq_solver
 from support.simulated_device import NAME, Simulation, fused_attention
 
@@ -24,6 +26,8 @@ WATCHED = {
     "sweeps": (gptq_solver, "sweep"),
     "tuning": (autoround_tuning, "tune"),
     "passes": (Layer, "__call__"),
+    "steps": (Calibration, "step"),
+    "between steps": (CalibrationState, "finish_step"),
 }
 
 
@@ -46,12 +50,19 @@ def run(simulation, **options):
 
         return call
 
+    def packing(grids, rounded, usual=Grids.start_packing):
+        counts["codes"]["stacks"] += 1
+        counts["codes"]["count"] += rounded.codes.numel()
+        counts["codes"]["packed bytes"] += rounded.codes.numel() * grids.codecs[0].scheme.bits // 8
+        return usual(grids, rounded)
+
     with ExitStack() as stack:
+        stack.enter_context(patch.object(Grids, "start_packing", packing))
         stack.enter_context(patch("torch.nn.functional.scaled_dot_product_attention", fused_attention))
         for label, (owner, name) in WATCHED.items():
             stack.enter_context(patch.object(owner, name, watched(label, getattr(owner, name))))
         try:
-            with simulation, torch.autograd.set_multithreading_enabled(False):
+            with simulation.in_all_threads(), torch.autograd.set_multithreading_enabled(False):
                 result = hubquant.convert(device=NAME, backend="cpu", threads=1, progress=progress, **options)
         except hubquant.InputError as error:
             return {"error": str(error), "said": progress.said}

@@ -3,8 +3,10 @@
 Importing this makes it torch's accelerator for good, so only a process of its own may do that.
 """
 
+import threading
 from collections import Counter
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 from torch.utils._device import _device_constructors
@@ -57,7 +59,9 @@ def fused_attention(*tensors, usual=torch.nn.functional.scaled_dot_product_atten
 
 
 class Simulation(TorchDispatchMode):
-    """`counts` has "operations", the "transfers" that the host waits for, and of those the "copies to the host".
+    """`counts` has "operations", the "transfers" that the host waits for, and of those the "copies to the host". It
+    has the "bytes to the host" too, and of those the "uint8 to the host", and the "bytes to the device". Only the main
+    thread is counted, since nothing waits for the others.
 
     The device says that it has so much `free`, but a tensor over `largest` does not fit.
     """
@@ -68,6 +72,21 @@ class Simulation(TorchDispatchMode):
         module = torch.get_device_module(DEVICE)
         module.mem_get_info, module.empty_cache = lambda _: (free, free), lambda: None
         module.max_memory_allocated = lambda _: 0
+
+    @contextmanager
+    def in_all_threads(self):
+        """A dispatch mode is its thread's own, so each new thread enters it too."""
+        usual = threading.Thread.run
+
+        def run(thread):
+            torch._C._push_on_torch_dispatch_stack(self)
+            try:
+                usual(thread)
+            finally:
+                torch._C._pop_torch_dispatch_stack(None)
+
+        with self, patch.object(threading.Thread, "run", run):
+            yield
 
     @contextmanager
     def counting(self, into):
@@ -100,9 +119,16 @@ class Simulation(TorchDispatchMode):
         if here and on_host and not may_mix:
             raise RuntimeError(f"{name} got tensors on two devices")
         leaves = name in _WAITS or not stays or (name == "copy_" and not isinstance(args[0], OnDevice))
-        self.counts["copies to the host"] += leaves
-        self.counts["transfers"] += bool(leaves or (may_mix and on_host))
-        self.counts["operations"] += not operation.is_view
+        if threading.current_thread() is threading.main_thread():
+            self.counts["copies to the host"] += leaves
+            is_non_blocking = kwargs.get("non_blocking") or (name == "copy_" and args[2:] == (True,))
+            self.counts["transfers"] += bool(leaves or (may_mix and on_host and not is_non_blocking))
+            self.counts["operations"] += not operation.is_view
+            if name in _COPIES and leaves:
+                self.counts["bytes to the host"] += here[0].nbytes
+                self.counts["uint8 to the host"] += here[0].nbytes * (here[0].dtype == torch.uint8)
+            elif name in _COPIES and on_host:
+                self.counts["bytes to the device"] += on_host[0].nbytes
 
         result = operation(*arguments, **options | ({"device": "cpu"} if kwargs.get("device") else {}))
         if operation._schema.is_mutable:
