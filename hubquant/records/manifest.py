@@ -43,6 +43,7 @@ class _Choices(_Record, frozen=True, kw_only=True):
     format: str
     method: str
     measure: bool = False
+    imatrix: str | None = None
     calibration: str | None = None
     samples: int | None = None
     seq_len: int | None = None
@@ -61,6 +62,7 @@ class RecipeRecord(_Record, frozen=True, kw_only=True):
 class Settings(_Choices, frozen=True, kw_only=True):
     """The settings that a conversion used, with the defaults of its method filled in."""
 
+    asked_method: str | None = None  # "auto" if hubquant chose the `method`. None if the user or a recipe named it.
     accumulation: int | None = None
     damping: float | None = None
     damping_step: float | None = None
@@ -150,6 +152,7 @@ class EvaluationRecord(Evaluation):
     """An evaluation as a manifest stores it."""
 
     caveat: str = ""  # What the figures leave out.
+    is_default: bool = False  # Whether a push made it without being asked.
 
 
 class Measurements(_Record, frozen=True, kw_only=True):
