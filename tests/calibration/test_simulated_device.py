@@ -84,7 +84,7 @@ def test_the_device_agrees_with_the_cpu_and_no_sweep_waits_for_it(runs, name):
         assert "copies to the host" not in runs[name]["sweeps"]
 
 
-@pytest.mark.parametrize("name", [*FOR_EVERY_CODEC, "256 experts"])
+@pytest.mark.parametrize("name", ["affine", "symmetric", "nvfp4", "blocks", "best", "256 experts"])
 def test_no_unpacked_code_reaches_the_host(runs, name):
     codes = runs[name]["codes"]
     # With each stack comes its highest code, to be checked.
