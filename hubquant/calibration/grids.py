@@ -189,7 +189,9 @@ class Grids:
             if (levels := self.on_device.levels) is not None:
                 codes = torch.bucketize(codes, ((levels[1:] + levels[:-1]) / 2).byte(), out_int32=True).byte()
             codes = pack_eights(TorchLibrary(), codes, codec.scheme.bits).view(*codes.shape[:2], -1)
-        download = start_download(highest, codes, torch.stack([rounded.scales, rounded.biases])[..., 0].float())
+        download = start_download(
+            highest, codes, torch.stack([rounded.scales, rounded.biases])[..., 0].float().contiguous()
+        )
         codecs = self.codecs  # The function below must not keep any tensor of the device alive.
 
         def finish() -> list[Packed]:
@@ -280,13 +282,13 @@ def device_grid(codecs: Sequence[GridCodec], device: torch.device) -> StackGrid:
     zero = codec.zero if codec.is_symmetric else None
     steps = len(codec.levels) - 1 if codec.levels else codec.top
     trials = [(place, place) for place in codec.peak_places] or stacks.usual_trials(codec.top, zero, steps)
-    levels = one.new_tensor(codec.levels) if codec.levels else None
+    levels = _constant(codec.levels, device) if codec.levels else None
     float_format = _FLOATS["F32" if codec.has_super_scales else codec.scale_storage[0]]
     scales = float_format._replace(
         floor=float_format.gap if codec.has_super_scales else max(float_format.gap, codec.smallest_step)
     )
     biases = float_format._replace(most=0) if codec.has_super_scales else float_format
-    grid = StackGrid(codec.top, zero, levels, one.new_tensor(trials), scales, biases, one, one)
+    grid = StackGrid(codec.top, zero, levels, _constant(tuple(trials), device), scales, biases, one, one)
     if codec.multiples:
         least, most = codec.multiples[1]
         supers = np.stack([matrix_codec.multiples[0] for matrix_codec in codecs if matrix_codec.multiples], 1)
@@ -301,6 +303,12 @@ def device_grid(codecs: Sequence[GridCodec], device: torch.device) -> StackGrid:
             super_scales=one.new_tensor([matrix_codec.scale_storage[1] for matrix_codec in codecs]).view(-1, 1, 1, 1),
         )
     return grid
+
+
+@cache
+def _constant(values: tuple, device: torch.device) -> Tensor:
+    """Upload values only once, because each such upload waits until the device has finished all earlier work."""
+    return torch.tensor(values, dtype=torch.float32, device=device)
 
 
 @cache

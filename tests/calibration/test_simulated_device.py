@@ -108,7 +108,7 @@ def test_gptq_takes_few_operations_and_transfers_for_256_experts_at_full_length(
     layer = runs["256 experts"]["layers"]
     assert layer["calls"] == 1
     assert 256 < layer["operations"] <= 50_000
-    assert 0 < layer["transfers"] <= 200
+    assert 0 < layer["transfers"] - runs["256 experts"]["downloads"]["transfers"] <= 25  # CUDA waits for no download.
     assert "copies to the host" not in runs["256 experts"]["sweeps"]
 
 

@@ -14,6 +14,7 @@ import torch
 
 import hubquant
 from hubquant import Progress
+from hubquant.calibration import grids
 from hubquant.calibration.grids import Grids
 from hubquant.calibration.layer import Layer
 from hubquant.calibration.loop import Calibration
@@ -26,6 +27,7 @@ WATCHED = {
     "sweeps": (gptq_solver, "sweep"),
     "tuning": (autoround_tuning, "tune"),
     "passes": (Layer, "__call__"),
+    "downloads": (grids, "start_download"),
     "steps": (Calibration, "step"),
     "between steps": (CalibrationState, "finish_step"),
 }
