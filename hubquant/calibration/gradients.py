@@ -37,6 +37,11 @@ class Backpropagation:
     reader: Reader
     rng: torch.Generator
 
+    def look_up(self) -> list[Activations]:
+        """Return the text's rows of each embedding table."""
+        runner, work = self.runner, self.work
+        return [work.retry_on_oom(partial(runner.look_up, table, work, self.reader)) for table in runner.tables]
+
     def forward(self, embedded: Sequence[Activations], report: Callable[[int], None]) -> list[Activations]:
         """Return the inputs of every layer, followed by the last layer's outputs. `embedded` has the tables' rows."""
         inputs = [self.work.retry_on_oom(partial(self._enter, embedded))]
@@ -129,7 +134,7 @@ class OutputHessians:
 def find_output_hessians(passes: Backpropagation, first_layer: int, report: Callable[[int], None]) -> OutputHessians:
     """Compute the output Hessians of the layers from `first_layer` on."""
     runner, work, hessians = passes.runner, passes.work, OutputHessians(passes.work.folder)
-    inputs = passes.forward([runner.look_up(table, work, passes.reader) for table in runner.tables], report)
+    inputs = passes.forward(passes.look_up(), report)
     gradients = work.retry_on_oom(partial(passes.through_head, inputs.pop(), passes.head_values()))
     for index in reversed(range(first_layer, len(runner.layers))):
         gradients = work.retry_on_oom(

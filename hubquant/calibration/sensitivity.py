@@ -95,7 +95,7 @@ class _Measurement(Backpropagation):
     def samples(self, report: Callable[[int], None]) -> Iterator[_RowSample]:
         """Yield a sample of each weight, from the head back to the embedding."""
         runner, work = self.runner, self.work
-        embedded = [runner.look_up(table, work, self.reader) for table in runner.tables]
+        embedded = self.look_up()
         inputs = self.forward(embedded, report)
         gradients, sample = work.retry_on_oom(partial(self._sample_head, inputs.pop()))
         yield sample

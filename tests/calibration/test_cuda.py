@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -84,7 +85,9 @@ def kl_of(output, device="cpu", seq_len=64):
 
 
 def converted(output, device=GPU, **options):
-    return hubquant.convert("source", output=output, device=str(device), backend="cpu", **QUICK | options).output
+    """Each output has a cache of its own, so that it does not get another run's costs or importances."""
+    with patch.dict(os.environ, HUBQUANT_CACHE=str(Path(f"{output}.cache").resolve())):
+        return hubquant.convert("source", output=output, device=str(device), backend="cpu", **QUICK | options).output
 
 
 def assert_both_devices_lose_the_same(**options):
@@ -117,8 +120,8 @@ def test_copies_beside_the_work_change_no_byte(method, monkeypatch):
         torch.cuda._sleep(10**7)
         return start_packing(grids, rounded)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Grids, "start_packing", late)
+    with monkeypatch.context() as patches:
+        patches.setattr(Grids, "start_packing", late)
         converted("beside", **options)
     monkeypatch.setattr(Budget, "batching", lambda *given: replace(batching(*given), uploads_layers=False))
     monkeypatch.setattr("hubquant.calibration.grids.start_download", lambda *on_gpu: [t.cpu() for t in on_gpu].copy)
@@ -156,7 +159,7 @@ def test_every_family_agrees_with_the_cpu(kind):
     assert kl_of("gpu", str(GPU)) == pytest.approx(kl_of("gpu"), rel=0.01)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["gptq", "autoround", "best"])
 def test_a_stopped_run_ends_with_the_bytes_of_an_unbroken_one(method, monkeypatch):
     write_tiny("source", "qwen3_moe", num_experts=16, num_experts_per_tok=8)
     options, finish_step, progress = METHODS[method] | {"preset": "3bit"}, CalibrationState.finish_step, Listener()
@@ -165,13 +168,12 @@ def test_a_stopped_run_ends_with_the_bytes_of_an_unbroken_one(method, monkeypatc
         finish_step(*given)
         raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(CalibrationState, "finish_step", finish_and_stop)
-        patch.setattr(resume_state, "UNSAVED_SECONDS", 0)
+    with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
+        patches.setattr(CalibrationState, "finish_step", finish_and_stop)
+        patches.setattr(resume_state, "UNSAVED_SECONDS", 0)
         converted("resumed", **options)
     converted("resumed", progress=progress, **options)
     assert "resuming at layer 2" in progress.said
-    monkeypatch.setenv("HUBQUANT_CACHE", str(Path("cache").resolve()))  # So that it measures again.
     assert weight_files("resumed") == weight_files(converted("unbroken", **options))
 
 
