@@ -69,6 +69,12 @@ def pytest_runtest_protocol(item):
 
 
 @pytest.fixture
+def without_the_model(monkeypatch):
+    """Fail the test if anything builds a model to run it."""
+    monkeypatch.setattr("hubquant.pipeline.calibrating.open_session", lambda *_: pytest.fail("A model was opened."))
+
+
+@pytest.fixture
 def hub(monkeypatch):
     """An empty Hub and an empty cache, with retries that do not wait."""
     _HUB.reset()

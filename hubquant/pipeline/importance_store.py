@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from importlib.metadata import version
+from itertools import chain, repeat
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 from zipfile import BadZipFile
@@ -14,7 +15,7 @@ from hubquant.calibration.outlet import CALIBRATED, NOT_A_MODULE, Finding, matri
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.source import Source
 from hubquant.model.entries import Part, Role
-from hubquant.model.importances import Importance, Importances
+from hubquant.model.importances import Importance, Importances, usable_rows
 from hubquant.model.inventory import Inventory
 from hubquant.model.weights import Weight
 from hubquant.quants.codec import GridCodec
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
 
     from hubquant.calibration.session import Session
 
+NOT_IN_MATRIX = "Rounded plainly, because the importance matrix has no data for them"
+_UNUSABLE = "Rounded plainly, because their importances are zero, negative or not finite"
+_BY_OTHER_EXPERTS = "Rounded by the other experts' importances, because their own are zero, negative or not finite"
 _KIND = "importances"
 _MOST_CACHED_BYTES = 2 * 10**9  # A large mixture's importances take 0.5 GB, and a mirror sees many models.
 
@@ -48,7 +52,7 @@ class ImportanceStore:
             write_cached(_KIND, self._key, ".npz", self._save, _MOST_CACHED_BYTES)
             yield
 
-        return take_steps()
+        return chain(take_steps(), repeat(None))
 
     def _save(self, file: IO[bytes]) -> None:
         arrays = {f"{id}/{part}": getattr(of, part) for id, of in self.found.items() for part in ("sums", "tokens")}
@@ -67,7 +71,9 @@ def text_modules(inventory: Inventory) -> set[tuple[object, ...]]:
     return {(weight.id, weight.as_stored.shape, weight.pieces) for weight in weights}
 
 
-def importance_findings(contents: Iterable[PlacedWeight], importances: Importances) -> Iterator[Finding]:
+def importance_findings(
+    contents: Iterable[PlacedWeight], importances: Importances, if_absent: str = NOT_A_MODULE
+) -> Iterator[Finding]:
     """Yield a finding for each matrix that a search could round: it was calibrated, or why it was not."""
     for placed in contents:
         weight = placed.weight
@@ -75,17 +81,17 @@ def importance_findings(contents: Iterable[PlacedWeight], importances: Importanc
             continue
         if weight.id not in importances:
             if weight.layer is not None and weight.role is not Role.TABLE:
-                yield weight.id, NOT_A_MODULE, weight.label
+                yield weight.id, if_absent, weight.label
             continue
+        importance = importances[weight.id]
+        is_faulty = ~usable_rows(importance.sums) & (importance.tokens > 0)
         for number, piece in enumerate(weight.pieces):
-            if importances[weight.id].column_weights(piece) is None:
-                yield (
-                    weight.id,
-                    "Rounded plainly, because their importances are zero or overflowed",
-                    matrix_name(weight, number),
-                )
-            else:
-                yield weight.id, CALIBRATED, weight.label
+            if importance.column_weights(piece) is None:
+                yield weight.id, _UNUSABLE, matrix_name(weight, number)
+                continue
+            yield weight.id, CALIBRATED, weight.label
+            if is_faulty[number]:
+                yield weight.id, _BY_OTHER_EXPERTS, matrix_name(weight, number)
 
 
 def _load(key: str, weights: Sequence[Weight]) -> dict[str, Importance]:

@@ -19,11 +19,13 @@ from hubquant.records.results import ArtifactReport, Evaluation, Origin, RunMemo
 from hubquant.text import abbreviate
 
 FORMAT_VERSION = 2
-# These settings never make a copy outdated. They only choose the kernels, override a refusal or say who chose a method.
-_IGNORED_SETTINGS = ("backend", "accept_differences", "no_adapter", "asked_method")
+# These settings never make a copy outdated. They only choose the kernels, override a refusal, say who chose a method,
+# or name a file whose hash is recorded too.
+_IGNORED_SETTINGS = ("backend", "accept_differences", "no_adapter", "asked_method", "imatrix")
 _METHOD_CHOICES = ("method", "measure", "imatrix", "calibration", "samples", "seq_len", "iters", "batch_size")
 _METHOD_SETTINGS = (
     *_METHOD_CHOICES,
+    "imatrix_hash",
     *("accumulation", "damping", "damping_step", "group_aware", "fewest_tokens", "steps", "method_package"),
 )
 
@@ -73,6 +75,7 @@ class Settings(_Choices, frozen=True, kw_only=True):
     """The settings that a conversion used, with the defaults of its method filled in."""
 
     asked_method: str | None = None  # "auto" if hubquant chose the `method`. None if the user or a recipe named it.
+    imatrix_hash: str | None = None  # Of the content of the file that `imatrix` names.
     accumulation: int | None = None
     damping: float | None = None
     damping_step: float | None = None
@@ -255,17 +258,22 @@ class Manifest(_Record, frozen=True, kw_only=True):
         if not self.settings.measure:  # Measured bits are not known in advance, so the recipe's hash stands in.
             settings |= {"widths": self.plan.modules, "recipe": self.settings.recipe and self.settings.recipe.name}
         card = self.name, self.card, self.plan.run_memory and self.plan.run_memory.context
-        return Provenance(self.source, self.source_hashes, settings, card, self.is_calibrated, self.embeds_files)
+        return Provenance(self.source, self.source_hashes, settings, card, self._has_read_text, self.embeds_files)
 
     @property
     def mirror_provenance(self) -> Provenance:
         """The provenance with the settings as a mirror's config gave them."""
         assert self.mirror
-        asked = self.mirror.provenance(self.source, self.source_hashes, self.is_calibrated)
+        asked = self.mirror.provenance(self.source, self.source_hashes, self._has_read_text)
         return dataclasses.replace(asked, embeds_files=self.embeds_files)
 
     @property
     def is_calibrated(self) -> bool:
+        return self._has_read_text or self.settings.imatrix is not None
+
+    @property
+    def _has_read_text(self) -> bool:
+        """Whether the weights depend on the tokenizer. With a given importance matrix they do not."""
         return self.measurements.calibration is not None
 
     @property
@@ -311,6 +319,11 @@ class Manifest(_Record, frozen=True, kw_only=True):
 
     def with_evaluation(self, evaluation: EvaluationRecord | None) -> "Manifest":
         return replace(self, measurements=replace(self.measurements, evaluation=evaluation))
+
+    def without_file(self, name: str) -> "Manifest":
+        """Return the manifest without one of its small files."""
+        checksums = {file: checksum for file, checksum in self.file_checksums.items() if file != name}
+        return replace(self, files={f: size for f, size in self.files.items() if f != name}, file_checksums=checksums)
 
     @property
     def variants(self) -> list["Manifest"]:

@@ -3,18 +3,26 @@
 import json
 import os
 import shutil
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from stat import S_ISREG
 
 import numpy as np
 import pytest
 
 import hubquant
-from hubquant.calibration import session
+from hubquant.calibration import session, short_texts
 from hubquant.calibration.kl_divergence import TracePair
 from hubquant.errors import TooLossy
 from hubquant.pipeline import defaults, evaluator
 from hubquant.pipeline.writing.shard_writer import ShardWriter
+from support import tiny_dense, tiny_hybrids
 from support.outputs import weight_files
+from support.tiny import OTHER_KINDS, write_tiny
+from support.tiny_deepseek import write_deepseek
+from support.tiny_dense import write_dense
+from support.tiny_hybrids import write_hybrid
 
 pytestmark = [pytest.mark.defaults, pytest.mark.slow]
 
@@ -47,6 +55,14 @@ def times_read(hub, source):
     return np.concatenate(list(counts.values()))
 
 
+def open_scratch_files():
+    """The files without a name that this process holds under ./work. Only Linux shows them."""
+    for descriptor in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):
+            if descriptor.readlink().is_relative_to(Path("work").absolute()):
+                yield descriptor
+
+
 def downloaded(hub, repo, folder):
     for name, data in hub.files(repo).items():
         Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
@@ -57,7 +73,7 @@ def downloaded(hub, repo, folder):
 @pytest.mark.parametrize(("kind", "sizes"), [("llama", {}), ("qwen3_5_moe", {"linear_value_head_dim": 32})])
 def test_a_streamed_ladder_reads_and_runs_the_source_once_and_has_figures_on_every_card(tiny, hub, passes, kind, sizes):
     hub.add_repo("org/model", source := tiny(kind, tied=False, shards=3, **sizes))
-    options = {"preset": "3bit,4bit,8bit", "format": "mlx,gguf", "shard_size": "300kB"}
+    options = {"preset": "2.5bpw,5bit,8bit", "format": "mlx,gguf", "shard_size": "300kB"}
     ladder = hubquant.convert("org/model", stream=True, push=True, max_disk="200MB", **options)
     assert not ladder.failures
     assert [rung.plan.method for rung in ladder.conversions] == ["gptq", "imatrix", "rtn"] * 2
@@ -94,12 +110,13 @@ def test_a_relayed_full_evaluation_has_the_bytes_and_figures_of_a_local_one_with
         write_step(writer, contents)
         files = [
             *Path("work").rglob("*"),
-            *(fd for fd in Path("/proc/self/fd").glob("*") if "/work/.hub" in os.path.realpath(fd)),
+            *open_scratch_files(),
         ]
         sizes = {}
         for file in files:
-            if os.path.isfile(file) and (status := os.stat(file)):
-                sizes[status.st_ino] = min(status.st_size, 512 * status.st_blocks)
+            with suppress(OSError):  # Another thread may just have uploaded and deleted it.
+                if S_ISREG((status := file.stat()).st_mode):
+                    sizes[status.st_ino] = min(status.st_size, 512 * status.st_blocks)
         used.append(sum(sizes.values()))
 
     monkeypatch.setattr(ShardWriter, "write_step", measuring_the_disk)
@@ -206,3 +223,29 @@ def test_writing_beside_the_next_step_gives_the_same_bytes_and_figures(tiny, mon
     beside = hubquant.convert(source, output="beside", **options)
     assert weight_files("beside") == weight_files("in-turn")
     assert beside.evaluation == in_turn.evaluation
+
+
+FAMILIES = {
+    **{kind: partial(write_hybrid, kind=kind) for kind in tiny_hybrids.CONFIGS},
+    **{kind: partial(write_dense, kind=kind) for kind in tiny_dense.CONFIGS},
+    **{kind: partial(write_tiny, kind=kind) for kind in ("qwen3_next", *OTHER_KINDS)},
+    **{name: partial(write_deepseek, release=name) for name in ("V3", "V4-Flash", "V4.1-Flash")},
+}
+NOT_RUNNABLE = ("V4.1-Flash",)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_is_relayed_with_the_figures_of_its_finished_files_or_is_rounded_plainly(hub, monkeypatch, family):
+    monkeypatch.setattr(short_texts, "_SEQ_LEN", 32)
+    monkeypatch.setattr(short_texts, "_MEASURED_LENGTHS", (32,))
+    monkeypatch.setattr(evaluator, "RUINED_KL", 100)  # Some of these random models are very sensitive.
+    FAMILIES[family](source := Path("source"))
+    hub.add_repo("org/model", source)
+    options = {"stream": True, "push": True, "repo": "me/out", "max_disk": "200MB", "accept_differences": True}
+    result = hubquant.convert("org/model", shard_size="200kB", drop=["mtp"], **options)
+    if family in NOT_RUNNABLE:
+        assert (result.plan.method, result.evaluation) == ("rtn", None)
+        return
+    assert result.plan.method == "imatrix", result.plan.notes
+    again = hubquant.evaluate(downloaded(hub, "me/out", "copy"), source=source, samples=8, seq_len=32)
+    assert result.evaluation.kl == pytest.approx(again.kl, rel=1e-3)
