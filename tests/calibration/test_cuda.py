@@ -159,6 +159,20 @@ def test_every_family_agrees_with_the_cpu(kind):
     assert kl_of("gpu", str(GPU)) == pytest.approx(kl_of("gpu"), rel=0.01)
 
 
+@pytest.mark.defaults
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_the_defaults_find_the_gpu_and_agree_with_the_cpu(kind):
+    write_tiny("source", kind, hidden_size=256, tied=False)
+    options, progress = {"preset": "3bit,4bit", "eval": True, "samples": 8, "seq_len": 64}, Listener()
+    on_the_gpu = hubquant.convert("source", output="gpu", progress=progress, **options).conversions
+    on_the_cpu = hubquant.convert("source", output="cpu", device="cpu", **options).conversions
+    assert "on cuda" in progress.said
+    assert [rung.plan.method for rung in on_the_gpu] == ["gptq", "imatrix"]
+    for rung, expected in zip(on_the_gpu, on_the_cpu, strict=True):
+        assert rung.evaluation.kl == pytest.approx(kl_of(rung.output), rel=0.01)
+        assert rung.evaluation.kl == pytest.approx(expected.evaluation.kl, rel=0.25)
+
+
 @pytest.mark.parametrize("method", ["gptq", "autoround", "best"])
 def test_a_stopped_run_ends_with_the_bytes_of_an_unbroken_one(method, monkeypatch):
     write_tiny("source", "qwen3_moe", num_experts=16, num_experts_per_tok=8)
