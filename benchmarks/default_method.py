@@ -91,7 +91,7 @@ def gguf(given: argparse.Namespace, judge_of: Callable[[Path], Judge]) -> None:
 
 
 def real_layers(given: argparse.Namespace, judge_of: Callable[[Path], Judge]) -> None:
-    source = write_layers(Path("122b"), "Qwen3.5-122B-A10B", 4)
+    source = write_layers(Path("122b"), "Qwen3.5-122B-A10B", 4, vocabulary=248320)
     for preset in ("4bit", "2.5bpw"):
         cost = timed(ours(source, "--preset", preset), source, 1)
         print(f"| Four layers of the 122B, `{preset}` | | | | | {cost} |", flush=True)

@@ -53,16 +53,16 @@ AutoRound(source, dataset=data, bits=3, group_size=128, sym=True, **settings).qu
 }
 
 
-def write_layers(folder: Path, name: str, layers: int, narrow: bool = False) -> Path:
-    """The text model alone, with so many layers of linear attention, which three of four layers have."""
+def write_layers(folder: Path, name: str, layers: int, narrow: bool = False, vocabulary: int = 49152) -> Path:
+    """The text model alone, with so many of its first layers. Three of each four have linear attention."""
     shutil.copytree(download(SMOLLM2), folder, ignore=shutil.ignore_patterns("*.safetensors"))
     whole = real_config(name)
     config = whole["text_config"] | {
         key: size for key, size in NARROW.items() if narrow and key in whole["text_config"]
     }
-    config |= {"num_hidden_layers": layers, "layer_types": ["linear_attention"] * layers, "mtp_num_hidden_layers": 0}
+    config |= {"num_hidden_layers": layers, "layer_types": config["layer_types"][:layers], "mtp_num_hidden_layers": 0}
     config |= {"architectures": [whole["architectures"][0].replace("ConditionalGeneration", "CausalLM")]}
-    config |= {"vocab_size": 49152, "tie_word_embeddings": False}
+    config |= {"vocab_size": vocabulary, "tie_word_embeddings": False}
     write_random(folder, config, {tensor: ("BF16", shape) for tensor, (_, shape) in qwen_table(config).items()})
     return folder
 

@@ -7,12 +7,14 @@ square of their router weight, which also scales the expert's errors.
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import repeat
 
 import numpy as np
 import torch
 from torch import nn
 
 from hubquant.calibration.layer import Matrices
+from hubquant.calibration.resume_state import CalibrationState
 from hubquant.calibration.routing import ExpertInputs, experts_in_batches, first_token_weight, layer_outputs
 from hubquant.calibration.runner import Runner
 from hubquant.calibration.weight_reader import Reader
@@ -21,17 +23,25 @@ from hubquant.model.importances import Importance
 from hubquant.model.weights import Weight
 
 
-def collect_importances(runner: Runner, work: Workspace, reader: Reader) -> Iterator[dict[str, Importance]]:
+def collect_importances(
+    runner: Runner, work: Workspace, reader: Reader, state: CalibrationState
+) -> Iterator[dict[str, Importance]]:
     """Yield the importances of each step, by weight id. The steps are the embedding, each layer, and the head.
 
-    A step reads no later layer's weights, unless `work.batching.holds_layers` is set. The embedding has no inputs, so
-    the first step yields nothing.
+    The embedding has no inputs, so it yields nothing, and nor do the layers that `state` has done. A layer counts as
+    done once the caller asks for the next. No step reads a later layer, unless `work.batching.holds_layers` is set.
     """
-    states = work.retry_on_oom(partial(runner.inputs, work, reader))
-    yield {}
-    for index in range(len(runner.layers)):
-        states, importances = work.retry_on_oom(partial(_through_layer, runner, work, reader, index, states))
-        yield importances
+    width = runner.layout.width
+    states = (
+        work.new_activations(width, *state.states)
+        if state.done
+        else work.retry_on_oom(partial(runner.inputs, work, reader))
+    )
+    yield from repeat({}, 1 + state.done)
+    for index in range(state.done, len(runner.layers)):
+        outputs = work.new_activations(width, state.next_states("source"))
+        yield work.retry_on_oom(partial(_through_layer, runner, work, reader, index, states, outputs))
+        state.finish_step([states := outputs], set())
     yield {runner.head.id: work.retry_on_oom(partial(_head_importance, runner, work, reader, states))}
 
 
@@ -67,9 +77,9 @@ def _squares(values: torch.Tensor) -> torch.Tensor:
 
 
 def _through_layer(
-    runner: Runner, work: Workspace, reader: Reader, index: int, states: Activations
-) -> tuple[Activations, dict[str, Importance]]:
-    """Run one layer. Return its outputs, and the importances of the matrices that it calls."""
+    runner: Runner, work: Workspace, reader: Reader, index: int, states: Activations, outputs: Activations
+) -> dict[str, Importance]:
+    """Run one layer into `outputs`, and return the importances of the matrices that it calls."""
     found: dict[str, _Sums] = {}
 
     def observe_module(weight: Weight, _: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
@@ -89,9 +99,9 @@ def _through_layer(
         for weight in runner.by_layer[index]:
             if weight.id in layer.linears:
                 stack.enter_context(layer.linears[weight.id].register_forward_pre_hook(partial(observe_module, weight)))
-        outputs = layer_outputs(layer, work, states, work.new_activations(runner.layout.width))
+        layer_outputs(layer, work, states, outputs)
     called = (weight for weight in runner.by_layer[index] if weight.id in found)
-    return outputs, {weight.id: found[weight.id].importance(weight) for weight in called}
+    return {weight.id: found[weight.id].importance(weight) for weight in called}
 
 
 @torch.no_grad()

@@ -68,3 +68,12 @@ class Outlet(ABC):
     def unwritten(self) -> dict[Key, PlacedWeight]:
         """Return the matrices that a method can round and that belong to an unfinished shard."""
         return {key: placed for shard in self.unfinished() for key, placed, _ in self.on_grid(shard)}
+
+
+class NoShards(Outlet):
+    """The outlet of a pass that chooses no codes."""
+
+    shards, finished = {}, ()
+
+    def read(self, shard: str, placed: PlacedWeight, piece: int) -> Packed:
+        raise KeyError(shard)

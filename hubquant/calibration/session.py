@@ -28,6 +28,7 @@ from hubquant.calibration.importance_pass import collect_importances
 from hubquant.calibration.kl_divergence import Trace, TracePair
 from hubquant.calibration.memory_estimates import Estimate, Workload
 from hubquant.calibration.method import CostTable
+from hubquant.calibration.resume_state import CalibrationState
 from hubquant.calibration.runner import Runner
 from hubquant.calibration.sensitivity import Candidates, measure_costs
 from hubquant.calibration.tokens import load_tokenizer, read_windows, shortest_window, unseen_windows, windows_hash
@@ -150,15 +151,19 @@ class Session:
                 self._output_hessians[key] = find_output_hessians(passes, first_layer, advance)
         return self._output_hessians[key]
 
-    def importances(self, source: Source, windows: torch.Tensor, folder: Path) -> Iterator[dict[str, Importance]]:
+    def importances(
+        self, source: Source, windows: torch.Tensor, state: CalibrationState
+    ) -> Iterator[dict[str, Importance]]:
         """Start the pass that collects importances. `source` is this session's, or a spool of it."""
         estimate, may_hold_layers = Workload.collecting_importances, source is self.source and self.device.type != "cpu"
         # Without a spool, the writer searches the last layer meanwhile. On a short text, that is as much work.
         shares_cores = source is self.source and windows.numel() <= 2 * CPU_TOKENS
         threads = max(1, torch.get_num_threads() // 2) if shares_cores else torch.get_num_threads()
         with using_threads(threads):
-            work = self.workspace("Calibrating (imatrix)", estimate, self.runner, windows, folder, may_hold_layers)
-        steps = collect_importances(self.runner, work, Reader(source))
+            work = self.workspace(
+                "Calibrating (imatrix)", estimate, self.runner, windows, state.folder, may_hold_layers
+            )
+        steps = collect_importances(self.runner, work, Reader(source), state)
         return iter(using_threads(threads)(partial(next, steps, None)), None)
 
     def start_evaluation(

@@ -206,6 +206,11 @@ def with_costs(planned: PlannedConversion, table: CostTable) -> PlannedConversio
     return _with_measurements(replace(planned, plan=plan), sensitivity_by_layer=[*cost_by_layer.values()])
 
 
+def calibration_folder(planned: PlannedConversion, scratch: Path) -> Path:
+    """Return the folder from which a stopped calibration resumes. Other commands spare only one that was asked for."""
+    return scratch / (CALIBRATION if planned.has_asked_for_calibration else DEFAULT_CALIBRATION)
+
+
 def start_calibration(
     session: "Session",
     source: Source,
@@ -219,7 +224,7 @@ def start_calibration(
     from hubquant.calibration.loop import calibrate
 
     key = [(plugin.package, plugin.version) for plugin in planned.plugins], planned.source.identity
-    folder = scratch / (CALIBRATION if planned.has_asked_for_calibration else DEFAULT_CALIBRATION)
+    folder = calibration_folder(planned, scratch)
     plugin = load_plugins().owner(planned.method)
     with plugin.blamed():
         state, steps = calibrate(session, source, windows, planned.method, outlet, folder, key, is_alone)

@@ -1,7 +1,10 @@
 """Gives conversions their importances: from this machine's cache, or from one pass that all of them share."""
 
+import shutil
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from itertools import chain, repeat
 from pathlib import Path
@@ -11,7 +14,8 @@ from zipfile import BadZipFile
 import numpy as np
 
 from hubquant.cache import cached_file, write_cached
-from hubquant.calibration.outlet import CALIBRATED, NOT_A_MODULE, Finding, matrix_name
+from hubquant.calibration.outlet import CALIBRATED, NOT_A_MODULE, Finding, NoShards, matrix_name
+from hubquant.calibration.resume_state import CalibrationState
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.source import Source
 from hubquant.model.entries import Part, Role
@@ -37,26 +41,39 @@ class ImportanceStore:
 
     def __init__(self, session: "Session", windows: "torch.Tensor") -> None:
         self._session, self._windows, self._key = session, windows, importance_key(session, windows)
-        self.found = _load(self._key, session.inventory.weights)
+        self.found = _load(cached_file(_KIND, self._key, ".npz"), session.inventory.weights)
         self.is_cached = bool(self.found)
 
-    def collect(self, source: Source, scratch: Path) -> Iterator[None]:
-        """Start the pass. Each `next` takes one step, and the last step saves the importances in the cache."""
-        steps = self._session.importances(source, self._windows, scratch)
+    def collect(self, source: Source, folder: Path) -> Iterator[None]:
+        """Start the pass, or resume it from the folder. Each `next` takes one step, and the last fills the cache."""
+        layers, state = len(self._session.runner.layers), self._resume(folder)
+        steps = self._session.importances(source, self._windows, state)
 
         def take_steps() -> Iterator[None]:
-            for _ in range(len(self._session.runner.layers) + 1):
-                self.found.update(next(steps))
+            for step in range(layers + 1):
+                if of_step := next(steps):
+                    self.found.update(of_step)
+                    with (folder / f"{step}.npz").open("wb") as file:
+                        _save(of_step, file)
                 yield
             self.found.update(next(steps))
-            write_cached(_KIND, self._key, ".npz", self._save, _MOST_CACHED_BYTES)
+            shutil.rmtree(folder)
+            write_cached(_KIND, self._key, ".npz", partial(_save, self.found), _MOST_CACHED_BYTES)
             yield
 
         return chain(take_steps(), repeat(None))
 
-    def _save(self, file: IO[bytes]) -> None:
-        arrays = {f"{id}/{part}": getattr(of, part) for id, of in self.found.items() for part in ("sums", "tokens")}
-        np.savez(file, allow_pickle=False, **arrays)
+    def _resume(self, folder: Path) -> CalibrationState:
+        """Take the importances of the layers that a stopped run has done. If any are damaged, start again."""
+        state, weights = CalibrationState(folder, self._key, NoShards()), self._session.inventory.weights
+        by_layer = [_load(folder / f"{index + 1}.npz", weights) for index in range(state.done)]
+        if not all(by_layer):
+            shutil.rmtree(folder)
+            return CalibrationState(folder, self._key, NoShards())
+        if by_layer:
+            self._session.progress.say(f"An earlier run has collected the importances of {state.done} layers")
+        self.found.update(ChainMap(*by_layer))
+        return state
 
 
 def importance_key(session: "Session", windows: "torch.Tensor") -> str:
@@ -96,11 +113,16 @@ def importance_findings(
                 yield weight.id, _BY_OTHER_EXPERTS, matrix_name(weight, number)
 
 
-def _load(key: str, weights: Sequence[Weight]) -> dict[str, Importance]:
-    """Return the cached importances, or none if the file is missing or damaged. A ZIP file has its own checksums."""
+def _save(importances: Importances, file: IO[bytes]) -> None:
+    arrays = {f"{id}/{part}": getattr(of, part) for id, of in importances.items() for part in ("sums", "tokens")}
+    np.savez(file, allow_pickle=False, **arrays)
+
+
+def _load(path: Path, weights: Sequence[Weight]) -> dict[str, Importance]:
+    """Return the saved importances, or none if the file is missing or damaged. A ZIP file has its own checksums."""
     with (
         suppress(OSError, ValueError, KeyError, EOFError, BadZipFile),
-        cached_file(_KIND, key, ".npz").open("rb") as file,
+        path.open("rb") as file,
     ):
         arrays = np.load(file, allow_pickle=False)
         return {

@@ -26,7 +26,7 @@ from hubquant.checkpoints.spool import Spool
 from hubquant.errors import InputError, Paused
 from hubquant.output.staging import SCRATCH
 from hubquant.pipeline.active_conversion import ActiveConversion, ShardOutlet
-from hubquant.pipeline.calibrating import SessionPool, start_calibration, with_findings
+from hubquant.pipeline.calibrating import SessionPool, calibration_folder, start_calibration, with_findings
 from hubquant.pipeline.defaults import cause_of, is_models_fault, without_measuring
 from hubquant.pipeline.disk_needs import needs_spool
 from hubquant.pipeline.importance_store import ImportanceStore, importance_findings, importance_key
@@ -178,7 +178,12 @@ def _start_calibrations(
                     if store.is_cached:
                         sessions.progress.say("Using the cached importances of this source and text")
                     else:
-                        passes.append((run, store.collect(source, scratch)))
+                        folder = (
+                            scratch / "importances"
+                            if method.chooses_codes
+                            else calibration_folder(run.planned, scratch)
+                        )
+                        passes.append((run, store.collect(source, folder)))
                 run.importances = stores[key].found
             if method.chooses_codes:
                 assert run.calibration_windows is not None

@@ -1,5 +1,6 @@
 """The runner gives the logits of the whole model in transformers, for every kind of model, or refuses it."""
 
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ from hubquant import Progress
 from hubquant.calibration import sequential
 from hubquant.calibration.batching import Batching
 from hubquant.calibration.importance_pass import collect_importances
+from hubquant.calibration.outlet import NoShards
+from hubquant.calibration.resume_state import CalibrationState
 from hubquant.calibration.routing import run_layer
 from hubquant.calibration.runner import Runner
 from hubquant.calibration.weight_reader import Reader
@@ -119,7 +122,8 @@ def importances_of(source, tokens, batching):
     planned = prepare(source, None, {"group_size": 32}, Progress())
     runner = Runner(planned.inventory, torch.device("cpu"), torch.float32)
     work = Workspace(tokens, Path(), runner.dtype, runner.device, batching)
-    steps = list(collect_importances(runner, work, Reader(planned.source)))
+    state = CalibrationState(Path(tempfile.mkdtemp(dir=".")), None, NoShards())
+    steps = list(collect_importances(runner, work, Reader(planned.source), state))
     assert len(steps) == len(runner.layers) + 2
     return {id: importance for step in steps for id, importance in step.items()}
 

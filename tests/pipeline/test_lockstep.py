@@ -14,6 +14,7 @@ import pytest
 import hubquant
 from hubquant.calibration import session, short_texts
 from hubquant.calibration.kl_divergence import TracePair
+from hubquant.calibration.runner import Runner
 from hubquant.errors import TooLossy
 from hubquant.pipeline import defaults, evaluator
 from hubquant.pipeline.writing.shard_writer import ShardWriter
@@ -146,6 +147,23 @@ def test_importances_are_cached_and_a_damaged_cache_is_made_again(tiny, passes):
     assert len(passes) == 2
     hubquant.convert(tiny(name="other", seed=1))
     assert len(passes) == 3
+
+
+@pytest.mark.parametrize(("damage", "layers_run"), [(None, [2, 3]), ("1.npz", [0, 1, 2, 3])])
+def test_a_stopped_pass_goes_on_at_its_layer_and_gives_the_same_bytes(tiny, monkeypatch, damage, layers_run):
+    source, layer, run = tiny(num_hidden_layers=4), Runner.layer, []
+    options = {"method": "imatrix", "samples": 2, "seq_len": 32}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Runner, "layer", lambda self, index, *a, **k: 1 / (index - 2) and layer(self, index, *a, **k))
+        hubquant.convert(source, output="resumed", **options)
+    if damage:
+        next(Path("resumed").rglob(damage)).write_bytes(b"PK")
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "layer", lambda self, index, *a, **k: run.append(index) or layer(self, index, *a, **k))
+        hubquant.convert(source, output="resumed", **options)
+    assert run == layers_run
+    monkeypatch.setenv("HUBQUANT_CACHE", str(Path("empty").absolute()))
+    assert weight_files("resumed") == weight_files(hubquant.convert(source, **options).output)
 
 
 @pytest.mark.parametrize("limits", [{}, {"max_disk": "100MB"}])
