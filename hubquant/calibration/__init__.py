@@ -7,6 +7,7 @@ Start with `loop.py`, which is the calibration loop. `session.py` is what the pi
 - Rounding a layer: `sequential`, `moments`, `rounder`, `grids`.
 - Other passes: `importance_pass`, `gradients`, `sensitivity`, `kl_divergence`.
 - Memory: `batching`, `memory_estimates`, `devices`, `workspace`.
+- Working side by side: `threads` on a CPU, `transfers` to and from a GPU.
 - Interfaces to the rest of hubquant: `method`, `outlet` and `code_store` (to the shard writer), `resume_state`.
 - How much text the defaults use: `short_texts`.
 

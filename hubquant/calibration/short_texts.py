@@ -18,25 +18,25 @@ class TextSize(NamedTuple):
 _BYTES_PER_SECOND = 125e6
 _SECONDS_ALWAYS_ALLOWED = 60  # Nobody minds a minute, however small the download.
 
-# Seconds on the modest CPU.
+# Seconds on the modest CPU, which is about two cores of a recent server.
 _PER_PRODUCT = 1e-11  # One weight times one token.
-_PER_SEARCHED_WEIGHT = 3e-9
+_PER_SEARCHED_WEIGHT = 2e-9
 _PER_DECODED_WEIGHT = 3e-9
-_PER_SWEPT_WEIGHT = 8e-9
-_GPTQ_PASSES = 3  # Running a layer up to each group of modules, and summing Hessians, cost about three passes.
+_PER_SWEPT_WEIGHT, _PER_SWEPT_WEIGHT_AND_COLUMN = 8e-9, 2e-12
+_PER_HESSIAN_ENTRY, _PER_HESSIAN_ENTRY_AND_COLUMN = 1.2e-8, 2.5e-12
+_GPTQ_PASSES = 1.5  # GPTQ runs parts of a layer twice, and sums Hessians.
 
-_SEQ_LEN = 256
-_IMPORTANCE_SEQ_LEN = 64  # Importances gain more from further documents than from longer windows.
-_FEWEST_SAMPLES = 4
-_IMPORTANCE_SAMPLES, _GPTQ_SAMPLES = 8, 16
-_TOKENS_PER_EXPERT = 128  # A mixture gets enough text for its average expert to see this many tokens.
-_MOST_SAMPLES = 64
+# Both methods gain more from further documents than from longer windows, and little from more text than this.
+_FOR_IMPORTANCES, _FOR_GPTQ = TextSize(8, 64), TextSize(12, 128)
+# A mixture gets enough text for its average expert to see this many tokens.
+_EXPERT_TOKENS_FOR_IMPORTANCES, _EXPERT_TOKENS_FOR_GPTQ = 128, 384
+_FEWEST_SAMPLES, _MOST_SAMPLES = 4, 64
 _MEASURED_WINDOWS, _MEASURED_LENGTHS = 8, (256, 128, 64)  # Two windows of each kind in the bundled text.
 
 
 def seconds_allowed(source_bytes: int, has_gpu: bool) -> float:
     """Return the time that calibrating by default may take. Measuring by default may take as long again."""
-    return float("inf") if has_gpu else max(source_bytes / _BYTES_PER_SECOND, _SECONDS_ALWAYS_ALLOWED)
+    return float("inf") if has_gpu else max(download_seconds(source_bytes), _SECONDS_ALWAYS_ALLOWED)
 
 
 def download_seconds(source_bytes: int) -> float:
@@ -46,18 +46,18 @@ def download_seconds(source_bytes: int) -> float:
 def text_for_importances(model: Workload, seconds: float) -> TextSize | None:
     """Return the text from which to collect importances, or None if even the shortest would take too long."""
     searching = _PER_SEARCHED_WEIGHT * sum(weight.size for weight in model.modules)
-    wanted = _text_for(model, TextSize(_IMPORTANCE_SAMPLES, _IMPORTANCE_SEQ_LEN))
+    wanted = _text_for(model, _FOR_IMPORTANCES, _EXPERT_TOKENS_FOR_IMPORTANCES)
     return _within(seconds, wanted, _FEWEST_SAMPLES, lambda tokens: searching + _pass_seconds(model, tokens))
 
 
 def text_for_gptq(model: Workload, seconds: float) -> TextSize | None:
-    """Return the text for GPTQ, or None if it would take too long. With little text, importances do as well."""
-    solving = sum(
-        _PER_SWEPT_WEIGHT * weight.size
-        + _PER_PRODUCT * (weight.size * weight.columns / 2 + len(weight.pieces) * weight.columns**3 / 6)
-        for weight in model.modules
+    """Return the text for GPTQ, or None if even half of it would take too long."""
+    hessians = {(weight.layer, len(weight.pieces), weight.columns) for weight in model.modules}  # Most are shared.
+    solving = sum(count * n**2 * (_PER_HESSIAN_ENTRY + _PER_HESSIAN_ENTRY_AND_COLUMN * n) for _, count, n in hessians)
+    solving += sum(
+        each.size * (_PER_SWEPT_WEIGHT + _PER_SWEPT_WEIGHT_AND_COLUMN * each.columns) for each in model.modules
     )
-    wanted = _text_for(model, TextSize(_GPTQ_SAMPLES, _SEQ_LEN))
+    wanted = _text_for(model, _FOR_GPTQ, _EXPERT_TOKENS_FOR_GPTQ)
     fewest = wanted.samples // 2
     return _within(seconds, wanted, fewest, lambda tokens: solving + _GPTQ_PASSES * _pass_seconds(model, tokens))
 
@@ -73,9 +73,9 @@ def text_for_measuring(model: Workload, seconds: float) -> TextSize | None:
     return None
 
 
-def _text_for(model: Workload, if_dense: TextSize) -> TextSize:
+def _text_for(model: Workload, if_dense: TextSize, tokens_per_expert: int) -> TextSize:
     """Return the text that a model should get. Each expert of a mixture sees only some of the tokens."""
-    tokens = _TOKENS_PER_EXPERT * model.experts // max(model.experts_per_token, 1)
+    tokens = tokens_per_expert * model.experts // max(model.experts_per_token, 1)
     return TextSize(min(max(if_dense.samples, tokens // if_dense.seq_len), _MOST_SAMPLES), if_dense.seq_len)
 
 

@@ -14,6 +14,8 @@ def main() -> None:
     """Run the command in `sys.argv`, and exit."""
     # Imports and plans create many objects and no garbage, so garbage collection only costs time, most of all at exit.
     gc.set_threshold(200_000)
+    # Otherwise torch's idle threads spin on the cores that the kernels need. OpenMP reads this when torch is imported.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     atexit.register(_skip_final_collection)
     from hubquant.cli.process import run
 

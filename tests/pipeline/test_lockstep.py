@@ -277,7 +277,6 @@ NOT_RUNNABLE = ("V4.1-Flash",)
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_is_relayed_with_the_figures_of_its_finished_files_or_is_rounded_plainly(hub, monkeypatch, family):
-    monkeypatch.setattr(short_texts, "_SEQ_LEN", 32)
     monkeypatch.setattr(short_texts, "_MEASURED_LENGTHS", (32,))
     monkeypatch.setattr(evaluator, "RUINED_KL", 100)  # Some of these random models are very sensitive.
     FAMILIES[family](source := Path("source"))
