@@ -35,7 +35,7 @@ class MethodSettings:
     - `damping`: what GPTQ adds to a Hessian's diagonal, as a fraction of the diagonal's mean. It rises by
       `damping_step` until the Hessian can be factored.
     - `group_aware`: whether GPTQ rounds the most active groups and columns first.
-    - `fewest_tokens`: a matrix that sees less than this fraction of the tokens falls back to RTN.
+    - `fewest_tokens`: an expert that sees less than this fraction of the tokens uses its layer's statistics.
     """
 
     measure: bool = False
