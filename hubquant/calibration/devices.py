@@ -5,10 +5,9 @@ import resource
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 from typing import TypeVar
 
 import psutil
@@ -16,7 +15,7 @@ import torch
 import transformers
 
 from hubquant.calibration.batching import CPU_TOKENS, Batching
-from hubquant.calibration.memory_estimates import Estimate, Workload
+from hubquant.calibration.memory_estimates import Estimate, Workload, free_host_memory
 from hubquant.errors import InputError
 
 T = TypeVar("T")
@@ -28,7 +27,6 @@ _OUT_OF_MEMORY_TEXTS = (
     "ALLOC_FAILED",
     "Invalid buffer size",
 )
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # As in malloc.h.
 _GROWTH_BEFORE_RELEASE = 128 << 20
 
@@ -80,10 +78,7 @@ def free_memory(device: torch.device) -> int:
         module = torch.get_device_module(device)
         module.empty_cache()
         return int(module.mem_get_info(device)[0])
-    free = int(psutil.virtual_memory().available)
-    with suppress(OSError, ValueError):  # Respect a container's limit, if there is one.
-        free = min(free, int(_CONTAINER_LIMIT.read_text()))
-    return free
+    return free_host_memory()
 
 
 def has_own_memory(device: torch.device) -> bool:

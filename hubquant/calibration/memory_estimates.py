@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from itertools import filterfalse
+from pathlib import Path
 
 from hubquant.calibration.batching import (
     LOGIT_TOKENS,
@@ -43,6 +45,16 @@ class Estimate:
     def memory(self) -> int:
         """The total for a run on the CPU, where device and host are one."""
         return self.device + self.host
+
+
+def free_host_memory() -> int:
+    """Return the bytes of memory that this process may still take. It needs the `calibrate` extra."""
+    import psutil
+
+    free = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError):  # Respect a container's limit, if there is one.
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
 
 
 def has_text_model(inventory: Inventory) -> bool:

@@ -27,7 +27,8 @@ from hubquant.pipeline.defaults import (
 )
 from hubquant.pipeline.evaluator import Evaluator, Traces, beside_calibration
 from hubquant.pipeline.importance_store import text_modules
-from hubquant.pipeline.planned import PlannedConversion, download_if_it_fits
+from hubquant.pipeline.plan_report import download_if_it_fits
+from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.writing.resources import Resources, pick_threads
 from hubquant.planning.allocation import Costs, list_candidate_codecs, measured_plan
 from hubquant.progress import Progress

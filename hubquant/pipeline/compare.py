@@ -18,7 +18,8 @@ from hubquant.pipeline.calibrating import open_session
 from hubquant.pipeline.evaluator import ONLY_WEIGHTS, Evaluator, Traces
 from hubquant.pipeline.foreign.finding import FoundModel, find_models
 from hubquant.pipeline.foreign.foreign_weights import open_model
-from hubquant.pipeline.planned import EvaluationRequest, download_if_it_fits
+from hubquant.pipeline.plan_report import download_if_it_fits
+from hubquant.pipeline.planned import EvaluationRequest
 from hubquant.pipeline.preparing import inspect_source
 from hubquant.pipeline.writing.resources import pick_threads
 from hubquant.planning.choices import parse_dtype

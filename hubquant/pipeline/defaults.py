@@ -15,7 +15,7 @@ from typing import Any
 from msgspec import structs
 
 from hubquant.calibration.batching import SAMPLES, SEQ_LEN
-from hubquant.calibration.memory_estimates import Workload, has_text_model
+from hubquant.calibration.memory_estimates import Workload, free_host_memory, has_text_model
 from hubquant.calibration.method import GPTQ, IMATRIX, RTN, Method
 from hubquant.calibration.short_texts import (
     TextSize,
@@ -30,7 +30,7 @@ from hubquant.methods.auto import Auto
 from hubquant.model.entries import Part
 from hubquant.model.inventory import Inventory
 from hubquant.pipeline.planned import PlannedConversion
-from hubquant.pipeline.writing.resources import Resources, free_host_memory
+from hubquant.pipeline.writing.resources import Resources
 from hubquant.quants.codec import SearchingCodec
 from hubquant.registry import load_plugins
 from hubquant.text import format_size, install_command, parse_size

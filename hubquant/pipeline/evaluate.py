@@ -15,7 +15,8 @@ from hubquant.pipeline.calibrating import open_session
 from hubquant.pipeline.compare import compare_models
 from hubquant.pipeline.evaluator import Evaluator
 from hubquant.pipeline.foreign.finding import find_models
-from hubquant.pipeline.planned import EvaluationRequest, download_if_it_fits
+from hubquant.pipeline.plan_report import download_if_it_fits
+from hubquant.pipeline.planned import EvaluationRequest
 from hubquant.pipeline.verify import check_outputs, inspect_reference
 from hubquant.pipeline.writing.resources import pick_threads
 from hubquant.progress import Progress

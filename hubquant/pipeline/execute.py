@@ -37,7 +37,8 @@ from hubquant.pipeline.defaults import cause_of, rounding_plainly, with_defaults
 from hubquant.pipeline.disk_needs import sharing_a_reading
 from hubquant.pipeline.evaluator import Traces, check_max_kl
 from hubquant.pipeline.lockstep import CannotCalibrateError, write_in_lockstep
-from hubquant.pipeline.planned import PlannedConversion, files_to_download
+from hubquant.pipeline.plan_report import files_to_download
+from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.shard_maker import ShardMaker, open_shard_maker, recover_shard, resource_notes
 from hubquant.pipeline.sinks import Sink
 from hubquant.pipeline.writing.resources import Resources, pick_backend

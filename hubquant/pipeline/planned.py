@@ -3,9 +3,9 @@
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +15,7 @@ from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN, Batching
 from hubquant.calibration.memory_estimates import Estimate, Workload, has_text_model
 from hubquant.calibration.method import AUTO, IMATRIX, RTN, Method
 from hubquant.calibration.short_texts import TextSize, text_for_importances
-from hubquant.checkpoints import read_ahead
-from hubquant.checkpoints.side_files import left_out_files, read_origin, side_file_names
+from hubquant.checkpoints.side_files import side_file_names
 from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.source_hashes import hash_all_but_weights, hash_json, hash_weights, weight_files
 from hubquant.errors import InputError
@@ -24,28 +23,19 @@ from hubquant.formats.format import Format
 from hubquant.formats.recipes.recipe import Recipe
 from hubquant.hooks import PROJECT
 from hubquant.methods.auto import Auto
-from hubquant.model.configs import with_config_errors
 from hubquant.model.entries import Part, Role
 from hubquant.model.importances import Importances
 from hubquant.model.inventory import Inventory
 from hubquant.model.weights import Weight
 from hubquant.output.side_file_checks import source_notes
 from hubquant.pipeline.disk_needs import DiskNeeds
-from hubquant.pipeline.writing.resources import (
-    download_fits,
-    memory_needed,
-    pick_backend,
-    pick_threads,
-    plan_memory,
-)
+from hubquant.pipeline.plan_report import describe_plan, has_tokenizer
 from hubquant.planning.choices import Choices
-from hubquant.planning.inference_memory import run_memory
 from hubquant.planning.planner import Artifact, Plan
-from hubquant.planning.summary import packings, summarize
 from hubquant.progress import Progress
 from hubquant.quants.codec import GridCodec, SearchingCodec
 from hubquant.quants.scheme import RequestedSchemes
-from hubquant.records.files import ADAPTER_CONFIG, CARD, CONFIG, INDEX, SETTINGS_FILES, is_shard
+from hubquant.records.files import is_shard
 from hubquant.records.manifest import (
     CardChoices,
     Manifest,
@@ -58,19 +48,14 @@ from hubquant.records.manifest import (
 from hubquant.records.provenance import SourceHashes
 from hubquant.records.results import Origin, PlanReport
 from hubquant.registry import Plugin, load_plugins
-from hubquant.text import abbreviate, install_command, matches
+from hubquant.text import install_command
 
 if TYPE_CHECKING:
     from hubquant.pipeline.given_imatrix import GivenImatrix
 
+_IMATRIX_ENTRY_BYTES = 320  # For the header's two records, and for padding.
 _MIN_RTN_BITS = 3.5
 _TOO_COARSE = f"Plain rounding loses much under {_MIN_RTN_BITS} bits. --method {{}} loses far less in the same bytes."
-# Room for an artifact's config, index, card and manifest, which grow with its tensors.
-_SMALL_FILE_BYTES, _SMALL_FILE_BYTES_PER_TENSOR = 1 << 20, 400
-_IMATRIX_ENTRY_BYTES = 320  # For the header's two records, and for padding.
-# A source file that matches `_LOADABLE` and is not copied gets a warning, unless it is in `_NEVER_COPIED`.
-_LOADABLE = ("*config.json", "token*.py")
-_NEVER_COPIED = (ADAPTER_CONFIG, *SETTINGS_FILES)
 
 
 @dataclass(frozen=True)
@@ -179,7 +164,7 @@ class PlannedConversion:
 
     @property
     def has_tokenizer(self) -> bool:
-        return _has_tokenizer(side_file_names(self.source.store, self._summary.source))
+        return has_tokenizer(side_file_names(self.source.store, self._summary.source))
 
     @property
     def main_weights(self) -> list[Weight]:
@@ -249,7 +234,7 @@ class PlannedConversion:
         """The part of the report that only the plan decides. That part takes a while for a large model."""
         key = self.choices, self.variant, self.card.name, self.context
         if self._summaries.get("of") != (self.plan, key):
-            self._summaries.update(of=(self.plan, key), report=_describe(self))
+            self._summaries.update(of=(self.plan, key), report=describe_plan(self))
         return self._summaries["report"]  # type: ignore[no-any-return]
 
     @property
@@ -376,103 +361,6 @@ class PlannedConversion:
             recipe=recipe,
             backend=backend,
         )
-
-
-def _describe(planned: PlannedConversion) -> PlanReport:
-    """Return the report of a plan, with the memory and disk that it needs without calibration."""
-    source, plan, format = planned.source, planned.plan, planned.format
-    store, origin = source.store, read_origin(source.store)
-    if not origin.repo:
-        origin = replace(origin, fingerprint=source.fingerprint())
-    side_files = side_file_names(store, origin)
-    copied = [file for file in side_files if format.copies(file)]
-    code_files = [file for file in copied if file.endswith(".py")]
-    weight_files = {file for tensor in source.tensors.values() for file in tensor.files}
-    left_out = left_out_files(store, {*side_files, *weight_files})
-    if origin.adapter:
-        left_out.remove(ADAPTER_CONFIG)
-
-    artifacts = [summarize(artifact) for artifact in plan.artifacts]
-    bpw, weight_bytes = artifacts[0].bpw, sum(artifact.weight_bytes for artifact in artifacts)
-    label = _label(planned, bpw)
-    small_file_bytes = len(artifacts) * (_SMALL_FILE_BYTES + sum(store.files[file] for file in copied))
-    small_file_bytes += _SMALL_FILE_BYTES_PER_TENSOR * sum(len(placed.tensors) for placed in plan.contents)
-    download_bytes = sum(store.files[file] for file in files_to_download(source, plan.source_tensors, origin))
-    backend, fixed_memory = pick_backend("auto", None), plan_memory(plan, format, len(source.tensors))
-    fixed_memory += min(read_ahead.MEMORY, download_bytes)  # The source may be streamed.
-    memory = partial(run_memory, planned.inventory, artifacts[0].weight_bytes, planned.context)
-    return PlanReport(
-        name=format.shared_name.format(model=planned.model_name) or f"{planned.model_name}-{label}-{plan.format}",
-        source=origin,
-        model_type=source.config["model_type"],
-        format=plan.format,
-        method=planned.method.name,
-        source_bytes=sum(tensor.nbytes for tensor in source.tensors.values()),
-        bpw=bpw,
-        disk_bpw=artifacts[0].disk_bpw,
-        weight_bytes=weight_bytes,
-        artifacts=artifacts,
-        modules=packings(plan),
-        dropped={reason: list(names) for reason, names in plan.dropped.items()},
-        notes=list(_notes_on_files(planned, side_files, code_files, left_out)),
-        memory_bytes=memory_needed(backend, pick_threads(backend, None, None, fixed_memory), fixed_memory),
-        disk_bytes=weight_bytes + small_file_bytes,
-        download_bytes=download_bytes,
-        min_disk_bytes=max(size for artifact in artifacts for size in artifact.shards.values()),
-        left_out=left_out,
-        trust_remote_code=bool(code_files),
-        run_memory=None if plan.artifacts[0].folder else with_config_errors(memory),  # A drafter cannot run alone.
-        label=label,
-        variant=label if format.shared_name else "",
-    )
-
-
-def _label(planned: PlannedConversion, bpw: float) -> str:
-    """Return the word for the size in the output's name: the preset's or recipe's label, or else the mean bits."""
-    first_module = next(weight.id for weight in planned.inventory.weights if weight.module)
-    label = planned.recipe.label if planned.recipe and first_module in planned.requested else planned.choices.label
-    return planned.variant or label or (f"{bpw:g}bit" if bpw.is_integer() else f"{round(bpw, 2):g}bpw")
-
-
-def _notes_on_files(
-    planned: PlannedConversion, side_files: Collection[str], code_files: Sequence[str], left_out: Sequence[str]
-) -> Iterator[str]:
-    """Yield warnings about the files that the output lacks, and about code that it copies."""
-    if not planned.plan.artifacts[0].folder and not _has_tokenizer(side_files):
-        yield "The source has no tokenizer files, so the output cannot generate text until you add them."
-    if code_files:
-        yield (
-            f"The tokenizer or processor is the source's own code ({abbreviate(code_files)}), which was copied and "
-            "never run. Loading it needs trust_remote_code, so read it first."
-        )
-    # Notes go on the card. So they name only what a loader may want, and not the rest of a training folder.
-    configs = [
-        file for file in left_out if "/" not in file and matches(file, *_LOADABLE) and not matches(file, *_NEVER_COPIED)
-    ]
-    if configs and not planned.format.container.holds_config:
-        yield f"These files of the source are not copied, although a loader may want them: {abbreviate(configs)}."
-    steps = [match[1] for file in left_out if (match := re.fullmatch(r"(\d+_\w+)/pytorch_model\.bin", file))]
-    if pickled := [step for step in steps if f"{step}/model.safetensors" not in side_files]:
-        yield f"These steps of the embedding are pickled, so the output lacks their weights: {abbreviate(pickled)}."
-
-
-def _has_tokenizer(side_files: Collection[str]) -> bool:
-    return any("token" in file or file.startswith(("vocab", "tekken")) for file in side_files)
-
-
-def files_to_download(source: Source, tensors: Set[str], origin: Origin) -> set[str]:
-    """Return the files that this machine lacks, among the source's small files and those that hold these tensors."""
-    store = source.store
-    needed = {file for name in tensors for file in source.tensors[name].files}
-    needed |= {CONFIG, INDEX, CARD} & store.files.keys()  # With these, the cache holds a source that opens offline.
-    return {file for file in (*needed, *side_file_names(store, origin)) if not store.is_local(file)}
-
-
-def download_if_it_fits(source: Source, tensors: Set[str], origin: Origin, progress: Progress) -> None:
-    """Download the files that hold these tensors if the Hub cache has room. Otherwise they are read by range."""
-    files, cache = files_to_download(source, tensors, origin), source.store.path
-    if download_fits(cache, sum(source.store.files[file] for file in files), cache, 0):
-        source.store.fetch(files, progress)
 
 
 def model_name(origin: Origin) -> str:

@@ -21,7 +21,8 @@ from hubquant.pipeline.defaults import cause_of
 from hubquant.pipeline.evaluate import open_source_of
 from hubquant.pipeline.evaluator import RUINED_KL, exceeded_limit, requested_evaluation
 from hubquant.pipeline.judging import flags_that_allow, measure_finished, record_verdict, request_for_finished
-from hubquant.pipeline.planned import EvaluationRequest, download_if_it_fits, model_name
+from hubquant.pipeline.plan_report import download_if_it_fits
+from hubquant.pipeline.planned import EvaluationRequest, model_name
 from hubquant.pipeline.preparing import prepare
 from hubquant.pipeline.verify import NO_SOURCE, check_outputs
 from hubquant.pipeline.writing.resources import Resources

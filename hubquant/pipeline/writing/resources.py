@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -110,16 +109,6 @@ def spare_memory(resources: Resources, fixed_memory: int, model_memory: int) -> 
     # A process seldom gives freed memory back, so even an upload after the work adds to the peak.
     needed = max(memory_needed(resources.backend, threads, fixed_memory), model_memory)
     return max(parse_size(resources.max_memory, "--max-memory") - needed, 0)
-
-
-def free_host_memory() -> int:
-    """Return the bytes of memory that this process may still take. It needs the `calibrate` extra."""
-    import psutil
-
-    free = int(psutil.virtual_memory().available)
-    with suppress(OSError, ValueError):  # Respect a container's limit, if there is one.
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free
 
 
 def download_fits(cache: Path, size: int, folder: Path, output: int, max_disk: str | int | None = None) -> bool:
