@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from hubquant.calibration.transfers import copy_on_host, staged, uploading
+from hubquant.calibration.transfers import copy_on_host, staged
 from hubquant.checkpoints.read_ahead import prefetch_rows, read_ahead
 from hubquant.checkpoints.source import Source
 from hubquant.errors import not_finite
@@ -85,9 +85,7 @@ class Reader:
         # One thread reads a layer more slowly than a GPU rounds it.
         read_threads = min(torch.get_num_threads(), _MOST_THREADS)
         ready = map_ahead(lambda matrix: staged(self._read_matrix(*matrix, values), device), matrices, read_threads)
-        with uploading(device) as stacks:
-            stacks.extend(_stack(ready, len(numbers), device) for _, numbers in portions)
-        return stacks
+        return [_stack(ready, len(numbers), device) for _, numbers in portions]
 
     def _read_matrix(self, weight: Weight, number: int, values: Values) -> torch.Tensor:
         piece, first = weight.pieces[number], number * weight.piece_rows
