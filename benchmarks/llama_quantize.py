@@ -135,7 +135,6 @@ def plain(texts: Texts) -> None:
 def imatrix(texts: Texts) -> None:
     matrix, commands = importance_matrix(texts.calibration), {}
     for mix in MIXES:
-        commands[f"hubquant `{mix} --method imatrix`"] = hubquant(mix, "--method", "imatrix", *calibration_flags(texts))
         commands[f"llama-quantize `--imatrix {mix}`"] = llama_quantize(mix, "--imatrix", matrix)
     judge_each(commands, texts)
 

@@ -6,7 +6,7 @@ from hubquant_cards import Point, size_against_loss
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 TITLE = "Granite 3.1 1B-A400M: KL divergence on text that calibrated none of them (lower is better)"
-GGUF_COLUMNS = ("our rtn", "llama-quantize", "our imatrix", "its imatrix", "our gptq")
+GGUF_COLUMNS = ("our rtn", "llama-quantize", "its imatrix", "our gptq")
 BEST_ROW = "| | `best`, with the default calibration |"
 
 

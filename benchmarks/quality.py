@@ -61,8 +61,7 @@ def bundled(texts: Texts) -> Iterator[Case]:
 
 def mlx_methods(texts: Texts) -> Iterator[Case]:
     """In MLX, where the embedding is packed too."""
-    for method in ("imatrix", "gptq"):
-        yield ours(SMOLLM2, f"--preset 3bit --method {method}", *calibration_flags(texts))
+    yield ours(SMOLLM2, "--preset 3bit --method gptq", *calibration_flags(texts))
 
 
 def granite(texts: Texts) -> Iterator[Case]:
