@@ -173,13 +173,10 @@ class Grids:
         codes, errors = kernels.sweep_group(group.weights, group.carried, group.feedback, scales, biases, grid)
         return codes, errors, scales, biases
 
-    def pack(self, rounded: Rounded) -> list[Packed]:
-        """Pack each matrix's codes, scales and biases as its codec stores them."""
-        return self.start_packing(rounded)()
-
     def start_packing(self, rounded: Rounded) -> Callable[[], list[Packed]]:
-        """Do a device's part of `pack`, without waiting for it. The function that is returned does the host's part.
+        """Start to pack each matrix's codes, scales and biases as its codec stores them.
 
+        The device's part is not waited for. The function that is returned does the host's part.
         Codes leave a device as a bit stream, in which a code of an uneven grid is the number of its level.
         """
         codec, is_on_host = self.codecs[0], self.device.type == "cpu"

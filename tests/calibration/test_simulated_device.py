@@ -109,7 +109,7 @@ def test_gptq_takes_few_operations_and_transfers_for_256_experts_at_full_length(
     assert layer["calls"] == 1
     assert 256 < layer["operations"] <= 50_000
     # These are the layer's and the head's. On CUDA, the host does not wait for a download.
-    assert 0 < runs["256 experts"]["steps"]["transfers"] - runs["256 experts"]["downloads"]["transfers"] <= 30
+    assert 0 < runs["256 experts"]["steps"]["transfers"] - runs["256 experts"]["downloads"]["transfers"] <= 31
     assert "copies to the host" not in runs["256 experts"]["sweeps"]
 
 

@@ -231,12 +231,12 @@ def every_row_but_the_last(scales):
 @pytest.mark.parametrize("format", ["mlx", "gptq"])
 @pytest.mark.parametrize("damage", [lambda x: x * 1000, lambda x: x / 100, lambda x: -x, every_row_but_the_last])
 def test_wrong_calibrated_weights_end_the_conversion(tiny, monkeypatch, format, damage):
-    pack = Grids.pack
+    pack = Grids.start_packing
 
     def damaged(grid, rounded):
         return pack(grid, Rounded(rounded.codes, damage(rounded.scales), damage(rounded.biases)))
 
-    monkeypatch.setattr(Grids, "pack", damaged)
+    monkeypatch.setattr(Grids, "start_packing", damaged)
     with pytest.raises(hubquant.VerificationError, match="differs from the source"):
         convert(tiny(), "gptq", format=format)
 

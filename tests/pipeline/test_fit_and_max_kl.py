@@ -111,7 +111,11 @@ def test_a_search_after_a_failed_one_keeps_the_folders_other_files(tiny):
     with pytest.raises(hubquant.HubquantError, match="No trial"):
         hubquant.convert(source, max_kl=1e-12, **options)
     hubquant.convert(source, max_kl=0.5, **options)
-    assert sorted(file.name for file in Path("tiny-GGUF").glob("*.gguf")) == ["tiny-Q4_0.gguf", "tiny-kl0.5.gguf"]
+    assert sorted(file.name for file in Path("tiny-GGUF").glob("*.gguf")) == [
+        "imatrix.gguf",
+        "tiny-Q4_0.gguf",
+        "tiny-kl0.5.gguf",
+    ]
     assert hubquant.verify("tiny-GGUF", source=source).compared
 
 

@@ -270,8 +270,8 @@ def test_a_stopped_ladder_goes_on(tiny, monkeypatch):
     workspace, calls = session.Session.workspace, []
 
     def stop_at_the_fourth(*given, **more):
-        calls.append(given)
-        if len(calls) == 4:
+        calls.append(given[1])
+        if calls.count("Calibrating (gptq)") == 4:
             raise KeyboardInterrupt
         return workspace(*given, **more)
 

@@ -67,7 +67,9 @@ def check(name, kernels, rows, device=CPU):
         grids = grids.for_matrices(weights, importance)
         searched, swept = grids.search(weights, importance), sweep(weights, factors, grids)
         for rounded in (searched, swept):
-            stored = np.stack([c.decode(packed) for c, packed in zip(grids.codecs, grids.pack(rounded), strict=True)])
+            stored = np.stack(
+                [c.decode(packed) for c, packed in zip(grids.codecs, grids.start_packing(rounded)(), strict=True)]
+            )
             np.testing.assert_allclose(stored, rounded.values().cpu(), rtol=1e-4, atol=1e-5)
         by_column = ((searched.values() - weights).square() * importance[:, None]).sum((1, 2))
         return torch.stack([by_column, (inputs @ (swept.values() - weights).mT).square().sum((1, 2))]).cpu()
@@ -86,13 +88,13 @@ def check_packing(name, device=CPU):
     rounded, moved = on_host.rtn(weights), grids.rtn(weights.to(device))
     assert torch.equal(moved.codes.cpu(), rounded.codes)
     torch.testing.assert_close(moved.values().cpu(), rounded.values(), rtol=1e-6, atol=1e-6)
-    for ours, expected in zip(grids.pack(moved), on_host.pack(rounded), strict=True):
+    for ours, expected in zip(grids.start_packing(moved)(), on_host.start_packing(rounded)(), strict=True):
         for field, array in vars(expected).items():
             np.testing.assert_array_equal(getattr(ours, field), array, strict=True)
     if codecs[0].top < 255:
         moved.codes[2, 4, 1, 3] = codecs[0].top + 1
         with pytest.raises(ValueError, match="outside 0 to"):
-            grids.pack(moved)
+            grids.start_packing(moved)()
 
 
 def compile_for_hopper(name):
