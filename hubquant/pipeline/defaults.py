@@ -89,17 +89,17 @@ def rounding_plainly(planned: PlannedConversion, reason: str) -> PlannedConversi
             f"To start again without calibration, give --method {RTN}. This run cannot go on, because {reason}"
         )
     note = f"Rounding plainly, which loses about twice as much as calibrating, because {reason}"
-    plain = replace(planned, method=_method(RTN), measurements=structs.replace(planned.measurements, calibration=None))
-    return plain.with_machine_note(note)
+    return _falling_back(planned, _method(RTN), note)
 
 
 def without_gptq(planned: PlannedConversion, reason: str, resources: Resources) -> PlannedConversion:
-    """Return the plan with `imatrix` in place of a default `gptq`, which needs more. Return any other plan as it is."""
+    """Replace a default `gptq` by `imatrix`, which needs less memory and disk. Return any other plan as it is."""
     if not (planned.auto and planned.may_round_plainly and planned.method.name == GPTQ) or planned.keeps_method:
         return planned
     *_, method = _affordable_methods(planned, planned.auto, _seconds_allowed(planned, resources))
-    cheaper = replace(planned, method=method, measurements=structs.replace(planned.measurements, calibration=None))
-    return cheaper.with_machine_note(f"Using {IMATRIX}, which loses more than {GPTQ}, because {reason.rstrip('.')}")
+    return _falling_back(
+        planned, method, f"Using {IMATRIX}, which loses more than {GPTQ}, because {reason.rstrip('.')}"
+    )
 
 
 def without_measuring(planned: PlannedConversion, reason: str) -> PlannedConversion:
@@ -111,7 +111,7 @@ def without_measuring(planned: PlannedConversion, reason: str) -> PlannedConvers
 def with_less_disk(
     plans: Sequence[PlannedConversion], reason: str, resources: Resources
 ) -> Iterator[list[PlannedConversion]]:
-    """Yield the plans with less and less of their defaults. Plain rounding is the last resort."""
+    """Yield alternatives that give up the default `gptq`, the default measurement and, last, all calibration."""
 
     def unmeasured(calibrated: Sequence[PlannedConversion]) -> list[PlannedConversion]:
         return [
@@ -171,11 +171,10 @@ def _with_method(
     if auto.must_calibrate:
         name = GPTQ if _suits_gptq(planned) else IMATRIX
         return replace(planned, method=_sized(name, auto, TextSize(SAMPLES, SEQ_LEN)))
-    if (earlier and earlier["method"] == RTN) or not _calibration_pays(planned):
-        plain = replace(planned, method=_method(RTN))
-        return (
-            plain.with_machine_note("Rounding plainly, as the stopped run did") if _calibration_pays(planned) else plain
-        )
+    if not _calibration_pays(planned):
+        return replace(planned, method=_method(RTN))
+    if earlier and earlier["method"] == RTN:
+        return replace(planned, method=_method(RTN)).with_machine_note("Rounding plainly, as the stopped run did")
 
     if earlier:
         method = _sized(earlier["method"], auto, TextSize(earlier["samples"], earlier["seq_len"]))
@@ -194,6 +193,12 @@ def _with_method(
     return rounding_plainly(planned, obstacle)
 
 
+def _falling_back(planned: PlannedConversion, method: Method, note: str) -> PlannedConversion:
+    """Return the plan with a cheaper method, and without the record of the text that was chosen for the first."""
+    measurements = structs.replace(planned.measurements, calibration=None)
+    return replace(planned, method=method, measurements=measurements).with_machine_note(note)
+
+
 def _calibration_pays(planned: PlannedConversion) -> bool:
     """Whether the text model has few enough bits, and some matrix whose codes a method can choose."""
     contents = (placed for placed in planned.plan.contents if placed.weight.part is Part.TEXT)
@@ -209,7 +214,7 @@ def _suits_gptq(planned: PlannedConversion) -> bool:
 
 
 def _affordable_methods(planned: PlannedConversion, auto: Auto, seconds: float) -> Iterator[Method]:
-    """Yield the methods that fit the time, from the best.
+    """Yield the methods that fit the time, best first.
 
     A number of samples that the user gave is always run, and so is the text for types that need importances.
     """
@@ -251,7 +256,7 @@ def _obstacle_to_running(planned: PlannedConversion, resources: Resources) -> st
 
 
 def _lack_of_memory(needed: int, resources: Resources) -> str | None:
-    """Return a reason if a CPU lacks the memory. A GPU has its own, and a run there gives way once that is used up."""
+    """Return a reason if the host lacks the memory. A GPU run is not checked, and falls back if it runs out."""
     if _has_gpu(resources):
         return None
     if resources.max_memory is not None and needed > parse_size(resources.max_memory, "--max-memory"):

@@ -117,7 +117,7 @@ class _Judge:
         return _Hold(output, figures.kl, limit) if limit else None
 
     def _measure(self, output: StoredArtifact, request: EvaluationRequest) -> Evaluation | None:
-        """Measure a model against its source. If that is not at hand and nobody has asked for it, only say so."""
+        """Measure a model against its source. If the source is not at hand, a default measurement only warns."""
         progress, origin = self.sessions.progress, output.manifest.source
         is_asked_for = not request.is_default or self.source is not None or self.adapter is not None
         unmeasured = f"The loss of {_path_of(output)} is not measured, so it is published even if it is ruined, because"

@@ -96,7 +96,7 @@ class Settings(_Choices, frozen=True, kw_only=True):
 
     @property
     def has_asked_for_calibration(self) -> bool:
-        """Whether the user, and not the default, wanted a calibration. A draft knows that before it has any text."""
+        """Whether the user asked for a calibration. This is known before any calibration text is read."""
         return (self.samples is not None or self.needs_calibration) and not self.is_default_method
 
 
