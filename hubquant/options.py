@@ -63,7 +63,7 @@ class RungOptions(TypedDict, total=False):
     format: Annotated[str | None, Option(
         "Size", "F", TEXT, mirror="all",
         help="mlx, gguf, gptq, auto-round or compressed-tensors. Several, with commas, make a ladder. Default: the "
-        "recipe's, or mlx.",
+        "recipe's, or the only one that has the preset, or mlx.",
     )]
 
 
@@ -108,6 +108,10 @@ class SharedOptions(TypedDict, total=False):
     name: Annotated[str | None, Option(
         "Choices", "NAME", TEXT, mirror="model",
         help="The model's name, in folders, files and repos. Default: the source's.",
+    )]
+    label: Annotated[str | None, Option(
+        "Choices", "NAME", TEXT, mirror="all",
+        help="A name for a mix of your own, in files, folders and repos. Default: the preset's.",
     )]
     accept_differences: Annotated[bool, Option(
         "Choices", None, SWITCH, mirror="all",

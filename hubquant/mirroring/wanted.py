@@ -161,13 +161,16 @@ def _expand_entry(entry: ModelEntry | WatchEntry, place: str, namespace: str, fo
     named_after = _adapter_id(entry) or source
     entry_options = _conversion_options(entry, folder)
     size_limit = None if entry.max_source_size is None else parse_size(entry.max_source_size, "--max-source-size")
+    if "label" in entry_options and len(entry.presets) > 1:
+        raise InputError("`label` names one mix, and `presets` lists several. Give that mix an entry of its own.")
     for preset in entry.presets or (None,):
         options = entry_options | ({"preset": preset} if preset else {})
         checked = check_options(without_eval(options), load_plugins(), Progress())
         template = entry.repo or checked.format.shared_name or _DEFAULT_REPO
         template = template.replace("{model}", checked.card.name or "{model}")
-        repo = _fill_repo_template(template, namespace, named_after, checked.label, checked.format.name)
-        variant = checked.label if checked.format.shared_name else ""
+        label = checked.own_label or checked.label
+        repo = _fill_repo_template(template, namespace, named_after, label, checked.format.name)
+        variant = label if checked.format.shared_name else ""
         record = _mirror_record(entry, options, checked)
         copy = Copy(entry, place, source, repo, options, record, checked.method, size_limit, variant)
         if copy.is_drafter:
@@ -266,6 +269,8 @@ def _mirror_record(entry: Entry, options: Mapping[str, Any], checked: CheckedOpt
     card = checked.card.to_dict()
     if "context" in options:
         card = card | {"context": options["context"]}
+    if checked.own_label:
+        card = card | {"label": checked.own_label}
     if entry.collection:
         card = card | {"collection": True}
     return MirrorRecord(settings=msgspec.convert(settings, MirrorSettings), card=hash_json(card) if card else "")

@@ -24,6 +24,7 @@ class Block(NamedTuple):
 
 BLOCKS = {
     "Q4_0": Block(2, 32, 18),
+    "Q4_1": Block(3, 32, 20),
     "Q5_0": Block(6, 32, 22),
     "Q5_1": Block(7, 32, 24),
     "Q8_0": Block(8, 32, 34),

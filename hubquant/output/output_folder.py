@@ -54,8 +54,10 @@ def check_output(output: Path, sources: Iterable[Path], drafts: Mapping[str, Man
             elif old.variant and not is_same_model(old.source, draft.source):
                 notes.append(f"{place} was made from another source, and cannot stay.")
             elif (old.variant or not notes) and (changes := draft.changed_settings(old)):
+                advice = " To keep both, name the new mix with --label." if old.variant and "set" in changes else ""
                 notes.append(
                     f"{place} holds a conversion with other settings ({abbreviate(changes)}), which is replaced."
+                    + advice
                 )
     return notes
 

@@ -27,6 +27,7 @@ from hubquant.records.manifest import CardChoices
 from hubquant.registry import Plugin, Registry
 from hubquant.text import flag_of, split_list
 from hubquant_cards import check_template
+from hubquant_cards.tags import is_companion
 
 if TYPE_CHECKING:
     from hubquant.pipeline.given_imatrix import GivenImatrix
@@ -47,6 +48,7 @@ class CheckedOptions:
     preset_plugin: Plugin | None
     notes: list[str]
     label: str  # The name of the preset, or else of the recipe. Planning may still change it.
+    own_label: str | None  # The name that `--label` gives the output, in place of that.
     card: CardChoices
     context: int | None
     imatrix: "GivenImatrix | None"
@@ -55,7 +57,8 @@ class CheckedOptions:
 def check_options(options: Options, registry: Registry, progress: Progress, evaluates: bool = False) -> CheckedOptions:
     """Parse the options, which override the recipe's. Refuse any option that is wrong for every source."""
     recipe = None if (location := options.get("recipe")) is None else load_recipe(location, registry.dialects)
-    format = format_named(options.get("format") or (recipe.format if recipe else DEFAULT_FORMAT), registry)
+    format_name = options.get("format") or (recipe.format if recipe else _implied_format(options, registry))
+    format = format_named(format_name, registry)
     given = {key: value for key, value in options.items() if value not in (None, [], ())}
     merged = cast(Options, {**(recipe.options if recipe else {}), **given})
     choices, preset_plugin = _parse_plan_choices(merged, format, registry)
@@ -73,7 +76,10 @@ def check_options(options: Options, registry: Registry, progress: Progress, eval
         open_text(method.settings.calibration, "calibration", progress)  # This refuses a missing file.
     context = None if (tokens := options.get("context")) is None else parse_context(tokens)
     label, card = _choose_label(options, choices, recipe), _parse_card_choices(options)
-    return CheckedOptions(recipe, choices, method, format, preset_plugin, notes, label, card, context, imatrix)
+    own_label = _parse_label(options.get("label"), label, format, registry)
+    return CheckedOptions(
+        recipe, choices, method, format, preset_plugin, notes, label, own_label, card, context, imatrix
+    )
 
 
 def format_named(name: object, registry: Registry) -> Format:
@@ -87,6 +93,15 @@ def format_specific_preset(word: str, registry: Registry) -> str:
     Return "" for a general preset such as `4bit`, and refuse a word that is no preset.
     """
     return _parse_plan_choices({"preset": word}, registry.formats[DEFAULT_FORMAT], registry)[0].named
+
+
+def _implied_format(options: Options, registry: Registry) -> str:
+    """Return the format for options that name none: the default one, unless only one other has the preset."""
+    specific = "" if (word := options.get("preset")) is None else format_specific_preset(word, registry)
+    if not specific or specific in registry.formats[DEFAULT_FORMAT].presets:
+        return DEFAULT_FORMAT
+    owners = [format.name for format in registry.formats.values() if specific in format.presets]
+    return owners[0] if len(owners) == 1 else DEFAULT_FORMAT
 
 
 def has_size_option(options: Mapping[str, object]) -> bool:
@@ -109,7 +124,8 @@ def _parse_plan_choices(options: Options, format: Format, registry: Registry) ->
     else:
         preset, plugin = providers[name].presets[name], providers[name]
         group_size = preset.group_size if format.group_sizes else None
-        choices = replace(parse_choices({"group_size": group_size, **options, "preset": preset.base}), label=name)
+        on_base: Options = {"group_size": group_size, **options, "preset": preset.base}
+        choices = replace(parse_choices(on_base, format_presets), label=name)
     if choices.shard_size == format.shard_size:  # Manifests and the mirror's records leave defaults out.
         choices = replace(choices, shard_size=None)
     if choices.dtype and format.preset_dtypes.get(choices.named, choices.dtype) != choices.dtype:
@@ -122,6 +138,26 @@ def _choose_label(options: Options, choices: Choices, recipe: Recipe | None) -> 
     if not recipe or has_size_option(options):
         return choices.label
     return recipe.label or re.sub(r"[^A-Za-z0-9.]+", "-", Path(recipe.title).name.removesuffix(".json"))
+
+
+def _parse_label(text: str | None, usual: str, format: Format, registry: Registry) -> str | None:
+    """Check the value of `--label`. Return None if it is not given, or is the `usual` label anyway."""
+    if text is None or str(text).strip().lower() == usual.lower():
+        return None
+    label = _check_pattern(
+        str(text), rf"(?=.{{1,40}}$){_NAME_PATTERN}", "--label", "up to 40 letters, digits and single _, . or -"
+    )
+    if preset_named(label, [*format.presets, *registry.preset_providers]):
+        raise InputError(
+            f"--label {label} is the name of a preset, whose output it would replace. Give it as --preset, or choose "
+            f"another label, such as {label}_2."
+        )
+    if format.shared_name and (is_companion(f"{label}-") or re.search(r"\d{5}-of-\d{5}$", label)):
+        raise InputError(
+            f"--label {label} is not possible: llama.cpp would not take a file of that name for a whole model. Choose "
+            "another label."
+        )
+    return label
 
 
 def _load_imatrix(

@@ -84,10 +84,11 @@ def describe_plan(planned: "PlannedConversion") -> PlanReport:
 
 
 def _label(planned: "PlannedConversion", bpw: float) -> str:
-    """Return the word for the size in the output's name: the preset's or recipe's label, or else the mean bits."""
+    """Return the word for the size in the output's name: the user's, preset's or recipe's label, or the mean bits."""
     first_module = next(weight.id for weight in planned.inventory.weights if weight.module)
     label = planned.recipe.label if planned.recipe and first_module in planned.requested else planned.choices.label
-    return planned.variant or label or (f"{bpw:g}bit" if bpw.is_integer() else f"{round(bpw, 2):g}bpw")
+    mean = f"{bpw:g}bit" if bpw.is_integer() else f"{round(bpw, 2):g}bpw"
+    return planned.own_label or planned.variant or label or mean
 
 
 def _notes_on_files(

@@ -91,6 +91,7 @@ class PlannedConversion:
     preset_plugin: Plugin | None
     card_sections: Callable[[PlanReport], dict[str, str]]
     variant: str  # This output's label if several outputs share a folder, as GGUF files do. Otherwise empty.
+    own_label: str | None = None  # The value of `--label`.
     measurements: Measurements = field(default_factory=Measurements)
     hashes: SourceHashes = field(default_factory=SourceHashes)  # Filled in as the source is read.
     mirror: MirrorRecord | None = None
@@ -232,7 +233,7 @@ class PlannedConversion:
     @property
     def _summary(self) -> PlanReport:
         """The part of the report that only the plan decides. That part takes a while for a large model."""
-        key = self.choices, self.variant, self.card.name, self.context
+        key = self.choices, self.variant, self.own_label, self.card.name, self.context
         if self._summaries.get("of") != (self.plan, key):
             self._summaries.update(of=(self.plan, key), report=describe_plan(self))
         return self._summaries["report"]  # type: ignore[no-any-return]
@@ -357,6 +358,7 @@ class PlannedConversion:
         return Settings(
             **{**self.choices.options(), **method, **self.permissions},
             format=self.format.name,
+            label=self.own_label,
             preset_package=self.preset_plugin.package if self.preset_plugin else None,
             recipe=recipe,
             backend=backend,

@@ -1,7 +1,7 @@
 """From a source and options to a planned conversion, or to the planned rungs of a ladder. Only headers are read."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import filter as matching
 from typing import TYPE_CHECKING, Any, cast
@@ -76,7 +76,8 @@ def prepare(
             if (fit := options.get("fit")) is not None:
                 choices = replace(choices, size=room_for_weights(inventory, fit, checked.context))
             preset_name = choices.named if checked.label == choices.label else ""
-            naming = OutputNaming(checked.card.name or model_name(source.store.origin), checked.label, preset_name)
+            label = checked.own_label or checked.label
+            naming = OutputNaming(checked.card.name or model_name(source.store.origin), label, preset_name)
             plan = make_plan(inventory, format, choices, requested, naming)
 
     if plan.differences and not options.get("accept_differences"):
@@ -109,7 +110,8 @@ def prepare(
         notes=tuple(notes),
         preset_plugin=checked.preset_plugin,
         card_sections=registry.card_writer(progress),
-        variant=checked.label if format.shared_name else "",
+        variant=label if format.shared_name else "",
+        own_label=checked.own_label,
         card=checked.card,
         context=checked.context,
         evaluation=evaluation,
@@ -190,6 +192,7 @@ def inspect_source(
 def plan_within_size(planned: PlannedConversion, size: int, label: str, goal: str) -> PlannedConversion:
     """Plan the conversion again within `size` bytes, under another label. `goal` is the flag that set the size."""
     choices = replace(planned.choices, label=label, size=size, goal=goal, bpw=None, bits=None, named="")
+    label = planned.own_label or label
     with planned.plugin.blamed():
         plan = make_plan(
             planned.inventory, planned.format, choices, planned.requested, OutputNaming(planned.model_name, label)
@@ -357,7 +360,8 @@ def prepare_ladder(
 def _options_by_rung(options: Mapping[str, Any], progress: Progress) -> list[Options]:
     """Return the options of each rung. A word that names no preset or format is refused at once.
 
-    A format-specific preset, such as `Q4_K_M`, is paired only with the listed formats that have it.
+    A format-specific preset, such as `Q4_K_M`, is paired only with the listed formats that have it. Such a format gets
+    a general preset, such as `4bit`, only if none of the other listed formats takes that.
     """
     registry, rung_options = load_plugins(progress), []
     formats = [format_named(name, registry) for name in split_list(options.get("format"))]
@@ -365,11 +369,22 @@ def _options_by_rung(options: Mapping[str, Any], progress: Progress) -> list[Opt
     for key, listed in (("preset", presets), ("format", formats)):
         if options.get(key) is not None and not listed:
             raise InputError(f"--{key} lists nothing. Name one, or several with commas between them.")
+    if options.get("label") is not None and len(presets) > 1:
+        raise InputError("--label names one mix, and --preset lists several. Convert that mix in a run of its own.")
+    without_own = [format for format in formats if format.presets.keys().isdisjoint(presets.values())]
+
+    def takes(format: Format, word: str | None) -> bool:
+        with suppress(InputError):
+            return bool(check_options({"preset": word, "format": format.name}, registry, Progress()))
+        return False
+
     rung_formats: Sequence[Format | None] = formats
     for format in rung_formats or [None]:
         for word, specific in presets.items() or [(None, "")]:
             if format and specific not in format.presets and any(specific in other.presets for other in formats):
                 progress.say(f"The {format.name} format has no {word}, so that pair is left out")
+            elif format and format not in without_own and not specific and any(takes(f, word) for f in without_own):
+                progress.say(f"The {format.name} format has presets of its own in the list, so it gets no {word}")
             else:
                 rung_options.append(cast(Options, {**options, "preset": word, "format": format and format.name}))
     return rung_options

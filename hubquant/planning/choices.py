@@ -1,7 +1,7 @@
 """The user's choices of size and precision, parsed from the options, and the presets that plugins add."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import tee
 from typing import Any
@@ -145,6 +145,13 @@ def _parse_override(text: str) -> tuple[str, int | str]:
     )
 
 
+def _built_in_presets() -> Iterator[str]:
+    yield from NAMED_PRESETS
+    from hubquant.formats.gguf.gguf_format import Gguf  # Imported here, because most presets are found before.
+
+    yield from Gguf.presets
+
+
 @dataclass(frozen=True)
 class Preset:
     """A plugin's preset: the built-in preset `base`, with other bits for some modules.
@@ -166,7 +173,7 @@ class Preset:
             raise ValueError(f"the preset name {self.name!r} is built in")
         if not all(isinstance(key, str) and bits in (*range(2, 9), FLOAT) for key, bits in self.widths.items()):
             raise ValueError(f"the widths of the preset {self.name!r} must map roles or globs to 2 to 8, or 16")
-        parse_choices({"preset": self.base, "group_size": self.group_size})
+        parse_choices({"preset": self.base, "group_size": self.group_size}, _built_in_presets())
 
     def width(self, module: Module) -> int | None:
         """Return the bits that this preset gives a module, or None if the base preset decides."""

@@ -137,6 +137,7 @@ _K_NIBBLES, _K_PAIRS = Field(CODES, 256, 4, run=32), SixBitPairs(MULTIPLES, 16, 
 _TYPES = (
     BlockType("Q8_0", 8, GroupGrid(32, -127, 127), (_D, Field(CODES, 32, 8))),
     BlockType("Q4_0", 4, GroupGrid(32, -8, 7), (_D, NIBBLES)),
+    BlockType("Q4_1", 4, GroupGrid(32, 0, 15, Bias.ANY), (*_D_AND_DMIN, NIBBLES)),
     BlockType("Q5_0", 5, GroupGrid(32, -16, 15), (_D, _FIFTH_BITS, NIBBLES)),
     BlockType("Q5_1", 5, GroupGrid(32, 0, 31, Bias.ANY), (*_D_AND_DMIN, _FIFTH_BITS, NIBBLES)),
     BlockType("IQ4_NL", 4, GroupGrid(32, -127, 113, levels=_IQ4_LEVELS), (_D, NIBBLES)),

@@ -20,8 +20,8 @@ from hubquant.text import abbreviate
 
 FORMAT_VERSION = 2
 # These settings never make a copy outdated. They only choose the kernels, override a refusal, say who chose a method,
-# or name a file whose hash is recorded too.
-_IGNORED_SETTINGS = ("backend", "accept_differences", "no_adapter", "asked_method", "imatrix")
+# name the output, or name a file whose hash is recorded too.
+_IGNORED_SETTINGS = ("backend", "accept_differences", "no_adapter", "asked_method", "label", "imatrix")
 _METHOD_CHOICES = ("method", "measure", "imatrix", "calibration", "samples", "seq_len", "iters", "batch_size")
 _METHOD_SETTINGS = (
     *_METHOD_CHOICES,
@@ -74,6 +74,7 @@ class RecipeRecord(_Record, frozen=True, kw_only=True):
 class Settings(_Choices, frozen=True, kw_only=True):
     """The settings that a conversion used, with the defaults of its method filled in."""
 
+    label: str | None = None
     asked_method: str | None = None  # "auto" if hubquant chose the `method`. None if the user or a recipe named it.
     imatrix_hash: str | None = None  # Of the content of the file that `imatrix` names.
     accumulation: int | None = None

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import hubquant
-from hubquant.formats.gguf.mixes import MIXES
+from hubquant.formats.gguf.mixes import MIXES, WIDENED_MIXES
 from hubquant.quants.codebook_types import CODEBOOK_TYPES
 from support.gguf_judges import decoded, distance_from, first_file, keys_in, run, tensors_in, types_in
 from support.judges import load_in_transformers, relative_error
@@ -56,7 +56,8 @@ def errors_in(file, floats):
 @pytest.mark.parametrize("label", [label for label, mix in MIXES.items() if mix.base not in CODEBOOK_TYPES])
 def test_a_label_has_the_types_that_llama_quantize_gives_it(source_and_floats, label):
     source, floats = source_and_floats
-    run("llama-quantize", floats, "peer.gguf", label, 1)
+    widening = ("--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0") if label in WIDENED_MIXES else ()
+    run("llama-quantize", *widening, floats, "peer.gguf", WIDENED_MIXES.get(label, label), 1)
     file = convert(source, preset=label)
     assert types_in(file) == types_in("peer.gguf")
     assert keys_in(file)["general.file_type"] == keys_in("peer.gguf")["general.file_type"]
@@ -108,7 +109,7 @@ def test_set_takes_a_type_a_width_or_float_by_either_name(wide):
         (["--format", "gguf", "--set", "*.attn_q=Q9_K"], ["Q9_K", "Q4_K"]),
         (["--format", "gguf", "--group-size", "64"], ["--group-size"]),
         (["--format", "gguf", "--preset", "bf16", "--dtype", "float16"], ["two float types"]),
-        (["--preset", "Q4_K_M"], ["gguf"]),
+        (["--format", "mlx", "--preset", "Q4_K_M"], ["gguf"]),
         (["--set", "*.q_proj=Q4_K"], ["The mlx format has the bit widths"]),
     ],
 )

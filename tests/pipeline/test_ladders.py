@@ -105,7 +105,7 @@ def test_a_rung_that_a_format_cannot_hold_is_reported_first_and_stops_no_other(t
 def test_a_formats_own_preset_goes_to_that_format_alone(tiny):
     ladder = hubquant.convert(tiny(), preset="4bit,Q8_0", format="mlx,gguf")
     assert ladder.ok
-    assert made(ladder) == ["4bit mlx", "4bit gguf", "Q8_0 gguf"]
+    assert made(ladder) == ["4bit mlx", "Q8_0 gguf"]
 
 
 @pytest.mark.parametrize(

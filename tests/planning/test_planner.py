@@ -131,7 +131,7 @@ def test_a_width_that_the_group_does_not_divide_gets_a_smaller_group_or_stays_fl
         ("--preset 1.5bpw", "2bpw to 8bpw"),
         ("--preset 9bpw", "2bpw to 8bpw"),
         ("--preset 7bit", "2, 3, 4, 5, 6, 8"),
-        ("--preset q4_k_m", "--format gguf"),
+        ("--preset q4_k_m --format mlx", "--format gguf"),
         ("--preset small", "2.5bpw"),
         ("--preset 4bit --size 1GB", "only one"),
         ("--size lots", "40GB"),

@@ -29,6 +29,7 @@ MIXES = {
     "Q5_0": Mix("Q5_0", 8),
     "Q4_K_M": Mix("Q4_K", 15),
     "Q4_K_S": Mix("Q4_K", 14),
+    "Q4_1": Mix("Q4_1", 3),
     "Q4_0": Mix("Q4_0", 2),
     "IQ4_NL": Mix("IQ4_NL", 25),
     "IQ4_XS": Mix("IQ4_XS", 30),
@@ -47,6 +48,9 @@ MIXES = {
     "IQ1_M": Mix("IQ1_M", 31),
     "IQ1_S": Mix("IQ1_S", 24),
 }
+# Publishers' labels that `llama-quantize` lacks. Each is one of its mixes, with the embedding and the head in Q8_0.
+WIDENED_MIXES = {"Q6_K_L": "Q6_K", "Q5_K_L": "Q5_K_M", "Q4_K_L": "Q4_K_M", "Q3_K_XL": "Q3_K_L", "Q2_K_L": "Q2_K"}
+MIXES |= {label: MIXES[plain] for label, plain in WIDENED_MIXES.items()}
 # The presets under 3 bits that have codebooks. Each has a type for its embedding and its most sensitive tensors, and
 # one for its attention outputs.
 _SMALLEST_MIXES = {
@@ -70,6 +74,9 @@ def mixed_types(label: str, weights: Sequence[Weight], keys: Mapping[str, Any]) 
 
     `keys` are the family's GGUF keys, without their prefix.
     """
+    if label in WIDENED_MIXES:
+        widened = (weight.id for weight in weights if weight.name in (*_EMBEDDING_KINDS, "output"))
+        return mixed_types(WIDENED_MIXES[label], weights, keys) | dict.fromkeys(widened, "Q8_0")
     kinds = {weight.id: weight.name.rpartition(".")[2] for weight in weights}
     value_ids = [weight_id for weight_id, kind in kinds.items() if kind in _VALUE_KINDS]
     value_numbers = {weight_id: number for number, weight_id in enumerate(value_ids)}

@@ -144,7 +144,7 @@ class ManifestDialect(Dialect):
         format = str(settings.get("format", self.format))
         options = {"drop": names_at(settings, "drop"), **{key: settings.get(key) for key in ("shard_size", "dtype")}}
         label = re.search(rf"-(fp8-block|[\w.]+)-{re.escape(format)}$", str(content.get("name")))
-        variant = re.sub(r"[^\w.]+", "-", str(content.get("variant", "")), flags=re.ASCII)
+        variant = re.sub(r"[^\w.]+", "-", str(content.get("variant") or settings.get("label", "")), flags=re.ASCII)
         if content.get("siblings"):
             entries.note(
                 f"The recipe has several files, and {variant} is taken. For another, give its .gguf file as --recipe."
