@@ -78,7 +78,7 @@ def sizes_files(card: str, here: str, family: Mapping[str, Manifest], collection
     ]
     if len(siblings) < 2 and not sizes_in(card):
         return {}
-    section, plot = render_sizes(siblings, SIZES_PLOT, collection)
+    section, plot = render_sizes(siblings, card, SIZES_PLOT, collection)
     return {CARD: with_sizes(card, section).encode(errors="surrogateescape")} | (
         {SIZES_PLOT: plot.encode()} if plot else {}
     )

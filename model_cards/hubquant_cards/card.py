@@ -9,9 +9,11 @@ import yaml
 
 from hubquant_cards.custom_template import fill_template
 from hubquant_cards.plot import bar_panels
+from hubquant_cards.recommending import recommend
 from hubquant_cards.rendering import escape_markdown, printable, render
-from hubquant_cards.usage import embedding_lines, generate_command, python_lines, repeat_command
-from hubquant_cards.wording import FormatWording, explain_kl, ruin_warning
+from hubquant_cards.sizes_table import common_context, comparable
+from hubquant_cards.usage import download_command, embedding_lines, generate_command, python_lines, repeat_command
+from hubquant_cards.wording import FormatWording, explain_loss, ruin_warning
 
 _FLOAT_BITS = 16
 _MOSTLY_FLOAT_SHARE = 0.5
@@ -32,16 +34,17 @@ def render_shared_card(
     """
     first, *others = (_template_variables(manifest, wording, title) for manifest, title in variants)
     by_size = sorted([first, *others], key=lambda facts: (facts["this"]["weight_bytes"], facts["variant"]))
-    # Suggest a variant that is up to date and undamaged, is one file (which Ollama can pull), and is near 4.5 bpw.
-    candidates = [facts for facts in by_size if not facts["outdated"]] or by_size
-    candidates = [facts for facts in candidates if not facts["ruin"] and not facts.get("held_back_by")] or candidates
-    suggested = min(candidates, key=lambda facts: (len(facts["this"]["shards"]) > 1, abs(facts["this"]["bpw"] - 4.5)))
+    suggested, reason = recommend(by_size)
     is_known_tag = re.fullmatch(r"I?Q\d_\w+|B?F16", suggested["variant"])
     shared_facts = {
         "variants": by_size,
         "other_files": other_files,
         "outdated_variants": [facts["variant"] for facts in by_size if facts["outdated"]],
         "suggested": suggested,
+        "reason": reason,
+        "download": download_command(first["model_path"], [*suggested["this"]["shards"]]),
+        "alike": comparable([facts["loss"] for facts in by_size if facts["loss"]]),
+        "context": common_context(facts["plan"].get("run_memory") for facts in by_size),
         "ollama_tag": suggested["variant"] if is_known_tag else next(iter(suggested["this"]["shards"])),
         "details": [render("variant", **facts) for facts in by_size],
     }
@@ -62,7 +65,8 @@ def _template_variables(manifest: Mapping[str, Any], wording: FormatWording, met
         "outdated": False,
         **manifest,
         "ruin": ruin_warning(loss) if loss else None,
-        "meaning": explain_kl(loss["kl"]) if loss else None,
+        "loss": loss,
+        "meaning": explain_loss(loss) if loss else None,
         "is_mostly_float": this.get("float_share", 0) > _MOSTLY_FLOAT_SHARE and not is_float,
         "this": this,
         "is_float": bool(manifest.get("variant")) and is_float,

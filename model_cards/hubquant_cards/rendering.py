@@ -4,6 +4,8 @@ import re
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from hubquant_cards.wording import LOSS_GRADES, loss_grade
+
 if TYPE_CHECKING:
     import jinja2
 
@@ -22,6 +24,8 @@ def _environment() -> "jinja2.Environment":
         keep_trailing_newline=True,
     )
     environment.filters |= {"text": escape_markdown, "code": _one_line, "size": format_size, "count": _format_count}
+    environment.filters["grade"] = loss_grade
+    environment.globals["loss_grades"] = LOSS_GRADES
     return environment
 
 

@@ -1,13 +1,13 @@
 """The section of a card that lists the model's other sizes. Two marks enclose it, so that it can be replaced alone."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import quote
 
 from hubquant_cards.plot import Point, size_against_loss
 from hubquant_cards.rendering import printable, render
-from hubquant_cards.wording import explain_kl, ruin_warning
 
 _BEGIN = "<!-- hubquant renews what is between these marks. Delete both to stop that. -->"
 _END = "<!-- End of hubquant's table of sizes. -->"
@@ -24,30 +24,44 @@ class Sibling:
     is_here: bool
 
 
-def render_sizes(siblings: Sequence[Sibling], plot_file: str, collection: str = "") -> tuple[str, str | None]:
-    """Return the section and its plot as SVG. The plot is None unless two copies were evaluated on the same text."""
+def render_sizes(
+    siblings: Sequence[Sibling], card: str, plot_file: str, collection: str = ""
+) -> tuple[str, str | None]:
+    """Return the section for a card, and its plot as SVG. The plot needs two copies that were evaluated alike.
+
+    A shared card has its own table of files. While that table is up to date, the section only lists the other copies.
+    """
     rows = sorted(map(_row, siblings), key=lambda row: (row["format"], row["weight_bytes"], row["link"]))
-    measured = [row for row in rows if row["loss"]]
-    texts = [_evaluation_text(row["loss"]) for row in measured]
-    commonest_text = max(texts, key=texts.count, default=None)
-    alike = [row for row in measured if _evaluation_text(row["loss"]) == commonest_text]
+    alike = comparable([row["loss"] for row in rows if row["loss"]])
     points = [
-        Point(row["weight_bytes"], row["loss"]["kl"], row["preset"], row["format"], row["is_here"]) for row in alike
+        Point(row["weight_bytes"], row["loss"]["kl"], row["preset"], row["format"], row["is_here"])
+        for row in rows
+        if row["loss"] in alike
     ]
     plot = size_against_loss(points) if len(points) > 1 else None
-    explained = next((row for row in measured if row["is_here"]), measured[0] if measured else None)
-    contexts = {row["memory"]["context"] for row in rows if row["memory"]}
     body = render(
         "sizes",
         rows=rows,
         alike=alike,
-        measured=measured,
-        meaning=explain_kl(explained["loss"]["kl"]) if explained else "",
-        context=contexts.pop() if len(contexts) == 1 else None,
+        has_own_table=all(_is_listed(row, without_sizes(card)) for row in rows if row["is_here"]),
+        context=common_context(row["memory"] for row in rows),
         plot=plot_file if plot else None,
         collection=collection,
     )
     return f"{_BEGIN}\n\n{printable(body).strip()}\n\n{_END}\n\n", plot
+
+
+def comparable(losses: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Return the evaluations that were made on the commonest text. Only those can be compared."""
+    texts = [loss.get("windows_hash") or (loss["text"], loss["windows"], loss["seq_len"]) for loss in losses]
+    commonest = max(texts, key=texts.count, default=None)
+    return [loss for loss, text in zip(losses, texts, strict=True) if text == commonest]
+
+
+def common_context(memories: Iterable[Mapping[str, Any] | None]) -> int | None:
+    """Return the length of context that all these estimates of memory assume, or None if they differ."""
+    contexts = {memory["context"] for memory in memories if memory}
+    return contexts.pop() if len(contexts) == 1 else None
 
 
 def sizes_in(card: str) -> str:
@@ -85,12 +99,13 @@ def _row(sibling: Sibling) -> dict[str, Any]:
         "disk_bpw": model["disk_bpw"],
         "memory": manifest["plan"].get("run_memory"),
         "loss": loss,
-        "is_ruined": bool(loss and ruin_warning(loss)),
+        "file": next(iter(model["shards"])),
         "link": sibling.link,
         "is_here": sibling.is_here,
     }
 
 
-def _evaluation_text(loss: Mapping[str, Any]) -> object:
-    """Return a value that identifies the text of an evaluation. Only losses on the same text can be compared."""
-    return loss.get("windows_hash") or (loss["text"], loss["windows"], loss["seq_len"])
+def _is_listed(row: Mapping[str, Any], card: str) -> bool:
+    """Whether a table in the card links to this copy's file, and has its latest figure."""
+    link, figure = f"]({quote(row['file'])})", f"{row['loss']['kl']:.4f} ±" if row["loss"] else ""
+    return any(line.startswith("|") and link in line and figure in line for line in card.splitlines())

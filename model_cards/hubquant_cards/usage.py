@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 _PROMPT = "Why is the sky blue?"
@@ -70,6 +70,11 @@ def generate_command(runtime: str, model: str, *extra: str, trust_remote_code: b
     if runtime in _SERVERS:
         return shlex.join([*_SERVERS[runtime], model, *flags])
     return shlex.join([f"{runtime.replace('-', '_')}.generate", "--model", model, *flags, "--prompt", _PROMPT])
+
+
+def download_command(repo: str, files: Sequence[str]) -> str:
+    """Return the command that downloads one preset's files from a shared repo, with the manifest that checks them."""
+    return shlex.join(["hf", "download", repo, *files, "hubquant.json", "--local-dir", "."])
 
 
 def repeat_command(source: Mapping[str, Any], settings: Mapping[str, Any], this_model: str) -> str:

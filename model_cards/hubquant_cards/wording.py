@@ -1,11 +1,12 @@
 """The phrases of a card that are not in its templates: a format's wording, and the sentences on a measured loss."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 _RUINOUS_KL, _RUINOUS_PERPLEXITY_RATIO = 1.0, 3.0
+# The word for a loss, and the KL divergence below which it applies.
+LOSS_GRADES = {"negligible": 0.01, "small": 0.05, "moderate": 0.15, "large": 0.5}
 
 
 @dataclass(frozen=True)
@@ -20,14 +21,17 @@ class FormatWording:
     server: str = ""  # The runtime that most readers will use, if it has a command to serve a model.
 
 
-def explain_kl(kl: float) -> str:
-    """Return a sentence that restates a KL divergence as a rise in perplexity.
+def explain_loss(evaluation: Mapping[str, Any]) -> str:
+    """Return a sentence that says what a measured loss means, for a reader who does not know the KL divergence."""
+    times = min(round(100 * evaluation["top1_agreement"]), 99)  # 100 would promise a perfect copy.
+    return f"Lower is better. This copy picks the same next token as the original {times} times in 100."
 
-    A copy's cross-entropy against the source exceeds the source's entropy by exactly the KL divergence.
-    """
-    ratio = math.exp(min(kl, 20))
-    rise = f"{ratio:,.1f} times as high" if ratio >= 2 else f"{ratio - 1:.1%} higher"
-    return f"At a KL divergence of {kl:.3g}, a copy's perplexity on the source's own predictions is {rise}."
+
+def loss_grade(evaluation: Mapping[str, Any]) -> str:
+    """Return the word for a measured loss."""
+    if ruin_warning(evaluation):
+        return "badly damaged"
+    return next((grade for grade, limit in LOSS_GRADES.items() if evaluation["kl"] < limit), "severe")
 
 
 def ruin_warning(evaluation: Mapping[str, Any]) -> str | None:
