@@ -12,6 +12,7 @@ from hubquant_cards.plot import bar_panels
 from hubquant_cards.recommending import recommend
 from hubquant_cards.rendering import escape_markdown, printable, render
 from hubquant_cards.sizes_table import common_context, comparable
+from hubquant_cards.tags import fetch_suffix
 from hubquant_cards.usage import download_command, embedding_lines, generate_command, python_lines, repeat_command
 from hubquant_cards.wording import FormatWording, explain_loss, ruin_warning
 
@@ -35,7 +36,11 @@ def render_shared_card(
     first, *others = (_template_variables(manifest, wording, title) for manifest, title in variants)
     by_size = sorted([first, *others], key=lambda facts: (facts["this"]["weight_bytes"], facts["variant"]))
     suggested, reason = recommend(by_size)
-    is_known_tag = re.fullmatch(r"I?Q\d_\w+|B?F16", suggested["variant"])
+    first_files = {facts["variant"]: next(iter(facts["this"]["shards"])) for facts in by_size}
+    files = [*first_files.values(), *other_files]
+    suffixes = {label: fetch_suffix(file, label, files) for label, file in first_files.items()}
+    label = suggested["variant"]
+    is_standard = re.fullmatch(r"I?Q\d_\w+|B?F16", label) and "label" not in suggested["settings"]
     shared_facts = {
         "variants": by_size,
         "other_files": other_files,
@@ -45,7 +50,8 @@ def render_shared_card(
         "download": download_command(first["model_path"], [*suggested["this"]["shards"]]),
         "alike": comparable([facts["loss"] for facts in by_size if facts["loss"]]),
         "context": common_context(facts["plan"].get("run_memory") for facts in by_size),
-        "ollama_tag": suggested["variant"] if is_known_tag else next(iter(suggested["this"]["shards"])),
+        "suffixes": suffixes,
+        "ollama_tag": label if is_standard and suffixes[label] == f":{label}" else first_files[label],
         "details": [render("variant", **facts) for facts in by_size],
     }
     return _finish_card(render("shared", **first | shared_facts), first)

@@ -7,7 +7,7 @@ from typing import Any
 
 _PROMPT = "Why is the sky blue?"
 _FLAGS = (
-    *("preset", "size", "recipe", "set", "group_size", "dtype", "format", "drop", "shard_size", "backend"),
+    *("preset", "size", "recipe", "set", "group_size", "dtype", "format", "drop", "shard_size", "backend", "label"),
     *("method", "calibration", "samples", "seq_len", "iters", "batch_size"),
 )
 _SWITCHES = ("no_adapter", "accept_differences")  # A conversion that needed one of these is refused without it.

@@ -1,12 +1,13 @@
 """The names of outputs: `--label`, presets that belong to one format, and the tags that llama.cpp fetches files by."""
 
+import re
 from pathlib import Path
 
 import pytest
 
 import hubquant
 from hubquant_cards.tags import fetch_suffix
-from support.gguf_judges import first_file, keys_in, types_in
+from support.gguf_judges import first_file, keys_in, run, types_in
 from support.outputs import read_json
 from support.plugins import install_module
 
@@ -106,3 +107,20 @@ def test_each_preset_of_a_list_goes_to_the_formats_that_it_is_meant_for(tiny, fo
 )
 def test_a_tag_that_would_find_another_file_is_not_used(file, label, others, suffix):
     assert fetch_suffix(file, label, [file, *others]) == suffix
+
+
+def test_llama_cpp_fetches_each_file_as_the_card_says(hub, tiny, tmp_path, monkeypatch):
+    source, labels = tiny(), ["3.5bpw", "5bpw", "BF16", "F16", "Q4_0", "Q4_0-v2"]
+    hubquant.convert(source, format="gguf", preset=labels[:-1])
+    hubquant.convert(source, preset="Q4_0", set=["*.attn_q=8"], label="Q4_0-v2", push=True, repo="team/m")
+    card = hub.files("team/m")["README.md"].decode()
+    assert "--label Q4_0-v2" in card
+    hubquant.push("tiny-GGUF", repo="team/m")
+    card = hub.files("team/m")["README.md"].decode()
+    exceptions = dict(re.findall(r"For (\S+), give llama.cpp `-hf (.*?)`", card.replace("\\_", "_")))
+    assert exceptions.keys() == {"5bpw", "F16", "Q4_0"}
+    monkeypatch.setenv("MODEL_ENDPOINT", f"{hub.url}/")
+    for label in labels:
+        monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "cache" / label))
+        run("llama-debug", "-t", 1, "-p", "a", "-hf", *exceptions.get(label, f"team/m:{label}").split())
+        assert [file.name for file in (tmp_path / "cache" / label).rglob("*.gguf")] == [f"tiny-{label}.gguf"]
