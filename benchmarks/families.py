@@ -1,58 +1,95 @@
-"""Converts a tiny checkpoint of every model type that transformers and mlx-lm share, and prints a Markdown table.
+"""Converts a tiny checkpoint of every generative type that transformers shares with mlx-lm or mlx-vlm.
 
-    python benchmarks/families.py [MODEL_TYPE ...]
+    python benchmarks/families.py [--results FOLDER] [MODEL_TYPE ...]
 
-The matrices lie exactly on the 4-bit grid, so a right output has its source's logits. Both run in stock mlx-lm. Where
-hubquant mends a config that mlx-lm misreads, they differ, and the output must then have transformers' logits.
+The matrices lie exactly on the 4-bit grid, so a right output has its source's logits. Each runtime that the output
+claims runs it on a text, and mlx-vlm also on an image. The logits must be transformers', or those that the same runtime
+computes from the source. A Markdown table is printed.
+
+With --results, each outcome is kept in that folder, and a later run tries only the types that are named or missing.
 """
 
+import argparse
+import multiprocessing
 import os
 import re
 import sys
 import tempfile
 from collections import Counter, defaultdict
+from contextlib import redirect_stdout
 from pathlib import Path
 
-import transformers
+import msgspec
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+from support.any_family import Outcome, shared_types, try_family
+
+RIGHT = ("converted", "converted with its tower")
+SHORT_REASONS = {
+    r"With an image": "the runtime's logits for an image are not transformers'",
+    r"does not follow": "the runtime differs from transformers in a long text",
+    r"It could not be checked": "its tower or a limit could not be checked",
+    r"fails its check": "the runtime's logits are not transformers'",
+    r"cannot stream|cannot be followed|a second time": "`sanitize` does what hubquant cannot stream",
+    r"which the source lacks|is missing": "the runtime needs tensors that the source lacks",
+    r"has no place for": "it has tensors that only `--drop` removes",
+    r"cannot build it": "the runtime cannot build it from this config",
+    r"no shrunken copy": "no shrunken copy runs",
+    r"not a decoder-only": "it has an encoder",
+}
 
 
-def short(reason: str) -> str:
-    """The reason without the names of tensors and arguments."""
-    for pattern, plain in (
-        (r"mlx-lm needs .*", "mlx-lm needs tensors that the source lacks"),
-        (r"The tensor .* is missing", "it lacks tensors under their release's names"),
-        (r".* has no place for .*", "it has tensors that only `--drop` removes"),
-        (r"a shrunken copy fails its check.*", "in mlx-lm, a shrunken copy does not have transformers' logits"),
-        (r" \(\w+Error.*", ""),
-    ):
-        reason = re.sub(pattern, plain, reason)
-    return reason
+def short(refusal: str) -> str:
+    """Return the kind of a refusal, without the names of tensors and arguments."""
+    return next((plain for pattern, plain in SHORT_REASONS.items() if re.search(pattern, refusal)), "for its config")
 
 
-def main(scratch: Path) -> None:
-    from hubquant.plugin_tools.deriving.from_mlx import is_in_mlx
-    from support.any_family import try_family
+def record(model_type: str, file: Path) -> None:
+    """Try one type, and write its outcome to the file."""
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["HUBQUANT_CACHE"] = f"{scratch}/cache"
+        file.write_bytes(msgspec.json.encode(try_family(Path(scratch), model_type)))
 
-    os.environ["HUBQUANT_CACHE"] = str(scratch / "cache")
-    types = sys.argv[1:] or sorted(each for each in transformers.CONFIG_MAPPING if is_in_mlx({"model_type": each}))
+
+def outcome_of(model_type: str, results: Path, is_named: bool) -> Outcome:
+    """Return a type's outcome. Each is tried in a fork, which needs no imports and whose crash ends only itself."""
+    file = results / f"{model_type}.json"
+    if is_named or not file.exists():
+        file.unlink(missing_ok=True)
+        process = multiprocessing.get_context("fork").Process(target=record, args=(model_type, file))
+        process.start()
+        process.join()
+    if not file.exists():
+        return Outcome((), "", "crashed")
+    return msgspec.json.decode(file.read_bytes(), type=Outcome)
+
+
+def main(named: list[str], results: Path) -> None:
+    with redirect_stdout(sys.stderr):  # One of mlx-lm's modules prints when it is imported.
+        types = named or shared_types()
     counts: Counter[tuple[bool, str]] = Counter()
     rows = defaultdict(list)
     for model_type in types:
-        outcome = try_family(scratch / model_type, model_type)
-        counts[outcome.is_run_by_mlx_lm, outcome.result] += 1
-        reason = f": {short(outcome.detail)}" if outcome.result in ("refused", "wrong") else ""
-        rows[outcome.is_run_by_mlx_lm, outcome.result + reason, outcome.described_by].append(f"`{model_type}`")
-    print("| Stock mlx-lm runs it | Family | Result | `model_type` |\n|---|---|---|---|")
-    for (runs, result, described_by), names in sorted(rows.items(), key=lambda row: (not row[0][0], row[0][1:])):
-        print(f"| {'yes' if runs else 'no'} | {described_by} | {result} | {', '.join(names)} |")
-    for (runs, result), count in sorted(counts.items()):
-        print(f"{count} {result}, whose source mlx-lm {'runs' if runs else 'does not run'}", file=sys.stderr)
-    if counts[True, "wrong"] or counts[False, "wrong"]:
-        raise SystemExit("Some output is wrong.")
+        outcome = outcome_of(model_type, results, bool(named))
+        print(model_type, *outcome.stock_runtimes, outcome.result, outcome.detail, file=sys.stderr)
+        counts[runs := bool(outcome.stock_runtimes), outcome.result] += 1
+        reason = f": {short(outcome.detail)}" if outcome.result == "refused" else ""
+        rows[not runs, outcome.result + reason, outcome.described_by].append(f"`{model_type}`")
+    print("| A stock runtime runs it | Family | Result | `model_type` |\n|---|---|---|---|")
+    for (fails, result, described_by), names in sorted(rows.items()):
+        print(f"| {'no' if fails else 'yes'} | {described_by} | {result} | {', '.join(names)} |")
+    running = sum(count for (runs, _), count in counts.items() if runs)
+    right, others = (sum(counts[runs, result] for result in RIGHT) for runs in (True, False))
+    print(f"\nOf {len(types)} types, a stock runtime runs {running}. {right} of those convert, and {others} others.")
+    if any(result in ("wrong", "crashed") for _, result in counts):
+        raise SystemExit("Some output is wrong, or some conversion crashed.")
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("types", nargs="*", metavar="MODEL_TYPE")
+    parser.add_argument("--results", type=Path, metavar="FOLDER")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder))
+        (results := arguments.results or Path(folder)).mkdir(parents=True, exist_ok=True)
+        main(arguments.types, results)

@@ -3,11 +3,18 @@
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from enum import StrEnum
+from fnmatch import fnmatchcase
 from typing import Any
 
 Shape = tuple[int, ...]
 
 DEFAULT_FORMAT = "mlx"
+TOWER_GLOBS = ("*vision*", "*visual.*", "*multi_modal_projector.*")
+
+
+def is_in_tower(tensor: str) -> bool:
+    """Return whether a tensor's name shows that it belongs to a vision tower."""
+    return any(fnmatchcase(tensor, glob) for glob in TOWER_GLOBS)
 
 
 class Part(StrEnum):

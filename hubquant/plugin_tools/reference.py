@@ -1,5 +1,6 @@
 """Computes the reference logits of a shrunken source in transformers, and compares a runtime's results with them."""
 
+from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,8 @@ class BadShrunkenSource(Failed):
         self.finding = finding
 
 
-def reference_in_transformers(source: Path) -> tuple[Any, np.ndarray]:
-    """Load a shrunken source in transformers, and return the model and its logits for `TOKENS`."""
+def reference_in_transformers(source: Path, tokens: Sequence[int] = TOKENS) -> tuple[Any, np.ndarray]:
+    """Load a shrunken source in transformers, and return the model and its logits for the tokens."""
     import torch
 
     try:
@@ -32,7 +33,7 @@ def reference_in_transformers(source: Path) -> tuple[Any, np.ndarray]:
         for name in report["missing_keys"]:  # NaN reaches the logits only if the missing tensor is needed.
             if (tensor := model.state_dict()[name]).is_floating_point():
                 tensor.fill_(float("nan"))
-        logits = loading.run_in_torch(model, TOKENS)
+        logits = loading.run_in_torch(model, tokens)
     except Exception as error:
         raise NotChecked(f"transformers fails on the shrunken source: {brief(error)}") from error
     mismatches = {

@@ -117,7 +117,7 @@ def _describe(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> tuple[D
     try:
         from hubquant.plugin_tools.deriving.proof import describe
 
-        description = describe(DEFAULT_FORMAT, config, shapes)[1]
+        description = describe(DEFAULT_FORMAT, config, shapes)
     except ImportError:
         return describe_from_headers(config, shapes), "the extras `mlx` and `calibrate` are not both installed"
     except (Underivable, UnsupportedError) as error:

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from math import log2
+from math import log2, prod
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +45,13 @@ _OFTEN_DEFAULTED_KEYS = (
     "head_dim",
 )
 _HEAD_KEYS = ("num_attention_heads", "num_heads", "n_head", "n_heads")
-_HIDDEN_SIZE_KEYS = ("hidden_size", "n_embd", "n_embed", "d_model", "model_dim", "word_embed_proj_dim")
+_HIDDEN_SIZE_KEYS = ("hidden_size", "n_embd", "n_embed", "d_model", "model_dim", "word_embed_proj_dim", "block_dim")
 _BLOCKS = "_blocks"  # The suffix of MXFP4 code tensors. They stay MXFP4, because no float tensor has such a name.
-_INNER_SIZE_KEYS = r".*(intermediate|ffn).*_(size|dim).*|.*_rank|n_inner|d_ff"
+_INNER_SIZE_KEYS = r".*(intermediate|ffn).*_(size|dim).*|.*_rank|n_inner|d_ff|block_ff_dim"
+_WIDTH_KEYS = r".*(hidden|intermediate)_size|(embed|projection|.*_(in|out)put)_dim"
+_TOWER_WIDTH = 128
+_IMAGE_SIDE = 12  # In patches. Projectors merge squares of 2, 3 or 4 patches.
+_TOKEN_KEYS = r".*token_(id|index)|.*_(start|end|patch|newline)_id"
 
 
 def shrink_config(inventory: Inventory, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,9 +76,12 @@ def shrink_sections(
     text = config.get("text_config") or config
     hidden_sizes = {text.get("hidden_size"): _shrink_section(text, {}, keep_hidden_size).get("hidden_size")}
     settable: set[str] = set()
+    tokens: dict[str, int] = {}  # Equal ids stay equal, because two keys may name one token.
 
     def walk(section: Mapping[str, Any], path: str) -> dict[str, Any]:
         small = _shrink_section(section, hidden_sizes, keep_hidden_size)
+        for key in (key for key, value in small.items() if re.fullmatch(_TOKEN_KEYS, key) and value is not None):
+            small[key] = tokens.setdefault(str(small[key]), FIRST_SPECIAL_TOKEN + len(tokens))
         small |= {k: walk(v, f"{path}{k}.") for k, v in small.items() if k.endswith("_config") and isinstance(v, dict)}
         settable.update(small, (path + key for key in small))
         return small | {key: overrides.get(path + key, overrides.get(key, value)) for key, value in small.items()}
@@ -86,6 +93,47 @@ def shrink_sections(
             "spelling. Give any other nested object, such as rope_parameters, as a whole."
         )
     return shrunken
+
+
+def shrink_with_towers(config: Mapping[str, Any], keep_hidden_size: bool = False) -> dict[str, Any]:
+    """Shrink a config so that its vision tower can run too: on a small image, and with projectors that still fit."""
+    small = shrink_sections(config, {}, keep_hidden_size)
+    if not isinstance(vision := config.get("vision_config"), dict):
+        return small
+    text, small_text = (each.get("text_config") or each for each in (config, small))
+    width_key = "embed_dim" if "embed_dim" in vision else "hidden_size"
+    widths = {vision.get(width_key): small["vision_config"].get(width_key)}
+    if widths[vision.get(width_key)] == vision.get(width_key) and not keep_hidden_size:
+        widths = {width: min(width, _TOWER_WIDTH) for width in widths if type(width) is int}
+    widths = {
+        old: new for old, new in (widths | {text.get("hidden_size"): small_text.get("hidden_size")}).items() if old
+    }
+    size, patch = (_first(vision.get(key)) for key in ("image_size", "patch_size"))
+    side = size // patch if type(size) is type(patch) is int and patch > 0 else 0
+
+    def shrunk(key: str, value: Any, so_far: Any) -> Any:
+        if key.endswith("_config") and isinstance(value, dict):
+            return so_far if key in ("text_config", "audio_config") else walk(value, so_far)
+        if side and key in ("image_size", "image_grid_pinpoints") and value:
+            return (np.array(value) * _IMAGE_SIDE * patch // size).tolist()
+        if side and key.endswith("position_embeddings") and value == side**2:
+            return _IMAGE_SIDE**2
+        if type(value) is not int or not re.fullmatch(_WIDTH_KEYS, key):
+            return so_far
+        # A projector's widths are often those of the tower or of the text model, times the patches that it merges.
+        multiples = [(value // old, new) for old, new in widths.items() if value % old == 0 and 0 < value <= 16 * old]
+        return prod(min(multiples)) if multiples else so_far if keep_hidden_size else min(so_far, 2 * _TOWER_WIDTH)
+
+    def walk(section: Mapping[str, Any], so_far: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: shrunk(key, section.get(key), value) for key, value in so_far.items()}
+
+    if text is config:  # The text model's own sizes are at the top, and have shrunk already.
+        return small | {"vision_config": walk(vision, small["vision_config"])}
+    return walk(config, small)
+
+
+def _first(size: Any) -> Any:
+    return size[0] if isinstance(size, list | tuple) else size
 
 
 def _shrink_section(
@@ -125,8 +173,6 @@ def _shrink_section(
         small |= (
             {"num_key_value_heads": small[heads_key]} if sizes.get("num_key_value_heads") == sizes[heads_key] else {}
         )
-    for number, key in enumerate(key for key in small if re.search(r"token_(id|index)$", key)):
-        small[key] = None if small[key] is None else FIRST_SPECIAL_TOKEN + number
     return small | {key: "float32" for key in ("dtype", "torch_dtype") if key in small}
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -10,13 +11,22 @@ from unittest import mock
 import msgspec
 import torch
 import transformers
+from transformers.models.auto import modeling_auto as auto
 
 import hubquant
+from hubquant.model.entries import is_in_tower
+from hubquant.pipeline import preparing
 from hubquant.plugin_tools import loading
+from hubquant.plugin_tools.deriving.from_mlx import is_in_mlx
+from hubquant.plugin_tools.deriving.from_mlx_vlm import is_in_mlx_vlm
+from hubquant.plugin_tools.deriving.generating import run_as_generation
+from hubquant.plugin_tools.deriving.images import ImagePrompt, image_prompt
+from hubquant.plugin_tools.deriving.proof import IMAGE_TOLERANCE
+from hubquant.plugin_tools.verdict import NotChecked, brief
 from hubquant.plugin_tools.deriving import lookup, proof
 from hubquant.plugin_tools.loading import transformers_class
 from hubquant.plugin_tools.reference import MLX_TOLERANCE, logit_distance
-from hubquant.plugin_tools.shrinking import TOKENS, shrink_sections, write_tokenizer
+from hubquant.plugin_tools.shrinking import TOKENS, shrink_with_towers, write_tokenizer
 from hubquant.registry import load_plugins
 from support.outputs import read_json
 from support.tiny import edit_config
@@ -29,9 +39,14 @@ _YARN = {"rope_type": "yarn", "type": "yarn", "factor": 4.0, "original_max_posit
 _YARN |= {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 0.707, "mscale_all_dim": 0.707, "rope_theta": 10000.0}
 _ROUTED = {"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
 _DEEPSEEK = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1, "first_k_dense_replace": 1}
-_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [4, 6, 6]}}
 _HEADS = {"head_dim": 32, "rope_scaling": None}
 _LFM = {"layer_types": ["conv", "conv", "full_attention", "conv"]}
+
+
+def _mrope(*sections, **more):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": list(sections), **more}}
+
+
 SETTINGS = {
     "apertus": {"mlp_bias": False, "post_norm": False, "qk_norm": True},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 10000.0}},
@@ -42,6 +57,23 @@ SETTINGS = {
     "glm4": {"partial_rotary_factor": 0.5},
     "glm4_moe_lite": {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]},
     "glm_moe_dsa": {**_DEEPSEEK, "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]},
+    "glm4v": _mrope(2, 3, 3, partial_rotary_factor=0.5) | {"eos_token_id": 1},
+    "flint": {"no_rope_layer_indices": [0, 1, 2]},
+    "mistral_large4": {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]},
+    "glm4v_moe": _mrope(2, 3, 3, partial_rotary_factor=0.5)
+    | {**_ROUTED, "head_dim": 32, "use_qk_norm": False, "eos_token_id": 1},
+    "glm_ocr": _mrope(4, 6, 6) | {"head_dim": 32},
+    "hunyuan_vl": _mrope(4, 4, 4, 4) | {"head_dim": 32},
+    "lfm2_vl": {**_LFM, "full_attn_idxs": [2], "block_dim": 128},
+    "paddleocr_vl": _mrope(8, 12, 12),
+    "step3p7": {"sliding_window": 512, "use_head_wise_attn_gate": True},
+    "qwen4_exp": {
+        "indexer_n_heads": 4,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 64,
+        "indexer_budget": 2048,
+        "indexer_compress_ratio": 4,
+    },
     "gpt2": {"n_ctx": 1024},
     "gpt_bigcode": {"n_inner": 256},
     "exaone4": {**_HEADS, "sliding_window_pattern": "LLLG"},
@@ -56,8 +88,8 @@ SETTINGS = {
     "nemotron": {"num_key_value_heads": 2, "head_dim": 32},
     "olmo3": {"rope_theta": 500000.0},
     "phimoe": {"attention_bias": True, "lm_head_bias": True},
-    "qwen2_5_vl": _MROPE,
-    "qwen2_vl": _MROPE,
+    "qwen2_5_vl": _mrope(4, 6, 6),
+    "qwen2_vl": _mrope(4, 6, 6),
     "qwen3_vl": {"tie_word_embeddings": False},
     "qwen3_vl_moe": {"num_experts": 4, "norm_topk_prob": True},
     "recurrent_gemma": {"lru_width": 128, "num_key_value_heads": 1},
@@ -65,13 +97,40 @@ SETTINGS = {
     "stablelm": {"partial_rotary_factor": 0.25},
 }
 
+# The same for what lies outside `text_config`. These are applied before shrinking.
+TOWERS = {
+    "cohere_compass": {"vision_config": {"deepstack_visual_indexes": [0, 1, 2]}},
+    "granite_docling": {"vision_config": {"deepstack_visual_indexes": [0, 1, 2]}},
+    "llava_next": {"image_grid_pinpoints": [[336, 672]]},
+    "mllama": {
+        "vision_config": {"intermediate_layers_indices": [1, 2], "vision_output_dim": 3840, "num_global_layers": 2}
+    },
+    "molmo2": {"adapter_config": {"vision_feature_layer": [3, 1]}},
+    "molmo3": {"adapter_config": {"vision_feature_layer": [3, 1]}},
+    "qwen2_5_vl": {"vision_config": {"fullatt_block_indexes": [3]}},
+    "qwen2_vl": {"vision_config": {"hidden_size": 8192}},
+    "qwen3_vl": {"vision_config": {"deepstack_visual_indexes": [0, 1, 2]}},
+    "qwen3_vl_moe": {"vision_config": {"deepstack_visual_indexes": [0, 1, 2]}},
+    "gemma4": {"vision_config": {"model_type": "gemma4_vision"}},
+    "gemma4_unified": {"vision_config": {"model_type": "gemma4_unified_vision"}},
+    "aya_vision": {
+        "alignment_intermediate_size": 8192,
+        "vision_config": {"num_attention_heads": 16, "image_size": 364},
+    },
+    "gemma3": {"mm_tokens_per_image": 36, "vision_config": {"vision_use_head": False}},
+    "llama4": {"vision_config": {"hidden_size": 1408, "vision_output_dim": 4096, "vision_feature_layer": -1}},
+    "minicpm_ocr": {"image_token_id": 9, "insert_layer_id": 1, "vision_config": {"insert_layer_id": 1}},
+    "minicpmv4_6": {"image_token_id": 9, "insert_layer_id": 1, "vision_config": {"insert_layer_id": 1}},
+    "minicpmv4_7": {"image_token_id": 9, "insert_layer_id": 1, "vision_config": {"insert_layer_id": 1}},
+    "paddleocr_vl": {"tie_word_embeddings": False, "text_config": {"tie_word_embeddings": False}},
+    "mistral3": {"tie_word_embeddings": False},
+    "nemotron_h_omni": {"image_token_id": 9},
+}
+
 
 def write_family(folder, model_type, dtype=torch.float32, **settings):
     """Its matrices lie exactly on the 4-bit grid, so a right conversion changes no logit."""
-    config = transformers.CONFIG_MAPPING[model_type]().to_diff_dict() | {"model_type": model_type}
-    config = shrink_sections(_shallow(config), {})
-    if "embed_dim" in (config.get("vision_config") or {}):
-        config["vision_config"]["embed_dim"] = 64
+    config = shrink_with_towers(_shallow(_default_config(model_type)))
     settings = SETTINGS.get(model_type, {}) | settings
     (config.get("text_config") or config).update(copy.deepcopy(settings))
     model_class, read = transformers_class(config), transformers.AutoConfig.for_model(**config)
@@ -96,7 +155,7 @@ def write_family(folder, model_type, dtype=torch.float32, **settings):
 
 @dataclass(frozen=True)
 class Outcome:
-    is_run_by_mlx_lm: bool
+    stock_runtimes: tuple[str, ...]
     described_by: str
     result: str
     detail: str = ""
@@ -111,36 +170,74 @@ def derive_in_this_process(monkeypatch):
     monkeypatch.setattr(lookup, "_ask", derive_here)
 
 
+def shared_types():
+    """The types that generate text in transformers, and that mlx-lm or mlx-vlm has."""
+    generative = {*auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
+    generative -= {*auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES}
+    configs = ({"model_type": model_type} for model_type in sorted(generative))
+    return [config["model_type"] for config in configs if is_in_mlx(config) or is_in_mlx_vlm(config)]
+
+
 def try_family(folder, model_type):
-    """Converts a tiny checkpoint to MLX, and compares the output with its source."""
+    """Converts a tiny checkpoint to MLX, and compares the output with its source in each runtime that it claims."""
     described_by = "plugin" if model_type in load_plugins().providers else "derived"
     with loading.quiet_transformers():
         try:
             source = write_family(folder / "source", model_type)
-        except Exception:
-            return Outcome(False, described_by, "not built")
+            model = loading.load_in_transformers(source)[0]
+            prompts = {"text": ImagePrompt(TOKENS, {}, loading.run_in_torch(model, TOKENS))}
+        except Exception as error:
+            return Outcome((), described_by, "not built", brief(error))
+        has_tower = any(map(is_in_tower, model.state_dict()))
+        if has_tower:
+            with suppress(NotChecked):
+                prompts["image"] = image_prompt(model)
+        stock = {runtime: _mlx_logits(source, runtime, prompts) for runtime in ("mlx-lm", "mlx-vlm")}
+        outcome = partial(Outcome, tuple(runtime for runtime in stock if stock[runtime]), described_by)
         try:
-            expected = _mlx_logits(source)
-        except Exception:
-            expected = None
-        outcome = partial(Outcome, expected is not None, described_by)
-        try:
-            with mock.patch.object(lookup, "_ask", derive_here):
-                output = hubquant.convert(source, output=folder / "output").output
+            # Wording the refusal of a difference would derive the family for every other format too.
+            with mock.patch.object(lookup, "_ask", derive_here), mock.patch.object(preparing, "_is_faithful"):
+                result = hubquant.convert(source, output=folder / "output", method="rtn")
         except hubquant.InputError as error:
-            return outcome("refused", str(error).split(", because ", 1)[-1].split(". ")[0])
-        runtime = read_json(output / "hubquant.json")["plan"]["artifacts"][0]["runtimes"][0]
-        logits = loading.run_in_mlx(loading.load_in_mlx(output, runtime), TOKENS)
-        if expected is not None and logit_distance(logits, expected) < MLX_TOLERANCE:
+            return outcome("refused", str(error))
+        artifact = result.plan.artifacts[0]
+        for runtime in artifact.runtimes:
+            logits = _mlx_logits(result.output, runtime, prompts)
+            for kind in prompts if runtime == "mlx-vlm" and artifact.vision else ["text"]:
+                if kind not in logits:
+                    return outcome("wrong", f"{runtime} cannot run the output with {kind}")
+                distance = logit_distance(logits[kind], prompts[kind].logits)
+                is_as_stock = kind in stock[runtime] and logit_distance(logits[kind], stock[runtime][kind]) < 1e-3
+                if not (distance < (IMAGE_TOLERANCE if kind == "image" else MLX_TOLERANCE) or is_as_stock):
+                    return outcome("wrong", f"With {kind}, {runtime} differs from transformers by {distance:.1%}")
+        if not has_tower:
             return outcome("converted")
-        reference = loading.run_in_torch(loading.load_in_transformers(source)[0], TOKENS)
-        if (distance := logit_distance(logits, reference)) < MLX_TOLERANCE:
-            return outcome("converted", "It has transformers' logits")
-        return outcome("wrong", f"Its logits differ from transformers' by {distance:.1%}")
+        is_seen = artifact.vision and "mlx-vlm" in artifact.runtimes and "image" in prompts
+        return outcome("converted with its tower" if is_seen else "converted, but no image was run")
 
 
-def _mlx_logits(folder):
-    return loading.run_in_mlx(loading.load_in_mlx(folder, "mlx-lm"), TOKENS)
+def _mlx_logits(folder, runtime, prompts):
+    """The logits of each prompt that the runtime can run."""
+    logits = {}
+    with suppress(Exception, SystemExit):
+        model = loading.load_in_mlx(folder, runtime)
+        for kind in prompts if runtime == "mlx-vlm" else ["text"]:
+            logits[kind] = run_as_generation(model, runtime, prompts[kind].tokens, prompts[kind].inputs)
+    return logits
+
+
+def _default_config(model_type):
+    """transformers' defaults, with a tower that fits the text model."""
+    family = transformers.CONFIG_MAPPING[model_type]
+    config = family().to_diff_dict() | {"model_type": model_type}
+    for key, value in TOWERS.get(model_type, {}).items():
+        config[key] = (
+            (config.get(key) or family.sub_configs[key]().to_diff_dict()) | value if key.endswith("_config") else value
+        )
+    for section in (config.get("vision_config") or {}, config.get("adapter_config") or {}):
+        for key in section.keys() & {"out_hidden_size", "text_hidden_size"}:
+            section[key] = config["text_config"]["hidden_size"]
+    return config
 
 
 def _shallow(config):

@@ -1,8 +1,9 @@
-"""The fallback for a family that has no plugin: derives its table of tensors from the installed mlx-lm or transformers.
+"""The fallback for a family that has no plugin: derives its table of tensors from the installed libraries.
 
 1. lookup.py returns a cached result if there is one. Otherwise it runs proof.py in a child process.
-2. from_mlx.py or from_transformers.py reads the library's model class, and lists the tensors in a `Description`.
+2. from_mlx.py, from_mlx_vlm.py or from_transformers.py reads a model class, and lists its tensors in a `Description`.
 3. proof.py tests the description: it converts a small random copy of the source, and compares logits.
+   limits.py and images.py give it further texts to compare, and generating.py runs them in MLX.
 
 Every command imports this module and description.py, so neither may import a slow library.
 """
@@ -34,4 +35,5 @@ def hubquant_bindings(architecture: Architecture) -> list[Binding]:
     if not isinstance(architecture, Derived):
         return []
     description = architecture.description
-    return [DerivedBinding(architecture, description.format, {description.runtime: ()}, description=description)]
+    runtimes = dict.fromkeys((description.runtime, *description.other_runtimes), ())
+    return [DerivedBinding(architecture, description.format, runtimes, description=description)]

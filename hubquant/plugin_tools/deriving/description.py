@@ -1,13 +1,13 @@
 """The description of a derived family, as plain data that can be cached, and an `Architecture` built from that data."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hubquant.model.architecture import Architecture
 from hubquant.model.binding import Binding, Difference
-from hubquant.model.entries import Checkpoint, Dropped, Entry, Kept, Linear, Part, Role
+from hubquant.model.entries import Checkpoint, Dropped, Entry, Kept, Linear, Part, Role, is_in_tower
 
 _ROLES_BY_NAME = {
     r"shared_?(expert|mlp|ffn)|share_expert": Role.SHARED_EXPERT,
@@ -27,7 +27,10 @@ class Description:
 
     `order` has the entries' names in the order in which a token meets them. `names` maps an entry's name to the
     format's name, and `live_names` maps it to transformers' name. Both leave out names that stay the same.
-    `evidence` says what was checked. `differences` says what the runtime computes differently in a long text.
+    `tower` has the tensors of the vision tower, of an audio tower and of their projectors.
+
+    The check adds the rest. `evidence` says what was checked, and `other_runtimes` have passed the same check.
+    `differences` says what the runtime computes differently in a long text or with an image.
     """
 
     format: str
@@ -41,10 +44,18 @@ class Description:
     differences: tuple[str, ...] = ()
     live_names: dict[str, str] = field(default_factory=dict)
     evidence: str = ""
+    tower: tuple[Kept, ...] = ()
+    other_runtimes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def floats(self) -> tuple[Kept, ...]:
+        """The entries that are never quantized, the tower's included."""
+        return self.kept + self.tower
 
     @property
     def entries(self) -> list[Linear | Kept]:
-        """The linear and the kept entries, in the order in which a token meets them."""
+        """The text model's linear and kept entries, in the order in which a token meets them."""
         by_name = {entry.name: entry for entry in self.linears + self.kept}
         return [by_name[name] for name in self.order]
 
@@ -62,6 +73,9 @@ class Derived(Architecture):
 
     def text(self, checkpoint: Checkpoint) -> list[Entry]:
         return [*self.description.entries, *self.description.dropped]
+
+    def vision(self, checkpoint: Checkpoint) -> tuple[Kept, ...]:
+        return self.description.tower
 
     def torch_name(self, checkpoint: Checkpoint, name: str) -> str:
         return self.description.live_names.get(name, name)
@@ -87,7 +101,13 @@ class DerivedBinding(Binding):
         return dict(self.description.config)
 
     def notes(self, checkpoint: Checkpoint) -> list[str]:
-        return [*filter(None, [self.evidence]), *map(Difference, self.description.differences)]
+        description = self.description
+        return [*filter(None, [self.evidence]), *description.notes, *map(Difference, description.differences)]
+
+
+def has_tower(tensors: Iterable[str]) -> bool:
+    """Return whether any of these tensors belongs to a vision tower."""
+    return any(map(is_in_tower, tensors))
 
 
 def build_description(

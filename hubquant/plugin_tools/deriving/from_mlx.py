@@ -3,7 +3,7 @@
 import glob
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from dataclasses import fields, replace
 from itertools import permutations
@@ -17,9 +17,15 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import _get_classes
 
 from hubquant.model.entries import Dropped, Entry, Kept, Linear, Role, Shape, Stored
-from hubquant.plugin_tools.deriving.description import Description, Underivable, build_description, with_roles
+from hubquant.plugin_tools.deriving.description import (
+    Description,
+    Underivable,
+    build_description,
+    has_tower,
+    with_roles,
+)
 from hubquant.plugin_tools.deriving.from_transformers import fill_defaults
-from hubquant.plugin_tools.deriving.tracing import Traced, View, shape_only_array, trace
+from hubquant.plugin_tools.deriving.tracing import MADE_UP, Traced, View, shape_only_array, trace
 from hubquant.plugin_tools.verdict import brief, folded
 from hubquant.text import abbreviate
 
@@ -35,17 +41,31 @@ def is_in_mlx(config: Mapping[str, Any]) -> bool:
 class MlxModel:
     """mlx-lm's model for a config. MLX is lazy, so the parameters have shapes and take no memory."""
 
+    runtime = "mlx-lm"
+
     def __init__(self, config: Mapping[str, Any]) -> None:
-        if not is_in_mlx(config):
-            raise Underivable("the installed mlx-lm lacks this family. Try --format auto-round")
-        model_class, settings_class = _get_classes(dict(config))
-        self.config = fill_defaults(config, [field.name for field in fields(settings_class)])
-        self._new_model: Callable[[], Any] = lambda: model_class(settings_class.from_dict(deepcopy(self.config)))
+        self.config, self._new_model = self._builder(config)
         try:
             self.model = self._new_model()
         except Exception as error:
-            raise Underivable(f"mlx-lm cannot build it from this config ({brief(error)})") from error
+            raise Underivable(f"{self.runtime} cannot build it from this config ({brief(error)})") from error
         self.parameters: dict[str, Any] = dict(tree_flatten(self.model.parameters()))
+
+    def _builder(self, config: Mapping[str, Any]) -> tuple[dict[str, Any], Callable[[], Any]]:
+        """Return the config with the defaults that the runtime needs, and a function that builds the model from it."""
+        if not is_in_mlx(config):
+            raise Underivable("the installed mlx-lm lacks this family")
+        model_class, settings_class = _get_classes(dict(config))
+        completed = fill_defaults(config, [field.name for field in fields(settings_class)])
+        return completed, lambda: model_class(settings_class.from_dict(deepcopy(completed)))
+
+    def _sanitizer(self) -> Callable[[dict[str, Any]], dict[str, Any]]:
+        """Return the function that the runtime's loader applies to a checkpoint's tensors."""
+        return getattr(self.model, "sanitize", dict)
+
+    def _is_in_tower(self, parameter: str) -> bool:
+        """Return whether a parameter belongs to a vision or audio tower, or to its projector. mlx-lm has none."""
+        return False
 
     def shape_of(self, entry: Linear | Kept, description: Description) -> Shape:
         """Return the shape that an entry of `description` has in this model, which was built from a shrunken config."""
@@ -59,38 +79,49 @@ class MlxModel:
         """Describe how source tensors of these names and shapes become the model's parameters."""
         traced, modules = self._trace_any_prefix(shapes), dict(self.model.named_modules())
         entries: list[Entry] = []
+        tower: list[Kept] = []
         names = {}
         for name, parameter in self.parameters.items():
             if (origin := traced[name]).fault:
-                raise Underivable(f"mlx-lm {origin.fault} to get {folded(name)}, which hubquant cannot stream")
+                raise Underivable(f"{self.runtime} {origin.fault} to get {folded(name)}, which hubquant cannot stream")
             if origin.shape != parameter.shape:
                 raise Underivable(
                     f"{name} has the shape {list(origin.shape)}, and config.json implies {list(parameter.shape)}"
                 )
             path = name.removesuffix(".weight")
-            if role := self._role(path, modules.get(path)):
+            if role := not self._is_in_tower(name) and self._role(path, modules.get(path)):
                 entry: Linear | Kept = _linear_entry(path, role, origin, shapes)
+                entries.append(entry)
             else:
                 is_precise = not (
                     mx.issubdtype(parameter.dtype, mx.floating) and getattr(self.model, "cast_predicate", bool)(name)
                 )
                 entry = _kept_entry(name, origin, shapes, is_precise or origin.is_float32)
-            entries.append(entry)
+                (tower if self._is_in_tower(name) else entries).append(entry)
             names[entry.name] = path if role else name
-        self._check_output_loads_unchanged(entries, names)
+        self._check_output_loads_unchanged(names)
         # A tensor that `sanitize` keeps and the model lacks gets no entry, so that the planner reports the tensor.
-        unused = shapes.keys() - {view.tensor for output in traced.values() for view in output.views}
-        entries += [Dropped(glob.escape(name), "mlx-lm does not use them") for name in sorted(unused)]
-        return build_description(format, "mlx-lm", self.config, with_roles(entries), names)
+        # The same does not hold for the rest of a dropped tower, such as its projector.
+        outputs = (output for name, output in traced.items() if name in self.parameters or not self._is_in_tower(name))
+        unused = shapes.keys() - {view.tensor for output in outputs for view in output.views}
+        entries += [Dropped(glob.escape(name), f"{self.runtime} does not use them") for name in sorted(unused)]
+        description = build_description(format, self.runtime, self.config, with_roles(entries), names)
+        return replace(description, tower=tuple(tower))
 
     def _trace(self, shapes: Mapping[str, Shape]) -> dict[str, Traced]:
         """Trace `sanitize` on a new model, because `sanitize` may delete a module, such as an absent head."""
         try:
             self.model = self._new_model()
-            traced = trace(getattr(self.model, "sanitize", dict), shapes)
+            traced = trace(self._sanitizer(), shapes)
         except Exception as error:
-            raise Underivable(f"mlx-lm's `sanitize` cannot be followed on these tensors ({brief(error)})") from error
+            raise Underivable(f"{self.runtime}'s `sanitize` cannot be followed ({brief(error)})") from error
         self.parameters = dict(tree_flatten(self.model.parameters()))
+        # The output needs no tensor that the loader makes up again, and mlx-vlm disables a tower that the files lack.
+        omitted = {name for name, output in traced.items() if output.fault == MADE_UP}
+        tower = set(filter(self._is_in_tower, self.parameters))
+        if not (has_tower(shapes) or tower <= traced.keys()):
+            omitted |= tower
+        self.parameters = {name: value for name, value in self.parameters.items() if name not in omitted}
         return traced
 
     def _trace_any_prefix(self, shapes: Mapping[str, Shape]) -> dict[str, Traced]:
@@ -107,12 +138,17 @@ class MlxModel:
         renamings += [
             {f"{prefix}.{name}": name for name in shapes} for prefix in (mlx_prefix, self.config["model_type"])
         ]
+        # transformers 5 saves CLIP and SigLIP towers without the `vision_model` that the releases have.
+        renamings.append(
+            {re.sub(r"vision_tower\.(?!vision_model)", r"\g<0>vision_model.", name): name for name in shapes}
+        )
         for source_names in renamings:
             traced = self._trace({new_name: shapes[name] for new_name, name in source_names.items()})
             if not self.parameters.keys() - traced.keys():
                 break
         else:
-            raise Underivable(f"mlx-lm needs {abbreviate(sorted({*map(folded, missing)}))}, which the source lacks")
+            needed = abbreviate(sorted({*map(folded, missing)}))
+            raise Underivable(f"{self.runtime} needs {needed}, which the source lacks")
         return {
             name: replace(output, views=tuple(replace(view, tensor=source_names[view.tensor]) for view in output.views))
             for name, output in traced.items()
@@ -122,7 +158,8 @@ class MlxModel:
         """Return a module's provisional role, which `with_roles` refines, or None if mlx-lm keeps it in float."""
         if not hasattr(module, "to_quantized"):
             return None
-        if not (quantization := (getattr(self.model, "quant_predicate", None) or (lambda *_: True))(path, module)):
+        quantization = (getattr(self.model, "quant_predicate", None) or (lambda *_: True))(path, module)
+        if not (quantization or path.endswith("embed_tokens")):  # Every family needs its token embedding as a module.
             return None
         if isinstance(module, Embedding):
             return Role.TABLE
@@ -130,16 +167,16 @@ class MlxModel:
             return Role.ROUTED_EXPERT
         return Role.GATE if isinstance(quantization, dict) and quantization.get("bits") == 8 else Role.PROJECTION
 
-    def _check_output_loads_unchanged(self, entries: Sequence[Entry], names: Mapping[str, str]) -> None:
+    def _check_output_loads_unchanged(self, names: Mapping[str, str]) -> None:
         """Check that `sanitize` leaves the converted tensors alone, because the loader calls it on them too."""
-        if len(names) < len(entries):
-            raise Underivable("mlx-lm makes several tensors of one in a way that hubquant cannot stream")
+        if len(names) < len(self.parameters):
+            raise Underivable(f"{self.runtime} makes several tensors of one in a way that hubquant cannot stream")
         retraced = self._trace({name: parameter.shape for name, parameter in self.parameters.items()})
         for name, parameter in self.parameters.items():
             views = retraced[name].views if name in retraced else ()
             is_same = len(views) == 1 and views[0].tensor == name and not views[0].shift
             if not (is_same and views[0].array.shape == parameter.shape and views[0].array.flags.c_contiguous):
-                raise Underivable(f"mlx-lm would change {folded(name)} a second time as it loads the output")
+                raise Underivable(f"{self.runtime} would change {folded(name)} a second time as it loads the output")
 
 
 def _commonest_prefix(names: Iterable[str]) -> str:
@@ -160,7 +197,7 @@ def _linear_entry(path: str, role: Role, traced: Traced, shapes: Mapping[str, Sh
             (candidate for candidate in candidates if tensors == _expert_names(candidate, len(tensors))), None
         )
         if not pattern or len(traced.shape) != 3 or len({replace(layout, name="") for layout in layouts}) > 1:
-            raise Underivable(f"mlx-lm joins several tensors to get {folded(path)}, which hubquant cannot stream")
+            raise Underivable(f"`sanitize` joins several tensors to get {folded(path)}, which hubquant cannot stream")
         first = replace(first, name=pattern)
     is_whole = prod(first.shape) * len(tensors) == prod(traced.shape)
     name, leaf = first.name.removesuffix(".weight"), path.rpartition(".")[2]
@@ -203,7 +240,9 @@ def _as_stored(view: View, stored: Shape, path: str) -> Stored:
                     and (step == 1 or (rows * step == stored_columns and first_column < step))
                 ):
                     return Stored(view.tensor, stored, first_column, transposed=True, step=step)
-    raise Underivable(f"mlx-lm cuts {folded(path)} out of {folded(view.tensor)} in a way that hubquant cannot stream")
+    raise Underivable(
+        f"`sanitize` cuts {folded(path)} out of {folded(view.tensor)} in a way that hubquant cannot stream"
+    )
 
 
 def _kept_entry(name: str, traced: Traced, shapes: Mapping[str, Shape], is_precise: bool) -> Kept:
@@ -219,4 +258,4 @@ def _kept_entry(name: str, traced: Traced, shapes: Mapping[str, Shape], is_preci
                 for size, a, b in zip(transposed.shape, transposed.strides, view.array.strides, strict=True)
             ):
                 return Kept(view.tensor, stored, is_precise, view.shift, () if axes == tuple(sorted(axes)) else axes)
-    raise Underivable(f"mlx-lm rearranges {folded(view.tensor)} into {folded(name)}, which hubquant cannot stream")
+    raise Underivable(f"`sanitize` rearranges {folded(view.tensor)} into {folded(name)}, which hubquant cannot stream")

@@ -24,10 +24,11 @@ _OLDER_KEYS = {"n_ctx": "n_positions", "rotary_emb_base": "rope_theta", "rotary_
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
-def fill_defaults(config: Mapping[str, Any], wanted: Collection[str]) -> dict[str, Any]:
+def fill_defaults(config: Mapping[str, Any], wanted: Collection[str], with_towers: bool = False) -> dict[str, Any]:
     """Return the config with the missing `wanted` keys added, at the values that transformers assumes.
 
-    mlx-lm needs these keys written out, because mlx-lm has other defaults and reads older keys for RoPE.
+    mlx-lm needs these keys written out, because mlx-lm has other defaults and reads older keys for RoPE. The text
+    model's section is filled completely, and `with_towers` so are the other sections.
     """
     if config.get("model_type") not in transformers.CONFIG_MAPPING:
         return dict(config)
@@ -35,8 +36,13 @@ def fill_defaults(config: Mapping[str, Any], wanted: Collection[str]) -> dict[st
     result = _fill_section(config, parsed, wanted)
     if isinstance(config.get("text_config"), dict) and (text := getattr(parsed, "text_config", None)):
         is_tied = getattr(parsed, "tie_word_embeddings", None)  # transformers ties by the outer config.
-        keys = (*text.to_diff_dict(), *text.attribute_map, *_ROPE_KEYS, "tie_word_embeddings")
+        keys = [*text.to_diff_dict(), *text.attribute_map, *_ROPE_KEYS, "tie_word_embeddings"]
+        if any(isinstance(rope, dict) for rope in (getattr(text, "rope_parameters", None) or {}).values()):
+            keys.remove("rope_scaling")  # A null there would erase the settings by layer type for transformers.
         result["text_config"] = _fill_section(config["text_config"], text, keys, tie_word_embeddings=is_tied)
+    for key in parsed.sub_configs.keys() - {"text_config"} if with_towers else ():
+        if isinstance(config.get(key), dict) and (tower := getattr(parsed, key, None)):
+            result[key] = _fill_section(config[key], tower, (*tower.to_diff_dict(), *tower.attribute_map, "rope_theta"))
     _read_config(result)  # transformers parses the config to load the tokenizer, so the result must be valid there.
     return result
 
@@ -77,7 +83,7 @@ def _fill_section(config: Mapping[str, Any], parsed: Any, wanted: Iterable[str],
     kind = rope.get("rope_type", "default")
     values |= {**rope, "rope_scaling": None if kind == "default" else {**rope, "type": kind}}
     if isinstance(heads := values.get("num_attention_heads"), int) and heads and not values.get("head_dim"):
-        values["head_dim"] = values["hidden_size"] // heads
+        values["head_dim"] = values.get("hidden_size", 0) // heads or None
     for key in (key for key in wanted if config.get(key) is None):
         value = values.get(_OLDER_KEYS.get(key, key))
         if isinstance(value, int | float | str | list | tuple | dict) or key == "rope_scaling":

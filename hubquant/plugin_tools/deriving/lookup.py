@@ -29,8 +29,8 @@ from hubquant.plugin_tools.deriving.description import Derived, Description
 from hubquant.progress import Progress
 from hubquant.text import install_command
 
-_CACHE = "proofs-2"  # Raise the number when the check in proof.py gets stricter, to invalidate cached results.
-_LIBRARIES = ("hubquant", "mlx", "mlx-lm", "torch", "transformers", "auto-round", "compressed-tensors")
+_CACHE = "proofs-3"  # Raise the number when the check in proof.py gets stricter, to invalidate cached results.
+_LIBRARIES = ("hubquant", "mlx", "mlx-lm", "mlx-vlm", "torch", "transformers", "auto-round", "compressed-tensors")
 _OTHER_TASKS = re.compile(r"ForMaskedLM|ForPreTraining|Classification|ForQuestionAnswering|ForCTC|ForObjectDetection")
 
 # The descriptions that this process is checking, by `DerivationRequest.key`. The check converts a shrunken copy. That
@@ -73,8 +73,8 @@ def check_known(config: Mapping[str, Any]) -> None:
             )
     if not _is_known_to_libraries(model_type):
         raise UnsupportedError(
-            f"config.json has the unknown model_type {model_type!r}: no plugin describes it, and the installed mlx-lm "
-            "and transformers do not know it. Update them, or install a plugin for that architecture."
+            f"config.json has the unknown model_type {model_type!r}: no plugin describes it, and no installed mlx-lm, "
+            "mlx-vlm or transformers knows it. Update or install them, or install a plugin for that architecture."
         )
 
 
@@ -126,11 +126,11 @@ def _ask(request: DerivationRequest) -> Answer:
 
 
 def _is_known_to_libraries(model_type: str) -> bool:
-    """Return whether mlx-lm has a module of this name, or either library's table of model types lists the name."""
-    mlx_lm, transformers = (
-        Path(str(spec.origin)).parent for name in ("mlx_lm", "transformers") if (spec := find_spec(name))
+    """Return whether an MLX library has a module of this name, or any library's table of model types lists the name."""
+    *mlx_libraries, transformers = (
+        Path(str(spec.origin)).parent for name in ("mlx_lm", "mlx_vlm", "transformers") if (spec := find_spec(name))
     )
-    if model_type in {path.stem for path in (mlx_lm / "models").iterdir()}:
+    if model_type in {path.stem for library in mlx_libraries for path in (library / "models").iterdir()}:
         return True
-    tables = (mlx_lm / "utils.py", *transformers.glob("models/auto/*auto*.py"))
+    tables = (*(library / "utils.py" for library in mlx_libraries), *transformers.glob("models/auto/*auto*.py"))
     return any(f'"{model_type}"' in path.read_text(encoding="utf-8") for path in tables)

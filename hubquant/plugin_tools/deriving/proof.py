@@ -2,8 +2,8 @@
 
 The description passes if the copy converts, and the converted copy computes the same logits within a tolerance.
 
-Some settings, such as a sliding window, take effect only beyond a number of tokens: their "limit". For MLX, the check
-is repeated with each limit lowered. A mismatch there becomes a `Difference`, which the user may accept.
+For MLX, the check is repeated with an image, and past each of the config's limits. A mismatch there becomes a
+`Difference`, which the user may accept.
 
 Run as a module, this file reads request.json in the working directory and writes answer.json.
 """
@@ -12,32 +12,35 @@ import errno
 import json
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
+from importlib.util import find_spec
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import transformers
+from mlx.utils import tree_flatten
 
 from hubquant.calibration.devices import is_out_of_memory
 from hubquant.errors import NoRoomError, UnsupportedError
-from hubquant.model.configs import ORIGINAL_CONTEXT, with_is_causal, without_code
-from hubquant.model.entries import Shape
+from hubquant.model.configs import with_is_causal, without_code
+from hubquant.model.entries import Shape, is_in_tower
 from hubquant.model.tensors import Tensor
 from hubquant.pipeline.convert import convert
 from hubquant.plugin_tools import loading
 from hubquant.plugin_tools.deriving import lookup
-from hubquant.plugin_tools.deriving.description import Description, Underivable
+from hubquant.plugin_tools.deriving.description import Description, Underivable, has_tower
 from hubquant.plugin_tools.deriving.from_mlx import MlxModel, is_in_mlx
-from hubquant.plugin_tools.deriving.from_transformers import (
-    TorchModel,
-    is_language_model,
-    reads_bidirectional,
-    text_settings,
-)
+from hubquant.plugin_tools.deriving.from_mlx_vlm import MlxVlmModel, is_in_mlx_vlm
+from hubquant.plugin_tools.deriving.from_transformers import TorchModel, is_language_model, reads_bidirectional
+from hubquant.plugin_tools.deriving.generating import run_as_generation
+from hubquant.plugin_tools.deriving.images import image_prompt
+from hubquant.plugin_tools.deriving.limits import LONG_TOKENS, LOW_LIMIT, limits_of, widened, with_changes
 from hubquant.plugin_tools.deriving.lookup import Answer, DerivationRequest, not_a_language_model
 from hubquant.plugin_tools.reference import (
     HALF_TOLERANCE,
@@ -51,40 +54,55 @@ from hubquant.plugin_tools.shrinking import (
     MAX_WEIGHTS,
     TOKENS,
     shrink_sections,
+    shrink_with_towers,
     write_random_checkpoint,
     write_tokenizer,
 )
-from hubquant.plugin_tools.verdict import Failed, NotChecked, brief
+from hubquant.plugin_tools.verdict import Failed, NotChecked, brief, folded
 from hubquant.registry import load_plugins, without_after_conversion_hooks
+from hubquant.text import listed
 
 Model = MlxModel | TorchModel
+_MLX_LM, _MLX_VLM, _TRANSFORMERS = "mlx-lm", "mlx-vlm", "transformers"
+_MODEL_CLASSES: dict[str, type[Model]] = {_MLX_LM: MlxModel, _MLX_VLM: MlxVlmModel, _TRANSFORMERS: TorchModel}
 _STORAGE_KEYS = ("quantization", "quantization_config")
 _SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE)
-
-_CONTEXT = "max_position_embeddings"
-_ROPE_KEYS = ("rope_scaling", "rope_parameters")
-# Each of these keys gives a number of tokens after which attention changes.
-_WINDOW_KEYS = r"(.*_)?window(_size)?|attention_chunk_size|index_topk|floor_scale"
-_LOW_LIMIT = len(TOKENS) // 4  # The check's text is longer than this limit.
-
-Changes = dict[str, Any]
+_PLUGIN_ADVICE = "a plugin (see `hubquant plugins new --help`)"
+IMAGE_TOLERANCE = 0.03  # Many towers in mlx-vlm approximate GELU in another way than transformers does.
 
 
 def answer(request: DerivationRequest) -> Answer:
     """Return a checked description, or the message that refuses the source. Raise if disk or memory ran out."""
-    model_type = request.config["model_type"]
     try:
         with loading.quiet_transformers():
             return Answer(_derive_and_check(request))
     except (UnsupportedError, Underivable) as error:
-        if fault := _shortage_behind(error):  # A refusal would stay cached after the shortage has ended.
-            raise fault from None
+        _raise_if_shortage(error)
         if isinstance(error, UnsupportedError):
             return Answer(refusal=str(error))
-        return Answer(
-            refusal=f"No plugin describes {model_type}, and it cannot be derived for the {request.format} format, "
-            f"because {str(error).rstrip('.')}. It needs a plugin: see `hubquant plugins new --help`."
-        )
+        reason = str(error).replace(".)", ")").rstrip(".").replace(". ", "; ")  # It may quote whole sentences.
+    return Answer(
+        refusal=f"No plugin describes {request.config['model_type']}, and it cannot be derived for the "
+        f"{request.format} format, because {reason}. {_remedy(request)}"
+    )
+
+
+def _remedy(request: DerivationRequest) -> str:
+    """Return the sentence that says what would work for a source that cannot be derived."""
+    loader = load_plugins().formats[request.format].runtimes[0].name
+    if loader == _MLX_LM and has_tower(request.shapes):
+        text_only = {name: shape for name, shape in request.shapes.items() if not is_in_tower(name)}
+        if answer(replace(request, shapes=text_only)).description:
+            return f"Give --drop vision to convert the text model alone, or keep the tower with {_PLUGIN_ADVICE}."
+    if loader != _TRANSFORMERS and request.config["model_type"] in transformers.CONFIG_MAPPING:
+        return f"Try --format auto-round, which needs only transformers, or write {_PLUGIN_ADVICE}."
+    return f"It needs {_PLUGIN_ADVICE}."
+
+
+def _raise_if_shortage(error: BaseException) -> None:
+    """Raise the lack of disk, memory or file handles behind an error. A refusal would stay cached after its end."""
+    if fault := _shortage_behind(error):
+        raise fault from None
 
 
 def _shortage_behind(error: BaseException | None) -> BaseException | None:
@@ -102,13 +120,13 @@ def _is_shortage(error: BaseException) -> bool:
     return isinstance(error, MemoryError | NoRoomError) or (isinstance(error, Exception) and is_out_of_memory(error))
 
 
-def describe(format: str, config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> tuple[Model, Description]:
-    """Build the model in mlx-lm or transformers, as the format needs. Return the model and an unchecked description."""
-    loader = load_plugins().formats[format].runtimes[0]
-    if loader.name not in ("mlx-lm", "transformers"):
-        raise Underivable(f"nothing can be derived from {loader.name}. Try --format auto-round")
+def describe(
+    format: str, config: Mapping[str, Any], shapes: Mapping[str, Shape], runtime: str = _MLX_LM
+) -> Description:
+    """Build the model in the runtime's library, and return an unchecked description."""
     config = {key: value for key, value in without_code(config).items() if key not in _STORAGE_KEYS}
-    depths = (value for key, value in (config.get("text_config") or config).items() if re.search(r"layers?$", key))
+    sections = (config, *(value for value in config.values() if isinstance(value, dict)))
+    depths = (value for section in sections for key, value in section.items() if re.search(r"(layers?|depth)$", key))
     # Building a model with an absurd number of layers would never end.
     if any(isinstance(depth, int) and depth > max(len(shapes), 1000) for depth in depths):
         raise UnsupportedError(
@@ -117,74 +135,234 @@ def describe(format: str, config: Mapping[str, Any], shapes: Mapping[str, Shape]
     is_in_transformers = is_language_model(config)
     if not is_in_transformers and config["model_type"] in transformers.CONFIG_MAPPING and not is_in_mlx(config):
         raise not_a_language_model(config["model_type"])
-    model = MlxModel(config) if loader.name == "mlx-lm" else TorchModel(config)
+    model = _MODEL_CLASSES[runtime](config)
     description = model.describe(format, shapes)
     if is_in_transformers:
         torch_model = model if isinstance(model, TorchModel) else TorchModel(config)
         description = replace(description, live_names=torch_model.live_names(description.entries))
-    return model, description
+    return description
+
+
+def _runtimes_to_try(request: DerivationRequest) -> list[str]:
+    """Return the runtimes to derive from, in order. mlx-lm is not among them if it would lose a usable tower."""
+    loader, config = load_plugins().formats[request.format].runtimes[0].name, request.config
+    if loader == _TRANSFORMERS:
+        return [loader]
+    if loader != _MLX_LM:
+        raise Underivable(f"nothing can be derived from {loader}")
+    if has_tower(request.shapes):
+        if not find_spec("mlx_vlm") and (is_language_model(config) or is_in_mlx(config)):
+            raise UnsupportedError(
+                f"No plugin describes {config['model_type']}, and its vision tower can be derived only from mlx-vlm, "
+                "which is not installed. Run `pip install mlx-vlm`, or give --drop vision to convert the text model."
+            )
+        return [_MLX_VLM if is_in_mlx_vlm(config) else _MLX_LM]
+    known = {_MLX_LM: is_in_mlx(config), _MLX_VLM: is_in_mlx_vlm(config)}
+    return [runtime for runtime in known if known[runtime]] or [_MLX_LM]
 
 
 def _derive_and_check(request: DerivationRequest) -> Description:
-    """Describe the source, and check the description on the first shrunken copy that can be run."""
-    source_config = with_is_causal(request.config, reads_bidirectional(request.config["model_type"]))
-    model, description = describe(request.format, source_config, request.shapes)
-    # Limits matter only for MLX. In the other formats, transformers runs both the source and the output.
-    has_two_runtimes = isinstance(model, MlxModel) and is_language_model(description.config)
+    """Describe the source from the first runtime in which a shrunken copy passes its check."""
+    config = with_is_causal(request.config, reads_bidirectional(request.config["model_type"]))
     faults = []
-    for config in _shrunken_configs(source_config, description.config):
-        widened = _with_changes(config, _widen_windows(config)) if has_two_runtimes else config
+    for runtime in _runtimes_to_try(request):
         try:
-            evidence = _check_shrunken(description, widened, type(model))
-        except NotChecked as error:  # Shrinking may have broken a relation between two sizes, so try the next config.
+            description = _checked(describe(request.format, config, request.shapes, runtime), config)
+        except Underivable as error:
+            _raise_if_shortage(error)
             faults.append(error)
             continue
+        if runtime != _TRANSFORMERS and has_tower(request.shapes) and not description.tower:
+            note = f"The vision tower is left out, because mlx-vlm {version(_MLX_VLM)} has none for this family."
+            return replace(description, notes=(note,))
+        return description
+    raise faults[0]
+
+
+def _checked(description: Description, source_config: Mapping[str, Any]) -> Description:
+    """Check the description on the first shrunken copy that can be run. Return it with what the check found."""
+    faults = []
+    for config in _shrunken_configs(source_config, description):
+        try:
+            return _check(description, config)
+        except NotChecked as error:  # Shrinking may have broken a relation between two sizes, so try the next config.
+            faults.append(error)
         except Failed as error:
             raise Underivable(f"a shrunken copy fails its check in {description.runtime}: {error}") from error
-        differences = _long_text_differences(description, config, widened) if has_two_runtimes else ()
-        return replace(description, evidence=evidence, differences=tuple(differences))
     raise Underivable(f"no shrunken copy of it could be checked: {faults[0]}") from faults[0]
 
 
-def _long_text_differences(description: Description, config: dict[str, Any], widened: dict[str, Any]) -> Iterator[str]:
-    """Repeat the check with each limit of `config` lowered, and yield a message wherever the check does not pass.
+def _shrunken_configs(config: Mapping[str, Any], description: Description) -> Iterator[dict[str, Any]]:
+    """Yield shrunken configs to try, the smallest first.
 
-    `widened` is the config that passed the check. All its limits are longer than the check's text.
+    Each result has the keys of `config`, and those of the description's defaults that had to shrink.
     """
-    for name, changes in _lower_limits(config):
-        try:
-            _check_shrunken(description, _with_changes(widened, changes), MlxModel)
-        except Failed:
-            yield f"mlx-lm does not follow the config's {name} as transformers does, so the two differ in a long text."
-        except NotChecked as error:
-            if fault := _shortage_behind(error):
-                raise fault from None
-            yield f"It could not be checked that mlx-lm follows the config's {name}: {str(error).rstrip('.')}."
-
-
-def _shrunken_configs(config: Mapping[str, Any], completed: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yield shrunken configs to try, the smallest first. `completed` is `config` with its defaults filled in.
-
-    Each result has the keys of `config`, and those defaults that had to shrink.
-    """
+    completed = without_code(description.config)
     for keep_hidden_size in (False, True):
-        small = shrink_sections(without_code(completed), {}, keep_hidden_size)
+        if description.tower:
+            small = shrink_with_towers(completed, keep_hidden_size)
+        else:
+            small = shrink_sections(completed, {}, keep_hidden_size)
         small = {key: value for key, value in small.items() if key in config or value != completed.get(key)}
         yield small
         if "hidden_size" in small and config.get("intermediate_size") == 4 * completed["hidden_size"]:
             yield small | {"intermediate_size": 4 * small["hidden_size"]}  # mlx-lm may take this ratio for granted.
 
 
-def _describe_shrunken(
-    description: Description, config: dict[str, Any], model_class: type[Model]
-) -> tuple[DerivationRequest, Description]:
+def _check(description: Description, config: dict[str, Any]) -> Description:
+    """Run every check on shrunken copies with this config. Raise `Failed` or `NotChecked` if a short text fails."""
+    runtime, is_in_transformers = description.runtime, is_language_model(description.config)
+    # Limits matter only for MLX. In the other formats, transformers runs both the source and the output.
+    has_two_libraries = runtime != _TRANSFORMERS and is_in_transformers
+    wide = widened(config) if has_two_libraries else config
+    tolerance = HALF_TOLERANCE if runtime == _TRANSFORMERS else MLX_TOLERANCE
+    evidence = [
+        f"No plugin describes {config['model_type']}, so it was derived from {runtime} {version(runtime)}.",
+        f"A shrunken random copy was converted and run there on {len(TOKENS)} tokens, and its logits were within "
+        f"{tolerance:.1%} of its source's in {_TRANSFORMERS if is_in_transformers else runtime}.",
+    ]
+    differences = []
+    with _converted_copy(description, wide, TOKENS) as copy:
+        model = copy.compare(runtime)
+        others = [_MLX_LM] if description.tower and is_in_mlx(config) and copy.passes(_MLX_LM) else []
+        if description.tower and not is_in_transformers:
+            evidence.append(_check_tower_tensors(copy, model, description))
+        elif description.tower:
+            try:
+                evidence.append(_check_image(copy, model))
+            except (Failed, NotChecked) as error:
+                differences.append(_difference(error, f"{runtime} sees an image as transformers does", str(error)))
+    passed = []
+    for limit in limits_of(config) if has_two_libraries else ():
+        try:
+            with _converted_copy(description, with_changes(wide, limit.changes), LONG_TOKENS) as copy:
+                others = [other for other in others if copy.passes(other, limit.steps)]
+                copy.compare(runtime, limit.steps)
+            passed.append(limit.name)
+        except (Failed, NotChecked) as error:
+            setting = f"the config's {limit.name}"
+            mismatch = f"{runtime} does not follow {setting} as transformers does, so the two differ in a long text."
+            differences.append(_difference(error, f"{runtime} follows {setting}", mismatch))
+    if passed:
+        evidence.append(f"So they were on {len(LONG_TOKENS)} tokens, with {listed(passed)} lowered to {LOW_LIMIT}.")
+    evidence += [f"The checks with text passed in {other} {version(other)} too." for other in others]
+    return replace(
+        description, evidence=" ".join(evidence), differences=tuple(differences), other_runtimes=tuple(others)
+    )
+
+
+def _difference(error: Failed | NotChecked, claim: str, mismatch: str) -> str:
+    """Return `mismatch` if a check has failed, or else a sentence that says why the `claim` could not be checked."""
+    _raise_if_shortage(error)
+    return mismatch if isinstance(error, Failed) else f"It could not be checked that {claim}: {str(error).rstrip('.')}."
+
+
+@dataclass(frozen=True)
+class _ConvertedCopy:
+    """A shrunken copy and its conversion. `reference` is the copy's logits for `tokens`, in `reference_library`."""
+
+    source: Path
+    output: Path
+    tokens: Sequence[int]
+    reference: np.ndarray
+    reference_library: str
+    torch_model: Any
+
+    def compare(self, runtime: str, steps: int = 0) -> Any:
+        """Check the output's logits in a runtime. Return the loaded model, if the runtime is one of MLX."""
+        try:
+            if runtime == _TRANSFORMERS:
+                mlx_model, logits = None, loading.run_in_subprocess(self.output, runtime, self.tokens)
+            else:
+                mlx_model = loading.load_in_mlx(self.output, runtime)
+                logits = run_as_generation(mlx_model, runtime, self.tokens, steps=steps)
+            distance = logit_distance(logits, self.reference)
+        except Exception as error:
+            raise NotChecked(f"{runtime} cannot run the output: {brief(error)}") from error
+        if not distance < (HALF_TOLERANCE if runtime == _TRANSFORMERS else MLX_TOLERANCE):
+            remark = describe_config_differences(self.torch_model, mlx_model) if self.torch_model else ""
+            raise Failed(
+                f"its logits differ from those of {self.reference_library} by {distance:.1%}. {remark}".strip()
+            )
+        return mlx_model
+
+    def passes(self, runtime: str, steps: int = 0) -> bool:
+        """Return whether the output has the right logits in a runtime."""
+        try:
+            self.compare(runtime, steps)
+        except (Failed, NotChecked) as error:
+            _raise_if_shortage(error)
+            return False
+        return True
+
+
+@contextmanager
+def _converted_copy(
+    description: Description, config: dict[str, Any], tokens: Sequence[int]
+) -> Iterator[_ConvertedCopy]:
+    """Write a shrunken copy with this config into a temporary folder, run it on the tokens, and convert it."""
+    request, small = _describe_shrunken(description, config)
+    if sum(map(prod, request.shapes.values())) > MAX_WEIGHTS:
+        raise NotChecked("it does not shrink enough")
+    with tempfile.TemporaryDirectory(prefix="hubquant-check-") as folder:
+        source, output, runtime = Path(folder, "shrunken"), Path(folder, "output"), description.runtime
+        write_random_checkpoint(source, config, [Tensor(name, "F32", shape) for name, shape in request.shapes.items()])
+        write_tokenizer(source)
+        torch_model, reference = _reference(source, small, tokens)
+        lookup.being_checked[replace(request, config=json.loads(json.dumps(config))).key] = small
+        try:
+            with without_after_conversion_hooks():
+                plan = convert(source, output=output, format=description.format, method="rtn").plan
+            if reason := plan.artifacts[0].unfit_runtimes.get(runtime):
+                raise ValueError(reason)
+        except Exception as error:
+            raise NotChecked(f"it does not convert for {runtime}: {brief(error)}") from error
+        finally:
+            lookup.being_checked.clear()
+        yield _ConvertedCopy(source, output, tokens, reference, _TRANSFORMERS if torch_model else runtime, torch_model)
+
+
+def _reference(source: Path, description: Description, tokens: Sequence[int]) -> tuple[Any, np.ndarray]:
+    """Return a shrunken copy as a transformers model, with its logits. Without that model, the runtime gives them."""
+    if is_language_model(description.config):
+        try:
+            return reference_in_transformers(source, tokens)
+        except BadShrunkenSource as error:
+            raise NotChecked(error.finding) from error
+    try:
+        return None, run_as_generation(loading.load_in_mlx(source, description.runtime), description.runtime, tokens)
+    except Exception as error:
+        raise NotChecked(f"{description.runtime} fails on it: {brief(error)}") from error
+
+
+def _check_image(copy: _ConvertedCopy, model: Any) -> str:
+    """Check the logits of mlx-vlm's `model` for a prompt with an image. Return the sentence that reports the check."""
+    prompt = image_prompt(copy.torch_model)
+    try:
+        distance = logit_distance(run_as_generation(model, _MLX_VLM, prompt.tokens, prompt.inputs), prompt.logits)
+    except Exception as error:
+        raise NotChecked(f"it fails on the image ({brief(error)})") from error
+    if not distance < IMAGE_TOLERANCE:
+        raise Failed(f"With an image, the logits of mlx-vlm differ from those of transformers by {distance:.1%}.")
+    return f"With an image, they were within {distance:.0e}."
+
+
+def _check_tower_tensors(copy: _ConvertedCopy, model: Any, description: Description) -> str:
+    """Check that mlx-vlm's `model` has the tower that mlx-vlm loads from the unconverted copy. Report the check."""
+    stock = loading.load_in_mlx(copy.source, _MLX_VLM)
+    converted, expected = (dict(tree_flatten(each.parameters())) for each in (model, stock))
+    for name in (description.names.get(entry.name, entry.name) for entry in description.tower):
+        if not np.array_equal(converted[name], expected[name]):
+            raise Failed(f"{folded(name)} differs from the unconverted copy's")
+    return "The tower's tensors were equal. No image was run, because transformers lacks the family."
+
+
+def _describe_shrunken(description: Description, config: dict[str, Any]) -> tuple[DerivationRequest, Description]:
     """Describe the shrunken copy with this config. Raise `NotChecked` if more than sizes differ from `description`."""
     try:
-        model = model_class(config)
-        shapes = _stored_shapes(
-            description, {entry.name: model.shape_of(entry, description) for entry in description.entries}
-        )
-        small = describe(description.format, config, shapes)[1]
+        model, entries = _MODEL_CLASSES[description.runtime](config), (*description.linears, *description.floats)
+        shapes = _stored_shapes(description, {entry.name: model.shape_of(entry, description) for entry in entries})
+        small = describe(description.format, config, shapes, description.runtime)
     except (Underivable, KeyError) as error:
         raise NotChecked(str(error)) from error
     if _without_sizes(small) != _without_sizes(description):
@@ -192,70 +370,10 @@ def _describe_shrunken(
     return DerivationRequest(description.format, config, shapes), small
 
 
-def _check_shrunken(description: Description, config: dict[str, Any], model_class: type[Model]) -> str:
-    """Write, convert and run a shrunken copy with this config. Return the sentences that report the check."""
-    request, small = _describe_shrunken(description, config, model_class)
-    if sum(map(prod, request.shapes.values())) > MAX_WEIGHTS:
-        raise NotChecked("it does not shrink enough")
-    with tempfile.TemporaryDirectory(prefix="hubquant-check-") as folder:
-        source = Path(folder, "shrunken")
-        write_random_checkpoint(source, config, [Tensor(name, "F32", shape) for name, shape in request.shapes.items()])
-        write_tokenizer(source)
-        lookup.being_checked[replace(request, config=json.loads(json.dumps(config))).key] = small
-        try:
-            reference_library, tolerance = _compare(source, small, Path(folder, "output"))
-        finally:
-            lookup.being_checked.clear()
-    library = f"{description.runtime} {version(description.runtime)}"
-    return (
-        f"No plugin describes {config['model_type']}, so it was derived from {library}. A shrunken random copy was "
-        f"converted and run there on {len(TOKENS)} tokens, and its logits were within {tolerance:.1%} of its source's "
-        f"in {reference_library}."
-    )
-
-
-def _compare(source: Path, description: Description, output: Path) -> tuple[str, float]:
-    """Convert a shrunken copy, and compare the output's logits with the copy's.
-
-    Return the library that computed the reference logits, and the tolerance that the output met.
-    """
-    is_mlx, reference_library = description.runtime == "mlx-lm", "transformers"
-    if is_language_model(description.config):
-        try:
-            torch_model, reference = reference_in_transformers(source)
-        except BadShrunkenSource as error:
-            raise NotChecked(error.finding) from error
-    else:
-        torch_model, reference_library = None, "mlx-lm"
-        try:
-            reference = loading.run_in_mlx(loading.load_in_mlx(source, reference_library), TOKENS)
-        except Exception as error:
-            raise NotChecked(f"mlx-lm fails on it: {brief(error)}") from error
-    try:
-        with without_after_conversion_hooks():
-            unfit = (
-                convert(source, output=output, format=description.format, method="rtn").plan.artifacts[0].unfit_runtimes
-            )
-        if reason := unfit.get(description.runtime):
-            raise ValueError(reason)
-        mlx_model = loading.load_in_mlx(output, description.runtime) if is_mlx else None
-        if is_mlx:
-            logits = loading.run_in_mlx(mlx_model, TOKENS)
-        else:
-            logits = loading.run_in_subprocess(output, description.runtime, TOKENS)
-    except Exception as error:
-        raise NotChecked(f"{description.runtime} cannot run the output: {brief(error)}") from error
-    tolerance, distance = MLX_TOLERANCE if is_mlx else HALF_TOLERANCE, logit_distance(logits, reference)
-    if not distance < tolerance:
-        remark = describe_config_differences(torch_model, mlx_model) if torch_model else ""
-        raise Failed(f"its logits differ from those of {reference_library} by {distance:.1%}. {remark}".strip())
-    return reference_library, tolerance
-
-
 def _stored_shapes(description: Description, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
     """Return the shapes of the source's tensors, given the entries' `shapes`. Fused entries are concatenated."""
     stored: dict[str, Shape] = {
-        entry.name: entry.stored[0].shape if entry.stored else shapes[entry.name] for entry in description.kept
+        entry.name: entry.stored[0].shape if entry.stored else shapes[entry.name] for entry in description.floats
     }
     for entry in description.linears:
         layout, (count, rows, columns) = entry.stored[0], (1, *shapes[entry.name])[-3:]
@@ -279,49 +397,7 @@ def _without_sizes(description: Description) -> object:
         for entry in description.linears
         for layout in entry.stored[:1]
     }
-    return linears, {(entry.name, entry.mlx_shift, entry.mlx_axes) for entry in description.kept}, description.names
-
-
-def _widen_windows(config: Mapping[str, Any]) -> Changes:
-    """Return the config changes that make every attention window cover the check's whole text."""
-    return {key: 2 * len(TOKENS) for key, size in _windows(config).items() if size < len(TOKENS)}
-
-
-def _lower_limits(config: Mapping[str, Any]) -> Iterator[tuple[str, Changes]]:
-    """Yield each limit's name, and the config changes that make the limit shorter than the check's text."""
-    settings, text = text_settings(config), config.get("text_config") or config
-    for key, size in _windows(config).items():
-        if size < (settings.get(_CONTEXT) or size + 1):
-            yield f"{key} ({size})", {key: _LOW_LIMIT}
-    rope_settings = {key: text[key] for key in _ROPE_KEYS if isinstance(text.get(key), dict)}
-    lowered = {key: _lower_rope_limit(rope) for key, rope in rope_settings.items()}
-    changes: Changes = {key: rope for key, rope in lowered.items() if rope != rope_settings[key]}
-    if changes and ORIGINAL_CONTEXT in settings:
-        changes[ORIGINAL_CONTEXT] = _LOW_LIMIT
-    if (settings.get("rope_parameters") or {}).get("rope_type") == "dynamic":
-        changes[_CONTEXT] = _LOW_LIMIT
-    if changes:
-        yield "RoPE scaling", changes
-
-
-def _with_changes(config: Mapping[str, Any], changes: Changes) -> dict[str, Any]:
-    """Apply changes to the text model's part of a config."""
-    if text := config.get("text_config"):
-        return {**config, "text_config": {**text, **changes}}
-    return {**config, **changes}
-
-
-def _windows(config: Mapping[str, Any]) -> dict[str, int]:
-    """Return the sizes of the config's attention windows, by key."""
-    settings = text_settings(config).items()
-    return {key: size for key, size in settings if re.fullmatch(_WINDOW_KEYS, key) and type(size) is int and size > 0}
-
-
-def _lower_rope_limit(rope: Mapping[str, Any]) -> dict[str, Any]:
-    """Lower the original context length in RoPE settings, which may be nested by layer type."""
-    nested = {key: _lower_rope_limit(value) for key, value in rope.items() if isinstance(value, dict)}
-    has_original = ORIGINAL_CONTEXT in rope or (rope.get("rope_type") or rope.get("type")) in ("llama3", "longrope")
-    return {**rope, **nested, **({ORIGINAL_CONTEXT: _LOW_LIMIT} if has_original else {})}
+    return linears, {(entry.name, entry.mlx_shift, entry.mlx_axes) for entry in description.floats}, description.names
 
 
 if __name__ == "__main__":

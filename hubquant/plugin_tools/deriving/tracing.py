@@ -1,4 +1,4 @@
-"""Traces what mlx-lm's `sanitize` does to a source's tensors, from its graph of operations. No weight is read."""
+"""Traces what an MLX model's `sanitize` does to a source's tensors, from its graph of operations. No weight is read."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +11,7 @@ import numpy as np
 
 from hubquant.model.entries import Shape
 
+MADE_UP = "makes it up"  # The fault of an array that comes from no source tensor.
 _IDENTITIES = ("AsType", "Copy", "StopGradient")
 _RESHAPES = ("Reshape", "ExpandDims", "Squeeze", "Flatten", "Unflatten")
 _ORIGIN = np.zeros(1, np.int8)
@@ -63,7 +64,7 @@ def trace(sanitize: Callable[[dict[str, Any]], dict[str, Any]], shapes: Mapping[
             outputs.extend(event["outputs"])
         elif event["type"] == "constants":
             for node, value in event["constants"]:
-                nodes[node] = Traced(fault="makes it up", constant=float(value.item()) if value.size == 1 else None)
+                nodes[node] = Traced(fault=MADE_UP, constant=float(value.item()) if value.size == 1 else None)
         elif event["type"] == "primitive":
             nodes.update(_trace_operation(event, [nodes[node] for node, *_ in event["inputs"]]))
 
@@ -86,8 +87,11 @@ def shape_only_array(shape: Shape) -> np.ndarray:
 
 def _trace_operation(event: Mapping[str, Any], inputs: Sequence[Traced]) -> Iterator[tuple[str, Traced]]:
     """Yield each output node of one operation in the graph, with how the node is made."""
-    operation, first = event["name"], inputs[0] if inputs else Traced(fault="makes it up")
+    operation, first = event["name"], inputs[0] if inputs else Traced(fault=MADE_UP)
     for number, (node, shape, _) in enumerate(event["outputs"]):
+        if first.fault == MADE_UP and any(traced.views for traced in inputs) and operation != "Add":
+            yield node, Traced(fault=f"applies {operation} to it")
+            continue
         if operation in _IDENTITIES or (first.fault and operation != "Add"):
             yield node, first if operation in (*_IDENTITIES, "Broadcast") else Traced(fault=first.fault)
             continue

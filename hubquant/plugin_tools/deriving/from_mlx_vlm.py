@@ -1,0 +1,93 @@
+"""Describes a source from mlx-vlm's model class, with its towers. Everything else is as in from_mlx.py."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import fields
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from hubquant.model.entries import is_in_tower
+from hubquant.plugin_tools.deriving.description import Underivable
+from hubquant.plugin_tools.deriving.from_mlx import MlxModel
+from hubquant.plugin_tools.deriving.from_transformers import fill_defaults
+
+_SECTIONS = ("text", "vision", "perceiver", "projector", "audio")
+# The classes whose `sanitize` mlx-vlm's loader calls after the model's own, in order, each with its part of the config.
+_SANITIZERS = {"VisionModel": "vision_config", "LanguageModel": "text_config", "AudioModel": "audio_config"}
+_TEXT_MODULES = ("language_model", "lm_head", "model")
+
+
+def _family(config: Mapping[str, Any]) -> Any:
+    """Return mlx-vlm's package for a config, or None."""
+    if not find_spec("mlx_vlm"):
+        return None
+    from mlx_vlm.utils import get_model_type
+
+    try:
+        return import_module(f"mlx_vlm.models.{get_model_type(dict(config))}")
+    except ImportError:
+        return None
+
+
+def is_in_mlx_vlm(config: Mapping[str, Any]) -> bool:
+    """Return whether the installed mlx-vlm has a model for this config that can generate text."""
+    return hasattr(getattr(_family(config), "Model", None), "get_input_embeddings")
+
+
+class MlxVlmModel(MlxModel):
+    """mlx-vlm's model for a config."""
+
+    runtime = "mlx-vlm"
+
+    def _builder(self, config: Mapping[str, Any]) -> tuple[dict[str, Any], Callable[[], Any]]:
+        from mlx_vlm.utils import update_module_configs
+
+        if not is_in_mlx_vlm(config):
+            raise Underivable("the installed mlx-vlm lacks this family")
+        self._package = package = _family(config)
+
+        def new_model(completed: Mapping[str, Any]) -> Any:
+            config = deepcopy(dict(completed))
+            config = {"text_config": config.pop("llm_config", {}), "vision_config": {}, "audio_config": {}} | config
+            self._settings = update_module_configs(package.ModelConfig.from_dict(config), package, config, _SECTIONS)
+            return package.Model(self._settings)
+
+        completed = fill_defaults(config, [field.name for field in fields(package.ModelConfig)], with_towers=True)
+        for spelling in _spellings(completed):
+            with suppress(Exception):
+                new_model(spelling)
+                return spelling, partial(new_model, spelling)
+        return completed, partial(new_model, completed)  # The caller reports the error.
+
+    def _sanitizer(self) -> Callable[[dict[str, Any]], dict[str, Any]]:
+        parts = [
+            getattr(self._package, name)(getattr(self._settings, section))
+            for name, section in _SANITIZERS.items()
+            if hasattr(getattr(self._package, name, None), "sanitize") and hasattr(self._settings, section)
+        ]
+
+        def sanitize(tensors: dict[str, Any]) -> dict[str, Any]:
+            for part in (self.model, *parts):
+                tensors = getattr(part, "sanitize", dict)(tensors)
+            return tensors
+
+        return sanitize
+
+    def _is_in_tower(self, parameter: str) -> bool:
+        has_own_module = "language_model" in self.model
+        return is_in_tower(parameter) or (has_own_module and parameter.partition(".")[0] not in _TEXT_MODULES)
+
+
+def _spellings(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield the config, and then the config as older releases spell it. In some families mlx-vlm reads only those.
+
+    Those releases have the text model's settings at the top, and give the tower the `model_type` of the whole model.
+    """
+    yield config
+    if isinstance(vision := config.get("vision_config"), dict):
+        retyped = config | {"vision_config": vision | {"model_type": config["model_type"]}}
+        yield retyped
+        yield from ((config.get("text_config") or {}) | each for each in (config, retyped))

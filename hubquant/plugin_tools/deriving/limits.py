@@ -1,0 +1,81 @@
+"""Finds a config's limits: the settings that take effect only beyond a number of tokens, such as a sliding window.
+
+The first check widens them all. Each is then lowered in turn, and checked on a text four times as long as the limit.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hubquant.model.configs import ORIGINAL_CONTEXT
+from hubquant.plugin_tools.deriving.from_transformers import text_settings
+from hubquant.plugin_tools.shrinking import FIRST_SPECIAL_TOKEN
+
+# Below about 20 tokens, no frequency of RoPE completes enough turns to lie on the ramp of YaRN or of Llama 3's scaling.
+LOW_LIMIT = 24
+LONG_TOKENS = [(37 * position + 11) % FIRST_SPECIAL_TOKEN for position in range(4 * LOW_LIMIT)]
+_WIDE = 1024  # Longer than any text of the checks, even with an image.
+
+_CONTEXT = "max_position_embeddings"
+_ROPE_KEYS = ("rope_scaling", "rope_parameters")
+# Each of these keys gives a number of tokens after which attention changes.
+_WINDOW_KEYS = r"(.*_)?window(_size)?|attention_chunk_size|index_topk|floor_scale"
+
+Changes = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A limit's name for messages, and the changes to the text model's config that lower it.
+
+    The check gives its last `steps` tokens one at a time, because a cache applies a window by code of its own.
+    """
+
+    name: str
+    changes: Changes
+    steps: int = 0
+
+
+def widened(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the config with attention windows that cover every text of the checks."""
+    return with_changes(config, {key: _WIDE for key, size in _windows(config).items() if size < _WIDE})
+
+
+def limits_of(config: Mapping[str, Any]) -> Iterator[Limit]:
+    """Yield each limit that a text within the model's context can exceed."""
+    settings, text = text_settings(config), config.get("text_config") or config
+    for key, size in _windows(config).items():
+        if size < (settings.get(_CONTEXT) or size + 1):
+            yield Limit(f"{key} ({size})", {key: LOW_LIMIT}, steps=len(LONG_TOKENS) // 3)
+    parsed = settings.get("rope_parameters") or {}
+    # A config that is silent about RoPE may still have a scaling, as its family's default.
+    ropes = {key: text[key] for key in _ROPE_KEYS if isinstance(text.get(key), dict)} or {"rope_parameters": parsed}
+    changes: Changes = {key: lowered for key, rope in ropes.items() if (lowered := _lower_rope_limit(rope)) != rope}
+    if changes and ORIGINAL_CONTEXT in settings:
+        changes[ORIGINAL_CONTEXT] = LOW_LIMIT
+    if parsed.get("rope_type") == "dynamic":
+        changes[_CONTEXT] = LOW_LIMIT
+    if changes:  # No steps: a scaling that depends on the text's length would rotate the cached keys differently.
+        yield Limit("RoPE scaling", changes)
+
+
+def with_changes(config: Mapping[str, Any], changes: Changes) -> dict[str, Any]:
+    """Apply changes to the text model's part of a config."""
+    if text := config.get("text_config"):
+        return {**config, "text_config": {**text, **changes}}
+    return {**config, **changes}
+
+
+def _windows(config: Mapping[str, Any]) -> dict[str, int]:
+    """Return the sizes of the config's attention windows, by key."""
+    settings = text_settings(config).items()
+    return {key: size for key, size in settings if re.fullmatch(_WINDOW_KEYS, key) and type(size) is int and size > 0}
+
+
+def _lower_rope_limit(rope: Mapping[str, Any]) -> dict[str, Any]:
+    """Lower the original context length in RoPE settings, which may be nested by layer type."""
+    nested = {key: _lower_rope_limit(value) for key, value in rope.items() if isinstance(value, dict)}
+    kind = rope.get("rope_type") or rope.get("type")
+    has_original = ORIGINAL_CONTEXT in rope or kind in ("llama3", "longrope", "yarn")
+    return {**rope, **nested, **({ORIGINAL_CONTEXT: LOW_LIMIT} if has_original else {})}
