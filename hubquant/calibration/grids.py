@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from types import ModuleType
+from typing import Self
 
 import numpy as np
 import torch
@@ -128,6 +129,10 @@ class Grids:
         """Return the grids of the rows with these numbers, in each matrix."""
         return self._with([codec.slice_super_scales(rows, slice(None)) for codec in self.codecs])
 
+    def for_part(self, matrix: int, rows: slice) -> Self:
+        """Return the grids of some rows of one matrix."""
+        return self._with([self.codecs[matrix].slice_super_scales(rows, slice(None))])
+
     def rtn(self, weights: Tensor) -> Rounded:
         """Round to nearest with the shard writer's kernels, so that the codes are the same as with `--method rtn`."""
         if self.device.type != "cpu" and isinstance(self.codecs[0], IntegerGrid):
@@ -183,9 +188,10 @@ class Grids:
         codes = rounded.codes.flatten(2).to(torch.uint8).contiguous()
         highest = codes.amax()
         if not is_on_host:
-            if (levels := self.on_device.levels) is not None:
+            if codec.levels:
+                levels = _constant(codec.levels, rounded.codes.device)
                 codes = torch.bucketize(codes, ((levels[1:] + levels[:-1]) / 2).byte(), out_int32=True).byte()
-            codes = pack_eights(TorchLibrary(), codes, codec.scheme.bits).view(*codes.shape[:2], -1)
+            codes = pack_eights(TorchLibrary(), codes, codec.code_bits).view(*codes.shape[:2], -1)
         download = start_download(
             highest, codes, torch.stack([rounded.scales, rounded.biases])[..., 0].float().contiguous()
         )
@@ -232,8 +238,8 @@ class Grids:
         joined = (torch.from_numpy(np.concatenate(arrays)).to(self.device) for arrays in zip(*parts, strict=True))
         return Rounded(*(tensor.view(*weights.shape[:2], weights.shape[2] // self.group, -1) for tensor in joined))
 
-    def _with(self, codecs: Sequence[GridCodec]) -> "Grids":
-        return Grids(codecs, self.device)
+    def _with(self, codecs: Sequence[GridCodec]) -> Self:
+        return replace(self, codecs=codecs)
 
 
 @dataclass(frozen=True)
@@ -320,6 +326,15 @@ def device_kernels(device: torch.device) -> ModuleType:
     return stacks_triton
 
 
+def corrected_weights(weights: Tensor, carried: Tensor, feedback: Tensor) -> Tensor:
+    """Return the weights that GPTQ would give a `ColumnGroup` if rounding were exact, as (matrices, rows, columns)."""
+    # Both operands are copied, because older torch misreads a strided view here on MPS.
+    moves: Tensor = torch.linalg.solve_triangular(
+        feedback.mT.contiguous(), carried.mT.contiguous(), upper=True, left=False, unitriangular=True
+    )
+    return moves.add_(weights.mT)
+
+
 def stacked(tensors: Sequence[Tensor]) -> Tensor:
     """Stack tensors along a new first axis. A single tensor is not copied, because it may be very large."""
     return tensors[0][None] if len(tensors) == 1 else torch.stack(list(tensors))
@@ -328,7 +343,7 @@ def stacked(tensors: Sequence[Tensor]) -> Tensor:
 def _from_bit_stream(codec: GridCodec, words: np.ndarray, scales: np.ndarray, biases: np.ndarray) -> Packed:
     if isinstance(codec, IntegerGrid):  # These store the stream as it is, so only the scales and biases are left.
         return replace(codec.from_grid(np.empty((len(words), 0), np.uint8), scales, biases), words=words)
-    codes = unpack_codes(words, codec.scheme.bits)
+    codes = unpack_codes(words, codec.code_bits)
     return codec.from_grid(np.array(codec.levels, np.uint8).take(codes) if codec.levels else codes, scales, biases)
 
 

@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 
 from hubquant.calibration.code_store import CodeStore
+from hubquant.calibration.codebook_grids import grids_of
 from hubquant.calibration.grids import Grids, Rounded, stacked
 from hubquant.calibration.layer import Matrices
 from hubquant.calibration.method import Method
@@ -147,7 +148,7 @@ class Rounder:
         """Return the grids on which the output stores these matrices."""
         weight = selection.matrices.weight
         codecs = (self.peaks.codec_for(self.wanted[weight.id, weight.pieces[piece]]) for piece in selection.pieces)
-        return Grids([cast(GridCodec, codec) for codec in codecs], selection.matrices.live.device)
+        return grids_of([cast(GridCodec, codec) for codec in codecs], selection.matrices.live.device)
 
     def keep(self, selection: Selection, grids: Grids, rounded: Rounded) -> None:
         """Store the codes, and replace the running layer's weights by the dequantized values."""

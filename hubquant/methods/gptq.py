@@ -22,6 +22,7 @@ class Gptq(Method):
     name = "gptq"
     own_settings = ("damping", "damping_step", "group_aware")
     needs_hessian = True
+    rounds_codebooks = True
 
     @property
     def title(self) -> str:

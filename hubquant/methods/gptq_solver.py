@@ -33,8 +33,9 @@ from math import ceil
 import torch
 from torch import Tensor
 
+from hubquant.calibration.codebook_grids import CodebookGrids
 from hubquant.calibration.devices import fastest_dtype
-from hubquant.calibration.grids import ColumnGroup, Grids, Rounded, stacked
+from hubquant.calibration.grids import ColumnGroup, Grids, Rounded, corrected_weights, stacked
 from hubquant.calibration.method import MethodSettings
 from hubquant.calibration.moments import Moments, importance_of
 from hubquant.calibration.threads import one_thread_each
@@ -43,6 +44,7 @@ from hubquant_kernels import updated_weights
 _LEAST_SHRINKAGE = 0.01  # This outweighs the error of bf16 products in channels far larger than the mean.
 _EVEN_SHRINKAGE = 1.5  # With one token per column, the diagonal grows by this many times its median.
 _ROUNDING_LOSS = 1.8  # The searched grid of b bits shrinks a weight by about this / 4^b of its size.
+CODEBOOK_LOSS = 2.5
 _CPU_BLOCK = 128  # A CPU rounds this many columns at once. With fewer, threads would mostly wait for Python.
 _PART_ROWS, _PART_WEIGHTS = 512, 1 << 19  # A part for one thread has about this many rows, or else this many weights.
 _CHOLESKY_BLOCK = 64
@@ -71,8 +73,7 @@ def sweep(W: Tensor, factors: Sequence[Factor], grids: Grids) -> Rounded:
 
     def sweep_part(part: tuple[int, int]) -> None:
         n, span = part[0], slice(part[1], part[1] + step)
-        part_grids = Grids([grids.codecs[n].slice_super_scales(span, slice(None))], grids.device)
-        rounded = _sweep_stack(W[n, None, span], [factors[n]], part_grids)[0]
+        rounded = _sweep_stack(W[n, None, span], [factors[n]], grids.for_part(n, span))[0]
         codes[n, span], scales[n, span], biases[n, span] = rounded.codes, rounded.scales, rounded.biases
 
     one_thread_each(sweep_part, list(product(range(matrices), range(0, rows, step))))
@@ -86,7 +87,8 @@ def _sweep_stack(W: Tensor, factors: Sequence[Factor], grids: Grids) -> Rounded:
     orders = stacked([factor.order for factor in factors])
     L = stacked([factor.L for factor in factors])
     importance = stacked([factor.importance for factor in factors])
-    gains = _gains(importance, grids, factors[0].experts_per_token)
+    loss = _loss_to_restore(grids, factors[0].experts_per_token)
+    gains = _gains(importance, size, loss) if loss else None
     # From here on, W, D and Q are transposed, so that a column is contiguous.
     W = _permute(_transposed(W), orders, 1)
     # D only makes corrections, for which bf16 is precise enough. In float32, it takes W's place block by block.
@@ -99,46 +101,56 @@ def _sweep_stack(W: Tensor, factors: Sequence[Factor], grids: Grids) -> Rounded:
         block, in_block = slice(i, i + B), slice(i // size, (i + B) // size)
         W_block, L_block = W[:, block], L[:, block, block].contiguous()
         corrections = torch.bmm(L[:, block, :i].to(D.dtype), D[:, :i]).float()  # The paper's lazy batch update.
-        updated = _updated(W_block, corrections, L_block, on_cpu)
-        if gains is not None:  # Multiply W + corrections + L D by the gain, but leave W as it is for D = W - Q.
-            gain = gains[:, block, None]
-            corrections.mul_(gain).addcmul_(W_block, gain - 1)
-            updated, L_block = updated.mul_(gain.mT), gain * L_block
-        # The loop over the block's columns j is `sweep_group` in `hubquant_kernels/stacks.py`, where L is `feedback`.
-        group = ColumnGroup(groups[:, in_block], updated, importance[:, block], W_block, corrections, L_block)
-        Q[:, block], D[:, block], *ranges = grids.sweep(group)
+        if isinstance(grids, CodebookGrids):
+            swept = grids.sweep_groups(orders[:, block], W_block, corrections, L_block, importance[:, block], 1 + loss)
+        else:
+            gain = None if gains is None else gains[:, block, None]
+            swept = _sweep_columns(grids, groups[:, in_block], W_block, corrections, L_block, importance[:, block], gain)
+        Q[:, block], D[:, block], *ranges = swept
         scales[:, in_block], biases[:, in_block] = (tensor.view(matrices, -1, rows) for tensor in ranges)
 
-    del W, D, W_block, group  # Free them before the columns are copied back into their original order.
+    del W, D, W_block  # Free them before the columns are copied back into their original order.
     codes = _transposed(_permute(Q.clamp_(max=grids.codecs[0].top), orders.argsort(1), 1))
     scales, biases = (_permute(tensor, groups.argsort(1), 1).mT[..., None] for tensor in (scales, biases))
     return Rounded(codes.unflatten(2, (-1, size)), scales, biases)
 
 
-def _gains(importance: Tensor, grids: Grids, experts_per_token: int) -> Tensor | None:
-    """Return the factor that undoes each column's shrinking by the grid, or None if the matrix is better without.
+def _sweep_columns(
+    grids: Grids, groups: Tensor, W: Tensor, corrections: Tensor, L: Tensor, importance: Tensor, gain: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Round one block on a grid of scalars, a column at a time. The results are those of `Grids.sweep`."""
+    # The groups' ranges are fitted to the paper's W[:, i:i + B] as the block begins.
+    if grids.device.type == "cpu":
+        updated = torch.from_numpy(updated_weights(W.numpy()[0], corrections.numpy()[0], L.numpy()[0])[None])
+    else:
+        updated = corrected_weights(W, corrections, L)
+    if gain is not None:  # Multiply W + corrections + L D by the gain, but leave W as it is for D = W - Q.
+        corrections.mul_(gain).addcmul_(W, gain - 1)
+        updated, L = updated.mul_(gain.mT), gain * L
+    # The loop over the block's columns j is `sweep_group` in `hubquant_kernels/stacks.py`, where L is `feedback`.
+    return grids.sweep(ColumnGroup(groups, updated, importance, W, corrections, L))
+
+
+def _loss_to_restore(grids: Grids, experts_per_token: int) -> float:
+    """Return the share of each weight that is added before rounding, to undo its shrinking by the grid.
 
     The grid of the least squared error shrinks the weights, by a tenth at 2 bits. Undoing that adds noise, and a dense
     matrix loses by it. But a token averages several experts, which lessens their noise and not their shrinking.
     """
-    if experts_per_token == 1:
-        return None
-    loss = _ROUNDING_LOSS / 4 ** grids.codecs[0].scheme.bits * (1 - 1 / experts_per_token)
+    scheme = grids.codecs[0].scheme
+    loss = _ROUNDING_LOSS / 4**scheme.bits
+    if grids.codecs[0].is_codebook:
+        from hubquant.model.dtypes import BLOCKS
+        loss = CODEBOOK_LOSS / 4**BLOCKS[scheme.mode].bits_per_weight
+    return loss * (1 - 1 / experts_per_token)
+
+
+def _gains(importance: Tensor, group_size: int, loss: float) -> Tensor:
+    """Return the factor that restores each column on a grid of scalars."""
     # The range search fits a column that dominates its group almost exactly, so that column does not shrink.
-    by_group = importance.unflatten(1, (-1, grids.group))
+    by_group = importance.unflatten(1, (-1, group_size))
     shares: Tensor = by_group / by_group.sum(2, keepdim=True)
     return (1 - shares).pow(4).flatten(1).mul(loss).add(1)
-
-
-def _updated(W_block: Tensor, corrections: Tensor, L_block: Tensor, on_cpu: bool) -> Tensor:
-    """Return the paper's W[:, i:i + B] as the block begins, to which the groups' ranges are fitted."""
-    if on_cpu:
-        return torch.from_numpy(updated_weights(W_block.numpy()[0], corrections.numpy()[0], L_block.numpy()[0])[None])
-    # Both operands are copied, because older torch misreads a strided view here on MPS.
-    moves: Tensor = torch.linalg.solve_triangular(
-        L_block.mT.contiguous(), corrections.mT.contiguous(), upper=True, left=False, unitriangular=True
-    )
-    return moves.add_(W_block.mT)
 
 
 def factorize(moments: Sequence[Moments], group_size: int, settings: MethodSettings) -> list[Factor | None]:

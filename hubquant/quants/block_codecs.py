@@ -46,8 +46,8 @@ _HEADROOM = 1.1  # A method moves the weights after the super-scales are fixed, 
 
 
 @dataclass(frozen=True)
-class Blocks(GridCodec):
-    """The codec of any type in `BLOCK_TYPES`.
+class BlockCodec(GridCodec):
+    """What the codecs of GGUF's grids and of its codebooks share.
 
     If llama.cpp reorders the matrix's columns, `columns` has the source's column for each column in the file. The
     order must move whole groups.
@@ -58,6 +58,28 @@ class Blocks(GridCodec):
 
     smallest_step = _SMALLEST_FLOAT16
     bounds_mean_error = True
+
+    def slice_super_scales(self, rows: slice | np.ndarray, groups: slice) -> Self:
+        if not self.super_scales:
+            return self
+        d, dmin = self.super_scales
+        return replace(self, super_scales=(d[rows, groups], dmin[rows, groups]))
+
+    def _in_file_order(self, array: np.ndarray) -> np.ndarray:
+        """Put an array's columns in the file's order. The array has a column for each weight or for each group."""
+        return array.take(self._file_order(array), axis=-1) if self.columns else array
+
+    def _from_file_order(self, array: np.ndarray) -> np.ndarray:
+        return array.take(self._file_order(array).argsort(), axis=-1) if self.columns else array
+
+    def _file_order(self, array: np.ndarray) -> np.ndarray:
+        step = len(self.columns) // array.shape[-1]
+        return np.array([column // step for column in self.columns[::step]])
+
+
+@dataclass(frozen=True)
+class Blocks(BlockCodec):
+    """The codec of any type in `BLOCK_TYPES`."""
 
     @cached_property
     def type(self) -> BlockType:
@@ -109,12 +131,6 @@ class Blocks(GridCodec):
 
     def fix_super_scales(self, scales: np.ndarray, biases: np.ndarray) -> Self:
         return replace(self, super_scales=self._choose_super_scales(_HEADROOM * scales, _HEADROOM * biases))
-
-    def slice_super_scales(self, rows: slice | np.ndarray, groups: slice) -> Self:
-        if not self.super_scales:
-            return self
-        d, dmin = self.super_scales
-        return replace(self, super_scales=(d[rows, groups], dmin[rows, groups]))
 
     def from_grid(self, codes: np.ndarray, scales: np.ndarray, biases: np.ndarray) -> Packed:
         return self._pack((codes, scales, biases), self.super_scales)
@@ -219,17 +235,6 @@ class Blocks(GridCodec):
         if not self.is_symmetric:
             numbers[DMIN] = _to_float16(biases)
         return Packed(block_type.pack(numbers).reshape(rows, -1), numbers[D].reshape(rows, -1))
-
-    def _in_file_order(self, array: np.ndarray) -> np.ndarray:
-        """Put an array's columns in the file's order. The array has a column for each weight or for each group."""
-        return array.take(self._file_order(array), axis=1) if self.columns else array
-
-    def _from_file_order(self, array: np.ndarray) -> np.ndarray:
-        return array.take(self._file_order(array).argsort(), axis=1) if self.columns else array
-
-    def _file_order(self, array: np.ndarray) -> np.ndarray:
-        step = len(self.columns) // array.shape[1]
-        return np.array([column // step for column in self.columns[::step]])
 
 
 class Mxfp4Blocks(Microscaled):

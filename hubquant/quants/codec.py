@@ -1,6 +1,6 @@
 """`Codec` is the interface of a number type.
 
-A `SearchingCodec` can also round by importances. A `GridCodec` is one on whose codes every method can work.
+A `SearchingCodec` can also round by importances. A `GridCodec` is one on whose codes methods can work.
 """
 
 from abc import ABC, abstractmethod
@@ -33,6 +33,7 @@ class Codec(ABC):
     needs_peak = False  # True if `with_peak` must be called before `encode`.
     smallest_step = 0.0  # The smallest scale, if the type has one. Weights of about this size lose their values.
     bounds_mean_error = False  # True if `encode` may clip, so that `error_bound` limits only a row's root mean square.
+    is_codebook = False  # True if neighbouring codes must form a codeword, so that they cannot be chosen one by one.
     needs_importances = False  # True if the type has too few bits for a whole model to be rounded without any.
 
     @abstractmethod
@@ -92,6 +93,11 @@ class GridCodec(SearchingCodec):
     def top(self) -> int:
         """The highest code."""
         return (1 << self.scheme.bits) - 1
+
+    @property
+    def code_bits(self) -> int:
+        """The bits that a code needs, or that the number of its level needs if the codec has `levels`."""
+        return (len(self.levels) - 1 if self.levels else self.top).bit_length()
 
     @property
     def zero(self) -> int:

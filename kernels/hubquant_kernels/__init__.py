@@ -1,10 +1,10 @@
 """Quantization kernels, which take arrays and return arrays. They know nothing of models or files.
 
 cpu.py, groups.py, codebooks.py and packing.py wrap the C code in native/. array_backend.py has round-to-nearest for
-torch and MLX. stacks.py and stacks_triton.py have the calibrated methods' inner loops for a GPU.
+torch and MLX. stacks.py, stacks_triton.py and codebook_stacks.py have the calibrated methods' inner loops for a GPU.
 """
 
-from .codebooks import Codebook, CodewordSearch, Signs
+from .codebooks import Codebook, CodewordBlock, CodewordGrid, CodewordSearch, Signs, sweep_codewords
 from .cpu import (
     CpuBackend,
     all_finite,
@@ -25,6 +25,8 @@ __all__ = [
     "Backend",
     "Bias",
     "Codebook",
+    "CodewordBlock",
+    "CodewordGrid",
     "CodewordSearch",
     "GroupGrid",
     "GroupSearch",
@@ -40,6 +42,7 @@ __all__ = [
     "pack_field",
     "search_affine",
     "search_symmetric",
+    "sweep_codewords",
     "sweep_group",
     "unpack_codes",
     "updated_weights",

@@ -8,7 +8,8 @@ of the codewords nearest to it. The comparison is exact, and weighted by the imp
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple, Self
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -57,6 +58,24 @@ class Codebook:
                 lists.append(np.sort(nearest) % count)
         table = np.concatenate(lists).astype(np.uint16).reshape(books, -1, shortlist)
         return cls(codewords, tuple(levels), signs, table, codewords[table])
+
+    @property
+    def step(self) -> float:
+        """The distance between the lattice's levels."""
+        return (self.levels[-1] - self.levels[0]) / (len(self.levels) - 1)
+
+    @cached_property
+    def guess(self) -> tuple[float, float]:
+        """The factors of a group's root mean square and of its largest weight, whose sum is a guess of its scale.
+
+        The guess is halfway between the scales that would match each of the two.
+        """
+        return 0.5 / float(np.sqrt(np.square(self.codewords, dtype=np.int64).mean())), 0.5 / self.levels[-1]
+
+    def _arguments(self, group_size: int, most: int, moves: Sequence[float]) -> tuple[Any, ...]:
+        """Return the arguments with which both C kernels begin, after the instruction set."""
+        sizes = group_size, self.codewords.shape[1], len(self.levels), self.numbers.shape[2]
+        return self.signs, *sizes, self.levels[0], self.step, *self.guess, most, self.values, np.array(moves, FLOAT32)
 
 
 class Rounded(NamedTuple):
@@ -111,10 +130,52 @@ class CodewordSearch:
         if columns % size:
             raise ValueError(f"rows of {columns} do not divide into groups of {size}")
         check_importance(self.importance, columns)
-        levels, length, shortlist = book.levels, book.codewords.shape[1], book.numbers.shape[2]
-        settings = FLOATS.index(self.weights.dtype), book.signs, size, length, len(levels), shortlist
-        # The guess is halfway between the scales that match the root mean square and the largest weight.
-        rms = float(np.sqrt(np.square(book.codewords, dtype=np.int64).mean()))
-        numbers = levels[0], (levels[-1] - levels[0]) / (len(levels) - 1), 0.5 / rms, 0.5 / levels[-1], most
-        inputs = as_bytes(self.weights), importance_table(self.importance, size), np.array(moves, FLOAT32)
-        _native.codewords(self.instruction_set, *settings, *numbers, *inputs, book.values, book.numbers, *buffers)
+        weights = FLOATS.index(self.weights.dtype), as_bytes(self.weights), importance_table(self.importance, size)
+        _native.codewords(self.instruction_set, *book._arguments(size, most, moves), *weights, book.numbers, *buffers)
+
+
+@dataclass(frozen=True)
+class CodewordGrid:
+    """A codebook as GPTQ sees it: a weight is (code - `zero`) x scale, and a scale is a unit x (2 x multiple + 1).
+
+    A group's scale is fitted with `factors`, as in `CodewordSearch.fit`. Then `moves` are tried, as in `on_multiples`.
+    """
+
+    codebook: Codebook
+    group_size: int
+    zero: int
+    most_multiple: int
+    factors: tuple[float, ...]
+    moves: tuple[int, ...]
+
+
+class CodewordBlock(NamedTuple):
+    """A block of GPTQ's sweep, of whole groups. `weights`, `lazy_update` and `feedback` are as in `sweep_group`."""
+
+    weights: np.ndarray
+    lazy_update: np.ndarray
+    feedback: np.ndarray
+    places: np.ndarray  # [columns]: each column's place in its group.
+    importance: np.ndarray  # [columns], at most 1.
+    units: np.ndarray  # [groups, rows]
+
+
+def sweep_codewords(
+    grid: CodewordGrid, block: CodewordBlock, gain: float, *, instruction_set: str = FASTEST
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Round one group after another, and correct the later groups for each one's error.
+
+    The corrected weights are multiplied by `gain` before they are rounded. Return the codes and the errors, both
+    [columns, rows], and the scales [groups, rows].
+    """
+    arrays = block.importance, block.units, block.feedback, block.weights, block.lazy_update
+    scales, errors = np.empty(block.units.shape, FLOAT32), np.empty(block.weights.shape, FLOAT32)
+    codes = np.empty(errors.shape, np.uint8)
+    _native.sweep_codewords(
+        instruction_set,
+        *grid.codebook._arguments(grid.group_size, grid.most_multiple, grid.moves),
+        *(grid.zero, gain, np.array(grid.factors, FLOAT32), block.places.astype(np.uint8)),
+        *(np.ascontiguousarray(array, FLOAT32) for array in arrays),
+        *(scales, errors, codes),
+    )
+    return codes, errors, scales

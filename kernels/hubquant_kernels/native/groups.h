@@ -37,6 +37,12 @@ INLINE void store_lanes(float *to, Floats lanes, size_t count) {
     else memcpy(to, &lanes, count * sizeof(float));
 }
 
+INLINE void store_bytes(uint8_t *to, Ints codes, size_t count) {
+    Bytes bytes = __builtin_convertvector(__builtin_convertvector(codes, Shorts), Bytes);
+    if (count == LANES) STORE(to, bytes);
+    else memcpy(to, &bytes, count);
+}
+
 /* Loads and normalizes `count` groups, and computes their importance. Further lanes repeat the first group. */
 INLINE void load_groups(GroupTile *tile, Groups job, size_t first, size_t count) {
     size_t vectors = job.size / LANES, bytes = size_of(job.dtype);
@@ -199,8 +205,7 @@ INLINE void round_tile(GroupTile *tile, Spacing spacing, Groups job, size_t firs
         for (size_t at = (first + lane) * job.size; at < (first + lane + 1) * job.size; at += LANES) {
             Floats exact = (load_floats(job.weights + at * bytes, job.dtype) - biases[lane]) * inverses[lane];
             Floats level = nearest_level(exact, splat(job.least), splat(job.most), spacing, job.levels);
-            Ints codes = __builtin_convertvector(level - job.least, Ints);
-            STORE(job.codes + at, __builtin_convertvector(__builtin_convertvector(codes, Shorts), Bytes));
+            store_bytes(job.codes + at, __builtin_convertvector(level - job.least, Ints), LANES);
         }
 }
 

@@ -100,6 +100,18 @@ typedef struct {
     float *sums; /* [3, groups] */
 } Codewords;
 
+/* One block of GPTQ on a codebook. `search` has the codebook, the moves among multiples, and in `groups` the units
+   [groups, rows], the importances [columns] and room for the scales [groups, rows]. A code is a value + `zero`. */
+typedef struct {
+    Sweep block;
+    Codewords search;
+    int zero;
+    float gain; /* what the corrected weights are multiplied by before they are rounded */
+    size_t factor_count;
+    const float *factors;  /* the trials that fit a group's scale */
+    const uint8_t *places; /* each column's place in its group, since the block has them in GPTQ's order */
+} CodewordSweep;
+
 /* A bool result tells whether every value was finite. No pointer to bytes needs to be aligned. */
 typedef struct {
     const char *name;
@@ -111,6 +123,7 @@ typedef struct {
     void (*sweep)(Sweep job);
     void (*groups)(Groups job);
     void (*codewords)(Codewords job);
+    void (*sweep_codewords)(CodewordSweep job);
 } Kernels;
 
 extern const Kernels avx512_kernels, avx2_kernels, portable_kernels;

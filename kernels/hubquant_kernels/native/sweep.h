@@ -40,10 +40,7 @@ INLINE void sweep_rows(Sweep job, size_t first, size_t count) {
             for (size_t i = 1; i < job.level_count; i++)
                 code = choose(2 * position > (float)(job.levels[i - 1] + job.levels[i]), splat(job.levels[i]), code);
             store_lanes(job.result + at, errors[j][v] = weight - code * scale, lanes);
-            Shorts shorts = __builtin_convertvector(__builtin_convertvector(code, Ints), Shorts);
-            Bytes bytes = __builtin_convertvector(shorts, Bytes);
-            if (lanes == LANES) STORE(job.codes + at, bytes);
-            else memcpy(job.codes + at, &bytes, lanes);
+            store_bytes(job.codes + at, __builtin_convertvector(code, Ints), lanes);
         }
     }
 }

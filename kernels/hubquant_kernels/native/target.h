@@ -1,5 +1,6 @@
 /* The kernels for one instruction set. The including file defines TARGET, the set's name, and LANES, the number of
    floats in a vector. On x86, X86 and X86_HALF give the names of the intrinsics for whole and half vectors. */
+#include "codeword_sweep.h"
 #include "codewords.h"
 #include "decode.h"
 #include "encode.h"
@@ -9,7 +10,7 @@
 
 #define DEFINE_NAMED(name) \
     const Kernels name##_kernels = {#name, quantize, decode, encode_floats, largest, all_finite, sweep, groups, \
-                                    codewords}
+                                    codewords, sweep_codewords}
 #define DEFINE(target) DEFINE_NAMED(target)
 
 DEFINE(TARGET);
