@@ -14,6 +14,7 @@ class Auto(Method):
 
     name = AUTO
     calibrated = False
+    rounds_codebooks = True
 
     @property
     def used_settings(self) -> tuple[str, ...]:

@@ -105,7 +105,9 @@ def _sweep_stack(W: Tensor, factors: Sequence[Factor], grids: Grids) -> Rounded:
             swept = grids.sweep_groups(orders[:, block], W_block, corrections, L_block, importance[:, block], 1 + loss)
         else:
             gain = None if gains is None else gains[:, block, None]
-            swept = _sweep_columns(grids, groups[:, in_block], W_block, corrections, L_block, importance[:, block], gain)
+            swept = _sweep_columns(
+                grids, groups[:, in_block], W_block, corrections, L_block, importance[:, block], gain
+            )
         Q[:, block], D[:, block], *ranges = swept
         scales[:, in_block], biases[:, in_block] = (tensor.view(matrices, -1, rows) for tensor in ranges)
 
@@ -141,7 +143,8 @@ def _loss_to_restore(grids: Grids, experts_per_token: int) -> float:
     loss = _ROUNDING_LOSS / 4**scheme.bits
     if grids.codecs[0].is_codebook:
         from hubquant.model.dtypes import BLOCKS
-        loss = CODEBOOK_LOSS / 4**BLOCKS[scheme.mode].bits_per_weight
+
+        loss = CODEBOOK_LOSS / 4 ** BLOCKS[scheme.mode].bits_per_weight
     return loss * (1 - 1 / experts_per_token)
 
 

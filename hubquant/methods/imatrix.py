@@ -25,7 +25,7 @@ class Imatrix(Method):
 
     name = IMATRIX
     title = "A range search weighted by activations (imatrix)"
-    uses_importances = True
+    uses_importances = rounds_codebooks = True
 
     @property
     def calibrated(self) -> bool:  # type: ignore[override]

@@ -94,7 +94,7 @@ def rounding_plainly(planned: PlannedConversion, reason: str) -> PlannedConversi
 
 def without_gptq(planned: PlannedConversion, reason: str, resources: Resources) -> PlannedConversion:
     """Replace a default `gptq` by `imatrix`, which needs less memory and disk. Return any other plan as it is."""
-    if not (planned.auto and planned.may_round_plainly and planned.method.name == GPTQ) or planned.keeps_method:
+    if planned.has_asked_for_calibration or planned.method.name != GPTQ or planned.keeps_method or not planned.auto:
         return planned
     *_, method = _affordable_methods(planned, planned.auto, _seconds_allowed(planned, resources))
     return _falling_back(
@@ -210,7 +210,7 @@ def _calibration_pays(planned: PlannedConversion) -> bool:
 
 
 def _suits_gptq(planned: PlannedConversion) -> bool:
-    return planned.report.bpw < _GPTQ_UNDER_BITS and not planned.codebook_types
+    return planned.report.bpw < _GPTQ_UNDER_BITS
 
 
 def _affordable_methods(planned: PlannedConversion, auto: Auto, seconds: float) -> Iterator[Method]:

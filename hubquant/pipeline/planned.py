@@ -13,7 +13,7 @@ import msgspec
 
 from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN, Batching
 from hubquant.calibration.memory_estimates import Estimate, Workload, has_text_model
-from hubquant.calibration.method import AUTO, IMATRIX, RTN, Method
+from hubquant.calibration.method import AUTO, RTN, Method
 from hubquant.calibration.short_texts import TextSize, text_for_importances
 from hubquant.checkpoints.side_files import side_file_names
 from hubquant.checkpoints.source import Source
@@ -33,7 +33,6 @@ from hubquant.pipeline.plan_report import describe_plan, has_tokenizer
 from hubquant.planning.choices import Choices
 from hubquant.planning.planner import Artifact, Plan
 from hubquant.progress import Progress
-from hubquant.quants.codec import GridCodec, SearchingCodec
 from hubquant.quants.scheme import RequestedSchemes
 from hubquant.records.files import is_shard
 from hubquant.records.manifest import (
@@ -55,7 +54,7 @@ if TYPE_CHECKING:
 
 _IMATRIX_ENTRY_BYTES = 320  # For the header's two records, and for padding.
 _MIN_RTN_BITS = 3.5
-_TOO_COARSE = f"Plain rounding loses much under {_MIN_RTN_BITS} bits. --method {{}} loses far less in the same bytes."
+_TOO_COARSE = f"Plain rounding loses much under {_MIN_RTN_BITS} bits. --method best loses far less in the same bytes."
 
 
 @dataclass(frozen=True)
@@ -119,9 +118,8 @@ class PlannedConversion:
 
     @property
     def codebook_types(self) -> list[str]:
-        """The plan's types that the writer can round by importances, and on which no other method can work."""
-        codecs = (placed.codec for placed in self.plan.contents if isinstance(placed.codec, SearchingCodec))
-        return sorted({codec.scheme.mode for codec in codecs if not isinstance(codec, GridCodec)})
+        codecs = (placed.codec for placed in self.plan.contents)
+        return sorted({codec.scheme.mode for codec in codecs if codec and codec.is_codebook})
 
     @property
     def types_needing_importances(self) -> list[str]:
@@ -218,7 +216,7 @@ class PlannedConversion:
         report = self._summary
         notes = [*self.plan.notes, *self.notes, *report.notes]
         if report.run_memory and report.bpw < _MIN_RTN_BITS and self.method.name == RTN:
-            notes.append(_TOO_COARSE.format(IMATRIX if self.codebook_types else "best"))
+            notes.append(_TOO_COARSE)
         report = replace(report, method=self.method.name, notes=[*notes, *self.machine_notes])
         held = self.imatrix_bytes + sum(importance.sums.nbytes for importance in self.importances.values())
         report = replace(report, disk_bytes=self.output_bytes, memory_bytes=report.memory_bytes + held)

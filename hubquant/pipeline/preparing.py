@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import filter as matching
 from typing import TYPE_CHECKING, Any, cast
 
-from hubquant.calibration.method import IMATRIX, Method
+from hubquant.calibration.method import Method
 from hubquant.calibration.outlet import CALIBRATED
 from hubquant.checkpoints.adapters.adapted_source import UNTIED_NOTE
 from hubquant.checkpoints.adapters.open_adapter import open_with_adapter, refuse_adapter_beside
@@ -124,17 +124,17 @@ def prepare(
 
 def _check_method_suits_types(planned: PlannedConversion, method: Method) -> None:
     """Refuse a method that cannot work on the plan's codebooks, or that lacks the importances which they need."""
-    if (method.chooses_codes or method.settings.measure) and (types := planned.codebook_types):
-        flag = f"--method {method.name}" if method.chooses_codes else "--measure"
-        remedy = f"Use --method {IMATRIX}" if method.chooses_codes else "Leave it out"
+    if method.rounds_codebooks:
+        return
+    if method.chooses_codes and (types := planned.codebook_types):
         raise InputError(
-            f"{flag} cannot work on codebooks, and this plan has {' and '.join(types)}. {remedy}, or choose a preset "
-            "without them, such as Q2_K or 2.5bpw."
+            f"--method {method.name} cannot work on codebooks, and this plan has {' and '.join(types)}. Use --method "
+            "gptq or best, or choose a preset without codebooks, such as Q2_K or 2.5bpw."
         )
-    if not (isinstance(method, Auto) or method.uses_importances) and (types := planned.types_needing_importances):
+    if types := planned.types_needing_importances:
         raise InputError(
-            f"Rounding to {' and '.join(types)} needs importances, and --method {method.name} has none. Use --method "
-            f"{IMATRIX}, give --imatrix with a file or repo that has them, or choose a preset such as Q2_K."
+            f"Rounding to {' and '.join(types)} needs importances, and --method {method.name} has none. Leave "
+            "--method out, give --imatrix with a file or repo that has them, or choose a preset such as Q2_K."
         )
 
 

@@ -87,7 +87,9 @@ def _best_choice(book: Codebook, sizes: Tensor, importance: Tensor, scales: Sequ
             values = listed.gather(-1, chosen[..., None].expand(*vectors.shape, 1)).flatten(-3)
             choice = _Choice(cost[0], tried.gather(0, trial)[0], values)
             if best:
-                choice = _Choice(*(torch.where(choice.cost < best.cost, *pair) for pair in zip(choice, best, strict=True)))
+                choice = _Choice(
+                    *(torch.where(choice.cost < best.cost, *pair) for pair in zip(choice, best, strict=True))
+                )
             best = choice
     assert best
     return best
