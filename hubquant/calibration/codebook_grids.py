@@ -51,9 +51,8 @@ class CodebookGrids(Grids):
         size, places = self.group, columns % self.group
         # No column of a group makes up for another, so each is weighted by its diagonal in the group's whole Hessian.
         within = feedback.unflatten(1, (-1, size)).unflatten(3, (-1, size)).diagonal(dim1=1, dim2=3).movedim(3, 1)
-        importance = self._relative(
-            (within.square() * importance.unflatten(1, (-1, size))[..., None]).sum(2).flatten(1)
-        )
+        diagonals = (within.square() * importance.unflatten(1, (-1, size))[..., None]).sum(2)
+        importance = self._relative(diagonals.flatten(1))
         importance = importance**POWER
         units = self.units.gather(1, (columns[:, ::size, None] // size).expand(-1, -1, weights.shape[2]))
         if self.device.type == "cpu":

@@ -88,7 +88,7 @@ def _sweep_stack(W: Tensor, factors: Sequence[Factor], grids: Grids) -> Rounded:
     L = stacked([factor.L for factor in factors])
     importance = stacked([factor.importance for factor in factors])
     loss = _loss_to_restore(grids, factors[0].experts_per_token)
-    gains = _gains(importance, size, loss) if loss else None
+    gains = _gains(importance, size, loss)
     # From here on, W, D and Q are transposed, so that a column is contiguous.
     W = _permute(_transposed(W), orders, 1)
     # D only makes corrections, for which bf16 is precise enough. In float32, it takes W's place block by block.
@@ -101,17 +101,15 @@ def _sweep_stack(W: Tensor, factors: Sequence[Factor], grids: Grids) -> Rounded:
         block, in_block = slice(i, i + B), slice(i // size, (i + B) // size)
         W_block, L_block = W[:, block], L[:, block, block].contiguous()
         corrections = torch.bmm(L[:, block, :i].to(D.dtype), D[:, :i]).float()  # The paper's lazy batch update.
+        of_block = W_block, corrections, L_block, importance[:, block]
         if isinstance(grids, CodebookGrids):
-            swept = grids.sweep_groups(orders[:, block], W_block, corrections, L_block, importance[:, block], 1 + loss)
+            swept = grids.sweep_groups(orders[:, block], *of_block, 1 + loss)
         else:
-            gain = None if gains is None else gains[:, block, None]
-            swept = _sweep_columns(
-                grids, groups[:, in_block], W_block, corrections, L_block, importance[:, block], gain
-            )
+            swept = _sweep_columns(grids, groups[:, in_block], *of_block, gains[:, block, None] if loss else None)
         Q[:, block], D[:, block], *ranges = swept
         scales[:, in_block], biases[:, in_block] = (tensor.view(matrices, -1, rows) for tensor in ranges)
 
-    del W, D, W_block  # Free them before the columns are copied back into their original order.
+    del W, D, W_block, of_block  # Free them before the columns are copied back into their original order.
     codes = _transposed(_permute(Q.clamp_(max=grids.codecs[0].top), orders.argsort(1), 1))
     scales, biases = (_permute(tensor, groups.argsort(1), 1).mT[..., None] for tensor in (scales, biases))
     return Rounded(codes.unflatten(2, (-1, size)), scales, biases)

@@ -151,7 +151,7 @@ def read_calibration_text(session: "Session", planned: PlannedConversion) -> tup
     record = CalibrationRecord(
         text=text.title, tokens=windows.numel(), fingerprint=TextFingerprint(**fingerprint(windows))
     )
-    planned = replace(planned, method=method).with_notes(() if planned.may_round_plainly else notes)
+    planned = replace(planned, method=method).with_notes(() if planned.calibrates_by_default else notes)
     return _with_measurements(planned, calibration=record), windows
 
 
@@ -186,9 +186,21 @@ def measure_before_converting(
 
 
 def costs_by_scheme(planned: PlannedConversion, table: CostTable) -> Costs:
-    """Label each measured cost with its scheme. The table lists a module's costs in the order of its candidates."""
+    """Label each measured cost with its scheme, and leave out the schemes that this conversion may not choose.
+
+    The table lists a module's costs in the order of its candidates. A label such as Q2_K never gets codebooks, because
+    people choose it for hardware on which those are slow.
+    """
     codecs = list_candidate_codecs(planned.inventory, planned.format)
-    return {id: {codec.scheme: cost for codec, cost in zip(codecs[id], row, strict=True)} for id, row in table.items()}
+    allows_codebooks = planned.method.rounds_codebooks and not planned.choices.named
+    return {
+        id: {
+            codec.scheme: cost
+            for codec, cost in zip(codecs[id], row, strict=True)
+            if allows_codebooks or not codec.is_codebook
+        }
+        for id, row in table.items()
+    }
 
 
 def with_costs(planned: PlannedConversion, table: CostTable) -> PlannedConversion:

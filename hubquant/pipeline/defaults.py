@@ -94,7 +94,7 @@ def rounding_plainly(planned: PlannedConversion, reason: str) -> PlannedConversi
 
 def without_gptq(planned: PlannedConversion, reason: str, resources: Resources) -> PlannedConversion:
     """Replace a default `gptq` by `imatrix`, which needs less memory and disk. Return any other plan as it is."""
-    if planned.has_asked_for_calibration or planned.method.name != GPTQ or planned.keeps_method or not planned.auto:
+    if not (planned.auto and planned.calibrates_by_default and planned.method.name == GPTQ) or planned.keeps_method:
         return planned
     *_, method = _affordable_methods(planned, planned.auto, _seconds_allowed(planned, resources))
     return _falling_back(

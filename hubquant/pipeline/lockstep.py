@@ -236,7 +236,7 @@ def _calibrating(run: ActiveConversion) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if run.planned.may_round_plainly and is_models_fault(error):
+        if run.planned.has_cheaper_method and is_models_fault(error):
             raise CannotCalibrateError(cause_of(error)) from error
         raise
 

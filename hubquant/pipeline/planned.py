@@ -13,7 +13,7 @@ import msgspec
 
 from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN, Batching
 from hubquant.calibration.memory_estimates import Estimate, Workload, has_text_model
-from hubquant.calibration.method import AUTO, RTN, Method
+from hubquant.calibration.method import AUTO, GPTQ, RTN, Method
 from hubquant.calibration.short_texts import TextSize, text_for_importances
 from hubquant.checkpoints.side_files import side_file_names
 from hubquant.checkpoints.source import Source
@@ -112,9 +112,18 @@ class PlannedConversion:
         return self.auto.must_calibrate if self.auto else self.method.calibrated
 
     @property
+    def calibrates_by_default(self) -> bool:
+        return self.method.calibrated and not self.has_asked_for_calibration
+
+    @property
     def may_round_plainly(self) -> bool:
         """Whether the conversion calibrates only by default, and so must not fail for that."""
-        return self.method.calibrated and not self.has_asked_for_calibration and not self.types_needing_importances
+        return self.calibrates_by_default and not self.types_needing_importances
+
+    @property
+    def has_cheaper_method(self) -> bool:
+        """Whether a failed calibration gives way to another method."""
+        return self.may_round_plainly or (self.calibrates_by_default and self.method.name == GPTQ)
 
     @property
     def codebook_types(self) -> list[str]:

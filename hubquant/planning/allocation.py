@@ -31,7 +31,7 @@ class Candidate(NamedTuple):
 
 
 def list_candidate_codecs(inventory: Inventory, format: Format) -> dict[str, list[GridCodec]]:
-    """Return every integer codec that each text module could have, so that one measurement serves every preset."""
+    """Return every codec that each text module could have, so that one measurement serves every preset."""
     return {
         weight.id: [cast(GridCodec, format.codec(scheme, weight.dtype)) for scheme in format.candidates(weight)]
         for weight in inventory.weights
@@ -44,11 +44,14 @@ def find_measurable_groups(
 ) -> list[list[Weight]]:
     """Return the fused groups of modules for which `--measure` may choose a scheme.
 
-    `rule_plan` is the plan that the bit rule gave. A named preset of one scheme, a recipe and `--set` all pin schemes.
+    `rule_plan` is the plan that the bit rule gave. A recipe and `--set` pin schemes. So does a named preset of one
+    scheme, or of codebooks.
     """
     packed = [weight for weight in inventory.weights if weight.id in rule_plan.schemes]
-    if choices.named and not format.mix(choices.named, inventory, packed):
-        return []
+    if choices.named:
+        base = format.presets[choices.named]
+        if not format.mix(choices.named, inventory, packed) or (base and format.codec(base, "F16").is_codebook):
+            return []
     fixed = {*recipe, *overridden_ids(inventory, choices)}
     fused_groups = format.fused_groups(inventory, [weight for weight in packed if weight.part is Part.TEXT]).values()
     return [members for members in fused_groups if not any(weight.id in fixed for weight in members)]
@@ -174,8 +177,7 @@ def _slope(low: Candidate, high: Candidate) -> float:
 
 def _list_candidates(format: Format, choices: Choices, members: Sequence[Weight], costs: Costs) -> list[Candidate]:
     """Return the candidates for one fused group, among the schemes that were measured for all its members."""
-    schemes = [scheme for scheme in costs[members[0].id] if scheme.bits in format.supported_bits]
-    schemes = [scheme for scheme in schemes if all(scheme in costs[weight.id] for weight in members)]
+    schemes = [scheme for scheme in costs[members[0].id] if all(scheme in costs[weight.id] for weight in members)]
     if members[0].module and members[0].module.role in PRECISE_ROLES:
         # Gradients do not show the cost of a router picking another expert. Routers are tiny, so they stay precise.
         schemes = [scheme for scheme in schemes if scheme.bits == format.supported_bits[-1]]

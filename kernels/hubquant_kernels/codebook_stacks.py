@@ -87,9 +87,8 @@ def _best_choice(book: Codebook, sizes: Tensor, importance: Tensor, scales: Sequ
             values = listed.gather(-1, chosen[..., None].expand(*vectors.shape, 1)).flatten(-3)
             choice = _Choice(cost[0], tried.gather(0, trial)[0], values)
             if best:
-                choice = _Choice(
-                    *(torch.where(choice.cost < best.cost, *pair) for pair in zip(choice, best, strict=True))
-                )
+                is_better = choice.cost < best.cost
+                choice = _Choice(*(torch.where(is_better, *pair) for pair in zip(choice, best, strict=True)))
             best = choice
     assert best
     return best

@@ -100,12 +100,9 @@ def test_value_heads_are_reordered():
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--preset", "IQ2_M", "--method", "rtn"], ["IQ2_S needs importances", "--method imatrix", "--imatrix"]),
+        (["--preset", "IQ2_M", "--method", "rtn"], ["IQ2_S needs importances", "Leave --method out", "--imatrix"]),
         (["--set", "*.attn_q=IQ1_S", "--method", "rtn"], ["IQ1_S needs importances"]),
-        (["--preset", "IQ3_M", "--method", "gptq"], ["--method gptq cannot work on codebooks", "IQ3_S", "imatrix"]),
-        (["--preset", "IQ2_XS", "--method", "autoround"], ["--method autoround cannot"]),
-        (["--preset", "IQ2_XS", "--method", "best"], ["--method best cannot"]),
-        (["--preset", "IQ2_XS", "--measure"], ["--measure cannot"]),
+        (["--preset", "IQ3_M", "--method", "autoround"], ["autoround cannot work on codebooks", "IQ3_S", "gptq"]),
     ],
 )
 @pytest.mark.parametrize("command", ["plan", "convert"])
@@ -117,7 +114,7 @@ def test_a_method_that_does_not_suit_is_refused_before_any_work(wide, cli, witho
 def test_iq3_s_needs_no_importances(wide):
     result = convert(wide[0], preset="IQ3_S", method="rtn")
     assert "IQ3_S" in types_in(first_file(result)).values()
-    assert any("--method imatrix loses far less" in note for note in result.plan.notes)
+    assert any("--method best loses far less" in note for note in result.plan.notes)
 
 
 def test_narrow_rows_fall_back_and_then_need_no_importances(tiny):
@@ -162,17 +159,17 @@ def test_a_file_is_a_recipe_for_its_own_types(wide):
 @pytest.mark.slow
 @pytest.mark.defaults
 class TestTheDefault:
-    @pytest.mark.parametrize(("preset", "allowed"), [("IQ3_M", 1e9), ("IQ2_M", 1e9), ("IQ2_M", 0)])
-    def test_chooses_imatrix_however_long_that_takes(self, wide, monkeypatch, preset, allowed):
+    @pytest.mark.parametrize(("allowed", "method"), [(1e9, "gptq"), (0, "imatrix")])
+    def test_calibrates_however_long_that_takes(self, wide, monkeypatch, allowed, method):
         monkeypatch.setattr(defaults, "seconds_allowed", lambda *_: allowed)
-        assert hubquant.plan(wide[0], format="gguf", preset=preset).method == "imatrix"
+        assert hubquant.plan(wide[0], format="gguf", preset="IQ2_M").method == method
 
     def test_on_a_given_text_has_a_loss_that_grows_as_the_size_falls(self, wide):
         Path("text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 9)
         losses = []
         for preset in ("IQ3_XXS", "IQ2_XS", "IQ1_S"):
             result = convert(wide[0], preset=preset, calibration="text.txt", **SHORT)
-            assert result.plan.method == "imatrix"
+            assert result.plan.method == "gptq"
             losses.append(hubquant.evaluate(first_file(result), source=wide[0], **SHORT).kl)
         assert 0 < losses[0] < losses[1] < losses[2]
 
