@@ -100,7 +100,7 @@ class Backpropagation:
         return states
 
     def _through_layer(self, index: int, states: Activations) -> Activations:
-        with self.runner.layer(index, self.reader, self.work.batching) as layer:
+        with self.runner.layer(index, self.reader, self.work) as layer:
             return run_layer(layer, self.work, states, self._new_states())
 
     def _new_states(self) -> Activations:
@@ -154,7 +154,7 @@ def _backward_with_hessians(
             output.register_hook(moments.add)
 
     runner, watched = passes.runner, {}
-    with runner.layer(index, passes.reader, passes.work.batching, step=-1) as layer, ExitStack() as hooks:
+    with runner.layer(index, passes.reader, passes.work, step=-1) as layer, ExitStack() as hooks:
         for id, module in _watched_modules(layer, runner.embedding.columns).items():
             watched[id] = Moments.empty(layer.matrices[id].weight.piece_rows, True, runner.device)
             hooks.enter_context(module.register_forward_hook(partial(watch, watched[id])))

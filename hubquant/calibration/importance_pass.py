@@ -94,7 +94,7 @@ def _through_layer(
         for expert, routed in zip(stacks[0].pieces, inputs, strict=True):
             found[stacks[0].weight.id].add_expert(expert, routed)
 
-    with runner.layer(index, reader, work.batching, experts_apart=True) as layer, ExitStack() as stack:
+    with runner.layer(index, reader, work, experts_apart=True) as layer, ExitStack() as stack:
         stack.enter_context(experts_in_batches(layer, work, states, observe_experts))
         for weight in runner.by_layer[index]:
             if weight.id in layer.linears:

@@ -56,7 +56,7 @@ class Trace:
 
     def _through_layer(self, index: int) -> Activations:
         work, apart = self._work, not self._work.batching.holds_layers
-        with self._runner.layer(index, self._reader, work.batching, apart, self._prefetch_step) as layer:
+        with self._runner.layer(index, self._reader, work, apart, self._prefetch_step) as layer:
             return run_layer(layer, work, self.states, work.new_activations(self._runner.layout.width))
 
     def _note_hidden_states(self, hidden: torch.Tensor) -> None:

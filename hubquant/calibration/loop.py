@@ -132,7 +132,7 @@ class Calibration:
     def round_each_matrix(self, index: int, states: Activations) -> Activations:
         """Give each matrix of the layer to the method, and return the rounded layer's outputs."""
         outputs = self.next_states("rounded")
-        with self.runner.layer(index, self.reader, self.work.batching, experts_apart=True) as layer:
+        with self.runner.layer(index, self.reader, self.work, experts_apart=True) as layer:
             if layer.experts or self.rounder.method.needs_hessian:
                 groups = self.input_groups(layer, states)
                 return SequentialRounder(layer, self.work, self.rounder, states).run(groups, outputs)

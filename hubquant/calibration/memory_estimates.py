@@ -102,10 +102,13 @@ class Workload:
         # A token's state may have several streams, and carries the token's rows of per-layer embedding tables.
         config, hidden = inventory.checkpoint.text_config, self.embedding.columns
         tables = [weight for weight in modules if weight.role is Role.TABLE and weight.layer is None]
-        self.width = hidden * config.get("hc_mult", 1)
+        self.width = hidden * (config.get("hc_mult") or config.get("hc_count") or 1)
         self.width += sum(table.columns for table in tables if table.shape[0] == self.embedding.shape[0])
 
-        self.modules = [weight for weight in modules if weight.layer is not None]  # Only the modules inside layers.
+        # Only the modules inside layers. Of a table there, only the text's rows are read, and they go to the disk.
+        in_layers = [weight for weight in modules if weight.layer is not None]
+        self.modules = [weight for weight in in_layers if weight.role is not Role.TABLE]
+        self._looked_up = hidden if len(self.modules) < len(in_layers) else 0
         stacks, dense = list(filter(is_expert_stack, self.modules)), list(filterfalse(is_expert_stack, self.modules))
         self.layers = len({weight.layer for weight in self.modules})
         self.experts = max((len(stack.pieces) for stack in stacks), default=0)
@@ -214,7 +217,7 @@ class Workload:
         stored = (2 * self.layer_size if self.batching.holds_layers else weights_read) * self.stored_itemsize
         host = _LIBRARIES + stored + (max(stored // 2, read_ahead.MEMORY) if self.streamed else 0)
         device += states if self.batching.holds_states else 0
-        return Estimate(device, host, states)
+        return Estimate(device, host, states + self.tokens * self._looked_up * self.itemsize)
 
     @property
     def _weight_bytes(self) -> int:

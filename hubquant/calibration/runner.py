@@ -2,15 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import numpy as np
 import torch
 
-from hubquant.calibration.batching import Batching
 from hubquant.calibration.devices import is_out_of_memory, release_memory, using_threads
 from hubquant.calibration.layer import Layer, LayerLoader, live_tensors, replace_forward
+from hubquant.calibration.layer_tables import LayerTable, split_off_tables
 from hubquant.calibration.skeleton import NotRunnable, Place, build_skeleton, find_places
 from hubquant.calibration.tracing import LayerCall, trace_layers
 from hubquant.calibration.weight_reader import Reader, as_tensor
@@ -28,7 +28,7 @@ class Runner:
     """The text model without weights. Each part gets its weights from a `Reader` only while it is in use.
 
     `tables` are the embedding tables, and `by_layer` has each layer's weights. `outside` has the remaining weights
-    except the `head`, such as the final norm.
+    except the `head`, such as the final norm. A `LayerTable` is in none of these, because it is never loaded.
     """
 
     def __init__(self, inventory: Inventory, device: torch.device, dtype: torch.dtype) -> None:
@@ -57,13 +57,16 @@ class Runner:
         self._places: dict[int | None, list[Place]] = defaultdict(list)
         for place in find_places(inventory, skeleton):
             self._places[skeleton.layer_of(place.tensors[0])].append(place)
-        self.by_layer = [[place.weight for place in self._places[index]] for index in range(len(self.layers))]
 
         live, head = skeleton.model.state_dict(), f"{skeleton.head_name}.weight"
         names = [head, *(name for places in self._places.values() for place in places for name in place.tensors)]
         self._empty = {name: live[name] for name in names}
         self.recorder, self.layout = trace_layers(skeleton, self._empty, self.device)
         self._blank_calls: tuple[torch.Size, list[LayerCall]] = torch.Size(), []
+        self._layer_tables: dict[int, list[LayerTable]] = defaultdict(list)
+        for index in range(len(self.layers)) if self.layout.ids else ():
+            self._places[index], self._layer_tables[index] = split_off_tables(skeleton, self._places[index])
+        self.by_layer = [[place.weight for place in self._places[index]] for index in range(len(self.layers))]
 
         whole = {place.tensors[0]: place.weight for place in self._places[None] if place.is_whole}
         self.tables = [whole[f"{name}.weight"] for name in self.recorder.tables]
@@ -109,19 +112,23 @@ class Runner:
 
     @contextmanager
     def layer(
-        self, index: int, reader: Reader, batching: Batching, experts_apart: bool = False, step: int | None = 1
+        self, index: int, reader: Reader, work: Workspace, experts_apart: bool = False, step: int | None = 1
     ) -> Iterator[Layer]:
-        """Load a layer for the duration of the context.
+        """Load a layer for the duration of the context, to run it on the workspace's tokens.
 
         Layer `index + step` is prefetched, unless `step` is None. With `experts_apart`, the routed experts are left
         out, to be loaded in batches.
         """
         places = self._places[index]
-        loader = LayerLoader(self._skeleton, index, places, reader, batching, self.device, experts_apart)
+        loader = LayerLoader(self._skeleton, index, places, reader, work.batching, self.device, experts_apart)
         try:
             self._skeleton.assign(loader.load(self._empty, self._places.get(index + step, ()) if step else ()))
             parts = loader.linears, loader.matrices, loader.experts, loader.stacks, loader.expert_batches
-            yield Layer(index, self.layers[index], *parts, partial(self._run_layer, index), self.layout.hidden)
+            layer = Layer(index, self.layers[index], *parts, partial(self._run_layer, index), self.layout.hidden)
+            with ExitStack() as tables:
+                for table in self._layer_tables[index]:
+                    tables.enter_context(table.for_text(layer, self.layout, work, reader))
+                yield layer
         finally:
             loader.release()  # A caller's variables may still refer to the layer.
             self._skeleton.assign({name: self._empty[name] for place in places for name in place.tensors})

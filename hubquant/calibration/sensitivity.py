@@ -120,7 +120,7 @@ class _Measurement(Backpropagation):
     def _sample_layer(
         self, index: int, states: Activations, output_gradients: Activations
     ) -> tuple[Activations, list[_RowSample]]:
-        with self.runner.layer(index, self.reader, self.work.batching, step=-1) as layer:
+        with self.runner.layer(index, self.reader, self.work, step=-1) as layer:
             parameters = {
                 id: linear.get_parameter("weight").requires_grad_(True) for id, linear in layer.linears.items()
             }

@@ -173,15 +173,15 @@ class StateLayout:
     def initial_states(self, calls: Sequence[LayerCall], tokens: torch.Tensor) -> torch.Tensor:
         """Pack the states that enter the first layer."""
         hidden = calls[0].hidden.flatten(2)
-        id_bytes = (
-            [(tokens[..., None] // tokens.new_tensor(_ID_BYTE_VALUES) % _ID_BYTE_VALUES[1]).to(hidden)]
-            if self.ids
-            else []
-        )
+        id_bytes = [_id_bytes(tokens).to(hidden)] if self.ids else []
         inputs = [calls[layer].arguments[key] for layer, key in self.inputs]
         return torch.cat(
             [hidden, *id_bytes, *inputs, hidden.new_zeros(*hidden.shape[:2], sum(self._shared_widths))], -1
         )
+
+    def blank_states(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Return states that hold the ids of these tokens, and zeros otherwise. The layout must have `ids`."""
+        return nn.functional.pad(_id_bytes(tokens), (self.hidden, self.width - self.hidden - len(_ID_BYTE_VALUES)))
 
     def run_layer(
         self, index: int, states: torch.Tensor, blank: LayerCall, run: Callable[[LayerCall], torch.Tensor]
@@ -202,6 +202,10 @@ class StateLayout:
         output = run(LayerCall(self.hidden_states(states), arguments)).flatten(2)
         shared = (tensor.transpose(1, 2).flatten(2) for name, key in self.shared for tensor in arguments[name][key])
         return torch.cat([output, id_bytes, *inputs.values(), *shared], -1)
+
+
+def _id_bytes(tokens: torch.Tensor) -> torch.Tensor:
+    return tokens[..., None] // tokens.new_tensor(_ID_BYTE_VALUES) % _ID_BYTE_VALUES[1]
 
 
 @dataclass
@@ -319,7 +323,7 @@ def _is_float(value: Any) -> bool:
 def _dummy_like(like: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Return a nonzero tensor of this shape that takes the memory of one row."""
     row = torch.linspace(0.5, 1, like.shape[-1]) if like.ndim else torch.tensor(0.75)
-    return row.to(device, like.dtype).expand(like.shape)
+    return (row if like.is_floating_point() else row.ceil()).to(device, like.dtype).expand(like.shape)
 
 
 class _WithoutMatmuls(TorchFunctionMode):

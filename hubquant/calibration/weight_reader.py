@@ -20,6 +20,8 @@ from hubquant_kernels import all_finite
 
 Values = Callable[[Weight, int, int], np.ndarray]  # Returns a range of a weight's rows, as `Source.weight_rows` does.
 _MOST_THREADS = 6  # More would take the interpreter's lock from the thread that feeds the device.
+_LOCAL_BLOCK = 1 << 14  # Reading this many weights from a disk takes about as long as starting another read.
+_REMOTE_BLOCK = 1 << 23
 
 
 class Portion(NamedTuple):
@@ -66,7 +68,24 @@ class Reader:
     def blocks(self, weight: Weight, size: int = 1 << 20, stop: int | None = None) -> Iterator[tuple[int, np.ndarray]]:
         """Yield (first row, block) for a matrix up to row `stop`, in blocks of about `size` weights."""
         step, stop = max(1, size // weight.columns), stop or weight.piece_rows
-        spans = [(start, min(start + step, stop)) for start in range(0, stop, step)]
+        return self._spans(weight, [(start, min(start + step, stop)) for start in range(0, stop, step)])
+
+    def chosen_rows(self, weight: Weight, numbers: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield the rows with these ascending numbers, a few at a time.
+
+        What may lie on the Hub is read in large blocks, because the Hub would not answer a request for each row.
+        """
+        origin = self.origin
+        is_local = isinstance(origin, Source) and all(
+            origin.store.is_local(origin.tensors[piece.tensor].file) for piece in weight.pieces
+        )
+        step = max(1, (_LOCAL_BLOCK if is_local else _REMOTE_BLOCK) // weight.columns)
+        block_starts = numbers - numbers % weight.piece_rows % step
+        runs = np.split(numbers, np.flatnonzero(np.diff(block_starts)) + 1) if len(numbers) else []
+        spans = [(int(run[0]), int(run[-1]) + 1) for run in runs]
+        return (block[run - first] for run, (first, block) in zip(runs, self._spans(weight, spans), strict=True))
+
+    def _spans(self, weight: Weight, spans: Sequence[tuple[int, int]]) -> Iterator[tuple[int, np.ndarray]]:
         if not isinstance(origin := self.origin, Source):
             return ((span[0], origin(weight, *span)) for span in spans)
         fetched = read_ahead(origin, spans, lambda span: [weight.source_rows(*span)])

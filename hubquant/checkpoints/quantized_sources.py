@@ -5,6 +5,7 @@ format, such as Kimi K2.5's experts, also need the config. The arithmetic of dec
 GPTQ, AWQ and MLX checkpoints are refused as sources. Only `compare` and recipes read them, in `pipeline/foreign/`.
 """
 
+import re
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from math import prod
@@ -20,6 +21,7 @@ from hubquant.quants.decoding import apply_scales, decode_finite_floats, decode_
 from hubquant_kernels import NotFiniteError, all_finite
 
 _BLOCKS_SUFFIX = "_blocks"  # The suffix of gpt-oss's MXFP4 codes.
+_SHARD_OF_TABLE = re.compile(r"(.*)\.shard_\d+\.weight")  # The shards of a large table may share one scale.
 _EXPONENT_DTYPES = ("F8_E8M0", "U8")
 _USUAL_TILES = ((128, 128), (32, 32), (1, MX_GROUP), (1, 128))
 
@@ -47,14 +49,14 @@ def pair_scales(
     for name, codes in tensors.items():
         has_block_axis = name.endswith(_BLOCKS_SUFFIX)  # The last axis then holds the bytes that share a scale.
         is_codes = codes.dtype in ("F8_E4M3", "I8", "U8") and len(codes.shape) >= (3 if has_block_axis else 2)
-        if is_codes and (scale_name := _find_scale_name(name, paired)):
+        if is_codes and (scale_name := _find_scale_name(name, tensors)):
             if has_block_axis:
                 codes = replace(codes, shape=(*codes.shape[:-2], prod(codes.shape[-2:])))
             try:
                 paired[name] = _pair_floats(codes, tensors[scale_name], tiles)
             except InputError as error:
                 errors[name] = error
-            del paired[scale_name]
+            paired.pop(scale_name, None)
     for name in absent:
         if scale_name := _find_scale_name(name, paired):
             del paired[scale_name]
@@ -63,6 +65,8 @@ def pair_scales(
 
 def _find_scale_name(codes_name: str, names: Container[str]) -> str | None:
     spellings = [f"{codes_name.removesuffix('.weight')}.scale", f"{codes_name}_scale_inv", f"{codes_name}_scale"]
+    if table := _SHARD_OF_TABLE.fullmatch(codes_name):
+        spellings.append(f"{table[1]}.weight_scale")
     if codes_name.endswith(_BLOCKS_SUFFIX):
         spellings = [f"{codes_name.removesuffix(_BLOCKS_SUFFIX)}_scales"]
     return next((name for name in spellings if name in names), None)

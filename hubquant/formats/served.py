@@ -122,7 +122,8 @@ def layer_modules(weights: Sequence[Weight]) -> list[Weight]:
 def kept_matrices(weights: Sequence[Weight]) -> list[str]:
     """Return the names of the layers' matrices that always stay float, which a loader may take for linear modules."""
     text = (weight for weight in weights if weight.part is Part.TEXT)
-    kept = (weight.name for weight in text if not weight.module and len(weight.shape) == 2)
+    matrices = (weight for weight in text if len(weight.shape) == 2 and weight.role in (None, Role.TABLE))
+    kept = (f"{weight.name}.weight" if weight.module else weight.name for weight in matrices)
     return [name.removesuffix(".weight") for name in kept if re.search(r"\.\d+\..*\.weight$", name)]
 
 

@@ -116,9 +116,9 @@ def tune_layer(
     runner, work, rounder = calibration.runner, calibration.work, calibration.rounder
     targets, is_partly_finished = calibration.next_states("exact"), calibration.has_finished_matrices(index)
     if is_partly_finished:  # The calibration's reader would give some quantized matrices, so read the source's.
-        with runner.layer(index, Reader(calibration.reader.origin), work.batching, step=None) as layer:
+        with runner.layer(index, Reader(calibration.reader.origin), work, step=None) as layer:
             run_layer(layer, work, source_inputs, targets)
-    with runner.layer(index, calibration.reader, work.batching) as layer:
+    with runner.layer(index, calibration.reader, work) as layer:
         tunables: list[tuple[Selection, Tunable]] = []
         for all_pieces, moments in calibration.observe_diagonals(
             layer, source_inputs, into=None if is_partly_finished else targets

@@ -68,10 +68,10 @@ def round_beside_source(
     # The calibration's reader would give some quantized matrices, so read the source's.
     if calibration.has_finished_matrices(index):
         reader = Reader(calibration.reader.origin)
-        with runner.layer(index, reader, work.batching, experts_apart=True, step=None) as layer:
+        with runner.layer(index, reader, work, experts_apart=True, step=None) as layer:
             groups = calibration.input_groups(layer, states, with_finished=True)
             source = run_source(layer, work, groups, source_states, source_outputs)
-    with runner.layer(index, calibration.reader, work.batching, experts_apart=True) as layer:
+    with runner.layer(index, calibration.reader, work, experts_apart=True) as layer:
         groups = calibration.input_groups(layer, states, with_finished=True)
         source = source or run_source(layer, work, groups, source_states, source_outputs)
         gains = residual_gains(layer, states.probe())

@@ -10,7 +10,7 @@ from math import prod
 from hubquant.errors import InputError, TableMismatchError
 from hubquant.model.binding import Binding
 from hubquant.model.dtypes import DTYPES, FLOATS
-from hubquant.model.entries import Checkpoint, Dropped, Entry, Kept, Linear, Module, Part, Shape, Stored
+from hubquant.model.entries import Checkpoint, Dropped, Entry, Kept, Linear, Module, Part, Role, Shape, Stored
 from hubquant.model.tensors import Scaled, SourceQuantization, SourceTensor
 from hubquant.model.weights import Piece, Stride, Weight
 
@@ -103,6 +103,8 @@ class WeightFinder:
         module = Module(entry.name, entry.role, part, layer, prod(entry.shape))
         expert_name = next((form.name.removesuffix(".weight") for form in entry.stored if "{expert}" in form.name), "")
         weight = Weight(entry.name, entry.name, part, entry.shape, self.dtype, pieces, module, expert_name=expert_name)
+        if entry.role is Role.TABLE:  # The matrices of a stack are the shards of one table.
+            weight = replace(weight, shape=(prod(entry.shape[:-1]), columns), expert_name="")
         if stored.transposed:
             return replace(weight, axes=(1, 0), column_stride=stride)
         return replace(weight, storage=self._quantization(pieces, stride), row_stride=stride)

@@ -56,7 +56,7 @@ class Llama(Architecture):
         yield Linear(f"{model}.embed_tokens", Role.EMBEDDING, embedding_shape)
         for layer in range(config["num_hidden_layers"]):
             yield from self.layer(config, f"{model}.layers.{layer}", layer)
-        yield self.norm(f"{model}.norm", config["hidden_size"])
+        yield from self.final_norm(config, model)
         if config["tie_word_embeddings"]:
             yield Dropped("*lm_head.weight", "the head is tied to the embedding", copy_of=f"{model}.embed_tokens")
         else:
@@ -101,6 +101,10 @@ class Llama(Architecture):
         yield from self.attention(config, prefix, layer)
         yield self.norm(f"{prefix}.post_attention_layernorm", config["hidden_size"])
         yield from self.feed_forward(config, prefix, layer)
+
+    def final_norm(self, config: Config, prefix: str) -> Iterator[Entry]:
+        """Yield what lies between the last layer and the head. Here `prefix` is the model's, such as `model`."""
+        yield self.norm(f"{prefix}.norm", config["hidden_size"])
 
     def norm(self, name: str, width: int) -> Kept:
         """Return the entry for the weight of the norm `name`."""

@@ -66,12 +66,16 @@ class Qwen35(Qwen3Next):
     def mlx_name(self, checkpoint: Checkpoint, name: str) -> str:
         return super().mlx_name(checkpoint, multimodal.replace_prefix(name, _MLX_PREFIXES))
 
+    def mlx_text_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Return what `mlx_config` nests under `text_config`, apart from the RoPE settings."""
+        return super().mlx_config(checkpoint)
+
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         parameters = self.mlx_rope_parameters(checkpoint)
         parameters.setdefault("mrope_section", list(self.default_mrope_section))
         if "type" not in parameters:
             parameters.setdefault("rope_type", "default")
-        text = super().mlx_config(checkpoint) | {"rope_parameters": parameters}
+        text = self.mlx_text_config(checkpoint) | {"rope_parameters": parameters}
         outer = checkpoint.config if "text_config" in checkpoint.config else {}
         return {
             **outer,

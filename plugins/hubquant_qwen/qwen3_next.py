@@ -44,11 +44,14 @@ class Qwen3Next(Qwen3Moe):
 
     def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         """Yield full attention or a gated delta net, according to the layer's type."""
+        if self.has_full_attention(config, layer):
+            return super().attention(config, prefix, layer)
+        return self.delta_net(config, f"{prefix}.linear_attn")
+
+    def has_full_attention(self, config: Config, layer: int) -> bool:
         if types := config.get("layer_types"):
-            is_full = types[layer] == "full_attention"
-        else:
-            is_full = (layer + 1) % config["full_attention_interval"] == 0
-        return super().attention(config, prefix, layer) if is_full else self.delta_net(config, f"{prefix}.linear_attn")
+            return bool(types[layer] == "full_attention")
+        return not (layer + 1) % config["full_attention_interval"]
 
     def query_rows(self, inner: int) -> int:
         return 2 * inner  # Each head's query is followed by its output gate.

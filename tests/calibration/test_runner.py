@@ -113,7 +113,7 @@ def logits_by_layer(source, tokens, dtype=torch.float32, batching=ROOMY):
     work = Workspace(tokens, Path(), dtype, runner.device, batching)
     states = runner.inputs(work, reader)
     for index in range(len(runner.layers)):
-        with runner.layer(index, reader, batching, experts_apart=not batching.holds_layers) as layer:
+        with runner.layer(index, reader, work, experts_apart=not batching.holds_layers) as layer:
             run_layer(layer, work, states, states)
     return runner.load_head(reader)(states[range(len(tokens))])
 
