@@ -75,6 +75,11 @@ class Plugin:
     def title(self) -> str:
         return _title(self.name, self.package)
 
+    def describes(self, model_type: str, format: str | None) -> bool:
+        """Return whether the plugin has an architecture for this model type in `format`, or in any if that is None."""
+        architecture = self.architectures.get(model_type)
+        return architecture is not None and (not (format and architecture.formats) or format in architecture.formats)
+
     @contextmanager
     def blamed(self) -> Iterator[None]:
         """Report an unexpected error as a fault of this plugin. With a built-in plugin, the error is left as it is."""
@@ -140,8 +145,9 @@ class Registry:
 
     @property
     def providers(self) -> dict[str, Plugin]:
-        """The plugin that wins for each model type. This imports every built-in plugin."""
-        return {model_type: plugin for plugin in self.plugins for model_type in plugin.architectures}
+        """The plugin that wins for each model type in the default format. This imports every built-in plugin."""
+        offers = ((name, plugin) for plugin in self.plugins for name in plugin.architectures)
+        return {name: plugin for name, plugin in offers if plugin.describes(name, DEFAULT_FORMAT)}
 
     @property
     def preset_providers(self) -> dict[str, Plugin]:
@@ -170,7 +176,7 @@ class Registry:
             if type(provided) in map(type, (*plugin.formats.values(), *plugin.methods.values()))
         )
 
-    def provider(self, config: Mapping[str, Any]) -> tuple[Plugin, "Architecture | Derive"]:
+    def provider(self, config: Mapping[str, Any], format: str | None = None) -> tuple[Plugin, "Architecture | Derive"]:
         """Return the plugin for a config, with the plugin's architecture or its function for deriving one."""
         if not isinstance(model_type := config.get("model_type"), str) or not model_type:
             raise UnsupportedError("config.json has no model_type. Restore it from the model's repo.")
@@ -179,7 +185,7 @@ class Registry:
             self.families, key=lambda point: (point.name != _BASE_FAMILY, not model_type.startswith(point.name))
         )
         for plugin in chain(reversed(self.third_party), self._load_families(likeliest_first)):
-            if model_type in plugin.architectures:
+            if plugin.describes(model_type, format):
                 return plugin, plugin.architectures[model_type]
         for plugin in reversed(self.third_party):
             if hook := plugin.hooks.get("hubquant_fallback"):
@@ -191,7 +197,7 @@ class Registry:
 
     def architecture(self, source: Source, format: str, progress: Progress) -> tuple[Plugin, Architecture]:
         """Return the source's plugin and architecture. A derived architecture may be valid only for this format."""
-        plugin, provided = self.provider(source.config)
+        plugin, provided = self.provider(source.config, format)
         if isinstance(provided, Architecture):
             return plugin, provided
         source = source.renamed(unwrapped) if is_wrapped(source.tensors) else source

@@ -11,6 +11,7 @@ class Architecture:
     """A description of one family of models. A subclass needs `model_types` and `text`. The rest has defaults."""
 
     model_types: tuple[str, ...] = ()
+    formats: tuple[str, ...] = ()  # If any are named, the family is derived for all other formats.
     # The runtimes that load the family from MLX, GPTQ or AutoRound, each with globs for the modules that it needs in
     # float.
     runtimes: Mapping[str, tuple[str, ...]] = {"mlx-lm": ()}

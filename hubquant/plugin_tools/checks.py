@@ -45,7 +45,9 @@ def open_checks(
     if unknown := [name for name in only if name not in CHECKS]:
         raise InputError(f"There is no check called {unknown[0]!r}. The checks are {', '.join(CHECKS)}.")
     registry, source = load_plugins(progress), open_source(location, revision)
-    plugin, architecture = registry.architecture(source, DEFAULT_FORMAT, progress)
+    plugin, architecture = registry.provider(source.config)
+    if not isinstance(architecture, Architecture):
+        plugin, architecture = registry.architecture(source, DEFAULT_FORMAT, progress)
     bindings = registry.bindings(architecture, progress)
     if (binding := bindings.get(DEFAULT_FORMAT)) and binding.evidence:  # A derived family has already been checked.
         return plugin, iter([Check(name, "passed", binding.evidence) for name in binding.runtimes])

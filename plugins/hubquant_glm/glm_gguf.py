@@ -12,10 +12,8 @@ from hubquant_llama import Config
 class Glm4MoeGguf(DeepSeekMoeGguf):
     llama_cpp_name = "glm4moe"
     assumes = {"mlp_bias": False}
+    rotates_a_part = True
     layer_names = {**DeepSeekMoeGguf.layer_names, "post_attention_layernorm": "post_attention_norm"}
-
-    def rotary_dim(self, config: Config) -> int:
-        return int(config["head_dim"] * config["partial_rotary_factor"])
 
 
 class GlmMoeDsaGguf(DeepSeekV3Gguf):

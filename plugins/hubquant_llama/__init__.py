@@ -1,10 +1,11 @@
 """Llama and the families that are shaped like it. The other built-in plugins build on this package.
 
-`dense` holds the class `Llama`, `moe` the mixtures of experts, and `llama_gguf` their bindings to GGUF.
+`dense` holds the class `Llama`, `moe` the mixtures of experts, and `llama_gguf` their bindings to GGUF. `relatives`
+holds the families that are described for GGUF only.
 """
 
 from hubquant.plugin import Architecture, Binding, hookimpl
-from hubquant_llama import llama_gguf
+from hubquant_llama import llama_gguf, relatives
 from hubquant_llama.blocks import Config, experts, linear, mlp
 from hubquant_llama.dense import Granite, Llama, Olmo3, Qwen2, Qwen3, SmolLm3
 from hubquant_llama.format_bindings import COMPRESSED_TENSORS, TRANSFORMERS_AND_VLLM, compressed_tensors, in_gguf
@@ -35,12 +36,13 @@ _GGUF_BINDINGS = {
     Qwen3: llama_gguf.Qwen3Gguf,
     Qwen3Moe: llama_gguf.Qwen3MoeGguf,
     SmolLm3: llama_gguf.SmolLm3Gguf,
+    **relatives.GGUF_BINDINGS,
 }
 
 
 @hookimpl
 def hubquant_architectures() -> list[Architecture]:
-    return [Llama(), Granite(), Qwen2(), Qwen3(), SmolLm3(), Olmo3(), GraniteMoe(), Mixtral(), Qwen2Moe(), Qwen3Moe()]
+    return [family() for family in _GGUF_BINDINGS]  # llama.cpp runs every family of this package.
 
 
 @hookimpl

@@ -53,6 +53,8 @@ class LlamaGguf(GgufBinding):
     rope_types: ClassVar[tuple[str, ...]] = (*_ROPE_IN_KEYS, "llama3", "longrope")
     assumes: ClassVar[Config] = {}  # llama.cpp always computes with these values, so another value is refused.
     follows_window = False  # Whether llama.cpp applies the family's sliding window.
+    rotates_a_part = False  # Whether RoPE rotates only the `partial_rotary_factor` of each head.
+    heads_span_hidden = False  # Whether llama.cpp needs the heads together to be as wide as `hidden_size`.
     rotates_by_layer_type = False  # Whether sliding layers have their own RoPE settings.
     outer_names = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
     layer_names = {
@@ -80,6 +82,8 @@ class LlamaGguf(GgufBinding):
         for key, value in {"hidden_act": "silu", **self.assumes}.items():
             if config.get(key) not in (None, value, "swish" if value == "silu" else value):
                 raise self.refusal(config, f"{key} to {config[key]}")
+        if self.heads_span_hidden and config["head_dim"] * config["num_attention_heads"] != config["hidden_size"]:
+            raise self.refusal(config, f"head_dim to {config['head_dim']}")
         if config.get("is_causal") is not False:
             return self.keys(config)
         if self.family(checkpoint) not in _BIDIRECTIONAL:
@@ -114,7 +118,7 @@ class LlamaGguf(GgufBinding):
 
     def rotary_dim(self, config: Config) -> int:
         """Return how many of a head's dimensions RoPE rotates."""
-        return int(config["head_dim"])
+        return int(config["head_dim"] * (config["partial_rotary_factor"] if self.rotates_a_part else 1))
 
     def rope_keys(self, config: Config) -> dict[str, Any]:
         """Return the `rope.*` keys, or refuse a scaling that llama.cpp lacks for this family."""
@@ -288,11 +292,7 @@ class MixtralGguf(LlamaGguf):
 class Qwen2Gguf(NeoxGguf):
     llama_cpp_name = "qwen2"
     assumes = {}
-
-    def keys(self, config: Config) -> dict[str, Any]:
-        if config["head_dim"] * config["num_attention_heads"] != config["hidden_size"]:
-            raise self.refusal(config, f"head_dim to {config['head_dim']}")
-        return super().keys(config)
+    heads_span_hidden = True
 
 
 class Qwen3Gguf(NeoxGguf):

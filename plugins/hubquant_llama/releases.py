@@ -12,12 +12,15 @@ BUILT_IN = (
     *("granite", "granitemoe", "granitemoehybrid", "lfm2", "lfm2_moe", "minimax_m2", "nemotron_h"),
     *("gemma2", "gemma3", "gemma3_text", "gemma4", "gemma4_text"),
     *("deepseek_v3", "deepseek_v32", "kimi_k2", "kimi_k25", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"),
+    *("cohere", "cohere2", "ernie4_5", "exaone4", "gemma", "glm4", "hunyuan_v1_dense"),
+    *("nemotron", "olmo2", "seed_oss", "starcoder2"),
     *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"),
     *(f"qwen3_{kind}{part}" for kind in ("5", "5_moe", "vl", "vl_moe") for part in ("", "_text")),
 )
 # Settings that a runtime does not follow, with the families whose releases have them.
 _RELEASED_WITH = {
-    "sliding_window": ("mistral", "phi3", "gemma2"),  # Mistral 7B v0.1, Phi-3 with 4k tokens, and every Gemma 2.
+    # Mistral 7B v0.1, Phi-3 with 4k tokens, and every Gemma 2 and StarCoder2.
+    "sliding_window": ("mistral", "phi3", "gemma2", "starcoder2"),
     "truncate": ("gpt_oss",),
     "short_factor": ("phi3",),
     "beta_fast": ("kimi_k2", "kimi_k25", "ministral3"),  # Devstral 2 123B and Mistral Medium are `ministral3`.

@@ -15,7 +15,7 @@ _SLIDES_IN_MLX = ("llama", "mistral", "smollm3")  # mlx-lm can build sliding lay
 # These families have no window unless `use_sliding_window` is true.
 _OPT_IN = ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 # These families keep their window even if `use_sliding_window` is false.
-_ALWAYS_ON = ("mistral", "ministral3", "mixtral", "phi3", "smollm3", "gemma2")
+_ALWAYS_ON = ("mistral", "ministral3", "mixtral", "phi3", "smollm3", "gemma2", "starcoder2")
 # transformers reads `layer_types` for these families.
 _READS_LAYER_TYPES = ("mistral", "qwen2", "qwen2_moe", "qwen3", "smollm3", "gemma2")
 _DEFAULT_WINDOW = 4096  # transformers' default for Mistral and Qwen.

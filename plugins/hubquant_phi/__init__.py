@@ -54,11 +54,9 @@ class Phi3(Llama):
 class Phi3Gguf(NeoxGguf):
     llama_cpp_name = "phi3"
     rope_types = ("longrope",)
+    rotates_a_part = True
     has_stripping_tokens = True
     layer_names = {**NeoxGguf.layer_names, "self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"}
-
-    def rotary_dim(self, config: Config) -> int:
-        return int(config["head_dim"] * config["partial_rotary_factor"])
 
 
 @hookimpl

@@ -207,6 +207,7 @@ PRE_TOKENIZERS = {
     "deepseek-v3": (_THREE_DIGITS, "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", _DEEPSEEK_WORDS),
     "gpt-4o": (_cased_word_pattern(f"{_CONTRACTIONS}?", _THREE_DIGITS),),
     "tekken": (_cased_word_pattern("", _DIGIT),),
+    "seed-coder": (rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}{{1}}| ?[^\s\p{{L}}\p{{N}}\r\n]+|{_SPACES}",),
 }
 # Other names for the same regexes. Under these names, llama.cpp applies the merges even to a word that is a token.
 _ALWAYS_MERGING = {"llama-bpe": "dbrx"}

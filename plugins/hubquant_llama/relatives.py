@@ -1,0 +1,316 @@
+"""Plain decoders that differ from Llama by little. They are described for GGUF only, and derived for other formats.
+
+Each family is an architecture, which lists its tensors, and then its binding, which has llama.cpp's names and keys.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from hubquant.plugin import Checkpoint, Entry, Kept, Linear, Role
+from hubquant_llama import rope
+from hubquant_llama.blocks import Config, linear
+from hubquant_llama.dense import Llama
+from hubquant_llama.llama_gguf import LlamaGguf, NeoxGguf, Olmo3Gguf
+
+_LARGE_MODEL_LAYERS = 64  # llama.cpp recognizes Command R+ and EXAONE 4 32B by their number of layers.
+
+
+class Relative(Llama):
+    """The base class of the families in this file."""
+
+    formats = ("gguf",)
+    runtimes: Mapping[str, tuple[str, ...]] = {}
+
+    def settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        config = super().settings(checkpoint)
+        if "use_bias" in self.defaults:  # These families have one key for all biases.
+            config["attention_bias"] = config["mlp_bias"] = config["use_bias"]
+        return config
+
+    def head_norms(self, config: Config, prefix: str, names: tuple[str, ...]) -> Iterator[Entry]:
+        """Yield the norms that act on each head of the queries and of the keys."""
+        return (self.norm(f"{prefix}.self_attn.{name}", config["head_dim"]) for name in names)
+
+
+class RelativeGguf(NeoxGguf):
+    """The base class of their bindings. `rotates_neighbours` is False also where the source already pairs them."""
+
+    layer_norm_epsilon = ""  # The config's key for the epsilon, if the family has LayerNorm in place of RMSNorm.
+    shifts_norms = False  # Whether transformers multiplies by 1 + weight. llama.cpp multiplies by the weight alone.
+
+    def keys(self, config: Config) -> dict[str, Any]:
+        keys = super().keys(config)
+        if self.layer_norm_epsilon:
+            del keys["attention.layer_norm_rms_epsilon"]
+            keys["attention.layer_norm_epsilon"] = float(config[self.layer_norm_epsilon])
+        return keys
+
+    def transform(self, entry: Kept) -> tuple[float, tuple[int, ...]]:
+        return float(self.shifts_norms and entry.name.endswith("norm.weight")), ()
+
+
+class Gemma1(Relative):
+    """Gemma 1 and CodeGemma."""
+
+    model_types = ("gemma",)
+    defaults = {**Llama.defaults, "head_dim": 256, "max_position_embeddings": 8192, "tie_word_embeddings": True}
+
+    def settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        config = super().settings(checkpoint)
+        is_misnamed = config.get("hidden_act") == "gelu"  # The releases say so, and transformers corrects them.
+        return config | {"hidden_act": "gelu_pytorch_tanh"} if is_misnamed else config
+
+
+class Gemma1Gguf(RelativeGguf):
+    llama_cpp_name = "gemma"
+    assumes = {**NeoxGguf.assumes, "hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": True}
+    shifts_norms = True
+
+
+class SeedOss(Relative):
+    model_types = ("seed_oss",)
+    defaults = {**Llama.defaults, "attention_bias": True, "head_dim": 128, "max_position_embeddings": 524288}
+
+    def has_bias(self, config: Config, letter: str) -> bool:
+        return bool(config.get("attention_out_bias") if letter == "o" else config["attention_bias"])
+
+
+class SeedOssGguf(RelativeGguf):
+    llama_cpp_name = "seed_oss"
+    assumes = {"attention_out_bias": False, "mlp_bias": False}
+    layer_names = {**LlamaGguf.layer_names, "post_attention_layernorm": "post_attention_norm"}
+
+
+class Ernie45(Relative):
+    model_types = ("ernie4_5",)
+    defaults = {
+        **Llama.defaults,
+        **{"rope_theta": 5e5, "rms_norm_eps": 1e-5, "head_dim": 128, "use_bias": False},
+        **{"max_position_embeddings": 131072, "tie_word_embeddings": True},
+    }
+
+
+class Ernie45Gguf(RelativeGguf):
+    llama_cpp_name = "ernie4_5"
+    assumes = {"use_bias": False}
+
+
+class Hunyuan(Relative):
+    model_types = ("hunyuan_v1_dense",)
+    defaults = {**Llama.defaults, "rms_norm_eps": 1e-5}
+
+    def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
+        yield from super().attention(config, prefix, layer)
+        yield from self.head_norms(config, prefix, ("query_layernorm", "key_layernorm"))
+
+
+class HunyuanGguf(RelativeGguf):
+    llama_cpp_name = "hunyuan-dense"
+    layer_names = {
+        **LlamaGguf.layer_names,
+        "self_attn.query_layernorm": "attn_q_norm",
+        "self_attn.key_layernorm": "attn_k_norm",
+    }
+
+    def rope_keys(self, config: Config) -> dict[str, Any]:
+        """Fold `alpha` into the base. The releases call this fixed stretching of the frequencies `dynamic`."""
+        scaling, head_dim = config.get("rope_scaling") or {}, config["head_dim"]
+        alpha = scaling.get("alpha") if rope.rope_type(scaling) == "dynamic" else None
+        base = config["rope_theta"] * (alpha or 1) ** (head_dim / (head_dim - 2))
+        return super().rope_keys(config) | {"rope.freq_base": float(base)}
+
+
+class Glm4(Relative):
+    """The dense GLM-4 of April 2025, and GLM-Z1: norms before and after each block, and one matrix for gate and up."""
+
+    model_types = ("glm4",)
+    defaults = {
+        **Llama.defaults,
+        **{"rms_norm_eps": 1.5625e-7, "attention_bias": True, "head_dim": 128},
+        **{"partial_rotary_factor": 0.5, "max_position_embeddings": 131072},
+    }
+
+    def has_bias(self, config: Config, letter: str) -> bool:
+        return config["attention_bias"] and letter != "o"
+
+    def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
+        yield from super().attention(config, prefix, layer)
+        yield self.norm(f"{prefix}.post_self_attn_layernorm", config["hidden_size"])
+
+    def feed_forward(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
+        hidden, inner = config["hidden_size"], config["intermediate_size"]
+        yield Linear(f"{prefix}.mlp.gate_up_proj", Role.FEED_FORWARD, (2 * inner, hidden))
+        yield Linear(f"{prefix}.mlp.down_proj", Role.FEED_FORWARD, (hidden, inner))
+        yield self.norm(f"{prefix}.post_mlp_layernorm", hidden)
+
+
+class Glm4Gguf(RelativeGguf):
+    llama_cpp_name = "glm4"
+    assumes: ClassVar[Config] = {}
+    rotates_a_part = True
+    layer_names = {
+        **LlamaGguf.layer_names,
+        "post_self_attn_layernorm": "post_attention_norm",
+        "mlp.gate_up_proj": "ffn_up",
+        "post_mlp_layernorm": "post_ffw_norm",
+    }
+
+
+class Olmo2(Relative):
+    """Llama with its norms after each block, and with norms on its queries and keys."""
+
+    model_types: tuple[str, ...] = ("olmo2",)
+    defaults: Config = {**Llama.defaults, "rms_norm_eps": 1e-5}
+
+    def layer(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
+        yield from self.attention(config, prefix, layer)
+        yield from self.query_and_key_norms(config, prefix)
+        yield self.norm(f"{prefix}.post_attention_layernorm", config["hidden_size"])
+        yield from self.feed_forward(config, prefix, layer)
+        yield self.norm(f"{prefix}.post_feedforward_layernorm", config["hidden_size"])
+
+    def query_and_key_norms(self, config: Config, prefix: str) -> Iterator[Entry]:
+        yield self.norm(f"{prefix}.self_attn.q_norm", config["num_attention_heads"] * config["head_dim"])
+        yield self.norm(f"{prefix}.self_attn.k_norm", config["num_key_value_heads"] * config["head_dim"])
+
+
+class Olmo2Gguf(RelativeGguf):
+    llama_cpp_name = "olmo2"
+    assumes = Olmo3Gguf.assumes
+    heads_span_hidden = True
+    layer_names = Olmo3Gguf.layer_names
+
+
+class Exaone4(Olmo2):
+    model_types = ("exaone4",)
+
+    def query_and_key_norms(self, config: Config, prefix: str) -> Iterator[Entry]:
+        return self.head_norms(config, prefix, ("q_norm", "k_norm"))
+
+
+class Exaone4Gguf(Olmo2Gguf):
+    llama_cpp_name = "exaone4"
+    assumes = NeoxGguf.assumes
+    rope_types = (*NeoxGguf.rope_types, "llama3")
+    follows_window = True
+
+    def keys(self, config: Config) -> dict[str, Any]:
+        window, layers = config.get("sliding_window", 4096), config["num_hidden_layers"]
+        if bool(window) != (layers == _LARGE_MODEL_LAYERS):
+            raise self.refusal(config, f"sliding_window to {window} in a model of {layers} layers")
+        return super().keys(config) | (self.window_keys({**config, "sliding_window": window}, 4) if window else {})
+
+
+class Cohere(Relative):
+    """Command R and Aya: attention and the feed-forward block read one norm, and run side by side."""
+
+    model_types: tuple[str, ...] = ("cohere",)
+    defaults: Config = {
+        **Llama.defaults,
+        **{"rope_theta": 5e5, "layer_norm_eps": 1e-5, "logit_scale": 0.0625},
+        **{"max_position_embeddings": 8192, "tie_word_embeddings": True},
+    }
+
+    def layer(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
+        yield self.norm(f"{prefix}.input_layernorm", config["hidden_size"])
+        yield from self.attention(config, prefix, layer)
+        if config.get("use_qk_norm") and config["model_type"] == "cohere":
+            yield Kept(f"{prefix}.self_attn.q_norm.weight", (config["num_attention_heads"], config["head_dim"]))
+            yield Kept(f"{prefix}.self_attn.k_norm.weight", (config["num_key_value_heads"], config["head_dim"]))
+        yield from self.feed_forward(config, prefix, layer)
+
+
+class CohereGguf(RelativeGguf):
+    llama_cpp_name = "command-r"
+    assumes = {**NeoxGguf.assumes, "tie_word_embeddings": True}
+    heads_span_hidden = True
+    layer_norm_epsilon = "layer_norm_eps"
+
+    def keys(self, config: Config) -> dict[str, Any]:
+        has_norms, layers = bool(config.get("use_qk_norm")), config["num_hidden_layers"]
+        if config["model_type"] == "cohere" and has_norms != (layers >= _LARGE_MODEL_LAYERS):
+            raise self.refusal(config, f"use_qk_norm to {has_norms} in a model of {layers} layers")
+        return super().keys(config) | {"logit_scale": float(config["logit_scale"])}
+
+
+class Cohere2(Cohere):
+    """Command R7B and Command A: three layers of four have a sliding window, and only those have RoPE."""
+
+    model_types = ("cohere2",)
+    defaults = {**Cohere.defaults, "rope_theta": 1e4}
+    unwritten_defaults = {"sliding_window": 4096}
+
+
+class Cohere2Gguf(CohereGguf):
+    llama_cpp_name = "cohere2"
+    rope_types = ()
+    follows_window = True
+
+    def keys(self, config: Config) -> dict[str, Any]:
+        if not config["sliding_window"]:
+            raise self.refusal(config, "sliding_window to null")
+        return super().keys(config) | self.window_keys(config, 4)
+
+
+class Nemotron(Relative):
+    """Nemotron-4 and Minitron: norms with biases, and a feed-forward block without a gate."""
+
+    model_types: tuple[str, ...] = ("nemotron",)
+    defaults: Config = {
+        **Llama.defaults,
+        "norm_eps": 1e-5,
+        "partial_rotary_factor": 0.5,
+        "max_position_embeddings": 4096,
+    }
+    up_and_down = ("up_proj", "down_proj")
+
+    def text(self, checkpoint: Checkpoint) -> Iterator[Entry]:
+        for entry in super().text(checkpoint):
+            yield entry
+            if isinstance(entry, Kept) and entry.name.endswith("norm.weight"):
+                yield Kept(entry.name.removesuffix("weight") + "bias", entry.shape)
+
+    def feed_forward(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
+        (up, down), hidden, inner = self.up_and_down, config["hidden_size"], config["intermediate_size"]
+        yield from linear(f"{prefix}.mlp.{up}", Role.FEED_FORWARD, inner, hidden, config["mlp_bias"])
+        yield from linear(f"{prefix}.mlp.{down}", Role.FEED_FORWARD, hidden, inner, config["mlp_bias"])
+
+
+class NemotronGguf(RelativeGguf):
+    llama_cpp_name = "nemotron"
+    assumes = {**NeoxGguf.assumes, "hidden_act": "relu2", "tie_word_embeddings": False}
+    heads_span_hidden = rotates_a_part = shifts_norms = True
+    layer_norm_epsilon = "norm_eps"
+
+
+class Starcoder2(Nemotron):
+    model_types = ("starcoder2",)
+    defaults = {
+        **Llama.defaults,
+        **{"norm_epsilon": 1e-5, "use_bias": True},
+        **{"max_position_embeddings": 4096, "tie_word_embeddings": True},
+    }
+    up_and_down = ("c_fc", "c_proj")
+
+
+class Starcoder2Gguf(RelativeGguf):
+    llama_cpp_name = "starcoder2"
+    assumes = {"hidden_act": "gelu_pytorch_tanh", "use_bias": True}
+    heads_span_hidden = True
+    layer_norm_epsilon = "norm_epsilon"
+    layer_names = {**LlamaGguf.layer_names, "mlp.c_fc": "ffn_up", "mlp.c_proj": "ffn_down"}
+
+
+GGUF_BINDINGS: Mapping[type[Relative], type[RelativeGguf]] = {
+    Cohere: CohereGguf,
+    Cohere2: Cohere2Gguf,
+    Ernie45: Ernie45Gguf,
+    Exaone4: Exaone4Gguf,
+    Gemma1: Gemma1Gguf,
+    Glm4: Glm4Gguf,
+    Hunyuan: HunyuanGguf,
+    Nemotron: NemotronGguf,
+    Olmo2: Olmo2Gguf,
+    SeedOss: SeedOssGguf,
+    Starcoder2: Starcoder2Gguf,
+}
