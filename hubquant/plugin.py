@@ -10,6 +10,7 @@ from hubquant.model.binding import Binding, Difference, GgufBinding, Transformer
 from hubquant.model.bit_rule import raise_until
 from hubquant.model.configs import scaled_context
 from hubquant.model.entries import Checkpoint, Dropped, Entry, Kept, Linear, Module, Part, Role, Stored
+from hubquant.model.projector import Projector, ProjectorTensor
 from hubquant.model.weights import Arrangement
 from hubquant.planning.choices import Preset
 from hubquant.progress import Progress
@@ -40,6 +41,8 @@ __all__ = [
     "PlanReport",
     "Preset",
     "Progress",
+    "Projector",
+    "ProjectorTensor",
     "Role",
     "Stored",
     "TransformersBinding",

@@ -83,6 +83,7 @@ def print_plan(report: PlanReport) -> None:
         for row in artifact.bit_map:
             console.print(_coloured_bit_row(printable(row)))
     print_line()
+    _print_companions(report)
     for note in report.notes:
         print_line(f"warning: {note}", "yellow")
     _print_omissions(report)
@@ -91,7 +92,7 @@ def print_plan(report: PlanReport) -> None:
     )
     is_one_shard = any(report.min_disk_bytes in artifact.shards.values() for artifact in report.artifacts)
     min_disk_purpose = "for the largest shard" if is_one_shard else "for a shard and for running the model"
-    shards = sum(len(artifact.shards) for artifact in report.artifacts)
+    shards = sum(len(artifact.shards) for artifact in report.artifacts) + len(report.companions)
     print_line(f"Output  {report.weight_bytes:,} bytes of weights in {shards} {'files' if shards > 1 else 'file'}")
     print_line(f"Method  {report.method}")
     if memory := report.run_memory:
@@ -114,6 +115,7 @@ def print_conversion(result: Conversion) -> None:
     print_line(f"\nWrote {folder} in {result.seconds:.1f} s", "bold green")
     for artifact in result.plan.artifacts:
         print_line(f"{_artifact_title(artifact)}: {_artifact_summary(artifact)}")
+    _print_companions(result.plan)
     print_line(f"Method: {result.plan.method}")
     _print_omissions(result.plan)
     print_verification(result.verification)
@@ -176,6 +178,12 @@ def print_published(repos: Iterable[Published]) -> None:
         print_line(f"Published {repo.url} ({'private' if repo.private else 'public'}, commit {repo.commit[:7]})")
 
 
+def _print_companions(*reports: PlanReport) -> None:
+    for part, companion in dict.fromkeys(each for report in reports for each in report.companions.items()):
+        title = "Vision projector" if part == "vision" else "Drafter"
+        print_line(f"{title}: {companion.file}, {format_size(companion.size)}, which all presets share")
+
+
 def _artifact_title(artifact: ArtifactReport) -> str:
     return f"Drafter ({artifact.folder}/)" if artifact.folder else "Model"
 
@@ -222,6 +230,7 @@ def print_ladder_plan(result: LadderPlan) -> None:
     print_line(f"{source.full_title} ({plans[0].model_type}, {format_size(plans[0].source_bytes)})\n", "bold")
     print_table(_RUNG_HEADINGS, map(_rung_cells, plans))
     print_line()
+    _print_companions(*plans)
     for note in dict.fromkeys(note for plan in plans for note in plan.notes):
         rungs = [f"{plan.label} in {plan.format}" for plan in plans if note in plan.notes]
         print_line(
@@ -247,6 +256,7 @@ def print_ladder(result: Ladder) -> None:
     elif conversions:
         print_table(_RUNG_HEADINGS, (_rung_cells(conversion.plan) for conversion in conversions))
     print_line()
+    _print_companions(*(conversion.plan for conversion in conversions))
     for folder in dict.fromkeys(conversion.output for conversion in conversions if conversion.kept):
         print_line(f"Verified {folder}")
     last_commits = {repo.repo: repo for conversion in conversions for repo in conversion.published}
@@ -279,7 +289,8 @@ def print_comparison(result: Comparison) -> None:
 
 def _rung_cells(plan: PlanReport) -> tuple[str, ...]:
     memory = format_size(plan.run_memory.total_bytes) if plan.run_memory else ""
-    return plan.label, plan.format, f"{plan.bpw:.2f}", f"{plan.disk_bpw:.2f}", format_size(plan.weight_bytes), memory
+    size = format_size(sum(artifact.weight_bytes for artifact in plan.artifacts))  # Without what all presets share.
+    return plan.label, plan.format, f"{plan.bpw:.2f}", f"{plan.disk_bpw:.2f}", size, memory
 
 
 def _format_kl(evaluation: Evaluation | None) -> str:

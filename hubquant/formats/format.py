@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hubquant.calibration.method import Method
-from hubquant.checkpoints.container import Container, PlacedWeight
+from hubquant.checkpoints.container import Container, PlacedWeight, Shard
 from hubquant.formats.recipes.dialect import Dialect
 from hubquant.formats.runtimes import Runtime
 from hubquant.model.binding import Binding
@@ -40,6 +40,17 @@ class OutputNaming(NamedTuple):
     model: str
     label: str
     preset: str = ""
+
+
+class Companion(NamedTuple):
+    """A weight file that holds a part of the model, such as its vision tower, for all presets of a folder or repo.
+
+    Its name and bytes must not depend on the preset. `dropped` are the tensors of that part which the file lacks.
+    """
+
+    shard: Shard
+    notes: tuple[str, ...] = ()
+    dropped: tuple[str, ...] = ()
 
 
 class Format(ABC):
@@ -140,6 +151,10 @@ class Format(ABC):
     def container_for(self, inventory: Inventory, naming: OutputNaming) -> Container:
         """Return the container for this model, with all that its files hold apart from the weights."""
         return self.container
+
+    def companion(self, inventory: Inventory, part: Part, naming: OutputNaming) -> Companion:
+        """Lay out one of the inventory's `companions`. A `CannotRunError` leaves it out, and becomes a note."""
+        raise NotImplementedError
 
     def folder(self, part: Part) -> str:
         """Return the subfolder of the output that holds a part of the model. It is empty for the main artifact."""

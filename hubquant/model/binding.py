@@ -10,6 +10,7 @@ from hubquant.errors import InputError
 from hubquant.model.architecture import Architecture
 from hubquant.model.configs import bidirectional_setting
 from hubquant.model.entries import Checkpoint, Kept, Part, Role
+from hubquant.model.projector import Projector
 from hubquant.model.weights import Arrangement, Weight
 
 _IN_LAYER = re.compile(r"\.layers\.(\d+)\.(.+)")
@@ -42,6 +43,11 @@ class Binding:
     # What messages call a float source in this layout, such as "an MLX folder". Empty if the layout cannot be read.
     source_layout = ""
     parts = tuple(Part)  # The parts that the format can store. The others are dropped.
+
+    @property
+    def companion_parts(self) -> tuple[Part, ...]:
+        """The parts beside `parts` that each get a companion: a file of their own, which all presets share."""
+        return ()
 
     @property
     def evidence(self) -> str:
@@ -154,6 +160,18 @@ class GgufBinding(Binding):
         A key is what follows `blk.N.` in llama.cpp's name. A key without `.weight` covers the weight and its bias.
         """
         return {}
+
+    def projector(self, checkpoint: Checkpoint, processor: Mapping[str, Any]) -> Projector | None:
+        """Describe the vision tower for the `mmproj` file. `processor` has the settings of the image processor.
+
+        The tower is left out if this returns None, or raises an `InputError` that says what llama.cpp cannot run.
+        """
+        return None
+
+    @property
+    def companion_parts(self) -> tuple[Part, ...]:
+        has_projector = type(self).projector is not GgufBinding.projector
+        return (Part.VISION,) if has_projector else ()
 
     def name(self, checkpoint: Checkpoint, name: str) -> str:
         stem = _SUFFIX.sub("", name)

@@ -1,11 +1,11 @@
 """The inventory, which says what becomes of each tensor of a source. `planning/take_inventory.py` builds it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hubquant.model.architecture import Architecture
 from hubquant.model.binding import Binding, TransformersBinding
-from hubquant.model.entries import Checkpoint
+from hubquant.model.entries import Checkpoint, Part
 from hubquant.model.tensors import SourceTensor
 from hubquant.model.weights import Weight
 
@@ -17,6 +17,9 @@ class Inventory:
     `checkpoint` lacks the dropped tensors, and `dropped` lists them by reason. `copies` maps a dropped tensor to the
     tensor that it must equal. `is_converted` says that the source already has the format's layout, as a float MLX
     folder does. `side_files` reads the tokenizer and similar files, for a format that embeds them.
+
+    `companions` has the weights of the binding's `companion_parts`, under the architecture's names. They are no part of
+    the model that is planned, calibrated and evaluated, so `weights` and `checkpoint` lack them.
     """
 
     binding: Binding
@@ -27,6 +30,7 @@ class Inventory:
     copies: Mapping[str, str]
     is_converted: bool
     side_files: Callable[[], Mapping[str, bytes]]
+    companions: Mapping[Part, tuple[Weight, ...]] = field(default_factory=dict)
 
     @property
     def architecture(self) -> Architecture:

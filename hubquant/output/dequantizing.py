@@ -31,6 +31,13 @@ def placed_weights(
         if (format.folder(weight.part) == "") != output.manifest.is_drafter
         for module in format.split(weight)
     ]
+    return located_in(output, tensors, contents)
+
+
+def located_in(
+    output: StoredArtifact, tensors: Mapping[str, Tensor], contents: Sequence[PlacedWeight]
+) -> list[PlacedWeight]:
+    """Return the `contents` with the output's own `tensors`. Fail if any is missing, extra or misshapen."""
     expected = {(tensor.name, tensor.dtype, tensor.shape) for placed in contents for tensor in placed.tensors}
     differing = expected ^ {(tensor.name, tensor.dtype, tensor.shape) for tensor in tensors.values()}
     names = sorted({name for name, _, _ in differing})

@@ -6,12 +6,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from hubquant.checkpoints.container import Shard
 from hubquant.formats.format import Format
 from hubquant.json_text import dump_object
 from hubquant.planning.planner import Artifact
 from hubquant.records.checksum import file_checksum
 from hubquant.records.files import CARD, CONFIG, PLOT, SIZES_PLOT
-from hubquant.records.manifest import Manifest, shared_card
+from hubquant.records.manifest import CompanionRecord, Manifest, shared_card
 from hubquant.records.provenance import computes_the_same
 from hubquant.registry import load_plugins
 from hubquant_cards import Sibling, render_card, render_plot, render_shared_card, render_sizes, sizes_in, with_sizes
@@ -33,6 +34,12 @@ def with_files(manifest: Manifest, files: Mapping[str, bytes]) -> tuple[Manifest
     checksums = {name: file_checksum(name, data) for name, data in files.items()}
     manifest, cards = with_card(replace(manifest, files=sizes, file_checksums=checksums))
     return manifest, {**files, **cards}
+
+
+def companion_record(shard: Shard, checksums: Mapping[str, str]) -> CompanionRecord:
+    """Return the manifest's record of a companion whose tensors have these checksums."""
+    header = file_checksum(shard.file, shard.header)
+    return CompanionRecord(file=shard.file, size=shard.nbytes, header_checksum=header, tensors=dict(checksums))
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:

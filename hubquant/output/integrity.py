@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from hubquant.checkpoints.file_store import FileStore, header_bytes, read_file, tensor_checksum
 from hubquant.checkpoints.folder import Folder
 from hubquant.checkpoints.source import read_tensors
@@ -46,6 +48,12 @@ class StoredArtifact:
     def weight_bytes(self) -> int:
         return sum(self.manifest.files[file] for file in self.shards)
 
+    @property
+    def companions(self) -> dict[str, "StoredArtifact"]:
+        """The files that this variant shares with the others, such as the vision projector, by part."""
+        records = self.manifest.companions.items()
+        return {part: StoredArtifact(self.folder, self.manifest.of_companion(record)) for part, record in records}
+
     def read_tensors(self) -> dict[str, Tensor]:
         return read_tensors(self.folder, self.shards, parse=self.format.container.read_header)
 
@@ -58,8 +66,13 @@ def open_outputs(path: Path) -> list[StoredArtifact]:
     if is_gguf(path.name) and not path.is_dir():
         if not path.exists():
             raise InputError(f"{path} does not exist. Download or convert it again, or give another file.")
-        if named := [each for each in open_outputs(path.parent) if path.name in each.manifest.files]:
+        beside = open_outputs(path.parent)
+        if named := [each for each in beside if path.name in each.manifest.files]:
             return named
+        if path.name in beside[0].manifest.companion_files:
+            raise InputError(
+                f"{path} is no model by itself, and goes with each preset. Give its folder or a preset's file."
+            )
         raise InputError(f"{path} is not among the files in the {MANIFEST} beside it. Give one that hubquant made.")
     outputs = [
         each for folder in (path, path / DRAFTER) if (folder / MANIFEST).is_file() for each in _in_folder(folder)
@@ -81,6 +94,8 @@ def _in_folder(path: Path) -> list[StoredArtifact]:
     folder, manifest = Folder(path), parse_manifest((path / MANIFEST).read_bytes(), str(path / MANIFEST))
     if IMATRIX_FILE not in folder.files:  # No model needs it in order to run.
         manifest = manifest.without_file(IMATRIX_FILE)
+    present = {part: companion for part, companion in manifest.companions.items() if companion.file in folder.files}
+    manifest = replace(manifest, companions=present)  # Nor does a model need a companion in order to read text.
     outputs = [StoredArtifact(folder, each) for each in (manifest.variants if manifest.variant else [manifest])]
     return [each for each in outputs if not folder.files.keys().isdisjoint(each.shards)] or outputs[:1]
 

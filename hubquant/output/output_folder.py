@@ -178,7 +178,7 @@ def _back_up(output: Path, steps: Mapping[str, tuple[Contents, Reconciliation]])
     draft = output / _INCOMING / "backup"
     shutil.rmtree(draft, ignore_errors=True)
     for name, (existing, plan) in steps.items():
-        listed = {file for old in plan.displaced for file in (MANIFEST, *old.files)}
+        listed = {file for old in plan.displaced for file in (MANIFEST, *old.files, *old.companion_files)}
         for file in existing.files.keys() & {*listed, *plan.files(Action.SET_ASIDE)}:
             source, copy = output / name / file, draft / name / file
             copy.parent.mkdir(parents=True, exist_ok=True)

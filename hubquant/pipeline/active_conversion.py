@@ -19,7 +19,7 @@ from hubquant.checkpoints.folder import Folder
 from hubquant.model.entries import Part
 from hubquant.model.importances import Importances
 from hubquant.output.dequantizing import StoredMatrix, WeightReader, read_stored_rows, read_values, weight_reader
-from hubquant.output.generated_files import layout_files, with_files
+from hubquant.output.generated_files import companion_record, layout_files, with_files
 from hubquant.output.source_checks import hash_identifying_rows
 from hubquant.pipeline.evaluator import Evaluator, exceeded_limit
 from hubquant.pipeline.planned import PlannedConversion
@@ -99,7 +99,7 @@ class ActiveConversion:
         for number, artifact in enumerate(planned.plan.artifacts):
             folder = self.staging / artifact.folder
             repo = self.targets[number].repo if self.sink.is_relayed else None
-            for shard in artifact.shards:
+            for shard in self._shards_in(artifact):
                 # The weights' descriptions are hashed too, since a plugin may change them without a new version.
                 key = hash_values(made_with, shard.header, [placed.weight for placed in shard.contents])
                 task = ShardTask(shard, planned.format, position, folder, key, None, repo, planned.variant)
@@ -113,7 +113,7 @@ class ActiveConversion:
 
     def verification(self) -> VerifyReport:
         """Sum up what was checked while the shards were written, with the writer's warnings about their weights."""
-        receipts = [receipt for artifact in self.planned.artifacts for receipt in self._receipts_of(artifact)]
+        receipts = [self._receipt(each, shard) for each in self.planned.artifacts for shard in self._shards_in(each)]
         notes = [note for receipt in receipts for note in receipt.notes]
         if len(notes) > 1:
             notes = [f"{notes[0]} The same holds for {len(notes) - 1} more."]
@@ -126,7 +126,7 @@ class ActiveConversion:
         planned, small_files = self.planned, {}
         drafts = planned.with_notes(self.verification().notes).manifests(self.backend)
         for artifact in planned.artifacts:
-            receipts = self._receipts_of(artifact)
+            receipts = [self._receipt(artifact, shard) for shard in artifact.shards]
             rows = hash_identifying_rows(planned.source, planned.weights_in(artifact))
             shards_with_config = artifact.shards if planned.format.container.holds_config else ()
             manifest = structs.replace(
@@ -135,6 +135,10 @@ class ActiveConversion:
                 tensors={name: checksum for receipt in receipts for name, checksum in receipt.checksums.items()},
                 header_checksums={shard.file: file_checksum(shard.file, shard.header) for shard in shards_with_config},
                 held_back_by=None if artifact.folder else exceeded_limit(self.evaluation, planned.evaluation),
+                companions={
+                    str(part): companion_record(shard, self._receipt(artifact, shard).checksums)
+                    for part, shard in planned.plan.layout.companions.items()
+                },
             )
             files = planned.copied_files(self.side_files) | layout_files(artifact, planned.format)
             if planned.ships_imatrix and not artifact.folder:
@@ -161,8 +165,12 @@ class ActiveConversion:
             text = ImatrixText((calibration.text,), len(windows), windows.shape[1])
         return encode_imatrix(to_entries(self.planned.main_weights, self.importances), text)
 
-    def _receipts_of(self, artifact: Artifact) -> list[Receipt]:
-        return [self.receipts[self.staging / artifact.folder / shard.file] for shard in artifact.shards]
+    def _shards_in(self, artifact: Artifact) -> list[Shard]:
+        """Return the weight files in an artifact's folder. The companions lie beside the main model."""
+        return [*artifact.shards, *(() if artifact.folder else self.planned.plan.layout.companions.values())]
+
+    def _receipt(self, artifact: Artifact, shard: Shard) -> Receipt:
+        return self.receipts[self.staging / artifact.folder / shard.file]
 
 
 def _given_importances(planned: PlannedConversion, shard: Shard) -> Importances | None:

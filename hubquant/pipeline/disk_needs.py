@@ -65,7 +65,7 @@ def needs_spool(group: Sequence["PlannedConversion"]) -> bool:
 
 
 def largest_shard(planned: "PlannedConversion") -> int:
-    return max(shard.nbytes for artifact in planned.plan.artifacts for shard in artifact.shards)
+    return max(shard.nbytes for shard in planned.plan.shards)
 
 
 def spare_disk(

@@ -380,7 +380,8 @@ def _verify(run: ActiveConversion, progress: Progress) -> None:
     for folder, (manifest, files) in run.small_files().items():
         write_files(run.staging / folder, files | {MANIFEST: manifest.to_bytes()})
     for output in open_outputs(run.staging):
-        check_structure(output)
+        for each in (output, *output.companions.values()):
+            check_structure(each)
 
 
 def _install(run: ActiveConversion, progress: Progress) -> None:

@@ -10,6 +10,7 @@ from hubquant.checkpoints import read_ahead
 from hubquant.checkpoints.side_files import left_out_files, read_origin, side_file_names
 from hubquant.checkpoints.source import Source
 from hubquant.model.configs import with_config_errors
+from hubquant.model.entries import Part
 from hubquant.pipeline.writing.resources import (
     download_fits,
     memory_needed,
@@ -17,11 +18,11 @@ from hubquant.pipeline.writing.resources import (
     pick_threads,
     plan_memory,
 )
-from hubquant.planning.inference_memory import run_memory
+from hubquant.planning.inference_memory import projector_bytes, run_memory
 from hubquant.planning.summary import packings, summarize
 from hubquant.progress import Progress
 from hubquant.records.files import ADAPTER_CONFIG, CARD, CONFIG, INDEX, SETTINGS_FILES
-from hubquant.records.results import Origin, PlanReport
+from hubquant.records.results import CompanionReport, Origin, PlanReport
 from hubquant.text import abbreviate, matches
 
 if TYPE_CHECKING:
@@ -49,14 +50,21 @@ def describe_plan(planned: "PlannedConversion") -> PlanReport:
         left_out.remove(ADAPTER_CONFIG)
 
     artifacts = [summarize(artifact) for artifact in plan.artifacts]
-    bpw, weight_bytes = artifacts[0].bpw, sum(artifact.weight_bytes for artifact in artifacts)
+    companions = {str(part): CompanionReport(each.file, each.nbytes) for part, each in plan.layout.companions.items()}
+    if Part.VISION in companions:
+        artifacts[0] = replace(artifacts[0], vision=True)
+    bpw, weight_bytes = artifacts[0].bpw, sum(shard.nbytes for shard in plan.shards)
     label = _label(planned, bpw)
     small_file_bytes = len(artifacts) * (_SMALL_FILE_BYTES + sum(store.files[file] for file in copied))
-    small_file_bytes += _SMALL_FILE_BYTES_PER_TENSOR * sum(len(placed.tensors) for placed in plan.contents)
+    small_file_bytes += _SMALL_FILE_BYTES_PER_TENSOR * sum(
+        len(placed.tensors) for shard in plan.shards for placed in shard.contents
+    )
     download_bytes = sum(store.files[file] for file in files_to_download(source, plan.source_tensors, origin))
     backend, fixed_memory = pick_backend("auto", None), plan_memory(plan, format, len(source.tensors))
     fixed_memory += min(read_ahead.MEMORY, download_bytes)  # The source may be streamed.
-    memory = partial(run_memory, planned.inventory, artifacts[0].weight_bytes, planned.context)
+    memory = partial(
+        run_memory, planned.inventory, artifacts[0].weight_bytes + projector_bytes(companions), planned.context
+    )
     return PlanReport(
         name=format.shared_name.format(model=planned.model_name) or f"{planned.model_name}-{label}-{plan.format}",
         source=origin,
@@ -74,11 +82,12 @@ def describe_plan(planned: "PlannedConversion") -> PlanReport:
         memory_bytes=memory_needed(backend, pick_threads(backend, None, None, fixed_memory), fixed_memory),
         disk_bytes=weight_bytes + small_file_bytes,
         download_bytes=download_bytes,
-        min_disk_bytes=max(size for artifact in artifacts for size in artifact.shards.values()),
+        min_disk_bytes=max(shard.nbytes for shard in plan.shards),
         left_out=left_out,
         trust_remote_code=bool(code_files),
         run_memory=None if plan.artifacts[0].folder else with_config_errors(memory),  # A drafter cannot run alone.
         label=label,
+        companions=companions,
         variant=label if format.shared_name else "",
     )
 

@@ -41,7 +41,6 @@ from hubquant.output.reconciling.reconcile import Wanted
 from hubquant.pipeline.evaluator import RUINED_KL
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.writing.tasks import ShardTask
-from hubquant.planning.planner import Artifact
 from hubquant.progress import Progress
 from hubquant.records.files import CONFIG, IMATRIX_FILE, INDEX, SETTINGS_FILES
 from hubquant.records.manifest import Manifest
@@ -134,8 +133,11 @@ def publish_relayed(run: "ActiveConversion", progress: Progress) -> list[Publish
     artifacts = []
     for artifact, target in zip(run.planned.plan.artifacts, run.targets, strict=True):
         manifest, files = small_files[artifact.folder]
-        check_structure(StoredArtifact(_PendingCommit(target.repo, artifact, manifest, files), manifest))
-        shards = {task.shard.file: uploaded[task][1] for task in tasks if task.repo == target.repo}
+        in_repo = [task for task in tasks if task.repo == target.repo]
+        pending = StoredArtifact(_PendingCommit(target.repo, in_repo, manifest, files), manifest)
+        for each in (pending, *pending.companions.values()):
+            check_structure(each)
+        shards = {task.shard.file: uploaded[task][1] for task in in_repo}
         artifacts.append(Wanted(manifest, {**shards, **files}))
     published = _publish_all(run.targets, artifacts, progress)
     discard_uploaded(run)
@@ -145,9 +147,9 @@ def publish_relayed(run: "ActiveConversion", progress: Progress) -> list[Publish
 class _PendingCommit(FileStore):
     """The files that a commit is about to publish, for checking their structure. A shard has only its header."""
 
-    def __init__(self, repo: str, artifact: Artifact, manifest: Manifest, files: Mapping[str, bytes]) -> None:
-        self.path, self.files, self.origin = Path(repo), manifest.files, manifest.source
-        self._contents = {**files, **{shard.file: shard.header for shard in artifact.shards}}
+    def __init__(self, repo: str, tasks: Sequence[ShardTask], manifest: Manifest, files: Mapping[str, bytes]) -> None:
+        self.path, self.files, self.origin = Path(repo), manifest.files | manifest.companion_files, manifest.source
+        self._contents = {**files, **{task.shard.file: task.shard.header for task in tasks}}
 
     def read(self, file: str, offset: int, length: int) -> np.ndarray:
         return np.frombuffer(self._contents[file], np.uint8)[offset : offset + length]

@@ -33,7 +33,7 @@ from hubquant.pipeline.judging import measure_finished, record_verdict, request_
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.sinks import Sink
 from hubquant.pipeline.verify import check_outputs
-from hubquant.planning.inference_memory import run_memory
+from hubquant.planning.inference_memory import projector_bytes, run_memory
 from hubquant.planning.planner import Artifact
 from hubquant.progress import Progress
 from hubquant.records.files import CONFIG
@@ -301,14 +301,19 @@ def _refreshed_artifact(
         # The record goes on saying what was asked of these weights, which a config for `auto` may no longer say.
         mirror=structs.replace(old.mirror, card=draft.mirror.card) if old.mirror and draft.mirror else old.mirror,
     )
-    if has_same_plan and old_hashes.files != new_hashes.files and old.is_calibrated:
+    # A copy from a release that wrote no companions keeps its own plan, whose notes say what it lacks.
+    is_replanned = (
+        has_same_plan and old_hashes.files != new_hashes.files and old.plan.companions == draft.plan.companions
+    )
+    if is_replanned and old.is_calibrated:
         notes = dict.fromkeys([*draft.plan.notes, *_notes_on_matrices(old, planned)])
         new = structs.replace(new, plan=structs.replace(draft.plan, notes=list(notes)))
-    elif has_same_plan and old_hashes.files != new_hashes.files:
+    elif is_replanned:
         new = structs.replace(new, plan=draft.plan, sections=draft.sections)
     else:
         first = old.plan.artifacts[0]
-        memory = None if first.folder else run_memory(planned.inventory, first.weight_bytes, planned.context)
+        loaded_bytes = first.weight_bytes + projector_bytes(old.plan.companions)
+        memory = None if first.folder else run_memory(planned.inventory, loaded_bytes, planned.context)
         plan = structs.replace(old.plan, run_memory=memory, trust_remote_code=draft.plan.trust_remote_code)
         new = structs.replace(new, plan=plan)
     if old_hashes.run_config not in ("", new_hashes.run_config):

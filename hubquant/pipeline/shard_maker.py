@@ -166,7 +166,7 @@ def open_shard_maker(
     if for_transfers is not None and model_memory:  # The model gets most of the spare memory, for larger batches.
         for_transfers = min(for_transfers, max(for_transfers // 4, LEAST_MEMORY))
         for_model = parse_size(resources.max_memory or 0, "--max-memory") - fixed_memory - for_transfers
-    shards = [shard for planned in plans for artifact in planned.plan.artifacts for shard in artifact.shards]
+    shards = [shard for planned in plans for shard in planned.plan.shards]
     limit_xet(for_transfers, max(shard.nbytes for shard in shards))
     return ShardMaker(source, resources, device, fixed_memory, room, waiting_room, spools_ahead, deadline), for_model
 

@@ -1,14 +1,17 @@
 """The `verify` command, and the checks of finished outputs that other commands share with it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from hubquant.checkpoints.source import Source
 from hubquant.errors import InputError
+from hubquant.formats.format import OutputNaming
+from hubquant.model.entries import Part
 from hubquant.model.inventory import Inventory
+from hubquant.model.tensors import Tensor
 from hubquant.model.weights import DRAFTER
 from hubquant.options import Location
-from hubquant.output.dequantizing import placed_weights
+from hubquant.output.dequantizing import located_in, placed_weights
 from hubquant.output.integrity import StoredArtifact, check_checksums, check_side_files, check_structure, open_outputs
 from hubquant.output.source_checks import check_source, compare_with_source, open_reference
 from hubquant.pipeline.preparing import inspect_source
@@ -59,12 +62,20 @@ def check_outputs(
     """
     tensor_count = compared = 0
     notes: list[str] = []
-    total_bytes = sum(output.weight_bytes for output in outputs)
+    companions = outputs[0].companions
+    total_bytes = sum(output.weight_bytes for output in (*outputs, *companions.values()))
     with progress.stage("Verifying", total_bytes) as advance:
-        for output in outputs:
+
+        def check_files(output: StoredArtifact) -> dict[str, Tensor]:
+            nonlocal tensor_count
             tensors = check_structure(output)
             check_checksums(output, tensors.values(), pick_threads("cpu", threads, None, 0), advance)
             tensor_count += len(tensors)
+            return tensors
+
+        uncompared = {part: check_files(companion) for part, companion in companions.items()}
+        for output in outputs:
+            tensors = check_files(output)
             notes += check_side_files(output)
             if reference := source_of(output):
                 source, inventory = reference
@@ -74,16 +85,32 @@ def check_outputs(
                 compared += compare_with_source(
                     output.folder, output.format, contents, source, is_calibrated, _REMOTE_WEIGHTS
                 )
+                # The companions are from the newest version of the source, and an outdated variant is not.
+                for part in () if output.manifest.outdated else uncompared.keys() & output.manifest.plan.companions:
+                    compared += _compare_companion(companions[part], Part(part), uncompared.pop(part), reference)
     if not compared:
         notes.append(NO_SOURCE)
     if not outputs[-1].manifest.is_drafter and len(outputs[0].manifest.plan.artifacts) > 1:
         notes.append(f"The card speaks of a drafter, which is not in this folder's {DRAFTER}/.")
+    planned = {each.file for output in outputs for each in output.manifest.plan.companions.values()}
+    for file in sorted(planned - outputs[0].folder.files.keys()):
+        notes.append(f"{file} goes with this model and is not in the folder, so this check does not cover it.")
     listed_variants = {sibling.variant for sibling in outputs[0].manifest.siblings}
     if unchecked := listed_variants - {output.manifest.variant for output in outputs}:
         notes.append(f"The card also lists {abbreviate(sorted(unchecked))}, which this check does not cover.")
     if outdated := [output.manifest.variant for output in outputs if output.manifest.outdated]:
         notes.append(f"The source has changed since it gave {abbreviate(outdated, 8)}. Convert those presets again.")
     return VerifyReport(tensor_count, total_bytes, compared, list(dict.fromkeys(notes)))
+
+
+def _compare_companion(output: StoredArtifact, part: Part, tensors: Mapping[str, Tensor], reference: Reference) -> int:
+    """Compare sampled rows of a companion with the source. Return the number of weights that were compared."""
+    source, inventory = reference
+    if part not in inventory.companions:  # This copy of the source lacks the part.
+        return 0
+    planned = output.format.companion(inventory, part, OutputNaming(output.manifest.name, ""))
+    contents = located_in(output, tensors, planned.shard.contents)
+    return compare_with_source(output.folder, output.format, contents, source, False, _REMOTE_WEIGHTS)
 
 
 def inspect_reference(source: Source, output: StoredArtifact, progress: Progress) -> Reference:

@@ -15,7 +15,7 @@ from hubquant.model.dtypes import DTYPES
 from hubquant.model.entries import Part, Role
 from hubquant.model.inventory import Inventory
 from hubquant.model.weights import Weight
-from hubquant.records.results import RunMemory
+from hubquant.records.results import CompanionReport, RunMemory
 from hubquant.text import format_size, parse_size
 
 HEADROOM = 0.2  # The share of a machine's memory that is left to the runtime's buffers and to the system.
@@ -52,6 +52,11 @@ def run_memory(inventory: Inventory, weight_bytes: int, context: int | None) -> 
     cache = cache_bytes(inventory, context)
     total = math.ceil((weight_bytes + cache) / (1 - HEADROOM))
     return RunMemory(context, weight_bytes, cache, total - weight_bytes - cache, total)
+
+
+def projector_bytes(companions: Mapping[str, CompanionReport]) -> int:
+    """Return the size of the vision projector, if any. llama.cpp loads it with the model by default."""
+    return companions[Part.VISION].size if Part.VISION in companions else 0
 
 
 def room_for_weights(inventory: Inventory, fit: str | float, context: int | None) -> int:

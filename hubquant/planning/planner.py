@@ -2,18 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
 from hubquant.checkpoints.container import Container, PlacedWeight, Shard
 from hubquant.checkpoints.scrubbing import scrubbed_config
-from hubquant.errors import InputError
+from hubquant.errors import CannotRunError, InputError
 from hubquant.formats.format import Format, OutputNaming
 from hubquant.formats.runtimes import hardware_notes
 from hubquant.model.binding import Binding, Difference
 from hubquant.model.configs import stale_list_notes, with_config_errors
+from hubquant.model.entries import Part
 from hubquant.model.inventory import Inventory
 from hubquant.model.weights import Weight, fused_matrix
 from hubquant.planning.choices import Choices
@@ -26,10 +27,17 @@ _UNNAMED = OutputNaming("model", "")
 
 @dataclass(frozen=True)
 class Layout:
-    """The file format and the shard size with which a plan's weights are put into files."""
+    """The file format and the shard size with which a plan's weights are put into files.
+
+    `companions` are the files that all presets share, which no scheme changes. `dropped` has the tensors that they
+    lack, and `notes` say why.
+    """
 
     container: Container
     shard_size: int
+    companions: Mapping[Part, Shard] = field(default_factory=dict)
+    dropped: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -74,12 +82,19 @@ class Plan:
 
     @property
     def contents(self) -> Iterator[PlacedWeight]:
+        """The weights of the artifacts, without the companions'."""
         return (placed for artifact in self.artifacts for placed in artifact.contents)
+
+    @property
+    def shards(self) -> list[Shard]:
+        """Every weight file that the conversion writes."""
+        return [*(shard for artifact in self.artifacts for shard in artifact.shards), *self.layout.companions.values()]
 
     @property
     def source_tensors(self) -> set[str]:
         """The names of all tensors that the conversion reads."""
-        return {piece.tensor for placed in self.contents for piece in placed.weight.pieces} | self.copies.keys()
+        weights = (placed.weight for shard in self.shards for placed in shard.contents)
+        return {piece.tensor for weight in weights for piece in weight.pieces} | self.copies.keys()
 
 
 def make_plan(
@@ -87,7 +102,7 @@ def make_plan(
 ) -> Plan:
     """Choose the schemes of an inventory's modules, and lay the weights out in the format's files."""
     container = with_config_errors(partial(format.container_for, inventory, naming))
-    layout = Layout(container, choices.shard_size or format.shard_size)
+    layout = _with_companions(Layout(container, choices.shard_size or format.shard_size), inventory, format, naming)
     schemes, notes = resolve_choices(inventory, format, choices, recipe, layout)
     return lay_out_plan(inventory, format, schemes, notes, layout)
 
@@ -103,7 +118,7 @@ def resolve_choices(
             notes.append(f"{choices.size_flag} is more than the widest plan needs, so that plan is used.")
     schemes, changes = choose_schemes(inventory, format, choices, recipe)
     about_model = with_config_errors(partial(_model_notes, inventory, format, schemes))
-    return schemes, [*map(Note, (*about_model, *layout.container.notes, *notes)), *changes]
+    return schemes, [*map(Note, (*about_model, *layout.container.notes, *layout.notes, *notes)), *changes]
 
 
 def lay_out_plan(inventory: Inventory, format: Format, schemes: Schemes, notes: Iterable[Note], layout: Layout) -> Plan:
@@ -132,7 +147,7 @@ def lay_out_plan(inventory: Inventory, format: Format, schemes: Schemes, notes: 
         format.name,
         schemes,
         tuple(artifacts),
-        inventory.dropped,
+        {**inventory.dropped, **({"no runtime of this format can run it": layout.dropped} if layout.dropped else {})},
         inventory.copies,
         notes=tuple(map(str, texts)),
         layout=layout,
@@ -143,6 +158,22 @@ def lay_out_plan(inventory: Inventory, format: Format, schemes: Schemes, notes: 
 def data_bytes(format: Format, modules: Sequence[Weight], scheme: Scheme | None) -> int:
     """Return the bytes that a weight takes in a scheme, without headers. `modules` is the result of `Format.split`."""
     return len(modules) * format.place(modules[0], scheme).nbytes
+
+
+def _with_companions(layout: Layout, inventory: Inventory, format: Format, naming: OutputNaming) -> Layout:
+    """Add the inventory's companions to the layout. A part that the format's runtimes cannot run is left out."""
+    shards, dropped, notes = {}, list[str](), list[str]()
+    for part, weights in inventory.companions.items():
+        try:
+            companion = with_config_errors(partial(format.companion, inventory, part, naming))
+        except CannotRunError as error:
+            dropped += (piece.tensor for weight in weights for piece in weight.pieces)
+            notes.append(str(error))
+        else:
+            shards[part] = companion.shard
+            dropped += companion.dropped
+            notes += companion.notes
+    return replace(layout, companions=shards, dropped=tuple(sorted(set(dropped))), notes=tuple(notes))
 
 
 def _model_notes(inventory: Inventory, format: Format, schemes: Schemes) -> list[str]:

@@ -113,10 +113,16 @@ def take_inventory(
         reason: tuple(sorted(name for name in drop_reasons if drop_reasons[name] == reason))
         for reason in sorted(set(drop_reasons.values()))
     }
-    kept = replace(checkpoint, tensors=tensors.keys() - drop_reasons.keys())
+    companions = {
+        part: found for part in binding.companion_parts if (found := tuple(w for w in weights if w.part is part))
+    }
+    weights = [weight for weight in weights if weight.part not in companions]
+    in_companions = {piece.tensor for found in companions.values() for weight in found for piece in weight.pieces}
+    kept = replace(checkpoint, tensors=tensors.keys() - drop_reasons.keys() - in_companions)
     named = tuple(binding.named(weights, checkpoint, kept))
     side_files = partial(read_side_files, source.store, source.store.origin)
-    return Inventory(binding, kept, tensors, named, dropped, copies, bool(finder.source_binding), side_files)
+    is_converted = bool(finder.source_binding)
+    return Inventory(binding, kept, tensors, named, dropped, copies, is_converted, side_files, companions)
 
 
 def checkpoint_of(source: Source, format: str) -> Checkpoint:
@@ -128,7 +134,8 @@ def checkpoint_of(source: Source, format: str) -> Checkpoint:
 
 def _dropped_parts(binding: Binding, format: str, drop: Sequence[str]) -> dict[Part, str]:
     """Return the parts that the format or --drop leaves out, each with the reason."""
-    unfit = {part: f"the {format} format holds only the text model" for part in Part if part not in binding.parts}
+    stored = (*binding.parts, *binding.companion_parts)
+    unfit = {part: f"the {format} format has no place for it in this family" for part in Part if part not in stored}
     return unfit | {part: BY_DROP for part in Part if part in drop or (part is Part.VISION and Part.TEXT in drop)}
 
 

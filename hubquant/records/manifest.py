@@ -15,7 +15,7 @@ from hubquant.quants.scheme import Packing, Scheme
 from hubquant.records.files import is_weight_file
 from hubquant.records.migration import from_format_1
 from hubquant.records.provenance import Provenance, SourceHashes, differing_keys
-from hubquant.records.results import ArtifactReport, Evaluation, Origin, RunMemory
+from hubquant.records.results import ArtifactReport, CompanionReport, Evaluation, Origin, RunMemory
 from hubquant.text import abbreviate
 
 FORMAT_VERSION = 2
@@ -28,6 +28,8 @@ _METHOD_SETTINGS = (
     "imatrix_hash",
     *("accumulation", "damping", "damping_step", "group_aware", "fewest_tokens", "steps", "method_package"),
 )
+# The fields of a manifest that describe what all variants share.
+_SHARED_FIELDS = ("file_checksums", "card_checksums", "pushed_edits", "other_files", "companions")
 
 
 class _Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -163,6 +165,7 @@ class PlanRecord(_Record, frozen=True, kw_only=True):
     run_memory: RunMemory | None = None
     label: str = ""
     derived: str = ""  # How a family without a plugin was checked.
+    companions: dict[str, CompanionReport] = {}
 
 
 class TextFingerprint(_Record, frozen=True, kw_only=True):
@@ -196,6 +199,19 @@ class Measurements(_Record, frozen=True, kw_only=True):
     evaluation: EvaluationRecord | None = None
 
 
+class CompanionRecord(_Record, frozen=True, kw_only=True):
+    """A weight file that all variants share, such as the vision projector, with its checksums."""
+
+    file: str
+    size: int
+    header_checksum: str = ""
+    tensors: dict[str, str] = {}
+    sha256: str = ""  # Only in a repo.
+
+    def has_content_of(self, other: "CompanionRecord") -> bool:
+        return replace(self, sha256="") == replace(other, sha256="")
+
+
 class Manifest(_Record, frozen=True, kw_only=True):
     """The content of hubquant.json. It has no time, path or host name, so it is the same on any machine.
 
@@ -226,6 +242,7 @@ class Manifest(_Record, frozen=True, kw_only=True):
     outdated: bool = False  # Whether a later conversion to this folder or repo found that the source had changed.
     siblings: list["Manifest"] = []
     other_files: dict[str, int] = {}  # The sizes of the GGUF files that other tools have added.
+    companions: dict[str, CompanionRecord] = {}  # By the part that each holds. `files` and `tensors` leave them out.
 
     @property
     def is_drafter(self) -> bool:
@@ -245,6 +262,20 @@ class Manifest(_Record, frozen=True, kw_only=True):
     def shards(self) -> dict[str, int]:
         """The sizes of this artifact's weight files, as planned."""
         return next((dict(each.shards) for each in self.plan.artifacts if bool(each.folder) == self.is_drafter), {})
+
+    @property
+    def companion_files(self) -> dict[str, int]:
+        return {companion.file: companion.size for companion in self.companions.values()}
+
+    def of_companion(self, companion: CompanionRecord) -> "Manifest":
+        """Return a manifest that lists only a companion, so that its file can be checked as a variant's is."""
+        return replace(
+            self.as_sibling,
+            files={companion.file: companion.size},
+            tensors=companion.tensors,
+            header_checksums={companion.file: companion.header_checksum},
+            uploaded={companion.file: companion.sha256} if companion.sha256 else {},
+        )
 
     @property
     def checksums(self) -> dict[str, str]:
@@ -341,20 +372,16 @@ class Manifest(_Record, frozen=True, kw_only=True):
     def as_sibling(self) -> "Manifest":
         """This variant without the files that it shares with others."""
         own = {file: size for file, size in self.files.items() if is_weight_file(file)}
-        return replace(
-            self, files=own, file_checksums={}, card_checksums={}, pushed_edits={}, other_files={}, siblings=[]
-        )
+        shared: dict[str, Any] = {field: {} for field in _SHARED_FIELDS}
+        return replace(self, files=own, siblings=[], **shared)
 
     def with_variants(self, latest: "Manifest", siblings: Iterable["Manifest"]) -> "Manifest":
         """Return a manifest with these variants, and with this manifest's shared files."""
         return replace(
             latest,
             files=latest.as_sibling.files | {f: size for f, size in self.files.items() if not is_weight_file(f)},
-            file_checksums=self.file_checksums,
-            card_checksums=self.card_checksums,
-            pushed_edits=self.pushed_edits,
-            other_files=self.other_files,
             siblings=sorted((each.as_sibling for each in siblings), key=lambda each: each.variant),
+            **{field: getattr(self, field) for field in _SHARED_FIELDS},
         )
 
     def to_bytes(self) -> bytes:

@@ -92,6 +92,14 @@ class ArtifactReport:
 
 
 @dataclass(frozen=True)
+class CompanionReport:
+    """A weight file that all presets of a folder share, such as GGUF's vision projector."""
+
+    file: str
+    size: int
+
+
+@dataclass(frozen=True)
 class RunMemory:
     """What it takes to run the main model on one text of `context` tokens: its weights, its KV cache, and headroom."""
 
@@ -106,10 +114,11 @@ class RunMemory:
 class PlanReport:
     """What a conversion will write, and what it needs.
 
-    `bpw` and `disk_bpw` are those of the first artifact, and `weight_bytes` is the sum of all artifacts. `label` stands
-    for the preset in the output's name. `variant` names this conversion in a folder that several share. `exported` is
-    the plan as a recipe, if one was asked for. `left_out` has the source's files that are not copied.
-    `trust_remote_code` says that the source's tokenizer is code.
+    `bpw` and `disk_bpw` are those of the first artifact, and `weight_bytes` is the sum of all weight files. `label`
+    stands for the preset in the output's name. `variant` names this conversion in a folder that several share.
+    `exported` is the plan as a recipe, if one was asked for. `left_out` has the source's files that are not copied.
+    `trust_remote_code` says that the source's tokenizer is code. `companions` has the files that all presets share,
+    by the part that they hold, such as `vision`.
 
     Converting needs `memory_bytes` on a CPU, or `device_memory_bytes` on a GPU, and a calibration uses more if it can.
     `min_disk_bytes` is the smallest `--max-disk` for a push. `run_memory` is what running the result needs.
@@ -139,6 +148,7 @@ class PlanReport:
     device_memory_bytes: int = 0
     run_memory: RunMemory | None = None
     label: str = ""
+    companions: dict[str, CompanionReport] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

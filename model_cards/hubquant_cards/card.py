@@ -41,13 +41,16 @@ def render_shared_card(
     suffixes = {label: fetch_suffix(file, label, files) for label, file in first_files.items()}
     label = suggested["variant"]
     is_standard = re.fullmatch(r"I?Q\d_\w+|B?F16", label) and "label" not in suggested["settings"]
+    projector = first.get("companions", {}).get("vision")
+    needed = [*suggested["this"]["shards"], *([projector["file"]] if projector else [])]
     shared_facts = {
+        "projector": projector,
         "variants": by_size,
         "other_files": other_files,
         "outdated_variants": [facts["variant"] for facts in by_size if facts["outdated"]],
         "suggested": suggested,
         "reason": reason,
-        "download": download_command(first["model_path"], [*suggested["this"]["shards"]]),
+        "download": download_command(first["model_path"], needed),
         "alike": comparable([facts["loss"] for facts in by_size if facts["loss"]]),
         "context": common_context(facts["plan"].get("run_memory") for facts in by_size),
         "suffixes": suffixes,
@@ -164,7 +167,8 @@ def _metadata(manifest: Mapping[str, Any], artifact: Mapping[str, Any], wording:
         tags += ["mtp", "speculative-decoding"]
         metadata.pop("pipeline_tag", None)  # A drafter cannot do any task alone.
     else:
-        metadata.setdefault("pipeline_tag", "image-text-to-text" if artifact["vision"] else "text-generation")
+        sees = "vision" in manifest.get("companions", ()) if manifest.get("variant") else artifact["vision"]
+        metadata.setdefault("pipeline_tag", "image-text-to-text" if sees else "text-generation")
     return metadata | {"tags": list(dict.fromkeys(tags))}
 
 

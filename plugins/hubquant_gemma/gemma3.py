@@ -5,8 +5,7 @@ from typing import Any
 
 from hubquant.plugin import Checkpoint, Entry, InputError, Kept
 from hubquant_gemma.gemma2 import Gemma
-from hubquant_llama import Config, Qwen3, multimodal, rope, windows
-from hubquant_llama.blocks import kept_with_bias
+from hubquant_llama import Config, Qwen3, multimodal, rope, towers, windows
 
 # Each part's name in the releases and in MLX, mapped to its name in transformers. Fine-tunes are saved either way.
 _TORCH_PREFIXES = {
@@ -93,7 +92,7 @@ class Gemma3(Gemma3Text):
 
     def vision(self, checkpoint: Checkpoint) -> Iterator[Entry]:
         if config := checkpoint.config.get("vision_config"):
-            yield from _siglip({**self.tower_defaults, **config}, _stored_tower(checkpoint) or _TOWER_NAMES[0])
+            yield from towers.siglip({**self.tower_defaults, **config}, _stored_tower(checkpoint) or _TOWER_NAMES[0])
             projector, width = _as_stored(checkpoint, "multi_modal_projector"), config["hidden_size"]
             yield Kept(f"{projector}.mm_soft_emb_norm.weight", (width,))
             yield Kept(f"{projector}.mm_input_projection_weight", (width, self.settings(checkpoint)["hidden_size"]))
@@ -132,20 +131,3 @@ def _as_stored(checkpoint: Checkpoint, part: str) -> str:
 def _stored_tower(checkpoint: Checkpoint) -> str | None:
     """Return the name under which the source stores the tower, or None if it has no tower."""
     return next((tower for tower in _TOWER_NAMES if f"{tower}.post_layernorm.weight" in checkpoint.tensors), None)
-
-
-def _siglip(config: Config, tower: str) -> Iterator[Entry]:
-    """Yield the SigLIP tower named `tower`. `config` is the `vision_config`."""
-    hidden, inner, patch = config["hidden_size"], config["intermediate_size"], config["patch_size"]
-    kernel = (config["num_channels"], patch, patch)
-    yield from kept_with_bias(f"{tower}.embeddings.patch_embedding", hidden, *kernel, mlx_axes=(0, 2, 3, 1))
-    yield Kept(f"{tower}.embeddings.position_embedding.weight", ((config["image_size"] // patch) ** 2, hidden))
-    for number in range(config["num_hidden_layers"]):
-        layer = f"{tower}.encoder.layers.{number}"
-        yield from kept_with_bias(f"{layer}.layer_norm1", hidden)
-        for projection in ("q_proj", "k_proj", "v_proj", "out_proj"):
-            yield from kept_with_bias(f"{layer}.self_attn.{projection}", hidden, hidden)
-        yield from kept_with_bias(f"{layer}.layer_norm2", hidden)
-        yield from kept_with_bias(f"{layer}.mlp.fc1", inner, hidden)
-        yield from kept_with_bias(f"{layer}.mlp.fc2", hidden, inner)
-    yield from kept_with_bias(f"{tower}.post_layernorm", hidden)

@@ -7,7 +7,7 @@ from hubquant_llama import Config
 
 _VISION, _AUDIO = "model.vision_tower", "model.audio_tower"
 # The defaults of `vision_config` and `audio_config`, on which transformers and mlx-vlm agree.
-_VISION_DEFAULTS = {
+VISION_DEFAULTS = {
     "hidden_size": 768,
     "intermediate_size": 3072,
     "num_hidden_layers": 16,
@@ -41,7 +41,7 @@ def are_stored(checkpoint: Checkpoint) -> bool:
 def entries(config: Config, text_hidden: int) -> Iterator[Entry]:
     """Yield each tower that the model's `config` has, with the tower's projection into the text model."""
     if config.get("vision_config") is not None:
-        vision = {**_VISION_DEFAULTS, **config["vision_config"]}
+        vision = {**VISION_DEFAULTS, **config["vision_config"]}
         yield from _vision(vision)
         yield Kept("model.embed_vision.embedding_projection.weight", (text_hidden, vision["hidden_size"]))
     if config.get("audio_config") is not None:

@@ -1,13 +1,14 @@
-"""GGUF bindings for the text models of Gemma 2, 3 and 4."""
+"""GGUF bindings for Gemma 2, 3 and 4. `gemma_projectors` has their vision towers."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from hubquant.plugin import Arrangement, Checkpoint, Kept, Part
+from hubquant.plugin import Arrangement, Checkpoint, Kept, Part, Projector
 from hubquant_gemma.gemma2 import SOFTCAP_KEYS, Gemma
 from hubquant_gemma.gemma4 import reuses_keys
+from hubquant_gemma.gemma_projectors import gemma3_projector, gemma4_projector
 from hubquant_llama import Config, rope, windows
 from hubquant_llama.llama_gguf import NeoxGguf, ffn_names
 
@@ -78,6 +79,9 @@ class Gemma3Gguf(GemmaGguf):
     def arrangements(self, checkpoint: Checkpoint) -> Mapping[str, Arrangement]:
         """Fold `query_gain` into the norm of the queries."""
         return {"attn_q_norm": Arrangement(gain=self.query_gain(self.settings(checkpoint)))}
+
+    def projector(self, checkpoint: Checkpoint, processor: Config) -> Projector:
+        return gemma3_projector(checkpoint.config)
 
 
 @dataclass(frozen=True)
@@ -171,3 +175,7 @@ class Gemma4Gguf(GemmaGguf):
         rotating = int(pairs * proportional.get("partial_rotary_factor", 1))
         divisors = [proportional.get("factor", 1.0)] * rotating + [_NO_ROTATION] * (pairs - rotating)
         return {"rope_freqs.weight": divisors}
+
+    def projector(self, checkpoint: Checkpoint, processor: Config) -> Projector | None:
+        config = checkpoint.config.get("vision_config")
+        return None if config is None else gemma4_projector(config)

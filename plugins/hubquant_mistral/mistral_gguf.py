@@ -1,11 +1,22 @@
-"""The GGUF binding for Ministral 3, and for the text model of Mistral 3."""
+"""The GGUF binding for Ministral 3 and Mistral 3."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from hubquant.plugin import Checkpoint, Difference
-from hubquant_llama import Config, LlamaGguf, rope
-from hubquant_llama.llama_gguf import rope_scaling
+from hubquant.plugin import Checkpoint, Difference, Projector, ProjectorTensor
+from hubquant_llama import Config, LlamaGguf, rope, towers
+from hubquant_llama.llama_gguf import interleaved, rope_scaling
+from hubquant_mistral.mistral3 import Mistral3
+
+_PIXTRAL_BLOCK = {
+    "attention_norm": "ln1",
+    "attention.v_proj": "attn_v",
+    "attention.o_proj": "attn_out",
+    "ffn_norm": "ln2",
+    **{f"feed_forward.{name}_proj": f"ffn_{name}" for name in ("gate", "up", "down")},
+}
+_PIXTRAL_EPSILON = 1e-5  # transformers has no key for it.
+_CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
 
 class Mistral3Gguf(LlamaGguf):
@@ -29,3 +40,23 @@ class Mistral3Gguf(LlamaGguf):
         """
         notes = super().notes(checkpoint)
         return notes if self.settings(checkpoint)["model_type"] == "ministral3" else map(Difference, notes)
+
+    def projector(self, checkpoint: Checkpoint, processor: Config) -> Projector:
+        outer, config = {**Mistral3.outer_defaults, **checkpoint.config}, Mistral3().tower_settings(checkpoint)
+        towers.require(outer, vision_feature_layer=-1, projector_hidden_act="gelu")
+        towers.require(config, rope_theta=Mistral3.tower_rope_theta)
+        heads = config["num_attention_heads"]
+        rows = interleaved(heads, config["hidden_size"] // heads).rows
+        rotated = {f"attention.{letter}_proj": ProjectorTensor(f"attn_{letter}", rows=rows) for letter in "qk"}
+        names: towers.Names = {
+            "patch_conv": "v.patch_embd",
+            "ln_pre": "v.pre_ln",
+            **towers.block_names("transformer.layers", config["num_hidden_layers"], {**_PIXTRAL_BLOCK, **rotated}),
+            "multi_modal_projector.norm": "mm.input_norm",
+            "patch_merger.merging_layer": ProjectorTensor("mm.patch_merger", is_float32=True),
+            "linear_1": "mm.1",
+            "linear_2": "mm.2",
+        }
+        keys = towers.size_keys(config, _PIXTRAL_EPSILON) | {"spatial_merge_size": outer["spatial_merge_size"]}
+        row_ends = {"v.token_embd.img_break": "[IMG_BREAK]"}
+        return Projector("pixtral", keys, names, config["hidden_act"], _CLIP_MEAN, _CLIP_STD, row_ends)

@@ -1,13 +1,14 @@
-"""GGUF bindings for the text models of Qwen3-Next, Qwen3.5 and Qwen3-VL."""
+"""GGUF bindings for Qwen3-Next, Qwen3.5 and Qwen3-VL. `qwen_projector` has their vision tower."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-from hubquant.plugin import Arrangement, Checkpoint, Kept
+from hubquant.plugin import Arrangement, Checkpoint, Kept, Projector
 from hubquant_llama import Config, rope, windows
 from hubquant_llama.llama_gguf import NeoxGguf, Qwen3MoeGguf
 from hubquant_qwen.qwen3_5 import Qwen35
 from hubquant_qwen.qwen3_vl import Qwen3Vl
+from hubquant_qwen.qwen_projector import qwen_projector
 
 
 class Qwen3NextGguf(Qwen3MoeGguf):
@@ -82,6 +83,9 @@ class Qwen35Gguf(Qwen3NextGguf):
     def keys(self, config: Config) -> dict[str, Any]:
         return super().keys(config) | _mrope_keys(config, Qwen35.default_mrope_section)
 
+    def projector(self, checkpoint: Checkpoint, processor: Config) -> Projector:
+        return qwen_projector(checkpoint.config["vision_config"])
+
     def arrangements(self, checkpoint: Checkpoint) -> Mapping[str, Arrangement]:
         """Reorder the value heads of a delta net.
 
@@ -115,9 +119,12 @@ class Qwen3VlGguf(Qwen3MoeGguf):
         return super().settings(checkpoint) | {"deepstack_layers": len(tower["deepstack_visual_indexes"])}
 
     def keys(self, config: Config) -> dict[str, Any]:
-        # `n_deepstack_layers` lets an mmproj file from another converter work beside this file.
         deepstack = {"n_deepstack_layers": config["deepstack_layers"]}
         return super().keys(config) | _mrope_keys(config, Qwen3Vl.default_mrope_section) | deepstack
+
+    def projector(self, checkpoint: Checkpoint, processor: Config) -> Projector:
+        tower = cast(Qwen3Vl, self.architecture).tower_settings(checkpoint)
+        return qwen_projector(tower, tower["deepstack_visual_indexes"])
 
 
 def _mrope_keys(config: Config, default: Sequence[int]) -> dict[str, list[int]]:

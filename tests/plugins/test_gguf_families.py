@@ -7,7 +7,7 @@ import torch
 
 import hubquant
 from support import tiny_dense, tiny_hybrids
-from support.gguf_judges import distance_from, first_file, types_in
+from support.gguf_judges import distance_from, first_file
 from support.judges import load_in_transformers
 from support.tiny import KINDS, OTHER_KINDS, write_tiny
 from support.tiny_deepseek import write_deepseek
@@ -95,9 +95,3 @@ def test_what_llama_cpp_would_compute_wrongly_is_refused(cli, kind, settings, wo
     write(kind, **settings)
     cli("convert", SOURCE, "--format", "gguf").refused(words)
     assert not list(Path().glob("*GGUF*"))
-
-
-def test_a_vision_tower_is_left_out_with_a_note(tiny):
-    result = hubquant.convert(tiny("gemma3"), format="gguf")
-    assert {name.partition(".")[0] for name in types_in(first_file(result))} == {"token_embd", "blk", "output_norm"}
-    assert "The vision tower is left out" in (result.output / "README.md").read_text()

@@ -22,7 +22,10 @@ def stored_tensors(weight: Weight, dtype: str) -> tuple[Tensor, ...]:
     columns //= BLOCKS[dtype].weights if dtype in BLOCKS else 1
     if arrangement.parts:
         block = weight.name.rpartition(".")[0]
-        return tuple(Tensor(f"{block}.{name}{suffix}", dtype, (rows, columns)) for name, rows in arrangement.parts)
+        return tuple(
+            Tensor(f"{block}.{name}{suffix}", dtype, (*outer, columns) if arrangement.shape else (rows, columns))
+            for name, rows in arrangement.parts
+        )
     if not weight.module and outer[1:] == [1]:  # llama.cpp stores a depthwise convolution without its input axis.
         outer.pop()
     return (Tensor(weight.name + suffix, dtype, (*outer, columns)),)

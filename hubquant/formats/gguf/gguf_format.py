@@ -12,13 +12,13 @@ import numpy as np
 from hubquant.checkpoints.container import Container, PlacedWeight
 from hubquant.checkpoints.gguf_container import GgufFiles, GgufMetadata
 from hubquant.errors import CannotRunError, InputError
-from hubquant.formats.format import Assembler, Format, OutputNaming, RowReader, SchemeChange, Write
+from hubquant.formats.format import Assembler, Companion, Format, OutputNaming, RowReader, SchemeChange, Write
 from hubquant.formats.gguf import arranging
 from hubquant.formats.gguf.mixes import MIXES, mixed_types
 from hubquant.formats.runtimes import Runtime
 from hubquant.model.binding import Binding, GgufBinding
 from hubquant.model.dtypes import BLOCKS
-from hubquant.model.entries import Role
+from hubquant.model.entries import Part, Role
 from hubquant.model.inventory import Inventory
 from hubquant.model.tensors import SourceQuantization, Tensor
 from hubquant.model.weights import Weight
@@ -35,6 +35,7 @@ _SCHEMES_BY_TYPE = {name: type.scheme for name, type in BLOCK_TYPES.items()} | {
 _SCHEMES_BY_TYPE |= {name: type.scheme for name, type in CODEBOOK_TYPES.items()}
 _FLOAT_PRESETS = {"BF16": "BF16", "F16": "F16"}
 _SMALL_BLOCK = 32
+_NO_TOWER = "The vision tower is left out, so this model reads only text."
 # For each number of bits: its type, and the fallback type for rows whose length is not a multiple of 256.
 _TYPES_BY_BITS = {
     2: ("Q2_K", "IQ4_NL"),
@@ -125,10 +126,9 @@ class Gguf(Format):
 
     def notes(self, inventory: Inventory, schemes: Schemes) -> list[str]:
         notes = super().notes(inventory, schemes)
-        if "vision_config" in inventory.checkpoint.config:
-            notes.append(
-                "The vision tower is left out, so this model reads only text. llama.cpp would need an mmproj file."
-            )
+        if inventory.checkpoint.config.get("vision_config") and Part.VISION not in inventory.companions:
+            is_known = Part.VISION in inventory.binding.companion_parts
+            notes.append(_NO_TOWER if is_known else f"{_NO_TOWER} hubquant knows no projector of llama.cpp for it.")
         return notes
 
     def container_for(self, inventory: Inventory, naming: OutputNaming) -> Container:
@@ -157,6 +157,14 @@ class Gguf(Format):
         return GgufFiles(
             f"{naming.model}-{naming.label}", GgufMetadata.of(keys), constants, file_type, _FILE_TYPES, notes
         )
+
+    def companion(self, inventory: Inventory, part: Part, naming: OutputNaming) -> Companion:
+        from hubquant.formats.gguf.mmproj import lay_out_projector
+
+        try:
+            return lay_out_projector(inventory, _FILE_TYPES)
+        except CannotRunError as error:
+            raise CannotRunError(f"{_NO_TOWER} {error}") from None
 
     def place(self, weight: Weight, scheme: Scheme | None) -> PlacedWeight:
         if not scheme:

@@ -44,7 +44,8 @@ def publish(target: Target, wanted: Wanted, progress: Progress) -> Published:
             return head.commit, is_private
 
         if new := [file for file in plan.writes if is_weight_file(file) and file not in weights]:
-            if size := sum(wanted.manifest.files[f] for f in new if not isinstance(plan.writes[f], Uploaded)):
+            sizes = wanted.manifest.files | wanted.manifest.companion_files
+            if size := sum(sizes[f] for f in new if not isinstance(plan.writes[f], Uploaded)):
                 progress.say(f"Uploading {format_size(size)} to {repo}")
             weights.update({file: _weight_addition(file, plan.writes[file]) for file in new})
         manifest = _with_uploads(plan, wanted.manifest, {file: sha256 for file, (_, sha256) in weights.items()})
@@ -93,7 +94,11 @@ def _with_uploads(plan: Reconciliation, new: Manifest, hashes: dict[str, str]) -
         replace(each, uploaded=each.uploaded | uploaded) if each.variant == new.variant else each
         for each in plan.manifest.variants
     )
-    return plan.manifest.with_variants(latest, siblings)
+    companions = {
+        part: replace(companion, sha256=hashes[companion.file]) if companion.file in plan.writes else companion
+        for part, companion in plan.manifest.companions.items()
+    }
+    return replace(plan.manifest, companions=companions).with_variants(latest, siblings)
 
 
 def _published_card(card: bytes, manifest: Manifest, target: Target, existing: Contents, plan: Reconciliation) -> bytes:

@@ -21,6 +21,7 @@ from hubquant.checkpoints.file_store import read_file
 from hubquant.errors import InputError, Outdated
 from hubquant.output.generated_files import with_card
 from hubquant.output.integrity import StoredArtifact
+from hubquant.output.reconciling.companions import recorded_companions, shared_companions
 from hubquant.output.reconciling.contents import Contents, FileState, is_unedited
 from hubquant.output.reconciling.permission import Intent, check_permission, is_own_place
 from hubquant.output.reconciling.staleness import is_behind
@@ -32,7 +33,7 @@ from hubquant.output.reconciling.variants import (
     with_earlier_imatrix,
 )
 from hubquant.records.files import CARD, IMATRIX_FILE, MANIFEST, is_model_file, is_shard, is_weight_file
-from hubquant.records.manifest import Manifest
+from hubquant.records.manifest import CompanionRecord, Manifest
 from hubquant.records.provenance import Provenance, computes_the_same, is_outdated_by
 from hubquant.records.receipt import Uploaded
 
@@ -61,7 +62,7 @@ class Wanted:
         folder = output.folder
         files: dict[str, Content] = {
             file: folder.path / file if is_weight_file(file) else read_file(folder, file)
-            for file in output.manifest.files
+            for file in (*output.manifest.files, *output.manifest.companion_files)
         }
         return Wanted(output.manifest, files)
 
@@ -70,6 +71,14 @@ class Wanted:
         """The small files that the user has edited since hubquant wrote them."""
         small_files = () if self.is_draft else self.files.items()
         return {f for f, data in small_files if isinstance(data, bytes) and not is_unedited(f, data, self.manifest)}
+
+    @property
+    def companions(self) -> dict[str, CompanionRecord]:
+        """The companions that come with this artifact, by part. A draft knows only their names and sizes."""
+        if self.is_draft:
+            planned = self.manifest.plan.companions.items()
+            return {part: CompanionRecord(file=each.file, size=each.size) for part, each in planned}
+        return {part: record for part, record in self.manifest.companions.items() if record.file in self.files}
 
     @property
     def is_draft(self) -> bool:
@@ -147,7 +156,8 @@ def reconcile(wanted: Wanted, existing: Contents, intent: Intent) -> Reconciliat
     keeps_weights = twin is not None and (wanted.is_refresh or _has_same_files(new, twin, existing))
 
     # Build the place's new manifest and small files.
-    new = replace(new, uploaded=twin.uploaded if twin and keeps_weights else {})
+    companions = shared_companions(new, wanted.companions, staying, existing, intent)
+    new = replace(new, uploaded=twin.uploaded if twin and keeps_weights else {}, companions=companions.records)
     if new.variant:
         if is_own and intent is Intent.CAREFUL:  # A mirror takes its card choices from its config alone.
             new = replace(new, card=inherited_card(new.card, existing))
@@ -169,6 +179,8 @@ def reconcile(wanted: Wanted, existing: Contents, intent: Intent) -> Reconciliat
         existing,
         displaced,
         weights=wanted.manifest.shards,
+        new_companions=companions.written,
+        kept_companions=companions.kept,
         checksums={file: existing.checksum_of(file, data, manifest) for file, data in small_files.items()},
         inherited=manifest.files.keys() - small_files.keys(),
         edits=edits,
@@ -205,6 +217,8 @@ class _Rules:
     existing: Contents
     displaced: Sequence[Manifest]
     weights: Collection[str] = ()  # The wanted weight files.
+    new_companions: Collection[str] = ()  # The wanted companions that the place does not have yet.
+    kept_companions: Collection[str] = ()
     checksums: Mapping[str, str] = field(default_factory=dict)  # The checksum of each wanted small file.
     inherited: Collection[str] = ()  # Listed files that come without content, so that their existing copies stay.
     edits: Collection[str] = ()  # The wanted small files that the user has edited in the folder being pushed.
@@ -222,7 +236,7 @@ class _Rules:
         return self.existing.manifest.pushed_edits if self.existing.manifest else {}
 
     def actions(self) -> dict[str, Action]:
-        actions = dict.fromkeys([*self.weights, *self.checksums], Action.ADD)
+        actions = dict.fromkeys([*self.weights, *self.new_companions, *self.checksums], Action.ADD)
         for file in self.existing.files.keys() - {MANIFEST}:
             actions[file] = self._weight_file(file) if is_weight_file(file) else self._small_file(file)
         return dict(sorted(actions.items()))
@@ -234,12 +248,15 @@ class _Rules:
         for old in (*self.displaced, *self.existing.interrupted):
             for file in old.shards:
                 owners[file].append(old)
+        for companion in recorded_companions(self.existing):
+            for file in companion.files:
+                owners[file].append(companion)
         staying = {file for each in self.existing.variants if each not in self.displaced for file in each.shards}
         return {file: listing for file, listing in owners.items() if file not in staying}
 
     def _weight_file(self, file: str) -> Action:
-        is_wanted, owners = file in self.weights, self._owners.get(file, [])
-        if is_wanted and self.keeps_weights:
+        is_wanted, owners = file in self.weights or file in self.new_companions, self._owners.get(file, [])
+        if (file in self.weights and self.keeps_weights) or file in self.kept_companions:
             return Action.KEEP
         if not (is_wanted or owners) and (self.keeps_unlisted_shards or not is_shard(file)):
             return Action.KEEP  # The file belongs to another variant, or another tool made it.
@@ -281,7 +298,7 @@ def _without_older_files(wanted: Wanted, existing: Contents, displaced: Sequence
             f"{existing.title} was made from a newer version of {new.source.full_title} than this folder. Convert the "
             "model again, or add --force to go back to the older version."
         )
-    weights = {file: content for file, content in wanted.files.items() if is_weight_file(file)}
+    weights = {file: content for file, content in wanted.files.items() if file in new.shards}
     return Wanted(existing.manifest.with_variants(new, []), weights, saw_source=False)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from hubquant.checkpoints.file_store import read_file
 from hubquant.checkpoints.scrubbing import credentials_in
+from hubquant.output.reconciling.companions import lost_companions
 from hubquant.output.reconciling.contents import Contents, FileState
 from hubquant.output.reconciling.variants import current_variant
 from hubquant.records.files import CARD, is_weight_file
@@ -19,7 +20,9 @@ def needed_work(existing: Contents, variant: str, wanted: Provenance) -> Change:
     change = diff(made.mirror_provenance if wanted.is_mirrored else made.provenance, wanted)
     if change.work is Work.CONVERT:
         return change
-    if lost := [file for file in made.shards if not existing.seems_intact(file, made)]:
+    if lost := [file for file in made.shards if not existing.seems_intact(file, made)] + lost_companions(
+        made, existing
+    ):
         return Change(Work.CONVERT, f"Missing or changed in {existing.title}: {abbreviate(lost)}.")
     if change.work is Work.REFRESH:
         return change

@@ -83,7 +83,7 @@ def is_present(variant: Manifest, existing: Contents) -> bool:
 
 def foreign_files(files: Iterable[str], ours: Collection[Manifest]) -> list[str]:
     """List the GGUF files that none of these manifests lists."""
-    known = {file for each in ours for file in each.shards}
+    known = {file for each in ours for file in (*each.shards, *each.companion_files)}
     return [file for file in files if is_gguf(file) and file not in known and not is_set_aside(file)]
 
 
