@@ -72,7 +72,7 @@ class ServedFormat(Format):
     def config(self, inventory: Inventory, weights: Sequence[Weight], schemes: Schemes) -> dict[str, Any]:
         if not schemes:
             raise InputError(f"These choices leave nothing packed, which the {self.name} format cannot describe.")
-        config = without_absent_drafter(inventory.binding.config(inventory.checkpoint), weights)
+        config = without_absent_drafter(inventory.binding.config(inventory.checkpoint, Part.TEXT), weights)
         return cleaned_config(config, weights) | {
             "tie_word_embeddings": not has_own_head(weights),
             "quantization_config": self.dialect.settings(weights, schemes, inventory.binding.fused),
@@ -128,7 +128,7 @@ def kept_matrices(weights: Sequence[Weight]) -> list[str]:
 
 
 def float_part_words(weights: Sequence[Weight], schemes: Schemes) -> list[str]:
-    """Return a word that identifies each float tower or drafter in tensor names, such as `visual`."""
+    """Return a regex that identifies each float tower or drafter within tensor names, such as `visual`."""
     text_words = {word for weight in weights if weight.part is Part.TEXT for word in weight.name.split(".")}
     packed_parts = {Part.TEXT} | {weight.part for weight in weights if weight.id in schemes}
     first_words = (
@@ -136,7 +136,8 @@ def float_part_words(weights: Sequence[Weight], schemes: Schemes) -> list[str]:
         for weight in weights
         if weight.part not in packed_parts
     )
-    return [word for word in dict.fromkeys(first_words) if word]
+    # Some drafters are only another layer. Its bare number would also match an expert's.
+    return [rf"layers\.{word}\." if word.isdigit() else word for word in dict.fromkeys(first_words) if word]
 
 
 def name_from_layer(name: str) -> str:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from hubquant.checkpoints.spool import most_spooled_bytes
 from hubquant.errors import NoRoomError
+from hubquant.model.entries import Role
 from hubquant.output.staging import leftover_bytes
 from hubquant.pipeline.writing.resources import SPARE_SHARE, free_bytes
 from hubquant.pipeline.writing.steps import Steps
@@ -109,7 +110,7 @@ def _waiting_code_bytes(planned: "PlannedConversion", steps: Steps) -> int:
     for shard in planned.plan.artifacts[0].shards:
         bytes_in_shard = Counter[int]()
         for placed in shard.contents:
-            if placed.codec and (step := steps.of_weight[placed.weight.id]):
+            if placed.codec and placed.weight.role is not Role.TABLE and (step := steps.of_weight[placed.weight.id]):
                 bytes_in_shard[step] += placed.nbytes
         bytes_by_step += bytes_in_shard
         last_step_needed |= Counter(dict.fromkeys(bytes_in_shard, steps.last_for(shard, bool(planned.evaluation))))

@@ -21,7 +21,12 @@ from hubquant.text import format_size, parse_size
 HEADROOM = 0.2  # The share of a machine's memory that is left to the runtime's buffers and to the system.
 _USUAL_CONTEXT = 8192
 _STATE_BYTES = 4  # Recurrent states are kept in float32.
-_ALIASES = {"num_attention_heads": "n_head", "hidden_size": "n_embd", "max_position_embeddings": "n_positions"}
+_ALIASES = {
+    "num_attention_heads": "n_head",
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "index_head_dim": "indexer_head_dim",
+}
 
 Config = Mapping[str, Any]
 
@@ -121,7 +126,7 @@ def _values_per_token(config: Config, modules: Sequence[Weight]) -> int:
         return _positive_int(config, "head_dim") + indexer_dim
     rows = {module.id.rpartition(".")[2]: module.shape[0] for module in modules if module.role is Role.ATTENTION}
     if "k_proj" in rows:
-        return rows["k_proj"] + rows.get("v_proj", rows["k_proj"])
+        return rows["k_proj"] + rows.get("v_proj", rows["k_proj"]) + indexer_dim
     heads = _positive_int(config, "num_attention_heads") or 1
     head_dim = _positive_int(config, "head_dim") or _positive_int(config, "hidden_size") // heads
     return 2 * (_positive_int(config, "num_key_value_heads") or heads) * head_dim

@@ -1,12 +1,13 @@
 """Summarizes a plan in figures, a table of roles and a bit map, for the terminal and the card."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
 from hubquant.checkpoints.container import PlacedWeight
-from hubquant.model.entries import Part
+from hubquant.model.entries import Part, Role
 from hubquant.model.tensors import Tensor
 from hubquant.planning.planner import Artifact, Plan
 from hubquant.quants.scheme import FLOAT, Packing
@@ -111,7 +112,10 @@ def _bit_map(contents: Sequence[PlacedWeight]) -> list[str]:
             cell = str(placed.scheme.bits) if placed.scheme else "f"
             prefix, separator, kind = placed.weight.label.partition(f".{module.layer}.")
             if separator and module.layer is not None:
-                cells[f"{prefix}.*"][f"  .{kind}"][module.layer] = cell
+                # A table may have hundreds of shards. They share a row, which shows `~` if their bits differ.
+                kind = re.sub(r"\d+$", "*", kind) if module.role is Role.TABLE else kind
+                row = cells[f"{prefix}.*"][f"  .{kind}"]
+                row[module.layer] = cell if row.get(module.layer, cell) == cell else "~"
             else:
                 unlayered[placed.weight.label] = cell
     rows = []

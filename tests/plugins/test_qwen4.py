@@ -219,5 +219,6 @@ def test_at_real_size_the_table_takes_neither_memory_nor_a_file_of_its_own():
     _write_tokenizer(write_sparse(SOURCE, config, table), "qwen4_exp")
     plan = hubquant.plan(SOURCE, preset="2.5bpw", method="imatrix")
     assert 2.5 <= plan.artifacts[0].bpw < 2.52
+    assert len(plan.artifacts[0].bit_map) < 50
     assert plan.memory_bytes < 3e9
     assert max(plan.artifacts[0].shards.values()) < 6e9
