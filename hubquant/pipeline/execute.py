@@ -327,7 +327,7 @@ def _write_alone(run: ActiveConversion, sessions: SessionPool, maker: ShardMaker
         try:
             return _write([run], sessions, maker, progress)
         except (CannotCalibrateError, VerificationError) as error:
-            if not (planned := run.planned).may_round_plainly:
+            if not (planned := run.planned).has_cheaper_method:
                 raise
             cheaper = without_gptq(planned, cause_of(error), maker.resources)
             run.update_plan(rounding_plainly(planned, cause_of(error)) if cheaper is planned else cheaper, progress)
