@@ -28,7 +28,7 @@ from hubquant.planning.inference_memory import longest_context, room_for_weights
 from hubquant.planning.planner import Plan, make_plan
 from hubquant.planning.recipe_schemes import apply_recipe
 from hubquant.planning.schemes import choose_schemes
-from hubquant.planning.source_fixes import with_expected_names, with_tied_head
+from hubquant.planning.source_fixes import with_expected_names, with_tied_head, without_dropped_tower
 from hubquant.planning.take_inventory import BY_DROP, take_inventory
 from hubquant.progress import Progress
 from hubquant.quants.scheme import FLOAT, GROUP_SIZES, RequestedSchemes, Scheme
@@ -83,7 +83,9 @@ def prepare(
     if plan.differences and not options.get("accept_differences"):
         others = (other for other in registry.formats.values() if other is not format)
         faithful = [other.name for other in others if _is_faithful(other, original, choices.drop, registry, progress)]
-        raise _difference_error(plan.differences, format.name, faithful)
+        has_tower = any(weight.part is Part.VISION for weight in inventory.weights)
+        is_in_tower = has_tower and _is_faithful(format, original, (*choices.drop, Part.VISION), registry, progress)
+        raise _difference_error(plan.differences, format.name, faithful, is_in_tower)
     permissions = {"accept_differences": True} if plan.differences else {}
     if options.get("no_adapter") and _has_adapter_beside(source):
         permissions["no_adapter"] = True
@@ -176,7 +178,9 @@ def inspect_source(
 ) -> tuple[Source, Plugin, Inventory]:
     """Find the source's architecture. Return the source under the expected names, its plugin and its inventory."""
     source = with_tied_head(source)
-    plugin, architecture = registry.architecture(source, format.name, progress)
+    plugin, architecture = registry.architecture(
+        without_dropped_tower(source, format.name, drop), format.name, progress
+    )
     bindings, model_type = registry.bindings(architecture, progress, format.name), source.config["model_type"]
     if format.name not in bindings:
         bindings = registry.bindings(architecture, Progress())
@@ -255,8 +259,11 @@ def _is_faithful(format: Format, source: Source, drop: tuple[str, ...], registry
     return isinstance(plan, Plan) and not plan.differences and not all(plan.artifacts[0].obstacles.values())
 
 
-def _difference_error(differences: Sequence[str], format: str, faithful_formats: Sequence[str]) -> DifferenceError:
+def _difference_error(
+    differences: Sequence[str], format: str, faithful_formats: Sequence[str], is_in_tower: bool
+) -> DifferenceError:
     advice = f"Use --format {' or '.join(faithful_formats)}" if faithful_formats else "No other format would be right"
+    advice += ". With --drop vision, the text model alone would be right" if is_in_tower else ""
     return DifferenceError(
         f"The {format} output would not compute what the source does. {' '.join(differences)} {advice}. "
         "To convert all the same, give --accept-differences: the card then states the difference."

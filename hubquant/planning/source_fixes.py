@@ -9,7 +9,7 @@ from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.tensor_names import find_prefix_fix, is_wrapped, unwrapped
 from hubquant.model.binding import Binding
 from hubquant.model.configs import with_config_errors
-from hubquant.model.entries import Linear, Role
+from hubquant.model.entries import DEFAULT_FORMAT, Linear, Part, Role, is_in_tower
 from hubquant.planning.take_inventory import checkpoint_of
 from hubquant.text import matches
 
@@ -34,6 +34,13 @@ def with_tied_head(source: Source) -> Source:
         return source
     tied = {**config, _TIED: True} | {key: {**section, _TIED: True} for key, section in nested.items()}
     return replace(source, config=tied, notes=(*source.notes, _HEADLESS_NOTE))
+
+
+def without_dropped_tower(source: Source, format: str, drop: Sequence[str]) -> Source:
+    """Return the source from which to derive a family. In MLX, a dropped tower must not decide the runtime."""
+    if format != DEFAULT_FORMAT or Part.VISION not in drop:
+        return source
+    return replace(source, tensors={name: tensor for name, tensor in source.tensors.items() if not is_in_tower(name)})
 
 
 def with_expected_names(source: Source, bindings: Mapping[str, Binding], format: str, drop: Sequence[str]) -> Source:

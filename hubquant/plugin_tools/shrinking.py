@@ -224,6 +224,8 @@ def write_random_checkpoint(folder: Path, config: Mapping[str, Any], tensors: It
 
 def _random_values(tensor: Tensor, rng: np.random.Generator) -> np.ndarray:
     """Draw values for a tensor, such that quantizing the tensor loses nothing."""
+    if tensor.dtype in ("I32", "I64") and len(tensor.shape) == 1:  # Sizes and multipliers, which must not be 0.
+        return 1 + np.arange(tensor.columns) % 4
     if tensor.dtype in ("I32", "I64"):  # A table that routes each token to fixed experts.
         return (rng.integers(_EXPERTS, size=(*tensor.shape[:-1], 1)) + np.arange(tensor.columns)) % _EXPERTS
     if tensor.name.endswith(_BLOCKS):  # Two FP4 codes a byte, for -2 and 1 as below.

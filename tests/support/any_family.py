@@ -17,18 +17,17 @@ import hubquant
 from hubquant.model.entries import is_in_tower
 from hubquant.pipeline import preparing
 from hubquant.plugin_tools import loading
+from hubquant.plugin_tools.deriving import lookup, proof
 from hubquant.plugin_tools.deriving.from_mlx import is_in_mlx
 from hubquant.plugin_tools.deriving.from_mlx_vlm import is_in_mlx_vlm
 from hubquant.plugin_tools.deriving.generating import run_as_generation
 from hubquant.plugin_tools.deriving.images import ImagePrompt, image_prompt
 from hubquant.plugin_tools.deriving.proof import IMAGE_TOLERANCE
-from hubquant.plugin_tools.verdict import NotChecked, brief
-from hubquant.plugin_tools.deriving import lookup, proof
 from hubquant.plugin_tools.loading import transformers_class
 from hubquant.plugin_tools.reference import MLX_TOLERANCE, logit_distance
 from hubquant.plugin_tools.shrinking import TOKENS, shrink_with_towers, write_tokenizer
+from hubquant.plugin_tools.verdict import NotChecked, brief
 from hubquant.registry import load_plugins
-from support.outputs import read_json
 from support.tiny import edit_config
 
 LAYERS = 4
@@ -67,10 +66,13 @@ SETTINGS = {
     "lfm2_vl": {**_LFM, "full_attn_idxs": [2], "block_dim": 128},
     "paddleocr_vl": _mrope(8, 12, 12),
     "step3p7": {"sliding_window": 512, "use_head_wise_attn_gate": True},
-    "qwen4_exp": {
+    "qwen4_exp": _mrope(4, 6, 6, partial_rotary_factor=0.5)
+    | {
+        "head_dim": 64,
         "indexer_n_heads": 4,
         "indexer_kv_heads": 1,
         "indexer_head_dim": 64,
+        "output_gate_type": "sigmoid",
         "indexer_budget": 2048,
         "indexer_compress_ratio": 4,
     },

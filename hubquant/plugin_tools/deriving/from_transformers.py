@@ -1,6 +1,7 @@
 """Describes a source from transformers' model class, built on the meta device, and from its rules for renaming."""
 
 import glob
+import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from copy import deepcopy
@@ -33,13 +34,16 @@ def fill_defaults(config: Mapping[str, Any], wanted: Collection[str], with_tower
     if config.get("model_type") not in transformers.CONFIG_MAPPING:
         return dict(config)
     parsed = _read_config(config)
-    result = _fill_section(config, parsed, wanted)
-    if isinstance(config.get("text_config"), dict) and (text := getattr(parsed, "text_config", None)):
+    result = _fill_section(config, parsed, [key for key in wanted if key != "text_config"])
+    if text := getattr(parsed, "text_config", None):
         is_tied = getattr(parsed, "tie_word_embeddings", None)  # transformers ties by the outer config.
         keys = [*text.to_diff_dict(), *text.attribute_map, *_ROPE_KEYS, "tie_word_embeddings"]
         if any(isinstance(rope, dict) for rope in (getattr(text, "rope_parameters", None) or {}).values()):
             keys.remove("rope_scaling")  # A null there would erase the settings by layer type for transformers.
-        result["text_config"] = _fill_section(config["text_config"], text, keys, tie_word_embeddings=is_tied)
+        if isinstance(config.get("text_config"), dict):
+            result["text_config"] = _fill_section(config["text_config"], text, keys, tie_word_embeddings=is_tied)
+        else:  # Older releases have the text model's settings at the top.
+            result = _fill_section(result, text, keys, tie_word_embeddings=is_tied)
     for key in parsed.sub_configs.keys() - {"text_config"} if with_towers else ():
         if isinstance(config.get(key), dict) and (tower := getattr(parsed, key, None)):
             result[key] = _fill_section(config[key], tower, (*tower.to_diff_dict(), *tower.attribute_map, "rope_theta"))
@@ -81,13 +85,14 @@ def _fill_section(config: Mapping[str, Any], parsed: Any, wanted: Iterable[str],
     values |= {alias: values.get(key) for alias, key in parsed.attribute_map.items()}
     rope = values.get("rope_parameters") or {}
     kind = rope.get("rope_type", "default")
-    values |= {**rope, "rope_scaling": None if kind == "default" else {**rope, "type": kind}}
+    is_plain = kind == "default" and "mrope_section" not in rope
+    values |= {**rope, "rope_scaling": None if is_plain else {**rope, "type": kind}}
     if isinstance(heads := values.get("num_attention_heads"), int) and heads and not values.get("head_dim"):
         values["head_dim"] = values.get("hidden_size", 0) // heads or None
     for key in (key for key in wanted if config.get(key) is None):
         value = values.get(_OLDER_KEYS.get(key, key))
         if isinstance(value, int | float | str | list | tuple | dict) or key == "rope_scaling":
-            added[key] = list(value) if isinstance(value, tuple) else value
+            added[key] = json.loads(json.dumps(value))
     return {**config, **added}
 
 
