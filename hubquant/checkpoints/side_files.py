@@ -38,7 +38,7 @@ from hubquant.records.files import (
     is_side_file,
 )
 from hubquant.records.results import EMBEDDING_TASKS, Origin
-from hubquant.text import abbreviate, printable
+from hubquant.text import abbreviate, matches, printable
 
 _FRONT_MATTER_START = re.compile(r"\s*---[^\S\n]*\n")
 _GATE = re.compile(r"^extra_gated\w*:", re.MULTILINE)
@@ -206,9 +206,10 @@ def left_out_files(store: FileStore, copied: Collection[str]) -> list[str]:
     return sorted(store.files.keys() - {*copied, CARD, CONFIG, INDEX})
 
 
-def read_side_files(store: FileStore, origin: Origin) -> dict[str, bytes]:
-    """Return the content of each file that is copied to the output, by name."""
-    return {file: _read_side_file(store, file) for file in side_file_names(store, origin)}
+def read_side_files(store: FileStore, origin: Origin, *globs: str) -> dict[str, bytes]:
+    """Return the content of each file that is copied to the output, by name. With `globs`, read only their matches."""
+    names = (file for file in side_file_names(store, origin) if not globs or matches(file, *globs))
+    return {file: _read_side_file(store, file) for file in names}
 
 
 def _read_side_file(store: FileStore, file: str) -> bytes:

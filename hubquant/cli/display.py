@@ -136,6 +136,10 @@ def _print_next_steps(result: Conversion, folder: str) -> None:
     elif first.runtimes and not first.folder:
         model = _model_argument(result, folder)
         print_line(f"  {generate_command(first.runtimes[0], model, trust_remote_code=result.plan.trust_remote_code)}")
+        if (projector := result.plan.companions.get("vision")) and result.kept:  # From a repo, llama.cpp fetches it.
+            print_line(
+                f"  {shlex.join(['llama-server', '-m', model, '--mmproj', str(result.output / projector.file)])}"
+            )
     if last.runtimes and last.folder:
         model = "MAIN_MODEL" if first.folder else folder
         drafter = str(result.output / last.folder) if result.kept else result.published[0].repo

@@ -3,12 +3,14 @@
 import json
 import os
 import shutil
+from itertools import count
 from pathlib import Path
 
 import pytest
 
 import hubquant
 from hubquant.errors import InputError, VerificationError
+from support.faults import run_until_killed
 from support.hub_cards import card_errors
 from support.tiny import rewrite, write_tiny
 
@@ -180,3 +182,21 @@ def test_a_mirrors_copy_from_before_projectors_stays_current_beside_its_owners_f
     assert sorted(mirror()) == ["converted", "up-to-date"]
     assert mirror() == ["up-to-date"] * 2
     assert hub.files(REPO)[MMPROJ] == b"theirs"
+
+
+@pytest.mark.slow
+def test_a_run_that_is_killed_while_it_replaces_the_projector_is_finished_by_the_next(versions):
+    source = write_tiny("model", "gemma3")
+    hubquant.convert(source, preset="Q8_0", output="before")
+    (source / "model.safetensors").write_bytes(versions[1]["model.safetensors"])
+    options = {"preset": "Q4_K_M", "output": FOLDER, "method": "rtn", "threads": 1}
+    for step in count(0, 2):
+        shutil.rmtree(FOLDER, ignore_errors=True)
+        shutil.copytree("before", FOLDER)
+        was_killed = run_until_killed("convert", [source], options, step, FOLDER.name)
+        hubquant.convert(source, **options)
+        assert ggufs() == {Q4, Q8, MMPROJ}
+        assert hubquant.verify(FOLDER / Q4, source=source).compared
+        if not was_killed:
+            break
+    assert step > 4

@@ -1,14 +1,19 @@
 """Idefics3 and SmolVLM2 in mlx-vlm and in llama.cpp, held against their source in transformers."""
 
+import os
+import shutil
+
 import mlx.core as mx
 import numpy as np
 import pytest
 import torch
+from PIL import Image, ImageDraw
 
 import hubquant
 from hubquant.plugin_tools import loading
-from support.gguf_judges import distance_from, first_file
+from support.gguf_judges import distance_from, first_file, run
 from support.judges import load_in_transformers, relative_error
+from support.outputs import edit_json
 from support.tiny_dense import IMAGE
 from support.tiny_idefics import write_idefics
 
@@ -44,3 +49,23 @@ def test_the_default_method_calibrates_it(format):
     assert result.plan.method != "rtn"
     assert result.plan.artifacts[0].vision
     assert result.evaluation.kl < 0.05
+
+
+@pytest.mark.skipif(not os.environ.get("HUBQUANT_TEST_IMAGES"), reason="It takes minutes. Set HUBQUANT_TEST_IMAGES=1.")
+@pytest.mark.defaults
+@pytest.mark.parametrize(("format", "colour"), [("gguf", "green"), ("mlx", "blue")])
+def test_real_smolvlm_names_the_colour_of_a_circle(real_model, tmp_path, format, colour):
+    source = shutil.copytree(real_model("HuggingFaceTB/SmolVLM-256M-Instruct"), tmp_path / "SmolVLM")
+    # Otherwise the image would be encoded as 17 tiles.
+    edit_json(source / "preprocessor_config.json", lambda config: config.update(do_image_splitting=False))
+    image, question = Image.new("RGB", (512, 512), "white"), "What colour is the circle?"
+    ImageDraw.Draw(image).ellipse((106, 106, 406, 406), fill=colour)
+    image.save("circle.png")
+    result = hubquant.convert(source, format=format)
+    if format == "gguf":
+        files = ("-m", first_file(result), "--mmproj", result.output / "mmproj-BF16.gguf", "--image", "circle.png")
+        answer = run("llama-mtmd-cli", *files, "-p", question, "-n", 6, "-t", 1, "-c", 512, "--temp", 0, "--no-warmup")
+    else:
+        flags = ("--image", "circle.png", "--prompt", question, "--max-tokens", 4, "--temperature", 0)
+        answer = run("mlx_vlm.generate", "--model", result.output, *flags)
+    assert colour in answer.lower()

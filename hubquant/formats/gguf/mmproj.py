@@ -35,8 +35,8 @@ _LARGEST = 1e6  # A mean or a deviation is at most about 255.
 
 def lay_out_projector(inventory: Inventory, file_types: Mapping[str, int]) -> Companion:
     """Return the tower's file. Raise `CannotRunError` if llama.cpp could not run the tower as the source does."""
-    files, tower = inventory.side_files(), inventory.companions[Part.VISION]
-    processor = _image_processor(files)
+    tower = inventory.companions[Part.VISION]
+    processor = _image_processor(inventory.side_files("*processor_config.json"))
     projector = with_config_errors(lambda: _projector(inventory, processor))
     dropped = {
         note: ids
@@ -46,7 +46,7 @@ def lay_out_projector(inventory: Inventory, file_types: Mapping[str, int]) -> Co
     tower = tuple(weight for weight in tower if not matches(weight.id, *projector.left_out))
     dtype = _source_dtype(inventory, tower)
     weights = [_as_stored(weight, _tensor_for(weight.id, projector), dtype) for weight in tower]
-    weights += [_token_row(inventory, files, name, token) for name, token in projector.token_rows.items()]
+    weights += [_token_row(inventory, name, token) for name, token in projector.token_rows.items()]
     keys = {
         "general.architecture": "clip",
         "general.type": "mmproj",
@@ -141,8 +141,9 @@ def _embedding(inventory: Inventory) -> Weight:
     return next(weight for weight in inventory.weights if weight.role is Role.EMBEDDING)
 
 
-def _token_row(inventory: Inventory, files: Mapping[str, bytes], name: str, token: str) -> Weight:
+def _token_row(inventory: Inventory, name: str, token: str) -> Weight:
     """Return the text embedding's row for a token, as a tensor of its own."""
+    files = inventory.side_files()
     settings, embedding = read_object(files, "tokenizer_config.json"), _embedding(inventory)
     vocabulary = read_vocabulary(files, settings, str(inventory.checkpoint.config["model_type"]))
     row = next((added.id for added in vocabulary.added if added.content == token), vocabulary.ids.get(token, -1))
