@@ -14,7 +14,7 @@ from typing import Any
 from hubquant.checkpoints.source import Source, open_source
 from hubquant.errors import CannotRunError, InputError, NoRuntimeError, TableMismatchError
 from hubquant.model.architecture import Architecture
-from hubquant.model.binding import Binding
+from hubquant.model.binding import Binding, GgufBinding
 from hubquant.model.entries import DEFAULT_FORMAT, Checkpoint, Dropped, Entry, Part
 from hubquant.model.inventory import Inventory
 from hubquant.options import Location
@@ -32,6 +32,8 @@ _GENERAL_CHECKS = ("tensors", "presets", "conversion")
 # These names are public. After the general checks come the `check` names of the built-in formats' runtimes.
 CHECKS = (*_GENERAL_CHECKS, "mlx-lm", "mlx-vlm", "GPTQModel", "transformers", "vLLM", "compressed-tensors", "llama.cpp")
 _PRESETS = ("2.5bpw", "4bit", "5.5bpw")
+# llama.cpp loads no model without these keys, and the presets' rules read them.
+_NEEDED_GGUF_KEYS = ("block_count", "context_length", "embedding_length", "attention.head_count", "attention.head_count_kv")
 _MLX_ADVICE = " If a setting is refused that mlx-lm can run, see `mlx_assumes` and `mlx_ignores`."
 
 
@@ -158,6 +160,8 @@ def _check_coverage(inventory: Inventory) -> None:
 def _check_presets(inventories: Mapping[str, Inventory]) -> str:
     """Check that a low, a middle and a high preset can be planned in every format."""
     for format, inventory in inventories.items():
+        if isinstance(inventory.binding, GgufBinding):
+            _check_gguf_members(inventory.binding, inventory.checkpoint)
         for preset in _PRESETS:
             try:
                 make_plan(inventory, load_plugins().formats[format], parse_choices({"preset": preset}), {})
@@ -173,6 +177,19 @@ def _check_presets(inventories: Mapping[str, Inventory]) -> str:
                     "bit width for every module by its name, and `mlx_config` and `torch_config` must read this config."
                 ) from error
     return f"{', '.join(_PRESETS)} plan in {', '.join(inventories)}."
+
+
+def _check_gguf_members(binding: GgufBinding, checkpoint: Checkpoint) -> None:
+    """Check that a GGUF binding has the members and the keys that every family needs."""
+    kind = type(binding)
+    if missing := [name for name in ("family", "config") if getattr(kind, name) is getattr(GgufBinding, name)]:
+        raise Failed(f"{kind.__name__} must define `{'` and `'.join(missing)}`, or extend `LlamaGguf`.")
+    try:
+        keys = binding.config(checkpoint, Part.TEXT)
+    except InputError:
+        return  # The binding refuses this config, which planning reports.
+    if missing := [key for key in _NEEDED_GGUF_KEYS if key not in keys]:
+        raise Failed(f"`{kind.__name__}.config` lacks {', '.join(missing)}. Give the keys without the family's prefix.")
 
 
 def _list_names(names: Sequence[str]) -> str:

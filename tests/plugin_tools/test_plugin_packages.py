@@ -12,14 +12,18 @@ import pytest
 import hubquant.plugin
 import hubquant_llama
 from hubquant.plugin import Architecture
+from hubquant.plugin_tools import loading
+from hubquant.plugin_tools.shrinking import TOKENS
 from hubquant.testing import check
 from support.any_family import write_family
 from support.gguf_judges import require_llama_cpp
+from support.judges import load_in_transformers
 from support.paths import ROOT
 from support.real_headers import real_checkpoint
 from support.tiny import edit_config, rewrite
 
 MANUAL = (ROOT / "docs/plugins.md").read_text()
+PYTHON_BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
 EXAMPLE = ROOT / "examples/hubquant-olmoe"
 
 
@@ -47,6 +51,20 @@ def site(tmp_path, monkeypatch):
     yield install
     for module in modules:
         sys.modules.pop(module, None)
+
+
+def example(word):
+    """Returns the manual's one block of Python that has this word."""
+    (block,) = (block for block in re.findall(PYTHON_BLOCK, MANUAL) if word in block)
+    return block
+
+
+def olmoe_with(site, code):
+    """Installs the example package with more code, and returns a checkpoint of its family."""
+    Path("bound").mkdir()
+    Path("bound/bound_olmoe.py").write_text((EXAMPLE / "hubquant_olmoe.py").read_text() + code)
+    site("bound", with_pip=False)
+    return write_family(Path("source"), "olmoe")
 
 
 def outcomes_of_pytest(folder):
@@ -167,17 +185,75 @@ def test_the_example_is_short_installs_and_passes_its_tests(site):
 )
 def test_the_check_tells_the_manuals_gguf_binding_from_a_faulty_one(site, mistake, status, words):
     require_llama_cpp()
-    (binding,) = (block for block in re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL) if "OlmoeGguf" in block)
-    Path("bound").mkdir()
-    Path("bound/bound_olmoe.py").write_text((EXAMPLE / "hubquant_olmoe.py").read_text() + binding.replace(*mistake))
-    site("bound", with_pip=False)
-    (result,) = check(write_family(Path("source"), "olmoe"), only=["llama.cpp"])
+    (result,) = check(olmoe_with(site, example("OlmoeGguf").replace(*mistake)), only=["llama.cpp"])
     assert (result.status, words in result.detail) == (status, True), result
+
+
+@pytest.mark.parametrize("signature", ["part=Part.TEXT", "part"])
+def test_the_manuals_binding_without_llama_passes(site, signature):
+    require_llama_cpp()
+    source = olmoe_with(site, example("PlainGguf").replace("part=Part.TEXT", signature))
+    assert [result.status for result in check(source, only=["presets", "llama.cpp"])] == ["passed"] * 2
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (('"attention.head_count_kv"', '"olmoe.attention.head_count_kv"'), "lacks attention.head_count_kv"),
+        (("def family", "def architecture_name"), "PlainGguf must define `family`"),
+        (("= LlamaGguf.layer_names", "= {}"), 'Add "input_layernorm" to its `layer_names`'),
+        (('"lm_head"', '"head"'), 'Add "lm_head" to its `outer_names`'),
+    ],
+)
+def test_the_check_says_what_a_gguf_binding_lacks(site, mistake, words):
+    results = check(olmoe_with(site, example("PlainGguf").replace(*mistake)), only=["presets"])
+    (failure,) = (result.detail for result in results if result.status == "failed")
+    assert words in failure
+
+
+def test_the_manual_has_the_default_names_of_tensors():
+    table = MANUAL[MANUAL.index("| The entry's name |") :].partition("\n\n")[0]
+    rows = [[re.findall("`(.*?)`", cell) for cell in row.split(" | ")] for row in table.splitlines()[2:]]
+    assert {name: new for row in rows for name, new in zip(*row, strict=True)} == hubquant_llama.LlamaGguf.layer_names
+
+
+@pytest.mark.slow
+def test_the_manuals_compressed_tensors_binding_loads(site):
+    source = olmoe_with(site, example("import compressed_tensors"))
+    output = hubquant.convert(source, format="compressed-tensors", preset="8bit").output
+    found, expected = (loading.run_in_torch(load_in_transformers(each), TOKENS) for each in (output, source))
+    assert loading.relative_error(found, expected) < 0.05
+
+
+def test_every_example_of_the_manual_has_a_test():
+    """The tutorial's test runs the examples before "The checks"."""
+    tested = [example(word) for word in ("import compressed_tensors", "OlmoeGguf", "PlainGguf", "hubquant_presets")]
+    assert re.findall(PYTHON_BLOCK, MANUAL[MANUAL.index("## The checks") :]) == tested
+
+
+@pytest.mark.parametrize("format", ["mlx", "gguf"])
+def test_a_card_names_the_package_that_its_command_needs(site, tiny, format):
+    made = hubquant.convert(olmoe_with(site, example("OlmoeGguf")), format=format)
+    assert " with the plugin bound 1, which must be installed too:" in (made.output / "README.md").read_text()
+    assert "plugin" not in (hubquant.convert(tiny(), format=format).output / "README.md").read_text()
+
+
+def test_a_card_names_a_package_that_gave_only_the_binding(site, tiny):
+    Path("rebound").mkdir()
+    Path("rebound/rebound.py").write_text(
+        "from hubquant.plugin import hookimpl\n"
+        "from hubquant_llama import Llama, LlamaGguf, in_gguf\n"
+        "class Mine(LlamaGguf): ...\n"
+        "hubquant_bindings = hookimpl(lambda architecture: in_gguf(architecture, {Llama: Mine}))\n"
+    )
+    site("rebound", with_pip=False)
+    cards = {format: hubquant.convert(tiny(name=format), format=format).output / "README.md" for format in ("gguf", "mlx")}
+    assert [format for format, card in cards.items() if "the plugin rebound 1" in card.read_text()] == ["gguf"]
 
 
 def test_the_manuals_hooks_work(tiny, cli, site):
     Path("hooks").mkdir()
-    Path("hooks/manual_hooks.py").write_text(re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)[-1])
+    Path("hooks/manual_hooks.py").write_text(example("hubquant_presets"))
     site("hooks", with_pip=False)
     source = tiny()
     assert "tiny-edge-mlx is ready" in cli("convert", source, "--preset", "edge").err
