@@ -3,7 +3,7 @@
 `DeepSeekV3` also describes DeepSeek R1 and V3.1. Kimi K2 and GLM's mixtures of experts extend these classes.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from hubquant.plugin import Checkpoint, Difference, Dropped, Entry, InputError, Kept, Linear, Role, Stored
@@ -16,6 +16,7 @@ FUSED_LATENT_PROJECTIONS = {"fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa
 # The runtimes of these formats attend in the latent space, and need `kv_b_proj` split into two halves.
 _FORMATS_THAT_SPLIT = ("mlx", "gguf")
 _KEY_HALF, _VALUE_HALF = ".embed_q", ".unembed_out"
+_JOINING = ".eh_proj.weight"  # The drafter's matrix that joins a token's embedding and the hidden state.
 _SPARSE, _DENSE = "sparse", "dense"
 # With this many experts in the chosen groups for each picked expert, mlx-lm's router agrees with transformers' unless
 # nearly all the scores in those groups are negative.
@@ -32,6 +33,7 @@ class DeepSeekV3(DeepSeekBits, Llama):
 
     model_types: tuple[str, ...] = ("deepseek_v3",)
     title = "DeepSeek V3"  # The family's name in messages.
+    drafts_in_mlx = False  # Whether mlx-vlm runs the family's MTP layer.
     runtimes: Mapping[str, tuple[str, ...]] = {"mlx-lm": (), "mlx-vlm": (), "GPTQModel": (), "transformers": ()}
     defaults: Config = {"rope_theta": 10000.0, "rms_norm_eps": 1e-6, "moe_layer_freq": 1}
     # transformers' defaults for the router. mlx-lm has other defaults, so `mlx_config` writes these into the config.
@@ -40,14 +42,7 @@ class DeepSeekV3(DeepSeekBits, Llama):
     mlx_assumes: Config = {"rope_interleave": True, "tie_word_embeddings": False, "topk_method": "noaux_tc"}
 
     def text(self, checkpoint: Checkpoint) -> Iterator[Entry]:
-        """Yield Llama's entries. For a format that wants `kv_b_proj` whole, join the halves that `attention` yields."""
-        is_split = checkpoint.format in _FORMATS_THAT_SPLIT
-        for entry in super().text(checkpoint):
-            if is_split or not isinstance(entry, Linear) or not entry.name.endswith((_KEY_HALF, _VALUE_HALF)):
-                yield entry
-            elif entry.name.endswith(_KEY_HALF):
-                whole = entry.stored[0]
-                yield Linear(whole.name.removesuffix(".weight"), entry.role, whole.shape)
+        return _in_format(super().text(checkpoint), checkpoint.format)
 
     def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         """Yield the projections and norms of multi-head latent attention, with `kv_b_proj` in two halves."""
@@ -86,14 +81,48 @@ class DeepSeekV3(DeepSeekBits, Llama):
             yield from mlp(f"{block}.shared_experts", Role.SHARED_EXPERT, hidden, shared * inner)
 
     def mtp(self, checkpoint: Checkpoint) -> Iterator[Entry]:
-        """Drop the layers for multi-token prediction (MTP)."""
+        """Yield the drafter: one more layer after the model's last, for multi-token prediction (MTP)."""
         # An MTP layer is recognized by its `eh_proj`. Layer numbers would drop real layers if the config miscounted.
-        for name in checkpoint.tensors:
-            if name.endswith(".eh_proj.weight"):
-                yield Dropped(name.replace("eh_proj.weight", "*"), f"no tested loader runs {self.title}'s MTP layer")
+        for prefix in sorted(name.removesuffix(_JOINING) for name in checkpoint.tensors if name.endswith(_JOINING)):
+            if reason := self._why_no_drafter(checkpoint, prefix):
+                yield Dropped(f"{prefix}.*", reason)
+            else:
+                yield from _in_format(self._drafter(checkpoint, prefix), checkpoint.format)
+
+    def drafter_prefix(self, checkpoint: Checkpoint) -> str:
+        """Return the name of the layer in which runtimes look for the drafter."""
+        return f"{self.prefix(checkpoint)}.layers.{checkpoint.text_config['num_hidden_layers']}"
+
+    def _why_no_drafter(self, checkpoint: Checkpoint, prefix: str) -> str:
+        """Return why the MTP layer of this name is left out, or "" if it is kept."""
+        if checkpoint.format == "mlx" and not self.drafts_in_mlx:
+            return f"no MLX loader runs {self.title}'s MTP layer"
+        if prefix != self.drafter_prefix(checkpoint):
+            return "runtimes look for one MTP layer, right after the model's last layer"
+        # Tools that prune experts often pass over this layer, which transformers does not load.
+        block = f"{prefix}.mlp.experts."
+        stored = {name.removeprefix(block).partition(".")[0] for name in checkpoint.tensors if name.startswith(block)}
+        if "gate_up_proj" not in stored and len(stored) != checkpoint.text_config["n_routed_experts"]:
+            return "the MTP layer has another number of experts than config.json says"
+        return ""
+
+    def _drafter(self, checkpoint: Checkpoint, prefix: str) -> Iterator[Entry]:
+        config = self.settings(checkpoint) | {"first_k_dense_replace": 0, "moe_layer_freq": 1, "mlp_layer_types": None}
+        hidden = config["hidden_size"]
+        yield self.norm(f"{prefix}.enorm", hidden)
+        yield self.norm(f"{prefix}.hnorm", hidden)
+        yield Linear(f"{prefix}.eh_proj", Role.PROJECTION, (hidden, 2 * hidden))
+        yield from self.layer(config, prefix, config["num_hidden_layers"])
+        yield self.norm(f"{prefix}.shared_head.norm", hidden)
+        for name in (f"{prefix}.embed_tokens.weight", f"{prefix}.shared_head.head.weight"):
+            if checkpoint.format in _FORMATS_THAT_SPLIT:
+                yield Dropped(name, "the drafter uses the model's embedding and head")
+            elif name in checkpoint.tensors:  # Some releases have these copies, and servers may read them.
+                yield Kept(name, (config["vocab_size"], hidden))
 
     def torch_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        return {**checkpoint.config, "num_nextn_predict_layers": 0}
+        has_drafter = self.drafter_prefix(checkpoint) + _JOINING in checkpoint.tensors
+        return {**checkpoint.config, "num_nextn_predict_layers": int(has_drafter)}
 
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         config = super().mlx_config(checkpoint) | {"num_nextn_predict_layers": 0}
@@ -180,6 +209,17 @@ class DeepSeekV32(DeepSeekV3WithLayerTypes):
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         # mlx-lm follows `indexer_rope_interleave`. transformers ignores the key, and always uses the family's default.
         return super().mlx_config(checkpoint) | {"indexer_rope_interleave": self.defaults["indexer_rope_interleave"]}
+
+
+def _in_format(entries: Iterable[Entry], format: str) -> Iterator[Entry]:
+    """Yield the entries. For a format that wants `kv_b_proj` whole, join the halves that `attention` yields."""
+    is_split = format in _FORMATS_THAT_SPLIT
+    for entry in entries:
+        if is_split or not isinstance(entry, Linear) or not entry.name.endswith((_KEY_HALF, _VALUE_HALF)):
+            yield entry
+        elif entry.name.endswith(_KEY_HALF):
+            whole = entry.stored[0]
+            yield Linear(whole.name.removesuffix(".weight"), entry.role, whole.shape)
 
 
 def router_differences(config: Config) -> Iterator[str]:

@@ -76,6 +76,7 @@ class GlmMoeDsa(DeepSeekV32):
 
     model_types = ("glm_moe_dsa",)
     title = "GLM-5"
+    drafts_in_mlx = True
     runtimes = {**DeepSeekV32.runtimes, "mlx-vlm": ()}
     defaults: Config = {
         **DeepSeekV32.defaults,
@@ -93,7 +94,8 @@ class GlmMoeDsa(DeepSeekV32):
     unwritten_defaults: Config = {**DeepSeekV32.unwritten_defaults, "index_skip_topk_offset": 2}
 
     def indexer(self, config: Config, block: str, layer: int) -> Iterator[Entry]:
-        if self.indexer_type(config, layer) != _SHARED:
+        is_drafter = layer == config["num_hidden_layers"]
+        if is_drafter or self.indexer_type(config, layer) != _SHARED:
             yield from super().indexer(config, block, layer)
 
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -101,6 +103,14 @@ class GlmMoeDsa(DeepSeekV32):
         # For this family, MLX reads `rope_parameters` and nothing else.
         rope = {**(config.get("rope_scaling") or {"rope_type": "default"}), "rope_theta": config["rope_theta"]}
         return config | {"rope_parameters": rope, "indexer_types": self.indexer_types(config)}
+
+    def mlx_name(self, checkpoint: Checkpoint, name: str) -> str:
+        in_drafter = name.replace(f"{self.drafter_prefix(checkpoint)}.", "mtp.")
+        return super().mlx_name(checkpoint, in_drafter.replace(".shared_head.norm.", ".shared_head_norm."))
+
+    def mlx_drafter_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        text = self.mlx_config(checkpoint) | {"num_nextn_predict_layers": 1}
+        return {"model_type": "glm_moe_dsa_mtp", "text_config": text, "block_size": 2}
 
     def unfit_runtimes(self, checkpoint: Checkpoint) -> Mapping[str, str]:
         unfit = dict(super().unfit_runtimes(checkpoint))
