@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
 
-from hubquant.errors import InputError
+from hubquant.errors import TableMismatchError
 from hubquant.model.architecture import Architecture
 from hubquant.model.configs import bidirectional_setting
 from hubquant.model.entries import Checkpoint, Kept, Part, Role
@@ -143,6 +143,9 @@ class GgufBinding(Binding):
     parts = (Part.TEXT,)
     layer_names: ClassVar[Mapping[str, str]] = {}
     outer_names: ClassVar[Mapping[str, str]] = {}
+    # The drafter's entries that no ordinary layer has, by the end of their names. If empty, the drafter is left out.
+    drafter_names: ClassVar[Mapping[str, str]] = {}
+    drafter_build: ClassVar[str] = ""  # The first build of llama.cpp that runs the drafter, if it is known.
     visible_tokens: ClassVar[tuple[str, ...]] = ()  # Special tokens that llama.cpp must print, to parse its answers.
     has_stripping_tokens: ClassVar[bool] = False  # Whether the family's tokenizers mark tokens as lstrip or rstrip.
 
@@ -171,22 +174,33 @@ class GgufBinding(Binding):
     @property
     def companion_parts(self) -> tuple[Part, ...]:
         has_projector = type(self).projector is not GgufBinding.projector
-        return (Part.VISION,) if has_projector else ()
+        return (Part.VISION,) * has_projector + (Part.MTP,) * bool(self.drafter_names)
 
     def name(self, checkpoint: Checkpoint, name: str) -> str:
         stem = _SUFFIX.sub("", name)
         if match := _IN_LAYER.search(stem):
-            block, gguf_name = f"blk.{match[1]}.", self.layer_names.get(match[2])
+            block, table, key = f"blk.{match[1]}.", "layer_names", match[2]
         else:
-            block, gguf_name = "", self.outer_names.get(stem.rpartition(".")[2])
-        if not gguf_name:
-            raise InputError(f"llama.cpp has no place for {name} in this family. Use another --format.")
-        return block + gguf_name + name.removeprefix(stem)
+            block, table, key = "", "outer_names", stem.rpartition(".")[2]
+        if not (gguf_name := getattr(self, table).get(key)):
+            raise TableMismatchError(
+                f"llama.cpp has no place for {name} in this family. Use another --format.",
+                f'{type(self).__name__} has no name for {name}. Add "{key}" to its `{table}`.',
+            )
+        return f"{block}{gguf_name}{name.removeprefix(stem)}"
+
+    def _name_in_drafter(self, checkpoint: Checkpoint, name: str) -> str:
+        """Return llama.cpp's name for an entry of the drafter, which is the block after the model's last."""
+        stem, block = _SUFFIX.sub("", name), f"blk.{self.config(checkpoint, Part.TEXT)['block_count']}."
+        for ending, gguf_name in self.drafter_names.items():
+            if f".{stem}".endswith(f".{ending}"):
+                return block + gguf_name + name.removeprefix(stem)
+        return _BLOCK.sub(block, self.name(checkpoint, name))
 
     def named(self, weights: Sequence[Weight], whole: Checkpoint, kept: Checkpoint) -> list[Weight]:
         arrangements, named = self.arrangements(kept), []
         for weight in weights:
-            name = self.name(kept, weight.id)
+            name = (self._name_in_drafter if weight.part is Part.MTP else self.name)(kept, weight.id)
             name_in_block = _BLOCK.sub("", name)
             arrangement = arrangements.get(name_in_block) or arrangements.get(_SUFFIX.sub("", name_in_block))
             if arrangement and len(weight.shape) == 1:  # A vector is one row.

@@ -16,7 +16,8 @@ class Inventory:
 
     `checkpoint` lacks the dropped tensors, and `dropped` lists them by reason. `copies` maps a dropped tensor to the
     tensor that it must equal. `is_converted` says that the source already has the format's layout, as a float MLX
-    folder does. `side_files` reads the tokenizer and similar files, for a format that embeds them.
+    folder does. `side_files` reads the tokenizer and similar files, for a format that embeds them. It takes globs, to
+    read only some.
 
     `companions` has the weights of the binding's `companion_parts`, under the architecture's names. They are no part of
     the model that is planned, calibrated and evaluated, so `weights` and `checkpoint` lack them.
@@ -29,7 +30,7 @@ class Inventory:
     dropped: Mapping[str, tuple[str, ...]]
     copies: Mapping[str, str]
     is_converted: bool
-    side_files: Callable[[], Mapping[str, bytes]]
+    side_files: Callable[..., Mapping[str, bytes]]
     companions: Mapping[Part, tuple[Weight, ...]] = field(default_factory=dict)
 
     @property

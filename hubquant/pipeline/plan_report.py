@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from hubquant.checkpoints import read_ahead
 from hubquant.checkpoints.side_files import left_out_files, read_origin, side_file_names
 from hubquant.checkpoints.source import Source
+from hubquant.model.binding import GgufBinding
 from hubquant.model.configs import with_config_errors
 from hubquant.model.entries import Part
 from hubquant.pipeline.writing.resources import (
@@ -51,6 +52,8 @@ def describe_plan(planned: "PlannedConversion") -> PlanReport:
 
     artifacts = [summarize(artifact) for artifact in plan.artifacts]
     companions = {str(part): CompanionReport(each.file, each.nbytes) for part, each in plan.layout.companions.items()}
+    if Part.MTP in companions and isinstance(binding := planned.inventory.binding, GgufBinding):
+        companions[Part.MTP] = replace(companions[Part.MTP], build=binding.drafter_build)
     if Part.VISION in companions:
         artifacts[0] = replace(artifacts[0], vision=True)
     bpw, weight_bytes = artifacts[0].bpw, sum(shard.nbytes for shard in plan.shards)

@@ -83,6 +83,8 @@ def take_inventory(
         raise unreadable
 
     weights = _find_weights(source, finder, wanted, stray)
+    if all(weight.part in (Part.VISION, *binding.companion_parts) for weight in weights):
+        raise InputError("--drop leaves nothing to convert: the source has no drafter that this format can hold alone.")
 
     # Account for every tensor that no weight reads.
     unread = checkpoint.tensors - {piece.tensor for weight in weights for piece in weight.pieces} - drop_reasons.keys()
@@ -199,15 +201,12 @@ def _find_weights(
 ) -> list[Weight]:
     """Find a weight for each wanted entry. The `stray` tensors, which no entry claims, help to explain a failure."""
     try:
-        weights = [finder.find(entry, part) for entry, part in wanted]
+        return [finder.find(entry, part) for entry, part in wanted]
     except MissingTensor as missing:
         cause = _diagnose(source.config, source.tensors, stray, finder.modules())
         raise cause or missing_tensor_error(missing.args, stray or source.tensors.keys()) from None
     except InputError as error:
         raise _diagnose(source.config, source.tensors, stray, finder.modules()) or error from None
-    if all(weight.part is Part.VISION for weight in weights):
-        raise InputError("--drop leaves nothing to convert: the source has no drafter that can be converted alone.")
-    return weights
 
 
 def _check_copy(source: Source, copy: str, original: str) -> None:

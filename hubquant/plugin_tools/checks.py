@@ -33,7 +33,13 @@ _GENERAL_CHECKS = ("tensors", "presets", "conversion")
 CHECKS = (*_GENERAL_CHECKS, "mlx-lm", "mlx-vlm", "GPTQModel", "transformers", "vLLM", "compressed-tensors", "llama.cpp")
 _PRESETS = ("2.5bpw", "4bit", "5.5bpw")
 # llama.cpp loads no model without these keys, and the presets' rules read them.
-_NEEDED_GGUF_KEYS = ("block_count", "context_length", "embedding_length", "attention.head_count", "attention.head_count_kv")
+_NEEDED_GGUF_KEYS = (
+    "block_count",
+    "context_length",
+    "embedding_length",
+    "attention.head_count",
+    "attention.head_count_kv",
+)
 _MLX_ADVICE = " If a setting is refused that mlx-lm can run, see `mlx_assumes` and `mlx_ignores`."
 
 

@@ -97,6 +97,7 @@ class CompanionReport:
 
     file: str
     size: int
+    build: str = ""  # For a drafter: the first build of llama.cpp that runs it, if that is known.
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,10 @@ class DeepSeekMoeGguf(NeoxGguf):
         "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
         **ffn_names("mlp.shared_experts", "_shexp"),
     }
+    drafter_names = {
+        **{name: f"nextn.{name}" for name in ("enorm", "hnorm", "eh_proj")},
+        "shared_head.norm": "nextn.shared_head_norm",
+    }
 
     def keys(self, config: Config) -> dict[str, Any]:
         deepseek = cast(DeepSeekV3, self.architecture)

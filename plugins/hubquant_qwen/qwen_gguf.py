@@ -24,12 +24,16 @@ class Qwen3NextGguf(Qwen3MoeGguf):
         "linear_attn.norm": "ssm_norm",
         "linear_attn.out_proj": "ssm_out",
     }
+    drafter_names = {
+        "mtp.pre_fc_norm_embedding": "nextn.enorm",
+        "mtp.pre_fc_norm_hidden": "nextn.hnorm",
+        "mtp.fc": "nextn.eh_proj",
+        "mtp.norm": "nextn.shared_head_norm",
+    }
+    rotates_a_part = True
 
     def transform(self, entry: Kept) -> tuple[float, tuple[int, ...]]:
         return entry.mlx_shift, ()  # Like MLX, llama.cpp multiplies by a norm's weight alone.
-
-    def rotary_dim(self, config: Config) -> int:
-        return int(config["head_dim"] * config["partial_rotary_factor"])
 
     def keys(self, config: Config) -> dict[str, Any]:
         interval, types = config["full_attention_interval"], windows.layer_types(config)
@@ -66,6 +70,7 @@ class Qwen3NextGguf(Qwen3MoeGguf):
 
 
 class Qwen35Gguf(Qwen3NextGguf):
+    drafter_build = "b9180"
     layer_names = {
         **Qwen3NextGguf.layer_names,
         "linear_attn.in_proj_qkv": "attn_qkv",

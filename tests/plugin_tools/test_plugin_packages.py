@@ -247,7 +247,9 @@ def test_a_card_names_a_package_that_gave_only_the_binding(site, tiny):
         "hubquant_bindings = hookimpl(lambda architecture: in_gguf(architecture, {Llama: Mine}))\n"
     )
     site("rebound", with_pip=False)
-    cards = {format: hubquant.convert(tiny(name=format), format=format).output / "README.md" for format in ("gguf", "mlx")}
+    cards = {
+        format: hubquant.convert(tiny(name=format), format=format).output / "README.md" for format in ("gguf", "mlx")
+    }
     assert [format for format, card in cards.items() if "the plugin rebound 1" in card.read_text()] == ["gguf"]
 
 

@@ -3,7 +3,11 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
+import time
+import urllib.request
+from contextlib import contextmanager
 from pathlib import Path
 
 import gguf
@@ -53,6 +57,39 @@ def run(program, *arguments):
     done = subprocess.run([program, *map(str, arguments)], capture_output=True, stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
     return done.stdout.decode(errors="replace")
+
+
+@contextmanager
+def llama_server(*arguments):
+    """Runs llama-server on loopback. Yields a function that posts to one of its routes, and returns the answer."""
+    require_llama_cpp()
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = ["--host", "127.0.0.1", "--port", port, "--threads", 1, "--parallel", 1, "--ctx-size", 512]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def post(route, **body):
+        data = json.dumps(body).encode() if body else None
+        with opener.open(f"http://127.0.0.1:{port}/{route}", data, timeout=60) as answer:
+            return json.load(answer)
+
+    log = Path("llama-server.log")
+    with log.open("wb") as output:
+        server = subprocess.Popen(["llama-server", *map(str, (*flags, *arguments))], stdout=output, stderr=output)
+    try:
+        deadline = time.monotonic() + 60
+        while True:
+            try:
+                post("health")
+                break
+            except OSError:
+                assert server.poll() is None, log.read_text(errors="replace")[-2000:]
+                assert time.monotonic() < deadline, "llama-server did not start"
+                time.sleep(0.05)
+        yield post
+    finally:
+        server.kill()
+        server.wait()
 
 
 def token_ids(file, text):

@@ -91,7 +91,7 @@ class Gguf(Format):
     def mix(self, preset: str, inventory: Inventory, packable: Sequence[Weight]) -> RequestedSchemes | None:
         if preset not in MIXES:
             return {weight.id: None for weight in packable} if preset else None
-        types = mixed_types(preset, packable, inventory.binding.config(inventory.checkpoint))
+        types = mixed_types(preset, packable, inventory.binding.config(inventory.checkpoint, Part.TEXT))
         return {weight_id: _SCHEMES_BY_TYPE[name] for weight_id, name in types.items()}
 
     def nearest(self, weight: Weight, asked: Scheme) -> tuple[Scheme | None, SchemeChange | None]:
@@ -137,7 +137,7 @@ class Gguf(Format):
 
         binding, checkpoint = cast(GgufBinding, inventory.binding), inventory.checkpoint
         try:
-            family, family_keys = binding.family(checkpoint), binding.config(checkpoint)
+            family, family_keys = binding.family(checkpoint), binding.config(checkpoint, Part.TEXT)
             constants = binding.constants(checkpoint)
         except InputError as error:
             raise CannotRunError(str(error)) from None
@@ -159,8 +159,11 @@ class Gguf(Format):
         )
 
     def companion(self, inventory: Inventory, part: Part, naming: OutputNaming) -> Companion:
+        from hubquant.formats.gguf.drafter_file import lay_out_drafter
         from hubquant.formats.gguf.mmproj import lay_out_projector
 
+        if part is Part.MTP:
+            return lay_out_drafter(inventory, self, _FILE_TYPES)
         try:
             return lay_out_projector(inventory, _FILE_TYPES)
         except CannotRunError as error:
