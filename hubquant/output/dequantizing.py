@@ -25,10 +25,13 @@ def placed_weights(
 ) -> list[PlacedWeight]:
     """Find the tensors of each of the source's weights in the output. Fail if any is missing, extra or misshapen."""
     format, schemes = output.format, output.manifest.schemes
+    dropped = {
+        name for names in output.manifest.plan.dropped.values() for name in names
+    }  # Perhaps by an older release.
     contents = [
         format.place(module, schemes.get(module.name))
         for weight in weights
-        if (format.folder(weight.part) == "") != output.manifest.is_drafter
+        if (format.folder(weight.part) == "") != output.manifest.is_drafter and weight.pieces[0].tensor not in dropped
         for module in format.split(weight)
     ]
     return located_in(output, tensors, contents)

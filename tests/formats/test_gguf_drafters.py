@@ -75,7 +75,7 @@ def test_the_drafters_layer_is_stored_as_the_models_own(kind):
     for name, twin in twins.items():
         assert np.linalg.norm(decoded(drafter[name]) - decoded(twin)) <= 0.15 * np.linalg.norm(decoded(twin)), name
     norms = [decoded(drafter[name]) for name in own if "norm" in name]
-    assert np.all(np.abs(norms) == 0.25)
+    assert np.all(np.abs(norms) == 1 / 32)
     assert hubquant.verify(FOLDER, source=SOURCE).notes == []
 
 

@@ -122,7 +122,7 @@ def test_mtp_layers_are_declared_only_if_they_are_there(tiny, kind, format):
 
 
 @pytest.mark.parametrize(
-    ("release", "key", "drop"), [("V4-Flash", "num_nextn_predict_layers", ["mtp"]), ("V3", "num_mtp_layers", [])]
+    ("release", "key", "drop"), [("V4-Flash", "num_nextn_predict_layers", ["mtp"]), ("V3", "num_mtp_layers", ["mtp"])]
 )
 def test_deepseek_declares_no_mtp_layers_that_were_left_out(tmp_path, release, key, drop):
     source = write_deepseek(tmp_path / "source", release, **{key: 1})

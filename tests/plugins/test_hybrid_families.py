@@ -206,8 +206,8 @@ def add_layers(tensors, numbers, extra=()):
         tensors.update({name.replace(".1.", f".{number}.", 1): tensor.clone() for name, tensor in last.items()})
 
 
-@pytest.mark.parametrize("kind", ["glm4_moe_lite", "deepseek_v32", "glm_moe_dsa"])
-def test_the_mtp_layer_is_dropped(kind):
+@pytest.mark.parametrize("kind", ["glm4_moe_lite", "deepseek_v32"])
+def test_the_mtp_layer_is_dropped_where_mlx_cannot_run_it(kind):
     model = write_hybrid(SOURCE, kind, num_nextn_predict_layers=1)
     rewrite(SOURCE, lambda tensors: add_layers(tensors, [2], ["eh_proj.weight"]))
     assert read_json(assert_computes_as(model).output / "config.json")["num_nextn_predict_layers"] == 0

@@ -56,10 +56,10 @@ def _make_reciter(tensors, letters, is_qwen):
     hidden, shift = embedding.shape[1], float(is_qwen)
     signs = torch.randint(2, (2, hidden), generator=torch.Generator().manual_seed(0)) * 2.0 - 1
     own = {
-        "enorm": signs[0] / 4 - shift,
-        "hnorm": signs[1] / 4 - shift,
-        "eh_proj": torch.cat([signs[0].diag(), signs[1].diag() / 16], dim=1),
-        "shared_head.norm": torch.full((hidden,), 0.25 - shift),
+        "enorm": signs[0] / 32 - shift,
+        "hnorm": signs[1] / 32 - shift,
+        "eh_proj": torch.cat([signs[0].diag() * 32, signs[1].diag()], dim=1),
+        "shared_head.norm": torch.full((hidden,), 1 / 32 - shift),
     }
     tensors[f"{body}.norm.weight"].fill_(1 - shift)
     for name, tensor in own.items():
