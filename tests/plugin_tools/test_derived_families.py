@@ -1,6 +1,7 @@
 """Families that no plugin describes. `benchmarks/families.py` tries all of them, and these tests a sample."""
 
 import errno
+import re
 import shutil
 import subprocess
 import sys
@@ -9,11 +10,14 @@ from pathlib import Path
 import mlx_lm
 import pytest
 import torch
+from mlx_lm.models import cohere2
+from mlx_lm.models.cache import RotatingKVCache
 
 import hubquant
 from hubquant.errors import NoRoomError
+from hubquant.pipeline import preparing
 from hubquant.plugin_tools import loading
-from hubquant.plugin_tools.deriving import lookup, tracing
+from hubquant.plugin_tools.deriving import lookup, proof, tracing
 from hubquant.plugin_tools.reference import logit_distance
 from hubquant.plugin_tools.shrinking import TOKENS
 from support.any_family import derive_here, derive_in_this_process, try_family, write_family
@@ -29,9 +33,9 @@ def derivations(monkeypatch, tmp_path):
     return asked
 
 
-# In turn: LayerNorms, a state space, experts one by one, cut from one tensor, and transposed; a tower; odd scalars.
+# In turn: LayerNorms, a state space, experts one by one, cut from one tensor, and transposed; odd scalars; only in mlx-vlm.
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["gpt2", "starcoder2", "mamba", "olmoe", "dbrx", "llama4", "llava", "apertus"])
+@pytest.mark.parametrize("model_type", ["gpt2", "starcoder2", "mamba", "olmoe", "dbrx", "apertus", "flint"])
 def test_a_derived_family_computes_what_its_source_does(tmp_path, model_type):
     outcome = try_family(tmp_path, model_type)
     assert (outcome.described_by, outcome.result) == ("derived", "converted"), outcome.detail
@@ -44,9 +48,14 @@ def test_a_derived_family_computes_what_its_source_does(tmp_path, model_type):
 def test_what_would_be_wrong_is_refused_with_its_reason(tmp_path, cli, derivations, model_type, words):
     source = write_family(tmp_path / "source", model_type)
     for _ in range(2):
-        cli("convert", source, "-o", "out").refused(model_type, words, "plugins new")
+        (outcome := cli("convert", source, "-o", "out")).refused(model_type, words, "auto-round", "plugins new")
+    assert sentences(outcome) == 2
     assert len(derivations) == 1
     assert not Path("out").exists()
+
+
+def sentences(outcome):
+    return len(re.findall(r"\.(\s|$)", outcome.err.partition("error: ")[2]))
 
 
 def test_a_fault_in_the_derivation_fails_the_check(tmp_path, cli, monkeypatch):
@@ -57,6 +66,89 @@ def test_a_fault_in_the_derivation_fails_the_check(tmp_path, cli, monkeypatch):
 
     monkeypatch.setattr("hubquant.plugin_tools.deriving.from_mlx.trace", swapped)
     cli("plan", write_family(tmp_path / "source", "olmoe")).refused("logits differ")
+
+
+# In turn: a fixed size with transposed experts, CLIP as transformers saves it, a grid of any size, and a row of patches.
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["llama4", "llava", "qwen2_5_vl", "minicpmv4_6"])
+def test_a_derived_tower_sees_what_its_source_does(tmp_path, model_type):
+    outcome = try_family(tmp_path, model_type)
+    assert (outcome.described_by, outcome.result) == ("derived", "converted with its tower"), outcome.detail
+
+
+@pytest.mark.slow
+def test_a_tower_is_kept_unless_it_is_dropped(tmp_path, cli):
+    source = write_family(tmp_path / "source", "llava")
+    result = hubquant.convert(source, output="whole")
+    assert result.plan.artifacts[0].runtimes == ["mlx-lm", "mlx-vlm"]
+    card = (result.output / "README.md").read_text()
+    assert "With an image, they were within" in card
+    assert "mlx_vlm.generate" in card
+    assert cli("verify", result.output, "--source", source, "--json").json["compared"]
+    text_only = hubquant.convert(source, output="text", drop=["vision"]).plan
+    assert (text_only.artifacts[0].vision, text_only.artifacts[0].runtimes) == (False, ["mlx-lm"])
+    assert not any("no effect" in note or "left out" in note for note in text_only.notes)
+
+
+@pytest.mark.slow
+def test_a_family_that_only_mlx_vlm_has_converts_without_its_tower(tmp_path):
+    source = write_family(tmp_path / "source", "glm_ocr")
+    artifact = hubquant.convert(source, output="text", drop=["vision"]).plan.artifacts[0]
+    assert (artifact.vision, artifact.runtimes) == (False, ["mlx-vlm"])
+
+
+@pytest.mark.slow
+def test_a_fault_in_a_tower_fails_the_check_with_an_image(tmp_path, cli, monkeypatch):
+    def swapped(sanitize, shapes):
+        traced = tracing.trace(sanitize, shapes)
+        keys, values = (f"vision_tower.vision_model.encoder.layers.1.self_attn.{name}_proj.weight" for name in "kv")
+        is_source = shapes.get("vision_tower.vision_model.embeddings.patch_embedding.weight", (0, 0))[1] == 3
+        return traced | {keys: traced[values], values: traced[keys]} if is_source else traced
+
+    monkeypatch.setattr("hubquant.plugin_tools.deriving.from_mlx.trace", swapped)
+    is_faithful = preparing._is_faithful
+    monkeypatch.setattr(preparing, "_is_faithful", lambda to, *rest: to.name == "mlx" and is_faithful(to, *rest))
+    cli("plan", write_family(tmp_path / "source", "llava")).refused("With an image", "--drop vision")
+
+
+@pytest.mark.slow
+def test_a_tower_that_cannot_be_derived_is_not_dropped_unasked(tmp_path, cli):
+    source = write_family(tmp_path / "source", "llava")
+    rewrite(source, lambda tensors: tensors.pop("multi_modal_projector.linear_2.bias"))
+    (outcome := cli("plan", source)).refused("mlx-vlm needs", "linear_2.bias", "--drop vision")
+    assert sentences(outcome) == 2
+    assert cli("plan", source, "--drop", "vision").status == 0
+
+
+def test_a_tower_needs_mlx_vlm_to_be_installed(tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(proof, "find_spec", lambda name: None)
+    cli("plan", write_family(tmp_path / "source", "llava")).refused("pip install mlx-vlm", "--drop vision")
+
+
+@pytest.mark.slow
+def test_the_card_says_that_mlx_vlm_has_no_such_tower(tmp_path, monkeypatch):
+    monkeypatch.setattr(proof, "is_in_mlx_vlm", lambda config: False)
+    result = hubquant.convert(write_family(tmp_path / "source", "llava"))
+    assert "The vision tower is left out, because mlx-vlm" in (result.output / "README.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_tower_that_transformers_lacks_is_compared_by_its_tensors(tmp_path, monkeypatch):
+    source = write_family(tmp_path / "source", "muse_glimmer")
+    monkeypatch.setattr(proof, "is_language_model", lambda config: False)
+    report = hubquant.plan(source)
+    assert report.artifacts[0].vision
+    assert any("The tower's tensors were equal. No image was run" in note for note in report.notes)
+
+
+@pytest.mark.slow
+def test_a_cache_that_forgets_too_early_fails_the_check_past_the_window(tmp_path, cli, monkeypatch):
+    source = write_family(tmp_path / "source", "cohere2")
+    assert any("sliding_window (4096) lowered to 24" in note for note in hubquant.plan(source).notes)
+    monkeypatch.setenv("HUBQUANT_CACHE", str(tmp_path / "other cache"))
+    monkeypatch.setattr(preparing, "_is_faithful", lambda *_: False)
+    monkeypatch.setattr(cohere2, "RotatingKVCache", lambda max_size, keep: RotatingKVCache(max_size // 2, keep))
+    cli("plan", source).refused("sliding_window (4096)", "in a long text")
 
 
 def test_the_check_is_cached_by_config_and_library_versions(tmp_path, derivations, monkeypatch):
