@@ -21,8 +21,7 @@ from hubquant.plugin_tools.deriving import lookup, proof
 from hubquant.plugin_tools.deriving.from_mlx import is_in_mlx
 from hubquant.plugin_tools.deriving.from_mlx_vlm import is_in_mlx_vlm
 from hubquant.plugin_tools.deriving.generating import run_as_generation
-from hubquant.plugin_tools.deriving.images import ImagePrompt, image_prompt
-from hubquant.plugin_tools.deriving.proof import IMAGE_TOLERANCE
+from hubquant.plugin_tools.deriving.images import ImagePrompt, exact_gelu, image_distance, image_prompt
 from hubquant.plugin_tools.loading import transformers_class
 from hubquant.plugin_tools.reference import MLX_TOLERANCE, logit_distance
 from hubquant.plugin_tools.shrinking import TOKENS, shrink_with_towers, write_tokenizer
@@ -208,10 +207,13 @@ def try_family(folder, model_type):
             for kind in prompts if runtime == "mlx-vlm" and artifact.vision else ["text"]:
                 if kind not in logits:
                     return outcome("wrong", f"{runtime} cannot run the output with {kind}")
-                distance = logit_distance(logits[kind], prompts[kind].logits)
-                is_as_stock = kind in stock[runtime] and logit_distance(logits[kind], stock[runtime][kind]) < 1e-3
-                if not (distance < (IMAGE_TOLERANCE if kind == "image" else MLX_TOLERANCE) or is_as_stock):
-                    return outcome("wrong", f"With {kind}, {runtime} differs from transformers by {distance:.1%}")
+                references = [prompts[kind].logits, *([stock[runtime][kind]] if kind in stock[runtime] else [])]
+                distance = min(logit_distance(logits[kind], reference) for reference in references)
+                if kind == "image" and not distance < MLX_TOLERANCE:
+                    with exact_gelu(model, converted := loading.load_in_mlx(result.output, runtime)):
+                        distance = image_distance(model, converted)
+                if not distance < MLX_TOLERANCE:
+                    return outcome("wrong", f"With {kind}, {runtime} differs from the source by {distance:.1%}")
         if not has_tower:
             return outcome("converted")
         is_seen = artifact.vision and "mlx-vlm" in artifact.runtimes and "image" in prompts

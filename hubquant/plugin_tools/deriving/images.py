@@ -1,17 +1,22 @@
-"""Builds a prompt with a random image for a shrunken copy, and runs the prompt in transformers.
+"""Builds a prompt with a random image for a shrunken copy, and compares mlx-vlm's logits for it with transformers'.
 
 The family's image processor is not used: it needs the repo's settings, and often torchvision. The arguments of
 transformers' `get_image_features` tell which of a few layouts of pixels the tower takes.
 """
 
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from inspect import signature
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
+from mlx.nn.layers.activations import GELU
 
+from hubquant.plugin_tools.deriving.generating import run_as_generation
+from hubquant.plugin_tools.reference import logit_distance
 from hubquant.plugin_tools.shrinking import TOKENS
 from hubquant.plugin_tools.verdict import NotChecked, brief
 
@@ -31,6 +36,32 @@ class ImagePrompt:
     tokens: list[int]
     inputs: Inputs
     logits: np.ndarray
+
+
+def image_distance(torch_model: Any, mlx_model: Any) -> float:
+    """Return how far the logits of mlx-vlm's model are from transformers' for an image, or raise `NotChecked`."""
+    prompt = image_prompt(torch_model)
+    try:
+        return logit_distance(run_as_generation(mlx_model, "mlx-vlm", prompt.tokens, prompt.inputs), prompt.logits)
+    except Exception as error:
+        raise NotChecked(f"it fails on the image ({brief(error)})") from error
+
+
+@contextmanager
+def exact_gelu(torch_model: Any, mlx_model: Any) -> Iterator[None]:
+    """Make both models' towers compute GELU exactly.
+
+    mlx-vlm often approximates GELU in another way than transformers, which moves logits by up to 2%. A tolerance that
+    allowed for this would also pass a tower with a misplaced tensor.
+    """
+    with ExitStack() as patches:
+        for name, module in torch_model.named_modules():
+            if "GELU" in type(module).__name__ and "language_model" not in name and "text_model" not in name:
+                patches.enter_context(mock.patch.object(module, "forward", torch.nn.functional.gelu))
+        for name, module in mlx_model.named_modules():
+            if isinstance(module, GELU) and "language_model" not in name:
+                patches.enter_context(mock.patch.object(module, "_approx", "none"))
+        yield
 
 
 def image_prompt(model: Any) -> ImagePrompt:

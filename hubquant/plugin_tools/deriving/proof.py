@@ -39,7 +39,7 @@ from hubquant.plugin_tools.deriving.from_mlx import MlxModel, is_in_mlx
 from hubquant.plugin_tools.deriving.from_mlx_vlm import MlxVlmModel, is_in_mlx_vlm
 from hubquant.plugin_tools.deriving.from_transformers import TorchModel, is_language_model, reads_bidirectional
 from hubquant.plugin_tools.deriving.generating import run_as_generation
-from hubquant.plugin_tools.deriving.images import image_prompt
+from hubquant.plugin_tools.deriving.images import exact_gelu, image_distance
 from hubquant.plugin_tools.deriving.limits import LONG_TOKENS, LOW_LIMIT, limits_of, widened, with_changes
 from hubquant.plugin_tools.deriving.lookup import Answer, DerivationRequest, not_a_language_model
 from hubquant.plugin_tools.reference import (
@@ -68,7 +68,6 @@ _MODEL_CLASSES: dict[str, type[Model]] = {_MLX_LM: MlxModel, _MLX_VLM: MlxVlmMod
 _STORAGE_KEYS = ("quantization", "quantization_config")
 _SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE)
 _PLUGIN_ADVICE = "a plugin (see `hubquant plugins new --help`)"
-IMAGE_TOLERANCE = 0.03  # Many towers in mlx-vlm approximate GELU in another way than transformers does.
 
 
 def answer(request: DerivationRequest) -> Answer:
@@ -337,14 +336,12 @@ def _reference(source: Path, description: Description, tokens: Sequence[int]) ->
 
 def _check_image(copy: _ConvertedCopy, model: Any) -> str:
     """Check the logits of mlx-vlm's `model` for a prompt with an image. Return the sentence that reports the check."""
-    prompt = image_prompt(copy.torch_model)
-    try:
-        distance = logit_distance(run_as_generation(model, _MLX_VLM, prompt.tokens, prompt.inputs), prompt.logits)
-    except Exception as error:
-        raise NotChecked(f"it fails on the image ({brief(error)})") from error
-    if not distance < IMAGE_TOLERANCE:
-        raise Failed(f"With an image, the logits of mlx-vlm differ from those of transformers by {distance:.1%}.")
-    return f"With an image, they were within {distance:.0e}."
+    if (distance := image_distance(copy.torch_model, model)) < MLX_TOLERANCE:
+        return "So they were with an image."
+    with exact_gelu(copy.torch_model, model):
+        if image_distance(copy.torch_model, model) < MLX_TOLERANCE:
+            return f"So they were with an image, apart from {distance:.1%} that the tower's approximation of GELU adds."
+    raise Failed(f"With an image, the logits of mlx-vlm differ from those of transformers by {distance:.1%}.")
 
 
 def _check_tower_tensors(copy: _ConvertedCopy, model: Any, description: Description) -> str:
