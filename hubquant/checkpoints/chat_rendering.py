@@ -11,20 +11,19 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, NoReturn
 
 TODAY = datetime(2031, 2, 3)  # A fixed date keeps the renderings the same on every day.
-DATE_MARK = "\ue000"  # A private-use character.
 GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")  # A tag that only transformers knows.
 _CPU_SECONDS, _WALL_SECONDS, _MEMORY_BYTES, _LONGEST_PROMPT = 3, 60, 1 << 30, 100_000
 
 
 class Chat(NamedTuple):
-    """A template's variables, such as `messages`. With `marks_dates`, a date is its format, with `DATE_MARK` for %."""
+    """A template's variables, such as `messages`. With a `date_mark`, a date is its format, with that mark for %."""
 
     variables: Mapping[str, Any]
-    marks_dates: bool = False
+    date_mark: str = ""
 
 
 class Rendering(NamedTuple):
@@ -60,17 +59,17 @@ def _render(template: str, chats: Sequence[Chat]) -> list[Rendering]:
     def tojson(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
         return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
-    def marked_date(format: str) -> str:
-        return format.replace("%", DATE_MARK)
+    def strftime_now(date_mark: str, format: str) -> str:
+        return format.replace("%", date_mark) if date_mark else TODAY.strftime(format)
 
     extensions = ["jinja2.ext.loopcontrols"]
     environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     environment.filters["tojson"] = tojson
     compiled, results = None, []
-    for variables, marks_dates in chats:
+    for variables, date_mark in chats:
         try:
             compiled = compiled or environment.from_string(GENERATION_TAG.sub(r"{%\1 \2with \3%}", template))
-            now = marked_date if marks_dates else TODAY.strftime
+            now = partial(strftime_now, date_mark)
             prompt = compiled.render(variables, raise_exception=raise_exception, strftime_now=now)
             results.append(Rendering(prompt) if len(prompt) <= _LONGEST_PROMPT else Rendering(None, "it is too long"))
         except Exception as error:  # A template can raise anything.

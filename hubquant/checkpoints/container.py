@@ -7,6 +7,7 @@ from functools import cached_property
 
 from hubquant.model.tensors import Tensor
 from hubquant.model.weights import Piece, Weight
+from hubquant.records.chat import ChatRecord
 from hubquant.quants.codec import Codec
 from hubquant.quants.scheme import Scheme
 
@@ -56,6 +57,7 @@ class Container(ABC):
 
     holds_config = False  # Whether the headers hold the config and the tokenizer, which then need no separate files.
     notes: tuple[str, ...] = ()  # Notes for the user on source settings that the headers cannot express.
+    record_chat: Callable[[], ChatRecord] | None = None  # Describes the chat template, if the headers hold one.
 
     @property
     def shared_bytes(self) -> int:

@@ -20,6 +20,7 @@ from hubquant.json_text import refuse_lfs_pointer
 from hubquant.model.dtypes import BLOCKS, DTYPES
 from hubquant.model.tensors import Tensor
 from hubquant.model.weights import Weight
+from hubquant.records.chat import ChatRecord
 
 MAGIC, _VERSION, _ALIGNMENT = b"GGUF", 3, 32
 _TENSOR_TYPES = {"F32": 0, "F16": 1, "BF16": 30} | {name: block.number for name, block in BLOCKS.items()}
@@ -86,6 +87,7 @@ class GgufFiles(Container):
     file_type: int | None = None
     file_types: Mapping[str, int] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    record_chat: Callable[[], ChatRecord] | None = field(default=None, compare=False)
 
     holds_config = True
 

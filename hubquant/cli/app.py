@@ -92,14 +92,14 @@ def plan(source: flags.Source, *, as_json: flags.Json = False, **options: Any) -
     _raise_for_failed_rungs(report)
 
 
-@app.command(**with_examples("verify model-4bit-mlx --source org/model"))
+@app.command(**with_examples("verify model-4bit-mlx --source org/model", "verify you/model-GGUF:Q4_K_M"))
 def verify(
-    folder: flags.Folder,
+    folder: flags.Copy,
     source: flags.Reference = None,
     adapter: flags.ReferenceAdapter = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Check that a converted folder is whole and unchanged."""
+    """Check that a converted model is whole and unchanged."""
     report = hubquant.verify(folder, source=source, adapter=adapter, progress=TerminalProgress())
     _print_result(report, as_json)
 

@@ -75,6 +75,7 @@ def _parameter(keyword: str) -> Parameter:
 # The arguments, and the flags that a command names one by one.
 Source = Annotated[str, typer.Argument(help="A folder, a Hub id or a huggingface.co URL.", metavar="SOURCE")]
 Folder = Annotated[str, typer.Argument(help="A folder that `convert` wrote.", metavar="DIR")]
+Copy = Annotated[str, typer.Argument(help="A folder, a .gguf file or a repo that hubquant made.", metavar="MODEL")]
 Model = Annotated[str, typer.Argument(help="A folder, a .gguf file or a repo, made by any tool.", metavar="MODEL")]
 Models = Annotated[list[str], typer.Argument(help="Folders, .gguf files or repos.", metavar="MODEL...")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]

@@ -17,6 +17,8 @@ MANIFEST = "hubquant.json"
 # The importance matrix beside GGUF files. llama.cpp takes no name with "imatrix" for a model. The model's name stays
 # out of it, because that may hold a word such as BF16, by which the Hub and Ollama would take the file for a preset.
 IMATRIX_FILE = "imatrix.gguf"
+MODELFILE = "Modelfile"  # For `ollama create`.
+OLLAMA_TEMPLATE, OLLAMA_PARAMS = "template", "params"  # The Hub serves these to `ollama run hf.co/...`.
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 SETTINGS_FILES = ("quantize_config.json", "quantization_config.json")  # GPTQModel's and AutoRound's.

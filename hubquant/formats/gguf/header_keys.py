@@ -42,9 +42,7 @@ def tokenizer_keys(
 
     The list of tokens is cut or padded to `rows`, the number of the embedding's rows. `name` is the model's name.
     """
-    settings = read_object(files, "special_tokens_map.json") | {
-        key: value for key, value in read_object(files, "tokenizer_config.json").items() if value is not None
-    }
+    settings = _tokenizer_settings(files)
     vocabulary = read_vocabulary(files, settings, str(checkpoint.config["model_type"]))
     texts, types = _token_list(vocabulary, rows, binding.visible_tokens)
     keys = {**vocabulary.keys, "tokens": texts, "token_type": types}
@@ -71,6 +69,18 @@ def tokenizer_keys(
         **templates,
     }
     return prefixed, tuple(notes)
+
+
+def template_tokens(files: Mapping[str, bytes]) -> dict[str, str]:
+    """Return the special tokens that a chat template gets as variables, such as `bos_token`."""
+    settings = _tokenizer_settings(files)
+    kinds = (key.removesuffix("_token") for key in settings if key.endswith("_token"))
+    return {f"{kind}_token": text for kind in kinds if (text := _named_token(settings, kind))}
+
+
+def _tokenizer_settings(files: Mapping[str, bytes]) -> dict[str, Any]:
+    given = {key: value for key, value in read_object(files, "tokenizer_config.json").items() if value is not None}
+    return read_object(files, "special_tokens_map.json") | given
 
 
 def _notes_on_token_flags(
@@ -134,7 +144,7 @@ def _special_keys(
     settings: Mapping[str, Any],
     configs: Collection[Mapping[str, Any]],
     rows: int,
-) -> tuple[dict[str, int], list[Difference]]:
+) -> tuple[dict[str, Any], list[Difference]]:
     """Return the keys that name special tokens, and the differences in where llama.cpp ends an answer."""
 
     def ids_of(kind: str) -> Iterator[int]:
@@ -160,6 +170,8 @@ def _special_keys(
             "tokenizer_config.json, and give the embedding a row for it."
         )
     keys, missed_stops = _stop_keys(eos_ids, ids)
+    if len(eos_ids) > 1:  # Ollama's own engine reads this list, and not llama.cpp's keys for further end tokens.
+        keys["eos_token_ids"] = eos_ids
     for key, candidates in (("bos", bos_ids), ("unknown", [*ids_of("unk")]), ("padding", [*ids_of("pad")])):
         if candidates:
             keys[f"{key}_token_id"] = candidates[0]
@@ -208,7 +220,7 @@ _OVERRULED_STOPS = (
 )
 
 
-def _stop_keys(stops: Sequence[int], ids: Mapping[str, int]) -> tuple[dict[str, int], list[Difference]]:
+def _stop_keys(stops: Sequence[int], ids: Mapping[str, int]) -> tuple[dict[str, Any], list[Difference]]:
     """Return the keys for the `stops`, and a difference if llama.cpp would go on after one of them.
 
     `ids` has the id of each token of the vocabulary.

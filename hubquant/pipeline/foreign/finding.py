@@ -49,7 +49,7 @@ def find_models(location: str | os.PathLike[str]) -> list[FoundModel]:
     A folder or repo may hold many GGUF models. A file's name, or a preset after a colon, chooses among them.
     """
     title = os.fspath(location)
-    store, wanted = _open_location(location)
+    store, wanted = open_location(location)
     manifest = manifest_if_sound(read_file(store, MANIFEST), MANIFEST) if MANIFEST in store.files else None
     models = defaultdict(list)
     for file in sorted(store.files):
@@ -79,7 +79,7 @@ def find_models(location: str | os.PathLike[str]) -> list[FoundModel]:
     ]
 
 
-def _open_location(location: str | os.PathLike[str]) -> tuple[FileStore, str]:
+def open_location(location: str | os.PathLike[str]) -> tuple[FileStore, str]:
     """Open the location's store. Also return the GGUF file or preset that the location names, if any."""
     text, path = os.fspath(location), Path(location).expanduser()
     if text.endswith(IMATRIX_FILE):
