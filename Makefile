@@ -12,10 +12,10 @@ demo: .venv/installed
 	$(BIN)/hubquant convert HuggingFaceTB/SmolLM2-135M-Instruct -o $(DEMO)
 	$(BIN)/mlx_lm.generate --model $(DEMO) --prompt 'What is the capital of France?' --max-tokens 20
 
-test: .venv/installed-dev $(BIN)/llama-debug
+test: .venv/installed-dev $(BIN)/llama-debug $(BIN)/ollama
 	$(PYTEST)
 
-test-quick: .venv/installed-dev $(BIN)/llama-debug
+test-quick: .venv/installed-dev $(BIN)/llama-debug $(BIN)/ollama
 	$(PYTEST) -m "not slow"
 
 test-cuda: .venv/installed-dev
@@ -48,4 +48,13 @@ ifeq ($(CONDA),)
 else
 	-$(CONDA) create -y -q -p $(CURDIR)/.venv/llama.cpp --override-channels -c conda-forge 'llama.cpp=9222=cpu*' \
 		&& ln -sf $(CURDIR)/.venv/llama.cpp/bin/llama-* $(BIN)/
+endif
+
+# Ollama judges the Modelfile, and the cards' claim that it runs a file.
+$(BIN)/ollama: | $(BIN)/python
+ifeq ($(CONDA),)
+	@echo 'Ollama is not installed, because that needs micromamba, mamba or conda.'
+else
+	-$(CONDA) create -y -q -p $(CURDIR)/.venv/ollama --override-channels -c conda-forge 'ollama=0.24.0=cpu*' \
+		&& ln -sf $(CURDIR)/.venv/ollama/bin/ollama $(BIN)/
 endif

@@ -7,9 +7,9 @@ from functools import cached_property
 
 from hubquant.model.tensors import Tensor
 from hubquant.model.weights import Piece, Weight
-from hubquant.records.chat import ChatRecord
 from hubquant.quants.codec import Codec
 from hubquant.quants.scheme import Scheme
+from hubquant.records.chat import ChatRecord
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from hubquant.checkpoints.file_store import FileStore, read_file
-from hubquant.errors import InputError
+from hubquant.errors import InputError, VerificationError
 from hubquant.options import Location
 from hubquant.pipeline.foreign.finding import open_location
 from hubquant.progress import Progress
@@ -31,6 +31,8 @@ def downloaded(location: Location, progress: Progress) -> Path:
     if not variants:
         presets = abbreviate([each.variant for each in manifest.variants if each.variant], 8) or "none"
         raise InputError(f"{location} names none of the presets in its {MANIFEST} ({presets}). Name one of them.")
+    if wanted and (missing := [file for file in variants[0].shards if file not in store.files]):
+        raise VerificationError(f"{store.origin.title} lacks {abbreviate(missing)}. Push that preset again.")
     # Of a whole repo, stray weight files and configs are fetched too, because a loader would read them.
     files = {MANIFEST, *manifest.companion_files, *(file for each in variants for file in each.shards)}
     if not wanted:

@@ -14,7 +14,8 @@ from hubquant_llama import rope
 
 _IN_LLAMA_CPP = (
     *("llama", "granite", "granitemoe", "granitehybrid", "qwen2", "qwen2moe", "smollm3", "olmo2", "gemma2", "phi3"),
-    *("glm4moe", "minimax-m2", "deepseek2"),
+    *("glm4moe", "minimax-m2", "deepseek2", "command-r", "cohere2", "ernie4_5", "exaone4", "gemma", "glm4"),
+    *("hunyuan-dense", "nemotron", "seed_oss", "starcoder2"),
 )
 # The families of Ollama's own engine, each with the pre-tokenizer that the engine applies whatever the file says.
 _IN_OWN_ENGINE = {

@@ -63,7 +63,7 @@ class Ollama:
     def ask(self, route, model, options=None, **fields):
         request = {"model": model, "stream": False, "options": _OPTIONS | (options or {}), **fields}
         response = self._client.post(route, json=request)
-        assert response.is_success, f"{response.text}\n{self._log.read_text()[-3000:]}"
+        assert response.is_success, f"{response.text} See {self._log}."
         return response.json()
 
     def prompt(self, model, messages, **fields):

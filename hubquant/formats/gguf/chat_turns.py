@@ -5,7 +5,7 @@ Those texts count only if they then give the template's own prompts for other ch
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import cycle
 
 from msgspec.structs import replace
@@ -23,8 +23,8 @@ _PROBES = {
     "two turns": ("", _MARK, _MARK, _MARK),
     "thought": ("", _MARK, _THOUGHT + _MARK, _MARK),
     "padded system": (_PADDED, _MARK, _MARK, _MARK),
-    "padded user": (_MARK, _PADDED, _MARK, _PADDED),
-    "padded assistant": (_MARK, _MARK, _PADDED, _MARK),
+    "padded user": ("", _PADDED, _MARK, _PADDED),
+    "padded assistant": ("", _MARK, _PADDED, _MARK),
 }
 _ROLES: tuple[Role, ...] = ("system", "user", "assistant")
 _MESSAGES = (
@@ -47,7 +47,12 @@ def learn_turns(template: str, tokens: Mapping[str, str]) -> tuple[str, Turns | 
     examples = [next(prompts) for _ in _EXAMPLES]
     without_thinking, expected = next(prompts) or "", list(prompts)
     example = next((_DATE.sub("{date}", each) for each in examples if each and len(each) <= _LONGEST_EXAMPLE), "")
-    proved = (turns for turns in _candidates(probes, without_thinking) if _gives(turns, expected))
+    samples = list(zip(_SAMPLES, expected, strict=True))
+    if not probes["system"]:  # The template refuses a system message. llama.cpp then puts it before the user's.
+        probes["system"] = probes["one turn"].replace(_MARK, f"{_MARK}\n\n{_MARK}")
+        samples = [(texts, prompt) for texts, prompt in samples if prompt is not None or not texts[0]]
+    candidates = _candidates(probes, without_thinking)
+    proved = (turns for turns in candidates if all(_prompt(turns, texts) == prompt for texts, prompt in samples))
     return example, next(proved, None)
 
 
@@ -88,11 +93,6 @@ def _candidates(probes: Mapping[str, str], without_thinking: str) -> Iterator[Tu
             )
             yield turns
             yield replace(turns, system_is_last=True, before_system=before_system.removeprefix(opening))
-
-
-def _gives(turns: Turns, expected: Sequence[str | None]) -> bool:
-    """Whether the turns give the template's prompt for each sample. A chat that the template refuses proves nothing."""
-    return all(_prompt(turns, texts) == prompt for texts, prompt in zip(_SAMPLES, expected, strict=True))
 
 
 def _prompt(turns: Turns, texts: _Texts) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from hubquant.checkpoints.side_files import TOKEN_IDS, parse_numbers
 from hubquant.errors import CannotRunError
-from hubquant.formats.gguf.tokenizer_reading import SPACE, Vocabulary, read_object, read_vocabulary
+from hubquant.formats.gguf.tokenizer_reading import SPACE, Vocabulary, read_object, read_vocabulary, spelled_merges
 from hubquant.json_text import decode_text, parse_object
 from hubquant.model.binding import Difference, GgufBinding
 from hubquant.model.entries import Checkpoint
@@ -48,6 +48,8 @@ def tokenizer_keys(
     keys = {**vocabulary.keys, "tokens": texts, "token_type": types}
     if vocabulary.scores:
         keys["scores"] = [vocabulary.scores.get(text, 0.0) for text in texts]
+    if vocabulary.merges and binding.needs_merges:
+        keys["merges"] = spelled_merges(vocabulary.merges)
     ids = {**vocabulary.ids, **{token.content: token.id for token in vocabulary.added}}
     ids = {text: id for text, id in ids.items() if id < rows}
     configs = [parse_numbers(config, CONFIG, TOKEN_IDS) for config in (checkpoint.config, checkpoint.text_config)]

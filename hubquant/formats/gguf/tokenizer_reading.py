@@ -60,6 +60,7 @@ class Vocabulary:
     # The special tokens that are put around a text, with None for the text. Empty if the tokenizer does not say.
     template: Sequence[str | None] = field(default_factory=list)
     spaces_only_start: bool = False  # True if a space is put before the whole text, and none after a special token.
+    merges: Sequence[str | tuple[str, str]] = ()  # Only of a SentencePiece tokenizer. llama.cpp follows its scores.
 
 
 def read_vocabulary(files: Mapping[str, bytes], settings: Mapping[str, Any], model_type: str) -> Vocabulary:
@@ -113,11 +114,15 @@ def _from_json(
             only_first = not overrides.get("legacy")
         keys = {"model": "llama", "pre": "default", "add_space_prefix": adds_space}
         return Vocabulary(
-            model.vocab, added, keys, _scores(model), model.unk_token, template, adds_space and only_first
+            model.vocab, added, keys, _scores(model), model.unk_token, template, adds_space and only_first, model.merges
         )
     rule = _pre_tokenizer_name(tokenizer.normalizer, tokenizer.pre_tokenizer, model.ignore_merges)
-    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model.merges]
-    return Vocabulary(model.vocab, added, {"model": "gpt2", "pre": rule, "merges": merges}, template=template)
+    keys = {"model": "gpt2", "pre": rule, "merges": spelled_merges(model.merges)}
+    return Vocabulary(model.vocab, added, keys, template=template)
+
+
+def spelled_merges(merges: Sequence[str | tuple[str, str]]) -> list[str]:
+    return [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
 
 
 def _adds_space(tokenizer: _TokenizerJson) -> bool:
