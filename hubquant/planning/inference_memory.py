@@ -15,13 +15,18 @@ from hubquant.model.dtypes import DTYPES
 from hubquant.model.entries import Part, Role
 from hubquant.model.inventory import Inventory
 from hubquant.model.weights import Weight
-from hubquant.records.results import RunMemory
+from hubquant.records.results import CompanionReport, RunMemory
 from hubquant.text import format_size, parse_size
 
 HEADROOM = 0.2  # The share of a machine's memory that is left to the runtime's buffers and to the system.
 _USUAL_CONTEXT = 8192
 _STATE_BYTES = 4  # Recurrent states are kept in float32.
-_ALIASES = {"num_attention_heads": "n_head", "hidden_size": "n_embd", "max_position_embeddings": "n_positions"}
+_ALIASES = {
+    "num_attention_heads": "n_head",
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "index_head_dim": "indexer_head_dim",
+}
 
 Config = Mapping[str, Any]
 
@@ -52,6 +57,11 @@ def run_memory(inventory: Inventory, weight_bytes: int, context: int | None) -> 
     cache = cache_bytes(inventory, context)
     total = math.ceil((weight_bytes + cache) / (1 - HEADROOM))
     return RunMemory(context, weight_bytes, cache, total - weight_bytes - cache, total)
+
+
+def projector_bytes(companions: Mapping[str, CompanionReport]) -> int:
+    """Return the size of the vision projector, if any. llama.cpp loads it with the model by default."""
+    return companions[Part.VISION].size if Part.VISION in companions else 0
 
 
 def room_for_weights(inventory: Inventory, fit: str | float, context: int | None) -> int:
@@ -116,7 +126,7 @@ def _values_per_token(config: Config, modules: Sequence[Weight]) -> int:
         return _positive_int(config, "head_dim") + indexer_dim
     rows = {module.id.rpartition(".")[2]: module.shape[0] for module in modules if module.role is Role.ATTENTION}
     if "k_proj" in rows:
-        return rows["k_proj"] + rows.get("v_proj", rows["k_proj"])
+        return rows["k_proj"] + rows.get("v_proj", rows["k_proj"]) + indexer_dim
     heads = _positive_int(config, "num_attention_heads") or 1
     head_dim = _positive_int(config, "head_dim") or _positive_int(config, "hidden_size") // heads
     return 2 * (_positive_int(config, "num_key_value_heads") or heads) * head_dim
