@@ -72,13 +72,9 @@ def _in_own_engine(family: str, keys: Mapping[str, Any], pre_tokenizer: str) -> 
 
 def _for_mistral3(keys: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
     """Return the engine's keys for YaRN's gain and for the scale of the queries, and the obstacle if they cannot do."""
-    extra = {
-        "rope.scaling_beta": keys.get("attention.temperature_scale", 0.0),
-        # The engine divides by this length, so that without it all logits are NaN.
-        "rope.scaling.original_context_length": keys.get(
-            "rope.scaling.original_context_length", keys["context_length"]
-        ),
-    }
+    extra = {}
+    if "rope.scaling.original_context_length" in keys:  # The engine would then scale the queries by a beta of 0.1.
+        extra["rope.scaling_beta"] = keys.get("attention.temperature_scale", 0.0)
     gain = keys.get("rope.scaling.attn_factor", 1)  # Relative to YaRN's usual gain.
     if math.isclose(gain, 1):
         return extra, ""
