@@ -6,7 +6,7 @@ from hubquant.calibration.method import Method
 from hubquant.errors import InputError
 from hubquant.hooks import hookimpl
 from hubquant.model.architecture import Architecture
-from hubquant.model.binding import Binding, Difference, GgufBinding, TransformersBinding
+from hubquant.model.binding import Binding, Difference, GgufBinding, OllamaSupport, TransformersBinding
 from hubquant.model.bit_rule import raise_until
 from hubquant.model.configs import scaled_context
 from hubquant.model.entries import Checkpoint, Dropped, Entry, Kept, Linear, Module, Part, Role, Stored
@@ -37,6 +37,7 @@ __all__ = [
     "Linear",
     "Method",
     "Module",
+    "OllamaSupport",
     "Part",
     "PlanReport",
     "Preset",

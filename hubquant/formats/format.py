@@ -18,6 +18,8 @@ from hubquant.model.weights import Weight
 from hubquant.quants.codec import Codec
 from hubquant.quants.scheme import GROUP_SIZES, RequestedSchemes, Scheme, Schemes, fitting_group
 from hubquant.records.files import is_read_by_runtimes
+from hubquant.records.manifest import CardChoices
+from hubquant.records.results import Origin
 from hubquant_cards import FormatWording
 from hubquant_kernels import Packed
 
@@ -35,11 +37,16 @@ class SchemeChange(NamedTuple):
 
 
 class OutputNaming(NamedTuple):
-    """The parts of an output's name: the model, the preset's label, and the preset if it is one of the format's."""
+    """The parts of an output's name: the model, the preset's label, and the preset if it is one of the format's.
+
+    A format whose header names the licence and the base model takes them from `source` and `card`.
+    """
 
     model: str
     label: str
     preset: str = ""
+    source: Origin | None = None
+    card: CardChoices = CardChoices()
 
 
 class Companion(NamedTuple):

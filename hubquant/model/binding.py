@@ -28,6 +28,20 @@ class Difference(str):
 
 
 @dataclass(frozen=True)
+class OllamaSupport:
+    """What Ollama makes of a GGUF file. The card gives a command for Ollama only if `obstacle` is empty.
+
+    `keys` are added to the family's keys, for Ollama's own engine. `obstacle` and `caveat` are clauses about Ollama
+    0.24. `needs_later_version` says that the obstacle goes with 0.30, from which Ollama runs llama.cpp's server.
+    """
+
+    keys: Mapping[str, Any] = field(default_factory=dict)
+    obstacle: str = "this architecture was never run in it"
+    needs_later_version: bool = False
+    caveat: str = ""
+
+
+@dataclass(frozen=True)
 class Binding:
     """One family in one format: the format's names for the tensors, and the runtimes that load them.
 
@@ -148,10 +162,15 @@ class GgufBinding(Binding):
     drafter_build: ClassVar[str] = ""  # The first build of llama.cpp that runs the drafter, if it is known.
     visible_tokens: ClassVar[tuple[str, ...]] = ()  # Special tokens that llama.cpp must print, to parse its answers.
     has_stripping_tokens: ClassVar[bool] = False  # Whether the family's tokenizers mark tokens as lstrip or rstrip.
+    needs_merges: ClassVar[bool] = False  # Whether a SentencePiece tokenizer's merges are written beside its scores.
 
     def family(self, checkpoint: Checkpoint) -> str:
         """Return llama.cpp's name for the architecture."""
         raise NotImplementedError
+
+    def in_ollama(self, checkpoint: Checkpoint, pre_tokenizer: str) -> OllamaSupport:
+        """Return what Ollama makes of the file. `pre_tokenizer` is empty if the tokenizer joins no characters."""
+        return OllamaSupport()
 
     def constants(self, checkpoint: Checkpoint) -> Mapping[str, Sequence[float]]:
         """Return the RoPE tensors that are computed from the config. Their names begin with `rope_`."""

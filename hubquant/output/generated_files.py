@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from hubquant.checkpoints.container import Shard
 from hubquant.formats.format import Format
 from hubquant.json_text import dump_object
+from hubquant.output.ollama_files import ollama_files
 from hubquant.planning.planner import Artifact
 from hubquant.records.checksum import file_checksum
 from hubquant.records.files import CARD, CONFIG, PLOT, SIZES_PLOT
@@ -49,13 +50,16 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 def card_files(manifest: Manifest) -> dict[str, bytes]:
-    """Render a manifest's card, and its plot if anything was measured."""
+    """Render a manifest's card, and its plot if anything was measured, and Ollama's files if the card needs them."""
     wording = load_plugins().formats[manifest.settings.format].wording
     if manifest.variant:
         variants = _current_first(manifest)
         shared = {"name": manifest.name, "card": shared_card([each.card for each in variants]).to_dict()}
         records = [(_record(each) | shared, _method_title(each)) for each in variants]
-        return {CARD: render_shared_card(records, manifest.other_files, wording).encode()}
+        card, for_ollama = render_shared_card(records, manifest.other_files, wording)
+        named = next((each for each in variants if each.variant == for_ollama), None)
+        files = ollama_files(next(iter(named.shards)), named.plan.chat) if named and named.plan.chat else {}
+        return {CARD: card.encode(), **files}
     plot = render_plot(record := _record(manifest))
     card = render_card(record, wording, _method_title(manifest), PLOT if plot else None)
     return {CARD: card.encode()} | ({PLOT: plot.encode()} if plot else {})
@@ -64,7 +68,7 @@ def card_files(manifest: Manifest) -> dict[str, bytes]:
 def with_card(manifest: Manifest) -> tuple[Manifest, dict[str, bytes]]:
     """Render the card and its plot, and return them with a manifest that records them."""
     cards = card_files(manifest)
-    sizes = {file: size for file, size in manifest.files.items() if file != PLOT}
+    sizes = {file: size for file, size in manifest.files.items() if file not in (PLOT, *manifest.card_checksums)}
     sizes |= {file: len(data) for file, data in cards.items()}
     checksums = {file: file_checksum(file, data) for file, data in cards.items()}
     return replace(manifest, files=sizes, card_checksums=checksums), cards

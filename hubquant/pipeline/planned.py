@@ -315,6 +315,8 @@ class PlannedConversion:
         report, versions = self.report, self._versions(backend)
         notes = [note for note in report.notes if note not in self.machine_notes]
         plan = msgspec.convert(vars(report) | {"notes": notes, "derived": self.inventory.binding.evidence}, PlanRecord)
+        if record_chat := self.plan.layout.container.record_chat:
+            plan = msgspec.structs.replace(plan, chat=record_chat())
         sections = self.card_sections(report)
         return {
             folder: Manifest(

@@ -10,7 +10,7 @@ from hubquant.calibration.method import Method
 from hubquant.calibration.outlet import CALIBRATED
 from hubquant.checkpoints.adapters.adapted_source import UNTIED_NOTE
 from hubquant.checkpoints.adapters.open_adapter import open_with_adapter, refuse_adapter_beside
-from hubquant.checkpoints.side_files import card_warnings, licence_warning
+from hubquant.checkpoints.side_files import card_warnings, licence_warning, read_origin
 from hubquant.checkpoints.source import Source
 from hubquant.errors import HubquantError, InputError, UnsupportedError
 from hubquant.formats.format import Format, OutputNaming
@@ -32,6 +32,7 @@ from hubquant.planning.source_fixes import with_expected_names, with_tied_head
 from hubquant.planning.take_inventory import BY_DROP, take_inventory
 from hubquant.progress import Progress
 from hubquant.quants.scheme import FLOAT, GROUP_SIZES, RequestedSchemes, Scheme
+from hubquant.records.manifest import CardChoices
 from hubquant.records.results import Failure
 from hubquant.registry import Plugin, Registry, load_plugins
 from hubquant.text import split_list
@@ -77,7 +78,7 @@ def prepare(
                 choices = replace(choices, size=room_for_weights(inventory, fit, checked.context))
             preset_name = choices.named if checked.label == choices.label else ""
             label = checked.own_label or checked.label
-            naming = OutputNaming(checked.card.name or model_name(source.store.origin), label, preset_name)
+            naming = output_naming(source, checked.card, label, preset_name)
             plan = make_plan(inventory, format, choices, requested, naming)
 
     if plan.differences and not options.get("accept_differences"):
@@ -189,13 +190,21 @@ def inspect_source(
         return source, plugin, take_inventory(source, bindings, format.name, drop, dtype)
 
 
+def output_naming(source: Source, card: CardChoices, label: str, preset: str = "") -> OutputNaming:
+    return OutputNaming(card.name or model_name(source.store.origin), label, preset, read_origin(source.store), card)
+
+
 def plan_within_size(planned: PlannedConversion, size: int, label: str, goal: str) -> PlannedConversion:
     """Plan the conversion again within `size` bytes, under another label. `goal` is the flag that set the size."""
     choices = replace(planned.choices, label=label, size=size, goal=goal, bpw=None, bits=None, named="")
     label = planned.own_label or label
     with planned.plugin.blamed():
         plan = make_plan(
-            planned.inventory, planned.format, choices, planned.requested, OutputNaming(planned.model_name, label)
+            planned.inventory,
+            planned.format,
+            choices,
+            planned.requested,
+            output_naming(planned.source, planned.card, label),
         )
     return replace(planned, choices=choices, plan=plan, variant=label if planned.variant else "")
 

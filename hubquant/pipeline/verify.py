@@ -1,7 +1,7 @@
 """The `verify` command, and the checks of finished outputs that other commands share with it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from functools import reduce
 
 from hubquant.checkpoints.source import Source
 from hubquant.errors import InputError
@@ -14,10 +14,12 @@ from hubquant.options import Location
 from hubquant.output.dequantizing import located_in, placed_weights
 from hubquant.output.integrity import StoredArtifact, check_checksums, check_side_files, check_structure, open_outputs
 from hubquant.output.source_checks import check_source, compare_with_source, open_reference
+from hubquant.pipeline.downloading import downloaded
 from hubquant.pipeline.preparing import inspect_source
 from hubquant.pipeline.writing.resources import pick_threads
 from hubquant.planning.choices import parse_dtype
 from hubquant.progress import Progress
+from hubquant.records.manifest import Manifest
 from hubquant.records.results import VerifyReport
 from hubquant.registry import load_plugins
 from hubquant.text import abbreviate
@@ -34,7 +36,10 @@ def verify(
     adapter: Location | None = None,
     progress: Progress | None = None,
 ) -> VerifyReport:
-    """Raise `VerificationError` unless the folder is sound. The source defaults to its copy in the Hub cache."""
+    """Raise `VerificationError` unless the copy is sound. The source defaults to its copy in the Hub cache.
+
+    `folder` may also be one GGUF file beside its manifest, or a Hub id with or without a preset after a colon.
+    """
     progress = progress or Progress()
 
     def source_of(output: StoredArtifact) -> Reference | None:
@@ -47,7 +52,14 @@ def verify(
                 return None
             raise
 
-    return check_outputs(open_outputs(Path(folder).expanduser()), source_of, None, progress)
+    outputs = open_outputs(path := downloaded(folder, progress))
+    return check_outputs(outputs if path.is_dir() else [*map(_as_downloaded, outputs)], source_of, None, progress)
+
+
+def _as_downloaded(output: StoredArtifact) -> StoredArtifact:
+    """Leave out the small files that are not there, because a GGUF file runs without them."""
+    absent = output.manifest.files.keys() - output.folder.files.keys() - {*output.shards}
+    return StoredArtifact(output.folder, reduce(Manifest.without_file, absent, output.manifest))
 
 
 def check_outputs(

@@ -12,6 +12,7 @@ from hubquant.errors import InputError
 from hubquant.json_text import dump_object, parse_object
 from hubquant.model.weights import DRAFTER
 from hubquant.quants.scheme import Packing, Scheme
+from hubquant.records.chat import ChatRecord
 from hubquant.records.files import is_weight_file
 from hubquant.records.migration import from_format_1
 from hubquant.records.provenance import Provenance, SourceHashes, differing_keys
@@ -165,6 +166,7 @@ class PlanRecord(_Record, frozen=True, kw_only=True):
     run_memory: RunMemory | None = None
     label: str = ""
     derived: str = ""  # How a family without a plugin was checked.
+    chat: ChatRecord | None = None  # Only for a GGUF file that generates text.
     companions: dict[str, CompanionReport] = {}
 
 
@@ -231,7 +233,7 @@ class Manifest(_Record, frozen=True, kw_only=True):
     file_checksums: dict[str, str]  # Of the small files that a loader reads.
     tensors: dict[str, str]  # The checksum of each tensor.
     header_checksums: dict[str, str] = {}  # Of the weight files, if they hold the config.
-    card_checksums: dict[str, str] = {}  # Of the card and its plot.
+    card_checksums: dict[str, str] = {}  # Of the card, its plot and Ollama's files.
     card: CardChoices = CardChoices()
     sections: dict[str, str] = {}  # The plugins' Markdown for the card, by heading.
     mirror: MirrorRecord | None = None

@@ -1,6 +1,6 @@
 """Renders model cards. A card depends only on hubquant.json and on the wording of its format and method."""
 
-from hubquant_cards.card import render_card, render_plot, render_shared_card, with_repos, without_repos
+from hubquant_cards.card import render_card, render_plot, render_shared_card, source_metadata, with_repos, without_repos
 from hubquant_cards.custom_template import check_template
 from hubquant_cards.plot import Point, size_against_loss
 from hubquant_cards.sizes_table import EMPTY_SIZES, Sibling, render_sizes, sizes_in, with_sizes, without_sizes
@@ -21,6 +21,7 @@ __all__ = [
     "ruin_warning",
     "size_against_loss",
     "sizes_in",
+    "source_metadata",
     "with_repos",
     "with_sizes",
     "without_repos",

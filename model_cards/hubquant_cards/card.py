@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from hubquant_cards.custom_template import fill_template
+from hubquant_cards.ollama import ollama_commands, ollama_variant
 from hubquant_cards.plot import bar_panels
 from hubquant_cards.recommending import recommend
 from hubquant_cards.rendering import escape_markdown, printable, render
@@ -28,10 +29,11 @@ def render_card(manifest: Mapping[str, Any], wording: FormatWording, method_titl
 
 def render_shared_card(
     variants: Sequence[tuple[Mapping[str, Any], str]], other_files: Mapping[str, int], wording: FormatWording
-) -> str:
+) -> tuple[str, str | None]:
     """Render one card for several conversions that share a folder, as GGUF files do.
 
     Each variant is a manifest and its method's title. The source is described from the first variant.
+    Also return the name of the variant that the card's Modelfile is for, if it needs one.
     """
     first, *others = (_template_variables(manifest, wording, title) for manifest, title in variants)
     by_size = sorted([first, *others], key=lambda facts: (facts["this"]["weight_bytes"], facts["variant"]))
@@ -39,8 +41,7 @@ def render_shared_card(
     first_files = {facts["variant"]: next(iter(facts["this"]["shards"])) for facts in by_size}
     files = [*first_files.values(), *other_files]
     suffixes = {label: fetch_suffix(file, label, files) for label, file in first_files.items()}
-    label = suggested["variant"]
-    is_standard = re.fullmatch(r"I?Q\d_\w+|B?F16", label) and "label" not in suggested["settings"]
+    ollama = ollama_variant(by_size)
     projector = first.get("companions", {}).get("vision")
     needed = [*suggested["this"]["shards"], *([projector["file"]] if projector else [])]
     shared_facts = {
@@ -50,14 +51,15 @@ def render_shared_card(
         "outdated_variants": [facts["variant"] for facts in by_size if facts["outdated"]],
         "suggested": suggested,
         "reason": reason,
-        "download": download_command(first["model_path"], needed),
+        "download": download_command(first["model_path"], [*needed, "hubquant.json"], first["name"]),
         "alike": comparable([facts["loss"] for facts in by_size if facts["loss"]]),
         "context": common_context(facts["plan"].get("run_memory") for facts in by_size),
         "suffixes": suffixes,
-        "ollama_tag": label if is_standard and suffixes[label] == f":{label}" else first_files[label],
+        "ollama": ollama,
+        "ollama_commands": ollama and ollama_commands(ollama, suffixes[ollama["variant"]]),
         "details": [render("variant", **facts) for facts in by_size],
     }
-    return _finish_card(render("shared", **first | shared_facts), first)
+    return _finish_card(render("shared", **first | shared_facts), first), ollama and ollama["variant"]
 
 
 def _template_variables(manifest: Mapping[str, Any], wording: FormatWording, method_title: str) -> dict[str, Any]:
@@ -71,10 +73,12 @@ def _template_variables(manifest: Mapping[str, Any], wording: FormatWording, met
     return {
         "sections": {},
         "card": {},
+        "companions": {},
         "outdated": False,
         **manifest,
         "ruin": ruin_warning(loss) if loss else None,
         "loss": loss,
+        "chat": manifest["plan"].get("chat"),
         "meaning": explain_loss(loss) if loss else None,
         "is_mostly_float": this.get("float_share", 0) > _MOSTLY_FLOAT_SHARE and not is_float,
         "this": this,
@@ -151,16 +155,8 @@ def _placeholders(name: str) -> tuple[str, str]:
 def _metadata(manifest: Mapping[str, Any], artifact: Mapping[str, Any], wording: FormatWording) -> dict[str, Any]:
     """Return the card's YAML metadata for the Hub."""
     source, format, card_options = manifest["source"], manifest["settings"]["format"], manifest["card"]
-    metadata = _lineage(source, card_options)
+    metadata = source_metadata(source, card_options)
     library = "transformers" if "transformers" in artifact["runtimes"] else wording.library
-    for key, value in source["metadata"].items():
-        metadata[key] = printable(value) if isinstance(value, str) else [printable(item) for item in value]
-    licences = [_licences(part) for part in (source, source.get("adapter") or source)]
-    if {*licences[1]} - {*licences[0]}:  # The licences of the base and of the adapter both apply.
-        metadata["license"] = [printable(name) for name in dict.fromkeys(licences[0] + licences[1])]
-    if "license" in card_options:
-        metadata = {key: value for key, value in metadata.items() if not key.startswith("license")}
-        metadata["license"] = card_options["license"]
     metadata["library_name"] = library
     tags = [format, "quantized", "hubquant", *card_options.get("tags", ()), *metadata.pop("tags", ())]
     if manifest["artifact"] == "mtp":
@@ -170,6 +166,20 @@ def _metadata(manifest: Mapping[str, Any], artifact: Mapping[str, Any], wording:
         sees = "vision" in manifest.get("companions", ()) if manifest.get("variant") else artifact["vision"]
         metadata.setdefault("pipeline_tag", "image-text-to-text" if sees else "text-generation")
     return metadata | {"tags": list(dict.fromkeys(tags))}
+
+
+def source_metadata(source: Mapping[str, Any], card_options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the card's metadata about the model itself, such as its base model and its licence."""
+    metadata = _lineage(source, card_options)
+    for key, value in source["metadata"].items():
+        metadata[key] = printable(value) if isinstance(value, str) else [printable(item) for item in value]
+    licences = [_licences(part) for part in (source, source.get("adapter") or source)]
+    if {*licences[1]} - {*licences[0]}:  # The licences of the base and of the adapter both apply.
+        metadata["license"] = [printable(name) for name in dict.fromkeys(licences[0] + licences[1])]
+    if "license" in card_options:
+        metadata = {key: value for key, value in metadata.items() if not key.startswith("license")}
+        metadata["license"] = card_options["license"]
+    return metadata
 
 
 def _licences(source: Mapping[str, Any]) -> list[str]:

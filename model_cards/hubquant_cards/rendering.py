@@ -24,7 +24,7 @@ def _environment() -> "jinja2.Environment":
         keep_trailing_newline=True,
     )
     environment.filters |= {"text": escape_markdown, "code": _one_line, "size": format_size, "count": _format_count}
-    environment.filters["grade"] = loss_grade
+    environment.filters |= {"grade": loss_grade, "fenced": _fenced}
     environment.globals["loss_grades"] = LOSS_GRADES
     return environment
 
@@ -48,6 +48,12 @@ def escape_markdown(value: object) -> str:
 def _one_line(value: object) -> str:
     """Join a value's lines, so that the value cannot end the code block around it."""
     return re.sub(r"[\r\n]+", " ", str(value))
+
+
+def _fenced(text: str) -> str:
+    """Return a text as a code block that nothing in the text can end."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{text}\n{fence}"
 
 
 def format_size(size: int) -> str:

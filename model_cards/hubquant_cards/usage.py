@@ -72,9 +72,9 @@ def generate_command(runtime: str, model: str, *extra: str, trust_remote_code: b
     return shlex.join([f"{runtime.replace('-', '_')}.generate", "--model", model, *flags, "--prompt", _PROMPT])
 
 
-def download_command(repo: str, files: Sequence[str]) -> str:
-    """Return the command that downloads one preset's files from a shared repo, with the manifest that checks them."""
-    return shlex.join(["hf", "download", repo, *files, "hubquant.json", "--local-dir", "."])
+def download_command(repo: str, files: Sequence[str], folder: str) -> str:
+    """Return the command that downloads some of a repo's files."""
+    return shlex.join(["hf", "download", repo, *files, "--local-dir", folder])
 
 
 def repeat_command(source: Mapping[str, Any], settings: Mapping[str, Any], this_model: str) -> str:

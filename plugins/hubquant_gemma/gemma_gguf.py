@@ -91,6 +91,7 @@ class Gemma4Gguf(GemmaGguf):
     )
 
     llama_cpp_name = "gemma4"
+    needs_merges = True  # Every version of Ollama tokenizes this family by its merges.
     rotates_by_layer_type = True
     visible_tokens = (
         "<|channel>",

@@ -8,10 +8,11 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, cast
 
-from hubquant.plugin import Arrangement, Checkpoint, GgufBinding, InputError, Part, scaled_context
+from hubquant.plugin import Arrangement, Checkpoint, GgufBinding, InputError, OllamaSupport, Part, scaled_context
 from hubquant_llama import rope, windows
 from hubquant_llama.blocks import PROJECTIONS, Config
 from hubquant_llama.dense import Llama, Olmo3, SmolLm3, olmo3_theta_differences
+from hubquant_llama.ollama_support import ollama_support
 from hubquant_llama.releases import difference
 
 _GGUF_PROJECTIONS = ("gate", "up", "down")
@@ -105,6 +106,9 @@ class LlamaGguf(GgufBinding):
             "attention.layer_norm_rms_epsilon": self.epsilon(config),
             **self.rope_keys(config),
         }
+
+    def in_ollama(self, checkpoint: Checkpoint, pre_tokenizer: str) -> OllamaSupport:
+        return ollama_support(self.family(checkpoint), self.config(checkpoint), pre_tokenizer)
 
     def context_length(self, config: Config) -> int:
         """Return the scaled context, because llama-server takes no text longer than the file's `context_length`."""

@@ -67,11 +67,12 @@ def ollama(tmp_path_factory):
     server.close()
 
 
-def converted(template, kind="llama", **generation):
+def converted(template, kind="llama", config=None, **generation):
     """Converts a tiny model with this chat template, and returns the folder and its card."""
-    write_tiny(SOURCE, kind)
+    write_tiny(SOURCE, kind, **config or {})
+    (SOURCE / "chat_template.jinja").unlink(missing_ok=True)
     settings = {"chat_template": template, "add_bos_token": "bos_token" in (template or "")}
-    edit_json(SOURCE / "tokenizer_config.json", lambda config: config.update(settings))
+    edit_json(SOURCE / "tokenizer_config.json", lambda saved: saved.update(settings))
     (SOURCE / "generation_config.json").write_text(json.dumps(generation))
     folder = hubquant.convert(SOURCE, format="gguf", preset="Q8_0").output
     return folder, (folder / "README.md").read_text()
@@ -190,6 +191,26 @@ def test_no_text_of_a_manifest_adds_a_line_or_a_quote_to_the_modelfile(texts):
         return [line.count('"') for line in text.splitlines() if line not in stops]
 
     assert shape(*texts) == shape(*"abcdefgh")
+
+
+def test_the_modelfile_leaves_out_a_projector_and_the_card_offers_no_pull_that_would_bring_it(ollama):
+    folder, card = converted(TEMPLATES["mistral"], "qwen3_5", WIDE_HEADS)
+    assert list(folder.glob("mmproj*.gguf"))
+    assert ("ollama create" in card, "ollama run hf.co/" in card) == (True, False)
+    assert ollama.ask("chat", ollama.create(folder), {"num_predict": 1}, messages=CHAT[1:2])["done"]
+
+
+def test_ollama_finds_the_merges_of_gemma_4s_tokenizer(ollama):
+    tiny_dense.write_dense(SOURCE, "gemma4_text")
+    tokens = ["<unk>", "<s>", "</s>", "a", "b", "ab", "abab", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {token: id for id, token in enumerate(tokens)}
+    model = tokenizers.models.BPE(vocabulary, [("a", "b"), ("ab", "ab")], unk_token="<unk>", byte_fallback=True)
+    tokenizers.Tokenizer(model).save(str(SOURCE / "tokenizer.json"))
+    (SOURCE / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+    conversion = hubquant.convert(SOURCE, **FLOATS)
+    (conversion.output / "Modelfile").write_text(f"FROM ./{first_file(conversion).name}")
+    answer = ollama.ask("generate", ollama.create(conversion.output), {"num_predict": 1}, prompt="ababab", raw=True)
+    assert answer["prompt_eval_count"] == 2
 
 
 def write(kind, **settings):

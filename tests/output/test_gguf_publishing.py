@@ -63,7 +63,9 @@ def test_a_push_from_another_machine_adds_its_file_and_keeps_the_others(hub):
     added = first_file(push(output="elsewhere"))
     assert models(hub) == before | {Q4: added.read_bytes()}
     assert [name for name in (Q4, Q8, "extra/by-hand.gguf") if f"({name})" not in card(hub)] == []
-    assert f"llama-cli -hf {REPO}:Q4_K_M\nollama run hf.co/{REPO}:Q4_K_M\n" in card(hub)
+    assert f"llama-cli -hf {REPO}:Q4_K_M\n" in card(hub)
+    assert f"ollama run hf.co/{REPO}:Q4_K_M\n" in card(hub)
+    assert f'FROM "./{Q4}"' in hub.files(REPO)["Modelfile"].decode()
     assert card_errors(card(hub)) == []
     assert card_metadata(card(hub))["base_model"] == "org/model"
     assert not hub.repos[REPO].tags
@@ -73,7 +75,7 @@ def test_a_push_from_another_machine_adds_its_file_and_keeps_the_others(hub):
 def test_a_preset_replaces_its_own_files_and_tags_a_calibrated_one(hub):
     push(preset="Q8_0", output="first")
     push(method="imatrix", samples=2, seq_len=32, shard_size="150kB", output="second")
-    assert "Ollama cannot pull split files" in card(hub)
+    assert f"ollama run hf.co/{REPO}:Q8_0\n" in card(hub)  # Ollama cannot pull split files.
     before = models(hub)
     push(output="third", force=True)
     assert models(hub).keys() == {Q4, Q8}

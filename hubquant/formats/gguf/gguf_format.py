@@ -133,7 +133,9 @@ class Gguf(Format):
 
     def container_for(self, inventory: Inventory, naming: OutputNaming) -> Container:
         # Imported here, so that registering the format does not load the tokenizer code.
-        from hubquant.formats.gguf.header_keys import pooling_keys, pooling_notes, tokenizer_keys
+        from hubquant.formats.gguf.chat_record import chat_recorder, pre_tokenizer_of
+        from hubquant.formats.gguf.general_keys import general_keys, sampling_settings
+        from hubquant.formats.gguf.header_keys import pooling_keys, pooling_notes, template_tokens, tokenizer_keys
 
         binding, checkpoint = cast(GgufBinding, inventory.binding), inventory.checkpoint
         try:
@@ -146,17 +148,22 @@ class Gguf(Format):
         tokenizer, notes = tokenizer_keys(files, checkpoint, rows, naming.model, binding)
         family_keys = family_keys | pooling_keys(files)
         notes = (*notes, *pooling_notes(family_keys))
+        sampling, ollama = sampling_settings(files), binding.in_ollama(checkpoint, pre_tokenizer_of(tokenizer))
+        parameters = sum(weight.size for weight in inventory.weights if weight.part is Part.TEXT)
+        task = naming.source and naming.source.metadata.get("pipeline_tag")  # Only embedders and rerankers have one.
+        generates = "pooling_type" not in family_keys and not task
+        record_chat = chat_recorder(tokenizer, template_tokens(files), sampling, ollama) if generates else None
         keys = {
             "general.architecture": family,
             "general.type": "model",
             "general.quantization_version": 2,
-            **{f"{family}.{key}": value for key, value in family_keys.items()},
+            **general_keys(naming.source, naming.card, parameters, sampling),
+            **{f"{family}.{key}": value for key, value in {**family_keys, **ollama.keys}.items()},
             **tokenizer,
         }
         file_type = MIXES[naming.preset].file_type if naming.preset in MIXES else None
-        return GgufFiles(
-            f"{naming.model}-{naming.label}", GgufMetadata.of(keys), constants, file_type, _FILE_TYPES, notes
-        )
+        stem = f"{naming.model}-{naming.label}"
+        return GgufFiles(stem, GgufMetadata.of(keys), constants, file_type, _FILE_TYPES, notes, record_chat)
 
     def companion(self, inventory: Inventory, part: Part, naming: OutputNaming) -> Companion:
         from hubquant.formats.gguf.drafter_file import lay_out_drafter
