@@ -137,7 +137,8 @@ class Weight:
     def label(self) -> str:
         """The name that users see. A prefix tells the drafter's weights from the main model's."""
         prefix = f"{DRAFTER}." if self.part is Part.MTP else ""
-        return prefix + self.name.removeprefix(prefix)
+        # A manifest gets a packed module's name back by removing the prefix. So only a release's own prefix is merged.
+        return prefix + (self.name.removeprefix(prefix) if self.id.startswith(prefix) else self.name)
 
 
 def is_recoded(weight: Weight) -> bool:
