@@ -55,14 +55,8 @@ def test_the_plan_has_the_size_of_each_file(source, choices):
     planned = hubquant.plan(source, format="gguf", **choices).artifacts[0].shards
     convert(source, **choices)
     assert {name: len(data) for name, data in contents(FOLDER).items()} == planned
-    assert {file.name for file in FOLDER.iterdir()} == {
-        *planned,
-        "README.md",
-        "Modelfile",
-        "template",
-        "params",
-        "hubquant.json",
-    }
+    for_ollama = ["Modelfile", "template", "params"] if len(planned) == 1 else []
+    assert {file.name for file in FOLDER.iterdir()} == {*planned, "README.md", "hubquant.json", *for_ollama}
 
 
 def test_threads_and_memory_do_not_change_the_bytes(source, whole_file):
