@@ -9,6 +9,7 @@ from hubquant.model.tensors import Tensor
 from hubquant.model.weights import Piece, Weight
 from hubquant.quants.codec import Codec
 from hubquant.quants.scheme import Scheme
+from hubquant.records.chat import ChatRecord
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Container(ABC):
 
     holds_config = False  # Whether the headers hold the config and the tokenizer, which then need no separate files.
     notes: tuple[str, ...] = ()  # Notes for the user on source settings that the headers cannot express.
+    record_chat: Callable[[], ChatRecord] | None = None  # Describes the chat template, if the headers hold one.
 
     @property
     def shared_bytes(self) -> int:
