@@ -33,7 +33,7 @@ def derivations(monkeypatch, tmp_path):
     return asked
 
 
-# In turn: LayerNorms, a state space, experts one by one, cut from one tensor, and transposed; odd scalars; only in mlx-vlm.
+# In turn: LayerNorms, a state space, experts one by one and cut from one tensor, odd scalars, a family of mlx-vlm.
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["gpt2", "starcoder2", "mamba", "olmoe", "dbrx", "apertus", "flint"])
 def test_a_derived_family_computes_what_its_source_does(tmp_path, model_type):
@@ -68,7 +68,7 @@ def test_a_fault_in_the_derivation_fails_the_check(tmp_path, cli, monkeypatch):
     cli("plan", write_family(tmp_path / "source", "olmoe")).refused("logits differ")
 
 
-# In turn: a fixed size with transposed experts, CLIP as transformers saves it, a grid of any size, and a row of patches.
+# In turn: transposed experts and another GELU, CLIP as transformers saves it, a grid of any size, a row of patches.
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["llama4", "llava", "qwen2_5_vl", "minicpmv4_6"])
 def test_a_derived_tower_sees_what_its_source_does(tmp_path, model_type):
