@@ -1,7 +1,7 @@
 """Renders model cards. A card depends only on hubquant.json and on the wording of its format and method."""
 
 from hubquant_cards.card import render_card, render_plot, render_shared_card, source_metadata, with_repos, without_repos
-from hubquant_cards.custom_template import check_template
+from hubquant_cards.custom_template import check_template, template_metadata
 from hubquant_cards.plot import Point, size_against_loss
 from hubquant_cards.sizes_table import EMPTY_SIZES, Sibling, render_sizes, sizes_in, with_sizes, without_sizes
 from hubquant_cards.usage import generate_command
@@ -22,6 +22,7 @@ __all__ = [
     "size_against_loss",
     "sizes_in",
     "source_metadata",
+    "template_metadata",
     "with_repos",
     "with_sizes",
     "without_repos",

@@ -59,7 +59,7 @@ def render_shared_card(
         "ollama_commands": ollama and ollama_commands(ollama, suffixes[ollama["variant"]]),
         "details": [render("variant", **facts) for facts in by_size],
     }
-    return _finish_card(render("shared", **first | shared_facts), first), ollama and ollama["variant"]
+    return _finish_card(render("shared", **first | shared_facts), first), ollama["variant"] if ollama else None
 
 
 def _template_variables(manifest: Mapping[str, Any], wording: FormatWording, method_title: str) -> dict[str, Any]:

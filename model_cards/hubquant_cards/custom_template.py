@@ -42,6 +42,11 @@ def check_template(template: str) -> None:
     _split_front_matter(template)
 
 
+def template_metadata(template: str) -> dict[str, Any]:
+    """Return the metadata at a template's top, which overrides the card's."""
+    return _split_front_matter(template)[0]
+
+
 def fill_template(template: str, card: str, facts: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
     """Return the template's metadata, and its text with the placeholders filled. `card` is the default card's text."""
     metadata, text = _split_front_matter(template)

@@ -55,6 +55,15 @@ def test_the_header_follows_the_publishers_choices_and_names_no_folder(source):
     assert [word for word in (b"checkpoint-500", b"runs/") if word in first_file(conversion).read_bytes()] == []
 
 
+@pytest.mark.parametrize(("base", "name"), [("org/public", "public"), ("null", None)])
+def test_a_source_that_the_publishers_template_keeps_off_the_card_is_not_in_the_header(hub, source, base, name):
+    hub.add_repo("org/secret", source)
+    Path("card.md").write_text(f"---\nbase_model: {base}\nlicense: mit\n---\nMine.")
+    conversion = hubquant.convert("org/secret", format="gguf", name="Teller", card_template="card.md")
+    assert (general_keys(conversion).get("base_model.0.name"), general_keys(conversion)["license"]) == (name, "mit")
+    assert b"secret" not in first_file(conversion).read_bytes()
+
+
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [

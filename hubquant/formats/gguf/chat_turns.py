@@ -44,9 +44,11 @@ def learn_turns(template: str, tokens: Mapping[str, str]) -> tuple[str, Turns | 
     chats = [chat._replace(date_mark=DATE_MARK) for chat in marked] + [_chat(texts, tokens) for texts in _SAMPLES]
     prompts = (rendering.prompt for rendering in render_chats(template, chats))
     probes = {name: next(prompts) or "" for name in _PROBES}
-    examples = [next(prompts) for _ in _EXAMPLES]
+    examples = [next(prompts) or "" for _ in _EXAMPLES]
     without_thinking, expected = next(prompts) or "", list(prompts)
-    example = next((_DATE.sub("{date}", each) for each in examples if each and len(each) <= _LONGEST_EXAMPLE), "")
+    # A template that takes a message only as a list of parts may print no text for ours.
+    usable = (each for each in examples if "{prompt}" in each and len(each) <= _LONGEST_EXAMPLE)
+    example = _DATE.sub("{date}", next(usable, ""))
     samples = list(zip(_SAMPLES, expected, strict=True))
     if not probes["system"]:  # The template refuses a system message. llama.cpp then puts it before the user's.
         probes["system"] = probes["one turn"].replace(_MARK, f"{_MARK}\n\n{_MARK}")

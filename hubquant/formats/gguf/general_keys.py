@@ -10,7 +10,7 @@ from hubquant.formats.gguf.tokenizer_reading import read_object
 from hubquant.records.files import GENERATION_CONFIG
 from hubquant.records.manifest import CardChoices
 from hubquant.records.results import Origin
-from hubquant_cards import source_metadata
+from hubquant_cards import source_metadata, template_metadata
 
 # llama.cpp's name for each setting of generation_config.json, and the largest value that makes sense.
 _SAMPLING = {
@@ -39,8 +39,9 @@ def general_keys(
     """Return the keys. The licence and the base models are the card's, so the header reveals no more than the card."""
     keys: dict[str, Any] = {"size_label": _size_label(parameters), "quantized_by": "hubquant"}
     metadata = source_metadata(asdict(source), card.to_dict()) if source else {}
-    keys |= {name: ",".join(_listed(metadata[key])) for key, name in _LICENCE_KEYS.items() if key in metadata}
-    if bases := _listed(metadata.get("base_model", [])):
+    metadata |= template_metadata(card.template or "")
+    keys |= {name: ",".join(texts) for key, name in _LICENCE_KEYS.items() if (texts := _texts(metadata.get(key)))}
+    if bases := _texts(metadata.get("base_model")):
         keys["base_model.count"] = len(bases)
     for number, repo in enumerate(bases):
         organization, _, name = repo.rpartition("/")
@@ -52,8 +53,9 @@ def general_keys(
     return {f"general.{key}": value for key, value in keys.items()}
 
 
-def _listed(value: str | list[str]) -> list[str]:
-    return [value] if isinstance(value, str) else value
+def _texts(value: object) -> list[str]:
+    """Return the texts of a value from a card's metadata, which may be a list, null or anything else."""
+    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str) and item]
 
 
 def _size_label(parameters: int) -> str:
