@@ -75,7 +75,7 @@ def prepare(
                 preset = checked.preset_plugin.presets[choices.label]
                 requested = {**_schemes_of_preset(preset, inventory, format, choices), **requested}
             if (fit := options.get("fit")) is not None:
-                choices = replace(choices, size=room_for_weights(inventory, fit, checked.context))
+                choices = replace(choices, size=room_for_weights(inventory, format, fit, checked.context))
             preset_name = choices.named if checked.label == choices.label else ""
             label = checked.own_label or checked.label
             naming = output_naming(source, checked.card, label, preset_name)

@@ -7,9 +7,11 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from hubquant.errors import InputError
+from hubquant.errors import CannotRunError, InputError
+from hubquant.formats.format import Format, OutputNaming
 from hubquant.model.configs import ORIGINAL_CONTEXT, scaled_context
 from hubquant.model.dtypes import DTYPES
 from hubquant.model.entries import Part, Role
@@ -64,8 +66,8 @@ def projector_bytes(companions: Mapping[str, CompanionReport]) -> int:
     return companions[Part.VISION].size if Part.VISION in companions else 0
 
 
-def room_for_weights(inventory: Inventory, fit: str | float, context: int | None) -> int:
-    """Return the bytes that a machine with `fit` of memory has left after the KV cache and the headroom."""
+def room_for_weights(inventory: Inventory, format: Format, fit: str | float, context: int | None) -> int:
+    """Return the bytes that a machine with `fit` of memory has left after the KV cache, headroom and projector."""
     empty = run_memory(inventory, 0, context)
     room = int(parse_size(fit, "--fit") * (1 - HEADROOM)) - empty.cache_bytes
     if room <= 0:
@@ -73,6 +75,13 @@ def room_for_weights(inventory: Inventory, fit: str | float, context: int | None
             f"--fit {fit} is too little: the KV cache for {empty.context:,} tokens alone takes "
             f"{format_size(empty.cache_bytes)}, and {HEADROOM:.0%} is left as headroom. Lower --context."
         )
+    if Part.VISION in inventory.companions:
+        with suppress(CannotRunError):  # The tower is left out.
+            size = format.companion(inventory, Part.VISION, OutputNaming("", "")).shard.nbytes
+            if size >= room:
+                cause = f"the vision projector alone takes {format_size(size)}"
+                raise InputError(f"--fit {fit} is too little: {cause}. Give more, or --drop vision.")
+            room -= size
     return room
 
 

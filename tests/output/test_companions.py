@@ -75,6 +75,7 @@ def test_presets_share_one_projector_which_stays_while_any_has_the_tower():
     assert_sound(FOLDER, Q4, Q8, "model-F16.gguf", MMPROJ)
     convert("Q8_0,F16", drop=["vision"])
     assert (FOLDER / MMPROJ).stat().st_ino == written.st_ino
+    assert "reads only text" not in (FOLDER / "README.md").read_text()
     convert("Q4_K_M", drop=["vision"])
     assert_sound(FOLDER, Q4, Q8, "model-F16.gguf")
 
@@ -122,6 +123,13 @@ def test_another_format_takes_the_projector_away_with_the_presets():
     convert("Q8_0")
     hubquant.convert("org/model", output=FOLDER, force=True)
     assert ggufs() == set()
+
+
+def test_fit_leaves_room_for_the_projector():
+    roomy = hubquant.plan("org/model", format="gguf", preset="5bit", context=16).run_memory.total_bytes
+    assert hubquant.plan("org/model", format="gguf", fit=str(roomy), context=16).run_memory.total_bytes <= roomy
+    with pytest.raises(InputError, match="--drop vision"):
+        hubquant.plan("org/model", format="gguf", fit="300kB", context=16)
 
 
 @pytest.mark.parametrize("options", [{}, {"max_disk": "10MB", "stream": True}], ids=["from a folder", "relayed"])
