@@ -1,5 +1,6 @@
 """`Format`, the interface of an output format."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -77,11 +78,18 @@ class Format(ABC):
     shard_size = 5 << 30
     group_sizes: tuple[int, ...] = GROUP_SIZES  # The values that --group-size may have.
     types: Mapping[str, Scheme] = {}  # The schemes that --set can name.
+    # The types for a bpw under `supported_bits`, by the bpw that each counts as.
+    small_types: Mapping[float, Scheme] = {}
     preset_dtypes: Mapping[str, str] = {}  # The dtype of each preset that leaves all weights float.
     ships_imatrix = False  # Whether a calibrated output includes llama.cpp's importance matrix.
     shared_name = ""  # The name of the folder and repo that all sizes share, if they do, as in "{model}-GGUF".
 
     # Choosing schemes.
+
+    @property
+    def least_bpw(self) -> float:
+        """The smallest bpw that a preset may have, to one decimal."""
+        return math.ceil(10 * min(self.small_types, default=self.supported_bits[0])) / 10
 
     def runtimes_for(self, binding: Binding, folder: str = "") -> list[Runtime]:
         """Return the runtimes that load this family's output, or the artifact in its subfolder `folder`."""

@@ -10,7 +10,7 @@ from hubquant.calibration.method import AUTO, IMATRIX
 from hubquant.errors import InputError, TooLossy
 from hubquant.model.entries import DEFAULT_FORMAT
 from hubquant.options import ConvertOptions, Location, Options, document_options
-from hubquant.pipeline.checked_options import format_named, has_size_option
+from hubquant.pipeline.checked_options import check_options, format_named, has_size_option
 from hubquant.pipeline.evaluator import requested_evaluation
 from hubquant.pipeline.execute import execute
 from hubquant.pipeline.ladder import convert_missing, link_and_notify, plan_for_max_kl, search_smallest
@@ -62,11 +62,8 @@ def convert(
         ladder = _convert_ladder(rungs, Path(output or "").expanduser(), destination, force, resources, progress)
         return replace(ladder, seconds=time.monotonic() - started)
 
-    if is_search:  # The search starts from the format's smallest plan.
-        fewest_bits = format_named(choices["format"] or DEFAULT_FORMAT, load_plugins(progress)).supported_bits[0]
-        choices |= {"preset": f"{fewest_bits}bpw", "measure": True}
-        if choices.get("method") in (None, AUTO):  # All trials must have one method, whatever their bits.
-            choices["method"] = IMATRIX
+    if is_search:
+        choices |= _start_of_search(choices, progress)
     planned = prepare(source, revision, cast(Options, choices), progress, adapter, evaluation)
     name = (plan_for_max_kl(planned) if is_search else planned).report.name
     folder = Path(name if output is None else output).expanduser()
@@ -82,6 +79,17 @@ def convert(
     result = replace(result, seconds=time.monotonic() - started)
     link_and_notify(planned.model_name, [result], progress, is_ladder=False)
     return result
+
+
+def _start_of_search(choices: dict[str, Any], progress: Progress) -> dict[str, Any]:
+    """Return the options that give the smallest measured plan which the format and the method allow."""
+    registry = load_plugins(progress)
+    format = format_named(choices["format"] or DEFAULT_FORMAT, registry)
+    # All trials must have one method, whatever their bits.
+    method = IMATRIX if choices.get("method") in (None, AUTO) else choices["method"]
+    start = {"preset": f"{format.supported_bits[0]}bpw", "measure": True, "method": method}
+    checked = check_options(cast(Options, choices | start), registry, Progress(), evaluates=True)
+    return start | {"preset": f"{format.least_bpw:g}bpw"} if checked.method.rounds_codebooks else start
 
 
 def _pop_resources(options: dict[str, Any]) -> Resources:

@@ -255,7 +255,7 @@ def _largest_bpw(
             without_headers <= ceiling and file_bytes(*schemes.items()) <= ceiling
         )
 
-    widths = format.supported_bits
+    widths = sorted({format.least_bpw, *format.supported_bits})
     if fits(widths[-1]):
         return widths[-1]
     # Bisect between neighbouring bit widths, from the top. Size rises with bpw within such an interval, but a mix

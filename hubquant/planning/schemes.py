@@ -18,6 +18,8 @@ from hubquant.quants.scheme import FLOAT, RequestedSchemes, Scheme, Schemes, fit
 from hubquant.text import abbreviate, format_size, matches, quoted_glob
 
 PRECISE_ROLES = (Role.ROUTER, Role.GATE)  # These modules are tiny and sensitive, so they get 8 bits.
+# Under 2 bpw, at least this much of the bpw raises the modules that matter most, to this many bits.
+_LEFT_FOR_RAISING, _RAISED_BITS = 0.1, 4
 
 
 class Note(NamedTuple):
@@ -37,8 +39,10 @@ def check_choices(choices: Choices, format: Format, others: Iterable[Format] = (
         )
     if choices.bits not in (None, *widths):
         raise InputError(f"--preset {choices.label} is not possible. {format.offer}")
-    if choices.bpw is not None and not widths[0] <= choices.bpw <= widths[-1]:
-        raise InputError(f"--preset {choices.label} cannot be reached. Choose from {widths[0]}bpw to {widths[-1]}bpw.")
+    if choices.bpw is not None and not format.least_bpw <= choices.bpw <= widths[-1]:
+        raise InputError(
+            f"--preset {choices.label} cannot be reached. Choose from {format.least_bpw:g}bpw to {widths[-1]}bpw."
+        )
     if choices.group_size not in (None, *format.group_sizes):
         raise InputError(
             f"--group-size does not apply: each of the {format.name} format's types has its own. Leave it out."
@@ -119,13 +123,18 @@ def _preset_schemes(
         return {weight.id: format.lossless_scheme(weight) for weight in packable}
 
     fused_groups = format.fused_groups(inventory, packable)
-    target = replace(choices, bits=named.bits) if named else choices
+    target, small_type = replace(choices, bits=named.bits) if named else choices, None
+    if choices.bpw is not None and choices.bpw < format.supported_bits[0]:
+        small_type, bpw = _small_type(format, choices.bpw)
+        target = replace(choices, bpw=bpw)
     bits_by_name = _preset_bits(inventory.architecture, format, target, list(fused_groups))
     schemes: dict[str, Scheme | None] = {}
     for module, members in fused_groups.items():
         bits = bits_by_name[module.name]
         if named and bits == named.bits and module.role not in PRECISE_ROLES:
             scheme = named
+        elif small_type and module.counted and bits == format.supported_bits[0]:
+            scheme = small_type
         else:
             # If the members' columns allow different group sizes, all members take the smallest.
             sizes = {fitting_group(member.columns, group_size) or group_size for member in members}
@@ -133,6 +142,17 @@ def _preset_schemes(
         chosen = _prefer_source_codes(format, choices, members, None if bits == FLOAT else scheme)
         schemes |= dict.fromkeys((weight.id for weight in members), chosen)
     return schemes
+
+
+def _small_type(format: Format, bpw: float) -> tuple[Scheme, float]:
+    """Return the type of most modules under the format's fewest bits, and the bpw to ask of the family's bit rule.
+
+    The rule chooses the modules that get 4 bits, as it does for a larger plan. The others get the small type.
+    """
+    small = max((each for each in format.small_types if each + _LEFT_FOR_RAISING <= bpw), default=None)
+    small = small or min(format.small_types)
+    fewest, share_raised = format.supported_bits[0], (bpw - small) / (_RAISED_BITS - small)
+    return format.small_types[small], fewest + share_raised * (_RAISED_BITS - fewest)
 
 
 def _preset_bits(

@@ -25,7 +25,7 @@ def summarize(artifact: Artifact) -> ArtifactReport:
         _restack_experts(list(parts)) for _, parts in groupby(artifact.contents, key=lambda placed: placed.weight.id)
     ]
     model = [placed for placed in contents if placed.weight.part is contents[0].weight.part]  # No vision tower.
-    packed = [(placed.weight.module, placed.scheme.bits) for placed in model if placed.scheme and placed.weight.module]
+    packed = [(placed.weight.module, placed.codec.bpw) for placed in model if placed.codec and placed.weight.module]
     # The drafter has no counted module, so its bpw is the mean over all its packed modules.
     counted = [(module, bits) for module, bits in packed if module.counted] or packed
     size = sum(module.size for module, _ in counted)

@@ -46,6 +46,10 @@ class CodebookBlocks(BlockCodec):
         return CODEBOOK_TYPES[self.scheme.mode]
 
     @property
+    def bpw(self) -> float:
+        return self.type.bpw
+
+    @property
     def needs_importances(self) -> bool:  # type: ignore[override]
         return self.type.needs_importances
 

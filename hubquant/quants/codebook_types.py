@@ -55,6 +55,11 @@ class CodebookType:
         return Scheme(self.bits, self.group_size, self.name)
 
     @property
+    def bpw(self) -> float:
+        """What the type counts as in a plan's bpw: its bits on disk, less the half bit that a K type's scales take."""
+        return BLOCKS[self.name].bits_per_weight - 0.5
+
+    @property
     def most_multiple(self) -> int:
         return next((1 << bits.count) - 1 for bits in self.layout if bits.kind == MULTIPLES)
 

@@ -36,6 +36,11 @@ class Codec(ABC):
     is_codebook = False  # True if neighbouring codes must form a codeword, so that they cannot be chosen one by one.
     needs_importances = False  # True if the type has too few bits for a whole model to be rounded without any.
 
+    @property
+    def bpw(self) -> float:
+        """What the type counts as in a plan's bpw, which leaves out scales and biases."""
+        return self.scheme.bits
+
     @abstractmethod
     def encode(self, rows: np.ndarray, backend: Backend) -> Packed:
         """Round each weight to the nearest code. Raise NotFiniteError for NaN, or for a weight that is too large."""

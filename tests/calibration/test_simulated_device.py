@@ -24,6 +24,7 @@ FOR_EVERY_CODEC = {
     "symmetric": {"method": "autoround", "iters": 6, "format": "gptq"},
     "nvfp4": {"method": "gptq", "format": "compressed-tensors", "preset": "nvfp4", **ONLY_EXPERTS},
     "blocks": {"method": "gptq", "format": "gguf", "preset": "Q4_K_S", "set": ["*=float", "*up*=Q4_K"]},
+    "codebook": {"method": "gptq", "format": "gguf", "preset": "Q4_K_S", "set": ["*=float", "*up*=IQ2_XS"]},
     "best": {"method": "best"},
     "searched": {"method": "imatrix", **ONLY_EXPERTS},
 }
@@ -51,7 +52,10 @@ def runs(tmp_path_factory):
         }
         for number, sizes in enumerate([SMALL, SMALL | {"hidden_size": 256}])
     )
-    jobs = {name: (in_blocks if name == "blocks" else mixture) | each for name, each in FOR_EVERY_CODEC.items()}
+    jobs = {
+        name: (in_blocks if name in ("blocks", "codebook") else mixture) | each
+        for name, each in FOR_EVERY_CODEC.items()
+    }
     jobs |= {
         "256 experts": wide | {"method": "gptq", "samples": 128, "seq_len": 2048},
         "32 experts": few | {"method": "gptq", "samples": 16, "seq_len": 64},
@@ -84,7 +88,7 @@ def test_the_device_agrees_with_the_cpu_and_no_sweep_waits_for_it(runs, name):
         assert "copies to the host" not in runs[name]["sweeps"]
 
 
-@pytest.mark.parametrize("name", ["affine", "symmetric", "nvfp4", "blocks", "best", "256 experts"])
+@pytest.mark.parametrize("name", ["affine", "symmetric", "nvfp4", "blocks", "codebook", "best", "256 experts"])
 def test_no_unpacked_code_reaches_the_host(runs, name):
     codes = runs[name]["codes"]
     # With each stack comes its highest code, to be checked.

@@ -103,6 +103,8 @@ def test_value_heads_are_reordered():
         (["--preset", "IQ2_M", "--method", "rtn"], ["IQ2_S needs importances", "Leave --method out", "--imatrix"]),
         (["--set", "*.attn_q=IQ1_S", "--method", "rtn"], ["IQ1_S needs importances"]),
         (["--preset", "IQ3_M", "--method", "autoround"], ["autoround cannot work on codebooks", "IQ3_S", "gptq"]),
+        (["--preset", "1.5bpw", "--method", "autoround", "--measure"], ["autoround cannot work on codebooks"]),
+        (["--preset", "1bpw"], ["Choose from 1.1bpw to 8bpw"]),
     ],
 )
 @pytest.mark.parametrize("command", ["plan", "convert"])
@@ -156,6 +158,77 @@ def test_a_file_is_a_recipe_for_its_own_types(wide):
     assert types_in(first_file(convert(source, recipe=first, imatrix=matrix, output="again"))) == types_in(first)
 
 
+def codebooks_in(result):
+    return set(types_in(first_file(result)).values()) & set(CODEBOOK_TYPES)
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    write_tiny(source := tmp_path_factory.mktemp("models") / "deep", "llama", **WIDE, num_hidden_layers=40)
+    return source
+
+
+class TestUnderTwoBits:
+    def plan(self, source, **choices):
+        return hubquant.plan(source, format="gguf", method="imatrix", **choices)
+
+    def test_the_size_rises_with_the_bpw_and_only_there_are_codebooks(self, deep):
+        presets = [1.1, 1.3, 1.5, 1.7, 1.95, 2, 2.5]
+        plans = [self.plan(deep, preset=f"{bpw}bpw") for bpw in presets]
+        assert [plan.weight_bytes for plan in plans] == sorted({plan.weight_bytes for plan in plans})
+        for bpw, plan in zip(presets, plans, strict=True):
+            assert bpw <= plan.bpw < bpw + 0.2
+            types = {scheme for role in plan.artifacts[0].roles for scheme in role.schemes}
+            assert bool(types & set(CODEBOOK_TYPES)) == (bpw < 2)
+
+    @pytest.mark.parametrize("share", [0.75, 0.85, 0.99])
+    def test_a_size_is_nearly_filled(self, deep, share):
+        size = int(share * self.plan(deep, preset="2bpw").weight_bytes)
+        assert 0.93 * size < self.plan(deep, size=size).weight_bytes <= size
+
+
+@pytest.mark.slow
+class TestWithErrorFeedback:
+    @pytest.mark.parametrize("method", ["gptq", "best"])
+    def test_llama_cpp_runs_a_label_that_keeps_its_mix_and_loses_less_than_by_importances(self, wide, method):
+        Path("text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 60)
+        Path("other.txt").write_text("The lazy dog jumps over the quick brown fox. " * 20)
+        options = {"preset": "IQ2_M", "calibration": "text.txt", "eval": "other.txt", "samples": 8, "seq_len": 32}
+        searched, fed = (convert(wide[0], method=name, output=name, **options) for name in ("imatrix", method))
+        assert types_in(first_file(fed)) == types_in(first_file(searched))
+        assert fed.evaluation.kl < 0.7 * searched.evaluation.kl
+        hubquant.verify(first_file(fed), source=wide[0])
+        run("llama-debug", "--model", first_file(fed), "--prompt", "a", "--check-tensors", "--threads", 1)
+
+    def test_value_heads_are_reordered(self):
+        source, floats, _ = prepared(Path(), "qwen3_5_text", **WIDE, linear_key_head_dim=64)
+        stored = tensors_in(first_file(convert(source, preset="IQ3_XXS", method="gptq", **SHORT)))
+        exact = tensors_in(floats)["blk.0.ssm_out.weight"]
+        assert relative_error(decoded(stored["blk.0.ssm_out.weight"]), decoded(exact)) < 0.4
+
+    @pytest.mark.parametrize(
+        ("preset", "method", "has_codebooks"),
+        [
+            ("2.2bpw", "gptq", True),
+            ("2.2bpw", "imatrix", True),
+            ("2.2bpw", "autoround", False),
+            ("Q2_K", "gptq", False),
+        ],
+    )
+    def test_measuring_chooses_codebooks_unless_the_label_or_the_method_has_none(
+        self, wide, preset, method, has_codebooks
+    ):
+        tuning = {"iters": 1, "batch_size": 2} if method == "autoround" else {}
+        result = convert(wide[0], preset=preset, method=method, measure=True, **SHORT, **tuning)
+        assert bool(codebooks_in(result)) == has_codebooks
+        assert result.plan.weight_bytes <= hubquant.plan(wide[0], format="gguf", preset=preset).weight_bytes
+
+    def test_a_search_for_a_loose_limit_ends_below_two_bits(self, wide):
+        result = convert(wide[0], max_kl=1.9, **SHORT)
+        assert result.plan.bpw < 2
+        assert codebooks_in(result)
+
+
 @pytest.mark.slow
 @pytest.mark.defaults
 class TestTheDefault:
@@ -179,6 +252,10 @@ class TestTheDefault:
         assert not Path("model-GGUF").exists()
         assert cli("convert", wide[0], "--format", "gguf", "--preset", "IQ2_M,IQ3_M").status
         assert [file.name for file in Path("model-GGUF").glob("*.gguf")] == ["model-IQ3_M.gguf"]
+
+    def test_uses_importances_if_gptq_fails(self, wide, monkeypatch):
+        monkeypatch.setattr("hubquant.methods.gptq_solver.sweep", lambda *_: 1 / 0)
+        assert convert(wide[0], preset="IQ2_M", samples=3, seq_len=32).plan.method == "imatrix"
 
     def test_fails_with_its_calibration_and_does_not_round_plainly(self, wide, monkeypatch):
         monkeypatch.setattr("hubquant.calibration.runner.Runner.layer", lambda *_, **__: 1 / 0)

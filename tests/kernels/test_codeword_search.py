@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hubquant.quants.codebook_types import CODEBOOK_TYPES
-from hubquant_kernels import CodewordSearch, Signs
+from hubquant_kernels import CodewordBlock, CodewordGrid, CodewordSearch, Signs, sweep_codewords
 from hubquant_kernels.cpu import INSTRUCTION_SETS
 
 FACTORS, MOVES = (0.8, 1.0, 1.2), (-1, 0, 1)
@@ -38,6 +38,44 @@ def test_every_instruction_set_gives_the_same_numbers(type, seed, dtype):
         assert np.isfinite(rounded.sums).all()
         results.append([array.tobytes() for array in (scales, *rounded)])
     assert all(result == results[0] for result in results)
+
+
+def block_for(type, rng, rows=21, columns=64):
+    weights, lazy_update = rng.normal(size=(2, columns, rows)).astype(np.float32)
+    feedback = np.tril(rng.normal(size=(columns, columns)), -1).astype(np.float32) / 20
+    places = np.concatenate([rng.permutation(type.group_size) for _ in range(columns // type.group_size)])
+    unit = 4 / type.codebook.codewords.max() / (2 * type.most_multiple + 1)
+    units = np.full((columns // type.group_size, rows), unit, np.float32)
+    grid = CodewordGrid(type.codebook, type.group_size, 64, type.most_multiple, FACTORS, MOVES)
+    return grid, CodewordBlock(weights, lazy_update / 4, feedback, places, rng.uniform(0.1, 1, columns), units)
+
+
+@settings(max_examples=30)
+@given(st.sampled_from(list(CODEBOOK_TYPES.values())), st.integers(0, 2**16))
+def test_a_sweep_is_the_same_on_every_instruction_set_and_a_group_passes_on_its_errors(type, seed):
+    grid, block = block_for(type, np.random.default_rng(seed))
+    (codes, errors, scales), *others = (
+        sweep_codewords(grid, block, 1.0, instruction_set=name) for name in INSTRUCTION_SETS
+    )
+    assert all(
+        np.array_equal(ours, theirs)
+        for other in others
+        for ours, theirs in zip((codes, errors, scales), other, strict=True)
+    )
+    values = (codes.astype(np.float32) - 64) * scales.repeat(type.group_size, axis=0)
+    np.testing.assert_allclose(block.weights - values, errors, atol=1e-5)
+
+    carried = block.lazy_update[32:] + block.feedback[32:, :32] @ errors[:32]
+    later = block.weights[32:], carried, block.feedback[32:, 32:], block.places[32:], block.importance[32:]
+    alone, _, _ = sweep_codewords(grid, CodewordBlock(*later, block.units[32 // type.group_size :]), 1.0)
+    assert (alone == codes[32:]).mean() > 0.97  # The sums were taken in another order.
+
+
+def test_a_sweep_refuses_arguments_that_do_not_fit():
+    grid, block = block_for(CODEBOOK_TYPES["IQ2_S"], np.random.default_rng(0))
+    for wrong in ({"places": block.places + 1}, {"units": block.units[1:]}, {"importance": block.importance[1:]}):
+        with pytest.raises(ValueError, match=r"buffer sizes|outside its group"):
+            sweep_codewords(grid, block._replace(**wrong), 1.0)
 
 
 @pytest.mark.parametrize("name", ["IQ3_S", "IQ2_S", "IQ1_M"])

@@ -10,9 +10,14 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hubquant.calibration.codebook_grids import grids_of
+from hubquant.calibration.method import MethodSettings
+from hubquant.calibration.moments import Moments, importance_of
+from hubquant.methods.gptq_solver import factorize, sweep
 from hubquant.model.dtypes import BLOCKS
 from hubquant.quants.codebook_codec import CodebookBlocks
 from hubquant.quants.codebook_types import CODEBOOK_TYPES, D
@@ -108,6 +113,29 @@ def test_columns_that_the_file_reorders_take_their_importances_along(codec, rows
     packed = moving.search(rows, importance)
     assert np.array_equal(packed.words, codec.search(rows[:, columns], importance[columns]).words)
     assert np.array_equal(moving.decode(packed)[:, columns], codec.decode(packed))
+
+
+@given(codecs, matrices(), st.permutations(range(COLUMNS // 32)), generators)
+def test_others_decode_the_values_that_gptq_went_on_with(codec, rows, order, rng):
+    columns = [32 * group + column for group in order for column in range(32)]
+    inputs = rng.normal(size=(64, COLUMNS)) * (rng.random(COLUMNS) < 0.9)  # Some channels are dead.
+    moments = [Moments(torch.tensor(inputs.T @ inputs, dtype=torch.float32), 64, experts_per_token=4)]
+    weights, moving = torch.tensor(rows.astype(np.float32))[None], replace(codec, columns=tuple(columns))
+    grids = grids_of([moving], torch.device("cpu")).for_matrices(weights, importance_of(moments))
+    rounded = sweep(weights, factorize(moments, grids.group, MethodSettings()), grids)
+    (packed,), values = grids.start_packing(rounded)(), rounded.values()[0].numpy()
+    assert np.isfinite(values).all()
+    assert not values[0].any()
+    np.testing.assert_allclose(by_the_package(codec, packed), values[:, columns], rtol=2e-5)
+    assert np.array_equal(moving.to_grid(packed)[0], rounded.codes[0].flatten(1))
+
+
+@each_codec
+def test_codes_that_form_no_codeword_are_refused(codec):
+    codec = codec.fit_super_scales(rows := gaussian(), None)
+    codes, scales, biases = codec.to_grid(codec.encode(rows, CPU))
+    with pytest.raises(ValueError, match="no codeword"):
+        codec.from_grid(np.random.default_rng(0).permuted(codes, axis=1), scales, biases)
 
 
 @each_codec

@@ -8,12 +8,15 @@ import numpy as np
 import pytest
 import torch
 
+from hubquant.calibration.codebook_grids import CodebookGrids, grids_of
 from hubquant.calibration.grids import Grids, device_grid
 from hubquant.calibration.method import MethodSettings
 from hubquant.calibration.moments import Moments, importance_of
 from hubquant.methods.gptq_solver import factorize, sweep
 from hubquant.quants.block_codecs import Blocks
 from hubquant.quants.block_types import BLOCK_TYPES
+from hubquant.quants.codebook_codec import CodebookBlocks
+from hubquant.quants.codebook_types import CODEBOOK_TYPES
 from hubquant.quants.integers import Affine, Symmetric
 from hubquant.quants.scheme import Scheme
 from hubquant.quants.small_floats import Nvfp4
@@ -27,6 +30,7 @@ CODECS = {
     "symmetric-4": Symmetric(Scheme(4, 32), "BF16"),
     "nvfp4": Nvfp4(Scheme(4, 16, "nvfp4"), "BF16"),
     **{name: Blocks(Scheme(kind.bits, kind.grid.size, name), "F16") for name, kind in BLOCK_TYPES.items()},
+    **{name: CodebookBlocks(kind.scheme, "F16") for name, kind in CODEBOOK_TYPES.items()},
 }
 INTERPRETED = ("affine-4", "symmetric-4", "nvfp4", "Q4_K")  # One for each way through the kernels.
 
@@ -47,13 +51,25 @@ class DeviceGrids(Grids):
         return Grids(self.codecs, CPU)._rounded(parts, weights)
 
     def _with(self, codecs):
-        return DeviceGrids(codecs)
+        return type(self)(codecs)
+
+
+class DeviceCodebookGrids(DeviceGrids, CodebookGrids):
+    @property
+    def units(self):
+        return CodebookGrids(self.codecs, CPU).units
+
+
+def grids_on(codecs, device):
+    if device != CPU:
+        return grids_of(codecs, device)
+    return (DeviceCodebookGrids if codecs[0].is_codebook else DeviceGrids)(codecs)
 
 
 def check(name, kernels, rows, device=CPU):
     """Two matrices of different sizes of weight, one with a dead group and a group of zeros."""
     chance = torch.Generator().manual_seed(0)
-    columns = 256 if name in BLOCK_TYPES else max(64, 2 * CODECS[name].scheme.group_size)
+    columns = 256 if name in BLOCK_TYPES | CODEBOOK_TYPES else max(64, 2 * CODECS[name].scheme.group_size)
     weights = torch.randn(2, rows, columns, generator=chance) * torch.tensor([0.02, 3.0]).view(2, 1, 1)
     weights[0, 0, : columns // 2] = 0
     inputs = torch.randn(2, 1024, columns, generator=chance) @ torch.randn(2, columns, columns, generator=chance)
@@ -74,17 +90,17 @@ def check(name, kernels, rows, device=CPU):
         by_column = ((searched.values() - weights).square() * importance[:, None]).sum((1, 2))
         return torch.stack([by_column, (inputs @ (swept.values() - weights).mT).square().sum((1, 2))]).cpu()
 
-    grids = DeviceGrids(codecs) if device == CPU else Grids(codecs, device)
+    grids = grids_on(codecs, device)
     with patch("hubquant.calibration.grids.device_kernels", lambda _: kernels):
-        ratios = losses(grids, weights.to(device), inputs.to(device)) / losses(Grids(codecs, CPU), weights, inputs)
+        ratios = losses(grids, weights.to(device), inputs.to(device)) / losses(grids_of(codecs, CPU), weights, inputs)
     assert ratios.max() < 1.08, ratios
 
 
 def check_packing(name, device=CPU):
     weights = torch.randn(3, 5, 256, generator=torch.Generator().manual_seed(0))
     codecs = [CODECS[name].with_peak(float(each.abs().max())) for each in weights]
-    on_host = Grids(codecs, CPU).for_matrices(weights, None)
-    grids = DeviceGrids(on_host.codecs) if device == CPU else Grids(on_host.codecs, device)
+    on_host = grids_of(codecs, CPU).for_matrices(weights, None)
+    grids = grids_on(on_host.codecs, device)
     rounded, moved = on_host.rtn(weights), grids.rtn(weights.to(device))
     assert torch.equal(moved.codes.cpu(), rounded.codes)
     torch.testing.assert_close(moved.values().cpu(), rounded.values(), rtol=1e-6, atol=1e-6)

@@ -55,7 +55,7 @@ def run(simulation, **options):
     def packing(grids, rounded, usual=Grids.start_packing):
         counts["codes"]["stacks"] += 1
         counts["codes"]["count"] += rounded.codes.numel()
-        counts["codes"]["packed bytes"] += rounded.codes.numel() * grids.codecs[0].scheme.bits // 8
+        counts["codes"]["packed bytes"] += rounded.codes.numel() * grids.codecs[0].code_bits // 8
         return usual(grids, rounded)
 
     with ExitStack() as stack:

@@ -50,7 +50,7 @@ _FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q
 _FALLBACKS |= dict.fromkeys(CODEBOOK_TYPES, "IQ4_NL")
 # The types among which --measure chooses, by the largest block size that divides a row.
 _MEASURED_TYPES = {
-    256: ("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0"),
+    256: (*CODEBOOK_TYPES, "Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0"),
     32: ("IQ4_NL", "Q5_0", "Q5_1", "Q8_0"),
 }
 # llama.cpp's `general.file_type` for a file that follows none of `MIXES`, by the file's commonest type.
@@ -76,6 +76,7 @@ class Gguf(Format):
     presets = {label: _SCHEMES_BY_TYPE[mix.base] for label, mix in MIXES.items()} | dict.fromkeys(_FLOAT_PRESETS)
     preset_dtypes = _FLOAT_PRESETS
     types = _SCHEMES_BY_TYPE
+    small_types = {type.bpw: type.scheme for type in CODEBOOK_TYPES.values() if type.bpw < min(_TYPES_BY_BITS)}
     default_preset = "Q4_K_M"
     # Shards are large, because Ollama cannot pull split files. The Hub serves files above this size only through Xet.
     shard_size = 50 * 10**9
