@@ -260,7 +260,7 @@ class TestTheDefault:
     def test_fails_with_its_calibration_and_does_not_round_plainly(self, wide, monkeypatch):
         monkeypatch.setattr("hubquant.calibration.runner.Runner.layer", lambda *_, **__: 1 / 0)
         with pytest.raises(ZeroDivisionError):
-            convert(wide[0], preset="IQ2_M", **SHORT)
+            convert(wide[0], preset="IQ2_M", samples=5, seq_len=32)  # No other test has cached these importances.
         assert not list(Path().glob("model-GGUF/*.gguf"))
 
     def test_in_a_mirror_fails_only_the_copy_that_needs_importances(self, wide, hub, monkeypatch):
