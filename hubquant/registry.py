@@ -233,6 +233,15 @@ class Registry:
             if name in wanted and self.formats[name].runtimes_for(bindings[name])
         }
 
+    def binder(self, binding: Binding) -> Plugin | None:
+        """Return the third-party plugin that a binding comes from, which need not be the architecture's plugin."""
+        for plugin in reversed(self.third_party):
+            if hook := plugin.hooks.get("hubquant_bindings"):
+                with _failure_as_warning("", lambda _: None):  # `bindings` has already warned of a failure.
+                    if binding in _instances(hook(architecture=binding.architecture), Binding):
+                        return plugin
+        return None
+
     def card_writer(self, progress: Progress) -> Callable[[PlanReport], dict[str, str]]:
         """Return a function that collects the plugins' card sections for a plan.
 

@@ -24,7 +24,7 @@ from hubquant.calibration.weight_reader import Portion
 from hubquant.model.configs import cleaned_config
 from hubquant.model.entries import Kept, Part
 from hubquant.model.inventory import Inventory
-from hubquant.model.weights import Weight
+from hubquant.model.weights import SCORING_HEAD, Weight
 from hubquant.text import abbreviate
 
 
@@ -153,7 +153,7 @@ def find_places(inventory: Inventory, skeleton: Skeleton) -> list[Place]:
     This also replaces stacked experts by `Experts`, and GPT-2's transposed `Conv1D` by `nn.Linear`.
     """
     _refuse_transformed(inventory)
-    weights = [weight for weight in inventory.weights if weight.part is Part.TEXT]
+    weights = [weight for weight in inventory.weights if weight.part is Part.TEXT and weight.id != SCORING_HEAD]
     finder = _PlaceFinder(inventory, skeleton, weights)
     places = list({weight.id: finder.find(weight) for weight in weights}.values())
 

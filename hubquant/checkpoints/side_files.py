@@ -37,13 +37,14 @@ from hubquant.records.files import (
     is_read_by_runtimes,
     is_side_file,
 )
-from hubquant.records.results import EMBEDDING_TASKS, Origin
+from hubquant.records.results import EMBEDDING_TASKS, RANKING_TASK, Origin
 from hubquant.text import abbreviate, matches, printable
 
 _FRONT_MATTER_START = re.compile(r"\s*---[^\S\n]*\n")
 _GATE = re.compile(r"^extra_gated\w*:", re.MULTILINE)
 _FILE_URL = re.compile(r"https://[^?#]+?/(?:blob|resolve|raw)/[^/]+/([^?#]+).*")
 _USUAL_MODULE_FOLDER = re.compile(r"\d+_(Pooling|Dense(_\d+)?)/")
+_SCORING_FOLDER = re.compile(r"\d+_(LogitScore|CausalScoreHead)/")
 _CONTENT_HASH = re.compile(r"[0-9a-f]{30}")  # The Hub's cache, DVC and git-annex name a link's target by its hash.
 _CARRIED_FIELDS = ("license", "license_name", "license_link", "language", "datasets", "tags")
 # These tags describe the source's files or the tools that load them, so they do not apply to a copy.
@@ -53,7 +54,7 @@ _FILE_FORMAT_TAG = re.compile(
     r"|w\d+a\d+|tensorboard|text-generation-inference|\w+_compatible|model-index|eval-results|base_model:.*",
     re.IGNORECASE,
 )
-_CARRIED_TASKS = (*EMBEDDING_TASKS, "text-ranking")  # Any other `pipeline_tag` follows from the output's parts.
+_CARRIED_TASKS = (*EMBEDDING_TASKS, RANKING_TASK)  # Any other `pipeline_tag` follows from the output's parts.
 
 
 _AUTO_MAP_FILES = (
@@ -140,7 +141,8 @@ def read_origin(store: FileStore) -> Origin:
     if task in _CARRIED_TASKS:
         carried["pipeline_tag"] = str(task)
     elif EMBEDDING_STEPS in store.files and not task:
-        carried["pipeline_tag"] = EMBEDDING_TASKS[0]
+        is_reranker = any(_SCORING_FOLDER.match(file) for file in store.files)
+        carried["pipeline_tag"] = RANKING_TASK if is_reranker else EMBEDDING_TASKS[0]
     return replace(origin, restricted=gated_copy or origin.restricted, metadata=carried)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from hubquant.calibration.method import Method
 from hubquant.checkpoints.container import Container, PlacedWeight, Shard
+from hubquant.checkpoints.source import Source
 from hubquant.formats.recipes.dialect import Dialect
 from hubquant.formats.runtimes import Runtime
 from hubquant.model.binding import Binding
@@ -48,6 +49,13 @@ class OutputNaming(NamedTuple):
     preset: str = ""
     source: Origin | None = None
     card: CardChoices = CardChoices()
+
+
+class Additions(NamedTuple):
+    """Weights that a format stores beyond the architecture's, such as a reranker's scoring head, and notes on them."""
+
+    weights: tuple[Weight, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 class Companion(NamedTuple):
@@ -162,6 +170,10 @@ class Format(ABC):
         return list(inventory.binding.notes(inventory.checkpoint))
 
     # Laying out and writing.
+
+    def additions(self, inventory: Inventory, source: Source) -> Additions:
+        """Return what the format adds to the inventory of this source."""
+        return Additions()
 
     def container_for(self, inventory: Inventory, naming: OutputNaming) -> Container:
         """Return the container for this model, with all that its files hold apart from the weights."""

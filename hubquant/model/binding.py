@@ -160,6 +160,8 @@ class GgufBinding(Binding):
     # The drafter's entries that no ordinary layer has, by the end of their names. If empty, the drafter is left out.
     drafter_names: ClassVar[Mapping[str, str]] = {}
     drafter_build: ClassVar[str] = ""  # The first build of llama.cpp that runs the drafter, if it is known.
+    # The prompt of the family's rerankers, with {query} and {document}. Empty if llama.cpp cannot rank with the family.
+    rerank_prompt: ClassVar[str] = ""
     visible_tokens: ClassVar[tuple[str, ...]] = ()  # Special tokens that llama.cpp must print, to parse its answers.
     has_stripping_tokens: ClassVar[bool] = False  # Whether the family's tokenizers mark tokens as lstrip or rstrip.
     needs_merges: ClassVar[bool] = False  # Whether a SentencePiece tokenizer's merges are written beside its scores.

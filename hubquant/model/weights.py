@@ -12,6 +12,8 @@ from hubquant.model.entries import Module, Part, Role, Shape
 from hubquant.model.tensors import SourceQuantization
 
 DRAFTER = "mtp"  # The prefix of the drafter's labels, its subfolder, and the suffix of its repo.
+# The id and name of a reranker's scoring head in GGUF. It repeats rows of the head, so transformers has no such tensor.
+SCORING_HEAD = "cls.output.weight"
 _FUSED_IN_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3")}
 
 

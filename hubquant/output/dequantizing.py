@@ -12,7 +12,7 @@ from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.file_store import FileStore, read_rows
 from hubquant.formats.format import Format
 from hubquant.model.tensors import Tensor
-from hubquant.model.weights import Weight, is_recoded, undo_recoding
+from hubquant.model.weights import SCORING_HEAD, Weight, is_recoded, undo_recoding
 from hubquant.output.integrity import StoredArtifact, raise_for_faults
 from hubquant_kernels import Packed
 
@@ -34,6 +34,10 @@ def placed_weights(
         if (format.folder(weight.part) == "") != output.manifest.is_drafter and weight.pieces[0].tensor not in dropped
         for module in format.split(weight)
     ]
+    # An older release wrote no scoring head, and a renamed folder may no longer show that it holds a reranker.
+    if (SCORING_HEAD in tensors) != any(placed.weight.id == SCORING_HEAD for placed in contents):
+        contents = [placed for placed in contents if placed.weight.id != SCORING_HEAD]
+        tensors = {name: tensor for name, tensor in tensors.items() if name != SCORING_HEAD}
     return located_in(output, tensors, contents)
 
 

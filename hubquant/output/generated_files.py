@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from hubquant.checkpoints.container import Shard
 from hubquant.formats.format import Format
 from hubquant.json_text import dump_object
+from hubquant.model.weights import SCORING_HEAD
 from hubquant.output.ollama_files import ollama_files
 from hubquant.planning.planner import Artifact
 from hubquant.records.checksum import file_checksum
@@ -101,7 +102,8 @@ def _current_first(manifest: Manifest) -> list[Manifest]:
 
 def _record(manifest: Manifest) -> dict[str, Any]:
     """Return the manifest as plain data for the card's templates, without the large tables that they do not use."""
-    return replace(manifest, tensors={}, siblings=[], plan=replace(manifest.plan, modules={})).to_dict()
+    tensors = {name: checksum for name, checksum in manifest.tensors.items() if name == SCORING_HEAD}
+    return replace(manifest, tensors=tensors, siblings=[], plan=replace(manifest.plan, modules={})).to_dict()
 
 
 def _method_title(manifest: Manifest) -> str:

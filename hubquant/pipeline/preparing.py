@@ -191,7 +191,10 @@ def inspect_source(
         )
     with plugin.blamed():
         source = with_expected_names(source, bindings, format.name, drop)
-        return source, plugin, take_inventory(source, bindings, format.name, drop, dtype)
+        inventory = take_inventory(source, bindings, format.name, drop, dtype)
+    added = format.additions(inventory, source)
+    source = replace(source, notes=(*source.notes, *added.notes)) if added.notes else source
+    return source, plugin, replace(inventory, weights=(*inventory.weights, *added.weights))
 
 
 def output_naming(source: Source, card: CardChoices, label: str, preset: str = "") -> OutputNaming:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from hubquant.quants.scheme import Packing
 
 EMBEDDING_TASKS = ("feature-extraction", "sentence-similarity")  # The Hub's `pipeline_tag`s for embedding models.
+RANKING_TASK = "text-ranking"  # That for rerankers.
 Status = Literal[
     "converted",
     "refreshed",

@@ -18,6 +18,11 @@ from hubquant_llama.releases import difference
 _GGUF_PROJECTIONS = ("gate", "up", "down")
 _ROPE_IN_KEYS = ("linear", "yarn")
 SIGMOID_GATING = 2  # The value of `expert_gating_func` for a router whose scores are sigmoids.
+# Qwen trained its rerankers on prompts that begin so.
+QWEN_RERANK_OPENING = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: '
+)
 _UNSCALED_ROPE = ("default", "mrope", "dynamic")  # A dynamic scaling changes nothing within the model's own context.
 _BIDIRECTIONAL = ("llama", "qwen2", "qwen3")  # llama.cpp follows `attention.causal` in these families.
 
@@ -301,6 +306,10 @@ class Qwen2Gguf(NeoxGguf):
 
 class Qwen3Gguf(NeoxGguf):
     llama_cpp_name = "qwen3"
+    rerank_prompt = (
+        f"{QWEN_RERANK_OPENING}Given a web search query, retrieve relevant passages that answer the query\n"
+        "<Query>: {query}\n<Document>: {document}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    )
 
 
 class Qwen3MoeGguf(NeoxGguf):

@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from hubquant.plugin import Arrangement, Checkpoint, Kept, Projector
 from hubquant_llama import Config, rope, windows
-from hubquant_llama.llama_gguf import NeoxGguf, Qwen3MoeGguf
+from hubquant_llama.llama_gguf import QWEN_RERANK_OPENING, NeoxGguf, Qwen3MoeGguf
 from hubquant_qwen.qwen3_5 import Qwen35
 from hubquant_qwen.qwen3_vl import Qwen3Vl
 from hubquant_qwen.qwen_projector import qwen_projector
@@ -114,6 +114,10 @@ class Qwen35Gguf(Qwen3NextGguf):
 
 
 class Qwen3VlGguf(Qwen3MoeGguf):
+    rerank_prompt = (
+        f"{QWEN_RERANK_OPENING}Given a search query, retrieve relevant candidates that answer the query."
+        "<Query>:{query}\n<Document>:{document}<|im_end|>\n<|im_start|>assistant\n"
+    )
     assumes = {**NeoxGguf.assumes, "decoder_sparse_step": 1, "mlp_only_layers": []}
 
     def family(self, checkpoint: Checkpoint) -> str:

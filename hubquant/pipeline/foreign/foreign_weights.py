@@ -22,7 +22,7 @@ from hubquant.formats.format import Format
 from hubquant.model.dtypes import FLOATS
 from hubquant.model.entries import Part
 from hubquant.model.tensors import Tensor
-from hubquant.model.weights import Weight
+from hubquant.model.weights import SCORING_HEAD, Weight
 from hubquant.output.dequantizing import StoredMatrix, WeightReader, weight_reader
 from hubquant.pipeline.foreign.finding import FoundModel
 from hubquant.quants.decoding import (
@@ -51,7 +51,7 @@ def open_model(found: FoundModel, format: Format, source: Source, weights: Seque
     """Find each weight of the source's text model in a quantized model. Fail if a weight is missing or misshapen."""
     files = _GgufModel(found) if format.container.holds_config else _SafetensorsModel(found, format)
     matrices: dict[str, list[StoredMatrix]] = {}
-    for weight in (weight for weight in weights if weight.part is Part.TEXT):
+    for weight in (weight for weight in weights if weight.part is Part.TEXT and weight.id != SCORING_HEAD):
         try:
             matrices[weight.id] = [_find_matrix(files, format, module) for module in format.split(weight)]
         except KeyError as error:
