@@ -113,6 +113,11 @@ class SharedOptions(TypedDict, total=False):
         "Choices", "NAME", TEXT, mirror="all",
         help="A name for a mix of your own, in files, folders and repos. Default: the preset's.",
     )]
+    chat_template: Annotated[Location | None, Option(
+        "Choices", "FILE", TEXT, mirror="all",
+        help="A Jinja file that takes the place of the source's chat template, in later runs too. A finished copy is "
+        "mended without being converted again. `source` goes back to the source's.",
+    )]
     accept_differences: Annotated[bool, Option(
         "Choices", None, SWITCH, mirror="all",
         help="Convert although the format's runtime would compute something else than the source does.",

@@ -34,7 +34,6 @@ from hubquant.calibration.sensitivity import Candidates, measure_costs
 from hubquant.calibration.tokens import load_tokenizer, read_windows, shortest_window, unseen_windows, windows_hash
 from hubquant.calibration.weight_reader import Reader, Values
 from hubquant.calibration.workspace import Workspace
-from hubquant.checkpoints.side_files import read_side_files
 from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.text_datasets import Text, bundled_evaluation_by_kind
 from hubquant.errors import InputError
@@ -67,7 +66,7 @@ class Session:
         self.runner = Runner(inventory, self.device, fastest_dtype(self.device))
         known = source.config["model_type"] in transformers.CONFIG_MAPPING
         model_type = source.config["model_type"] if known else self.runner.config.model_type
-        self.tokenizer = load_tokenizer(read_side_files(source.store, source.store.origin), model_type)
+        self.tokenizer = load_tokenizer(inventory.side_files(), model_type)
         # The rungs of a ladder that have one format share a session.
         self._has_costs, self._announced = False, set[str]()
         self._output_hessians: dict[tuple[str, int], OutputHessians] = {}

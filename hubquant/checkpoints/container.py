@@ -80,6 +80,13 @@ class Container(ABC):
     def read_header(self, file: str, size: int, read: Callable[[int, int], bytes]) -> list[Tensor]:
         """Return the tensors in a file of `size` bytes. `read(offset, length)` returns bytes of the file."""
 
+    def renewed_header(self, file: str, size: int, header: bytes) -> bytes:
+        """Return the header of a model's first file with this container's config, and with the same tensors.
+
+        `header` is all that comes before the first tensor in that file of `size` bytes.
+        """
+        return header
+
     def metadata_faults(self, file: str, header: bytes) -> list[str]:
         """Describe what is wrong with a header that `read_header` accepts, apart from its list of tensors."""
         return []

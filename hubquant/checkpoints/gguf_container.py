@@ -32,7 +32,8 @@ _BLOCK_SIZES = {
 # The struct code of each metadata value type, indexed by GGUF's type number. The two gaps are string and array.
 _VALUE_TYPES = "BbHhIif?  Qqd"
 _UINT32, _STRING, _ARRAY = 4, 8, 9
-_ALIGNMENT_KEY = "general.alignment"
+_ALIGNMENT_KEY, _FILE_TYPE = "general.alignment", "general.file_type"
+_SPLIT_COUNT, _SPLIT_TENSORS = "split.count", "split.tensors.count"
 _CONSTANT_PREFIX = "rope_"  # Tensors with this prefix are computed from the config, and count as part of the header.
 _RECORD_BYTES = 160  # An upper bound on a tensor's record with its padding, and on the `split.*` keys of a file.
 _FIRST_READ = 1 << 22
@@ -111,16 +112,13 @@ class GgufFiles(Container):
         sizes: Counter[str] = Counter()
         for placed in contents:
             sizes[placed.tensors[0].dtype] += placed.weight.size
-        file_type = GgufMetadata.of(
-            {"general.file_type": self.file_type or self.file_types[sizes.most_common(1)[0][0]]}
-        )
+        file_type = GgufMetadata.of({_FILE_TYPE: self.file_type or self.file_types[sizes.most_common(1)[0][0]]})
         if len(batches) == 1:
             return (_lay_out_shard(f"{self.stem}.gguf", self.keys + file_type, self.constants, contents),)
 
         tensor_count, shards = len(self.constants) + sum(len(placed.tensors) for placed in contents), []
         for number, batch in enumerate(batches):
-            split_keys = {"split.no": np.uint16(number), "split.count": np.uint16(len(batches))}
-            keys = GgufMetadata.of({**split_keys, "split.tensors.count": np.int32(tensor_count)})
+            keys = _split_keys(number, len(batches), tensor_count)
             file = f"{self.stem}-{number + 1:05}-of-{len(batches):05}.gguf"
             if number == 0:
                 shards.append(_lay_out_shard(file, self.keys + file_type + keys, self.constants, batch))
@@ -135,12 +133,39 @@ class GgufFiles(Container):
             tensors.append(Tensor(record.name, _TENSOR_NAMES[record.type_number], shape, file, record.offset))
         return [tensor for tensor in tensors if not tensor.name.startswith(_CONSTANT_PREFIX)]
 
+    def renewed_header(self, file: str, size: int, header: bytes) -> bytes:
+        def read(offset: int, length: int) -> bytes:
+            return header[offset : offset + length]
+
+        tensors = self.read_header(file, size, read)
+        old = read_metadata(file, size, read, (_FILE_TYPE, _SPLIT_COUNT, _SPLIT_TENSORS))
+        keys = self.keys + GgufMetadata.of({_FILE_TYPE: old[_FILE_TYPE]})
+        if _SPLIT_COUNT in old:
+            elsewhere = old[_SPLIT_TENSORS] - len(read_records(file, size, read, _BLOCK_SIZES))
+            keys += _split_keys(0, old[_SPLIT_COUNT], len(self.constants) + len(tensors) + elsewhere)
+        records, _ = _encode_header(keys, [*_constant_tensors(self.constants), *tensors])
+        return records + _encode_constants(self.constants)
+
+
+def _split_keys(number: int, count: int, tensor_count: int) -> GgufMetadata:
+    return GgufMetadata.of(
+        {"split.no": np.uint16(number), _SPLIT_COUNT: np.uint16(count), _SPLIT_TENSORS: np.int32(tensor_count)}
+    )
+
+
+def _constant_tensors(constants: Mapping[str, Sequence[float]]) -> list[Tensor]:
+    return [Tensor(name, "F32", (len(values),)) for name, values in constants.items()]
+
+
+def _encode_constants(constants: Mapping[str, Sequence[float]]) -> bytes:
+    return b"".join(_padded(np.array(values, "<f4").tobytes()) for values in constants.values())
+
 
 def _lay_out_shard(
     file: str, keys: GgufMetadata, constants: Mapping[str, Sequence[float]], contents: Sequence[PlacedWeight]
 ) -> Shard:
     """Build one file's header, and give each tensor its offset. The constants come first, as part of the header."""
-    leading = [Tensor(name, "F32", (len(values),)) for name, values in constants.items()]
+    leading = _constant_tensors(constants)
     header, offsets = _encode_header(keys, [*leading, *(tensor for placed in contents for tensor in placed.tensors)])
 
     def located(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
@@ -150,8 +175,7 @@ def _lay_out_shard(
     paddings = (
         (tensor.offset + tensor.nbytes, -tensor.nbytes % _ALIGNMENT) for placed in moved for tensor in placed.tensors
     )
-    values = b"".join(_padded(np.array(values, "<f4").tobytes()) for values in constants.values())
-    return Shard(file, header + values, moved, tuple(gap for gap in paddings if gap[1]))
+    return Shard(file, header + _encode_constants(constants), moved, tuple(gap for gap in paddings if gap[1]))
 
 
 def encode_float_file(keys: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> bytes:

@@ -51,6 +51,7 @@ def _hash_files(store: FileStore, side_files: Collection[str]) -> SourceHashes:
     return SourceHashes(
         files=files | {CONFIG: hash_json(_sorted_keys(config))},
         weight_config=hash_json(_sorted_keys(config, _KEYS_NOT_AFFECTING_WEIGHTS)),
+        run_config=hash_run_config(config),
     )
 
 
@@ -64,7 +65,7 @@ def hash_all_but_weights(source: Source, side_files: Mapping[str, bytes]) -> Sou
 
 def hash_run_config(config: Mapping[str, Any]) -> str:
     """Hash the config's settings that change what a model computes from unchanged weights, such as RoPE's."""
-    text = config.get("text_config") or config
+    text = nested if isinstance(nested := config.get("text_config"), Mapping) and nested else config
     settings = {
         key: value for key, value in text.items() if _KEYS_AFFECTING_INFERENCE.search(key) and value is not None
     }

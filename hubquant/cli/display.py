@@ -112,7 +112,7 @@ def print_plan(report: PlanReport) -> None:
 def print_conversion(result: Conversion) -> None:
     """Print what a conversion wrote, and the commands to try next."""
     folder = str(result.output) if result.kept else result.published[-1].repo
-    print_line(f"\nWrote {folder} in {result.seconds:.1f} s", "bold green")
+    print_line(f"\n{'Refreshed' if result.reused else 'Wrote'} {folder} in {result.seconds:.1f} s", "bold green")
     for artifact in result.plan.artifacts:
         print_line(f"{_artifact_title(artifact)}: {_artifact_summary(artifact)}")
     _print_companions(result.plan)

@@ -4,6 +4,8 @@ The config and the copy's record need not be equal for that. Any method satisfie
 satisfies a config that names it, and figures that nobody asks for do no harm.
 """
 
+from dataclasses import replace
+
 from hubquant.calibration.method import AUTO
 from hubquant.mirroring.upstream import Upstream
 from hubquant.mirroring.wanted import Copy
@@ -19,7 +21,8 @@ def wanted_provenance(copy: Copy, upstream: Upstream, made: Manifest) -> Provena
         record = record.with_method_of(made.mirror)
     if asked.eval is None:
         record = record.with_evaluation(made.mirror.settings.eval)
-    return record.provenance(upstream.origin, upstream.hashes, copy.method.calibrated or asked.needs_calibration)
+    wanted = record.provenance(upstream.origin, upstream.hashes, copy.method.calibrated or asked.needs_calibration)
+    return replace(wanted, chat_template=copy.chat_template)
 
 
 def _satisfies_auto(made: Manifest, asked: MirrorSettings) -> bool:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from hubquant.cache import cache_folder
 from hubquant.checkpoints.adapters.open_adapter import refuse_adapter_beside
 from hubquant.checkpoints.hub_calls import StorageFullError
+from hubquant.checkpoints.hub_repo import HubRepo
 from hubquant.checkpoints.side_files import read_side_files
 from hubquant.errors import HubquantError, InputError, Outdated, Paused, TooLossy, UnsupportedError, VerificationError
 from hubquant.mirroring.copy_repos import (
@@ -29,6 +30,7 @@ from hubquant.mirroring.wanted import Copy, without_eval
 from hubquant.output.publishing.side_branch import has_branch, remove_branch
 from hubquant.output.publishing.targets import Account, Destination
 from hubquant.output.publishing.visibility import Access, hide_if_empty
+from hubquant.output.reconciling.contents import repo_contents
 from hubquant.output.reconciling.permission import Intent
 from hubquant.output.reconciling.reconcile import Wanted, reconcile
 from hubquant.output.staging import holds_calibration, lock_folder, size_on_disk
@@ -38,7 +40,7 @@ from hubquant.pipeline.execute import execute
 from hubquant.pipeline.ladder import link_siblings
 from hubquant.pipeline.planned import PlannedConversion, model_name
 from hubquant.pipeline.preparing import prepare
-from hubquant.pipeline.pushing import push_wanted
+from hubquant.pipeline.pushing import push_refreshed
 from hubquant.pipeline.reusing import refreshed_artifacts
 from hubquant.pipeline.sinks import HubSink, Sink
 from hubquant.pipeline.writing.resources import Resources, free_bytes
@@ -211,7 +213,8 @@ def _bring_up_to_date(
                 size = format_size(planned.report.weight_bytes)
                 turn.results.append(result_for(copy, "would-convert", f"{reason} It would take {size}."))
             elif work is Work.REFRESH:
-                published = refresh_copy(planned, need, update.destination(upstream, copy), progress)
+                coming = [other.variant for other, _ in needs if other.repo == copy.repo]
+                published = refresh_copy(planned, need, update.sink(upstream, copy), coming, update.resources, progress)
                 turn.results.append(result_for(copy, "refreshed", reason, published))
             else:
                 pending.append(_Pending(copy, planned, reason))
@@ -227,14 +230,25 @@ def _bring_up_to_date(
 
 
 def refresh_copy(
-    planned: PlannedConversion, need: Need, destination: Destination, progress: Progress
+    planned: PlannedConversion,
+    need: Need,
+    sink: Sink,
+    coming: Collection[str],
+    resources: Resources,
+    progress: Progress,
 ) -> list[Published]:
-    """Publish a copy's small files again, and keep its weights. Raise `Outdated` if the weights must be converted."""
+    """Publish a copy's small files and headers again. Raise `Outdated` if its tensors must be converted."""
     side_files = read_side_files(planned.source.store, planned.report.source)
-    artifacts = refreshed_artifacts(planned.with_side_files(side_files), side_files, need.repos)
+    # Another preset's refresh may have changed the files that a repo's presets share.
+    repos = [repo_contents(HubRepo(need.repos[0].title, None))] if planned.variant else need.repos
+    artifacts = refreshed_artifacts(planned.with_side_files(side_files), side_files, repos)
+    artifacts = [replace(artifact, coming=coming) for artifact in artifacts]
     if planned.evaluation and not (planned.evaluation.is_default or artifacts[0].manifest.evaluation):
         raise Outdated("Its figures no longer hold.")
-    return push_wanted(artifacts, destination, progress)
+    max_disk = resources.max_disk
+    if needed_bytes := artifacts[0].rewritten_bytes:
+        max_disk = _make_room([sink.folder], needed_bytes, max_disk)
+    return push_refreshed(artifacts, repos[0], sink, max_disk, progress)
 
 
 def _as_it_would_run(planned: PlannedConversion, resources: Resources) -> PlannedConversion:

@@ -32,7 +32,7 @@ from hubquant.registry import load_plugins
 from hubquant.text import parse_size
 
 _DEFAULT_REPO = "{model}-{preset}-{format}"
-_FILE_OPTIONS = ("recipe", "calibration", "imatrix", "card_template", "eval")
+_FILE_OPTIONS = ("recipe", "calibration", "imatrix", "card_template", "chat_template", "eval")
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Copy:
     method: Method  # The method that the options ask for, with its defaults filled in.
     max_source_bytes: int | None
     variant: str  # The preset's label if the format keeps several presets in one repo, or else "".
+    chat_template: str  # The text that takes the place of the source's template, or else "".
 
     def for_model(self, model: str) -> "Copy":
         """Return a [[watch]]'s copy of the model with this name."""
@@ -105,7 +106,7 @@ class Copy:
 
     def can_share_repo_with(self, other: "Copy") -> bool:
         """Return whether the two copies are different variants of one model, which one repo can hold."""
-        is_one_model = (self.source.lower(), self.adapter) == (other.source.lower(), other.adapter)
+        is_one_model = len({(each.source.lower(), each.adapter, each.chat_template) for each in (self, other)}) == 1
         return is_one_model and bool(self.variant and other.variant) and self.variant.lower() != other.variant.lower()
 
 
@@ -171,8 +172,8 @@ def _expand_entry(entry: ModelEntry | WatchEntry, place: str, namespace: str, fo
         label = checked.own_label or checked.label
         repo = _fill_repo_template(template, namespace, named_after, label, checked.format.name)
         variant = label if checked.format.shared_name else ""
-        record = _mirror_record(entry, options, checked)
-        copy = Copy(entry, place, source, repo, options, record, checked.method, size_limit, variant)
+        record, chat_template = _mirror_record(entry, options, checked), checked.chat_template or ""
+        copy = Copy(entry, place, source, repo, options, record, checked.method, size_limit, variant, chat_template)
         if copy.is_drafter:
             copy = replace(copy, repo=f"{repo.removesuffix(f'-{DRAFTER}')}-{DRAFTER}")
         for name in (source, named_after):
@@ -245,6 +246,8 @@ def _resolve_file(name: str, key: str, folder: Path) -> str:
     path = folder / os.path.expanduser(name)  # noqa: PTH111  (pathlib raises for an unknown user)
     if path.is_file():
         return str(path)
+    if key == "chat_template":
+        raise InputError(f"`{key}` {name!r} is not a file. A relative path starts at {folder}.")
     if not path.exists() and (match_dataset(name) or name.startswith("https://")):
         return name
     raise InputError(f"`{key}` {name!r} is neither a Hub id nor a file. A relative path starts at {folder}.")
@@ -301,6 +304,10 @@ def _refuse_repo_clashes(copies: list[Copy]) -> None:
             rivals = [other for other in claimants[watch, repo] if other is not copy]
             claimants[watch, repo].append(copy)
             if rival := next((other for other in rivals if not copy.can_share_repo_with(other)), None):
+                if replace(copy, chat_template=rival.chat_template).can_share_repo_with(rival):
+                    raise InputError(
+                        f"{rival.place} and {copy.place} both write to {copy.repo}. Give them the same `chat_template`."
+                    )
                 is_one_entry = rival.place == copy.place
                 who = f"Two `presets` of {copy.place}" if is_one_entry else f"{rival.place} and {copy.place}"
                 raise InputError(

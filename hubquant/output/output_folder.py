@@ -98,7 +98,7 @@ def _apply(folder: Path, existing: Contents, plan: Reconciliation) -> list[str]:
     """Carry out one folder's reconciliation, and return warnings.
 
     The order of the steps makes a kill safe at any point. The manifest never lists a weight file that is gone, and the
-    journal lists the files that the manifest lacks.
+    journal lists the files that the manifest lacks. In a refresh, it also has the record of each new header.
     """
     outgoing, incoming, notes = plan.files(Action.REMOVE, Action.REPLACE, Action.SET_ASIDE), folder / _INCOMING, []
     shutil.rmtree(incoming, ignore_errors=True)
@@ -106,7 +106,7 @@ def _apply(folder: Path, existing: Contents, plan: Reconciliation) -> list[str]:
         _write_incoming(incoming, existing, plan)
         notes = _set_aside(folder, plan.files(Action.SET_ASIDE))
         (incoming / JOURNAL).replace(folder / JOURNAL)
-        if not plan.manifest or any(map(is_weight_file, [*outgoing, *plan.writes])):
+        if not plan.manifest or (not plan.is_refresh and any(map(is_weight_file, [*outgoing, *plan.writes]))):
             _withdraw_displaced(folder, existing, plan)
         for file in plan.files(Action.REMOVE):
             (folder / file).unlink()
@@ -116,7 +116,7 @@ def _apply(folder: Path, existing: Contents, plan: Reconciliation) -> list[str]:
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             (content if isinstance(content, Path) else incoming / file).replace(folder / file)
         shutil.rmtree(incoming)
-        notes += outdated_notes(plan.manifest, str(folder)) if plan.manifest else []
+        notes += outdated_notes(plan.manifest, str(folder), plan.coming) if plan.manifest else []
     (folder / JOURNAL).unlink(missing_ok=True)
     if not plan.manifest:
         with suppress(OSError):
@@ -132,7 +132,7 @@ def _apply(folder: Path, existing: Contents, plan: Reconciliation) -> list[str]:
 def _write_incoming(incoming: Path, existing: Contents, plan: Reconciliation) -> None:
     """Write the new small files, the manifest and the journal into a hidden folder."""
     files = {file: data for file, data in plan.writes.items() if isinstance(data, bytes)}
-    is_refresh = CARD in files and not any(map(is_weight_file, plan.writes))
+    is_refresh = CARD in files and (plan.is_refresh or not any(map(is_weight_file, plan.writes)))
     if is_refresh and (sizes := sizes_in(existing.card())):  # The weights stay, so the table is still valid.
         files[CARD] = with_sizes(files[CARD].decode(), sizes).encode()
     if plan.manifest:

@@ -134,6 +134,7 @@ class ActiveConversion:
                 source_hashes=structs.replace(planned.hashes, rows=rows),
                 tensors={name: checksum for receipt in receipts for name, checksum in receipt.checksums.items()},
                 header_checksums={shard.file: file_checksum(shard.file, shard.header) for shard in shards_with_config},
+                header_terms=drafts[artifact.folder].terms if shards_with_config else "",
                 held_back_by=None if artifact.folder else exceeded_limit(self.evaluation, planned.evaluation),
                 companions={
                     str(part): companion_record(shard, self._receipt(artifact, shard).checksums)

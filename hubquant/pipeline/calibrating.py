@@ -82,7 +82,8 @@ class SessionPool:
         """Return the session that runs the plan's model, and open it on first use."""
         is_asked_for = planned.has_asked_for_calibration or (planned.evaluation and not planned.evaluation.is_default)
         device = self.resources.device if is_asked_for else default_device(self.resources)
-        key = planned.format.name, planned.choices.drop, planned.choices.dtype, device  # The inventory needs three.
+        of_inventory = planned.format.name, planned.choices.drop, planned.choices.dtype, planned.chat_template or ""
+        key = of_inventory, device
         if key not in self._sessions:
             self._sessions[key] = open_session(
                 planned.source, planned.inventory, device, self.threads, self.progress, self.memory

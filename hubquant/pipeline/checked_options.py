@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from hubquant.calibration.method import AUTO, DEFAULT_METHOD, IMATRIX, RTN, Method, given_settings
+from hubquant.checkpoints.chat_templates import read_chat_template
 from hubquant.checkpoints.text_datasets import match_dataset, open_text
 from hubquant.errors import InputError
 from hubquant.formats.format import Format
@@ -52,6 +53,7 @@ class CheckedOptions:
     card: CardChoices
     context: int | None
     imatrix: "GivenImatrix | None"
+    chat_template: str | None  # It is empty if the user asks for the source's own.
 
 
 def check_options(options: Options, registry: Registry, progress: Progress, evaluates: bool = False) -> CheckedOptions:
@@ -77,8 +79,9 @@ def check_options(options: Options, registry: Registry, progress: Progress, eval
     context = None if (tokens := options.get("context")) is None else parse_context(tokens)
     label, card = _choose_label(options, choices, recipe), _parse_card_choices(options)
     own_label = _parse_label(options.get("label"), label, format, registry)
+    template = None if (file := options.get("chat_template")) is None else read_chat_template(file)
     return CheckedOptions(
-        recipe, choices, method, format, preset_plugin, notes, label, own_label, card, context, imatrix
+        recipe, choices, method, format, preset_plugin, notes, label, own_label, card, context, imatrix, template
     )
 
 

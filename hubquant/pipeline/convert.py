@@ -13,8 +13,18 @@ from hubquant.options import ConvertOptions, Location, Options, document_options
 from hubquant.pipeline.checked_options import check_options, format_named, has_size_option
 from hubquant.pipeline.evaluator import requested_evaluation
 from hubquant.pipeline.execute import execute
-from hubquant.pipeline.ladder import convert_missing, link_and_notify, plan_for_max_kl, search_smallest
-from hubquant.pipeline.preparing import OneOrMany, Rungs, describe_failure, is_ladder, prepare, prepare_ladder
+from hubquant.pipeline.inheriting import with_choices_on_record
+from hubquant.pipeline.ladder import convert_missing, link_and_notify, plan_for_max_kl, refresh_chosen, search_smallest
+from hubquant.pipeline.preparing import (
+    OneOrMany,
+    Rungs,
+    describe_failure,
+    is_ladder,
+    plan_with,
+    prepare,
+    prepare_ladder,
+)
+from hubquant.pipeline.reusing import refresh_if_changed
 from hubquant.pipeline.sinks import HubSink, Sink
 from hubquant.pipeline.writing.resources import Resources
 from hubquant.progress import Progress
@@ -39,7 +49,8 @@ def convert(
 ) -> Conversion | Ladder:
     """Quantize a model, verify the result, write its card and, with `push`, publish it. A stopped run is resumed.
 
-    With several presets or formats, convert the sizes that are not finished yet, and return a `Ladder`.
+    With several presets or formats, convert the sizes that are not finished yet, and return a `Ladder`. A copy
+    whose template, tokenizer settings, licence or card has changed is refreshed, and keeps its weights.
     """
     started = time.monotonic()
     choices: dict[str, Any] = {"preset": preset, "format": format, **options}
@@ -69,10 +80,17 @@ def convert(
     folder = Path(name if output is None else output).expanduser()
     destination = pipeline.pushing.destination_from_flags(repo, private, force) if push else None
     if is_search:
-        result = search_smallest(planned, Sink(folder, destination, force), resources, progress)
+        sink = Sink(folder, destination, force)
+        (draft,) = with_choices_on_record([(plan_for_max_kl(planned), sink)], progress)
+        planned = plan_with(planned, draft.card, draft.chat_template)
+        result = refresh_chosen(planned, sink, resources, progress) or search_smallest(
+            planned, sink, resources, progress
+        )
     else:
         sink = _choose_sink(folder, destination, force, resources)
-        (outcome,) = execute([(planned, sink)], resources, progress)
+        (planned,) = with_choices_on_record([(planned, sink)], progress)
+        refreshed = refresh_if_changed(planned, sink, resources, progress)
+        (outcome,) = [refreshed] if refreshed else execute([(planned, sink)], resources, progress)
         if isinstance(outcome, Exception):
             raise outcome
         result = outcome
@@ -115,6 +133,8 @@ def _convert_ladder(
         if destination and destination.repo and not destination.repo.endswith("/"):
             rung_destination = replace(destination, repo=destination.repo + name.removeprefix(planned.model_name))
         conversions.append((planned, _choose_sink(parent / name, rung_destination, force, resources)))
+    plans = with_choices_on_record(conversions, progress)
+    conversions = [(planned, sink) for planned, (_, sink) in zip(plans, conversions, strict=True)]
     outcomes = convert_missing(conversions, resources, progress, {})
 
     results, failures = [outcome for outcome in outcomes if isinstance(outcome, Conversion)], list(rungs.failures)

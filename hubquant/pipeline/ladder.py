@@ -18,14 +18,14 @@ from hubquant.pipeline.evaluator import Traces
 from hubquant.pipeline.execute import execute
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.preparing import plan_within_size
-from hubquant.pipeline.reusing import reuse_finished
+from hubquant.pipeline.reusing import find_finished, refresh_if_changed, reuse_finished
 from hubquant.pipeline.sinks import Sink
 from hubquant.pipeline.writing.resources import Resources
 from hubquant.planning.allocation import size_for_cost
 from hubquant.progress import Progress
 from hubquant.records.results import Conversion
 from hubquant.registry import after_conversion
-from hubquant.text import format_size
+from hubquant.text import format_size, parse_size
 
 _TRIALS_FOLDER = ".hubquant-trials"
 _MAX_TRIALS = 3
@@ -44,7 +44,8 @@ def convert_missing(
     outcomes: dict[int, Conversion | Exception] = {}
     for number, (planned, sink) in enumerate(conversions):
         try:
-            if earlier_result := reuse_finished(planned, sink, sessions, progress):
+            coming = [later.variant for later, _ in conversions[number + 1 :]]
+            if earlier_result := reuse_finished(planned, sink, sessions, progress, coming):
                 outcomes[number] = earlier_result
         except Exception as error:
             progress.warn(f"{planned.title}: {error}")
@@ -119,6 +120,19 @@ def search_smallest(smallest: PlannedConversion, sink: Sink, resources: Resource
         shutil.rmtree(trials_folder)
     published = pipeline.pushing.publish_converted(targets, sink.folder, progress) if targets else []
     return replace(chosen, output=sink.folder, published=published, reused=False)
+
+
+def refresh_chosen(
+    smallest: PlannedConversion, sink: Sink, resources: Resources, progress: Progress
+) -> Conversion | None:
+    """Refresh the output that an earlier search has chosen, if only small things have changed since."""
+    draft = plan_for_max_kl(smallest)
+    places = find_finished(draft, sink)
+    if not (places and (made := places[0].variant_named(draft.variant)) and made.settings.size):
+        return None
+    return refresh_if_changed(
+        plan_for_max_kl(smallest, parse_size(made.settings.size, "--size")), sink, resources, progress
+    )
 
 
 def _run_trials(

@@ -15,11 +15,12 @@ from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN, Batching
 from hubquant.calibration.memory_estimates import Estimate, Workload, has_text_model
 from hubquant.calibration.method import AUTO, GPTQ, RTN, Method
 from hubquant.calibration.short_texts import TextSize, text_for_importances
+from hubquant.checkpoints.chat_templates import with_chat_template
 from hubquant.checkpoints.side_files import side_file_names
 from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.source_hashes import hash_all_but_weights, hash_json, hash_weights, weight_files
 from hubquant.errors import InputError
-from hubquant.formats.format import Format
+from hubquant.formats.format import Format, OutputNaming
 from hubquant.formats.recipes.recipe import Recipe
 from hubquant.hooks import PROJECT
 from hubquant.methods.auto import Auto
@@ -86,11 +87,14 @@ class PlannedConversion:
     recipe: Recipe | None
     requested: RequestedSchemes  # The schemes that the recipe or a plugin's preset asks for.
     plan: Plan
+    naming: OutputNaming  # What `plan` was made with.
     notes: tuple[str, ...]  # Warnings in addition to `plan.notes`.
     preset_plugin: Plugin | None
     card_sections: Callable[[PlanReport], dict[str, str]]
     variant: str  # This output's label if several outputs share a folder, as GGUF files do. Otherwise empty.
     own_label: str | None = None  # The value of `--label`.
+    chat_template: str | None = None  # As in the manifest. `inventory.side_files` has this template in place.
+    gives_template: bool = False  # Whether the options name that template, and not only an earlier copy's record.
     measurements: Measurements = field(default_factory=Measurements)
     hashes: SourceHashes = field(default_factory=SourceHashes)  # Filled in as the source is read.
     mirror: MirrorRecord | None = None
@@ -291,7 +295,7 @@ class PlannedConversion:
         weights = self.inventory.weights
         embeddings = (weight for weight in weights if weight.module and weight.module.role is Role.EMBEDDING)
         vocab_size = next((embedding.shape[0] for embedding in embeddings), None)
-        planned = self.with_notes(list(source_notes(files, vocab_size)))
+        planned = self.with_notes(list(source_notes(with_chat_template(files, self.chat_template), vocab_size)))
         planned = replace(planned, hashes=hash_all_but_weights(self.source, files))
         # The Hub lists its files' hashes, so the hash of the weights costs nothing there.
         return planned.with_weights_hash(Progress()) if self._is_from_the_hub else planned
@@ -304,8 +308,9 @@ class PlannedConversion:
         return replace(self, hashes=msgspec.structs.replace(self.hashes, weights=weights))
 
     def copied_files(self, side_files: Mapping[str, bytes]) -> dict[str, bytes]:
-        """Return the source's small files that the format copies into the output."""
-        return {file: data for file, data in side_files.items() if self.format.copies(file)}
+        """Return the source's small files that the format copies into the output, with the template that it gets."""
+        files = with_chat_template(side_files, self.chat_template)
+        return {file: data for file, data in files.items() if self.format.copies(file)}
 
     def weights_in(self, artifact: Artifact) -> list[Weight]:
         return [weight for weight in self.inventory.weights if self.format.folder(weight.part) == artifact.folder]
@@ -332,6 +337,7 @@ class PlannedConversion:
                 file_checksums={},
                 tensors={},
                 card=self.card,
+                chat_template=self.chat_template,
                 sections=sections,
                 mirror=self.mirror,
                 variant=self.variant,

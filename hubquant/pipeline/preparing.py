@@ -1,15 +1,17 @@
 """From a source and options to a planned conversion, or to the planned rungs of a ladder. Only headers are read."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import filter as matching
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from hubquant.calibration.method import Method
 from hubquant.calibration.outlet import CALIBRATED
 from hubquant.checkpoints.adapters.adapted_source import UNTIED_NOTE
 from hubquant.checkpoints.adapters.open_adapter import open_with_adapter, refuse_adapter_beside
+from hubquant.checkpoints.chat_templates import with_chat_template
 from hubquant.checkpoints.side_files import card_warnings, licence_warning, read_origin
 from hubquant.checkpoints.source import Source
 from hubquant.errors import HubquantError, InputError, UnsupportedError
@@ -69,6 +71,7 @@ def prepare(
 
     with _explain_untied_head(original, format, choices.drop, registry):
         source, plugin, inventory = inspect_source(original, format, choices.drop, registry, progress, choices.dtype)
+        inventory = with_template(inventory, checked.chat_template)
         with plugin.blamed():
             requested, recipe_notes = apply_recipe(recipe, inventory) if recipe else ({}, [])
             if checked.preset_plugin:
@@ -115,6 +118,9 @@ def prepare(
         card_sections=registry.card_writer(progress),
         variant=label if format.shared_name else "",
         own_label=checked.own_label,
+        naming=naming,
+        chat_template=checked.chat_template,
+        gives_template=checked.chat_template is not None,
         card=checked.card,
         context=checked.context,
         evaluation=evaluation,
@@ -201,19 +207,38 @@ def output_naming(source: Source, card: CardChoices, label: str, preset: str = "
     return OutputNaming(card.name or model_name(source.store.origin), label, preset, read_origin(source.store), card)
 
 
+def with_template(inventory: Inventory, chat_template: str | None) -> Inventory:
+    """Return the inventory with this template in its side files, from which headers and tokenizers are made."""
+    if not chat_template:
+        return inventory
+    return replace(inventory, side_files=partial(_side_files_with, inventory.side_files, chat_template))
+
+
+def _side_files_with(read: Callable[[], Mapping[str, bytes]], chat_template: str) -> dict[str, bytes]:
+    return with_chat_template(read(), chat_template)
+
+
+def plan_with(planned: PlannedConversion, card: CardChoices, chat_template: str | None) -> PlannedConversion:
+    """Return the conversion with other choices for its card, and with a chat template if it had none."""
+    if (card, chat_template) == (planned.card, planned.chat_template):
+        return planned
+    inventory, naming, plan = planned.inventory, planned.naming._replace(card=card), planned.plan
+    if chat_template != planned.chat_template:
+        inventory = with_template(inventory, chat_template)
+    if planned.format.container.holds_config:
+        with planned.plugin.blamed():
+            plan = make_plan(inventory, planned.format, planned.choices, planned.requested, naming)
+    return replace(planned, inventory=inventory, naming=naming, plan=plan, card=card, chat_template=chat_template)
+
+
 def plan_within_size(planned: PlannedConversion, size: int, label: str, goal: str) -> PlannedConversion:
     """Plan the conversion again within `size` bytes, under another label. `goal` is the flag that set the size."""
     choices = replace(planned.choices, label=label, size=size, goal=goal, bpw=None, bits=None, named="")
     label = planned.own_label or label
+    naming = output_naming(planned.source, planned.card, label)
     with planned.plugin.blamed():
-        plan = make_plan(
-            planned.inventory,
-            planned.format,
-            choices,
-            planned.requested,
-            output_naming(planned.source, planned.card, label),
-        )
-    return replace(planned, choices=choices, plan=plan, variant=label if planned.variant else "")
+        plan = make_plan(planned.inventory, planned.format, choices, planned.requested, naming)
+    return replace(planned, choices=choices, plan=plan, naming=naming, variant=label if planned.variant else "")
 
 
 def _has_adapter_beside(source: Source) -> bool:

@@ -23,7 +23,7 @@ from hubquant.pipeline.evaluator import RUINED_KL, exceeded_limit, requested_eva
 from hubquant.pipeline.judging import flags_that_allow, measure_finished, record_verdict, request_for_finished
 from hubquant.pipeline.plan_report import download_if_it_fits
 from hubquant.pipeline.planned import EvaluationRequest, model_name
-from hubquant.pipeline.preparing import prepare
+from hubquant.pipeline.preparing import plan_with, prepare
 from hubquant.pipeline.verify import NO_SOURCE, check_outputs
 from hubquant.pipeline.writing.resources import Resources
 from hubquant.progress import Progress
@@ -130,6 +130,7 @@ class _Judge:
             # The manifest serves as a recipe. The plan says what running the model needs, and is never carried out.
             options = Options(recipe=_path_of(output), method=RTN, accept_differences=True, no_adapter=True)
             planned = prepare(reference, None, options, Progress(), evaluation=request)
+            planned = plan_with(planned, planned.card, output.manifest.chat_template)
         except InputError as error:
             if is_asked_for:
                 raise

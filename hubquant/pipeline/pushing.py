@@ -6,23 +6,26 @@ and calls `pipeline.pushing.NAME` instead, which imports this module on first us
 
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from huggingface_hub import HfApi
 from msgspec import structs
 
+from hubquant.checkpoints import hub_calls
 from hubquant.checkpoints.adapters.overlay import Overlay
 from hubquant.checkpoints.file_store import FileStore, open_repo
 from hubquant.checkpoints.hub_repo import find_repo
 from hubquant.checkpoints.side_files import read_origin, side_file_names
 from hubquant.checkpoints.source_hashes import hash_tree
-from hubquant.errors import HubquantError, InputError
+from hubquant.errors import HubquantError, HubRefusedError, InputError
 from hubquant.output.generated_files import card_files
 from hubquant.output.integrity import StoredArtifact, check_structure, open_outputs
+from hubquant.output.new_headers import with_new_headers
 from hubquant.output.publishing.collection import link_published
 from hubquant.output.publishing.commit import publish
 from hubquant.output.publishing.side_branch import (
@@ -40,6 +43,7 @@ from hubquant.output.reconciling.permission import Intent
 from hubquant.output.reconciling.reconcile import Wanted
 from hubquant.pipeline.evaluator import RUINED_KL
 from hubquant.pipeline.planned import PlannedConversion
+from hubquant.pipeline.sinks import Sink
 from hubquant.pipeline.writing.tasks import ShardTask
 from hubquant.progress import Progress
 from hubquant.records.files import CONFIG, IMATRIX_FILE, INDEX, SETTINGS_FILES
@@ -71,6 +75,20 @@ def find_published(planned: PlannedConversion, destination: Destination) -> list
     names = [f"{main_repo}-{artifact.folder}" if artifact.folder else main_repo for artifact in planned.plan.artifacts]
     places = [repo_contents(repo) for repo in map(find_repo, names) if repo]
     return places if len(places) == len(names) else []
+
+
+def manifest_of(repo: str) -> Manifest | None:
+    """Return a repo's manifest, or None if there is no such repo or manifest."""
+    return repo_contents(found).manifest if (found := find_repo(repo)) else None
+
+
+def repos_beginning_with(start: str) -> list[str]:
+    """List the repos of one namespace whose ids begin so."""
+    namespace, _, name = start.partition("/")
+    with suppress(HubRefusedError):  # A token may be limited to some repos.
+        models = hub_calls.call(lambda: list(HfApi().list_models(author=namespace, search=name.strip("-"))), namespace)
+        return sorted(model.id for model in models if model.id.lower().startswith(start.lower()))
+    return []
 
 
 def open_repos(planned: PlannedConversion, backend: str, destination: Destination, progress: Progress) -> list[Target]:
@@ -171,12 +189,18 @@ def publish_converted(targets: Sequence[Target], folder: Path, progress: Progres
 
 
 def push_folder(
-    outputs: Sequence[StoredArtifact], folder: Path, destination: Destination, progress: Progress, saw_source: bool
+    outputs: Sequence[StoredArtifact],
+    folder: Path,
+    destination: Destination,
+    progress: Progress,
+    saw_source: bool,
+    coming: Collection[str] = (),
 ) -> list[Published]:
-    """Publish these artifacts of a folder. `saw_source` means that this run has confirmed they are up to date."""
+    """Publish these artifacts of a folder. `saw_source` and `coming` are as in `Wanted`."""
     source_now = None if saw_source else _current_provenance(outputs[0].manifest.source)
     artifacts = [
-        replace(_files_to_publish(output, progress), saw_source=saw_source, source_now=source_now) for output in outputs
+        replace(_files_to_publish(output, progress), saw_source=saw_source, source_now=source_now, coming=coming)
+        for output in outputs
     ]
     return _publish_from(folder, prepare_targets(artifacts, destination, progress), artifacts, progress)
 
@@ -188,9 +212,16 @@ def is_published(made: Manifest, destination: Destination) -> bool:
     return bool(there and there.tensors == made.tensors)
 
 
-def push_wanted(artifacts: Sequence[Wanted], destination: Destination, progress: Progress) -> list[Published]:
-    """Publish artifacts that are in no folder, such as new small files for shards that the repo already has."""
-    return _publish_all(prepare_targets(artifacts, destination, progress), artifacts, progress)
+def push_refreshed(
+    artifacts: Sequence[Wanted], main_repo: Contents, sink: Sink, max_disk: str | int | None, progress: Progress
+) -> list[Published]:
+    """Publish new small files and headers for the tensors that the repos already have."""
+    assert sink.destination
+    targets, (main, *others) = prepare_targets(artifacts, sink.destination, progress), artifacts
+    if not main.headers:  # This needs no folder.
+        return _publish_all(targets, artifacts, progress)
+    with with_new_headers(main, main_repo, sink.folder, max_disk, progress) as rewritten:
+        return _publish_all(targets, [rewritten, *others], progress)
 
 
 def link_repos(model: str, repos: Sequence[str], progress: Progress, is_ladder: bool) -> list[str]:

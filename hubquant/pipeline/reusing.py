@@ -3,7 +3,7 @@
 The earlier conversion may be in its folder or on the Hub.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -19,13 +19,12 @@ from hubquant.checkpoints.source_hashes import hash_weights
 from hubquant.errors import InputError, Outdated, VerificationError
 from hubquant.output.generated_files import card_files, layout_files, with_files
 from hubquant.output.integrity import StoredArtifact, open_outputs
+from hubquant.output.new_headers import with_current_headers, with_new_headers
 from hubquant.output.output_folder import install
 from hubquant.output.reconciling.contents import Contents, FileState, folder_contents, is_unedited
 from hubquant.output.reconciling.reconcile import Wanted
 from hubquant.output.reconciling.staleness import needed_work
-from hubquant.output.reconciling.variants import inherited_card
 from hubquant.output.source_checks import open_reference
-from hubquant.output.staging import lock_folder
 from hubquant.pipeline.calibrating import SessionPool, open_calibration, open_evaluator
 from hubquant.pipeline.defaults import with_defaults
 from hubquant.pipeline.evaluator import check_max_kl, exceeded_limit
@@ -33,40 +32,46 @@ from hubquant.pipeline.judging import measure_finished, record_verdict, request_
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.sinks import Sink
 from hubquant.pipeline.verify import check_outputs
+from hubquant.pipeline.writing.resources import Resources
 from hubquant.planning.inference_memory import projector_bytes, run_memory
 from hubquant.planning.planner import Artifact
 from hubquant.progress import Progress
-from hubquant.records.files import CONFIG
+from hubquant.records.files import CONFIG, is_vocabulary
 from hubquant.records.manifest import Manifest
-from hubquant.records.provenance import Change, Provenance, Work, is_same_commit
+from hubquant.records.provenance import (
+    Change,
+    Provenance,
+    Work,
+    changed_files,
+    diff,
+    is_same_commit,
+    runs_with_other_files,
+)
 from hubquant.records.results import Conversion, Evaluation, PlanReport, Published, VerifyReport
 from hubquant.registry import load_plugins
 
 _CHECKED_EARLIER = "An earlier run has checked and published these files."
+# Under another chat template, a calibration text counts as the same if it has this share of the old phrases.
+_SHARED_PHRASES = 0.25
+_LENGTH_TOLERANCE = 0.1
 
 
 def reuse_finished(
-    planned: PlannedConversion, sink: Sink, sessions: SessionPool, progress: Progress
+    planned: PlannedConversion, sink: Sink, sessions: SessionPool, progress: Progress, coming: Collection[str] = ()
 ) -> Conversion | None:
     """Return the result of an earlier run if that rung is kept, or None if it must be converted.
 
     A rung is kept if `--force` is not given, its folder or repo holds it, and `needed_work` finds the source's weights
     and the settings unchanged. In a folder it must also pass verification. A kept rung is still refreshed, evaluated
     and published if the options ask for that. Any method satisfies `auto`, so the model is opened only for what the
-    user has asked for, or to measure a folder before its first push.
+    user has asked for, or to measure a folder before its first push. `coming` are the variants of the later rungs.
     """
-    if sink.force:
-        return None
-    places = [folder_contents(sink.folder / artifact.folder) for artifact in planned.plan.artifacts]
-    if not places[0].variant_named(planned.variant) and sink.destination:
-        places = pipeline.pushing.find_published(planned, sink.destination)
+    places = find_finished(planned, sink)
     if not (places and (made := places[0].variant_named(planned.variant))):
         return None
 
-    if planned.variant:
-        planned = replace(planned, card=inherited_card(planned.card, places[0]))
     side_files = read_side_files(planned.source.store, planned.report.source)
-    planned, _ = open_calibration(planned.with_side_files(side_files), sessions)
+    planned = _with_calibration_text(planned.with_side_files(side_files), made, sessions)
     try:
         _check_given_beside_auto(planned, made, sessions)
         # Hashing a local source may mean reading it. So the cheap comparisons come first, and may raise `Outdated`.
@@ -74,14 +79,81 @@ def reuse_finished(
         planned = planned.with_weights_hash(progress)
         _check_unhashed_weights(planned, places[0])
         change = _keep_or_refresh(planned, places)
-        if places[0].is_repo:
-            return _reuse_published(planned, sink, places, change, side_files, sessions, progress)
+        refreshed = []
         if change.work is Work.REFRESH:
-            _refresh_folder(planned, sink.folder, refreshed_artifacts(planned, side_files, places), change, progress)
+            refreshed = [replace(each, coming=coming) for each in refreshed_artifacts(planned, side_files, places)]
+            progress.say(f"Refreshing {planned.title}. {change.reason}")
+        if places[0].is_repo:
+            return _reuse_published(planned, sink, places, refreshed, sessions, progress)
+        if refreshed:
+            _refresh_folder(planned, places[0], sink.folder, refreshed, sessions.resources.max_disk, progress)
     except Outdated as reason:
         progress.say(f"{planned.title} is converted again. {reason}")
         return None
-    return _reuse_folder(planned, sink, sessions, progress)
+    return _reuse_folder(planned, sink, bool(refreshed), coming, sessions, progress)
+
+
+def refresh_if_changed(
+    planned: PlannedConversion, sink: Sink, resources: Resources, progress: Progress
+) -> Conversion | None:
+    """Reuse the copy of a lone conversion if it is to be mended. Otherwise return None, because that always converts.
+
+    A copy is to be mended if its template, the source's small files or the card's choices have changed, or if a mend
+    was stopped. `--chat-template` counts even if the copy has that template, so that the command can be repeated.
+    """
+    places = find_finished(planned, sink)
+    if not (places and (made := places[0].variant_named(planned.variant))):
+        return None
+    side_files = read_side_files(planned.source.store, planned.report.source)
+    wanted = replace(_provenance(planned.with_side_files(side_files)), settings=made.provenance.settings)
+    work = diff(made.provenance, wanted).work
+    in_journal = (each.header_checksums for each in places[0].interrupted if each.tensors == made.tensors)
+    is_unfinished = made.has_old_terms or made.outdated or any(each != made.header_checksums for each in in_journal)
+    if work is Work.REFRESH or (work is Work.KEEP and (planned.gives_template or is_unfinished)):
+        return reuse_finished(planned, sink, SessionPool.with_all_memory(resources, {}, progress), progress)
+    return None
+
+
+def find_finished(planned: PlannedConversion, sink: Sink) -> Sequence[Contents]:
+    """Return each artifact's folder if the model is there, and otherwise its repo. `--force` finds nothing."""
+    if sink.force:
+        return []
+    places = [folder_contents(sink.folder / artifact.folder) for artifact in planned.plan.artifacts]
+    if not places[0].variant_named(planned.variant) and sink.destination:
+        return pipeline.pushing.find_published(planned, sink.destination)
+    return places
+
+
+def _provenance(planned: PlannedConversion) -> Provenance:
+    return next(iter(planned.manifests("cpu").values())).provenance
+
+
+def _is_retokenized(made: Manifest, wanted: Provenance) -> bool:
+    """Whether the texts on which a copy was calibrated and measured may now give other tokens of its vocabulary."""
+    if any(map(is_vocabulary, changed_files(made.provenance, wanted))):
+        return False
+    return bool(made.measurements.to_dict()) and (made.is_retokenized or runs_with_other_files(made.provenance, wanted))
+
+
+def _with_calibration_text(planned: PlannedConversion, made: Manifest, sessions: SessionPool) -> PlannedConversion:
+    """Return the plan with a record of its calibration text. That is the copy's own record if the text is the same."""
+    if not (planned.method.calibrated and (old := made.measurements.calibration)):
+        return open_calibration(planned, sessions)[0]
+    asked, used = planned.method.settings, made.settings
+    is_bundled = not (asked.calibration or used.calibration)
+    if not (is_bundled and (asked.samples, asked.seq_len) == (used.samples, used.seq_len)):
+        planned, _ = open_calibration(planned, sessions)
+        if not ((new := planned.measurements.calibration) and _is_retokenized(made, _provenance(planned))):
+            return planned
+        # Another template changes the tokens of every chat, and so how many windows all of the bundled text gives.
+        is_all_of_it = is_bundled and planned.method.settings.samples < asked.samples
+        is_as_long = abs(new.tokens - old.tokens) <= (_LENGTH_TOLERANCE * old.tokens if is_all_of_it else 0)
+        has_same_phrases = is_bundled or new.fingerprint.share_in(old.fingerprint) >= _SHARED_PHRASES
+        if not (new.text == old.text and is_as_long and has_same_phrases):
+            return planned
+        if is_all_of_it:
+            planned = replace(planned, method=planned.method.with_settings(samples=used.samples))
+    return replace(planned, measurements=structs.replace(planned.measurements, calibration=old))
 
 
 def _check_given_beside_auto(planned: PlannedConversion, made: Manifest, sessions: SessionPool) -> None:
@@ -101,7 +173,7 @@ def _check_given_beside_auto(planned: PlannedConversion, made: Manifest, session
         return
     # Only its tokens tell whether the text is the same. A short text or context may also have limited the sizes.
     chosen = with_defaults(replace(planned, evaluation=None), sessions.resources)
-    chosen, _ = open_calibration(replace(chosen, method=chosen.method.with_settings(**sizes)), sessions)
+    chosen = _with_calibration_text(replace(chosen, method=chosen.method.with_settings(**sizes)), made, sessions)
     if chosen.measurements.calibration not in (None, made.measurements.calibration):
         raise Outdated("Settings changed: calibration text.")
 
@@ -154,15 +226,13 @@ def _reuse_published(
     planned: PlannedConversion,
     sink: Sink,
     places: Sequence[Contents],
-    change: Change,
-    side_files: Mapping[str, bytes],
+    artifacts: Sequence[Wanted],
     sessions: SessionPool,
     progress: Progress,
 ) -> Conversion:
-    """Keep a rung that is on the Hub, and update its small files there if they have changed."""
-    if change.work is Work.REFRESH:
-        artifacts = refreshed_artifacts(planned, side_files, places)
-    else:  # This changes no file, but the repo must still be as private as the source and the flags demand.
+    """Keep a rung that is on the Hub, and publish its refreshed `artifacts` if there are any."""
+    if not artifacts:  # This changes no file, but the repo must still be as private as the source and the flags demand.
+        progress.say(f"{planned.title} is already published")
         manifests = filter(None, (place.variant_named(planned.variant) for place in places))
         artifacts = [Wanted(manifest, card_files(manifest), is_published=True) for manifest in manifests]
     manifest = artifacts[0].manifest
@@ -170,9 +240,7 @@ def _reuse_published(
         if _lacks_figures(planned, manifest, sessions):
             raise Outdated("Evaluating it takes its weights, which are not on this machine.")
         check_max_kl(manifest.evaluation, planned.evaluation, sink.folder)
-    assert sink.destination
-    published = pipeline.pushing.push_wanted(artifacts, sink.destination, progress)
-    progress.say(f"{planned.title} is already published. {change.reason}".removesuffix(". "))
+    published = pipeline.pushing.push_refreshed(artifacts, places[0], sink, sessions.resources.max_disk, progress)
     verification = VerifyReport(len(manifest.tensors), sum(manifest.shards.values()), 0, [_CHECKED_EARLIER])
     return _reused_result(planned, sink, manifest, verification, published, is_on_disk=False)
 
@@ -184,36 +252,51 @@ def _lacks_figures(planned: PlannedConversion, made: Manifest, sessions: Session
     if planned.evaluation.is_default:
         return False
     _, evaluator = open_evaluator(replace(planned, measurements=made.measurements), sessions)
+    if evaluator and made.is_retokenized:  # The figures still hold for these weights.
+        figures = made.evaluation
+        return (figures.text, figures.windows, figures.seq_len) != (evaluator.title, *evaluator.windows.shape)
     return not (evaluator and evaluator.used_same_windows(made.evaluation))
 
 
 def _refresh_folder(
-    planned: PlannedConversion, folder: Path, artifacts: Sequence[Wanted], change: Change, progress: Progress
+    planned: PlannedConversion,
+    place: Contents,
+    folder: Path,
+    artifacts: Sequence[Wanted],
+    max_disk: str | int | None,
+    progress: Progress,
 ) -> None:
-    """Write the refreshed small files into the rung's folder."""
-    progress.say(f"Refreshing {planned.title}. {change.reason}")
+    """Write the refreshed small files and headers into the rung's folder. `place` is that of the first artifact."""
     subfolders = [artifact.folder for artifact in planned.artifacts]
-    with lock_folder(folder):
-        notes = install(folder, dict(zip(subfolders, artifacts, strict=True)))
+    with with_new_headers(artifacts[0], place, folder, max_disk, progress) as first:
+        notes = install(folder, dict(zip(subfolders, [first, *artifacts[1:]], strict=True)))
     for note in notes:
         progress.warn(note)
 
 
 def _reuse_folder(
-    planned: PlannedConversion, sink: Sink, sessions: SessionPool, progress: Progress
+    planned: PlannedConversion,
+    sink: Sink,
+    was_refreshed: bool,
+    coming: Collection[str],
+    sessions: SessionPool,
+    progress: Progress,
 ) -> Conversion | None:
     """Verify the rung in its folder, then evaluate and push it if asked. Return None if it fails verification."""
 
     def open_rung() -> list[StoredArtifact]:
         return [output for output in open_outputs(sink.folder) if output.manifest.variant == planned.variant]
 
+    # A refresh downloads no weights. Their hashes have shown that the source is the same.
+    reference = None if was_refreshed and planned.report.download_bytes else (planned.source, planned.inventory)
     try:
         outputs = open_rung()
-        verification = check_outputs(outputs, lambda _: (planned.source, planned.inventory), None, Progress())
+        verification = check_outputs(outputs, lambda _: reference, None, Progress())
     except (InputError, VerificationError) as error:
         progress.warn(f"{planned.title} is made again. {error}")
         return None
-    progress.say(f"{planned.title} is already made")
+    if not was_refreshed:
+        progress.say(f"{planned.title} is already made")
     output, made = outputs[0], outputs[0].manifest
     request = request_for_finished(planned.evaluation, made, sink.destination)
     planned = replace(planned, evaluation=request)
@@ -228,7 +311,7 @@ def _reuse_folder(
     finished = open_rung()
     published = []
     if sink.destination:
-        published = pipeline.pushing.push_folder(finished, sink.folder, sink.destination, progress, saw_source=True)
+        published = pipeline.pushing.push_folder(finished, sink.folder, sink.destination, progress, True, coming)
     return _reused_result(
         planned, sink, finished[0].manifest, replace(verification, notes=[]), published, is_on_disk=True
     )
@@ -243,7 +326,7 @@ def _reused_result(
     is_on_disk: bool,
 ) -> Conversion:
     """Return the result of a kept rung, with the plan and the evaluation that its manifest records."""
-    recorded = manifest.plan.to_dict() | {"method": manifest.settings.method}
+    recorded: dict[str, object] = {"companions": {}} | manifest.plan.to_dict() | {"method": manifest.settings.method}
     report = msgspec.convert(asdict(planned.report) | recorded, PlanReport)
     evaluation = msgspec.convert(asdict(manifest.evaluation), Evaluation) if manifest.evaluation else None
     return Conversion(sink.folder, report, verification, evaluation, published, 0.0, is_on_disk, reused=True)
@@ -252,7 +335,7 @@ def _reused_result(
 def refreshed_artifacts(
     planned: PlannedConversion, side_files: Mapping[str, bytes], places: Sequence[Contents]
 ) -> list[Wanted]:
-    """Return each artifact with its shards untouched, the source's current small files, and the card now asked for.
+    """Return each artifact with its tensors untouched, the source's current small files, and the card now asked for.
 
     `places` has the folder or repo of each artifact. The source's weights and the settings must be unchanged.
     Raise `Outdated` if only a conversion can bring an artifact up to date.
@@ -273,6 +356,9 @@ def _refreshed_artifact(
     if not (old := place.variant_named(planned.variant)):
         raise Outdated(f"{place.title} has no copy yet.")
     old_hashes, new_hashes = old.source_hashes, draft.source_hashes
+    has_new_files = old_hashes.files != new_hashes.files or old.chat_template != draft.chat_template
+    is_retokenized = _is_retokenized(old, draft.provenance)
+    old, headers = with_current_headers(old, draft, planned.plan, place)
     if method := _recorded_method(old):
         artifact = replace(artifact, config=planned.format.with_method(artifact.config, method))
     # A calibration may have chosen other bits by measuring, and another release may have planned differently.
@@ -280,7 +366,7 @@ def _refreshed_artifact(
     has_same_config = (
         old_hashes.files.get(CONFIG) == new_hashes.files[CONFIG] or old_hashes.runtime_files == new_hashes.runtime_files
     )
-    if not (has_same_plan or has_same_config):
+    if not (has_same_plan or has_same_config or old.embeds_files):
         raise Outdated(f"The shards of {place.title} do not fit the plan.")
     layout = layout_files(artifact, planned.format)
     kept_files = [file for file, data in layout.items() if not (has_same_plan or is_unedited(file, data, old))]
@@ -298,13 +384,13 @@ def _refreshed_artifact(
         source=draft.source,
         source_hashes=structs.replace(new_hashes, rows=old_hashes.rows),
         card=draft.card,
+        chat_template=draft.chat_template,
+        is_retokenized=is_retokenized,
         # The record goes on saying what was asked of these weights, which a config for `auto` may no longer say.
         mirror=structs.replace(old.mirror, card=draft.mirror.card) if old.mirror and draft.mirror else old.mirror,
     )
     # A copy from a release that wrote no companions keeps its own plan, whose notes say what it lacks.
-    is_replanned = (
-        has_same_plan and old_hashes.files != new_hashes.files and old.plan.companions == draft.plan.companions
-    )
+    is_replanned = has_same_plan and has_new_files and old.plan.companions == draft.plan.companions
     if is_replanned and old.is_calibrated:
         notes = dict.fromkeys([*draft.plan.notes, *_notes_on_matrices(old, planned)])
         new = structs.replace(new, plan=structs.replace(draft.plan, notes=list(notes)))
@@ -323,7 +409,8 @@ def _refreshed_artifact(
     new, files = with_files(new, planned.copied_files(side_files) | rewritten)
     sizes = {file: old.files[file] for file in kept_files}
     checksums = {file: old.file_checksums[file] for file in kept_files}
-    return Wanted(structs.replace(new, files=new.files | sizes, file_checksums=new.file_checksums | checksums), files)
+    new = structs.replace(new, files=new.files | sizes, file_checksums=new.file_checksums | checksums)
+    return Wanted(new, files, headers=headers)
 
 
 def _recorded_method(made: Manifest) -> Method | None:

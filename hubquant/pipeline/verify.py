@@ -15,7 +15,7 @@ from hubquant.output.dequantizing import located_in, placed_weights
 from hubquant.output.integrity import StoredArtifact, check_checksums, check_side_files, check_structure, open_outputs
 from hubquant.output.source_checks import check_source, compare_with_source, open_reference
 from hubquant.pipeline.downloading import downloaded
-from hubquant.pipeline.preparing import inspect_source
+from hubquant.pipeline.preparing import inspect_source, with_template
 from hubquant.pipeline.writing.resources import pick_threads
 from hubquant.planning.choices import parse_dtype
 from hubquant.progress import Progress
@@ -130,4 +130,4 @@ def inspect_reference(source: Source, output: StoredArtifact, progress: Progress
     settings = output.manifest.settings
     drop, dtype = tuple(settings.drop), parse_dtype(settings.dtype)
     source, _, inventory = inspect_source(source, output.format, drop, load_plugins(progress), progress, dtype)
-    return source, inventory
+    return source, with_template(inventory, output.manifest.chat_template)

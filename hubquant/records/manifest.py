@@ -1,5 +1,6 @@
 """hubquant.json: the record of how an artifact was made, and of what it holds."""
 
+import base64
 import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,9 +16,10 @@ from hubquant.quants.scheme import Packing, Scheme
 from hubquant.records.chat import ChatRecord
 from hubquant.records.files import is_weight_file
 from hubquant.records.migration import from_format_1
-from hubquant.records.provenance import Provenance, SourceHashes, differing_keys
+from hubquant.records.provenance import Provenance, SourceHashes, differing_keys, hash_values
 from hubquant.records.results import ArtifactReport, CompanionReport, Evaluation, Origin, RunMemory
 from hubquant.text import abbreviate
+from hubquant_cards import template_metadata
 
 FORMAT_VERSION = 2
 # These settings never make a copy outdated. They only choose the kernels, override a refusal, say who chose a method,
@@ -29,6 +31,7 @@ _METHOD_SETTINGS = (
     "imatrix_hash",
     *("accumulation", "damping", "damping_step", "group_aware", "fewest_tokens", "steps", "method_package"),
 )
+_TERMS = ("license", "license_name", "license_link", "base_model")
 # The fields of a manifest that describe what all variants share.
 _SHARED_FIELDS = ("file_checksums", "card_checksums", "pushed_edits", "other_files", "companions")
 
@@ -176,6 +179,11 @@ class TextFingerprint(_Record, frozen=True, kw_only=True):
     every: int
     marks: str
 
+    def share_in(self, other: "TextFingerprint") -> float:
+        """Return the share of these phrases that the other text has too."""
+        ours, theirs = (set(memoryview(base64.b64decode(each.marks)).cast("I")) for each in (self, other))
+        return len(ours & theirs) / max(len(ours), 1)
+
 
 class CalibrationRecord(_Record, frozen=True, kw_only=True):
     """The text that has calibrated a copy."""
@@ -233,8 +241,11 @@ class Manifest(_Record, frozen=True, kw_only=True):
     file_checksums: dict[str, str]  # Of the small files that a loader reads.
     tensors: dict[str, str]  # The checksum of each tensor.
     header_checksums: dict[str, str] = {}  # Of the weight files, if they hold the config.
+    header_terms: str = ""  # The `terms` that such a header states. It is empty if the header states none.
     card_checksums: dict[str, str] = {}  # Of the card, its plot and Ollama's files.
     card: CardChoices = CardChoices()
+    chat_template: str | None = None  # The text of `--chat-template`. It is empty if that asked for the source's own.
+    is_retokenized: bool = False  # Whether a template or the tokenizer's settings have changed since `measurements`.
     sections: dict[str, str] = {}  # The plugins' Markdown for the card, by heading.
     mirror: MirrorRecord | None = None
     held_back_by: float | None = None  # The limit that the KL divergence is over. A push leaves such a copy out.
@@ -279,6 +290,22 @@ class Manifest(_Record, frozen=True, kw_only=True):
             uploaded={companion.file: companion.sha256} if companion.sha256 else {},
         )
 
+    def record_of(self, file: str) -> "Manifest":
+        """Return the manifest that has a weight file's checksums: a companion's, or else this one."""
+        return next((self.of_companion(each) for each in self.companions.values() if each.file == file), self)
+
+    @property
+    def terms(self) -> str:
+        """A hash of the licence, the base model and the name, as the source's card and the publisher give them."""
+        cards = [*(part.metadata for part in self.source.parts), template_metadata(self.card.template or "")]
+        stated = ({key: card[key] for key in _TERMS if key in card} for card in cards)
+        return hash_values(*stated, self.card.license, self.card.base_model, self.card.name)
+
+    @property
+    def has_old_terms(self) -> bool:
+        """Whether the header states other `terms` than this record has now."""
+        return self.header_terms not in ("", self.terms)
+
     @property
     def checksums(self) -> dict[str, str]:
         """The checksums of all small files as they were written."""
@@ -294,14 +321,15 @@ class Manifest(_Record, frozen=True, kw_only=True):
         if not self.settings.measure:  # Measured bits are not known in advance, so the recipe's hash stands in.
             settings |= {"widths": self.plan.modules, "recipe": self.settings.recipe and self.settings.recipe.name}
         card = self.name, self.card, self.plan.run_memory and self.plan.run_memory.context
-        return Provenance(self.source, self.source_hashes, settings, card, self._has_read_text, self.embeds_files)
+        made = Provenance(self.source, self.source_hashes, settings, card, self._has_read_text, self.embeds_files)
+        return dataclasses.replace(made, chat_template=self.chat_template or "")
 
     @property
     def mirror_provenance(self) -> Provenance:
         """The provenance with the settings as a mirror's config gave them."""
         assert self.mirror
         asked = self.mirror.provenance(self.source, self.source_hashes, self._has_read_text)
-        return dataclasses.replace(asked, embeds_files=self.embeds_files)
+        return dataclasses.replace(asked, embeds_files=self.embeds_files, chat_template=self.chat_template or "")
 
     @property
     def is_calibrated(self) -> bool:
@@ -352,6 +380,22 @@ class Manifest(_Record, frozen=True, kw_only=True):
         if settings.recipe and (recipe := made.settings.recipe) and not recipe.hash:  # Format 1 has only its name.
             settings = replace(settings, recipe=replace(settings.recipe, hash=""))
         return replace(self, settings=settings, measurements=made.measurements)
+
+    def with_header(self, file: str, checksum: str, growth: int) -> "Manifest":
+        """Return the manifest with another header for one weight file, which that makes `growth` bytes larger."""
+        plan = replace(self.plan, weight_bytes=self.plan.weight_bytes + growth)
+        for part, old in self.companions.items():
+            if old.file == file:
+                new = replace(old, size=old.size + growth, header_checksum=checksum, sha256="")
+                plan = replace(plan, companions=plan.companions | {part: CompanionReport(file, new.size)})
+                return replace(self, plan=plan, companions=self.companions | {part: new})
+        model, *others = plan.artifacts
+        size = {file: self.files[file] + growth}
+        model = dataclasses.replace(model, weight_bytes=model.weight_bytes + growth, shards=model.shards | size)
+        plan = replace(plan, artifacts=[model, *others])
+        return replace(
+            self, plan=plan, files=self.files | size, header_checksums=self.header_checksums | {file: checksum}
+        )
 
     def with_evaluation(self, evaluation: EvaluationRecord | None) -> "Manifest":
         return replace(self, measurements=replace(self.measurements, evaluation=evaluation))

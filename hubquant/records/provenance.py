@@ -1,6 +1,5 @@
 """Records what an output was made from. `diff` compares two such records without reading any file."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -9,11 +8,9 @@ from typing import NamedTuple
 import xxhash
 from msgspec import Struct
 
-from hubquant.records.files import CARD, CONFIG, is_read_by_runtimes
+from hubquant.records.files import CARD, CONFIG, is_read_by_runtimes, is_vocabulary
 from hubquant.records.results import Origin
 from hubquant.text import abbreviate
-
-_READ_BY_CALIBRATION = re.compile(r"^config\.json$|token|vocab|merges|piece|tekken|template|\.jinja$", re.IGNORECASE)
 
 
 class SourceHashes(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -33,7 +30,7 @@ class Provenance:
     """What an output was made from, or would be made from now.
 
     `settings` has each setting that affects the weights, by name. `card` has the choices for the card. A wanted output
-    `is_calibrated` only if the user asks for that, so a new chat template only refreshes a copy for the default method.
+    `is_calibrated` only if the user asks for that, so a new vocabulary only refreshes a copy for the default method.
     """
 
     source: Origin
@@ -43,10 +40,11 @@ class Provenance:
     is_calibrated: bool = False
     embeds_files: bool = False  # Whether the weight files hold the config and the tokenizer, as in GGUF.
     is_mirrored: bool = False  # Whether `settings` and `card` are as a mirror's config gives them.
+    chat_template: str = ""  # The template that takes the place of the source's, if any.
 
 
 class Work(IntEnum):
-    """What an output needs. A refresh rewrites the small files and keeps the weight files."""
+    """What an output needs. A refresh rewrites the small files and a GGUF file's header, and keeps every tensor."""
 
     KEEP = 0
     REFRESH = 1
@@ -69,20 +67,18 @@ def diff(old: Provenance, new: Provenance) -> Change:
     if settings := differing_keys(old.settings, new.settings):
         return Change(Work.CONVERT, f"Settings changed: {abbreviate(settings)}.")
 
-    files = differing_keys(old.hashes.files, new.hashes.files)
-    runtime_files = [file for file in files if file == CONFIG or is_read_by_runtimes(file)]
-    if old.hashes.runtime_files and old.hashes.runtime_files == new.hashes.runtime_files:
-        files, runtime_files = [file for file in files if file not in runtime_files], []
-    if CONFIG in runtime_files and old.hashes.weight_config != new.hashes.weight_config:
+    files = changed_files(old, new)
+    is_calibrated = old.is_calibrated and new.is_calibrated
+    if CONFIG in files and old.hashes.weight_config != new.hashes.weight_config:
         return Change(Work.CONVERT, f"The source's {CONFIG} changed in a way that may alter values.")
-    if old.embeds_files and runtime_files:
-        return Change(
-            Work.CONVERT, f"The source changed {abbreviate(runtime_files)}, which the weight file's header holds."
-        )
-    read_by_calibration = [f for f in runtime_files if _READ_BY_CALIBRATION.search(f) and not f.endswith(".py")]
-    if old.is_calibrated and new.is_calibrated and read_by_calibration:
-        return Change(Work.CONVERT, f"The source changed {abbreviate(read_by_calibration)}, which calibration reads.")
+    # GGUF orders the rows of some matrices by RoPE's settings.
+    if CONFIG in files and old.hashes.run_config != new.hashes.run_config and (is_calibrated or old.embeds_files):
+        return Change(Work.CONVERT, f"The source's {CONFIG} changed what the model computes.")
+    if is_calibrated and (vocabularies := [file for file in files if is_vocabulary(file)]):
+        return Change(Work.CONVERT, f"The source changed {abbreviate(vocabularies)}, which calibration reads.")
 
+    if old.chat_template != new.chat_template:
+        return Change(Work.REFRESH, "The chat template changed.")
     if _card_facts(old.source) != _card_facts(new.source):
         files.append(f"the metadata in {CARD}")
     if files:
@@ -92,14 +88,27 @@ def diff(old: Provenance, new: Provenance) -> Change:
     return Change(Work.KEEP)
 
 
+def changed_files(old: Provenance, new: Provenance) -> list[str]:
+    """List the source's small files that have changed."""
+    files = differing_keys(old.hashes.files, new.hashes.files)
+    if old.hashes.runtime_files and old.hashes.runtime_files == new.hashes.runtime_files:
+        return [file for file in files if not _is_needed_to_run(file)]
+    return files
+
+
+def runs_with_other_files(old: Provenance, new: Provenance) -> bool:
+    """Whether the config, the tokenizer, a chat template or another file that a runtime reads has changed."""
+    return old.chat_template != new.chat_template or any(map(_is_needed_to_run, changed_files(old, new)))
+
+
 def source_change(old: Provenance, new: Provenance) -> Work:
-    """Return the work that changes to the source call for. Settings and choices for the card do not count."""
-    return diff(old, replace(new, settings=old.settings, card=old.card, is_calibrated=old.is_calibrated)).work
+    """Return the work that changes to the source call for. The user's settings and choices do not count."""
+    return diff(old, replace(old, source=new.source, hashes=new.hashes)).work
 
 
 def is_outdated_by(old: Provenance, new: Provenance) -> bool:
-    """Whether the source has changed so that `old`'s weight files must be made again."""
-    return source_change(old, new) is Work.CONVERT
+    """Whether the source or the chat template has changed so that `old`'s weight files must be written again."""
+    return source_change(old, new) is Work.CONVERT or (old.embeds_files and runs_with_other_files(old, new))
 
 
 def computes_the_same(one: Provenance, other: Provenance) -> bool:
@@ -132,6 +141,10 @@ def side_files_hash(checksums: Mapping[str, str]) -> str:
 
 def hash_values(*values: object) -> str:
     return xxhash.xxh3_64_hexdigest(repr(values).encode())
+
+
+def _is_needed_to_run(file: str) -> bool:
+    return file == CONFIG or is_read_by_runtimes(file)
 
 
 def _card_facts(origin: Origin) -> object:

@@ -75,6 +75,7 @@ def _template_variables(manifest: Mapping[str, Any], wording: FormatWording, met
         "card": {},
         "companions": {},
         "outdated": False,
+        "chat_template": "",
         **manifest,
         "ruin": ruin_warning(loss) if loss else None,
         "loss": loss,
@@ -88,9 +89,7 @@ def _template_variables(manifest: Mapping[str, Any], wording: FormatWording, met
         "model_path": model,
         "drafter_path": drafter,
         "generate": partial(generate_command, trust_remote_code=trust_remote_code),
-        "repeat": repeat_command(
-            manifest["source"], manifest["settings"], recipe_path if "main" in artifacts else drafter
-        ),
+        "repeat": repeat_command(manifest, recipe_path if "main" in artifacts else drafter),
         "python_lines": partial(python_lines, trust_remote_code=trust_remote_code),
         "embedding_lines": embedding_lines,
         "wording": wording,

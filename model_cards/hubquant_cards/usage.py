@@ -77,8 +77,9 @@ def download_command(repo: str, files: Sequence[str], folder: str) -> str:
     return shlex.join(["hf", "download", repo, *files, "--local-dir", folder])
 
 
-def repeat_command(source: Mapping[str, Any], settings: Mapping[str, Any], this_model: str) -> str:
+def repeat_command(manifest: Mapping[str, Any], this_model: str) -> str:
     """Return the `hubquant convert` command that makes this copy again. `this_model` is the path for `--recipe`."""
+    source, settings = manifest["source"], manifest["settings"]
     words = ["hubquant", "convert", source["repo"] or f"path/to/{source['name']}"]
     if source["commit"]:
         words += ["--revision", source["commit"]]
@@ -86,6 +87,8 @@ def repeat_command(source: Mapping[str, Any], settings: Mapping[str, Any], this_
         pinned = f"https://huggingface.co/{adapter['repo']}/tree/{adapter['commit']}"
         words += ["--adapter", pinned if adapter["repo"] else f"path/to/{adapter['name']}"]
     words += [f"--{key.replace('_', '-')}" for key in _SWITCHES if settings.get(key)]
+    if manifest.get("chat_template"):
+        words += ["--chat-template", "path/to/hubquant.json"]
     # The recipe's file or the preset's plugin may not be at hand, but the model's own manifest is a recipe too.
     if "recipe" in settings or "preset_package" in settings:
         settings = {

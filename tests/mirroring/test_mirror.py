@@ -183,9 +183,11 @@ def test_a_calibrated_copy_follows_its_text_and_its_tokenizer(hub, mirror, llama
     assert statuses(mirror(entry)) == ["up-to-date"]
     Path("bot/other.txt").write_text("Other words.\n" * 80)
     assert "calibration" in mirror(entry.replace("text.txt", "other.txt"), dry_run=True)[REPO].reason
-    for changed in (with_config(llama, rms_norm_eps=0.1), llama | {"chat_template.jinja": b"{{ messages }}"}):
+    for changed in (with_config(llama, rms_norm_eps=0.1), llama | {"tokenizer.json": llama["tokenizer.json"] + b" "}):
         hub.add_repo("org/model", changed)
         assert statuses(mirror(entry, dry_run=True)) == ["would-convert"]
+    hub.add_repo("org/model", llama | {"chat_template.jinja": b"{{ messages }}"})
+    assert statuses(mirror(entry, dry_run=True)) == ["would-refresh"]
 
 
 @pytest.mark.slow

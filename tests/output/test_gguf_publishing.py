@@ -168,11 +168,11 @@ def test_a_mirror_fills_one_repo_and_then_only_adds_what_is_new(hub):
         ("generation_config.json", {"eos_token_id": [258, 256]}),
     ],
 )
-def test_a_mirror_converts_again_when_the_headers_inputs_change(hub, release, file, change):
+def test_a_mirror_writes_the_files_again_when_the_headers_inputs_change(hub, release, file, change):
     mirror()
     before = models(hub)
     hub.add_repo("org/model", release | {file: json.dumps(json.loads(release[file]) | change).encode()})
-    assert set(mirror().values()) == {"converted"}
+    assert set(mirror().values()) == {"converted" if "rope_theta" in change else "refreshed"}
     assert [name for name in before if models(hub)[name] == before[name]] == []
     assert set(mirror().values()) == {"up-to-date"}
 

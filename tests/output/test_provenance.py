@@ -108,7 +108,7 @@ def test_a_mended_config_and_template_reach_the_hub(hub, source, format, is_trie
     change_end_token(source)
     edit_json(source / "tokenizer_config.json", lambda settings: settings.update(chat_template="Mended."))
     if is_tried_first:
-        assert reused(source, format=format) == [format == "mlx"]
+        assert reused(source, format=format) == [True]
     else:
         shutil.rmtree(f"tiny-{'GGUF' if format == 'gguf' else '4bit-mlx'}")
     reused(source, format=format, push=True)

@@ -165,8 +165,8 @@ def test_a_rerun_makes_again_what_would_come_out_differently(tiny, change):
     elif change == "text":
         text.write_text(" ".join(map(str, range(300, 600))))
     else:
-        file = source / ("config.json" if change == "config" else "tokenizer_config.json")
-        file.write_text(json.dumps(read_json(file) | {"max_position_embeddings": 77}))
+        file = source / ("config.json" if change == "config" else "tokenizer.json")
+        file.write_text(json.dumps(read_json(file) | ({"rope_theta": 77.0} if change == "config" else {}), indent=3))
     if change == "weights":  # It is then another model, which does not take the place of the first unasked.
         with pytest.raises(hubquant.InputError, match="--force"):
             hubquant.convert(source, **options)

@@ -106,7 +106,8 @@ def _published_card(card: bytes, manifest: Manifest, target: Target, existing: C
     text = with_repos(decode_text(card, errors="replace"), manifest.name, target.main_repo, target.drafter_repo)
     repo_table = sizes_in(existing.card())
     if sizes_in(text) or (repo_table and CARD not in manifest.pushed_edits):
-        is_still_valid = repo_table and not (plan.displaced and any(map(is_weight_file, plan.writes)))
+        replaces_weights = plan.displaced and not plan.is_refresh and any(map(is_weight_file, plan.writes))
+        is_still_valid = repo_table and not replaces_weights
         text = with_sizes(text, repo_table if is_still_valid else EMPTY_SIZES)
     return text.encode()
 
@@ -120,7 +121,7 @@ def _is_worth_a_tag(new: Manifest, existing: Contents, plan: Reconciliation) -> 
 
 def _notes(repo: str, manifest: Manifest, plan: Reconciliation, card: bytes | None) -> Iterator[str]:
     """Yield the warnings that follow a commit."""
-    yield from outdated_notes(manifest, repo)
+    yield from outdated_notes(manifest, repo, plan.coming)
     if plan.not_updated:
         yield f"{repo}: {abbreviate(plan.not_updated)} was edited, so it is kept and does not show this push's changes."
     if manifest.variant and card and CARD in manifest.pushed_edits:

@@ -3,7 +3,7 @@
 A "small file" is any file other than a weight file, such as the config, the tokenizer or the card.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -20,6 +20,7 @@ from hubquant.checkpoints.safetensors_container import read_header
 from hubquant.checkpoints.source import read_tensors
 from hubquant.errors import InputError
 from hubquant.json_text import decode_text, parse_object
+from hubquant.model.tensors import Tensor
 from hubquant.model.weights import DRAFTER
 from hubquant.output.side_file_checks import fault_in
 from hubquant.records.checksum import card_without_table, file_checksum
@@ -91,7 +92,7 @@ class Contents:
             return True
         key = file, id(made.tensors)  # Hashing a large model's table of checksums for each file would be slow.
         if key not in self._intact:
-            self._intact[key] = _has_checksums(self.store, file, made)
+            self._intact[key] = has_checksums(self.store, file, made)
         return self._intact[key]
 
     def checksum(self, file: str) -> str:
@@ -160,7 +161,10 @@ def folder_contents(path: Path, reads_tensors: bool = False) -> Contents:
     folder = Folder(path, listed=path.is_dir())
     has_drafter = any((path / DRAFTER / file).is_file() for file in (MANIFEST, JOURNAL))
     files = {file: size for file, size in folder.files.items() if not (has_drafter and file.startswith(f"{DRAFTER}/"))}
-    return Contents(str(path), folder, files, manifest_in(path), None, _read_journal(path), reads_tensors)
+    manifest, journal = manifest_in(path), _read_journal(path)
+    if manifest and manifest.variant and journal:
+        manifest = _with_replaced_headers(manifest, journal, folder)
+    return Contents(str(path), folder, files, manifest, None, journal, reads_tensors)
 
 
 def repo_contents(repo: "HubRepo") -> Contents:
@@ -176,12 +180,46 @@ def _read_journal(folder: Path) -> list[Manifest]:
     return []
 
 
-def _has_checksums(store: FileStore, file: str, made: Manifest) -> bool:
+def _with_replaced_headers(manifest: Manifest, journal: Sequence[Manifest], folder: Folder) -> Manifest:
+    """Return the manifest with the journal's record of each weight file whose header a killed run has already replaced.
+
+    Otherwise the file would not match its record, and its weights would be converted again.
+    """
+
+    def has_replaced(new: Manifest, old: Manifest) -> bool:
+        changed = [file for file, _ in new.header_checksums.items() - old.header_checksums.items()]
+        is_twin = (new.variant, new.tensors) == (old.variant, old.tensors)
+        return is_twin and any(file in folder.files and recorded_header(folder, file, new) for file in changed)
+
+    latest, *siblings = (next((new for new in journal if has_replaced(new, old)), old) for old in manifest.variants)
+    companions = {
+        part: new
+        for each in journal
+        for part, new in each.companions.items()
+        if (old := manifest.companions.get(part)) and has_replaced(*map(manifest.of_companion, (new, old)))
+    }
+    return msgspec.structs.replace(manifest, companions=manifest.companions | companions).with_variants(
+        latest, siblings
+    )
+
+
+def recorded_header(store: FileStore, file: str, made: Manifest) -> bytes | None:
+    """Return a GGUF file's header, or None if that is not the header on record."""
+    with suppress(InputError):
+        header = header_bytes(store, file, _tensors_in(store, file))
+        return header if file_checksum(file, header) == made.header_checksums.get(file) else None
+    return None
+
+
+def has_checksums(store: FileStore, file: str, made: Manifest) -> bool:
+    """Read a weight file, and return whether its header and its tensors are those on record."""
+    if file in made.header_checksums and not recorded_header(store, file, made):
+        return False
     try:
-        tensors = read_tensors(store, [file], parse=GgufFiles().read_header if is_gguf(file) else read_header).values()
-        written = made.header_checksums.get(file)
-        if written and file_checksum(file, header_bytes(store, file, tensors)) != written:
-            return False
-        return all(tensor_checksum(store, tensor) == made.tensors.get(tensor.name) for tensor in tensors)
+        return all(tensor_checksum(store, each) == made.tensors.get(each.name) for each in _tensors_in(store, file))
     except InputError:
         return False
+
+
+def _tensors_in(store: FileStore, file: str) -> Collection[Tensor]:
+    return read_tensors(store, [file], parse=GgufFiles().read_header if is_gguf(file) else read_header).values()

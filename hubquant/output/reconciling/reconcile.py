@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -32,12 +33,28 @@ from hubquant.output.reconciling.variants import (
     shared_manifest,
     with_earlier_imatrix,
 )
-from hubquant.records.files import CARD, IMATRIX_FILE, MANIFEST, is_model_file, is_shard, is_weight_file
+from hubquant.records.files import (
+    CARD,
+    IMATRIX_FILE,
+    MANIFEST,
+    TEMPLATE_CONFIGS,
+    TEMPLATE_FILE,
+    is_model_file,
+    is_shard,
+    is_weight_file,
+)
 from hubquant.records.manifest import CompanionRecord, Manifest
 from hubquant.records.provenance import Provenance, computes_the_same, is_outdated_by
 from hubquant.records.receipt import Uploaded
 
 Content = bytes | Path | Uploaded
+
+
+class NewHeader(NamedTuple):
+    """The bytes that take the place of the first `old_length` bytes of a weight file."""
+
+    data: bytes
+    old_length: int
 
 
 @dataclass(frozen=True)
@@ -55,6 +72,9 @@ class Wanted:
     source_now: Provenance | None = None  # The source's current version on the Hub. Unused with `saw_source`.
     pushed_edits: Collection[str] = ()  # The files that an earlier push of this folder published with edits.
     is_published: bool = False  # Whether the repo has this artifact as it should be, so that no commit is needed.
+    # In a refresh: the place's weight files that get a new header. `with_new_headers` adds their copies to `files`.
+    headers: Mapping[str, NewHeader] = field(default_factory=dict)
+    coming: Collection[str] = ()  # The variants that this run will bring up to date after this one.
 
     @staticmethod
     def from_folder(output: StoredArtifact) -> "Wanted":
@@ -86,8 +106,13 @@ class Wanted:
 
     @property
     def is_refresh(self) -> bool:
-        """Whether only small files are to change, so that the place keeps its weight files."""
-        return not self.is_draft and self.files.keys().isdisjoint(self.manifest.shards)
+        """Whether only small files and headers are to change, so that the place keeps its tensors."""
+        return not self.is_draft and (self.files.keys() - self.headers.keys()).isdisjoint(self.manifest.shards)
+
+    @property
+    def rewritten_bytes(self) -> int:
+        """The size of the files that get a new header."""
+        return sum(self.manifest.record_of(file).files[file] for file in self.headers)
 
 
 class Action(Enum):
@@ -108,7 +133,8 @@ class Reconciliation:
     `manifest` is the place's manifest afterwards, and `writes` has the content of each other file that changes.
     `displaced` lists the old conversions that leave the manifest. `lost` lists the displaced conversions that need a
     backup, because the new conversion does not repeat a calibration or an evaluation that the user had asked for.
-    `not_updated` lists the files that have a new version, but keep the user's edit instead.
+    `not_updated` lists the files that have a new version, but keep the user's edit instead. `is_refresh` and
+    `coming` are those of `Wanted`.
     """
 
     manifest: Manifest | None
@@ -117,6 +143,8 @@ class Reconciliation:
     displaced: Sequence[Manifest]
     lost: Sequence[Manifest] = ()
     not_updated: Sequence[str] = ()
+    is_refresh: bool = False
+    coming: Collection[str] = ()
 
     def files(self, *actions: Action) -> list[str]:
         """List the files that get one of these actions."""
@@ -154,13 +182,14 @@ def reconcile(wanted: Wanted, existing: Contents, intent: Intent) -> Reconciliat
     twin = None if is_backed_up else twin
     staying = [each for each in siblings if is_present(each, existing)]
     keeps_weights = twin is not None and (wanted.is_refresh or _has_same_files(new, twin, existing))
+    has_new_template = bool(twin and new.chat_template and new.chat_template != twin.chat_template)
 
     # Build the place's new manifest and small files.
     companions = shared_companions(new, wanted.companions, staying, existing, intent)
     new = replace(new, uploaded=twin.uploaded if twin and keeps_weights else {}, companions=companions.records)
     if new.variant:
         if is_own and intent is Intent.CAREFUL:  # A mirror takes its card choices from its config alone.
-            new = replace(new, card=inherited_card(new.card, existing))
+            new = replace(new, card=inherited_card(new.card, existing.variants))
         # The default's matrix is from a short text, and must not take the place of one that the user asked for.
         defers = new.settings.is_default_method and any(each.settings.has_asked_for_calibration for each in staying)
         if IMATRIX_FILE not in wanted.files or defers:
@@ -186,7 +215,8 @@ def reconcile(wanted: Wanted, existing: Contents, intent: Intent) -> Reconciliat
         edits=edits,
         undone_edits={*wanted.pushed_edits} - edits,
         is_shared=bool(new.variant),
-        keeps_weights=keeps_weights,
+        kept_weights=new.shards.keys() - (wanted.headers.keys() & wanted.files.keys()) if keeps_weights else (),
+        overruled_edits=_hiding_template(small_files) if has_new_template else (),
         keeps_edits=is_own and not force and old_weights_stay,
         keeps_unlisted_shards=bool(new.variant) or wanted.is_refresh,
         is_backed_up=is_backed_up,
@@ -202,7 +232,7 @@ def reconcile(wanted: Wanted, existing: Contents, intent: Intent) -> Reconciliat
         manifest = replace(manifest, pushed_edits=pushed | {file: rules.checksums[file] for file in sorted(edits)})
     before = existing.manifest.checksums if existing.manifest else {}
     not_updated = [file for file in kept_edits if before.get(file) != manifest.checksums.get(file)]
-    return Reconciliation(manifest, actions, writes, displaced, lost, not_updated)
+    return Reconciliation(manifest, actions, writes, displaced, lost, not_updated, wanted.is_refresh, wanted.coming)
 
 
 def removal(existing: Contents) -> Reconciliation:
@@ -224,7 +254,8 @@ class _Rules:
     edits: Collection[str] = ()  # The wanted small files that the user has edited in the folder being pushed.
     undone_edits: Collection[str] = ()  # The files that were pushed with an edit, which the user has since reverted.
     is_shared: bool = False  # Whether the place holds GGUF variants, whose loaders ignore separate config files.
-    keeps_weights: bool = False  # Whether the place has the wanted weight files already.
+    kept_weights: Collection[str] = ()  # The wanted weight files that the place has already.
+    overruled_edits: Collection[str] = ()  # The files whose edits must give way to a new `--chat-template`.
     keeps_edits: bool = False  # Whether the user's edits in the place stay, because their weights stay.
     keeps_unlisted_shards: bool = False  # Whether safetensors shards that no manifest lists may stay.
     is_backed_up: bool = False  # Whether the displaced files get a backup, so that none need be set aside.
@@ -256,7 +287,7 @@ class _Rules:
 
     def _weight_file(self, file: str) -> Action:
         is_wanted, owners = file in self.weights or file in self.new_companions, self._owners.get(file, [])
-        if (file in self.weights and self.keeps_weights) or file in self.kept_companions:
+        if file in self.kept_weights or file in self.kept_companions:
             return Action.KEEP
         if not (is_wanted or owners) and (self.keeps_unlisted_shards or not is_shard(file)):
             return Action.KEEP  # The file belongs to another variant, or another tool made it.
@@ -278,9 +309,15 @@ class _Rules:
             return overwrite
         is_newly_edited = file in self.edits and wanted_checksum != last_pushed
         is_undone = file in self.undone_edits and existing.checksum(file) == last_pushed
-        if state is FileState.EDITED and self.keeps_edits and not (is_newly_edited or is_undone):
+        is_overruled = is_newly_edited or is_undone or file in self.overruled_edits
+        if state is FileState.EDITED and self.keeps_edits and not is_overruled:
             return Action.KEEP_EDIT
         return overwrite if is_listed and self.is_backed_up else Action.SET_ASIDE
+
+
+def _hiding_template(small_files: Collection[str]) -> list[str]:
+    """List the files in which an edit would hide the wanted template. Loaders prefer its own file to the configs."""
+    return [TEMPLATE_FILE, "chat_template.json"] if TEMPLATE_FILE in small_files else [TEMPLATE_FILE, *TEMPLATE_CONFIGS]
 
 
 def _without_older_files(wanted: Wanted, existing: Contents, displaced: Sequence[Manifest]) -> Wanted:
@@ -295,8 +332,8 @@ def _without_older_files(wanted: Wanted, existing: Contents, displaced: Sequence
     )
     if not (new.variant and existing.manifest) or replaces_weights:
         raise InputError(
-            f"{existing.title} was made from a newer version of {new.source.full_title} than this folder. Convert the "
-            "model again, or add --force to go back to the older version."
+            f"{existing.title} was made from a newer version of {new.source.full_title} or of its chat template than "
+            "this folder. Convert the model again, or add --force to go back to the older version."
         )
     weights = {file: content for file, content in wanted.files.items() if file in new.shards}
     return Wanted(existing.manifest.with_variants(new, []), weights, saw_source=False)

@@ -48,9 +48,15 @@ def with_earlier_imatrix(new: Manifest, staying: Sequence[Manifest], existing: C
     return replace(new, files=new.files | sizes, file_checksums=new.file_checksums | checksums)
 
 
-def inherited_card(choices: CardChoices, existing: Contents) -> CardChoices:
+def inherited_card(choices: CardChoices, existing: Iterable[Manifest]) -> CardChoices:
     """Return the choices for a shared card. Missing choices, except the name, come from the existing variants."""
-    return replace(shared_card([choices, *(each.card for each in existing.variants)]), name=choices.name)
+    return replace(shared_card([choices, *(each.card for each in existing)]), name=choices.name)
+
+
+def recorded_template(variants: Sequence[Manifest]) -> str | None:
+    """Return what `--chat-template` last gave for a folder or a repo with these variants, or None if it never did."""
+    current = [each for each in variants if not each.outdated] or variants
+    return next((each.chat_template for each in current if each.chat_template is not None), None)
 
 
 def current_variant(variants: Iterable[Manifest]) -> Manifest | None:
@@ -87,10 +93,11 @@ def foreign_files(files: Iterable[str], ours: Collection[Manifest]) -> list[str]
     return [file for file in files if is_gguf(file) and file not in known and not is_set_aside(file)]
 
 
-def outdated_notes(manifest: Manifest, place: str) -> list[str]:
-    if not (outdated := [each.variant for each in manifest.variants if each.outdated]):
+def outdated_notes(manifest: Manifest, place: str, coming: Collection[str]) -> list[str]:
+    """Return a warning about the outdated variants, apart from those `coming` later in this run."""
+    if not (outdated := [each.variant for each in manifest.variants if each.outdated and each.variant not in coming]):
         return []
     return [
-        f"Another version of the source gave {abbreviate(outdated, 8)} in {place}, and the card says so. "
-        "Convert those presets again, or delete their files."
+        f"Another version of the source or of its chat template gave {abbreviate(outdated, 8)} in {place}, and the "
+        "card says so. Convert those presets again, or delete their files."
     ]
