@@ -174,6 +174,14 @@ def test_a_template_that_the_modelfile_cannot_follow_gets_no_command_and_takes_t
     assert hubquant.verify(folder).tensors
 
 
+def test_mending_the_template_renews_ollamas_files(ollama):
+    folder, _ = converted(TEMPLATES["mistral"])
+    Path("mended.jinja").write_text("{{ bos_token }}" + TEMPLATES["qwen 3"])
+    assert hubquant.convert(SOURCE, format="gguf", preset="Q8_0", chat_template="mended.jinja").reused
+    assert ollama.prompt(ollama.create(folder), CHAT[1:2]) == "<user>Hi <|im_end|><assistant>"
+    assert not (folder / "template").exists()
+
+
 def test_an_edited_modelfile_outlasts_another_preset():
     folder, _ = converted(TEMPLATES["mistral"])
     (folder / "Modelfile").write_text("FROM ./mine.gguf\n")
