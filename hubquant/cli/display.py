@@ -7,6 +7,7 @@ from rich.text import Text
 
 from hubquant.cli.terminal import make_console, print_line, print_table
 from hubquant.records.results import (
+    RANKING_TASK,
     ArtifactReport,
     Comparison,
     Conversion,
@@ -133,6 +134,8 @@ def _print_next_steps(result: Conversion, folder: str) -> None:
     print_line("\nNext:", "bold")
     if result.plan.source.is_embedding_model:
         print_line("  The card shows how to compute embeddings.")
+    elif result.plan.variant and result.plan.source.metadata.get("pipeline_tag") == RANKING_TASK:
+        print_line("  The card shows how to run this reranker.")
     elif first.runtimes and not first.folder:
         model = _model_argument(result, folder)
         print_line(f"  {generate_command(first.runtimes[0], model, trust_remote_code=result.plan.trust_remote_code)}")

@@ -32,7 +32,7 @@ from hubquant.output.side_file_checks import source_notes
 from hubquant.pipeline.disk_needs import DiskNeeds
 from hubquant.pipeline.plan_report import describe_plan, has_tokenizer
 from hubquant.planning.choices import Choices
-from hubquant.planning.planner import Artifact, Plan
+from hubquant.planning.planner import Artifact, Plan, lay_out_plan
 from hubquant.progress import Progress
 from hubquant.quants.scheme import RequestedSchemes
 from hubquant.records.files import is_shard
@@ -262,7 +262,7 @@ class PlannedConversion:
         """The plugins whose code decides the output's bytes."""
         registry = load_plugins()
         return [
-            *filter(None, (self.plugin, self.preset_plugin)),
+            *filter(None, (self.plugin, registry.binder(self.inventory.binding), self.preset_plugin)),
             registry.owner(self.format),
             registry.owner(self.method),
         ]
@@ -282,6 +282,25 @@ class PlannedConversion:
     @property
     def _is_from_the_hub(self) -> bool:
         return all(part.commit for part in self.source.store.origin.parts)
+
+    def as_made(self, made: Manifest) -> "PlannedConversion":
+        """Return the plan without its drafter if the copy is from a release that dropped it. The copy then fits."""
+        dropped = {reason: tuple(names) for reason, names in made.plan.dropped.items()}
+        names = {name for each in dropped.values() for name in each}
+        weights, checkpoint = self.inventory.weights, self.inventory.checkpoint
+        lacking = {weight.id for weight in weights if weight.part is Part.MTP and weight.pieces[0].tensor in names}
+        if not lacking or len(lacking) == len(weights):
+            return self
+        inventory = replace(
+            self.inventory,
+            weights=tuple(weight for weight in weights if weight.id not in lacking),
+            checkpoint=replace(checkpoint, tensors=checkpoint.tensors - names),
+            dropped=dropped,
+        )
+        schemes = {id: scheme for id, scheme in self.plan.schemes.items() if id not in lacking}
+        laid_out = lay_out_plan(inventory, self.format, schemes, (), self.plan.layout)
+        plan = replace(laid_out, notes=self.plan.notes, differences=self.plan.differences)
+        return replace(self, inventory=inventory, plan=plan)
 
     def with_notes(self, notes: Sequence[str]) -> "PlannedConversion":
         return replace(self, notes=(*self.notes, *notes)) if notes else self

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -70,11 +71,10 @@ def destination_from_flags(repo: str | None, private: bool | None, force: bool) 
 
 
 def find_published(planned: PlannedConversion, destination: Destination) -> list[Contents]:
-    """Return the contents of each artifact's repo, or an empty list if any of the repos does not exist."""
+    """Return the contents of each artifact's repo, as far as the first repo that does not exist."""
     main_repo = destination.repo_for(planned.report.name)
     names = [f"{main_repo}-{artifact.folder}" if artifact.folder else main_repo for artifact in planned.plan.artifacts]
-    places = [repo_contents(repo) for repo in map(find_repo, names) if repo]
-    return places if len(places) == len(names) else []
+    return [repo_contents(repo) for repo in takewhile(bool, map(find_repo, names)) if repo]
 
 
 def manifest_of(repo: str) -> Manifest | None:

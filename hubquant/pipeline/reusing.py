@@ -69,6 +69,9 @@ def reuse_finished(
     places = find_finished(planned, sink)
     if not (places and (made := places[0].variant_named(planned.variant))):
         return None
+    planned = planned.as_made(made)
+    if len(places := places[: len(planned.plan.artifacts)]) < len(planned.plan.artifacts):
+        return None
 
     side_files = read_side_files(planned.source.store, planned.report.source)
     planned = _with_calibration_text(planned.with_side_files(side_files), made, sessions)
@@ -340,7 +343,8 @@ def refreshed_artifacts(
     `places` has the folder or repo of each artifact. The source's weights and the settings must be unchanged.
     Raise `Outdated` if only a conversion can bring an artifact up to date.
     """
-    made = places[0].variant_named(planned.variant)
+    if made := places[0].variant_named(planned.variant):
+        planned = planned.as_made(made)
     if planned.auto and made and made.settings.method == RTN:  # Some notes and sections depend on the method.
         planned = replace(planned, method=load_plugins().methods[RTN])
     drafts = planned.manifests("cpu")

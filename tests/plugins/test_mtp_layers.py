@@ -1,6 +1,9 @@
 """The drafter of DeepSeek V3 and the GLMs, which is one more layer, outside GGUF."""
 
+import os
 import re
+import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import mlx.core as mx
@@ -65,6 +68,49 @@ def test_a_layer_that_pruning_has_passed_over_is_left_out(format):
     ((reason, names),) = hubquant.plan(SOURCE, format=format, accept_differences=True).dropped.items()
     assert "number of experts" in reason
     assert all(name.startswith(LAYER) for name in names)
+
+
+@pytest.fixture
+def before_drafters(monkeypatch):
+    """Returns a context in which the layer is dropped, as the first release dropped it."""
+
+    @contextmanager
+    def dropping():
+        with monkeypatch.context() as patch:
+            patch.setattr("hubquant_deepseek.DeepSeekV3._why_no_drafter", lambda *_: "no tested loader runs it")
+            yield
+
+    return dropping
+
+
+@pytest.mark.parametrize("format", ["mlx", "compressed-tensors"])
+def test_a_folder_from_before_drafters_is_verified_kept_and_refreshed(before_drafters, format):
+    write_reciter(SOURCE, "glm_moe_dsa")
+    with before_drafters():
+        output = hubquant.convert(SOURCE, format=format).output
+    assert hubquant.verify(output, source=SOURCE).notes == []
+    for _ in ("kept", "refreshed"):
+        assert hubquant.convert(SOURCE, format=format, preset="4bit,").conversions[0].reused
+        edit_config(SOURCE, lambda config: config.update(eos_token_id=257))
+    assert [read_json(output / "config.json")[key] for key in ("eos_token_id", "num_nextn_predict_layers")] == [257, 0]
+
+
+def test_a_repo_from_before_drafters_stays_current(before_drafters, hub):
+    def mirror():
+        shutil.rmtree(os.environ["HF_HUB_CACHE"], ignore_errors=True)
+        return [result.status for result in hubquant.mirror("mirror.toml").results]
+
+    (write_reciter(SOURCE, "glm_moe_dsa") / "README.md").write_text("---\nlicense: mit\n---\n")
+    hub.add_repo("org/model", SOURCE)
+    Path("mirror.toml").write_text('namespace = "team"\n[[model]]\nsource = "org/model"')
+    with before_drafters():
+        assert mirror() == ["converted"]
+        hubquant.convert("org/model", push=True, output="elsewhere")
+    assert mirror() == ["up-to-date"]
+    assert hubquant.convert("org/model", preset="4bit,", push=True).conversions[0].reused
+    (SOURCE / "LICENSE").write_text("New terms.")
+    hub.add_repo("org/model", SOURCE)
+    assert mirror() == ["refreshed"]
 
 
 @pytest.mark.slow
