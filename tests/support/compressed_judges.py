@@ -8,7 +8,7 @@ import torch
 from hubquant.plugin_tools import loading
 from support.outputs import edit_json
 from support.tiny import read_tensors
-from support.torch_judges import TOKENS, bit_fields
+from support.torch_judges import TOKENS, bit_fields, drafter_prefixes
 
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -44,6 +44,8 @@ def loaded_logits(folder, rounds_activations=False):
         folder = shutil.copytree(folder, f"{folder}-weights-only", dirs_exist_ok=True)
         edit_json(f"{folder}/config.json", _without_activations)
     model, report = loading.load_in_transformers(Path(folder), "auto")
+    drafter = drafter_prefixes(folder)
+    report["unexpected_keys"] = [name for name in report["unexpected_keys"] if not name.startswith(drafter)]
     assert {key: sorted(names) for key, names in report.items() if names} == {}
     return loading.run_in_torch(model, TOKENS[0])
 

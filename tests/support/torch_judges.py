@@ -81,14 +81,22 @@ def dequantized_model(source, output, dequantize=dequantized):
     """The source's model in plain transformers, once each of its weights is replaced by the output's."""
     model = _auto_class(source).from_pretrained(source, dtype=torch.float32).eval()
     parameters = {_plain(name): tensor for name, tensor in model.state_dict().items()}
+    drafter = drafter_prefixes(output)
     for name, value in dequantize(output).items():
-        if name.startswith("mtp."):
+        if name.startswith(drafter):
             continue
         place = _place(parameters, _plain(name))
         # Two bits keep a correlation of about 0.85, and a tensor in the wrong place has none.
         assert torch.cosine_similarity(place.flatten(), value.flatten(), dim=0) > 0.7, name
         place.copy_(value)
     return model
+
+
+def drafter_prefixes(folder):
+    """No loader here runs a drafter. transformers passes over an MTP layer silently only at a release's number."""
+    config = json.loads((Path(folder) / "config.json").read_text())
+    has_layer = config.get("num_nextn_predict_layers") and "num_hidden_layers" in config
+    return ("mtp.", f"model.layers.{config['num_hidden_layers']}.") if has_layer else ("mtp.",)
 
 
 def distance(logits, reference):
@@ -159,14 +167,15 @@ def _load_in_gptqmodel(folder, dtype):
         model = GPTQModel.load(folder, dtype=dtype, device="cpu", backend=backend).model
     if model.config.tie_word_embeddings:
         expected.remove("lm_head.weight")
-    stored = {name for name in names if not name.startswith("mtp.")}  # Neither loader runs a drafter.
-    return model, expected - stored, stored - expected
+    return model, expected - names, names - expected
 
 
 def _answer(runtime, folder, prompt, dtype):
     load = {"transformers": _load_in_transformers, "GPTQModel": _load_in_gptqmodel}[runtime]
     # Text comes as users get it. For logits, bfloat16's own error would leave room for a fault to hide in.
     model, missing, unexpected = load(folder, "auto" if prompt else getattr(torch, dtype))
+    drafter = drafter_prefixes(folder)
+    unexpected = [name for name in unexpected if not name.startswith(drafter)]
     answer = {"missing": sorted(missing), "unexpected": sorted(unexpected)}
     with torch.no_grad():
         if not prompt:
