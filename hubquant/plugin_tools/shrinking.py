@@ -50,7 +50,6 @@ _BLOCKS = "_blocks"  # The suffix of MXFP4 code tensors. They stay MXFP4, becaus
 _INNER_SIZE_KEYS = r".*(intermediate|ffn).*_(size|dim).*|.*_rank|n_inner|d_ff|block_ff_dim"
 _WIDTH_KEYS = r".*(hidden|intermediate)_size|(embed|projection|.*_(in|out)put)_dim"
 _TOWER_WIDTH = 128
-_IMAGE_SIDE = 12  # In patches. Projectors merge squares of 2, 3 or 4 patches.
 _TOKEN_KEYS = r".*token_(id|index)|.*_(start|end|patch|newline)_id"
 
 
@@ -110,14 +109,16 @@ def shrink_with_towers(config: Mapping[str, Any], keep_hidden_size: bool = False
     }
     size, patch = (_first(vision.get(key)) for key in ("image_size", "patch_size"))
     side = size // patch if type(size) is type(patch) is int and patch > 0 else 0
+    # Projectors merge squares of 2, 3 or 4 patches. Only with 8 are the patches' fractional positions exact.
+    small_side = 8 if side % 3 else 12
 
     def shrunk(key: str, value: Any, so_far: Any) -> Any:
         if key.endswith("_config") and isinstance(value, dict):
             return so_far if key in ("text_config", "audio_config") else walk(value, so_far)
         if side and key in ("image_size", "image_grid_pinpoints") and value:
-            return (np.array(value) * _IMAGE_SIDE * patch // size).tolist()
+            return (np.array(value) * small_side * patch // size).tolist()
         if side and key.endswith("position_embeddings") and value == side**2:
-            return _IMAGE_SIDE**2
+            return small_side**2
         if type(value) is not int or not re.fullmatch(_WIDTH_KEYS, key):
             return so_far
         # A projector's widths are often those of the tower or of the text model, times the patches that it merges.
@@ -173,6 +174,8 @@ def _shrink_section(
         small |= (
             {"num_key_value_heads": small[heads_key]} if sizes.get("num_key_value_heads") == sizes[heads_key] else {}
         )
+    if "index_n_heads" in sizes and sizes["index_n_heads"] == sizes.get("num_key_value_heads"):
+        small["index_n_heads"] = small["num_key_value_heads"]  # Such an indexer chooses blocks for each key head.
     return small | {key: "float32" for key in ("dtype", "torch_dtype") if key in small}
 
 
@@ -237,7 +240,9 @@ def _random_values(tensor: Tensor, rng: np.random.Generator) -> np.ndarray:
         return values if tensor.name.endswith("weight") else values - 0.5
     # Groups of -2 and 1 lie exactly on every grid of 4 or 8 bits. So the output must compute the same logits as the
     # source, and the check need not match output tensors to source tensors.
-    step = np.float32(2.0 ** -round(log2(2 * tensor.columns) / 2))
+    # A patch convolution is scaled by all its inputs, or its outputs would drown the position embeddings.
+    inputs = prod(tensor.shape[1:]) if len(tensor.shape) > 3 else tensor.columns
+    step = np.float32(2.0 ** -round(log2(2 * inputs) / 2))
     return np.where(rng.integers(3, size=tensor.shape, dtype=np.uint8), step, -2 * step)
 
 

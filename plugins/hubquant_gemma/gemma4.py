@@ -201,6 +201,8 @@ class Gemma4(Gemma4Text):
         unfit = dict(super().unfit_runtimes(checkpoint))
         if not self.settings(checkpoint)["tie_word_embeddings"]:
             unfit["mlx-vlm"] = "it always ties the head of Gemma 4"
+        if checkpoint.config.get("vision_config", {}) is None:
+            unfit["mlx-vlm"] = "it fails on a null vision_config"
         return unfit
 
 

@@ -86,6 +86,10 @@ SETTINGS = {
     "llama4": _HEADS,
     "mamba2": {"hidden_size": 128, "head_dim": 64, "intermediate_size": 256},
     "minimax_m2": {"shared_intermediate_size": 0, "rotary_dim": 64},
+    "minimax_m3_vl": {
+        "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "partial_rotary_factor": 0.5},
+        "layer_types": ["full_attention", *["minimax_m3_sparse"] * 3],
+    },
     "nemotron": {"num_key_value_heads": 2, "head_dim": 32},
     "olmo3": {"rope_theta": 500000.0},
     "phimoe": {"attention_bias": True, "lm_head_bias": True},
@@ -118,13 +122,13 @@ TOWERS = {
         "alignment_intermediate_size": 8192,
         "vision_config": {"num_attention_heads": 16, "image_size": 364},
     },
-    "gemma3": {"mm_tokens_per_image": 36, "vision_config": {"vision_use_head": False}},
+    "gemma3": {"mm_tokens_per_image": 16, "vision_config": {"vision_use_head": False}},
     "llama4": {"vision_config": {"hidden_size": 1408, "vision_output_dim": 4096, "vision_feature_layer": -1}},
     "minicpm_ocr": {"image_token_id": 9, "insert_layer_id": 1, "vision_config": {"insert_layer_id": 1}},
     "minicpmv4_6": {"image_token_id": 9, "insert_layer_id": 1, "vision_config": {"insert_layer_id": 1}},
     "minicpmv4_7": {"image_token_id": 9, "insert_layer_id": 1, "vision_config": {"insert_layer_id": 1}},
     "paddleocr_vl": {"tie_word_embeddings": False, "text_config": {"tie_word_embeddings": False}},
-    "mistral3": {"tie_word_embeddings": False},
+    "mistral3": {"tie_word_embeddings": False, "vision_config": {"hidden_act": "silu"}},
     "nemotron_h_omni": {"image_token_id": 9},
 }
 
@@ -145,7 +149,8 @@ def write_family(folder, model_type, dtype=torch.float32, **settings):
             values = 0.25 + torch.rand(parameter.shape, generator=chance) / 2
             parameter.data = values if name.endswith("weight") else values - 0.5
         else:
-            step = 2.0 ** -round(torch.tensor(2.0 * parameter.shape[-1]).log2().item() / 2)
+            inputs = parameter[0].numel() if parameter.ndim > 3 else parameter.shape[-1]
+            step = 2.0 ** -round(torch.tensor(2.0 * inputs).log2().item() / 2)
             parameter.data = torch.where(torch.rand(parameter.shape, generator=chance) < 2 / 3, step, -2 * step)
     model.generation_config = transformers.GenerationConfig()
     model.to(dtype).save_pretrained(folder)

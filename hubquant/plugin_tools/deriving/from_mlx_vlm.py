@@ -13,6 +13,7 @@ from hubquant.model.entries import is_in_tower
 from hubquant.plugin_tools.deriving.description import Underivable
 from hubquant.plugin_tools.deriving.from_mlx import MlxModel
 from hubquant.plugin_tools.deriving.from_transformers import fill_defaults
+from hubquant.plugin_tools.deriving.limits import with_changes
 
 _SECTIONS = ("text", "vision", "perceiver", "projector", "audio")
 # The classes whose `sanitize` mlx-vlm's loader calls after the model's own, in order, each with its part of the config.
@@ -56,6 +57,9 @@ class MlxVlmModel(MlxModel):
             return package.Model(self._settings)
 
         completed = fill_defaults(config, [field.name for field in fields(package.ModelConfig)], with_towers=True)
+        # hubquant cannot join tensors, so a family's switch for packing several modules into one is turned off.
+        switches = (field.name for field in fields(getattr(package, "TextConfig", package.ModelConfig)))
+        completed = with_changes(completed, {key: False for key in switches if key.startswith("pack_")})
         for spelling in _spellings(completed):
             with suppress(Exception):
                 new_model(spelling)

@@ -15,12 +15,14 @@ from hubquant.plugin_tools.shrinking import FIRST_SPECIAL_TOKEN
 # Below about 20 tokens, no frequency of RoPE completes enough turns to lie on the ramp of YaRN or of Llama 3's scaling.
 LOW_LIMIT = 24
 LONG_TOKENS = [(37 * position + 11) % FIRST_SPECIAL_TOKEN for position in range(4 * LOW_LIMIT)]
+_STEPS = len(LONG_TOKENS) // 3  # Over a quarter, because `logit_distance` ignores the worst quarter of the tokens.
 _WIDE = 1024  # Longer than any text of the checks, even with an image.
 
 _CONTEXT = "max_position_embeddings"
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")
 # Each of these keys gives a number of tokens after which attention changes.
 _WINDOW_KEYS = r"(.*_)?window(_size)?|attention_chunk_size|index_topk|floor_scale"
+_LOW_BLOCKS = {r".*topk_blocks": 4, r"(index|sparse)_block_size": LOW_LIMIT // 4}
 
 Changes = dict[str, Any]
 
@@ -47,7 +49,9 @@ def limits_of(config: Mapping[str, Any]) -> Iterator[Limit]:
     settings, text = text_settings(config), config.get("text_config") or config
     for key, size in _windows(config).items():
         if size < (settings.get(_CONTEXT) or size + 1):
-            yield Limit(f"{key} ({size})", {key: LOW_LIMIT}, steps=len(LONG_TOKENS) // 3)
+            yield Limit(f"{key} ({size})", {key: LOW_LIMIT}, _STEPS)
+    if any(key.endswith("topk_blocks") for key in settings):
+        yield Limit("block-sparse attention", _lower_blocks({**settings, **text}), _STEPS)
     parsed = settings.get("rope_parameters") or {}
     # A config that is silent about RoPE may still have a scaling, as its family's default.
     ropes = {key: text[key] for key in _ROPE_KEYS if isinstance(text.get(key), dict)} or {"rope_parameters": parsed}
@@ -71,6 +75,14 @@ def _windows(config: Mapping[str, Any]) -> dict[str, int]:
     """Return the sizes of the config's attention windows, by key."""
     settings = text_settings(config).items()
     return {key: size for key, size in settings if re.fullmatch(_WINDOW_KEYS, key) and type(size) is int and size > 0}
+
+
+def _lower_blocks(settings: Mapping[str, Any]) -> Changes:
+    """Return the changes that make block-sparse attention choose few and small blocks. The keys may be nested."""
+    changes: Changes = {key: low for key in settings for name, low in _LOW_BLOCKS.items() if re.fullmatch(name, key)}
+    if isinstance(nested := settings.get("sparse_attention_config"), dict):
+        changes["sparse_attention_config"] = nested | _lower_blocks(nested)
+    return changes
 
 
 def _lower_rope_limit(rope: Mapping[str, Any]) -> dict[str, Any]:

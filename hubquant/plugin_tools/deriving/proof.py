@@ -231,6 +231,8 @@ def _check(description: Description, config: dict[str, Any]) -> Description:
                 evidence.append(_check_image(copy, model))
             except (Failed, NotChecked) as error:
                 differences.append(_difference(error, f"{runtime} sees an image as transformers does", str(error)))
+    if any("audio" in entry.name for entry in description.tower):
+        evidence.append("No audio was run.")
     passed = []
     for limit in limits_of(config) if has_two_libraries else ():
         try:
@@ -243,7 +245,7 @@ def _check(description: Description, config: dict[str, Any]) -> Description:
             mismatch = f"{runtime} does not follow {setting} as transformers does, so the two differ in a long text."
             differences.append(_difference(error, f"{runtime} follows {setting}", mismatch))
     if passed:
-        evidence.append(f"So they were on {len(LONG_TOKENS)} tokens, with {listed(passed)} lowered to {LOW_LIMIT}.")
+        evidence.append(f"The check passed on {len(LONG_TOKENS)} tokens, with {listed(passed)} lowered to {LOW_LIMIT}.")
     evidence += [f"The checks with text passed in {other} {version(other)} too." for other in others]
     return replace(
         description, evidence=" ".join(evidence), differences=tuple(differences), other_runtimes=tuple(others)
@@ -380,7 +382,7 @@ def _stored_shapes(description: Description, shapes: Mapping[str, Shape]) -> dic
         if "{expert}" in layout.name:
             part = [1, *part[1:]]
         shape = part if len(layout.shape) == 3 else [part[0] * part[1], part[2]]
-        for name in {layout.name.replace("{expert}", str(expert)) for expert in range(count)}:
+        for name in dict.fromkeys(layout.name.replace("{expert}", str(expert)) for expert in range(count)):
             total = list(shape)
             total[axis - 3] += stored[name][axis - 3] if name in stored else 0
             stored[name] = tuple(total)
