@@ -82,7 +82,7 @@ def test_a_tower_is_kept_unless_it_is_dropped(tmp_path, cli):
     result = hubquant.convert(source, output="whole")
     assert result.plan.artifacts[0].runtimes == ["mlx-lm", "mlx-vlm"]
     card = (result.output / "README.md").read_text()
-    assert "So they were with an image." in card
+    assert "With an image, they were as close." in card
     assert "mlx_vlm.generate" in card
     assert cli("verify", result.output, "--source", source, "--json").json["compared"]
     text_only = hubquant.convert(source, output="text", drop=["vision"]).plan

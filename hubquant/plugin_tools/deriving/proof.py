@@ -339,10 +339,10 @@ def _reference(source: Path, description: Description, tokens: Sequence[int]) ->
 def _check_image(copy: _ConvertedCopy, model: Any) -> str:
     """Check the logits of mlx-vlm's `model` for a prompt with an image. Return the sentence that reports the check."""
     if (distance := image_distance(copy.torch_model, model)) < MLX_TOLERANCE:
-        return "So they were with an image."
+        return "With an image, they were as close."
     with exact_gelu(copy.torch_model, model):
         if image_distance(copy.torch_model, model) < MLX_TOLERANCE:
-            return f"So they were with an image, apart from {distance:.1%} that the tower's approximation of GELU adds."
+            return f"With an image, they were as close, but for {distance:.1%} from another approximation of GELU."
     raise Failed(f"With an image, the logits of mlx-vlm differ from those of transformers by {distance:.1%}.")
 
 
