@@ -7,6 +7,7 @@ from rich.text import Text
 
 from hubquant.cli.terminal import make_console, print_line, print_table
 from hubquant.records.results import (
+    RANKING_TASK,
     ArtifactReport,
     Comparison,
     Conversion,
@@ -112,7 +113,7 @@ def print_plan(report: PlanReport) -> None:
 def print_conversion(result: Conversion) -> None:
     """Print what a conversion wrote, and the commands to try next."""
     folder = str(result.output) if result.kept else result.published[-1].repo
-    print_line(f"\nWrote {folder} in {result.seconds:.1f} s", "bold green")
+    print_line(f"\n{'Refreshed' if result.reused else 'Wrote'} {folder} in {result.seconds:.1f} s", "bold green")
     for artifact in result.plan.artifacts:
         print_line(f"{_artifact_title(artifact)}: {_artifact_summary(artifact)}")
     _print_companions(result.plan)
@@ -133,6 +134,8 @@ def _print_next_steps(result: Conversion, folder: str) -> None:
     print_line("\nNext:", "bold")
     if result.plan.source.is_embedding_model:
         print_line("  The card shows how to compute embeddings.")
+    elif result.plan.variant and result.plan.source.metadata.get("pipeline_tag") == RANKING_TASK:
+        print_line("  The card shows how to run this reranker.")
     elif first.runtimes and not first.folder:
         model = _model_argument(result, folder)
         print_line(f"  {generate_command(first.runtimes[0], model, trust_remote_code=result.plan.trust_remote_code)}")
