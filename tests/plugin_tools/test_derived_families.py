@@ -161,7 +161,7 @@ def test_the_check_is_cached_by_config_and_library_versions(tmp_path, derivation
     monkeypatch.setattr(lookup, "version", lambda library: "99")
     hubquant.plan(source)
     assert len(derivations) == 3
-    for file in tmp_path.glob("cache/derived/*"):
+    for file in tmp_path.glob("cache/proofs-*/*"):
         file.write_text('{"description": 1')
     assert hubquant.plan(source).model_type == "olmo2"
 
