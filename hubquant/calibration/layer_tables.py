@@ -59,7 +59,7 @@ class LayerTable:
             for batch in work.batches():
                 with suppress(StopForward):
                     layer(layout.blank_states(work.tokens[batch]).to(work.device, work.dtype))
-        return torch.cat(asked).unique()
+        return torch.cat(asked).unique()  # type: ignore[no-any-return]
 
     def _read(self, numbers: torch.Tensor, work: Workspace, reader: Reader) -> Activations:
         rows = Activations(work.folder, (len(numbers), 1, self.module.embedding_dim), work.dtype, work.device, False)

@@ -55,7 +55,7 @@ class Runner:
         skeleton = self._skeleton = build_skeleton(inventory, self.device, self.dtype)
         self.config, self.layers = skeleton.model.config.get_text_config(), skeleton.layers
         self._places: dict[int | None, list[Place]] = defaultdict(list)
-        for place in find_places(inventory, skeleton):
+        for place in find_places(inventory, skeleton, self.device):
             self._places[skeleton.layer_of(place.tensors[0])].append(place)
 
         live, head = skeleton.model.state_dict(), f"{skeleton.head_name}.weight"

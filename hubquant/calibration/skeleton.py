@@ -147,10 +147,11 @@ class Place:
             (rows.T if weight.axes else rows).copy_(matrix)
 
 
-def find_places(inventory: Inventory, skeleton: Skeleton) -> list[Place]:
+def find_places(inventory: Inventory, skeleton: Skeleton, device: torch.device) -> list[Place]:
     """Find the place of each weight of the text model. Together they must fill the model, except for a tied head.
 
-    This also replaces stacked experts by `Experts`, and GPT-2's transposed `Conv1D` by `nn.Linear`.
+    This also replaces stacked experts by `Experts`, and GPT-2's transposed `Conv1D` by `nn.Linear`. It fills in the
+    integers that the format keeps in its header.
     """
     _refuse_transformed(inventory)
     weights = [weight for weight in inventory.weights if weight.part is Part.TEXT and weight.id != SCORING_HEAD]
@@ -158,6 +159,10 @@ def find_places(inventory: Inventory, skeleton: Skeleton) -> list[Place]:
     places = list({weight.id: finder.find(weight) for weight in weights}.values())
 
     filled: Counter[str] = Counter()
+    for id, values in inventory.in_header.items():
+        if name := finder.live_name(id):
+            skeleton.assign({name: torch.tensor(values, device=device)})
+            filled[name] = len(values)
     for place in places:
         for name in place.tensors:
             filled[name] += place.weight.size // len(place.tensors)
@@ -217,12 +222,12 @@ class _PlaceFinder:
             before = (tensor for tensor, other in self.joined.items() if other[0] == joined[0] and other < joined)
             first_row = sum(self.inventory.tensors[tensor].rows for tensor in before)
             return Place(weight, (joined[0],) * len(weight.pieces), is_whole=False, first_row=first_row)
-        name = self._live_name(weight.id, ".weight" if weight.module else "")
+        name = self.live_name(weight.id, ".weight" if weight.module else "")
         if name and self._takes_whole(name, weight):
             return Place(weight, (name,))
         names = []
         for piece in weight.pieces:
-            name = self._live_name(piece.tensor)
+            name = self.live_name(piece.tensor)
             if not name or self.live[name].shape != self.inventory.tensors[piece.tensor].shape:
                 raise NotRunnable(f"it has no tensor like {piece.tensor}")
             names.append(name)
@@ -244,7 +249,7 @@ class _PlaceFinder:
             return True
         return shape == weight.shape and (isinstance(module, nn.Linear) or not weight.axes)
 
-    def _live_name(self, name: str, suffix: str = "") -> str | None:
+    def live_name(self, name: str, suffix: str = "") -> str | None:
         """Find the live tensor by the architecture's name for it, or else by the renamings of transformers' loader."""
         mapped = self.inventory.in_transformers.name(self.inventory.checkpoint, name) + suffix
         return self._by_ending(mapped) or self._by_ending(self._renamed(mapped))

@@ -223,7 +223,7 @@ def _encode_value(value: Any) -> bytes:
         return struct.pack(f"<I{kind}", _VALUE_TYPES.index(kind), value)
     if not value or isinstance(value[0], str):
         return struct.pack("<IIQ", _ARRAY, _STRING, len(value)) + b"".join(map(_encode_string, value))
-    kind = {bool: "?", int: "i", float: "f"}[type(value[0])]
+    kind = {bool: "?", int: "i", float: "f", np.ulonglong: "Q"}[type(value[0])]
     return struct.pack(f"<IIQ{len(value)}{kind}", _ARRAY, _VALUE_TYPES.index(kind), len(value), *value)
 
 

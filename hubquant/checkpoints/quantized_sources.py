@@ -65,6 +65,7 @@ def pair_scales(
 
 def _find_scale_name(codes_name: str, names: Container[str]) -> str | None:
     spellings = [f"{codes_name.removesuffix('.weight')}.scale", f"{codes_name}_scale_inv", f"{codes_name}_scale"]
+    spellings.append(f"{codes_name.removesuffix('.weight')}.qscale_weight")  # In Mistral's own layout.
     if table := _SHARD_OF_TABLE.fullmatch(codes_name):
         spellings.append(f"{table[1]}.weight_scale")
     if codes_name.endswith(_BLOCKS_SUFFIX):

@@ -9,8 +9,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.safetensors_container import Safetensors
+from hubquant.formats import arranging
 from hubquant.formats.format import Assembler, Format, RowReader, Write
 from hubquant.formats.recipes.dialect import Dialect, EntryReader, PlanOrigin, defaults_in, object_at
 from hubquant.formats.recipes.recipe import Content, Recipe, commonest
@@ -19,10 +22,10 @@ from hubquant.hooks import hookimpl
 from hubquant.model.architecture import Architecture
 from hubquant.model.binding import Binding, MlxBinding
 from hubquant.model.configs import cleaned_config
-from hubquant.model.entries import Part, Role
+from hubquant.model.entries import Module, Part, Role
 from hubquant.model.inventory import Inventory
 from hubquant.model.tensors import SourceQuantization, Tensor
-from hubquant.model.weights import DRAFTER, Weight
+from hubquant.model.weights import DRAFTER, Weight, group_fused_modules
 from hubquant.quants.codec import Codec
 from hubquant.quants.integers import Affine
 from hubquant.quants.scheme import FLOAT, LOSSLESS, MXFP4, MXFP8, Scheme, Schemes
@@ -176,7 +179,19 @@ class Mlx(Format):
         has_head_copy = len({weight.id for weight in weights}) < len(weights)
         if runtime is _MLX_VLM and isinstance(binding, MlxBinding) and binding.head_copy and not has_head_copy:
             obstacles.append("it runs this family only with its vision tower and a tied head")
+        for name, members in _joined(binding, weights).items():
+            if len({schemes.get(member.id) for member in members}) > 1:
+                return [*obstacles, f"it fuses {name}, whose parts must share one scheme"]
         return obstacles
+
+    def fused_groups(self, inventory: Inventory, packable: Sequence[Weight]) -> dict[Module, list[Weight]]:
+        group_of = {weight.id: group for group in _joined(inventory.binding, packable).values() for weight in group}
+        groups = (group_of.get(weight.id, [weight]) for weight in packable)
+        return {
+            replace(group[0].module, size=sum(weight.size for weight in group)): group
+            for group in groups
+            if group[0].module
+        }
 
     def folder(self, part: Part) -> str:
         # The drafter stays out of the main shards, because older loaders shift the norms again if they see `mtp.` keys.
@@ -199,6 +214,12 @@ class Mlx(Format):
     def read_rows(self, read: RowReader, placed: PlacedWeight, rows: Sequence[int]) -> Packed:
         return Packed(*(read(tensor, rows) for tensor in placed.tensors))
 
+    def float_writes(self, placed: PlacedWeight, start: int, rows: np.ndarray) -> list[Write]:
+        return arranging.row_writes(placed, start, rows)
+
+    def read_floats(self, read: RowReader, placed: PlacedWeight, rows: Sequence[int]) -> np.ndarray:
+        return arranging.read_stored(read, placed, rows)
+
     def config(self, inventory: Inventory, weights: Sequence[Weight], schemes: Schemes) -> dict[str, Any]:
         checkpoint, part = inventory.checkpoint, weights[0].part
         config = cleaned_config(inventory.binding.config(checkpoint, part), weights)
@@ -208,6 +229,8 @@ class Mlx(Format):
         # Every module gets an entry: only the newest mlx-lm infers a missing one from its shapes.
         if scheme_by_name := {weight.name: schemes[weight.id] for weight in weights if weight.id in schemes}:
             entries = {name: _config_entry(scheme) for name, scheme in scheme_by_name.items()}
+            joined = _joined(inventory.binding, weights).items()  # MLX looks these up after it has joined their parts.
+            entries |= {name: entries[members[0].name] for name, members in joined if members[0].name in entries}
             config["quantization"] = config["quantization_config"] = (
                 _config_entry(commonest(scheme_by_name.values())) | entries
             )
@@ -220,10 +243,22 @@ class Mlx(Format):
             return replace(scheme, mode=scheme.mode.replace(_AFFINE, "")) if fits else None
 
         packed = dict.fromkeys(name.removesuffix(".scales") for name in tensors if name.endswith(".scales"))
-        entries = config.get("quantization", {}).items()
+        entries = {name: entry for name, entry in config.get("quantization", {}).items() if isinstance(entry, dict)}
+        # A module that MLX joins from others has no tensors. Its entry must be that of a packed module beside it.
+        beside = {(name.rpartition(".")[0], str(entries.get(name))) for name in packed}
         return packed | {
-            name: if_tensors_fit(name, Scheme(**entry)) for name, entry in entries if isinstance(entry, dict)
+            name: if_tensors_fit(name, Scheme(**entry))
+            for name, entry in entries.items()
+            if f"{name}.weight" in tensors or (name.rpartition(".")[0], str(entry)) not in beside
         }
+
+
+def _joined(binding: Binding, weights: Sequence[Weight]) -> dict[str, list[Weight]]:
+    """Return the modules that MLX joins as it loads them, by the name of the joined module."""
+    if not (fused := binding.architecture.mlx_fused):
+        return {}
+    groups = group_fused_modules((weight for weight in weights if weight.role is not Role.ROUTED_EXPERT), fused)
+    return {name: members for name, members in groups.items() if len(members) > 1}
 
 
 def _assemble(placed: PlacedWeight, start: int, packed: Packed) -> list[Write]:

@@ -20,6 +20,7 @@ class Runtime:
     name: str
     package: str = ""  # The Python module with which hubquant's tests load the output.
     program: str = ""  # The program with which the tests load the output. A runtime with neither is untested.
+    is_too_old: bool = False  # The version that the tests install lacks the family.
     check: str = ""  # The check of `hubquant plugins check` that covers this runtime.
     supported_bits: tuple[int, ...] = ()  # Empty if the runtime takes every number of bits that the format has.
     multiple: int = 1  # Both sides of a packed matrix must be multiples of this.
@@ -31,7 +32,7 @@ class Runtime:
 
     @property
     def is_tested(self) -> bool:
-        return bool(self.package or self.program)
+        return bool(self.package or self.program) and not self.is_too_old
 
     def is_barred(self, binding: Binding, module: str) -> bool:
         """Return whether the family's binding says that this runtime cannot load the module of this id packed."""

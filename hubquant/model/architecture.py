@@ -17,6 +17,8 @@ class Architecture:
     runtimes: Mapping[str, tuple[str, ...]] = {"mlx-lm": ()}
     # The matrices that servers fuse, each with the sibling projections that it is made of.
     fused: Mapping[str, tuple[str, ...]] = {}
+    # The same for the matrices that MLX joins as it loads a model. Their parts must have one scheme.
+    mlx_fused: Mapping[str, tuple[str, ...]] = {}
     # Whether transformers obeys `use_bidirectional_attention` in this family. If not, configs get `is_causal: false`.
     reads_bidirectional = False
     # MLX's name for the head, in families where mlx-vlm ties the head by overwriting only its codes. The head's scales

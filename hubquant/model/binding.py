@@ -77,6 +77,10 @@ class Binding:
         """Return the format's name for an entry, or for one of its experts."""
         return name
 
+    def header_key(self, name: str) -> str | None:
+        """Return the key under which a GGUF header holds this entry, which is a vector of integers, or else None."""
+        return None
+
     def transform(self, entry: Kept) -> tuple[float, tuple[int, ...]]:
         """Return the value that the format adds to a float tensor, and its order of axes (empty if unchanged)."""
         return 0.0, ()
@@ -160,6 +164,7 @@ class GgufBinding(Binding):
     # The drafter's entries that no ordinary layer has, by the end of their names. If empty, the drafter is left out.
     drafter_names: ClassVar[Mapping[str, str]] = {}
     drafter_build: ClassVar[str] = ""  # The first build of llama.cpp that runs the drafter, if it is known.
+    needs_recent_build: ClassVar[bool] = False  # Whether the family is newer than the llama.cpp of hubquant's tests.
     # The prompt of the family's rerankers, with {query} and {document}. Empty if llama.cpp cannot rank with the family.
     rerank_prompt: ClassVar[str] = ""
     visible_tokens: ClassVar[tuple[str, ...]] = ()  # Special tokens that llama.cpp must print, to parse its answers.

@@ -21,6 +21,8 @@ class Inventory:
 
     `companions` has the weights of the binding's `companion_parts`, under the architecture's names. They are no part of
     the model that is planned, calibrated and evaluated, so `weights` and `checkpoint` lack them.
+
+    `in_header` has the values of the entries that the binding gives a `header_key`, by id. `weights` lacks these too.
     """
 
     binding: Binding
@@ -32,6 +34,7 @@ class Inventory:
     is_converted: bool
     side_files: Callable[..., Mapping[str, bytes]]
     companions: Mapping[Part, tuple[Weight, ...]] = field(default_factory=dict)
+    in_header: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
     @property
     def architecture(self) -> Architecture:

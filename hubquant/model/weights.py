@@ -42,7 +42,7 @@ class Stride(NamedTuple):
 
 @dataclass(frozen=True)
 class Arrangement:
-    """How a GGUF file stores a tensor differently from the source.
+    """How a file stores a tensor differently from the source.
 
     `rows` and `columns` give the source's index for each row and column of the file. For a vector, give `rows`. `parts`
     cuts the rows into several tensors, each with a name and a number of rows. `shape` is for a vector that is stored as

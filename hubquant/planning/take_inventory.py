@@ -118,13 +118,15 @@ def take_inventory(
     companions = {
         part: found for part in binding.companion_parts if (found := tuple(w for w in weights if w.part is part))
     }
-    weights = [weight for weight in weights if weight.part not in companions]
+    as_keys = (weight for weight in weights if binding.header_key(weight.id))
+    in_header = {weight.id: tuple(map(int, source.weight_rows(weight, 0, 1)[0])) for weight in as_keys}
+    weights = [weight for weight in weights if weight.part not in companions and weight.id not in in_header]
     in_companions = {piece.tensor for found in companions.values() for weight in found for piece in weight.pieces}
     kept = replace(checkpoint, tensors=tensors.keys() - drop_reasons.keys() - in_companions)
     named = tuple(binding.named(weights, checkpoint, kept))
     side_files = partial(read_side_files, source.store, source.store.origin)
     is_converted = bool(finder.source_binding)
-    return Inventory(binding, kept, tensors, named, dropped, copies, is_converted, side_files, companions)
+    return Inventory(binding, kept, tensors, named, dropped, copies, is_converted, side_files, companions, in_header)
 
 
 def checkpoint_of(source: Source, format: str) -> Checkpoint:

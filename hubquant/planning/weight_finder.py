@@ -8,11 +8,11 @@ from difflib import get_close_matches
 from math import prod
 
 from hubquant.errors import InputError, TableMismatchError
-from hubquant.model.binding import Binding
+from hubquant.model.binding import Binding, MlxBinding
 from hubquant.model.dtypes import DTYPES, FLOATS
 from hubquant.model.entries import Checkpoint, Dropped, Entry, Kept, Linear, Module, Part, Role, Shape, Stored
 from hubquant.model.tensors import Scaled, SourceQuantization, SourceTensor
-from hubquant.model.weights import Piece, Stride, Weight
+from hubquant.model.weights import Arrangement, Piece, Stride, Weight
 
 _DECODABLE = (*FLOATS, "FP8", "FP4", "INT8", "INT4")
 _MOST_COMPARED = 2000
@@ -84,7 +84,12 @@ class WeightFinder:
         pieces, shape = (Piece(tensor.name, 0, tensor.rows),), _shape_in(self.binding, entry)
         # A source in the format's layout has already been shifted and transposed.
         shift, axes = (0.0, ()) if self.source_binding else self.binding.transform(entry)
-        return Weight(entry.name, entry.name, part, shape, dtype, pieces, shift=shift, axes=axes, column_stride=stride)
+        weight = Weight(
+            entry.name, entry.name, part, shape, dtype, pieces, shift=shift, axes=axes, column_stride=stride
+        )
+        if entry.mlx_rows and isinstance(self.binding, MlxBinding) and not self.source_binding:
+            return replace(weight, arrangement=Arrangement(rows=entry.mlx_rows))
+        return weight
 
     def _linear_weight(
         self, entry: Linear, part: Part, stored: Stored, tensors: Sequence[SourceTensor], stride: Stride

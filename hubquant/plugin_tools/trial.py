@@ -183,6 +183,8 @@ class Trial:
             prompts = [tokens_as_text(TOKENS[: position + 1]) for position in _LLAMA_CPP_POSITIONS]
             logits = np.stack([loading.run_in_llama_cpp(file, prompt) for prompt in prompts])
         except RuntimeError as error:
+            if conversion.plan.artifacts[0].untested_runtimes:
+                raise NotChecked(f"{program} may be too old for this family: {brief(error)}") from error
             with suppress(NotChecked):
                 self._reference()  # If transformers refuses a shape too, its error is the better clue.
             raise Failed(

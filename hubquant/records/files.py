@@ -38,7 +38,8 @@ _SETTINGS = re.compile(
     r"|special_tokens_map\.json|chat_template\.json"
 )
 _LOADED_TEMPLATE = re.compile(r"chat_template\.jinja|additional_chat_templates/[^/]+\.jinja")
-_OTHER_TEMPLATE = re.compile(r"[\w.-]*chat_template[\w.-]*\.jinja")  # Users pass these to a server with a flag.
+# Users pass these to a server with a flag. Some releases have their only template in the subfolder, where mlx-vlm looks.
+_OTHER_TEMPLATE = re.compile(r"(tokenizer-compat/)?[\w.-]*chat_template[\w.-]*\.jinja")
 _EMBEDDING_FILES = re.compile(
     r"modules\.json|config_sentence_transformers\.json|sentence_([a-z-]*berta?|xlnet)_config\.json"
     r"|\d+_\w+/(config\.json|model\.safetensors)"

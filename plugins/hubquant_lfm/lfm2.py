@@ -10,7 +10,7 @@ from hubquant_deepseek.bit_rules import MixtureBits
 from hubquant_llama import Config, Llama, experts, linear, mlp
 
 GATE_UP_DOWN = ("w1", "w3", "w2")
-_ATTENTION, _CONVOLUTION = "full_attention", "conv"
+_ATTENTION, CONVOLUTION = "full_attention", "conv"
 _PROJECTION_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
@@ -32,17 +32,12 @@ class Lfm2(Llama):
         "block_ffn_dim_multiplier": 1.0,
         "block_multiple_of": 256,
     }
-    mlx_ignores = ("head_dim",)
+    mlx_ignores: tuple[str, ...] = ("head_dim",)
     mlx_assumes: Config = {"tie_word_embeddings": True}
     mlx_scales_rope = False
 
-    def text(self, checkpoint: Checkpoint) -> Iterator[Entry]:
-        """Yield Llama's entries. This family calls the final norm `embedding_norm`."""
-        for entry in super().text(checkpoint):
-            if isinstance(entry, Kept) and entry.name == "model.norm.weight":
-                yield replace(entry, name="model.embedding_norm.weight")
-            else:
-                yield entry
+    def final_norm(self, config: Config, prefix: str) -> Iterator[Entry]:
+        yield self.norm(f"{prefix}.embedding_norm", config["hidden_size"])
 
     def settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
         config = super().settings(checkpoint)
@@ -101,7 +96,7 @@ class Lfm2(Llama):
                 "Use --format auto-round."
             )
         config.pop("rope_parameters", None)  # mlx-lm would prefer this key to the `rope_theta` that is in effect.
-        types = [_ATTENTION if layer in attention_layers else _CONVOLUTION for layer in layers]
+        types = [_ATTENTION if layer in attention_layers else CONVOLUTION for layer in layers]
         return config | {"layer_types": types, "full_attn_idxs": attention_layers, "block_dim": config["hidden_size"]}
 
 
@@ -111,7 +106,7 @@ def has_attention(config: Config, layer: int) -> bool:
     As in transformers, `layer_types` takes precedence over `full_attn_idxs`.
     """
     if types := config.get("layer_types"):
-        return bool(types[layer] != _CONVOLUTION)
+        return bool(types[layer] != CONVOLUTION)
     return config.get("full_attn_idxs") is None or layer in config["full_attn_idxs"]
 
 

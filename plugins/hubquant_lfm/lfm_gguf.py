@@ -1,10 +1,14 @@
-"""GGUF bindings for LFM2, dense and MoE."""
+"""GGUF bindings for LFM2, dense and MoE, and for LFM3."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
+from hubquant.plugin import Checkpoint
 from hubquant_lfm.lfm2 import GATE_UP_DOWN, Lfm2, has_attention
+from hubquant_lfm.lfm3 import rotations
 from hubquant_llama import Config
 from hubquant_llama.llama_gguf import SIGMOID_GATING, NeoxGguf, expert_keys, ffn_names
+from hubquant_llama.windows import FULL, SLIDING
 
 
 class Lfm2Gguf(NeoxGguf):
@@ -47,3 +51,42 @@ class Lfm2MoeGguf(Lfm2Gguf):
         routing = expert_keys(config, config["num_experts"], config["moe_intermediate_size"])
         routing |= {"leading_dense_block_count": config["num_dense_layers"], "expert_gating_func": SIGMOID_GATING}
         return super().keys(config) | routing
+
+
+class Lfm3Gguf(Lfm2Gguf):
+    llama_cpp_name = "lfm3"
+    needs_recent_build = True
+    assumes = {**Lfm2Gguf.assumes, "attention_bias": False, "use_attention_gate": True}
+    outer_names = {**NeoxGguf.outer_names, "embedding_norm": "output_norm"}
+    layer_names = {
+        **Lfm2Gguf.layer_names,
+        "self_attn.gate_proj": "attn_gate",
+        "post_operator_norm": "post_attention_norm",
+        "post_ffn_norm": "post_ffw_norm",
+    }
+
+    def rope_keys(self, config: Config) -> dict[str, Any]:
+        ropes = rotations(config, "llama.cpp")
+        if ropes.keys() != {FULL, SLIDING}:
+            raise self.refusal(config, "layer_types to a list that lacks full or sliding attention")
+        if ropes[SLIDING]["partial_rotary_factor"] != 1:
+            raise self.refusal(config, "a partial_rotary_factor for the sliding layers")
+        return {
+            "rope.freq_base": ropes[FULL]["rope_theta"],
+            "rope.freq_base_swa": ropes[SLIDING]["rope_theta"],
+            "rope.dimension_count": config["head_dim"],
+        }
+
+    def keys(self, config: Config) -> dict[str, Any]:
+        slides = [config["layer_types"][layer] == SLIDING for layer in range(config["num_hidden_layers"])]
+        window = {"attention.sliding_window": config["sliding_window"], "attention.sliding_window_pattern": slides}
+        return super().keys(config) | window
+
+    def constants(self, checkpoint: Checkpoint) -> Mapping[str, Sequence[float]]:
+        """Return the divisors of the full-attention layers' frequencies. A huge one keeps its pair from rotating."""
+        config = self.settings(checkpoint)
+        rotated = int(rotations(config, "llama.cpp")[FULL]["partial_rotary_factor"] * config["head_dim"]) // 2
+        return {"rope_freqs.weight": [1.0 if pair < rotated else 1e30 for pair in range(config["head_dim"] // 2)]}
+
+    def notes(self, checkpoint: Checkpoint) -> Iterator[str]:
+        yield from ()  # llama.cpp follows the sliding window, and `rotations` refuses what it cannot follow.

@@ -10,6 +10,13 @@ from hubquant_llama.blocks import Config, kept_with_bias
 
 Names = Mapping[str, str | ProjectorTensor]
 
+TWO_FRAME_PATCHES: Names = {
+    # llama.cpp has no 3D convolution. It adds the results of a 2D one for each of the two frames.
+    "patch_embed.proj.weight": ProjectorTensor(
+        "v.patch_embd.weight", axes=(2, 0, 1, 3, 4), parts=("weight", "weight.1")
+    ),
+    "patch_embed.proj": "v.patch_embd",
+}
 _SIGLIP_BLOCK = {
     "layer_norm1": "ln1",
     **{f"self_attn.{letter}_proj": f"attn_{letter}" for letter in "qkv"},

@@ -128,12 +128,17 @@ class Mistral3(Llama):
         released = multimodal.replace_prefix(name, {new: old for old, new in _TORCH_PREFIXES.items()})
         return multimodal.replace_prefix(released, {"vision_tower": "vision_tower.vision_model"})
 
-    def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+    def mlx_text_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Return what `mlx_config` nests under `text_config`."""
         architecture, nested = _text_model(checkpoint)
-        text, tower = architecture.mlx_config(nested), self.tower_settings(checkpoint)
+        text = architecture.mlx_config(nested)
         if scaling := text.get("rope_scaling"):
             # mlx-vlm reads the RoPE type only from `type`.
             text["rope_scaling"] = scaling | {"type": rope.rope_type(scaling)}
+        return text
+
+    def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        text, tower = self.mlx_text_config(checkpoint), self.tower_settings(checkpoint)
         tower["head_dim"] = tower["hidden_size"] // tower["num_attention_heads"]
         legacy_theta = tower.get("rope_theta", self.tower_rope_theta)
         tower["rope_theta"] = rope.stated_settings(tower).get("rope_theta", legacy_theta)
@@ -153,9 +158,15 @@ class Mistral3(Llama):
         kind = rope.rope_type(config.get("rope_scaling"))
         if config["model_type"] == "mistral" and kind not in ("default", "linear"):
             unfit["mlx-vlm"] = f"it ignores {kind} RoPE scaling for this family"
-        elif _has_tower(checkpoint) and (activation := self.tower_settings(checkpoint)["hidden_act"]) != "silu":
-            unfit["mlx-vlm"] = f"it runs the vision tower with silu, and the tower's hidden_act is {activation}"
+        elif _has_tower(checkpoint):
+            unfit |= self.unfit_for_tower(checkpoint)
         return unfit
+
+    def unfit_for_tower(self, checkpoint: Checkpoint) -> dict[str, str]:
+        """Return the runtimes that compute the tower wrongly, as `unfit_runtimes` does."""
+        if (activation := self.tower_settings(checkpoint)["hidden_act"]) == "silu":
+            return {}
+        return {"mlx-vlm": f"it runs the vision tower with silu, and the tower's hidden_act is {activation}"}
 
 
 def _text_model(checkpoint: Checkpoint) -> tuple[Llama, Checkpoint]:

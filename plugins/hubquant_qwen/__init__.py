@@ -6,6 +6,7 @@ from hubquant_qwen.qwen3_5 import Qwen35
 from hubquant_qwen.qwen3_next import Qwen3Next
 from hubquant_qwen.qwen3_vl import Qwen3Vl, Qwen3VlMoe
 from hubquant_qwen.qwen4 import Qwen4, Qwen4Exp, Qwen4Moe
+from hubquant_qwen.qwen4_gguf import Qwen4MoeGguf
 from hubquant_qwen.qwen_gguf import Qwen3NextGguf, Qwen3VlGguf, Qwen35Gguf
 
 __all__ = ["Qwen3Next", "Qwen35"]
@@ -23,6 +24,7 @@ def hubquant_bindings(architecture: Architecture) -> list[Binding]:
         *compressed_tensors(architecture, Qwen35, Qwen3Vl),
         *compressed_tensors(architecture, Qwen3Next, runtimes={"transformers": (), "vLLM": Qwen3Next.runtimes["vLLM"]}),
         *compressed_tensors(architecture, Qwen4, Qwen4Moe, Qwen4Exp, runtimes={"transformers": ()}),
+        *in_gguf(architecture, {Qwen4Moe: Qwen4MoeGguf, Qwen4Exp: Qwen4MoeGguf}),
         *in_gguf(
             architecture, {Qwen3Next: Qwen3NextGguf, Qwen35: Qwen35Gguf, Qwen3Vl: Qwen3VlGguf, Qwen3VlMoe: Qwen3VlGguf}
         ),

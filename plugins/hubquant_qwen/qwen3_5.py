@@ -26,8 +26,12 @@ class Qwen35(Qwen3Next):
     of `vision_config`.
     """
 
-    model_types = ("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text")
-    runtimes = {**Qwen3Next.runtimes, "GPTQModel": ("*.in_proj_a", "*.in_proj_b"), "vLLM": ()}
+    model_types: tuple[str, ...] = ("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text")
+    runtimes: Mapping[str, tuple[str, ...]] = {
+        **Qwen3Next.runtimes,
+        "GPTQModel": ("*.in_proj_a", "*.in_proj_b"),
+        "vLLM": (),
+    }
     default_mrope_section = (11, 11, 10)  # transformers' default. mlx-vlm has none, so it is written out.
 
     def prefix(self, checkpoint: Checkpoint) -> str:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from hubquant.plugin import InputError, Projector, ProjectorTensor
+from hubquant.plugin import InputError, Projector
 from hubquant_llama import Config, towers
 from hubquant_qwen.qwen3_vl import Qwen3Vl
 
@@ -33,11 +33,7 @@ def qwen_projector(vision_config: Config, deepstack_layers: Sequence[int] = ()) 
     }
     keys = towers.size_keys(config | sizes, _EPSILON) | {"spatial_merge_size": 2, "is_deepstack_layers": taps}
     names: towers.Names = {
-        # llama.cpp has no 3D convolution. It adds the results of a 2D one for each of the two frames.
-        "patch_embed.proj.weight": ProjectorTensor(
-            "v.patch_embd.weight", axes=(2, 0, 1, 3, 4), parts=("weight", "weight.1")
-        ),
-        "patch_embed.proj": "v.patch_embd",
+        **towers.TWO_FRAME_PATCHES,
         "pos_embed": "v.position_embd",
         **towers.block_names("blocks", config["depth"], _BLOCK),
         "merger.norm": "v.post_ln",

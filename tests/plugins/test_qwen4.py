@@ -15,11 +15,11 @@ from hubquant.plugin_tools import loading
 from support import calibrating
 from support.compressed_judges import loaded_logits
 from support.judges import mlx_logits, relative_error
-from support.outputs import read_json, weight_files
+from support.outputs import edit_json, read_json, weight_files
 from support.real_headers import ITEM_BYTES, write_sparse
-from support.tiny import _write_tokenizer, edit_config, read_tensors, rewrite
+from support.tiny import CHAT_TEMPLATE, _write_tokenizer, edit_config, read_tensors, rewrite
 from support.tiny_configs import EOS, IMAGE, VISION_END, VISION_START
-from support.tiny_hybrids import logits_of
+from support.tiny_hybrids import add_noise, logits_of
 from support.tiny_qwen4 import FLASH_NEXT, real_size, write_qwen4
 from support.torch_judges import TOKENS, distance
 
@@ -164,36 +164,26 @@ def test_an_absurd_table_is_refused_at_once(moe, cli):
     cli("plan", SOURCE).refused("n-gram table", "impossible size")
 
 
-def with_noisy_weights(pattern):
-    """Take the matrices whose names hold the pattern off the grid."""
-    generator = torch.Generator().manual_seed(0)
-
-    def add_noise(tensors):
-        for tensor in (tensor for name, tensor in tensors.items() if pattern in name and tensor.ndim > 1):
-            tensor += tensor.std() * torch.randn(tensor.shape, generator=generator)
-
-    rewrite(SOURCE, add_noise)
-
-
 def test_an_evaluation_sees_the_loss_in_the_table_as_the_real_loaders_do(moe):
-    from transformers import AutoTokenizer
-
-    with_noisy_weights(TABLE)
+    add_noise(SOURCE, TABLE)
     calibrating.write_texts()
-    result = hubquant.convert(SOURCE, set=["*.shard_*=2"], eval="unseen.txt", samples=2, seq_len=32)
-    ids = AutoTokenizer.from_pretrained(SOURCE).encode(Path("unseen.txt").read_text())
-    source, divergences = loading.load_in_transformers(SOURCE)[0], []
-    for window in (ids[:32], ids[32:64]):
-        logits = loading.run_in_torch(source, window), mlx_logits(result.output, window, "mlx-vlm")
-        p, q = (torch.from_numpy(each[:-1]).log_softmax(-1) for each in logits)
-        divergences.append(float((p.exp() * (p - q)).sum(-1).mean()))
-    assert result.evaluation.kl == pytest.approx(np.mean(divergences), rel=0.01)
+    result = hubquant.convert(SOURCE, set=["*.shard_*=2"], eval="unseen.txt", samples=4, seq_len=64)
+    assert result.evaluation.kl == pytest.approx(calibrating.kl_in_mlx_vlm(result, SOURCE), rel=0.01)
     assert result.evaluation.kl > 1e-3
+
+
+def test_a_chat_template_that_only_a_subfolder_has_reaches_mlx_vlm(moe):
+    from mlx_vlm import load
+
+    edit_json(SOURCE / "tokenizer_config.json", lambda config: config.pop("chat_template"))
+    (SOURCE / "tokenizer-compat").mkdir()
+    (SOURCE / "tokenizer-compat/chat_template.jinja").write_text(CHAT_TEMPLATE)
+    assert load(str(hubquant.convert(SOURCE).output))[1].chat_template == CHAT_TEMPLATE
 
 
 @pytest.mark.parametrize("method", ["auto", "best"])
 def test_calibration_loses_less_than_plain_rounding(moe, method):
-    with_noisy_weights("language_model.layers")
+    add_noise(SOURCE, "language_model.layers")
     calibrating.write_texts()
     plain, calibrated = (calibrating.convert(SOURCE, name, preset="4bit") for name in ("rtn", method))
     assert calibrated.plan.method != "rtn"
@@ -201,7 +191,7 @@ def test_calibration_loses_less_than_plain_rounding(moe, method):
 
 
 def test_a_streamed_source_gives_the_files_and_figures_of_a_local_one(moe, hub):
-    with_noisy_weights("language_model.layers")
+    add_noise(SOURCE, "language_model.layers")
     calibrating.write_texts()
     hub.add_repo("org/model", SOURCE)
     options = {"eval": "unseen.txt", "samples": 2}

@@ -106,6 +106,17 @@ def write_hybrid(folder, kind, *, saved_config=False, **settings):
     return model
 
 
+def add_noise(folder, word):
+    """Take the matrices whose names hold the word off the grids."""
+    generator = torch.Generator().manual_seed(0)
+
+    def add(tensors):
+        for tensor in (tensor for name, tensor in tensors.items() if word in name and tensor.ndim > 1):
+            tensor += tensor.std() * torch.randn(tensor.shape, generator=generator)
+
+    rewrite(folder, add)
+
+
 def logits_of(model):
     return loading.run_in_torch(model, TOKENS[0])
 

@@ -12,8 +12,8 @@ import numpy as np
 from hubquant.checkpoints.container import Container, PlacedWeight
 from hubquant.checkpoints.gguf_container import GgufFiles, GgufMetadata
 from hubquant.errors import CannotRunError, InputError
+from hubquant.formats import arranging
 from hubquant.formats.format import Assembler, Companion, Format, OutputNaming, RowReader, SchemeChange, Write
-from hubquant.formats.gguf import arranging
 from hubquant.formats.gguf.mixes import MIXES, mixed_types
 from hubquant.formats.runtimes import Runtime
 from hubquant.model.binding import Binding, GgufBinding
@@ -30,6 +30,10 @@ from hubquant_cards import FormatWording
 from hubquant_kernels import Packed
 
 _LLAMA_CPP = Runtime("llama.cpp", program="llama-debug", check="llama.cpp", float_roles=(Role.ROUTER, Role.GATE))
+_NEEDS_RECENT_BUILD = (
+    "This family needs a recent llama.cpp. A build of 23 November 2026 runs it, and b9222, which hubquant's tests "
+    "install, does not."
+)
 _MXFP4 = replace(MXFP4, mode="MXFP4")
 _SCHEMES_BY_TYPE = {name: type.scheme for name, type in BLOCK_TYPES.items()} | {_MXFP4.mode: _MXFP4}
 _SCHEMES_BY_TYPE |= {name: type.scheme for name, type in CODEBOOK_TYPES.items()}
@@ -83,6 +87,10 @@ class Gguf(Format):
     shared_name = "{model}-GGUF"
     ships_imatrix = True
 
+    def runtimes_for(self, binding: Binding, folder: str = "") -> list[Runtime]:
+        is_too_old = cast(GgufBinding, binding).needs_recent_build
+        return [replace(runtime, is_too_old=is_too_old) for runtime in super().runtimes_for(binding, folder)]
+
     def must_stay_float(self, binding: Binding, weight: Weight) -> str | None:
         order = arranging.column_order(weight)
         if any(column % _SMALL_BLOCK != place % _SMALL_BLOCK for place, column in enumerate(order)):
@@ -127,6 +135,8 @@ class Gguf(Format):
 
     def notes(self, inventory: Inventory, schemes: Schemes) -> list[str]:
         notes = super().notes(inventory, schemes)
+        if cast(GgufBinding, inventory.binding).needs_recent_build:
+            notes.append(_NEEDS_RECENT_BUILD)
         if inventory.checkpoint.config.get("vision_config") and Part.VISION not in inventory.companions:
             is_known = Part.VISION in inventory.binding.companion_parts
             notes.append(_NO_TOWER if is_known else f"{_NO_TOWER} hubquant knows no projector of llama.cpp for it.")
@@ -144,6 +154,8 @@ class Gguf(Format):
             constants = binding.constants(checkpoint)
         except InputError as error:
             raise CannotRunError(str(error)) from None
+        for id, values in inventory.in_header.items():
+            family_keys[cast(str, binding.header_key(id))] = list(np.array(values).astype(np.ulonglong))
         files = inventory.side_files()
         rows = next(weight.shape[0] for weight in inventory.weights if weight.role is Role.EMBEDDING)
         tokenizer, notes = tokenizer_keys(files, checkpoint, rows, naming.model, binding)

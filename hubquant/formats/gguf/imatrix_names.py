@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from hubquant.errors import InputError
-from hubquant.formats.gguf import arranging
+from hubquant.formats import arranging
 from hubquant.formats.gguf.imatrix_file import Entry, ImatrixFile
 from hubquant.model.entries import Part, Role
 from hubquant.model.importances import Importance, Importances, usable_rows

@@ -13,8 +13,8 @@ from typing import Any, cast
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.gguf_container import GgufFiles, GgufMetadata
 from hubquant.errors import CannotRunError, InputError
+from hubquant.formats import arranging
 from hubquant.formats.format import Companion
-from hubquant.formats.gguf import arranging
 from hubquant.formats.gguf.tokenizer_reading import read_object, read_vocabulary
 from hubquant.model.binding import GgufBinding
 from hubquant.model.configs import with_config_errors

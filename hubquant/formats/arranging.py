@@ -1,4 +1,4 @@
-"""Reorders a weight's rows and columns as llama.cpp expects them, and restores their order on reading.
+"""Reorders a weight's rows and columns as a runtime expects them, and restores their order on reading.
 
 Each row is packed independently. So rows can be moved after packing, and a method sees them in the source's order.
 """
