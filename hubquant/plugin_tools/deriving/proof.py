@@ -231,6 +231,8 @@ def _check(description: Description, config: dict[str, Any]) -> Description:
                 evidence.append(_check_image(copy, model))
             except (Failed, NotChecked) as error:
                 differences.append(_difference(error, f"{runtime} sees an image as transformers does", str(error)))
+    if any("audio" in entry.name for entry in description.tower):
+        evidence.append("No audio was run.")
     passed = []
     for limit in limits_of(config) if has_two_libraries else ():
         try:
@@ -243,7 +245,7 @@ def _check(description: Description, config: dict[str, Any]) -> Description:
             mismatch = f"{runtime} does not follow {setting} as transformers does, so the two differ in a long text."
             differences.append(_difference(error, f"{runtime} follows {setting}", mismatch))
     if passed:
-        evidence.append(f"So they were on {len(LONG_TOKENS)} tokens, with {listed(passed)} lowered to {LOW_LIMIT}.")
+        evidence.append(f"The check passed on {len(LONG_TOKENS)} tokens, with {listed(passed)} lowered to {LOW_LIMIT}.")
     evidence += [f"The checks with text passed in {other} {version(other)} too." for other in others]
     return replace(
         description, evidence=" ".join(evidence), differences=tuple(differences), other_runtimes=tuple(others)
@@ -337,10 +339,10 @@ def _reference(source: Path, description: Description, tokens: Sequence[int]) ->
 def _check_image(copy: _ConvertedCopy, model: Any) -> str:
     """Check the logits of mlx-vlm's `model` for a prompt with an image. Return the sentence that reports the check."""
     if (distance := image_distance(copy.torch_model, model)) < MLX_TOLERANCE:
-        return "So they were with an image."
+        return "With an image, they were as close."
     with exact_gelu(copy.torch_model, model):
         if image_distance(copy.torch_model, model) < MLX_TOLERANCE:
-            return f"So they were with an image, apart from {distance:.1%} that the tower's approximation of GELU adds."
+            return f"With an image, they were as close, but for {distance:.1%} from another approximation of GELU."
     raise Failed(f"With an image, the logits of mlx-vlm differ from those of transformers by {distance:.1%}.")
 
 
@@ -380,7 +382,7 @@ def _stored_shapes(description: Description, shapes: Mapping[str, Shape]) -> dic
         if "{expert}" in layout.name:
             part = [1, *part[1:]]
         shape = part if len(layout.shape) == 3 else [part[0] * part[1], part[2]]
-        for name in {layout.name.replace("{expert}", str(expert)) for expert in range(count)}:
+        for name in dict.fromkeys(layout.name.replace("{expert}", str(expert)) for expert in range(count)):
             total = list(shape)
             total[axis - 3] += stored[name][axis - 3] if name in stored else 0
             stored[name] = tuple(total)
