@@ -113,7 +113,8 @@ def print_plan(report: PlanReport) -> None:
 def print_conversion(result: Conversion) -> None:
     """Print what a conversion wrote, and the commands to try next."""
     folder = str(result.output) if result.kept else result.published[-1].repo
-    print_line(f"\n{'Refreshed' if result.reused else 'Wrote'} {folder} in {result.seconds:.1f} s", "bold green")
+    verb = "Refreshed" if result.refreshed else "Kept" if result.reused else "Wrote"
+    print_line(f"\n{verb} {folder} in {result.seconds:.1f} s", "bold green")
     for artifact in result.plan.artifacts:
         print_line(f"{_artifact_title(artifact)}: {_artifact_summary(artifact)}")
     _print_companions(result.plan)
@@ -253,10 +254,11 @@ def print_ladder_plan(result: LadderPlan) -> None:
 def print_ladder(result: Ladder) -> None:
     """Print a row for each converted rung, the folders and repos, and the failures."""
     conversions = result.conversions
-    reused = sum(conversion.reused for conversion in conversions)
-    print_line(f"\nMade {len(conversions) - reused} in {format_duration(result.seconds)}", "bold green")
-    if reused:
-        print_line(f"Earlier runs had made {reused} more.")
+    reused, refreshed = sum(each.reused for each in conversions), sum(each.refreshed for each in conversions)
+    done = f"Made {len(conversions) - reused}{f' and refreshed {refreshed}' if refreshed else ''}"
+    print_line(f"\n{done} in {format_duration(result.seconds)}", "bold green")
+    if reused > refreshed:
+        print_line(f"Earlier runs had made {reused - refreshed} more.")
     if any(conversion.evaluation for conversion in conversions):
         rows = ((*_rung_cells(conversion.plan), _format_kl(conversion.evaluation)) for conversion in conversions)
         print_table((*_RUNG_HEADINGS, "KL>"), rows)

@@ -119,7 +119,7 @@ def search_smallest(smallest: PlannedConversion, sink: Sink, resources: Resource
         sink.install_from(chosen.output, progress)
         shutil.rmtree(trials_folder)
     published = pipeline.pushing.publish_converted(targets, sink.folder, progress) if targets else []
-    return replace(chosen, output=sink.folder, published=published, reused=False)
+    return replace(chosen, output=sink.folder, published=published, reused=False, refreshed=False)
 
 
 def refresh_chosen(

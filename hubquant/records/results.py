@@ -227,7 +227,7 @@ class Conversion:
 
     `published` lists the repos in the order in which they were pushed, so the main model is last. `kept` is False if
     the shards went to the Hub as they were finished, so that `output` does not hold the model. `reused` says that an
-    earlier run has made this rung of a ladder.
+    earlier run has made these weights, and `refreshed` that this run has renewed their small files or headers.
     """
 
     output: Path
@@ -238,12 +238,14 @@ class Conversion:
     seconds: float
     kept: bool = True
     reused: bool = False
+    refreshed: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "output": str(self.output),
             "kept": self.kept,
             "reused": self.reused,
+            "refreshed": self.refreshed,
             "seconds": self.seconds,
             "verification": self.verification.to_dict(),
             "evaluation": self.evaluation.to_dict() if self.evaluation else None,

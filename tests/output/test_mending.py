@@ -104,7 +104,8 @@ def test_mending_a_published_calibrated_ladder_runs_no_model_and_keeps_every_ten
         shutil.rmtree("out")
     hub.log.clear()
     with no_conversion():
-        assert hubquant.convert("org/tiny", chat_template="mended.jinja", **options).ok
+        ladder = hubquant.convert("org/tiny", chat_template="mended.jinja", **options)
+    assert [each.refreshed for each in ladder.conversions] == [True] * 3
 
     header_end = 8 + int.from_bytes((source / "model.safetensors").read_bytes()[:8], "little")
     ranges = [
@@ -189,6 +190,14 @@ def test_a_folder_from_before_the_mend_does_not_undo_it(hub, source, cli, format
     repo = hubquant.convert("org/tiny", format=format, chat_template="mended.jinja", push=True).published[0].repo
     cli("push", "older").refused("chat template", "--force")
     assert templates_in(download(hub, repo)) == [MENDED]
+
+
+def test_an_older_folder_follows_its_mended_repo_and_uploads_nothing(hub, source, cli):
+    command = ("convert", "org/tiny", "--preset", "Q4_0,Q8_0", "--push", "-o")
+    cli(*command, "older")
+    assert "refreshed 2" in cli(*command, "elsewhere", "--chat-template", "mended.jinja").out
+    assert "Uploading" not in cli(*command, "older").err
+    assert templates_in("older/tiny-GGUF") == templates_in(download(hub, GGUF)) == [MENDED, MENDED]
 
 
 def test_the_given_template_wins_over_one_that_was_edited_in_and_keeps_it(source):

@@ -182,6 +182,7 @@ def reconcile(wanted: Wanted, existing: Contents, intent: Intent) -> Reconciliat
     twin = None if is_backed_up else twin
     staying = [each for each in siblings if is_present(each, existing)]
     keeps_weights = twin is not None and (wanted.is_refresh or _has_same_files(new, twin, existing))
+    kept_weights = new.shards.keys() - (wanted.headers.keys() & wanted.files.keys()) if keeps_weights else set()
     has_new_template = bool(twin and new.chat_template and new.chat_template != twin.chat_template)
 
     # Build the place's new manifest and small files.
@@ -215,7 +216,7 @@ def reconcile(wanted: Wanted, existing: Contents, intent: Intent) -> Reconciliat
         edits=edits,
         undone_edits={*wanted.pushed_edits} - edits,
         is_shared=bool(new.variant),
-        kept_weights=new.shards.keys() - (wanted.headers.keys() & wanted.files.keys()) if keeps_weights else (),
+        kept_weights=kept_weights,
         overruled_edits=_hiding_template(small_files) if has_new_template else (),
         keeps_edits=is_own and not force and old_weights_stay,
         keeps_unlisted_shards=bool(new.variant) or wanted.is_refresh,
