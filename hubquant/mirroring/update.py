@@ -41,6 +41,7 @@ from hubquant.pipeline.ladder import link_siblings
 from hubquant.pipeline.planned import PlannedConversion, model_name
 from hubquant.pipeline.preparing import prepare
 from hubquant.pipeline.pushing import push_refreshed
+from hubquant.pipeline.restoring import restore_companions
 from hubquant.pipeline.reusing import refreshed_artifacts
 from hubquant.pipeline.sinks import HubSink, Sink
 from hubquant.pipeline.writing.resources import Resources, free_bytes
@@ -241,6 +242,8 @@ def refresh_copy(
     side_files = read_side_files(planned.source.store, planned.report.source)
     # Another preset's refresh may have changed the files that a repo's presets share.
     repos = [repo_contents(HubRepo(need.repos[0].title, None))] if planned.variant else need.repos
+    if restore_companions(planned, repos[0], sink, resources, progress):
+        repos = [repo_contents(HubRepo(repos[0].title, None))]
     artifacts = refreshed_artifacts(planned.with_side_files(side_files), side_files, repos)
     artifacts = [replace(artifact, coming=coming) for artifact in artifacts]
     if planned.evaluation and not (planned.evaluation.is_default or artifacts[0].manifest.evaluation):

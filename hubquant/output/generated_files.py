@@ -15,7 +15,7 @@ from hubquant.planning.planner import Artifact
 from hubquant.records.checksum import file_checksum
 from hubquant.records.files import CARD, CONFIG, PLOT, SIZES_PLOT
 from hubquant.records.manifest import CompanionRecord, Manifest, shared_card
-from hubquant.records.provenance import computes_the_same
+from hubquant.records.provenance import SourceHashes, computes_the_same
 from hubquant.registry import load_plugins
 from hubquant_cards import Sibling, render_card, render_plot, render_shared_card, render_sizes, sizes_in, with_sizes
 
@@ -38,10 +38,16 @@ def with_files(manifest: Manifest, files: Mapping[str, bytes]) -> tuple[Manifest
     return manifest, {**files, **cards}
 
 
-def companion_record(shard: Shard, checksums: Mapping[str, str]) -> CompanionRecord:
+def companion_record(shard: Shard, checksums: Mapping[str, str], source: SourceHashes) -> CompanionRecord:
     """Return the manifest's record of a companion whose tensors have these checksums."""
     header = file_checksum(shard.file, shard.header)
-    return CompanionRecord(file=shard.file, size=shard.nbytes, header_checksum=header, tensors=dict(checksums))
+    return CompanionRecord(
+        file=shard.file,
+        size=shard.nbytes,
+        header_checksum=header,
+        tensors=dict(checksums),
+        source_weights=source.weights,
+    )
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:

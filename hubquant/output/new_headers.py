@@ -1,7 +1,6 @@
 """Copies weight files under new headers, so that a GGUF file gets a new template without being quantized again."""
 
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,20 +10,18 @@ from msgspec import structs
 
 from hubquant.checkpoints.container import Shard
 from hubquant.checkpoints.folder import Folder
-from hubquant.errors import NoRoomError, Outdated
+from hubquant.errors import Outdated
 from hubquant.model.entries import Part
 from hubquant.output.reconciling.contents import Contents, has_checksums, recorded_header
 from hubquant.output.reconciling.reconcile import NewHeader, Wanted
-from hubquant.output.staging import STAGING, claim_folder
+from hubquant.output.staging import refresh_scratch
 from hubquant.planning.planner import Plan
 from hubquant.progress import Progress
 from hubquant.records.checksum import file_checksum
 from hubquant.records.manifest import Manifest
 from hubquant.records.provenance import runs_with_other_files
-from hubquant.text import format_size, parse_size
 
 _CHUNK_BYTES = 32 << 20  # From a repo, each chunk is one request.
-_SCRATCH = "new-headers"
 
 
 def with_current_headers(
@@ -76,27 +73,14 @@ def with_new_headers(
 
     The copies are made in the staging folder, and the place is only read. So a kill at this stage loses nothing.
     """
-    stopped_work = {path.name for path in folder.glob(f"{STAGING}/*")} - {_SCRATCH}
-    with claim_folder(folder, stopped_work, progress, spares_calibration=False):
-        scratch = folder / STAGING / _SCRATCH
-        needed, free = wanted.rewritten_bytes, shutil.disk_usage(folder).free
-        if needed > min(free, free if max_disk is None else parse_size(max_disk, "--max-disk")):
-            limit = f"the disk of {folder} has {format_size(free)} free" if needed > free else "--max-disk is less"
-            raise NoRoomError(
-                f"A new header for {' and '.join(wanted.headers)} takes a copy of {format_size(needed)}, and {limit}. "
-                "Nothing was changed. Make room, and run the command again.",
-                needed,
-            )
-        scratch.mkdir()
-        try:
-            for file, header in wanted.headers.items():
-                with progress.stage(f"Giving {file} a new header", place.files[file] - header.old_length) as advance:
-                    _copy(place, file, header, scratch / file, advance)
-                if not has_checksums(Folder(scratch), file, wanted.manifest.record_of(file)):
-                    raise Outdated(f"{file} of {place.title} has changed since it was written.")
-            yield replace(wanted, files={**wanted.files, **{file: scratch / file for file in wanted.headers}})
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+    purpose = f"A new header for {' and '.join(wanted.headers)}"
+    with refresh_scratch(folder, purpose, wanted.rewritten_bytes, max_disk, progress) as scratch:
+        for file, header in wanted.headers.items():
+            with progress.stage(f"Giving {file} a new header", place.files[file] - header.old_length) as advance:
+                _copy(place, file, header, scratch / file, advance)
+            if not has_checksums(Folder(scratch), file, wanted.manifest.record_of(file)):
+                raise Outdated(f"{file} of {place.title} has changed since it was written.")
+        yield replace(wanted, files={**wanted.files, **{file: scratch / file for file in wanted.headers}})
 
 
 def _copy(place: Contents, file: str, header: NewHeader, target: Path, advance: Callable[[int], None]) -> None:

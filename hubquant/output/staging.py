@@ -7,15 +7,16 @@ from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hubquant.errors import InputError
+from hubquant.errors import InputError, NoRoomError
 from hubquant.progress import Progress
 from hubquant.records.receipt import SUFFIX, Receipt, parse_receipt
-from hubquant.text import format_size
+from hubquant.text import format_size, parse_size
 
 STAGING = ".hubquant-partial"
 SCRATCH = ".scratch"
 CALIBRATION = "calibration"  # The subfolder of SCRATCH that holds the calibrated layers.
 DEFAULT_CALIBRATION = "default-calibration"  # The same for `auto`, whose work is too short to spare.
+_REFRESH = "refresh"
 
 
 @contextmanager
@@ -43,6 +44,31 @@ def claim_folder(output: Path, keys: Container[str], progress: Progress, spares_
         for path in (output / STAGING, *created):
             with suppress(OSError):
                 path.rmdir()
+
+
+@contextmanager
+def refresh_scratch(
+    output: Path, purpose: str, needed: int, max_disk: str | int | None, progress: Progress
+) -> Iterator[Path]:
+    """Lock the output folder, and yield an empty folder in it for the `needed` bytes of files that a refresh writes.
+
+    The work of stopped conversions stays. `purpose` begins the error if the disk is too small.
+    """
+    stopped_work = {path.name for path in output.glob(f"{STAGING}/*")} - {_REFRESH}
+    with claim_folder(output, stopped_work, progress, spares_calibration=False):
+        scratch, free = output / STAGING / _REFRESH, shutil.disk_usage(output).free
+        if needed > min(free, free if max_disk is None else parse_size(max_disk, "--max-disk")):
+            limit = f"the disk of {output} has {format_size(free)} free" if needed > free else "--max-disk is less"
+            raise NoRoomError(
+                f"{purpose} takes a copy of {format_size(needed)}, and {limit}. Nothing was changed. Make room, and "
+                "run the command again.",
+                needed,
+            )
+        scratch.mkdir()
+        try:
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextmanager

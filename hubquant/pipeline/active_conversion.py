@@ -137,7 +137,7 @@ class ActiveConversion:
                 header_terms=drafts[artifact.folder].terms if shards_with_config else "",
                 held_back_by=None if artifact.folder else exceeded_limit(self.evaluation, planned.evaluation),
                 companions={
-                    str(part): companion_record(shard, self._receipt(artifact, shard).checksums)
+                    str(part): companion_record(shard, self._receipt(artifact, shard).checksums, planned.hashes)
                     for part, shard in planned.plan.layout.companions.items()
                 },
             )

@@ -30,6 +30,7 @@ from hubquant.pipeline.defaults import with_defaults
 from hubquant.pipeline.evaluator import check_max_kl, exceeded_limit
 from hubquant.pipeline.judging import measure_finished, record_verdict, request_for_finished
 from hubquant.pipeline.planned import PlannedConversion
+from hubquant.pipeline.restoring import restore_companions
 from hubquant.pipeline.sinks import Sink
 from hubquant.pipeline.verify import check_outputs
 from hubquant.pipeline.writing.resources import Resources
@@ -84,6 +85,8 @@ def reuse_finished(
         change = _keep_or_refresh(planned, places)
         refreshed = []
         if change.work is Work.REFRESH:
+            if restore_companions(planned, places[0], sink, sessions.resources, progress):
+                places = find_finished(planned, sink)
             refreshed = [replace(each, coming=coming) for each in refreshed_artifacts(planned, side_files, places)]
             progress.say(f"Refreshing {planned.title}. {change.reason}")
         if places[0].is_repo:

@@ -217,9 +217,10 @@ class CompanionRecord(_Record, frozen=True, kw_only=True):
     header_checksum: str = ""
     tensors: dict[str, str] = {}
     sha256: str = ""  # Only in a repo.
+    source_weights: str = ""  # The hash of the source's weights that gave it.
 
     def has_content_of(self, other: "CompanionRecord") -> bool:
-        return replace(self, sha256="") == replace(other, sha256="")
+        return (self.file, self.header_checksum, self.tensors) == (other.file, other.header_checksum, other.tensors)
 
 
 class Manifest(_Record, frozen=True, kw_only=True):
@@ -387,7 +388,8 @@ class Manifest(_Record, frozen=True, kw_only=True):
         for part, old in self.companions.items():
             if old.file == file:
                 new = replace(old, size=old.size + growth, header_checksum=checksum, sha256="")
-                plan = replace(plan, companions=plan.companions | {part: CompanionReport(file, new.size)})
+                report = dataclasses.replace(plan.companions[part], size=new.size)
+                plan = replace(plan, companions=plan.companions | {part: report})
                 return replace(self, plan=plan, companions=self.companions | {part: new})
         model, *others = plan.artifacts
         size = {file: self.files[file] + growth}

@@ -103,12 +103,24 @@ def test_verify_checks_the_projector_if_it_was_downloaded():
     assert any(MMPROJ in note for note in hubquant.verify(FOLDER).notes)
 
 
-def test_a_ladder_brings_a_lost_projector_back():
+def test_a_ladder_writes_only_a_lost_projector_again():
     convert("Q4_K_M,Q8_0")
     assert all(result.reused for result in convert("Q4_K_M,Q8_0").conversions)
+    before = (FOLDER / MMPROJ).read_bytes()
     (FOLDER / MMPROJ).unlink()
-    convert("Q4_K_M,Q8_0")
+    assert all(result.reused for result in convert("Q4_K_M,Q8_0").conversions)
+    assert (FOLDER / MMPROJ).read_bytes() == before
     assert_sound(FOLDER, Q4, Q8, MMPROJ)
+
+
+def test_a_source_that_changes_back_gets_its_own_projector_back(hub, versions):
+    convert("Q8_0", push=True, output="first")
+    before = hub.files(REPO)[MMPROJ]
+    hub.add_repo("org/model", versions[1])
+    convert("Q4_K_M", push=True, output="second")
+    hub.add_repo("org/model", versions[0])
+    assert convert("Q8_0,", push=True, output="third").conversions[0].reused
+    assert hub.files(REPO)[MMPROJ] == before
 
 
 def test_another_tools_projector_is_set_aside_and_never_deleted():
@@ -160,12 +172,16 @@ def test_a_mirror_keeps_the_projector_current(hub, versions):
     assert mirror() == ["refreshed"] * 2
     before = hub.files(REPO)[MMPROJ]
     hub.add_repo(REPO, {name: data for name, data in hub.files(REPO).items() if name != MMPROJ})
-    mirror()
+    assert mirror() == ["refreshed"] * 2
     assert hub.files(REPO)[MMPROJ] == before
     hub.add_repo("org/model", versions[1])
     assert mirror() == ["converted"] * 2
     assert hub.files(REPO)[MMPROJ] != before
     assert_sound(download(hub), Q4, Q8, MMPROJ)
+    hub.add_repo(REPO, hub.files(REPO) | {MMPROJ: b"the owner's"})
+    mirror()
+    assert mirror() == ["up-to-date"] * 2
+    assert hub.files(REPO)[MMPROJ] == b"the owner's"
 
 
 def test_a_new_image_processor_reaches_the_projectors_header(hub, versions):

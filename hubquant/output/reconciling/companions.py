@@ -7,6 +7,8 @@ that has its part, and it stays as long as one such conversion does.
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from hubquant.output.reconciling.contents import Contents
 from hubquant.output.reconciling.permission import Intent, is_own_place
 from hubquant.records.manifest import CompanionRecord, Manifest
@@ -39,7 +41,7 @@ def shared_companions(
         old = earlier.get(part)
         is_ours = bool(old and old.file == companion.file and existing.is_intact(old.file, new.of_companion(old)))
         if old and is_ours and old.has_content_of(companion):
-            records[part] = old
+            records[part] = replace(companion, sha256=old.sha256)
         elif intent is Intent.MIRROR and companion.file in existing.files and not is_ours:
             records.pop(part, None)  # The repo's owner has added this file, and a mirror replaces only its own.
             foreign.add(companion.file)
@@ -56,11 +58,16 @@ def recorded_companions(existing: Contents) -> list[Manifest]:
     return [each.of_companion(companion) for each in manifests for companion in each.companions.values()]
 
 
-def lost_companions(made: Manifest, existing: Contents) -> list[str]:
-    """List the companions that a variant was converted with, and that its place lacks or holds changed."""
+def lost_companions(made: Manifest, existing: Contents) -> dict[str, str]:
+    """Return the files, by part, that a variant was converted with and that its place no longer has.
+
+    Such a file is missing, has been changed, or was replaced by that of another version of the source.
+    """
 
     def is_lost(part: str, file: str) -> bool:
-        held = made.companions.get(part)
-        return not existing.seems_intact(held.file, made.of_companion(held)) if held else file not in existing.files
+        if not (held := made.companions.get(part)):
+            return file not in existing.files
+        is_intact = existing.seems_intact(held.file, made.of_companion(held))
+        return not is_intact or held.source_weights != made.source_hashes.weights
 
-    return [planned.file for part, planned in made.plan.companions.items() if is_lost(part, planned.file)]
+    return {part: planned.file for part, planned in made.plan.companions.items() if is_lost(part, planned.file)}

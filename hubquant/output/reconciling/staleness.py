@@ -20,10 +20,10 @@ def needed_work(existing: Contents, variant: str, wanted: Provenance) -> Change:
     change = diff(made.mirror_provenance if wanted.is_mirrored else made.provenance, wanted)
     if change.work is Work.CONVERT:
         return change
-    if lost := [file for file in made.shards if not existing.seems_intact(file, made)] + lost_companions(
-        made, existing
-    ):
+    if lost := [file for file in made.shards if not existing.seems_intact(file, made)]:
         return Change(Work.CONVERT, f"Missing or changed in {existing.title}: {abbreviate(lost)}.")
+    if lost := list(lost_companions(made, existing).values()):
+        return Change(Work.REFRESH, f"Missing or changed in {existing.title}: {abbreviate(lost)}.")
     if change.work is Work.REFRESH:
         return change
     if made.has_old_terms:  # Another variant has brought the new terms into the shared manifest.
