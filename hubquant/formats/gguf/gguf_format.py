@@ -9,11 +9,12 @@ from typing import cast
 
 import numpy as np
 
+from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.container import Container, PlacedWeight
 from hubquant.checkpoints.gguf_container import GgufFiles, GgufMetadata
 from hubquant.errors import CannotRunError, InputError
 from hubquant.formats import arranging
-from hubquant.formats.format import Assembler, Companion, Format, OutputNaming, RowReader, SchemeChange, Write
+from hubquant.formats.format import Additions, Assembler, Companion, Format, OutputNaming, RowReader, SchemeChange, Write
 from hubquant.formats.gguf.mixes import MIXES, mixed_types
 from hubquant.formats.runtimes import Runtime
 from hubquant.model.binding import Binding, GgufBinding
@@ -142,11 +143,17 @@ class Gguf(Format):
             notes.append(_NO_TOWER if is_known else f"{_NO_TOWER} hubquant knows no projector of llama.cpp for it.")
         return notes
 
+    def additions(self, inventory: Inventory, source: Source) -> Additions:
+        from hubquant.formats.gguf.reranking import scoring_head
+
+        return scoring_head(inventory, source)
+
     def container_for(self, inventory: Inventory, naming: OutputNaming) -> Container:
         # Imported here, so that registering the format does not load the tokenizer code.
         from hubquant.formats.gguf.chat_record import chat_recorder, pre_tokenizer_of
         from hubquant.formats.gguf.general_keys import general_keys, sampling_settings
         from hubquant.formats.gguf.header_keys import pooling_keys, pooling_notes, template_tokens, tokenizer_keys
+        from hubquant.formats.gguf.reranking import ranking_keys
 
         binding, checkpoint = cast(GgufBinding, inventory.binding), inventory.checkpoint
         try:
@@ -159,7 +166,8 @@ class Gguf(Format):
         files = inventory.side_files()
         rows = next(weight.shape[0] for weight in inventory.weights if weight.role is Role.EMBEDDING)
         tokenizer, notes = tokenizer_keys(files, checkpoint, rows, naming.model, binding)
-        family_keys = family_keys | pooling_keys(files)
+        ranking, prompt = ranking_keys(inventory, files, tokenizer)
+        family_keys, tokenizer = family_keys | pooling_keys(files) | ranking, tokenizer | prompt
         notes = (*notes, *pooling_notes(family_keys))
         sampling, ollama = sampling_settings(files), binding.in_ollama(checkpoint, pre_tokenizer_of(tokenizer))
         parameters = sum(weight.size for weight in inventory.weights if weight.part is Part.TEXT)
