@@ -9,12 +9,21 @@ from typing import cast
 
 import numpy as np
 
-from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.container import Container, PlacedWeight
 from hubquant.checkpoints.gguf_container import GgufFiles, GgufMetadata
+from hubquant.checkpoints.source import Source
 from hubquant.errors import CannotRunError, InputError
 from hubquant.formats import arranging
-from hubquant.formats.format import Additions, Assembler, Companion, Format, OutputNaming, RowReader, SchemeChange, Write
+from hubquant.formats.format import (
+    Additions,
+    Assembler,
+    Companion,
+    Format,
+    OutputNaming,
+    RowReader,
+    SchemeChange,
+    Write,
+)
 from hubquant.formats.gguf.mixes import MIXES, mixed_types
 from hubquant.formats.runtimes import Runtime
 from hubquant.model.binding import Binding, GgufBinding
