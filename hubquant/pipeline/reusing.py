@@ -90,7 +90,8 @@ def reuse_finished(
             refreshed = [replace(each, coming=coming) for each in refreshed_artifacts(planned, side_files, places)]
             progress.say(f"Refreshing {planned.title}. {change.reason}")
         if places[0].is_repo:
-            return _reuse_published(planned, sink, places, refreshed, sessions, progress)
+            result = _reuse_published(planned, sink, places, refreshed, sessions, progress)
+            return replace(result, refreshed=bool(refreshed))
         if refreshed:
             _refresh_folder(planned, places[0], sink.folder, refreshed, sessions.resources.max_disk, progress)
     except Outdated as reason:
@@ -107,7 +108,10 @@ def refresh_if_changed(
     A copy is to be mended if its template, the source's small files or the card's choices have changed, or if a mend
     was stopped. `--chat-template` counts even if the copy has that template, so that the command can be repeated.
     """
-    places = find_finished(planned, sink)
+    try:
+        places = find_finished(planned, sink)
+    except InputError:  # The conversion meets this fault too, and then says what becomes of any stopped work.
+        return None
     if not (places and (made := places[0].variant_named(planned.variant))):
         return None
     side_files = read_side_files(planned.source.store, planned.report.source)
@@ -318,9 +322,9 @@ def _reuse_folder(
     published = []
     if sink.destination:
         published = pipeline.pushing.push_folder(finished, sink.folder, sink.destination, progress, True, coming)
-    return _reused_result(
-        planned, sink, finished[0].manifest, replace(verification, notes=[]), published, is_on_disk=True
-    )
+    verification = replace(verification, notes=[])
+    result = _reused_result(planned, sink, finished[0].manifest, verification, published, is_on_disk=True)
+    return replace(result, refreshed=was_refreshed)
 
 
 def _reused_result(

@@ -29,6 +29,7 @@ from hypothesis.stateful import (
 
 import hubquant
 from support.faults import run_until_killed
+from support.gguf_judges import keys_in, tensors_in
 from support.outputs import edit_json, edit_shard, span
 from support.paths import RELEASED
 
@@ -98,6 +99,15 @@ def write_source(folder, version):
 def files_in(folder):
     visible = (path for path in Path(folder).rglob("*") if not any(part.startswith(".") for part in path.parts))
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in visible if path.is_file()}
+
+
+@cache
+def without_licence(gguf_file):
+    """The keys and tensors. A preset gets a new licence when it is next named, and works as well until then."""
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(gguf_file)
+        keys = {key: value for key, value in keys_in(file.name).items() if key != "general.license"}
+        return keys, [tensor.data.tobytes() for tensor in tensors_in(file.name).values()]
 
 
 def variants_in(files):
@@ -181,13 +191,15 @@ def machine_for(hub, root):
             files, expected = self.files(place), fresh_copy(self.version, rung, method, self.source)
             edited = {file for _, file, words in self.edits if words in files.get(file, b"")}
             for file in expected.keys() - {"README.md", "hubquant.json", *edited}:
-                assert files[file] == expected[file], f"{file} of {place} is stale"
+                found, fresh = (re.sub(rb'\nFROM ".*', b"", each[file]) for each in (files, expected))  # Any preset.
+                assert found == fresh, f"{file} of {place} is stale"
             if "README.md" not in edited:
                 assert f"license: {'apache-2.0' if self.version.licence else 'mit'}".encode() in files["README.md"]
             variants = variants_in(files)
             for other in (each for each in RUNGS if each.name == rung.name and each.preset in variants):
                 made_by = variants[other.preset]["settings"]["method"]
-                is_stale = files[other.file] != fresh_copy(self.version, other, made_by, self.source)[other.file]
+                fresh = fresh_copy(self.version, other, made_by, self.source)[other.file]
+                is_stale = without_licence(files[other.file]) != without_licence(fresh)
                 assert variants[other.preset].get("outdated", False) == is_stale, f"{other.file} of {place}"
 
         @rule(
