@@ -9,9 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
+import numpy as np
+
+from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.safetensors_container import Safetensors
 from hubquant.errors import InputError
-from hubquant.formats.format import Format
+from hubquant.formats import arranging
+from hubquant.formats.format import Format, RowReader, Write
 from hubquant.formats.recipes.dialect import ConfigDialect, Fused
 from hubquant.model.binding import Binding
 from hubquant.model.configs import cleaned_config, has_own_head, without_absent_drafter
@@ -39,6 +43,14 @@ class ServedFormat(Format):
         if len(weight.shape) > 2 and not weight.expert_name:
             return f"the {self.name} format packs no stack of matrices but experts"
         return super().must_stay_float(binding, weight)
+
+    def float_writes(self, placed: PlacedWeight, start: int, rows: np.ndarray) -> list[Write]:
+        write = arranging.row_writes if placed.weight.arrangement else super().float_writes
+        return write(placed, start, rows)
+
+    def read_floats(self, read: RowReader, placed: PlacedWeight, rows: Sequence[int]) -> np.ndarray:
+        read_back = arranging.read_stored if placed.weight.arrangement else super().read_floats
+        return read_back(read, placed, rows)
 
     def default_group(self, packable: Sequence[Weight]) -> int:
         """Return a group size that fits every module, because some loaders take only one for the whole model."""

@@ -100,7 +100,7 @@ class Kept:
 
     MLX stores the tensor with `mlx_shift` added and with its axes in the order `mlx_axes`. The values come from the
     first of `stored` that the checkpoint has. The default is `name`. A `Stored` here is a whole tensor, unless it has a
-    `step`. `mlx_rows` gives the source's row for each of MLX's, if their order differs.
+    `step`. `rows` gives the source's row for each row of the output, in any format, if their order differs.
     """
 
     name: str
@@ -109,7 +109,7 @@ class Kept:
     mlx_shift: float = 0.0
     mlx_axes: Shape = ()
     stored: tuple[Stored, ...] = ()
-    mlx_rows: tuple[int, ...] = ()
+    rows: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

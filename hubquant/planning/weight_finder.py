@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from math import prod
 
 from hubquant.errors import InputError, TableMismatchError
-from hubquant.model.binding import Binding, MlxBinding
+from hubquant.model.binding import Binding
 from hubquant.model.dtypes import DTYPES, FLOATS
 from hubquant.model.entries import Checkpoint, Dropped, Entry, Kept, Linear, Module, Part, Role, Shape, Stored
 from hubquant.model.tensors import Scaled, SourceQuantization, SourceTensor
@@ -87,8 +87,8 @@ class WeightFinder:
         weight = Weight(
             entry.name, entry.name, part, shape, dtype, pieces, shift=shift, axes=axes, column_stride=stride
         )
-        if entry.mlx_rows and isinstance(self.binding, MlxBinding) and not self.source_binding:
-            return replace(weight, arrangement=Arrangement(rows=entry.mlx_rows))
+        if entry.rows and not self.source_binding:
+            return replace(weight, arrangement=Arrangement(rows=entry.rows))
         return weight
 
     def _linear_weight(

@@ -45,7 +45,16 @@ _OFTEN_DEFAULTED_KEYS = (
     "head_dim",
 )
 _HEAD_KEYS = ("num_attention_heads", "num_heads", "n_head", "n_heads")
-_HIDDEN_SIZE_KEYS = ("hidden_size", "n_embd", "n_embed", "d_model", "model_dim", "word_embed_proj_dim", "block_dim")
+_HIDDEN_SIZE_KEYS = (
+    "hidden_size",
+    "n_embd",
+    "n_embed",
+    "d_model",
+    "model_dim",
+    "word_embed_proj_dim",
+    "block_dim",
+    "ple_embed_dim",
+)
 _BLOCKS = "_blocks"  # The suffix of MXFP4 code tensors. They stay MXFP4, because no float tensor has such a name.
 _INNER_SIZE_KEYS = r".*(intermediate|ffn).*_(size|dim).*|.*_rank|n_inner|d_ff|block_ff_dim"
 _WIDTH_KEYS = r".*(hidden|intermediate)_size|(embed|projection|.*_(in|out)put)_dim"

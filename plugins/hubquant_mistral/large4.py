@@ -11,6 +11,7 @@ from hubquant_llama.llama_gguf import interleaved
 from hubquant_mistral.mistral3 import Mistral3
 
 _GATE_UP_DOWN = ("w1", "w3", "w2")
+_ROTATED = ("q_proj.weight", "k_proj.weight")
 _RELEASE_WORDS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"} | {f"{x}_proj": f"w{x}" for x in "qkvo"}
 # The release's name for each part of Mistral 3's tower.
 _RELEASE_TOWER = {
@@ -27,6 +28,28 @@ _MLX_PREFIXES = {
     "norm": f"{multimodal.MLX_TEXT}.norm",
     "output": multimodal.MLX_HEAD,
 }
+_TORCH_PREFIXES = {
+    "tok_embeddings": f"{multimodal.TORCH_TEXT}.embed_tokens",
+    "lerope": f"{multimodal.TORCH_TEXT}.rotary_emb",
+    "layers": f"{multimodal.TORCH_TEXT}.layers",
+    "norm": f"{multimodal.TORCH_TEXT}.norm",
+    "output": "lm_head",
+    **{part: f"model.{part}" for part in ("vision_tower", "multi_modal_projector")},
+}
+# The words of a text layer. Its only `wk` is the indexer's, which keeps that name.
+_TORCH_WORDS = {release: word for word, release in _RELEASE_WORDS.items() if release != "wk"} | {
+    "attention": "self_attn",
+    "attention_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "wkv_a_with_mqa": "kv_a_proj_with_mqa",
+    "wkv_b": "kv_b_proj",
+    "kv_a_norm": "kv_a_layernorm",
+    "ssmax_scaling": "softmax_scaling",
+    "s": "scale",
+    "b": "bias",
+    "feed_forward": "mlp",
+    **{word: f"mlp.{word}" for word in ("gate", "experts", "shared_experts")},
+}
 _DEFAULT_ROPE = {"rope_type": "yarn", "factor": 2048.0, rope.ORIGINAL_CONTEXT: 512, "attention_factor": 1.0}
 
 
@@ -37,7 +60,7 @@ class MistralLarge4(DeepSeekBits, Mistral3):
     """
 
     model_types = ("mistral_large4",)
-    runtimes = {"mlx-vlm": ()}
+    runtimes = {"mlx-vlm": (), "transformers": ()}
     defaults: Config = {
         "rope_theta": 10000.0,
         "rms_norm_eps": 1e-5,
@@ -127,7 +150,7 @@ class MistralLarge4(DeepSeekBits, Mistral3):
     def vision(self, checkpoint: Checkpoint) -> Iterator[Entry]:
         """Yield Mistral 3's tower, read from the release's names.
 
-        The release rotates neighbouring rows of a head. mlx-vlm's Pixtral rotates its halves, so the rows are moved.
+        The release rotates neighbouring rows of a head. The loaders' Pixtral rotates its halves, so the rows are moved.
         """
         tower = self.tower_settings(checkpoint)
         heads = tower["num_attention_heads"]
@@ -136,8 +159,7 @@ class MistralLarge4(DeepSeekBits, Mistral3):
         for entry in super().vision(checkpoint):
             assert isinstance(entry, Kept)
             stored = Stored(_with_release_words(multimodal.replace_prefix(entry.name, _RELEASE_TOWER)), entry.shape)
-            is_rotated = entry.name.endswith(("q_proj.weight", "k_proj.weight"))
-            yield replace(entry, stored=(stored,), mlx_rows=to_halves if is_rotated else ())
+            yield replace(entry, stored=(stored,), rows=to_halves if entry.name.endswith(_ROTATED) else ())
 
     def mtp(self, checkpoint: Checkpoint) -> Iterator[Entry]:
         yield Dropped(
@@ -145,7 +167,9 @@ class MistralLarge4(DeepSeekBits, Mistral3):
         )
 
     def torch_name(self, checkpoint: Checkpoint, name: str) -> str:
-        return name
+        if name.startswith("layers."):
+            name = ".".join(_TORCH_WORDS.get(word, word) for word in name.split("."))
+        return multimodal.replace_prefix(name, _TORCH_PREFIXES)
 
     def torch_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         return dict(checkpoint.config)

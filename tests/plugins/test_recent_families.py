@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from mlx.utils import tree_flatten
+from safetensors.torch import load_file
 
 import hubquant
 from hubquant.plugin_tools import loading
@@ -91,13 +92,22 @@ def test_matrices_that_mlx_joins_share_a_scheme_or_the_plan_says_that_nothing_lo
     assert "qkv_proj" in hubquant.plan(SOURCE, set=["*.k_proj=8"]).artifacts[0].unfit_runtimes["mlx-vlm"]
 
 
-@pytest.mark.parametrize("kind", ["lfm3", "glm5_next"])
+@pytest.mark.parametrize("kind", CONFIGS)
 def test_transformers_computes_from_auto_round_what_the_source_does(loaders, kind):
     model = write_recent(SOURCE, kind)
     answer = loaders["auto-round"].run("transformers", hubquant.convert(SOURCE, format="auto-round").output)
     # transformers knows the drafter only by the number that it has in the release.
     assert (answer["missing"], [name for name in answer["unexpected"] if ".layers.2." not in name]) == ([], [])
     assert distance(answer["logits"], torch.tensor(logits_of(model))) < 0.02
+
+
+def test_auto_round_has_the_tower_that_transformers_loads_from_mistral_large_4():
+    model = write_recent(SOURCE, "mistral_large4")
+    output = hubquant.convert(SOURCE, format="auto-round").output
+    written = load_file(output / "model.safetensors")
+    for name, loaded in model.model.vision_tower.named_parameters("model.vision_tower"):
+        assert torch.allclose(written[name].float(), loaded.float(), atol=1e-3), name
+    assert hubquant.verify(output, source=SOURCE).compared
 
 
 def test_compressed_tensors_computes_what_lfm3_does():
