@@ -107,7 +107,8 @@ class DeepSeekV3(DeepSeekBits, Llama):
         return ""
 
     def _drafter(self, checkpoint: Checkpoint, prefix: str) -> Iterator[Entry]:
-        config = self.settings(checkpoint) | {"first_k_dense_replace": 0, "moe_layer_freq": 1, "mlp_layer_types": None}
+        config = self.settings(checkpoint)
+        config.update(first_k_dense_replace=0, moe_layer_freq=1, mlp_layer_types=None)  # The layer has experts.
         hidden = config["hidden_size"]
         yield self.norm(f"{prefix}.enorm", hidden)
         yield self.norm(f"{prefix}.hnorm", hidden)

@@ -25,7 +25,7 @@ __all__ = [
     "mlp",
 ]
 
-_GGUF_BINDINGS = {
+_GGUF_BINDINGS: dict[type[Llama], type[LlamaGguf]] = {
     Llama: LlamaGguf,
     Granite: llama_gguf.GraniteGguf,
     GraniteMoe: llama_gguf.GraniteMoeGguf,

@@ -176,7 +176,7 @@ class Olmo2(Relative):
 
 class Olmo2Gguf(RelativeGguf):
     llama_cpp_name = "olmo2"
-    assumes = Olmo3Gguf.assumes
+    assumes: ClassVar[Config] = Olmo3Gguf.assumes
     heads_span_hidden = True
     layer_names = Olmo3Gguf.layer_names
 
@@ -301,7 +301,7 @@ class Starcoder2Gguf(RelativeGguf):
     layer_names = {**LlamaGguf.layer_names, "mlp.c_fc": "ffn_up", "mlp.c_proj": "ffn_down"}
 
 
-GGUF_BINDINGS: Mapping[type[Relative], type[RelativeGguf]] = {
+GGUF_BINDINGS: Mapping[type[Llama], type[LlamaGguf]] = {
     Cohere: CohereGguf,
     Cohere2: Cohere2Gguf,
     Ernie45: Ernie45Gguf,
