@@ -214,8 +214,8 @@ def with_template(inventory: Inventory, chat_template: str | None) -> Inventory:
     return replace(inventory, side_files=partial(_side_files_with, inventory.side_files, chat_template))
 
 
-def _side_files_with(read: Callable[[], Mapping[str, bytes]], chat_template: str) -> dict[str, bytes]:
-    return with_chat_template(read(), chat_template)
+def _side_files_with(read: Callable[..., Mapping[str, bytes]], chat_template: str, *globs: str) -> dict[str, bytes]:
+    return with_chat_template(read(*globs), chat_template)
 
 
 def plan_with(planned: PlannedConversion, card: CardChoices, chat_template: str | None) -> PlannedConversion:

@@ -24,7 +24,11 @@ QWEN_RERANK_OPENING = (
     'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: '
 )
 _UNSCALED_ROPE = ("default", "mrope", "dynamic")  # A dynamic scaling changes nothing within the model's own context.
-_BIDIRECTIONAL = ("llama", "qwen2", "qwen3")  # llama.cpp follows `attention.causal` in these families.
+# With `attention.causal` false, llama.cpp gives transformers' logits in these families. Its sliding windows differ.
+_BIDIRECTIONAL = (
+    *("llama", "mistral3", "smollm3", "granite", "granitemoe", "phi3", "deepseek2", "glm4moe", "minimax-m2"),
+    *("qwen2", "qwen2moe", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"),
+)
 
 
 def ffn_names(block: str, suffix: str = "", names: Sequence[str] = PROJECTIONS) -> dict[str, str]:

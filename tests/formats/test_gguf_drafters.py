@@ -96,6 +96,16 @@ def test_drop_mtp_leaves_it_out_and_changes_no_byte_of_the_model(cli):
     cli("plan", SOURCE, "--format", "gguf", "--drop", "text").refused("nothing to convert")
 
 
+def test_mending_the_template_leaves_the_drafter_alone():
+    write_reciter(SOURCE, "qwen3_5")
+    convert()
+    written = DRAFTER.stat()
+    Path("mended.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+    assert convert(chat_template="mended.jinja").reused
+    assert DRAFTER.stat().st_ino == written.st_ino
+    assert hubquant.verify(FOLDER, source=SOURCE).notes == []
+
+
 def test_a_drafter_of_two_layers_is_left_out_with_a_note():
     def add_layer(tensors):
         tensors |= {name.replace(".0.", ".1.", 1): t for name, t in tensors.items() if name.startswith("mtp.layers.")}

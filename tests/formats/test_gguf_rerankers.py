@@ -106,7 +106,6 @@ def test_an_answer_that_the_model_lacks_is_refused(cli, token):
 def test_a_reranker_is_calibrated_evaluated_and_verified():
     write_tiny(SOURCE, "qwen3", tied=False)
     with_scoring()
-    (SOURCE / "chat_template.jinja").unlink()
     result = hubquant.convert(SOURCE, format="gguf", method="gptq", samples=2, seq_len=32, eval=True)
     assert tensors_in(first_file(result))["cls.output.weight"].tensor_type.name == "F32"
     assert hubquant.verify(result.output, source=SOURCE).notes == []

@@ -9,7 +9,7 @@ import hubquant
 from support import tiny_dense, tiny_hybrids
 from support.gguf_judges import distance_from, first_file
 from support.judges import load_in_transformers
-from support.tiny import KINDS, OTHER_KINDS, write_tiny
+from support.tiny import KINDS, OTHER_KINDS, edit_config, write_tiny
 from support.tiny_deepseek import write_deepseek
 from support.tiny_hybrids import YARN
 
@@ -49,6 +49,21 @@ def test_llama_cpp_computes_what_the_source_does(kind):
     model = write(kind, **SETTINGS[kind])
     assert distance(model, **FLOATS) < TOLERANCE
     assert distance(model, format="gguf", preset="bf16") < BF16_TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *("ministral3", "smollm3", "granite", "granitemoe", "phi3", "glm4_moe_lite", "glm4_moe", "minimax_m2"),
+        *("qwen2_moe", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe"),
+    ],
+)
+def test_attention_in_both_directions_is_carried(kind):
+    model = write(kind, **SETTINGS[kind])
+    edit_config(SOURCE, lambda config: config.get("text_config", config).update(is_causal=False))
+    model.config.get_text_config().is_causal = False
+    assert distance(model, **FLOATS) < TOLERANCE
 
 
 def test_deepseek_v3_converts_from_fp8():

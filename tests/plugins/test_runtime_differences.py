@@ -246,7 +246,7 @@ def test_the_text_model_of_a_multimodal_source_is_told_too(format, drop):
 def test_gemma_keeps_its_own_key_and_other_families_are_refused_in_gguf(tiny, cli):
     gemma = hubquant.convert(tiny("gemma3_text", name="gemma", use_bidirectional_attention=True), format="auto-round")
     assert "is_causal" not in read_json(gemma.output / "config.json")
-    cli("plan", tiny("granite", use_bidirectional_attention=True), "--format", "gguf").refused("bidirectional")
+    cli("plan", tiny("gpt_oss", use_bidirectional_attention=True), "--format", "gguf").refused("bidirectional")
 
 
 # Derived families.
