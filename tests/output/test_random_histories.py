@@ -102,10 +102,12 @@ def files_in(folder):
 
 
 @cache
-def without_licence(gguf_file):
-    """The keys and tensors. A preset gets a new licence when it is next named, and works as well until then."""
+def without_licence(weights):
+    """A GGUF file gets a new licence when its preset is next named, and works as well until then."""
+    if not weights.startswith(b"GGUF"):
+        return weights
     with tempfile.NamedTemporaryFile() as file:
-        Path(file.name).write_bytes(gguf_file)
+        Path(file.name).write_bytes(weights)
         keys = {key: value for key, value in keys_in(file.name).items() if key != "general.license"}
         return keys, [tensor.data.tobytes() for tensor in tensors_in(file.name).values()]
 
