@@ -50,6 +50,7 @@ def _rendering_fault(template: str) -> str | None:
     def chat(turns: int, in_parts: bool) -> Chat:
         messages = [
             {"role": role, "content": [{"type": "text", "text": text}] if in_parts else text}
+            | ({"reasoning_content": "That is physics."} if role == "assistant" else {})  # Some templates demand it.
             for role, text in _TURNS[:turns]
         ]
         return Chat({"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None, **_TOKENS})

@@ -24,6 +24,7 @@ MENDED = "{% for message in messages %}<{{ message.role }}> {{ message.content }
 OTHER = "{{ messages[0].content }}!"
 MLX, GGUF = "me/tiny-4bit-mlx", "me/tiny-GGUF"
 LADDER = {"format": "mlx,gguf", "preset": "4bit,Q4_0,Q8_0"}
+LLAMA_3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 CALIBRATED = {"method": "imatrix", "samples": 2, "seq_len": 32}
 
 
@@ -142,6 +143,24 @@ def test_a_lone_conversion_is_mended_into_what_a_fresh_one_gives(source, no_conv
         assert hubquant.convert(source, output="out", **options).reused
     assert files_in("out") == files_in(fresh)
     assert templates_in("out") == [MENDED]
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "held"),
+    [
+        ("gemma3", {}, b"mmproj-"),
+        ("qwen3_5", {"linear_key_head_dim": 32, "linear_value_head_dim": 32}, b"mtp-"),
+        ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0, **LLAMA_3_ROPE}}, b"rope_freqs"),
+    ],
+)
+def test_split_files_with_companions_or_constants_are_mended_alike(tiny, kind, config, held):
+    source, options = tiny(kind, **config), {"preset": "Q4_0", "shard_size": "100kB"}
+    Path("mended.jinja").write_text(MENDED)
+    hubquant.convert(source, output="fresh", chat_template="mended.jinja", **options)
+    hubquant.convert(source, output="out", **options)
+    assert hubquant.convert(source, output="out", chat_template="mended.jinja", **options).refreshed
+    assert files_in("out") == files_in("fresh")
+    assert held in b"".join(files_in("out").values())
 
 
 def test_the_template_outlasts_later_sizes_and_upstream_commits(hub, source, tiny):
