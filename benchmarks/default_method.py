@@ -22,7 +22,7 @@ from ablation import WINDOWS, held_out_texts
 from hubquant import Progress
 from hubquant.calibration.tokens import read_windows
 from hubquant.checkpoints.text_datasets import open_text
-from llama_quantize import MIXES, bf16_file, decoded_model
+from llama_quantize import MIXES, bf16_file, decoded_model, with_output_folder
 from measure import GRANITE, HUBQUANT, Run, download, run
 from peers import MLX_LM_WITH_OUR_WIDTHS
 from quality import Judge
@@ -69,13 +69,18 @@ def mlx(given: argparse.Namespace, judge_of: Callable[[Path], Judge]) -> None:
             print_row(f"{model}, {name}", size, judge_of(source).divergences(OUTPUT), cost)
 
 
-def gguf(given: argparse.Namespace, judge_of: Callable[[Path], Judge]) -> None:
-    source, text, matrix = download(GRANITE), Path("calibration.txt"), Path("imatrix.gguf")
-    tokenizer = AutoTokenizer.from_pretrained(source)
+def llama_imatrix(llama_cpp: Path, repo: str, matrix: Path) -> list[object]:
+    """Write 64 windows of our calibration text, and return the command that collects llama.cpp's matrix from them."""
+    text, tokenizer = Path("calibration.txt"), AutoTokenizer.from_pretrained(download(repo))
     windows = read_windows(open_text(None, "calibration", Progress()), tokenizer, 66, 512)
     text.write_text(tokenizer.decode(windows.flatten()), encoding="utf-8")
-    collect = [given.llama_cpp / "llama-imatrix", "-m", bf16_file(), "-f", text, "-o", matrix, "-t", 2]
-    cost = run([*collect, "-c", 512, "--chunks", 64, "--parse-special", "--no-ppl"])
+    collect = [llama_cpp / "llama-imatrix", "-m", bf16_file(repo), "-f", text, "-o", matrix, "-t", 2]
+    return [*collect, "-c", 512, "--chunks", 64, "--parse-special", "--no-ppl"]
+
+
+def gguf(given: argparse.Namespace, judge_of: Callable[[Path], Judge]) -> None:
+    source, matrix = download(GRANITE), Path("imatrix.gguf")
+    cost = run(llama_imatrix(given.llama_cpp, GRANITE, matrix))
     print(f"| `llama-imatrix` | | | | | {cost} |", flush=True)
 
     def judge(name: str, command: list[object], rounds: int) -> None:
@@ -85,7 +90,7 @@ def gguf(given: argparse.Namespace, judge_of: Callable[[Path], Judge]) -> None:
 
     for mix in MIXES:
         quantize = [given.llama_cpp / "llama-quantize", "--imatrix", matrix, bf16_file(), OUTPUT / "peer.gguf", mix, 2]
-        judge(f"`llama-quantize {mix}`", ["sh", "-c", f'mkdir {OUTPUT} && exec "$@"', "sh", *quantize], 1)
+        judge(f"`llama-quantize {mix}`", with_output_folder(quantize), 1)
         judge(f"`{mix}`", ours(source, "--format", "gguf", "--preset", mix), given.rounds)
     judge("`Q4_K_M --imatrix` with llama.cpp's", ours(source, "--format", "gguf", "--imatrix", matrix), given.rounds)
 

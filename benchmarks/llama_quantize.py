@@ -31,9 +31,11 @@ Commands = dict[str, list[object]]
 
 
 @cache
-def bf16_file() -> Path:
-    run([HUBQUANT, "convert", download(GRANITE), "--format", "gguf", "--preset", "bf16", "-o", "floats"])
-    return next(Path("floats").glob("*.gguf"))
+def bf16_file(repo: str = GRANITE) -> Path:
+    folder = Path(f"{Path(repo).name}-floats")
+    if not folder.exists():
+        run([HUBQUANT, "convert", download(repo), "--format", "gguf", "--preset", "bf16", "-o", folder])
+    return next(folder.glob("*.gguf"))
 
 
 def hubquant(mix: str, *flags: object) -> list[object]:
@@ -41,13 +43,16 @@ def hubquant(mix: str, *flags: object) -> list[object]:
 
 
 def llama_quantize(mix: str, *flags: object) -> list[object]:
-    quantize = [PEER, *flags, bf16_file(), OUTPUT / "peer.gguf", mix, 2]
-    return ["sh", "-c", f'mkdir {OUTPUT} && exec "$@"', "sh", *quantize]
+    return with_output_folder([PEER, *flags, bf16_file(), OUTPUT / "peer.gguf", mix, 2])
 
 
-def decoded_model(file: Path) -> torch.nn.Module:
-    """Granite with the file's matrices in place of its own."""
-    model = AutoModelForCausalLM.from_pretrained(download(GRANITE), dtype=torch.float32).requires_grad_(False)
+def with_output_folder(command: list[object]) -> list[object]:
+    return ["sh", "-c", f'mkdir {OUTPUT} && exec "$@"', "sh", *command]
+
+
+def decoded_model(file: Path, repo: str = GRANITE, dtype: torch.dtype = torch.float32) -> torch.nn.Module:
+    """Granite or SmolLM2, with the file's matrices in place of its own."""
+    model = AutoModelForCausalLM.from_pretrained(download(repo), dtype=dtype).requires_grad_(False)
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
 
     def values(name: str) -> torch.Tensor:
@@ -56,14 +61,19 @@ def decoded_model(file: Path) -> torch.nn.Module:
 
     model.model.embed_tokens.weight.copy_(values("token_embd"))
     for number, layer in enumerate(model.model.layers):
-        block, attention, experts = f"blk.{number}", layer.self_attn, layer.block_sparse_moe.experts
+        block, attention = f"blk.{number}", layer.self_attn
         for letter in "qk":  # The file has the two halves of a head in turns.
             pairs = values(f"{block}.attn_{letter}").unflatten(0, (-1, attention.head_dim // 2, 2))
             getattr(attention, f"{letter}_proj").weight.copy_(pairs.transpose(1, 2).flatten(0, 2))
         attention.v_proj.weight.copy_(values(f"{block}.attn_v"))
         attention.o_proj.weight.copy_(values(f"{block}.attn_output"))
-        experts.gate_up_proj.copy_(torch.cat([values(f"{block}.ffn_{name}_exps") for name in ("gate", "up")], dim=1))
-        experts.down_proj.copy_(values(f"{block}.ffn_down_exps"))
+        if repo == GRANITE:
+            experts = layer.block_sparse_moe.experts
+            experts.gate_up_proj.copy_(torch.cat([values(f"{block}.ffn_{name}_exps") for name in ("gate", "up")], 1))
+            experts.down_proj.copy_(values(f"{block}.ffn_down_exps"))
+        else:
+            for name in ("gate", "up", "down"):
+                getattr(layer.mlp, f"{name}_proj").weight.copy_(values(f"{block}.ffn_{name}"))
     return model
 
 

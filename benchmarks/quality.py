@@ -84,7 +84,7 @@ def usual_texts(evaluation: Path) -> list[str]:
 
 
 class Judge:
-    def __init__(self, source: Path, texts: Sequence[str], count: int = 4) -> None:
+    def __init__(self, source: Path, texts: Sequence[str], count: int = 4, dtype: torch.dtype = torch.float32) -> None:
         self.source, tokenizer = source, AutoTokenizer.from_pretrained(source)
         self.windows = []
         for text in texts:
@@ -94,7 +94,7 @@ class Judge:
                     f"The text that begins {text[:30]!r} has {len(tokens)} tokens, and needs {count * 512}."
                 )
             self.windows.append(torch.tensor(tokens).view(count, 512))
-        model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
         self.expected = [self.predict(model, windows) for windows in self.windows]
 
     @staticmethod
