@@ -12,6 +12,8 @@ from hubquant.model.entries import Module, Part, Role, Shape
 from hubquant.model.tensors import SourceQuantization
 
 DRAFTER = "mtp"  # The prefix of the drafter's labels, its subfolder, and the suffix of its repo.
+# The id and name of a reranker's scoring head in GGUF. It repeats rows of the head, so transformers has no such tensor.
+SCORING_HEAD = "cls.output.weight"
 _FUSED_IN_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3")}
 
 
@@ -40,7 +42,7 @@ class Stride(NamedTuple):
 
 @dataclass(frozen=True)
 class Arrangement:
-    """How a GGUF file stores a tensor differently from the source.
+    """How a file stores a tensor differently from the source.
 
     `rows` and `columns` give the source's index for each row and column of the file. For a vector, give `rows`. `parts`
     cuts the rows into several tensors, each with a name and a number of rows. `shape` is for a vector that is stored as

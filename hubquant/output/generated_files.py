@@ -9,12 +9,13 @@ from msgspec.structs import replace
 from hubquant.checkpoints.container import Shard
 from hubquant.formats.format import Format
 from hubquant.json_text import dump_object
+from hubquant.model.weights import SCORING_HEAD
 from hubquant.output.ollama_files import ollama_files
 from hubquant.planning.planner import Artifact
 from hubquant.records.checksum import file_checksum
 from hubquant.records.files import CARD, CONFIG, PLOT, SIZES_PLOT
 from hubquant.records.manifest import CompanionRecord, Manifest, shared_card
-from hubquant.records.provenance import computes_the_same
+from hubquant.records.provenance import SourceHashes, computes_the_same
 from hubquant.registry import load_plugins
 from hubquant_cards import Sibling, render_card, render_plot, render_shared_card, render_sizes, sizes_in, with_sizes
 
@@ -37,10 +38,16 @@ def with_files(manifest: Manifest, files: Mapping[str, bytes]) -> tuple[Manifest
     return manifest, {**files, **cards}
 
 
-def companion_record(shard: Shard, checksums: Mapping[str, str]) -> CompanionRecord:
+def companion_record(shard: Shard, checksums: Mapping[str, str], source: SourceHashes) -> CompanionRecord:
     """Return the manifest's record of a companion whose tensors have these checksums."""
     header = file_checksum(shard.file, shard.header)
-    return CompanionRecord(file=shard.file, size=shard.nbytes, header_checksum=header, tensors=dict(checksums))
+    return CompanionRecord(
+        file=shard.file,
+        size=shard.nbytes,
+        header_checksum=header,
+        tensors=dict(checksums),
+        source_weights=source.weights,
+    )
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
@@ -101,7 +108,8 @@ def _current_first(manifest: Manifest) -> list[Manifest]:
 
 def _record(manifest: Manifest) -> dict[str, Any]:
     """Return the manifest as plain data for the card's templates, without the large tables that they do not use."""
-    return replace(manifest, tensors={}, siblings=[], plan=replace(manifest.plan, modules={})).to_dict()
+    tensors = {name: checksum for name, checksum in manifest.tensors.items() if name == SCORING_HEAD}
+    return replace(manifest, tensors=tensors, siblings=[], plan=replace(manifest.plan, modules={})).to_dict()
 
 
 def _method_title(manifest: Manifest) -> str:

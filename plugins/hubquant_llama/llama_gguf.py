@@ -18,8 +18,17 @@ from hubquant_llama.releases import difference
 _GGUF_PROJECTIONS = ("gate", "up", "down")
 _ROPE_IN_KEYS = ("linear", "yarn")
 SIGMOID_GATING = 2  # The value of `expert_gating_func` for a router whose scores are sigmoids.
+# Qwen trained its rerankers on prompts that begin so.
+QWEN_RERANK_OPENING = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: '
+)
 _UNSCALED_ROPE = ("default", "mrope", "dynamic")  # A dynamic scaling changes nothing within the model's own context.
-_BIDIRECTIONAL = ("llama", "qwen2", "qwen3")  # llama.cpp follows `attention.causal` in these families.
+# With `attention.causal` false, llama.cpp gives transformers' logits in these families. Its sliding windows differ.
+_BIDIRECTIONAL = (
+    *("llama", "mistral3", "smollm3", "granite", "granitemoe", "phi3", "deepseek2", "glm4moe", "minimax-m2"),
+    *("qwen2", "qwen2moe", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"),
+)
 
 
 def ffn_names(block: str, suffix: str = "", names: Sequence[str] = PROJECTIONS) -> dict[str, str]:
@@ -301,6 +310,10 @@ class Qwen2Gguf(NeoxGguf):
 
 class Qwen3Gguf(NeoxGguf):
     llama_cpp_name = "qwen3"
+    rerank_prompt = (
+        f"{QWEN_RERANK_OPENING}Given a web search query, retrieve relevant passages that answer the query\n"
+        "<Query>: {query}\n<Document>: {document}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    )
 
 
 class Qwen3MoeGguf(NeoxGguf):

@@ -75,6 +75,7 @@ def test_presets_share_one_projector_which_stays_while_any_has_the_tower():
     assert_sound(FOLDER, Q4, Q8, "model-F16.gguf", MMPROJ)
     convert("Q8_0,F16", drop=["vision"])
     assert (FOLDER / MMPROJ).stat().st_ino == written.st_ino
+    assert "reads only text" not in (FOLDER / "README.md").read_text()
     convert("Q4_K_M", drop=["vision"])
     assert_sound(FOLDER, Q4, Q8, "model-F16.gguf")
 
@@ -102,12 +103,24 @@ def test_verify_checks_the_projector_if_it_was_downloaded():
     assert any(MMPROJ in note for note in hubquant.verify(FOLDER).notes)
 
 
-def test_a_ladder_brings_a_lost_projector_back():
+def test_a_ladder_writes_only_a_lost_projector_again():
     convert("Q4_K_M,Q8_0")
     assert all(result.reused for result in convert("Q4_K_M,Q8_0").conversions)
+    before = (FOLDER / MMPROJ).read_bytes()
     (FOLDER / MMPROJ).unlink()
-    convert("Q4_K_M,Q8_0")
+    assert all(result.reused for result in convert("Q4_K_M,Q8_0").conversions)
+    assert (FOLDER / MMPROJ).read_bytes() == before
     assert_sound(FOLDER, Q4, Q8, MMPROJ)
+
+
+def test_a_source_that_changes_back_gets_its_own_projector_back(hub, versions):
+    convert("Q8_0", push=True, output="first")
+    before = hub.files(REPO)[MMPROJ]
+    hub.add_repo("org/model", versions[1])
+    convert("Q4_K_M", push=True, output="second")
+    hub.add_repo("org/model", versions[0])
+    assert convert("Q8_0,", push=True, output="third").conversions[0].reused
+    assert hub.files(REPO)[MMPROJ] == before
 
 
 def test_another_tools_projector_is_set_aside_and_never_deleted():
@@ -122,6 +135,13 @@ def test_another_format_takes_the_projector_away_with_the_presets():
     convert("Q8_0")
     hubquant.convert("org/model", output=FOLDER, force=True)
     assert ggufs() == set()
+
+
+def test_fit_leaves_room_for_the_projector():
+    roomy = hubquant.plan("org/model", format="gguf", preset="5bit", context=16).run_memory.total_bytes
+    assert hubquant.plan("org/model", format="gguf", fit=str(roomy), context=16).run_memory.total_bytes <= roomy
+    with pytest.raises(InputError, match="--drop vision"):
+        hubquant.plan("org/model", format="gguf", fit="300kB", context=16)
 
 
 @pytest.mark.parametrize("options", [{}, {"max_disk": "10MB", "stream": True}], ids=["from a folder", "relayed"])
@@ -152,12 +172,16 @@ def test_a_mirror_keeps_the_projector_current(hub, versions):
     assert mirror() == ["refreshed"] * 2
     before = hub.files(REPO)[MMPROJ]
     hub.add_repo(REPO, {name: data for name, data in hub.files(REPO).items() if name != MMPROJ})
-    mirror()
+    assert mirror() == ["refreshed"] * 2
     assert hub.files(REPO)[MMPROJ] == before
     hub.add_repo("org/model", versions[1])
     assert mirror() == ["converted"] * 2
     assert hub.files(REPO)[MMPROJ] != before
     assert_sound(download(hub), Q4, Q8, MMPROJ)
+    hub.add_repo(REPO, hub.files(REPO) | {MMPROJ: b"the owner's"})
+    mirror()
+    assert mirror() == ["up-to-date"] * 2
+    assert hub.files(REPO)[MMPROJ] == b"the owner's"
 
 
 def test_a_new_image_processor_reaches_the_projectors_header(hub, versions):

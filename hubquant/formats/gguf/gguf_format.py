@@ -11,9 +11,19 @@ import numpy as np
 
 from hubquant.checkpoints.container import Container, PlacedWeight
 from hubquant.checkpoints.gguf_container import GgufFiles, GgufMetadata
+from hubquant.checkpoints.source import Source
 from hubquant.errors import CannotRunError, InputError
-from hubquant.formats.format import Assembler, Companion, Format, OutputNaming, RowReader, SchemeChange, Write
-from hubquant.formats.gguf import arranging
+from hubquant.formats import arranging
+from hubquant.formats.format import (
+    Additions,
+    Assembler,
+    Companion,
+    Format,
+    OutputNaming,
+    RowReader,
+    SchemeChange,
+    Write,
+)
 from hubquant.formats.gguf.mixes import MIXES, mixed_types
 from hubquant.formats.runtimes import Runtime
 from hubquant.model.binding import Binding, GgufBinding
@@ -30,6 +40,10 @@ from hubquant_cards import FormatWording
 from hubquant_kernels import Packed
 
 _LLAMA_CPP = Runtime("llama.cpp", program="llama-debug", check="llama.cpp", float_roles=(Role.ROUTER, Role.GATE))
+_NEEDS_RECENT_BUILD = (
+    "This family needs a recent llama.cpp. A build of 23 November 2026 runs it, and b9222, which hubquant's tests "
+    "install, does not."
+)
 _MXFP4 = replace(MXFP4, mode="MXFP4")
 _SCHEMES_BY_TYPE = {name: type.scheme for name, type in BLOCK_TYPES.items()} | {_MXFP4.mode: _MXFP4}
 _SCHEMES_BY_TYPE |= {name: type.scheme for name, type in CODEBOOK_TYPES.items()}
@@ -83,6 +97,10 @@ class Gguf(Format):
     shared_name = "{model}-GGUF"
     ships_imatrix = True
 
+    def runtimes_for(self, binding: Binding, folder: str = "") -> list[Runtime]:
+        is_too_old = cast(GgufBinding, binding).needs_recent_build
+        return [replace(runtime, is_too_old=is_too_old) for runtime in super().runtimes_for(binding, folder)]
+
     def must_stay_float(self, binding: Binding, weight: Weight) -> str | None:
         order = arranging.column_order(weight)
         if any(column % _SMALL_BLOCK != place % _SMALL_BLOCK for place, column in enumerate(order)):
@@ -127,16 +145,24 @@ class Gguf(Format):
 
     def notes(self, inventory: Inventory, schemes: Schemes) -> list[str]:
         notes = super().notes(inventory, schemes)
+        if cast(GgufBinding, inventory.binding).needs_recent_build:
+            notes.append(_NEEDS_RECENT_BUILD)
         if inventory.checkpoint.config.get("vision_config") and Part.VISION not in inventory.companions:
             is_known = Part.VISION in inventory.binding.companion_parts
             notes.append(_NO_TOWER if is_known else f"{_NO_TOWER} hubquant knows no projector of llama.cpp for it.")
         return notes
+
+    def additions(self, inventory: Inventory, source: Source) -> Additions:
+        from hubquant.formats.gguf.reranking import scoring_head
+
+        return scoring_head(inventory, source)
 
     def container_for(self, inventory: Inventory, naming: OutputNaming) -> Container:
         # Imported here, so that registering the format does not load the tokenizer code.
         from hubquant.formats.gguf.chat_record import chat_recorder, pre_tokenizer_of
         from hubquant.formats.gguf.general_keys import general_keys, sampling_settings
         from hubquant.formats.gguf.header_keys import pooling_keys, pooling_notes, template_tokens, tokenizer_keys
+        from hubquant.formats.gguf.reranking import ranking_keys
 
         binding, checkpoint = cast(GgufBinding, inventory.binding), inventory.checkpoint
         try:
@@ -144,10 +170,13 @@ class Gguf(Format):
             constants = binding.constants(checkpoint)
         except InputError as error:
             raise CannotRunError(str(error)) from None
+        for id, values in inventory.in_header.items():
+            family_keys[cast(str, binding.header_key(id))] = list(np.array(values).astype(np.ulonglong))
         files = inventory.side_files()
         rows = next(weight.shape[0] for weight in inventory.weights if weight.role is Role.EMBEDDING)
         tokenizer, notes = tokenizer_keys(files, checkpoint, rows, naming.model, binding)
-        family_keys = family_keys | pooling_keys(files)
+        ranking, prompt = ranking_keys(inventory, files, tokenizer)
+        family_keys, tokenizer = family_keys | pooling_keys(files) | ranking, tokenizer | prompt
         notes = (*notes, *pooling_notes(family_keys))
         sampling, ollama = sampling_settings(files), binding.in_ollama(checkpoint, pre_tokenizer_of(tokenizer))
         parameters = sum(weight.size for weight in inventory.weights if weight.part is Part.TEXT)
