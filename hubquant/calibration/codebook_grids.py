@@ -16,7 +16,7 @@ from hubquant_kernels import CodewordBlock, CodewordGrid, codebook_stacks, sweep
 
 _WEIGHTS_AT_ONCE = 1 << 20  # A device needs about 300 bytes for each weight that it searches.
 _LEAST_IMPORTANCE = 2.0**-30  # Relative to the greatest in a group.
-POWER = 1.0
+_FLATTENING = 0.7  # Importances are raised to this power, so that one column cannot decide a whole codeword.
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,7 @@ class CodebookGrids(Grids):
         # No column of a group makes up for another, so each is weighted by its diagonal in the group's whole Hessian.
         within = feedback.unflatten(1, (-1, size)).unflatten(3, (-1, size)).diagonal(dim1=1, dim2=3).movedim(3, 1)
         diagonals = (within.square() * importance.unflatten(1, (-1, size))[..., None]).sum(2)
-        importance = self._relative(diagonals.flatten(1))
-        importance = importance**POWER
+        importance = self._relative(diagonals.flatten(1)).pow_(_FLATTENING)
         units = self.units.gather(1, (columns[:, ::size, None] // size).expand(-1, -1, weights.shape[2]))
         if self.device.type == "cpu":
             tensors = weights, carried, feedback, places, importance.flatten(1), units

@@ -21,6 +21,7 @@ Where we differ from the paper:
 - Damping is 5% of the mean diagonal by default, and not 1%. It rises until H can be factored.
 - A Hessian from few tokens gets a larger and more even diagonal, so that its noise counts less (`_try_cholesky`).
 - For a routed expert, quant's argument is multiplied by a gain a little above 1 (`_gains`).
+- On a codebook, a whole group of columns is rounded at once (`calibration/codebook_grids.py`).
 - H is X Xᵀ, and not 2 X Xᵀ. The factor cancels.
 - Every tensor has a first axis of matrices, so that a GPU rounds a batch of experts at once.
 """
@@ -44,7 +45,7 @@ from hubquant_kernels import updated_weights
 _LEAST_SHRINKAGE = 0.01  # This outweighs the error of bf16 products in channels far larger than the mean.
 _EVEN_SHRINKAGE = 1.5  # With one token per column, the diagonal grows by this many times its median.
 _ROUNDING_LOSS = 1.8  # The searched grid of b bits shrinks a weight by about this / 4^b of its size.
-CODEBOOK_LOSS = 2.5
+_CODEBOOK_LOSS = 1.25  # The same for a codebook, whose b is its bpw.
 _CPU_BLOCK = 128  # A CPU rounds this many columns at once. With fewer, threads would mostly wait for Python.
 _PART_ROWS, _PART_WEIGHTS = 512, 1 << 19  # A part for one thread has about this many rows, or else this many weights.
 _CHOLESKY_BLOCK = 64
@@ -137,12 +138,8 @@ def _loss_to_restore(grids: Grids, experts_per_token: int) -> float:
     The grid of the least squared error shrinks the weights, by a tenth at 2 bits. Undoing that adds noise, and a dense
     matrix loses by it. But a token averages several experts, which lessens their noise and not their shrinking.
     """
-    scheme = grids.codecs[0].scheme
-    loss = _ROUNDING_LOSS / 4**scheme.bits
-    if grids.codecs[0].is_codebook:
-        from hubquant.model.dtypes import BLOCKS
-
-        loss = CODEBOOK_LOSS / 4 ** BLOCKS[scheme.mode].bits_per_weight
+    codec = grids.codecs[0]
+    loss: float = (_CODEBOOK_LOSS if codec.is_codebook else _ROUNDING_LOSS) / 4**codec.bpw
     return loss * (1 - 1 / experts_per_token)
 
 
