@@ -32,6 +32,7 @@ _MAX_COUNTS = {  # Each regex must match a whole key.
     r"(.*_)?(num|n)_(local_|routed_)?experts": _EXPERTS,
     r".*experts_per_tok(en)?|moe_top_?k|moe_k|(n|o)_groups?": 2,
     r"topk_group": 1,
+    r"split_ngram_parts": 2,
     r".*(key_value|key|kv)_heads": _HEADS // 2,
     r".*heads|n_head": _HEADS,
     r".*vocab_size.*": VOCABULARY,

@@ -48,5 +48,5 @@ def brief(error: BaseException) -> str:
 
 
 def folded(name: str) -> str:
-    """Replace the layer and expert numbers in a tensor's name with `*`."""
-    return re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
+    """Replace the numbers of layers, experts and a table's shards in a tensor's name with `*`."""
+    return re.sub(r"(\.|\.shard_)\d+(?=\.)", r"\1*", name)

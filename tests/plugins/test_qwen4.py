@@ -212,3 +212,9 @@ def test_at_real_size_the_table_takes_neither_memory_nor_a_file_of_its_own():
     assert len(plan.artifacts[0].bit_map) < 50
     assert plan.memory_bytes < 3e9
     assert max(plan.artifacts[0].shards.values()) < 6e9
+
+
+def test_plugins_check_shrinks_the_table_and_its_shards(cli, moe):
+    outcome = cli("plugins", "check", SOURCE, "--only", "conversion")
+    assert outcome.status == 0
+    assert "A random copy" in outcome.out
