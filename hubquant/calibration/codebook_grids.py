@@ -82,7 +82,7 @@ class CodebookGrids(Grids):
 
     def _relative(self, importance: Tensor) -> Tensor:
         """Divide each column's importance by the greatest in its group. Return (matrices, groups, group size)."""
-        groups = importance.unflatten(1, (-1, self.group))
+        groups = torch.unflatten(importance, 1, (-1, self.group))
         return (groups / groups.amax(2, keepdim=True)).nan_to_num_(1).clamp_(min=_LEAST_IMPORTANCE)
 
 
@@ -93,4 +93,4 @@ def grids_of(codecs: Sequence[GridCodec], device: torch.device) -> Grids:
 
 def _in_parts(tensor: Tensor, weights: Tensor) -> Sequence[Tensor]:
     """Split a tensor by rows, so that each part belongs to a limited number of the `weights`."""
-    return tensor.split(max(1, _WEIGHTS_AT_ONCE // weights[:, 0].numel()), 1)
+    return torch.split(tensor, max(1, _WEIGHTS_AT_ONCE // weights[:, 0].numel()), 1)

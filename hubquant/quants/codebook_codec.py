@@ -99,7 +99,7 @@ class CodebookBlocks(BlockCodec):
 
     def decode(self, packed: Packed) -> np.ndarray:
         values, scales = self._unpack(packed)
-        return (values.reshape(-1, self.type.group_size) * scales.reshape(-1, 1)).reshape(values.shape)
+        return np.reshape(values.reshape(-1, self.type.group_size) * scales.reshape(-1, 1), values.shape)
 
     def error_bound(self, rows: np.ndarray, packed: Packed) -> np.ndarray:
         return np.asarray(_LARGEST_ERROR[self.type.bits] * np.abs(rows))
@@ -167,7 +167,7 @@ def _indices(type: CodebookType, codes: np.ndarray) -> np.ndarray:
     indices = index_of.take((vectors.astype(np.float32) @ powers).astype(np.intp), mode="clip")
     if indices.min() < 0:
         raise ValueError(f"a method gave codes that form no codeword of {type.name}")
-    return indices.reshape(len(codes), -1)
+    return np.reshape(indices, (len(codes), -1))
 
 
 @cache

@@ -59,7 +59,7 @@ def _signs(book: Codebook, weights: Tensor, importance: Tensor, lowest: Tensor) 
     signs = torch.where(weights < 0, -1.0, 1.0)
     if book.signs is Signs.ANY:
         return signs
-    sizes, runs = weights.abs(), signs.unflatten(-1, (-1, _SIGN_RUN))
+    sizes, runs = weights.abs(), torch.unflatten(signs, -1, (-1, _SIGN_RUN))
     costs = torch.where(sizes < lowest, 4 * sizes * lowest, (sizes + lowest).square()) * importance
     cheapest = costs.unflatten(-1, (-1, _SIGN_RUN)).argmin(-1, keepdim=True)
     return runs.scatter(-1, cheapest, runs.gather(-1, cheapest) * runs.prod(-1, keepdim=True)).flatten(-2)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from .interface import FLOAT32, FLOATS
 
 _EMPTY = np.empty(0, FLOAT32)
 _POINTS_AT_ONCE = 256
+_Arguments = tuple[int, int, int, int, int, float, float, float, float, int, np.ndarray, np.ndarray]
 
 
 class Signs(IntEnum):
@@ -72,7 +73,7 @@ class Codebook:
         """
         return 0.5 / float(np.sqrt(np.square(self.codewords, dtype=np.int64).mean())), 0.5 / self.levels[-1]
 
-    def _arguments(self, group_size: int, most: int, moves: Sequence[float]) -> tuple[Any, ...]:
+    def _arguments(self, group_size: int, most: int, moves: Sequence[float]) -> _Arguments:
         """Return the arguments with which both C kernels begin, after the instruction set."""
         sizes = group_size, self.codewords.shape[1], len(self.levels), self.numbers.shape[2]
         return self.signs, *sizes, self.levels[0], self.step, *self.guess, most, self.values, np.array(moves, FLOAT32)
@@ -169,13 +170,10 @@ def sweep_codewords(
     [columns, rows], and the scales [groups, rows].
     """
     arrays = block.importance, block.units, block.feedback, block.weights, block.lazy_update
+    inputs = [np.array(grid.factors, FLOAT32), block.places.astype(np.uint8)]
+    inputs += [np.ascontiguousarray(array, FLOAT32) for array in arrays]
     scales, errors = np.empty(block.units.shape, FLOAT32), np.empty(block.weights.shape, FLOAT32)
     codes = np.empty(errors.shape, np.uint8)
-    _native.sweep_codewords(
-        instruction_set,
-        *grid.codebook._arguments(grid.group_size, grid.most_multiple, grid.moves),
-        *(grid.zero, gain, np.array(grid.factors, FLOAT32), block.places.astype(np.uint8)),
-        *(np.ascontiguousarray(array, FLOAT32) for array in arrays),
-        *(scales, errors, codes),
-    )
+    codebook = grid.codebook._arguments(grid.group_size, grid.most_multiple, grid.moves)
+    _native.sweep_codewords(instruction_set, *codebook, grid.zero, gain, *[*inputs, scales, errors, codes])
     return codes, errors, scales
