@@ -1,22 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+VLLM := .venv/vllm
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 DEMO := SmolLM2-135M-Instruct-4bit-mlx
 NATIVE := $(shell find kernels -name '*.c' -o -name '*.h')
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: demo test test-quick test-cuda check
+.PHONY: demo test test-quick test-vllm test-cuda check
 
 demo: .venv/installed
 	$(BIN)/hubquant plan HuggingFaceTB/SmolLM2-135M-Instruct
 	$(BIN)/hubquant convert HuggingFaceTB/SmolLM2-135M-Instruct -o $(DEMO)
 	$(BIN)/mlx_lm.generate --model $(DEMO) --prompt 'What is the capital of France?' --max-tokens 20
 
-test: .venv/installed-dev $(BIN)/llama-debug $(BIN)/ollama
+test: .venv/installed-dev $(BIN)/llama-debug $(BIN)/ollama $(VLLM)/installed
 	$(PYTEST)
 
 test-quick: .venv/installed-dev $(BIN)/llama-debug $(BIN)/ollama
 	$(PYTEST) -m "not slow"
+
+test-vllm: $(VLLM)/installed
+	HUBQUANT_TEST_VLLM=all $(PYTEST) tests/formats/test_vllm_loader.py
 
 test-cuda: .venv/installed-dev
 	HUBQUANT_TEST_CUDA=1 $(BIN)/pytest -q -n auto --maxprocesses 8 tests/calibration/test_cuda.py
@@ -58,3 +63,12 @@ else
 	-$(CONDA) create -y -q -p $(CURDIR)/.venv/ollama --override-channels -c conda-forge 'ollama=0.24.0=cpu*' \
 		&& ln -sf $(CURDIR)/.venv/ollama/bin/ollama $(BIN)/
 endif
+
+# vLLM's loader judges the formats for servers. It pins another compressed-tensors, so it has its own environment, which
+# borrows all that it lacks from the main one. Its own requirements would bring gigabytes of CUDA that no test can run.
+$(VLLM)/installed: requirements-vllm.txt | .venv/installed-dev
+	$(BIN)/python -m venv --clear --without-pip $(VLLM)
+	$(BIN)/python $(SITE_PACKAGES) > "$$($(VLLM)/bin/python $(SITE_PACKAGES))/main.pth"
+	-$(VLLM)/bin/python -m pip install -q --no-compile --no-warn-conflicts -r requirements-vllm.txt \
+		&& $(VLLM)/bin/python -m pip install -q --no-compile --no-deps --only-binary :all: vllm==0.36.0 humming-kernels==0.1.20 \
+		&& touch $@

@@ -104,6 +104,15 @@ def loaders(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def vllm(tmp_path_factory):
+    """vLLM's loader, in a process of its own."""
+    from support.vllm_judge import Vllm
+
+    with contextlib.closing(Vllm(tmp_path_factory.mktemp("vllm"))) as judge:
+        yield judge
+
+
+@pytest.fixture(scope="session")
 def real_model():
     """Returns a real model's folder in the user's own cache. Only this download leaves loopback."""
 
