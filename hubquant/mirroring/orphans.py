@@ -1,0 +1,123 @@
+"""Accounts for the copies that get no turn: those whose source is gone, and those that the config no longer asks for."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from hubquant.errors import HubquantError
+from hubquant.mirroring.catalog import Catalog, author_of
+from hubquant.mirroring.state import CopyRecord, RepoRecord, timestamp
+from hubquant.mirroring.wanted import key_of
+from hubquant.mirroring.watching import GONE, Selection
+from hubquant.model.weights import DRAFTER
+from hubquant.output.publishing.side_branch import has_branch
+from hubquant.output.publishing.visibility import Access, hide_if_empty, set_private
+from hubquant.progress import Progress
+from hubquant.records.results import Mirrored
+
+_NOT_ASKED = "The config no longer asks for it."
+_NOT_KNOWN = "This mirror has no record of asking for it, so `orphans` does not apply."
+
+
+def drop_vanished_models(selection: Selection, catalog: Catalog, stock: Mapping[str, RepoRecord]) -> None:
+    """Drop each published copy of a [[model]] whose source the Hub cannot find. One that was never made fails."""
+    kept = []
+    for copy in selection.copies:
+        record, is_gone = stock.get(copy.repo.lower()), False
+        if record and record.variants and author_of(copy.source) not in selection.unlisted:
+            with suppress(HubquantError):  # The source's turn reports the error.
+                is_its_copy = copy.source.lower() in map(str.lower, record.sources)
+                is_gone = is_its_copy and copy.variant in record.variants and not all(map(catalog.find, record.sources))
+        if is_gone:
+            selection.dropped.append((copy, GONE))
+            selection.withdrawn.add(copy.key)
+        else:
+            kept.append(copy)
+    selection.copies = kept
+
+
+@dataclass(frozen=True)
+class Orphanage:
+    """Reports the copies in `stock` that no running mirror asks for, and makes private those that must be."""
+
+    selection: Selection
+    catalog: Catalog
+    records: Mapping[str, CopyRecord]  # This mirror's.
+    asked_by_others: frozenset[str]
+    closes_orphans: bool
+    dry_run: bool
+    progress: Progress
+
+    def account_for(self, repos: Iterator[RepoRecord]) -> Iterator[Mirrored]:
+        asked = {copy.key for copy in self.selection.copies}
+        claimed = {repo for copy in self.selection.copies for repo in copy.claimed_repos}
+        reasons = {copy.key: reason for copy, reason in self.selection.dropped}
+        for repo in repos:
+            keys = {variant: key_of(repo.id, variant) for variant in repo.variants}
+            if not asked & {*keys.values(), repo.id.lower()}:  # A drafter shares the fate of its model.
+                keys = {variant: key.removesuffix(f"-{DRAFTER}") if key not in self.records else key for variant, key in keys.items()}
+            if unasked := {variant: key for variant, key in keys.items() if key not in asked}:
+                is_in_use = repo.id.lower() in claimed
+                try:
+                    yield from self._account_for_repo(repo, unasked, reasons, is_in_use)
+                except HubquantError as error:
+                    self.progress.warn(f"{repo.id} failed: {error}")
+                    yield Mirrored(repo.sources[-1], repo.id, "failed", str(error), time=timestamp())
+
+    def _account_for_repo(
+        self, repo: RepoRecord, keys: Mapping[str, str], reasons: Mapping[str, str], is_in_use: bool
+    ) -> list[Mirrored]:
+        """Return the results of a repo's presets that this mirror does not ask for. `keys` has their keys."""
+        is_unlisted = any(author_of(source) in self.selection.unlisted for source in repo.sources)
+        orphans = {variant: key for variant, key in keys.items() if key not in self.asked_by_others and not is_unlisted}
+        try:
+            listed = self.catalog.find(repo.id)
+            access = listed.access if listed else Access.PRIVATE
+            sources = [] if access is Access.PRIVATE else [self.catalog.find(source) for source in repo.sources]
+        except HubquantError:
+            if orphans:
+                raise
+            return []  # The failed listing is reported, or the other mirror will check this copy.
+
+        is_ours = all(key in self.records or key in self.selection.withdrawn for key in orphans.values())
+        is_all_orphaned = len(orphans) == len(repo.variants) and not is_in_use and not self._others_use(repo)
+        cause, remark = "", ""
+        if any(source and access < source.access for source in sources):
+            cause = "because its source is private or gated"
+        elif access is Access.PRIVATE:
+            remark = "It is private."
+        elif self.closes_orphans and is_all_orphaned and is_ours:
+            cause = "as `orphans` asks"
+        elif not is_all_orphaned:
+            remark = "Its repo stays public, because another preset in it is asked for."
+        else:
+            remark = f"It is still public. {_NOT_KNOWN if self.closes_orphans else ''}".strip()
+        if cause:
+            if not self.dry_run:
+                set_private(repo.id)
+            remark = f"It {'would be made' if self.dry_run else 'was made'} private, {cause}."
+            self.progress.warn(f"{repo.id}{remark.removeprefix('It')}")
+
+        results = []
+        for variant, key in orphans.items():
+            reason = reasons.get(key) or (_NOT_ASKED if all(sources) else GONE)
+            made = repo.variants[variant]
+            results.append(
+                Mirrored(
+                    repo.sources[-1], repo.id, "orphaned", f"{reason} {remark}", [], variant,
+                    size=made.size, kl=made.kl, time=timestamp(),
+                )
+            )  # fmt: skip
+        return results
+
+    def _others_use(self, repo: RepoRecord) -> bool:
+        return any(key.partition(":")[0] == repo.id.lower() for key in self.asked_by_others)
+
+
+def hide_unfinished(key: str, catalog: Catalog) -> None:
+    """Make a repo private if it holds only the shards of a conversion that no run will finish. They are as public as it."""
+    repo, _, variant = key.partition(":")
+    for name in (repo, f"{repo}-{DRAFTER}"):
+        listed = catalog.in_listing(name)
+        if listed and listed.access is Access.PUBLIC and has_branch(listed.id, variant):
+            hide_if_empty(listed.id)

@@ -1,0 +1,80 @@
+"""Tells from listings alone that a copy needs nothing, so that a run with nothing to do takes few requests.
+
+A stamp is a hash of all that a full check depends on: the config's entry, the source's commit and access, the commits
+of the copy's repos, and hubquant itself. While the stamp stays the same, so does the outcome of the last full check.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import xxhash
+
+from hubquant.errors import HubquantError
+from hubquant.mirroring.catalog import Catalog
+from hubquant.mirroring.wanted import Copy
+from hubquant.output.publishing.visibility import Access
+from hubquant.records.provenance import hash_values
+from hubquant.records.results import Status
+from hubquant.registry import load_plugins
+
+_LIBRARIES = ("torch", "transformers", "mlx-lm", "mlx-vlm")  # A family without a plugin is derived from these.
+
+
+def stamp_of(copy: Copy, status: Status | None, catalog: Catalog, commits: Mapping[str, str]) -> str:
+    """Return the stamp of a copy with this status, or "" if it needs a full check in every run.
+
+    `commits` has the repos whose commits a check has just seen, which are newer than the listing.
+    """
+    if status not in ("up-to-date", "skipped"):
+        return ""
+    try:
+        parts = [catalog.find(copy.source, copy.revision), *([catalog.find(copy.adapter)] if copy.adapter else [])]
+        repos = {name: catalog.in_listing(name) for name in copy.claimed_repos}
+    except HubquantError:
+        return ""
+    sources = [(part.id, part.commit, int(part.access)) for part in parts if part and part.commit]
+    if len(sources) < len(parts) or any(repo and not repo.commit for repo in repos.values()):
+        return ""
+    heads = [commits.get(name) or (repo and repo.commit) for name, repo in repos.items()]
+    entry = copy.entry
+    asked = copy.record, copy.chat_template, entry.private, entry.allow, entry.max_source_size, entry.max_kl, entry.eval
+    software = _own_code(), _installed() if status == "skipped" else None
+    return hash_values(asked, copy.licenses, copy.options["no_adapter"], sources, heads, software)
+
+
+def looks_too_open(copy: Copy, catalog: Catalog) -> bool:
+    """Whether the listings show one of the copy's repos more open than its source is, or than its entry allows."""
+    with suppress(HubquantError):
+        repos = [repo for name in copy.claimed_repos if (repo := catalog.in_listing(name))]
+        if repos := [repo for repo in repos if repo.access is not Access.PRIVATE]:
+            parts = (catalog.find(name) for name in (copy.source, copy.adapter) if name)
+            allowed = max((part.access for part in parts if part), default=Access.PUBLIC)
+            return copy.entry.private or any(repo.access < allowed for repo in repos)
+    return False
+
+
+@cache
+def _own_code() -> str:
+    """Hash hubquant's code. Its version would not do, because a mirror installs it from any commit of a git repo."""
+    digest = xxhash.xxh3_64()
+    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def _installed() -> tuple[object, ...]:
+    """Describe the plugins and libraries that decide whether a source can be converted."""
+    plugins = load_plugins()
+    return [point.name for point in plugins.families], [plugin.title for plugin in plugins.third_party], _versions()
+
+
+@cache
+def _versions() -> list[str]:
+    versions = []
+    for library in _LIBRARIES:
+        with suppress(PackageNotFoundError):
+            versions.append(f"{library} {version(library)}")
+    return versions
