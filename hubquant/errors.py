@@ -63,7 +63,11 @@ class HubRefusedError(InputError):
     """The Hub has refused a request, for a reason that the user can mend."""
 
 
-class NotFiniteSourceError(InputError):
+class SourceValueError(InputError):
+    """The source's weights cannot be converted with these settings. Only reading them shows that."""
+
+
+class NotFiniteSourceError(SourceValueError):
     """A tensor of the source holds NaN or infinity, so no method can convert it."""
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from hubquant.model.entries import Checkpoint, Shape
     from hubquant.planning.choices import Preset
     from hubquant.progress import Progress
-    from hubquant.records.results import Conversion, PlanReport
+    from hubquant.records.results import Conversion, MirrorReport, PlanReport
 
     # Derives an architecture from a checkpoint and the shapes of its tensors.
     Derive = Callable[[Checkpoint, Mapping[str, Shape], Progress], Architecture]
@@ -64,3 +64,7 @@ class Hooks:
     @hookspec
     def hubquant_after_conversion(self, conversion: Conversion, progress: Progress) -> None:
         """Act on an output that is verified, is in its folder, and has been published if that was asked for."""
+
+    @hookspec
+    def hubquant_after_mirror(self, report: MirrorReport, progress: Progress) -> None:
+        """Act on the report of a mirror's run, for instance by raising an alert. A dry run does not call this."""

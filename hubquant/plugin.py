@@ -14,7 +14,7 @@ from hubquant.model.projector import Projector, ProjectorTensor
 from hubquant.model.weights import Arrangement
 from hubquant.planning.choices import Preset
 from hubquant.progress import Progress
-from hubquant.records.results import Conversion, PlanReport
+from hubquant.records.results import Conversion, MirrorReport, PlanReport
 
 if TYPE_CHECKING:  # These are for annotations only, because they import torch.
     from hubquant.calibration.grids import Grid as Grid
@@ -36,6 +36,7 @@ __all__ = [
     "Kept",
     "Linear",
     "Method",
+    "MirrorReport",
     "Module",
     "OllamaSupport",
     "Part",

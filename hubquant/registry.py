@@ -34,7 +34,7 @@ from hubquant.planning.choices import Preset
 from hubquant.planning.take_inventory import checkpoint_of
 from hubquant.plugin import API_VERSION
 from hubquant.progress import Progress
-from hubquant.records.results import Conversion, PlanReport
+from hubquant.records.results import Conversion, MirrorReport, PlanReport
 
 if TYPE_CHECKING:
     from hubquant.hooks import Derive
@@ -301,12 +301,20 @@ class Registry:
 
 def after_conversion(result: Conversion, progress: Progress) -> None:
     """Call each plugin's `hubquant_after_conversion`. A failure is only a warning."""
-    if _skips_after_conversion.get():
-        return
+    if not _skips_after_conversion.get():
+        _notify("hubquant_after_conversion", progress, conversion=result)
+
+
+def after_mirror(report: MirrorReport, progress: Progress) -> None:
+    """Call each plugin's `hubquant_after_mirror`. A failure is only a warning."""
+    _notify("hubquant_after_mirror", progress, report=report)
+
+
+def _notify(name: str, progress: Progress, **arguments: object) -> None:
     for plugin in load_plugins().third_party:
-        if hook := plugin.hooks.get("hubquant_after_conversion"):
+        if hook := plugin.hooks.get(name):
             with _failure_as_warning(f"{plugin.title} failed in {hook.name}", progress.warn):
-                hook(conversion=result, progress=progress)
+                hook(progress=progress, **arguments)
 
 
 @contextmanager

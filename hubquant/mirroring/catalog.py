@@ -48,12 +48,22 @@ class Catalog:
                 models = hub_calls.call(
                     lambda: list(hub_calls.api().list_models(author=author, sort="created_at", expand=_FIELDS)), author
                 )
-                self._listings[author.lower()] = {info.id.lower(): _listed(info) for info in models if not info.disabled}
+                self._listings[author.lower()] = {
+                    info.id.lower(): _listed(info) for info in models if not info.disabled
+                }
             except HubquantError as error:
                 self._listings[author.lower()] = error
         if isinstance(listing := self._listings[author.lower()], HubquantError):
             raise listing
         return listing
+
+    def list_if_possible(self, author: str) -> None:
+        """List an author's models to spare requests. If that fails, `find` asks for each repo as before."""
+        if author not in self._listings:
+            try:
+                self.models_of(author)
+            except HubquantError:
+                del self._listings[author]
 
     def find(self, repo: str, revision: str | None = None) -> Listed | None:
         """Describe a repo, or return None if the Hub says that it is missing, disabled or private to someone else.

@@ -8,7 +8,9 @@ import re
 import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, dataclass, field, fields
+from datetime import date
 from difflib import get_close_matches
+from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -32,7 +34,8 @@ _CONSTRAINED_TYPES: dict[Any, Any] = {
     str | Count: _Line | _Positive,
     bool | str: bool | _Line,
 }
-_FLAGS_ONLY = (*options_of(MachineOptions), "dry_run")
+_Lines = Annotated[tuple[_Line, ...], Meta(min_length=1)]
+_FLAGS_ONLY = (*options_of(MachineOptions), "dry_run", "only", "force")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +46,9 @@ class Entry:
     """
 
     options: Mapping[str, Any]  # The options of `convert` that the entry sets, by keyword.
-    presets: Annotated[tuple[_Line, ...], Meta(min_length=1)] = field(
-        default=(), metadata={"expected": 'a list such as ["2.5bpw", "4bit"]'}
+    presets: _Lines = field(default=(), metadata={"expected": 'a list such as ["2.5bpw", "4bit"]'})
+    format: _Line | _Lines | None = field(
+        default=None, metadata={"expected": 'a format, or a list such as ["mlx", "gguf"]'}
     )
     collection: bool = field(default=False, metadata={"expected": SWITCH.expected})
     repo: _Line | None = None
@@ -73,11 +77,21 @@ class ModelEntry(Entry):
 
 @dataclass(frozen=True, kw_only=True)
 class WatchEntry(Entry):
-    """A [[watch]], which stands for all of an author's models whose names match a glob."""
+    """A [[watch]], which stands for those of its authors' models that match a glob and meet its conditions."""
 
-    author: _Line
+    author: _Line | _Lines = field(metadata={"expected": 'a name, or a list such as ["Qwen", "google"]'})
     match: _Line = "*"
     exclude: tuple[_Line, ...] = field(default=(), metadata={"expected": 'a list such as ["*-Base"]'})
+    since: date | None = field(default=None, metadata={"expected": "a date, such as 2026-01-31"})
+    min_age: _Line | None = field(default=None, metadata={"expected": 'a time in quotes, such as "3d"'})
+    min_downloads: Annotated[int, Meta(ge=0)] = field(default=0, metadata={"expected": "a whole number"})
+    pipeline_tags: _Lines = field(default=(), metadata={"expected": 'a list such as ["text-generation"]'})
+    licenses: _Lines = field(default=(), metadata={"expected": 'a list such as ["apache-2.0", "mit"]'})
+    limit: _Positive | None = field(default=None, metadata={"expected": COUNT.expected})
+
+    @property
+    def min_age_seconds(self) -> float:
+        return parse_duration(self.min_age, "`min_age`", "12h or 3d") if self.min_age else 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,8 +99,11 @@ class MirrorConfig:
     """The whole file. Each field is a top-level key."""
 
     namespace: _Line
+    id: _Line | None = None
     max_models: _Positive | None = field(default=None, metadata={"expected": COUNT.expected})
     max_time: _Line | None = field(default=None, metadata={"expected": 'a time in quotes, such as "5h"'})
+    max_storage: _Line | None = field(default=None, metadata={"expected": SIZE.expected})
+    orphans: Literal["report", "private"] = field(default="report", metadata={"expected": '"report" or "private"'})
     model: tuple[ModelEntry, ...] = ()
     watch: tuple[WatchEntry, ...] = ()
 
@@ -118,19 +135,15 @@ def _option_keys(table_class: type[Entry | MirrorConfig]) -> dict[str, Key]:
     scopes = {MirrorConfig: (), WatchEntry: ("all",), ModelEntry: ("all", "model")}[table_class]
     keys = {}
     for keyword, option in OPTIONS.items():
-        if option.mirror in scopes:
+        if option.mirror in scopes and keyword != "format":  # An entry has its own `format`, which may be a list.
             toml_type = option.value_type.toml_type
             keys[keyword] = Key(_CONSTRAINED_TYPES.get(toml_type, toml_type), option.value_type.expected)
     return keys
 
 
-def read_config(path: Path) -> MirrorConfig:
-    """Read and check a mirror's TOML file. Errors do not name the file, which the caller adds."""
-    try:
-        with path.open("rb") as file:
-            content = _parse_toml(file.read(_MAX_BYTES + 1))
-    except OSError as error:
-        raise InputError(f"{error.strerror}. Give the path of a mirror's TOML file.") from error
+def read_config(source: Path | Mapping[str, Any]) -> MirrorConfig:
+    """Read and check a mirror's TOML file, or a dict with its keys. Errors do not name the file."""
+    content = _as_toml(source) if isinstance(source, Mapping) else _read_toml(source)
     _refuse_unknown_keys(content, MirrorConfig, "")
     models = _read_entries(content.pop("model", []), "model", ModelEntry)
     watches = _read_entries(content.pop("watch", []), "watch", WatchEntry)
@@ -138,6 +151,25 @@ def read_config(path: Path) -> MirrorConfig:
     if not (models or watches):
         raise InputError("There is nothing to mirror. Add a [[model]] or a [[watch]].")
     return config
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            return _parse_toml(file.read(_MAX_BYTES + 1))
+    except OSError as error:
+        raise InputError(f"{error.strerror}. Give the path of a mirror's TOML file.") from error
+
+
+def _as_toml(value: Any) -> Any:
+    """Return a copy of a Python value in the types that TOML has. A key whose value is None is left out."""
+    if isinstance(value, Mapping):
+        return {str(key): _as_toml(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return list(map(_as_toml, value))
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        return int(value)
+    return str(value) if isinstance(value, Path) else float(value) if isinstance(value, float) else value
 
 
 def _parse_toml(data: bytes) -> dict[str, Any]:
@@ -209,7 +241,7 @@ def _checked_values(table: dict[str, Any], table_class: type[Entry | MirrorConfi
     return values
 
 
-def parse_duration(value: str | float) -> float:
+def parse_duration(value: str | float, option: str = "--max-time", examples: str = "5h, 90min or 1h30m") -> float:
     """Return the seconds in a time such as `5h`, `90min` or `1h30m`. A number counts as seconds. Text needs a unit."""
     part = r"(\d{1,9}(?:\.\d{1,9})?)\s*(?:(d)(?:ays?)?|(h)(?:ours?|rs?)?|(m)(?:in(?:ute)?s?)?|(s)(?:ec(?:ond)?s?)?)\s*"
     text = str(value).strip().lower()
@@ -218,5 +250,5 @@ def parse_duration(value: str | float) -> float:
         units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
         seconds = sum(float(number) * units["".join(unit)] for number, *unit in re.findall(part, text))
     if not seconds > 0:
-        raise InputError(f"--max-time {value!r} is not a time. Write a positive number and a unit: 5h, 90min or 1h30m.")
+        raise InputError(f"{option} {value!r} is not a time. Write a positive number and a unit: {examples}.")
     return seconds

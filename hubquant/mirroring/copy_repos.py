@@ -1,4 +1,4 @@
-"""Inspects the repos of a mirror's copies. These repos are the mirror's only record of what it has done.
+"""Inspects the repos of a mirror's copies. These repos say what is up to date.
 
 Their manifests tell what work a copy needs. A side branch remembers that a copy measured over its limit. A repo that
 is more public than its source is made private.

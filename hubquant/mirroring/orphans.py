@@ -1,16 +1,16 @@
-"""Accounts for the copies that get no turn: those whose source is gone, and those that the config no longer asks for."""
+"""Accounts for the copies that get no turn, because their source is gone or the config no longer asks for them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
 from hubquant.errors import HubquantError
 from hubquant.mirroring.catalog import Catalog, author_of
-from hubquant.mirroring.state import CopyRecord, RepoRecord, timestamp
+from hubquant.mirroring.state import RepoRecord, timestamp
 from hubquant.mirroring.wanted import key_of
 from hubquant.mirroring.watching import GONE, Selection
 from hubquant.model.weights import DRAFTER
-from hubquant.output.publishing.side_branch import has_branch
+from hubquant.output.publishing.side_branch import BRANCH, branches
 from hubquant.output.publishing.visibility import Access, hide_if_empty, set_private
 from hubquant.progress import Progress
 from hubquant.records.results import Mirrored
@@ -37,25 +37,27 @@ def drop_vanished_models(selection: Selection, catalog: Catalog, stock: Mapping[
 
 
 @dataclass(frozen=True)
-class Orphanage:
-    """Reports the copies in `stock` that no running mirror asks for, and makes private those that must be."""
+class OrphanCheck:
+    """Reports the copies that no running mirror asks for, and makes private those that must be."""
 
     selection: Selection
     catalog: Catalog
-    records: Mapping[str, CopyRecord]  # This mirror's.
+    ever_asked: frozenset[str]  # The keys of the copies that this mirror has asked for.
     asked_by_others: frozenset[str]
     closes_orphans: bool
     dry_run: bool
     progress: Progress
 
-    def account_for(self, repos: Iterator[RepoRecord]) -> Iterator[Mirrored]:
+    def account_for(self, repos: Iterable[RepoRecord]) -> Iterator[Mirrored]:
         asked = {copy.key for copy in self.selection.copies}
         claimed = {repo for copy in self.selection.copies for repo in copy.claimed_repos}
         reasons = {copy.key: reason for copy, reason in self.selection.dropped}
+        known = {*asked, *reasons, *self.ever_asked, *self.asked_by_others}
         for repo in repos:
             keys = {variant: key_of(repo.id, variant) for variant in repo.variants}
-            if not asked & {*keys.values(), repo.id.lower()}:  # A drafter shares the fate of its model.
-                keys = {variant: key.removesuffix(f"-{DRAFTER}") if key not in self.records else key for variant, key in keys.items()}
+            # A drafter shares the fate of its model, unless a config has asked for the drafter alone.
+            model = repo.id.removesuffix(f"-{DRAFTER}")
+            keys = {variant: key if key in known else key_of(model, variant) for variant, key in keys.items()}
             if unasked := {variant: key for variant, key in keys.items() if key not in asked}:
                 is_in_use = repo.id.lower() in claimed
                 try:
@@ -79,7 +81,7 @@ class Orphanage:
                 raise
             return []  # The failed listing is reported, or the other mirror will check this copy.
 
-        is_ours = all(key in self.records or key in self.selection.withdrawn for key in orphans.values())
+        is_ours = all(key in self.ever_asked or key in self.selection.withdrawn for key in orphans.values())
         is_all_orphaned = len(orphans) == len(repo.variants) and not is_in_use and not self._others_use(repo)
         cause, remark = "", ""
         if any(source and access < source.access for source in sources):
@@ -114,10 +116,9 @@ class Orphanage:
         return any(key.partition(":")[0] == repo.id.lower() for key in self.asked_by_others)
 
 
-def hide_unfinished(key: str, catalog: Catalog) -> None:
-    """Make a repo private if it holds only the shards of a conversion that no run will finish. They are as public as it."""
-    repo, _, variant = key.partition(":")
+def hide_unfinished(repo: str, catalog: Catalog) -> None:
+    """Make a repo private if all that it holds is a side branch, whose shards are as public as the repo."""
     for name in (repo, f"{repo}-{DRAFTER}"):
         listed = catalog.in_listing(name)
-        if listed and listed.access is Access.PUBLIC and has_branch(listed.id, variant):
+        if listed and listed.access is Access.PUBLIC and any(b.startswith(BRANCH) for b in branches(listed.id)):
             hide_if_empty(listed.id)

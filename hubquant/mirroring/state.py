@@ -8,7 +8,6 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-
 from typing import Annotated, TypeVar
 
 from msgspec import Meta, Struct
@@ -56,10 +55,11 @@ class Fault(_Record, frozen=True, kw_only=True):
 
 
 class CopyRecord(_Record, frozen=True, kw_only=True):
-    """One mirror's last word on a copy that it asks for, or once asked for. `stamps.py` explains `stamp`."""
+    """One mirror's last word on a copy that it asks for or has reported. `stamps.py` explains `stamp`."""
 
     source: str
     is_asked: bool = True
+    was_ever_asked: bool = True  # Otherwise this mirror has only reported the copy as an orphan.
     status: Status | None = None
     reason: str = ""
     stamp: str = ""

@@ -11,7 +11,7 @@ from hubquant.mirroring.catalog import Catalog, Listed, author_of
 from hubquant.mirroring.state import RepoRecord, Variant
 from hubquant.output.reconciling.contents import repo_contents
 from hubquant.progress import Progress
-from hubquant.records.files import MANIFEST, is_weight_file
+from hubquant.records.files import MANIFEST
 
 _FEW = 10  # With more new repos than this, one more listing tells which of them have a manifest.
 
@@ -62,12 +62,14 @@ def read_repo(records: dict[str, RepoRecord], name: str) -> None:
             commit=repo.commit,
             sources=tuple(part.title for part in made[0].source.parts),
             variants={
-                each.variant: Variant(size=sum(each.shards.values()), kl=each.evaluation.kl if each.evaluation else None)
+                each.variant: Variant(
+                    size=sum(each.shards.values()), kl=each.evaluation.kl if each.evaluation else None
+                )
                 for each in made
             },
             shared_size=sum(manifest.companion_files.values()),
         )
-    elif not manifest and any(map(is_weight_file, repo.files)) and old.commit:
+    elif not manifest and MANIFEST in repo.files:
         records[name.lower()] = replace(old, commit=repo.commit)  # A damaged manifest does not disown the weights.
     else:
         records[name.lower()] = RepoRecord(id=repo.repo, commit=repo.commit, sources=old.sources)

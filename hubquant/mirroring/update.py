@@ -8,12 +8,13 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from textwrap import shorten
 from typing import NamedTuple
 
 from hubquant.cache import cache_folder
 from hubquant.checkpoints.adapters.open_adapter import refuse_adapter_beside
 from hubquant.checkpoints.hub_calls import StorageFullError
-from hubquant.checkpoints.hub_repo import HubRepo
+from hubquant.checkpoints.hub_repo import HubRepo, find_repo
 from hubquant.checkpoints.side_files import read_side_files
 from hubquant.errors import HubquantError, InputError, Outdated, Paused, TooLossy, UnsupportedError, VerificationError
 from hubquant.mirroring.copy_repos import (
@@ -25,12 +26,14 @@ from hubquant.mirroring.copy_repos import (
     record_held_back,
     restrict_visibility,
 )
+from hubquant.mirroring.faults import fault_of, reason_not_to_retry
+from hubquant.mirroring.state import Fault, timestamp
 from hubquant.mirroring.upstream import NoAccessError, Upstream, inspect_upstream, not_allowed_reason, reason_to_skip
 from hubquant.mirroring.wanted import Copy, without_eval
 from hubquant.output.publishing.side_branch import has_branch, remove_branch
 from hubquant.output.publishing.targets import Account, Destination
 from hubquant.output.publishing.visibility import Access, hide_if_empty
-from hubquant.output.reconciling.contents import repo_contents
+from hubquant.output.reconciling.contents import Contents, repo_contents
 from hubquant.output.reconciling.permission import Intent
 from hubquant.output.reconciling.reconcile import Wanted, reconcile
 from hubquant.output.staging import holds_calibration, lock_folder, size_on_disk
@@ -46,13 +49,14 @@ from hubquant.pipeline.reusing import refreshed_artifacts
 from hubquant.pipeline.sinks import HubSink, Sink
 from hubquant.pipeline.writing.resources import Resources, free_bytes
 from hubquant.progress import Progress
-from hubquant.records.provenance import Work
-from hubquant.records.results import Mirrored, Published, Status
+from hubquant.records.provenance import Change, Work
+from hubquant.records.results import Conversion, Mirrored, Published, Status
 from hubquant.redaction import redact
 from hubquant.text import format_size, parse_size
 
 _STATUSES_THAT_USE_BUDGET = ("converted", "refreshed", "would-convert", "would-refresh", "paused", "held-back")
 _STORAGE_IS_FULL = "The Hub has no storage left for it."
+_LONGEST_MESSAGE = 200
 
 
 @dataclass(frozen=True)
@@ -66,17 +70,31 @@ class SourceUpdate:
     account: Account
     files: Mapping[str, bytes] = field(default_factory=dict)  # The copies' local files by path, for a worker.
     storage_is_full: bool = False
+    room: int | None = None  # The bytes that are left of `max_storage`.
+    force: bool = False
+    # The rest is what the run knows of these copies. The mappings are by the copies' keys.
+    once_made: Collection[str] = ()  # The repos that have held a copy, in lower case.
+    state_fault: str = ""  # Why `once_made` is not known.
+    faults: Mapping[str, Fault] = field(default_factory=dict)
+    closings: Mapping[str, tuple[str, bool]] = field(default_factory=dict)  # What `restrict_visibility` has returned.
 
-    def destination(self, upstream: Upstream, copy: Copy) -> Destination:
-        """Return where to push a copy. The copy of a private or gated source is private."""
+    def sink(self, upstream: Upstream, copy: Copy, verb: str, reason: str) -> Sink:
+        """Return the sink that uploads a copy. The copy of a private or gated source is private."""
         is_private = copy.entry.private or upstream.access is not Access.PUBLIC
-        return Destination(copy.repo, is_private or None, Intent.MIRROR, self.account)
-
-    def sink(self, upstream: Upstream, copy: Copy) -> Sink:
-        """Return the sink that uploads a copy."""
+        message = f"{verb} {copy.label} of {copy.source} at {upstream.repo.commit[:7]} with hubquant. {reason}"
+        message = shorten(message, _LONGEST_MESSAGE, placeholder=" ...")
+        destination = Destination(copy.repo, is_private or None, Intent.MIRROR, self.account, message)
         folder = _work_root() / f"{copy.repo} {copy.variant}".strip()
         # No other copy works in this folder, so a calibration there with other settings will never be resumed.
-        return HubSink(folder, self.destination(upstream, copy), spares_calibration=False)
+        return HubSink(folder, destination, spares_calibration=False)
+
+
+class Verdict(NamedTuple):
+    """What the next check of a copy will find, unless something changes. `commits` are those of its repos."""
+
+    status: Status
+    reason: str
+    commits: Mapping[str, str]
 
 
 @dataclass
@@ -86,6 +104,11 @@ class Turn:
     results: list[Mirrored] = field(default_factory=list)
     was_stopped: bool = False  # Whether the Hub, the network or the disk ended a conversion.
     storage_is_full: bool = False
+    conversions: list[Conversion] = field(default_factory=list)
+    download_bytes: int = 0
+    growth: dict[str, int] = field(default_factory=dict)  # The bytes that each conversion adds, by the copy's key.
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    faults: dict[str, Fault] = field(default_factory=dict)
 
     @property
     def uses_budget(self) -> bool:
@@ -98,7 +121,7 @@ class Survey(NamedTuple):
 
     upstream: Upstream | None
     needs: list[tuple[Copy, Need]]
-    results: list[Mirrored]
+    turn: Turn
 
 
 class _Pending(NamedTuple):
@@ -107,13 +130,28 @@ class _Pending(NamedTuple):
     copy: Copy
     planned: PlannedConversion
     reason: str
+    need: Need
+
+    @property
+    def size(self) -> int:
+        """The bytes of the copy's weight files, without those that the presets of a repo share."""
+        return sum(sum(artifact.shards.values()) for artifact in self.planned.report.artifacts)
+
+    def growth(self, counts_companions: bool) -> int:
+        """Return by how many bytes the conversion makes the weight files of its repos grow."""
+        manifests = [repo.manifest for repo in self.need.repos if repo.manifest]
+        old = (each.variant_named(self.copy.variant) for each in manifests)
+        growth = self.size - sum(sum(each.shards.values()) for each in old if each)
+        if counts_companions:
+            shared = {part: each.size for manifest in manifests for part, each in manifest.companions.items()}
+            growth += sum(each.size - shared.get(part, 0) for part, each in self.planned.report.companions.items())
+        return growth
 
 
 def mirror_source(update: SourceUpdate, progress: Progress | None = None) -> Turn:
     """Bring the copies of one source up to date. Every failure becomes a result."""
     progress = progress or Progress()
-    upstream, needs, results = survey_source(update, progress)
-    turn = Turn(results, storage_is_full=update.storage_is_full)
+    upstream, needs, turn = survey_source(update, progress)
     if upstream and needs:
         try:
             with tempfile.TemporaryDirectory() as folder:
@@ -123,48 +161,84 @@ def mirror_source(update: SourceUpdate, progress: Progress | None = None) -> Tur
             done = {(result.repo, result.variant) for result in turn.results}
             unfinished = [copy for copy, _ in needs if (copy.repo, copy.variant) not in done]
             turn.results += stopped_results(unfinished, error, progress)
-    if upstream:
-        link_copies(update, upstream, turn.results, progress)
+    return end_turn(update, upstream, turn, progress)
+
+
+def end_turn(update: SourceUpdate, upstream: Upstream | None, turn: Turn, progress: Progress) -> Turn:
+    """Link the copies, and check those again that the turn has changed, so that the next run need not."""
+    if not upstream:
+        return turn
+    turn.results = [replace(result, commit=upstream.repo.commit) for result in turn.results]
+    is_linked = _link_copies(update, upstream, turn.results, progress)
+    has_changed = turn.faults or any(result.published or result.status == "held-back" for result in turn.results)
+    if has_changed:
+        after = replace(update, force=False, faults={**update.faults, **turn.faults})
+        for copy in update.copies:
+            turn.verdicts.pop(copy.key, None)
+            with suppress(HubquantError):
+                _assess(after, upstream, copy, turn.verdicts)
+    # The listings do not show which base an adapter names, nor that a collection is incomplete.
+    if not is_linked or (upstream.adapter and not update.copies[0].adapter):
+        turn.verdicts.clear()
     return turn
 
 
-def link_copies(update: SourceUpdate, upstream: Upstream, results: Sequence[Mirrored], progress: Progress) -> None:
-    """Link the published copies whose entries set `collection` to each other.
+class _WarningCounter(Progress):
+    def __init__(self, progress: Progress) -> None:
+        self._progress, self.count = progress, 0
+
+    def say(self, message: str) -> None:
+        self._progress.say(message)
+
+    def warn(self, message: str) -> None:
+        self.count += 1
+        self._progress.warn(message)
+
+
+def _link_copies(update: SourceUpdate, upstream: Upstream, results: Sequence[Mirrored], progress: Progress) -> bool:
+    """Link the published copies whose entries set `collection` to each other. Return whether that has worked.
 
     Up-to-date copies are linked too, because the run that made them may have been killed before it linked them.
     """
     copies = {copy.repo: copy for copy in update.copies if copy.entry.collection and not update.dry_run}
     published = [result.repo for result in results if result.published or result.status == "up-to-date"]
+    warnings = _WarningCounter(progress)
     if linked := [copies[repo] for repo in published if repo in copies]:
         name = linked[0].options.get("name") or model_name(upstream.repos[-1].origin)
-        link_siblings(name, [], [copy.repo for copy in linked], progress, is_ladder=True)
+        link_siblings(name, [], [copy.repo for copy in linked], warnings, is_ladder=True)
+    return not warnings.count
 
 
 def survey_source(update: SourceUpdate, progress: Progress) -> Survey:
     """Compare each copy with its source. A copy that is more public than it may be is made private at once."""
-    progress.say(f"Checking {update.copies[0].source}")
+    progress.say(f"{timestamp()} Checking {update.copies[0].source}")
     upstream, source_error = None, None
     try:
         upstream = inspect_upstream(update.copies[0], progress)
     except Exception as error:
         source_error = error
     needs: list[tuple[Copy, Need]] = []
-    results: list[Mirrored] = []
+    turn = Turn(storage_is_full=update.storage_is_full)
+    results = turn.results
     for copy in update.copies:
-        remark, was_too_public = "", False
+        remark, was_too_public = update.closings.get(copy.key, ("", False))
         try:
-            remark, was_too_public = restrict_visibility(copy, upstream, update.dry_run, progress)
+            if not was_too_public:
+                remark, was_too_public = restrict_visibility(copy, upstream, update.dry_run, progress)
         except Exception as error:
             # If the source failed in any other way, that error is the one to report.
             if upstream or isinstance(source_error, UnsupportedError | NoAccessError):
                 results += stopped_results([copy], error, progress)
                 continue
         try:
-            outcome = (
-                _assess(update, upstream, copy) if upstream else stopped_results([copy], source_error, progress)[0]
-            )
+            if upstream:
+                outcome = _assess(update, upstream, copy, turn.verdicts)
+            else:
+                outcome = _deleted(update, copy) or stopped_results([copy], source_error, progress)[0]
+                turn.verdicts[copy.key] = Verdict(outcome.status, outcome.reason, {})
         except Exception as error:
             outcome = stopped_results([copy], error, progress)[0]
+            turn.verdicts[copy.key] = Verdict(outcome.status, outcome.reason, {})
         if isinstance(outcome, Need):
             change = outcome.change._replace(reason=f"{outcome.change.reason} {remark}".strip())
             needs.append((copy, replace(outcome, change=change)))
@@ -172,24 +246,62 @@ def survey_source(update: SourceUpdate, progress: Progress) -> Survey:
         if was_too_public and outcome.status == "up-to-date":
             outcome = replace(outcome, status="would-refresh" if update.dry_run else "refreshed")
         results.append(replace(outcome, reason=f"{outcome.reason} {remark}".strip()))
-    return Survey(upstream, needs, results)
+    return Survey(upstream, needs, turn)
 
 
-def _assess(update: SourceUpdate, upstream: Upstream, copy: Copy) -> Need | Mirrored:
-    """Return the work that a copy needs, or its result if it is up to date or must be skipped."""
+def _assess(update: SourceUpdate, upstream: Upstream, copy: Copy, verdicts: dict[str, Verdict]) -> Need | Mirrored:
+    """Return the work that a copy needs, or else its result. If that result will last, add it to `verdicts`."""
+
+    def settled(status: Status, reason: str, repos: Sequence[Contents] = ()) -> Mirrored:
+        verdicts[copy.key] = Verdict(status, reason, {r.title.lower(): str(r.store.origin.commit) for r in repos})
+        return result_for(copy, status, reason)
+
     if reason := reason_to_skip(upstream, copy):
-        return result_for(copy, "skipped", reason)
+        return settled("skipped", reason)
     need = find_need(upstream, copy)
+    if not need.repos and (deleted := _deleted(update, copy)):
+        return settled(deleted.status, deleted.reason)
+    if update.force and need.change.work is not Work.CONVERT:
+        need = replace(need, change=Change(Work.CONVERT, "--force asks for it."))
     if need.change.work is Work.KEEP:
-        for repo in need.repos:  # A run that was killed right after its commit has left its side branch.
-            if not update.dry_run and has_branch(repo.title, copy.variant):
-                remove_branch(repo.title, copy.variant)
-        return result_for(copy, "up-to-date", need.change.reason)
+        # A run that was killed right after its commit has left its side branch.
+        untidy = [repo for repo in need.repos if not update.dry_run and has_branch(repo.title, copy.variant)]
+        for repo in untidy:
+            remove_branch(repo.title, copy.variant)
+        # The next run sees whether those branches are gone.
+        return (
+            result_for(copy, "up-to-date", need.change.reason)
+            if untidy
+            else settled("up-to-date", need.change.reason, need.repos)
+        )
     if not (upstream.adapter or copy.options["no_adapter"]):
         refuse_adapter_beside(upstream.repo)
-    if need.change.work is Work.CONVERT and (reason := reason_to_hold_back(copy, upstream)):
-        return result_for(copy, "skipped", reason)
+    if need.change.work is Work.CONVERT and (reason := _reason_not_to_convert(update, upstream, copy)):
+        return settled("skipped", reason, need.repos)
     return need
+
+
+def _deleted(update: SourceUpdate, copy: Copy) -> Mirrored | None:
+    """Return the result of a copy whose repo its owner has deleted or emptied, or may have."""
+    if update.force or not (update.state_fault or copy.repo.lower() in update.once_made):
+        return None
+    repo = find_repo(copy.repo)
+    if update.state_fault:
+        return (
+            None
+            if repo
+            else result_for(copy, "failed", f"It is not made, because it may have been deleted. {update.state_fault}")
+        )
+    if repo and repo.files:
+        return None
+    return result_for(copy, "skipped", f"It was deleted. To make it again, run with --only {copy.source} --force.")
+
+
+def _reason_not_to_convert(update: SourceUpdate, upstream: Upstream, copy: Copy) -> str | None:
+    """Return why an earlier conversion shows that this one would be in vain."""
+    if update.force:
+        return None
+    return reason_not_to_retry(update.faults.get(copy.key), copy, upstream) or reason_to_hold_back(copy, upstream)
 
 
 def _bring_up_to_date(
@@ -210,24 +322,46 @@ def _bring_up_to_date(
             progress.say(f"{copy.title}: {reason}")
             if update.dry_run and work is Work.REFRESH:
                 turn.results.append(result_for(copy, "would-refresh", reason))
-            elif update.dry_run:
-                size = format_size(planned.report.weight_bytes)
-                turn.results.append(result_for(copy, "would-convert", f"{reason} It would take {size}."))
             elif work is Work.REFRESH:
                 coming = [other.variant for other, _ in needs if other.repo == copy.repo]
-                published = refresh_copy(planned, need, update.sink(upstream, copy), coming, update.resources, progress)
+                sink = update.sink(upstream, copy, "Refresh", reason)
+                published = refresh_copy(planned, need, sink, coming, update.resources, progress)
                 turn.results.append(result_for(copy, "refreshed", reason, published))
             else:
-                pending.append(_Pending(copy, planned, reason))
+                pending.append(_Pending(copy, planned, reason, need))
         except Outdated as error:
-            if held_back := reason_to_hold_back(copy, upstream):
+            if held_back := _reason_not_to_convert(update, upstream, copy):
                 turn.results.append(result_for(copy, "skipped", held_back))
             else:
-                pending.append(_Pending(copy, planned, f"{reason} {error}"))
+                pending.append(_Pending(copy, planned, f"{reason} {error}", need))
         except Exception as error:
             turn.results += stopped_results([copy], error, progress)
-    if pending:
+            if isinstance(error, UnsupportedError):
+                turn.verdicts[copy.key] = Verdict("skipped", turn.results[-1].reason, {})
+    if not (pending := _within_storage(update, pending, turn)):
+        return
+    turn.download_bytes = max(job.planned.report.download_bytes for job in pending)
+    if update.dry_run:
+        turn.results += [replace(result_for(job.copy, "would-convert", job.reason), size=job.size) for job in pending]
+    else:
         _convert(update, upstream, pending, turn, progress)
+
+
+def _within_storage(update: SourceUpdate, pending: list[_Pending], turn: Turn) -> list[_Pending]:
+    """Return the conversions that the Hub and `max_storage` have room for. Defer the others."""
+    admitted: list[_Pending] = []
+    for job in pending:
+        growth = job.growth(counts_companions=all(other.copy.repo != job.copy.repo for other in admitted))
+        room = None if update.room is None else max(update.room - sum(turn.growth.values()), 0)
+        if turn.storage_is_full:
+            turn.results.append(result_for(job.copy, "deferred", _STORAGE_IS_FULL))
+        elif room is not None and growth > room:
+            reason = f"It would add {format_size(growth)}, and {format_size(room)} of `max_storage` is left."
+            turn.results.append(result_for(job.copy, "deferred", reason))
+        else:
+            admitted.append(job)
+            turn.growth[job.copy.key] = growth
+    return admitted
 
 
 def refresh_copy(
@@ -263,10 +397,7 @@ def _as_it_would_run(planned: PlannedConversion, resources: Resources) -> Planne
 
 def _convert(update: SourceUpdate, upstream: Upstream, group: list[_Pending], turn: Turn, progress: Progress) -> None:
     """Convert and publish the copies over one reading of their source, and add their results to the turn."""
-    if turn.storage_is_full:
-        turn.results += [result_for(job.copy, "deferred", _STORAGE_IS_FULL) for job in group]
-        return
-    conversions = [(job.planned, update.sink(upstream, job.copy)) for job in group]
+    conversions = [(job.planned, update.sink(upstream, job.copy, "Quantize", job.reason)) for job in group]
     try:
         resources = replace(update.resources, stream=True)
         needs = DiskNeeds.of([_as_it_would_run(job.planned, resources) for job in group])
@@ -275,22 +406,28 @@ def _convert(update: SourceUpdate, upstream: Upstream, group: list[_Pending], tu
     except Exception as error:
         outcomes = [error] * len(group)
 
-    for outcome, (copy, _, reason) in zip(outcomes, group, strict=True):
+    for outcome, (copy, _, reason, _) in zip(outcomes, group, strict=True):
         if not isinstance(outcome, Exception):
             turn.results.append(result_for(copy, "converted", reason, outcome.published))
-        elif isinstance(outcome, TooLossy) and not math.isfinite(outcome.kl):
+            turn.conversions.append(outcome)
+            continue
+        if not isinstance(outcome, Paused):
+            del turn.growth[copy.key]
+        if fault := fault_of(outcome, copy, upstream, update.faults.get(copy.key)):
+            turn.faults[copy.key] = fault
+        if isinstance(outcome, TooLossy) and not math.isfinite(outcome.kl):
             # A failing device gives NaN or infinity as readily as a bad copy does, so the copy is not held back.
-            fault = HubquantError(f"Its KL divergence measured as {outcome.kl}. The next run tries again.")
-            turn.results += stopped_results([copy], fault, progress)
+            turn.results += stopped_results([copy], HubquantError(turn.faults[copy.key].reason), progress)
         elif isinstance(outcome, TooLossy):
             record_held_back(copy, upstream, outcome.kl)
-            turn.results.append(result_for(copy, "held-back", held_back_reason(copy, outcome.kl)))
+            held_back = result_for(copy, "held-back", held_back_reason(copy, outcome.kl))
+            turn.results.append(replace(held_back, kl=outcome.kl))
         else:
             is_copy_at_fault = isinstance(outcome, InputError | VerificationError)
             turn.was_stopped |= isinstance(outcome, HubquantError | OSError) and not is_copy_at_fault
             turn.storage_is_full |= isinstance(outcome, StorageFullError)
             turn.results += stopped_results([copy], outcome, progress)
-    for outcome, (copy, _, _) in zip(outcomes, group, strict=True):
+    for outcome, (copy, *_) in zip(outcomes, group, strict=True):
         if isinstance(outcome, Exception) and not isinstance(outcome, Paused):
             with suppress(HubquantError):  # Empty repos were created only to check the write access.
                 hide_if_empty(copy.repo)
@@ -326,7 +463,7 @@ def _make_room(in_use: Collection[Path], needed_bytes: int, max_disk: str | int 
 
 
 def result_for(copy: Copy, status: Status, reason: str = "", published: Sequence[Published] = ()) -> Mirrored:
-    return Mirrored(copy.source, copy.repo, status, reason, list(published), copy.variant)
+    return Mirrored(copy.source, copy.repo, status, reason, list(published), copy.variant, time=timestamp())
 
 
 def stopped_results(copies: Sequence[Copy], error: Exception | None, progress: Progress) -> list[Mirrored]:

@@ -17,7 +17,7 @@ from hubquant.checkpoints.source import Source, find_shards, read_source
 from hubquant.checkpoints.source_hashes import hash_tree
 from hubquant.errors import InputError, UnsupportedError
 from hubquant.json_text import parse_object
-from hubquant.mirroring.wanted import Copy
+from hubquant.mirroring.wanted import Copy, license_fault
 from hubquant.output.publishing.visibility import Access, access_of
 from hubquant.progress import Progress
 from hubquant.records.files import CONFIG, MANIFEST
@@ -118,6 +118,10 @@ def reason_to_skip(upstream: Upstream, copy: Copy) -> str | None:
     for trait, applies in traits.items():
         if applies and trait not in copy.entry.allow:
             return not_allowed_reason(trait)
+    for part in upstream.origin.parts:  # A listing shows neither a change since then, nor an adapter's base.
+        stated = part.metadata.get("license", [])
+        if reason := license_fault([stated] if isinstance(stated, str) else stated, copy.licenses):
+            return reason
     if copy.max_source_bytes and upstream.weight_bytes > copy.max_source_bytes:
         return f"Its {format_size(upstream.weight_bytes)} exceed `max_source_size` ({copy.entry.max_source_size})."
     return None

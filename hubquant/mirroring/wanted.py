@@ -3,11 +3,12 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from hashlib import file_digest
+from itertools import product
 from pathlib import Path
 from typing import Any, cast
 
@@ -29,7 +30,7 @@ from hubquant.pipeline.planned import EvaluationRequest
 from hubquant.progress import Progress
 from hubquant.records.manifest import MirrorRecord, MirrorSettings
 from hubquant.registry import load_plugins
-from hubquant.text import parse_size
+from hubquant.text import listed, parse_size
 
 _DEFAULT_REPO = "{model}-{preset}-{format}"
 _FILE_OPTIONS = ("recipe", "calibration", "imatrix", "card_template", "chat_template", "eval")
@@ -52,6 +53,7 @@ class Copy:
     max_source_bytes: int | None
     variant: str  # The preset's label if the format keeps several presets in one repo, or else "".
     chat_template: str  # The text that takes the place of the source's template, or else "".
+    label: str  # The preset as the repo's name has it.
 
     def for_model(self, model: str) -> "Copy":
         """Return a [[watch]]'s copy of the model with this name."""
@@ -77,6 +79,15 @@ class Copy:
     @property
     def title(self) -> str:
         return f"{self.repo}:{self.variant}" if self.variant else self.repo
+
+    @property
+    def key(self) -> str:
+        return key_of(self.repo, self.variant)
+
+    @property
+    def licenses(self) -> tuple[str, ...]:
+        """The licences that the source may have. If there is none, any will do."""
+        return self.entry.licenses if isinstance(self.entry, WatchEntry) else ()
 
     @property
     def evaluation(self) -> EvaluationRequest | None:
@@ -110,23 +121,39 @@ class Copy:
         return is_one_model and bool(self.variant and other.variant) and self.variant.lower() != other.variant.lower()
 
 
-def load_copies(path: Path) -> tuple[MirrorConfig, list[Copy]]:
+def key_of(repo: str, variant: str) -> str:
+    """Return the name under which the mirror's state has a copy."""
+    return (f"{repo}:{variant}" if variant else repo).lower()
+
+
+def license_fault(licenses: Sequence[str], allowed: Sequence[str]) -> str | None:
+    """Return why a source with these licences is not taken, or None. If it has several, all must be allowed."""
+    if not allowed or (licenses and {*map(str.lower, licenses)} <= {*map(str.lower, allowed)}):
+        return None
+    return f"The source's licence, {listed(licenses or ['none'])}, is not in `licenses`."
+
+
+def load_copies(source: Path | Mapping[str, Any]) -> tuple[MirrorConfig, list[Copy]]:
     """Read a config, and return it with its copies. The copies of [[model]] entries come first."""
     copies: list[Copy] = []
+    title, folder = (source, source.absolute().parent) if isinstance(source, Path) else ("The config", Path.cwd())
     try:
-        config = read_config(path)
+        config = read_config(source)
         with _config_errors(""):
             _check_hub_name(config.namespace, "namespace", 1, "your user name or an organisation")
             if config.max_time is not None:
                 parse_duration(config.max_time)
+            if config.max_storage is not None:
+                parse_size(config.max_storage, "`max_storage`")
         for heading in ("model", "watch"):
             for number, entry in enumerate(getattr(config, heading), 1):
                 place = f"[[{heading}]] {number}"
                 with _config_errors(f"{place}: "):
-                    copies += _expand_entry(entry, place, config.namespace, path.absolute().parent)
+                    for source_id in _source_ids(entry):
+                        copies += _expand_entry(entry, source_id, place, config.namespace, folder)
         _refuse_repo_clashes(copies)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+        raise InputError(f"{title}: {error}") from error
     finally:
         _file_hash.cache_clear()
     return config, copies
@@ -156,16 +183,18 @@ def _config_errors(prefix: str) -> Iterator[None]:
         raise InputError(f"{prefix}A file that it names cannot be read: {error}.") from error
 
 
-def _expand_entry(entry: ModelEntry | WatchEntry, place: str, namespace: str, folder: Path) -> Iterator[Copy]:
-    """Yield an entry's copy for each of its presets. Relative paths start at `folder`."""
-    source = _source_id(entry)
+def _expand_entry(
+    entry: ModelEntry | WatchEntry, source: str, place: str, namespace: str, folder: Path
+) -> Iterator[Copy]:
+    """Yield an entry's copy of a source for each format and preset. Relative paths start at `folder`."""
     named_after = _adapter_id(entry) or source
     entry_options = _conversion_options(entry, folder)
     size_limit = None if entry.max_source_size is None else parse_size(entry.max_source_size, "--max-source-size")
     if "label" in entry_options and len(entry.presets) > 1:
         raise InputError("`label` names one mix, and `presets` lists several. Give that mix an entry of its own.")
-    for preset in entry.presets or (None,):
-        options = entry_options | ({"preset": preset} if preset else {})
+    formats = [entry.format] if isinstance(entry.format, str) else entry.format
+    for format, preset in product(formats or [None], entry.presets or [None]):
+        options = entry_options | {key: value for key, value in (("format", format), ("preset", preset)) if value}
         checked = check_options(without_eval(options), load_plugins(), Progress())
         template = entry.repo or checked.format.shared_name or _DEFAULT_REPO
         template = template.replace("{model}", checked.card.name or "{model}")
@@ -173,7 +202,9 @@ def _expand_entry(entry: ModelEntry | WatchEntry, place: str, namespace: str, fo
         repo = _fill_repo_template(template, namespace, named_after, label, checked.format.name)
         variant = label if checked.format.shared_name else ""
         record, chat_template = _mirror_record(entry, options, checked), checked.chat_template or ""
-        copy = Copy(entry, place, source, repo, options, record, checked.method, size_limit, variant, chat_template)
+        copy = Copy(
+            entry, place, source, repo, options, record, checked.method, size_limit, variant, chat_template, label
+        )
         if copy.is_drafter:
             copy = replace(copy, repo=f"{repo.removesuffix(f'-{DRAFTER}')}-{DRAFTER}")
         for name in (source, named_after):
@@ -195,28 +226,31 @@ def _conversion_options(entry: Entry, folder: Path) -> dict[str, Any]:
     return options | {key: _resolve_file(options[key], key, folder) for key in _FILE_OPTIONS if key in options}
 
 
-def _source_id(entry: ModelEntry | WatchEntry) -> str:
-    """Return the checked Hub id of an entry's source. For a [[watch]], the id has `{model}` for the name."""
+def _source_ids(entry: ModelEntry | WatchEntry) -> list[str]:
+    """Return the checked Hub id of an entry's source. A [[watch]] has one for each author, with `{model}` in it."""
     if isinstance(entry, ModelEntry):
-        return _hub_id(entry.source, "source")
-    _check_hub_name(entry.author, "author", 1, "a user or an organisation such as Qwen")
+        return [hub_id(entry.source, "source")]
+    authors = [entry.author] if isinstance(entry.author, str) else entry.author
+    for author in authors:
+        _check_hub_name(author, "author", 1, "a user or an organisation such as Qwen")
+    _ = entry.min_age_seconds  # This raises for a text that is no time.
     if any("/" in pattern for pattern in (entry.match, *entry.exclude)):
         raise InputError('`match` and `exclude` are globs over names without their author, such as "Qwen3.5-*".')
     if entry.repo and "{model}" not in entry.repo:
         raise InputError("`repo` must hold {model}, or all that the watch finds would go to one repo.")
-    return f"{entry.author}/{{model}}"
+    return list({author.lower(): f"{author}/{{model}}" for author in authors}.values())
 
 
 def _adapter_id(entry: Entry) -> str | None:
     adapter = entry.options.get("adapter")
-    return _hub_id(adapter, "adapter") if adapter else None
+    return hub_id(adapter, "adapter") if adapter else None
 
 
-def _hub_id(text: str, key: str) -> str:
+def hub_id(text: str, key: str) -> str:
     """Return the checked Hub id in an id or a URL."""
-    hub_id = re.sub(r"^https?://(huggingface|hf)\.co/|/$", "", text.strip())
-    _check_hub_name(hub_id, key, 2, "a Hub id such as org/model")
-    return hub_id
+    name = re.sub(r"^https?://(huggingface|hf)\.co/|/$", "", text.strip())
+    _check_hub_name(name, key, 2, "a Hub id such as org/model")
+    return name
 
 
 def _fill_repo_template(template: str, namespace: str, source: str, preset: str, format: str) -> str:
@@ -309,7 +343,8 @@ def _refuse_repo_clashes(copies: list[Copy]) -> None:
                         f"{rival.place} and {copy.place} both write to {copy.repo}. Give them the same `chat_template`."
                     )
                 is_one_entry = rival.place == copy.place
-                who = f"Two `presets` of {copy.place}" if is_one_entry else f"{rival.place} and {copy.place}"
+                key = "presets" if rival.record.settings.format == copy.record.settings.format else "format"
+                who = f"Two `{key}` of {copy.place}" if is_one_entry else f"{rival.place} and {copy.place}"
                 raise InputError(
                     f"{who} both write to {copy.repo}. Remove one, or tell them apart with `repo`, "
                     'such as "{author}-{model}-{preset}-{format}".'

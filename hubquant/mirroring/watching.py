@@ -71,7 +71,9 @@ def _add_watch(
         raise InputError(f"The Hub has no user or organisation {author}. Check the `author` of {place}.")
     models = [model for model in listing.values() if _is_watched(model.name, watch)]
     # A listing may be incomplete, so the Hub is asked for each missing model that has a copy.
-    missing = {name: catalog.find(f"{author}/{name}") for name in copied.values() if f"{author}/{name}".lower() not in listing}
+    missing = {
+        name: catalog.find(f"{author}/{name}") for name in copied.values() if f"{author}/{name}".lower() not in listing
+    }
     gone = [name for name, model in missing.items() if not model or model.id.lower() != f"{author}/{name}".lower()]
     models += [model for name, model in missing.items() if model and name not in gone]
     if not (models or gone):

@@ -12,7 +12,7 @@ from typing import Any
 from hubquant import pipeline
 from hubquant.checkpoints.side_files import read_side_files
 from hubquant.checkpoints.source_hashes import hash_while_reading
-from hubquant.errors import InputError, NoRoomError, Paused, TooLossy, VerificationError
+from hubquant.errors import InputError, NoRoomError, NotFiniteSourceError, Paused, TooLossy, VerificationError
 from hubquant.json_text import dump_object, parse_object
 from hubquant.output.generated_files import write_files
 from hubquant.output.integrity import check_structure, open_outputs
@@ -307,6 +307,13 @@ def _write_group(
         except Exception as error:
             if isinstance(error, Paused | OSError):
                 raise
+            tensors = group[0].planned.plan.source_tensors
+            reads_alike = all(run.planned.plan.source_tensors == tensors for run in group)
+            if isinstance(error, NotFiniteSourceError) and reads_alike:  # Each would read the source up to that value.
+                for run in group:
+                    with _isolated(run, runs, progress):
+                        raise
+                return None
             progress.warn(_ONE_AT_A_TIME.format(error=error))
         for run in group:
             with _isolated(run, runs, progress):

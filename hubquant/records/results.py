@@ -19,6 +19,7 @@ Status = Literal[
     "deferred",
     "skipped",
     "held-back",
+    "orphaned",
     "failed",
 ]
 
@@ -333,7 +334,10 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Mirrored:
-    """What became of one source in one preset. A watch that could not be listed has its pattern and no `repo`."""
+    """What became of one source in one preset. A watch that could not be listed has its pattern and no `repo`.
+
+    `commit` is the source's, and `size` that of the copy's weight files. `time` is when the result was known, in UTC.
+    """
 
     source: str
     repo: str | None
@@ -341,15 +345,30 @@ class Mirrored:
     reason: str = ""
     published: list[Published] = field(default_factory=list)
     variant: str = ""  # Its preset, if several share the repo.
+    commit: str | None = None
+    size: int | None = None
+    kl: float | None = None
+    time: str = ""
+
+    @property
+    def title(self) -> str:
+        return f"{self.repo}:{self.variant}" if self.variant else self.repo or ""
 
 
 @dataclass(frozen=True)
 class MirrorReport:
-    """What a mirror's run has done, with a result for each copy."""
+    """What a mirror's run has done, with a result for each copy.
+
+    `download_bytes` are the source files of its conversions. `stored_bytes` are the weight files of all copies after
+    the run. In a dry run, both are what they would be.
+    """
 
     results: list[Mirrored]
     dry_run: bool
     seconds: float
+    started: str = ""
+    download_bytes: int = 0
+    stored_bytes: int = 0
 
     @property
     def counts(self) -> dict[str, int]:

@@ -66,6 +66,7 @@ class Hub:
                 collection.clear()
             self.ignore_ranges = False
             self.private_by_default = ()  # the organisations whose new repositories are private unless asked otherwise
+            self.authors = ()  # the users who have no repository
             self.is_pro = False
             self.storage_is_full = False
             self.commits_left = None  # of the hourly quota, if there is one

@@ -4,10 +4,11 @@ import base64
 import json
 import re
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from email.message import Message
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
-from urllib.parse import parse_qs, quote, unquote
+from urllib.parse import parse_qs, quote, unquote, urlencode
 
 from support import hub_collections
 from support.hub_cards import card_errors, card_metadata
@@ -17,6 +18,7 @@ WRITE_TOKEN = "hf_loopback_write"
 READ_TOKEN = "hf_loopback_read"
 ROLES = {WRITE_TOKEN: "write", READ_TOKEN: "read"}
 USER, ORG = "me", "team"
+PAGE = 100  # Models in one page of a listing.
 GITATTRIBUTES = b"*.safetensors filter=lfs diff=lfs merge=lfs -text\n"
 PRIVATE_STORAGE_FULL = "Private repository storage limit reached, please upgrade your plan"
 PUBLIC_STORAGE_FULL = "You have exceeded your public storage space"
@@ -140,11 +142,12 @@ def create_repo(hub, request):
     body = request.json()
     repo_id = f"{body.get('organization') or USER}/{body['name']}"
     _check_write(request, repo_id)
-    url = f"{hub.url}/{repo_id}"
+    kind = body.get("type") or "model"
+    url = f"{hub.url}/{'datasets/' * (kind == 'dataset')}{repo_id}"
     if repo_id in hub.repos:
         return Reply({"error": "You already created this model repo", "url": url}, 409)
     default = "private" if repo_id.split("/")[0] in hub.private_by_default else "public"
-    repo = hub.repos[repo_id] = Repo(repo_id, private=body.get("visibility", default) == "private")
+    repo = hub.repos[repo_id] = Repo(repo_id, private=body.get("visibility", default) == "private", kind=kind)
     repo.commit({".gitattributes": store_bytes(hub.storage, GITATTRIBUTES)}, "initial commit")
     return Reply({"url": url, "name": repo_id})
 
@@ -192,7 +195,23 @@ def list_models(hub, request):
     """Newest first."""
     prefix = "".join(f"{author}/" for author in request.query.get("author", []))
     ids = [id for id, repo in hub.repos.items() if id.startswith(prefix) and (_owns(request, id) or not repo.private)]
-    return Reply([model_info(hub, request, id, None).json for id in reversed(ids)])
+    ids = [id for id in reversed(ids) if hub.repos[id].kind == "model"]
+    page = int(request.query.get("page", [0])[0])
+    query = urlencode(request.query | {"page": page + 1}, doseq=True)
+    headers = {"Link": f'<{hub.url}/api/models?{query}>; rel="next"'} if len(ids) > (page + 1) * PAGE else {}
+    return Reply([model_info(hub, request, id, None).json for id in ids[page * PAGE :][:PAGE]], headers=headers)
+
+
+def overview(hub, request, author):
+    if author not in (USER, ORG, *hub.authors) and not any(id.startswith(f"{author}/") for id in hub.repos):
+        raise HubError(404, "This user does not exist")
+    return Reply({"name": author, "user": author})
+
+
+def list_commits(hub, request, repo_id, revision):
+    fixed = {"authors": [], "date": "2026-01-01T00:00:00.000Z", "message": ""}
+    history = _visible(hub, request, repo_id).history(revision)
+    return Reply([{"id": commit.sha, "title": commit.message, **fixed} for commit in reversed(history)])
 
 
 def model_info(hub, request, repo_id, revision):
@@ -201,10 +220,21 @@ def model_info(hub, request, repo_id, revision):
     siblings = [_sibling(entry, request.flag("blobs")) for entry in tree_entries(commit) if entry["type"] == "file"]
     info = {"id": repo_id, "sha": commit.sha, "private": repo.private, "gated": repo.gated, "siblings": siblings}
     card = commit.files["README.md"].path.read_text("utf-8", "replace") if "README.md" in commit.files else ""
-    if not card_errors(card) and (metadata := card_metadata(card)):
+    if metadata := _valid_metadata(card):
         info["cardData"] = metadata
         info |= {key: metadata[key] for key in ("pipeline_tag", "library_name", "tags") if key in metadata}
+    if fields := request.query.get("expand"):
+        licenses = [stated] if isinstance(stated := metadata.get("license", []), str) else stated
+        info["tags"] = [*info.get("tags", []), *(f"license:{name}" for name in licenses)]
+        info["createdAt"] = f"{datetime.fromtimestamp(repo.created, UTC):%Y-%m-%dT%H:%M:%S}.000Z"
+        info["downloads"] = repo.downloads
+        info = {key: value for key, value in info.items() if key in ("id", *fields)}
     return Reply(info)
+
+
+@lru_cache(4096)
+def _valid_metadata(card):
+    return {} if card_errors(card) else card_metadata(card) or {}
 
 
 def _sibling(entry, with_sizes):
@@ -360,6 +390,8 @@ API = rf"/api/(?:models|datasets)/{REPO}"
 RESOLVE = rf"(?:/datasets)?/{REPO}/resolve/([^/]+)/(.+)"
 ROUTES = (
     ("GET", r"/api/models", list_models),
+    ("GET", r"/api/(?:users|organizations)/([^/]+)/overview", overview),
+    ("GET", rf"{API}/commits/([^/]+)", list_commits),
     ("GET", r"/api/collections", list_collections),
     ("POST", r"/api/collections", create_collection),
     ("GET", rf"/api/collections/{REPO}", get_collection),

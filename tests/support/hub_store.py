@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import time
 import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,6 +43,9 @@ class Repo:
     granted: bool = True
     branches: dict[str, list[Commit]] = field(default_factory=lambda: {"main": []})
     tags: dict[str, str] = field(default_factory=dict)  # a name to a commit
+    kind: str = "model"
+    created: float = field(default_factory=lambda: time.time())
+    downloads: int = 0
 
     @property
     def commits(self):

@@ -1,0 +1,135 @@
+"""One run's bookkeeping: it answers from the state what it can, and writes each turn's outcome back."""
+
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from msgspec import structs
+
+from hubquant.errors import HubquantError
+from hubquant.mirroring.catalog import Catalog, author_of
+from hubquant.mirroring.orphans import hide_unfinished
+from hubquant.mirroring.stamps import stamp_of
+from hubquant.mirroring.state import CopyRecord, Identity
+from hubquant.mirroring.state_repo import StateRepo
+from hubquant.mirroring.stock import read_repo
+from hubquant.mirroring.update import SourceUpdate, Turn, result_for
+from hubquant.mirroring.wanted import Copy, key_of
+from hubquant.mirroring.watching import Selection
+from hubquant.model.weights import DRAFTER
+from hubquant.records.results import Mirrored
+
+_SECONDS_BETWEEN_SAVES = 300
+
+
+class Ledger:
+    """One mirror's part of the state. `stock` has the repos of all mirrors, and `records` this mirror's copies."""
+
+    def __init__(self, store: StateRepo, catalog: Catalog, identity: Identity, selection: Selection) -> None:
+        self._store, self._catalog, self._saved_at = store, catalog, time.monotonic()
+        self._copies = {copy.key: copy for copy in selection.copies}
+        mirror = store.state.check_in(identity, [*self._copies, *(copy.key for copy, _ in selection.dropped)])
+        self.stock, self.records = store.state.repos, store.state.copies[mirror]
+        self.asked_by_others = frozenset(store.state.asked_by_others(mirror))
+
+    @property
+    def ever_asked(self) -> frozenset[str]:
+        return frozenset(key for key, record in self.records.items() if record.was_ever_asked)
+
+    def save(self) -> None:
+        self._store.save()
+        self._saved_at = time.monotonic()
+
+    def note_what_is_asked(self, unlisted: set[str], dry_run: bool) -> None:
+        """Record the copies that the config asks for. Forget those that it has dropped, once nothing is left of them."""
+        for key, copy in self._copies.items():
+            record = self.records.get(key) or CopyRecord(source=copy.source)
+            self.records[key] = structs.replace(record, source=copy.source, is_asked=True, was_ever_asked=True)
+        for key, record in list(self.records.items()):
+            if key in self._copies or author_of(record.source) in unlisted:
+                continue
+            repo = key.partition(":")[0]
+            self.records[key] = structs.replace(record, is_asked=False, stamp="")
+            if not any(name in self.stock and self.stock[name].variants for name in (repo, f"{repo}-{DRAFTER}")):
+                with suppress(HubquantError):
+                    is_wanted = any(other.partition(":")[0] == repo for other in (*self._copies, *self.asked_by_others))
+                    if record.was_ever_asked and not (dry_run or is_wanted):
+                        hide_unfinished(repo, self._catalog)
+                    if record.fault is None:
+                        del self.records[key]
+
+    def forget(self, copies: Iterable[Copy]) -> None:
+        """Forget that these copies were deleted or have failed, so that later runs finish what this one begins."""
+        for copy in copies:
+            self.records[copy.key] = CopyRecord(source=copy.source)
+            if (repo := self.stock.get(copy.repo.lower())) and not repo.variants:
+                del self.stock[copy.repo.lower()]
+
+    def known_results(self, copies: Sequence[Copy]) -> list[Mirrored] | None:
+        """Return the results of a source's copies if nothing has changed since their last full check."""
+        results = []
+        for copy in copies:
+            record = self.records[copy.key]
+            if not (record.status and record.stamp) or record.stamp != stamp_of(copy, record.status, self._catalog, {}):
+                return None
+            source = self._catalog.find(copy.source, copy.revision)
+            results.append(replace(result_for(copy, record.status, record.reason), commit=source and source.commit))
+        return list(map(self.with_figures, results))
+
+    def briefed(self, update: SourceUpdate) -> SourceUpdate:
+        """Return the update with what the state knows of its copies."""
+        for copy in update.copies:
+            with suppress(HubquantError):  # A stamp must have the commit from before the turn, and never a later one.
+                _ = self._catalog.find(copy.source, copy.revision), copy.adapter and self._catalog.find(copy.adapter)
+        repos = (copy.repo.lower() for copy in update.copies)
+        return replace(
+            update,
+            once_made={repo for repo in repos if repo in self.stock and self.stock[repo].sources},
+            state_fault=self._store.fault,
+            faults={copy.key: fault for copy in update.copies if (fault := self.records[copy.key].fault)},
+        )
+
+    def record(self, turn: Turn) -> list[Mirrored]:
+        """Take in a turn, and return its results with their sizes. What could not be rebuilt is saved at once."""
+        published = dict.fromkeys(each.repo for result in turn.results for each in result.published)
+        for repo in published:
+            with suppress(HubquantError):  # The next run reads it.
+                read_repo(self.stock, repo)
+        results = list(map(self.with_figures, turn.results))
+        for result in results:
+            self._record_result(result, turn)
+        if published or turn.faults or time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
+            self.save()
+        return results
+
+    def with_figures(self, result: Mirrored) -> Mirrored:
+        """Add the size and the KL divergence of the copy that is published now."""
+        if result.status not in ("converted", "refreshed", "would-refresh", "up-to-date"):
+            return result
+        repos = (self.stock.get(f"{result.repo}{suffix}".lower()) for suffix in ("", f"-{DRAFTER}"))
+        made = [repo.variants[result.variant] for repo in repos if repo and result.variant in repo.variants]
+        return replace(result, size=sum(each.size for each in made), kl=made[0].kl) if made else result
+
+    def stored_bytes(self, namespaces: Iterable[str]) -> int:
+        """Return the size of the weight files in all copies, except those that only other mirrors ask for."""
+
+        def repos_of(keys: Iterable[str]) -> set[str]:
+            return {key.partition(":")[0] + suffix for key in keys for suffix in ("", f"-{DRAFTER}")}
+
+        theirs, owners = repos_of(self.asked_by_others) - repos_of(self._copies), set(namespaces)
+        return sum(repo.size for name, repo in self.stock.items() if name not in theirs and author_of(name) in owners)
+
+    def _record_result(self, result: Mirrored, turn: Turn) -> None:
+        key = key_of(result.repo or "", result.variant)
+        if result.status == "deferred":
+            return
+        old = self.records.get(key) or CopyRecord(source=result.source, is_asked=False, was_ever_asked=False)
+        status, reason, commits = turn.verdicts.get(key, (result.status, result.reason, {}))
+        fault = turn.faults.get(key, None if result.published else old.fault)
+        is_lasting = key in turn.verdicts and not (fault and fault.retry_at)
+        stamp = stamp_of(self._copies[key], status, self._catalog, commits) if is_lasting else ""
+        self.records[key] = structs.replace(old, status=status, reason=reason, stamp=stamp, fault=fault)
+        is_news = (result.status, result.reason) != (old.status, old.reason) and result.status != "up-to-date"
+        if result.published or is_news:
+            self._store.add_to_history(result)
