@@ -42,7 +42,7 @@ class Ledger:
         self._saved_at = time.monotonic()
 
     def note_what_is_asked(self, unlisted: set[str], dry_run: bool) -> None:
-        """Record the copies that the config asks for. Forget those that it has dropped, once nothing is left of them."""
+        """Record the copies that the config asks for. Forget a dropped one once nothing is left of it."""
         for key, copy in self._copies.items():
             record = self.records.get(key) or CopyRecord(source=copy.source)
             self.records[key] = structs.replace(record, source=copy.source, is_asked=True, was_ever_asked=True)
