@@ -15,7 +15,7 @@ from hubquant.errors import InputError, TableMismatchError, UnsupportedError, al
 from hubquant.model.architecture import Architecture
 from hubquant.model.binding import Binding
 from hubquant.model.configs import with_config_errors, with_is_causal
-from hubquant.model.entries import Checkpoint, Dropped, Entry, Kept, Linear, Part
+from hubquant.model.entries import TOWER_GLOBS, Checkpoint, Dropped, Entry, Kept, Linear, Part
 from hubquant.model.inventory import Inventory
 from hubquant.model.tensors import Adapted, SourceTensor
 from hubquant.model.weights import Weight
@@ -32,7 +32,7 @@ _NEVER_USED = (
     Dropped("*._extra_state", "the training state of Transformer Engine"),
 )
 # Dropping a part also drops the tensors that match these globs, even if the part's table does not list them.
-_GLOBS_OF_PARTS = {Part.VISION: ("*vision*", "*visual.*", "*multi_modal_projector.*"), Part.MTP: ("mtp.*", "*.mtp.*")}
+_GLOBS_OF_PARTS = {Part.VISION: TOWER_GLOBS, Part.MTP: ("mtp.*", "*.mtp.*")}
 _MOST_ENTRIES, _MOST_MATRICES = 50_000, 1_000_000  # Over ten times what the largest models have.
 _OTHER_TASK = re.compile(r"For(SequenceClassification|TokenClassification|QuestionAnswering)|RewardModel")
 _OTHER_HEADS = ("score.weight", "classifier.weight", "qa_outputs.weight")

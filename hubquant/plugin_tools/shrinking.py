@@ -99,14 +99,7 @@ def shrink_with_towers(config: Mapping[str, Any], keep_hidden_size: bool = False
     small = shrink_sections(config, {}, keep_hidden_size)
     if not isinstance(vision := config.get("vision_config"), dict):
         return small
-    text, small_text = (each.get("text_config") or each for each in (config, small))
-    width_key = "embed_dim" if "embed_dim" in vision else "hidden_size"
-    widths = {vision.get(width_key): small["vision_config"].get(width_key)}
-    if widths[vision.get(width_key)] == vision.get(width_key) and not keep_hidden_size:
-        widths = {width: min(width, _TOWER_WIDTH) for width in widths if type(width) is int}
-    widths = {
-        old: new for old, new in (widths | {text.get("hidden_size"): small_text.get("hidden_size")}).items() if old
-    }
+    widths = _new_widths(config, small, keep_hidden_size)
     size, patch = (_first(vision.get(key)) for key in ("image_size", "patch_size"))
     side = size // patch if type(size) is type(patch) is int and patch > 0 else 0
     # Projectors merge squares of 2, 3 or 4 patches. Only with 8 are the patches' fractional positions exact.
@@ -128,9 +121,19 @@ def shrink_with_towers(config: Mapping[str, Any], keep_hidden_size: bool = False
     def walk(section: Mapping[str, Any], so_far: Mapping[str, Any]) -> dict[str, Any]:
         return {key: shrunk(key, section.get(key), value) for key, value in so_far.items()}
 
-    if text is config:  # The text model's own sizes are at the top, and have shrunk already.
+    if not config.get("text_config"):  # The text model's own sizes are at the top, and have shrunk already.
         return small | {"vision_config": walk(vision, small["vision_config"])}
     return walk(config, small)
+
+
+def _new_widths(config: Mapping[str, Any], small: Mapping[str, Any], keep_hidden_size: bool) -> dict[int, int]:
+    """Map the hidden sizes of the tower and of the text model to those of the shrunken copy."""
+    key = "embed_dim" if "embed_dim" in config["vision_config"] else "hidden_size"
+    tower, small_tower = (each["vision_config"].get(key) or 0 for each in (config, small))
+    if small_tower == tower and not keep_hidden_size:  # `shrink_sections` did not know the tower's keys.
+        small_tower = min(tower, _TOWER_WIDTH)
+    text, small_text = ((each.get("text_config") or each).get("hidden_size") or 0 for each in (config, small))
+    return {old: new for old, new in ((tower, small_tower), (text, small_text)) if old}
 
 
 def _first(size: Any) -> Any:

@@ -44,11 +44,10 @@ class MlxVlmModel(MlxModel):
     runtime = "mlx-vlm"
 
     def _builder(self, config: Mapping[str, Any]) -> tuple[dict[str, Any], Callable[[], Any]]:
-        from mlx_vlm.utils import update_module_configs
-
         if not is_in_mlx_vlm(config):
             raise Underivable("the installed mlx-vlm lacks this family")
         self._package = package = _family(config)
+        update_module_configs = import_module("mlx_vlm.utils").update_module_configs
 
         def new_model(completed: Mapping[str, Any]) -> Any:
             config = deepcopy(dict(completed))

@@ -359,7 +359,7 @@ def _check_tower_tensors(copy: _ConvertedCopy, model: Any, description: Descript
 def _describe_shrunken(description: Description, config: dict[str, Any]) -> tuple[DerivationRequest, Description]:
     """Describe the shrunken copy with this config. Raise `NotChecked` if more than sizes differ from `description`."""
     try:
-        model, entries = _MODEL_CLASSES[description.runtime](config), (*description.linears, *description.floats)
+        model, entries = _MODEL_CLASSES[description.runtime](config), [*description.entries, *description.tower]
         shapes = _stored_shapes(description, {entry.name: model.shape_of(entry, description) for entry in entries})
         small = describe(description.format, config, shapes, description.runtime)
     except (Underivable, KeyError) as error:
