@@ -14,6 +14,7 @@ from mlx_lm.models import cohere2
 from mlx_lm.models.cache import RotatingKVCache
 
 import hubquant
+from hubquant.checkpoints.source import open_source
 from hubquant.errors import NoRoomError
 from hubquant.pipeline import preparing
 from hubquant.plugin_tools import loading
@@ -194,6 +195,13 @@ def test_transformers_loads_a_derived_family(tmp_path, model_type, format):
     assert result.plan.artifacts[0].runtimes == ["transformers"]
     expected = loading.run_in_torch(loading.load_in_transformers(source)[0], TOKENS)
     assert logit_distance(loading.run_in_subprocess(result.output.absolute(), "transformers", TOKENS), expected) < 0.03
+
+
+def test_a_tower_whose_rows_transformers_reorders_is_not_derived(tmp_path):
+    source = open_source(write_family(tmp_path / "source", "mistral_large4"))  # Its plugin is passed over.
+    shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
+    refusal = derive_here(lookup.DerivationRequest("auto-round", dict(source.config), shapes)).refusal
+    assert "as it loads the tower" in refusal
 
 
 def test_a_stray_tensor_and_an_untied_copy_stop_the_run(tmp_path, cli):

@@ -16,7 +16,7 @@ from hubquant.model.configs import BIDIRECTIONAL
 from hubquant.model.entries import Dropped, Entry, Kept, Linear, Role, Shape, Stored
 from hubquant.plugin_tools.deriving.description import Description, Underivable, build_description, with_roles
 from hubquant.plugin_tools.loading import transformers_class
-from hubquant.plugin_tools.verdict import brief
+from hubquant.plugin_tools.verdict import brief, folded
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor")
@@ -170,7 +170,10 @@ class TorchModel:
 
     def _entries(self, name: str, shape: Shape, live: str) -> Iterator[Linear | Kept]:
         """Yield the entries for the source tensor `name`, which transformers calls `live`."""
-        live_shape = tuple(self.tensors[live].shape)
+        live_shape, is_text = tuple(self.tensors[live].shape), not re.search("vision|visual|audio|multi_modal", live)
+        # The output would lack the change, and the check runs no tower in these formats.
+        if not is_text and rename_source_key(name, self._renamings, self._converters)[1]:
+            raise Underivable(f"transformers rearranges {folded(name)} as it loads the tower")
         if (expert := _EXPERT.fullmatch(name)) and len(live_shape) == 3:
             if expert[2] == "0":
                 layout = Stored(f"{expert[1]}.{{expert}}.{expert[3]}.weight", shape)
@@ -190,7 +193,6 @@ class TorchModel:
                 )
                 yield Linear(f"{block}.{part}", Role.ROUTED_EXPERT, (shape[0], rows, shape[2]), layouts)
         elif leaf == "weight" and isinstance(module, torch.nn.Linear | torch.nn.Embedding):
-            is_text = not re.search("vision|visual|audio|multi_modal", live)
             role = Role.TABLE if isinstance(module, torch.nn.Embedding) else Role.PROJECTION
             if is_text:
                 yield Linear(name.removesuffix(".weight"), role, shape, (Stored(name, shape),))
