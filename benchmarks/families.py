@@ -35,13 +35,14 @@ SHORT_REASONS = {
     r"has no place for": "it has tensors that only `--drop` removes",
     r"cannot build it": "the runtime cannot build it from this config",
     r"no shrunken copy": "no shrunken copy runs",
+    r"has the shape|lacks the key": "its config does not fit the tensors",
     r"not a decoder-only": "it has an encoder",
 }
 
 
 def short(refusal: str) -> str:
     """Return the kind of a refusal, without the names of tensors and arguments."""
-    return next((plain for pattern, plain in SHORT_REASONS.items() if re.search(pattern, refusal)), "for its config")
+    return next((plain for pattern, plain in SHORT_REASONS.items() if re.search(pattern, refusal)), "another reason")
 
 
 def record(model_type: str, file: Path) -> None:
@@ -66,11 +67,10 @@ def outcome_of(model_type: str, results: Path, is_named: bool) -> Outcome:
 
 def main(named: list[str], results: Path) -> None:
     with redirect_stdout(sys.stderr):  # One of mlx-lm's modules prints when it is imported.
-        types = named or shared_types()
+        outcomes = {each: outcome_of(each, results, bool(named)) for each in named or shared_types()}
     counts: Counter[tuple[bool, str]] = Counter()
     rows = defaultdict(list)
-    for model_type in types:
-        outcome = outcome_of(model_type, results, bool(named))
+    for model_type, outcome in outcomes.items():
         print(model_type, *outcome.stock_runtimes, outcome.result, outcome.detail, file=sys.stderr)
         counts[runs := bool(outcome.stock_runtimes), outcome.result] += 1
         reason = f": {short(outcome.detail)}" if outcome.result == "refused" else ""
@@ -80,7 +80,7 @@ def main(named: list[str], results: Path) -> None:
         print(f"| {'no' if fails else 'yes'} | {described_by} | {result} | {', '.join(names)} |")
     running = sum(count for (runs, _), count in counts.items() if runs)
     right, others = (sum(counts[runs, result] for result in RIGHT) for runs in (True, False))
-    print(f"\nOf {len(types)} types, a stock runtime runs {running}. {right} of those convert, and {others} others.")
+    print(f"\nOf {len(outcomes)} types, a stock runtime runs {running}. {right} of those convert, and {others} others.")
     if any(result in ("wrong", "crashed") for _, result in counts):
         raise SystemExit("Some output is wrong, or some conversion crashed.")
 
