@@ -28,6 +28,11 @@ jobs:
       - run: pip install "hubquant[calibrate] @ git+${HUBQUANT_GIT_URL:?Set this variable in the repository settings}"
         env:
           HUBQUANT_GIT_URL: ${{ vars.HUBQUANT_GIT_URL }}
-      - run: hubquant mirror mirror.toml --max-time 5h --max-disk 12GB
+      - run: hubquant mirror mirror.toml --max-time 5h --max-disk 12GB | tee summary.txt
+        shell: bash  # This sets pipefail, so that a failed copy fails the job.
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
+      # The indent makes it a code block. Whoever can read the repository can read this, and the log.
+      - name: Write the job summary
+        if: always() && hashFiles('summary.txt') != ''
+        run: sed 's/^/    /' summary.txt >> "$GITHUB_STEP_SUMMARY"
