@@ -197,6 +197,8 @@ def mirror(
     config: flags.MirrorFile,
     *,
     dry_run: flags.DryRun = False,
+    only: flags.Only = None,
+    force: flags.ForceSource = False,
     as_json: flags.Json = False,
     max_models: flags.MaxModels = None,
     max_time: flags.MaxTime = None,
@@ -205,7 +207,14 @@ def mirror(
     """Keep quantized copies of Hub models up to date. Made to run on a schedule."""
     given = {keyword: value for keyword, value in options.items() if value is not None}
     report = hubquant.mirror(
-        config, dry_run=dry_run, max_models=max_models, max_time=max_time, progress=TerminalProgress(), **given
+        config,
+        dry_run=dry_run,
+        only=only,
+        force=force,
+        max_models=max_models,
+        max_time=max_time,
+        progress=TerminalProgress(),
+        **given,
     )
     _print_result(report, as_json)
     if not report.ok:

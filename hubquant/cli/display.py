@@ -1,6 +1,8 @@
 """The results of the commands, printed for people. `--json` prints the results' fields instead."""
 
 import shlex
+import textwrap
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from rich.text import Text
@@ -14,6 +16,7 @@ from hubquant.records.results import (
     Evaluation,
     Ladder,
     LadderPlan,
+    Mirrored,
     MirrorReport,
     PlanReport,
     Published,
@@ -32,12 +35,14 @@ _BITS_STYLES = {
     "8": "magenta",
     "·": "dim",
 }
+_MIRROR_COLUMNS = 80  # The summary is read in mails and logs, whose width is not known.
+_MIRROR_URGENCY = {"up-to-date": 0, "skipped": 1, "held-back": 3, "orphaned": 3, "failed": 4}  # Any other has 2.
 _MIRROR_STYLES = {
-    "status": "bold",
     "converted": "green",
     "refreshed": "green",
     "skipped": "dim",
     "held-back": "yellow",
+    "orphaned": "yellow",
     "failed": "red",
 }
 _RUNG_HEADINGS = ("preset", "format", "bpw>", "on disk>", "size>", "to run>")
@@ -312,17 +317,41 @@ def _print_evaluation_notes(title: str, evaluation: Evaluation | None) -> None:
 
 
 def print_mirror_report(report: MirrorReport) -> None:
-    """Print a row for each copy, and the count of each status.
+    """Print each source's copies and reasons, and then the totals. The sources that need attention come last.
 
     `print_table` is not used, because it wraps long names. People search logs for the names in this report.
     """
-    rows = [("status", "source", "repo", "reason")]
+    by_source: dict[str, list[Mirrored]] = defaultdict(list)
     for result in report.results:
-        repo = f"{result.repo}:{result.variant}" if result.variant else result.repo or ""
-        rows.append((result.status, result.source, repo, " ".join(result.reason.split())))
-    column_widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print_line("   ".join(map(str.ljust, row, column_widths)).rstrip(), _MIRROR_STYLES.get(row[0], ""))
+        by_source[result.source].append(result)
+    for results in sorted(by_source.values(), key=lambda rs: max(_MIRROR_URGENCY.get(r.status, 2) for r in rs)):
+        commit = next((f" at {result.commit[:7]}" for result in results if result.commit), "")
+        print_line(f"{results[0].source}{commit}", "bold")
+        for reason in dict.fromkeys(result.reason for result in results):
+            for result in (result for result in results if result.reason == reason):
+                _print_mirrored(result)
+            _print_wrapped(" ".join(reason.split()), "    ")
+    print_line()
+    downloaded, stored = format_size(report.download_bytes), format_size(report.stored_bytes)
+    if report.dry_run:
+        print_line(f"{downloaded} to download. All copies would then take {stored}.")
+    else:
+        print_line(f"All copies take {stored}.")
     counts = ", ".join(f"{count} {status}" for status, count in report.counts.items()) or "No models"
     ending = " Nothing was written." if report.dry_run else ""
-    print_line(f"\n{counts}, in {format_duration(report.seconds)}.{ending}", "bold" if report.ok else "bold red")
+    _print_wrapped(f"{counts}, in {format_duration(report.seconds)}.{ending}", "", "bold" if report.ok else "bold red")
+
+
+def _print_mirrored(result: Mirrored) -> None:
+    """Print a copy's row. Its figures get a line of their own if the name leaves no room."""
+    row, style = f"  {result.status:<14}{result.title}", _MIRROR_STYLES.get(result.status, "")
+    figures = f"  {format_size(result.size)}" if result.size else ""
+    figures += "" if result.kl is None else f"  KL {result.kl:.4f}"
+    separator = f"\n{'':<14}" if figures and len(row + figures) > _MIRROR_COLUMNS else ""
+    print_line(f"{row}{separator}{figures}".rstrip(), style)
+
+
+def _print_wrapped(text: str, indent: str, style: str = "") -> None:
+    width = _MIRROR_COLUMNS - len(indent)
+    for line in textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False):
+        print_line(indent + line, style)

@@ -101,6 +101,10 @@ Force = Annotated[bool, _table_flag("force")]
 
 MirrorFile = Annotated[str, typer.Argument(help="A TOML file with the models to mirror.", metavar="CONFIG.toml")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and write nothing.")]
+Only = Annotated[str | None, typer.Option("--only", metavar="SOURCE", help="Work on this one source of the config.")]
+ForceSource = Annotated[
+    bool, typer.Option("--force", help="With --only: convert its copies again, even if current, deleted or failed.")
+]
 MaxModels = Annotated[int | None, flag("Budget", "N", "Work on at most this many sources.")]
 MaxTime = Annotated[str | None, flag("Budget", "TIME", "Pause at the first shard after this, such as 5h.")]
 

@@ -15,6 +15,7 @@ from huggingface_hub import HfApi
 
 import hubquant
 from hubquant.errors import Outdated
+from support.mirroring import STATE
 from support.outputs import weight_files
 from support.tiny import rewrite, write_tiny
 
@@ -58,7 +59,11 @@ def statuses(results):
 
 
 def writes(hub):
-    return [path for method, path, _ in hub.log if method not in ("GET", "HEAD")]
+    return [
+        path
+        for method, path, _ in hub.log
+        if method not in ("GET", "HEAD") and STATE not in path and "repos/create" not in path
+    ]
 
 
 def weight_reads(hub):
@@ -286,7 +291,7 @@ def test_a_model_wins_over_a_watch_and_a_watch_leaves_out_the_mirrors_own_copies
 def test_a_dry_run_writes_nothing(hub, mirror, llama):
     hub.add_repo("org/model", llama)
     assert statuses(mirror(dry_run=True)) == ["would-convert"]
-    assert writes(hub) == []
+    assert {method for method, _, _ in hub.log} <= {"GET", "HEAD"}
     assert [path.name for path in Path().rglob("*")] == ["bot", "mirror.toml"]
 
 
@@ -317,9 +322,8 @@ def test_a_model_that_kills_every_run_does_not_starve_the_others(hub, mirror, ll
     hub.add_repo("org/a", llama)
     hub.add_repo("org/b", llama)
     monkeypatch.setattr(HfApi, "create_commit", lambda _, repo_id, *more, **options: sys.exit(repo_id))
-    rng = random.Random(1)
-    monkeypatch.setattr(random, "random", rng.random)
-    monkeypatch.setattr(random, "shuffle", rng.shuffle)
+    monkeypatch.setattr("hubquant.mirroring.run._rng", random.Random(1))
+    monkeypatch.setattr("hubquant.mirroring.state_repo.StateRepo.save", lambda _: None)
     first = set()
     for _ in range(6):
         with pytest.raises(SystemExit) as death:
@@ -332,7 +336,7 @@ def test_failures_stop_nothing_else_and_the_summary_is_still_printed(hub, cli, l
     hub.add_repo("org/model", llama)
     entries = '[[model]]\nsource = "org/gone"\n' + MODEL + 'set = ["nothing=4"]\nrepo = "x"\n' + MODEL + WATCH
     Path("mirror.toml").write_text(f'namespace = "me"\n{entries}')
-    hub.fail("GET", "^/api/models$", 403, times=2)
+    hub.fail("GET", "^/api/models$", 403, times=4)
 
     outcome = cli("mirror", "mirror.toml")
     assert outcome.status == 1
@@ -358,7 +362,7 @@ def test_a_bug_fails_only_its_model(hub, mirror, llama, monkeypatch):
     commit = HfApi.create_commit
 
     def commit_or_fail(api, repo_id, *more, **options):
-        return commit(api, repo_id, *more, **options) if repo_id == "me/a-4bit-mlx" else 1 / 0
+        return commit(api, repo_id, *more, **options) if repo_id != "me/b-4bit-mlx" else 1 / 0
 
     hub.add_repo("org/a", llama)
     hub.add_repo("org/b", llama)
@@ -419,7 +423,7 @@ def test_the_branch_of_a_run_that_was_killed_after_its_commit_is_removed(hub, mi
     assert statuses(mirror(dry_run=True)) == ["up-to-date"]
     assert "hubquant-partial" in hub.repos[REPO].branches
     assert statuses(mirror()) == ["up-to-date"]
-    assert [list(repo.branches) for repo in hub.repos.values()] == [["main"]] * 3
+    assert [list(repo.branches) for repo in hub.repos.values()] == [["main"]] * 4
 
 
 @pytest.mark.parametrize("budget", [{"max_models": 1}, {"max_time": 1e-6}])

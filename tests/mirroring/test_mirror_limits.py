@@ -29,7 +29,8 @@ def mirror(entries, **flags):
 
 
 def copies(hub):
-    return {name: "private" if repo.private else "public" for name, repo in hub.repos.items() if name.startswith("me/")}
+    repos = [repo for repo in hub.repos.values() if repo.id.startswith("me/") and repo.kind == "model"]
+    return {repo.id: "private" if repo.private else "public" for repo in repos}
 
 
 def waiting_bytes():

@@ -416,8 +416,13 @@ def test_the_log_the_report_the_commit_and_the_history_tell_what_happened(hub, c
     (result,) = outcome.json["results"]
     size, kl = len(hub.files(A)["model.safetensors"]), result["kl"]
     assert (result["commit"], result["size"], kl > 0) == (commit, size, True)
-    assert f"{result['time']} Converted {A}: from org/a at {commit[:7]}, {size / 1000:.2f} kB, KL {kl:.4f}" in outcome.err
-    assert hub.repos[A].commits[-1].message == f"Quantize 4bit of org/a at {commit[:7]} with hubquant. There is no copy yet."
+    assert (
+        f"{result['time']} Converted {A}: from org/a at {commit[:7]}, {size / 1000:.2f} kB, KL {kl:.4f}" in outcome.err
+    )
+    assert (
+        hub.repos[A].commits[-1].message
+        == f"Quantize 4bit of org/a at {commit[:7]} with hubquant. There is no copy yet."
+    )
     assert history(hub) == [result]
     (again,) = cli("mirror", "mirror.toml", "--json").json["results"]
     assert (again["status"], again["commit"], again["size"], again["kl"]) == ("up-to-date", commit, size, kl)

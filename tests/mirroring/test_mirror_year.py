@@ -95,7 +95,9 @@ class Year:
         hub, rng = self.hub, self.rng
         hub.storage_is_full = trouble == "full quota"
         if trouble == "kill":
-            self.seen["killed"] += run_until_killed("mirror", ["mirror.toml"], {"threads": 1}, rng.randrange(150), "work")
+            self.seen["killed"] += run_until_killed(
+                "mirror", ["mirror.toml"], {"threads": 1}, rng.randrange(150), "work"
+            )
             return None
         strikes = {rng.randrange(200) for _ in range(8)} if trouble in ("rate limit", "outage") else ()
         hub.log.clear()
@@ -122,7 +124,9 @@ class Year:
         assert hub.repos[STATE].private if STATE in hub.repos else True
         assert [source.copy for source in self.sources if source.is_taken_down and source.copy in hub.repos] == []
         assert [name for name in self.closed if name in hub.repos and not hub.repos[name].private] == []
-        self.closed |= {name for name, repo in hub.repos.items() if name.startswith("me/") and repo.private and self.has(name)}
+        self.closed |= {
+            name for name, repo in hub.repos.items() if name.startswith("me/") and repo.private and self.has(name)
+        }
         assert [key for key, count in self.conversions.items() if count > 1] == []
 
     def has(self, copy):
@@ -145,7 +149,12 @@ class Year:
                 assert f"license: {source.license}" in files["README.md"].decode()
                 assert not (source.nan or source.gated or source.private), source
             elif result.status != "deferred":
-                causes = {"gated": source.gated, "private": source.private, "deleted": source.is_taken_down, "NaN": source.nan}
+                causes = {
+                    "gated": source.gated,
+                    "private": source.private,
+                    "deleted": source.is_taken_down,
+                    "NaN": source.nan,
+                }
                 assert any(applies and word in result.reason for word, applies in causes.items()), (source, result)
                 self.failures[source.id] += result.status == "failed"
                 assert self.failures[source.id] <= source.nan or not source.nan, source

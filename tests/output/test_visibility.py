@@ -163,8 +163,8 @@ def test_a_mirror_names_the_public_copy_of_a_source_that_cannot_be_found(hub, so
     hubquant.convert(shutil.copytree(source, "other"), push=True)  # A repo of a like name, which no mirror made.
     hub.repos["org/model"].private = True
     (result,) = mirror(entry)
-    assert result.status == "failed"
-    assert f"{REPO} is still public" in result.reason
+    assert (result.repo, result.status) == (REPO, "orphaned" if entry == MODEL else "failed")  # The listing is empty.
+    assert "is still public" in result.reason
     assert not hub.repos[REPO].private
 
 

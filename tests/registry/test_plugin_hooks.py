@@ -134,6 +134,26 @@ def test_the_step_after_conversion_sees_the_published_result(tiny, cli, install,
     assert "after conversion" in " ".join(cli("plugins").out.split())
 
 
+def test_a_mirror_announces_each_conversion_and_its_whole_report(tiny, cli, install, hub, tmp_path):
+    code = """
+        @hookimpl
+        def hubquant_after_conversion(conversion, progress):
+            progress.say(f"Made {conversion.published[-1].repo}")
+
+        @hookimpl
+        def hubquant_after_mirror(report, progress):
+            progress.say(f"Alert: {report.counts}")
+    """
+    install("announcer", code)
+    hub.add_repo("org/a", tiny())
+    entries = (f'[[model]]\nsource = "org/{name}"\nallow = ["unlicensed"]\n' for name in "ab")
+    (tmp_path / "mirror.toml").write_text('namespace = "me"\n' + "".join(entries))
+    assert "Alert" not in cli("mirror", "mirror.toml", "--dry-run").err
+    log = cli("mirror", "mirror.toml").err
+    assert "Made me/a-4bit-mlx" in log
+    assert "Alert: {'converted': 1, 'failed': 1}" in log
+
+
 def test_a_check_sets_off_no_step_after_conversion(tiny, cli, install, tmp_path):
     install("marker", "@hookimpl\ndef hubquant_after_conversion():\n    open('ran', 'w').close()")
     source = tiny()
