@@ -27,7 +27,7 @@ class Listed:
     created: datetime | None = None
     downloads: int | None = None
     pipeline_tag: str | None = None
-    licenses: tuple[str, ...] = ()
+    licenses: tuple[str, ...] | None = None
 
     @property
     def name(self) -> str:
@@ -124,4 +124,12 @@ def _ask_for(repo: str, revision: str | None) -> Listed | None:
 def _listed(info: ModelInfo) -> Listed:
     access = Access.PRIVATE if info.private else Access.GATED if info.gated else Access.PUBLIC
     licenses = tuple(tag.removeprefix("license:") for tag in map(str, info.tags or ()) if tag.startswith("license:"))
-    return Listed(info.id, access, info.sha, info.created_at, info.downloads, info.pipeline_tag, licenses)
+    return Listed(
+        info.id,
+        access,
+        info.sha,
+        info.created_at,
+        info.downloads,
+        info.pipeline_tag,
+        licenses if info.tags is not None else None,
+    )

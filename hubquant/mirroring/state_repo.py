@@ -74,7 +74,7 @@ class StateRepo:
             if isinstance(error.__cause__, RepositoryNotFoundError):
                 return None
             raise
-        if not head.is_public:
+        if head.is_public:
             self._progress.warn(f"{self.id} is public, and may name private models. A run makes it private.")
             if not self._dry_run:
                 api = hub_calls.api()

@@ -87,7 +87,8 @@ def _add_watch(
 
     taken: list[str] = []
     for model in models:
-        if reason := license_fault(model.licenses, watch.licenses):
+        # If the listing does not give the licence, the source's turn reads it from the card.
+        if model.licenses is not None and (reason := license_fault(model.licenses, watch.licenses)):
             drop(model.name, reason, True)
         elif reason := _reason_not_to_take(model, watch, model.name.lower() in copied):
             drop(model.name, reason, False)
@@ -125,10 +126,11 @@ def _copied_models(author: str, templates: Sequence[Copy], stock: Mapping[str, R
 def _reason_not_to_take(model: Listed, watch: WatchEntry, has_copy: bool) -> str | None:
     """Return which of the watch's conditions the model fails.
 
-    Downloads rise and fall, so `min_downloads` never drops a model that has a copy. Nor does a date that is not known.
+    Downloads rise and fall, so `min_downloads` never drops a model that has a copy. Nor does an unknown date or task.
     """
-    if watch.pipeline_tags and (model.pipeline_tag or "").lower() not in map(str.lower, watch.pipeline_tags):
-        return f"The source's task, {model.pipeline_tag or 'none'}, is not in `pipeline_tags`."
+    task, tasks = model.pipeline_tag, map(str.lower, watch.pipeline_tags)
+    if watch.pipeline_tags and (task.lower() not in tasks if task else not has_copy):
+        return f"The source's task, {task or 'none'}, is not in `pipeline_tags`."
     if watch.since and (model.created.date() < watch.since if model.created else not has_copy):
         return f"The source is from before `since` ({watch.since})."
     if has_copy:

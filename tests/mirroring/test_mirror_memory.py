@@ -142,7 +142,7 @@ def test_a_config_may_be_a_dict():
     [
         (WATCH, "delete", WATCH, "can no longer be found"),
         (model("a") + model("b"), "delete", model("a") + model("b"), "can no longer be found"),
-        (WATCH, "relicense", WATCH + 'licenses = ["mit"]', "licence, other, is not in `licenses`"),
+        (WATCH, "relicense", WATCH + 'licenses = ["mit"]', "licence, gemma, is not in `licenses`"),
         (WATCH, "", WATCH + "limit = 1", "`limit`"),
         (WATCH, "", model("a"), "no longer asks"),
     ],
@@ -152,7 +152,7 @@ def test_an_orphan_is_reported_in_every_run_and_never_deleted(hub, files, policy
     if change == "delete":
         del hub.repos["org/b"]
     elif change:
-        hub.add_repo("org/b", files(license="other"))
+        hub.add_repo("org/b", files(license="gemma"))
     head = hub.repos[B].head
     assert ("would be made private" in mirror(policy + after, dry_run=True)[B]) == bool(policy)
     assert public(hub) == [A, B]

@@ -1,6 +1,7 @@
 """A mirror that is left alone: weekly runs on fresh disks, while its sources and the Hub do what they like.
 
 HUBQUANT_WHOLE_YEAR=1 runs 52 weeks over 200 sources, and counts the requests for 1,000 copies that were really made.
+HUBQUANT_SEED gives another year.
 """
 
 import os
@@ -20,7 +21,7 @@ from support.mirroring import STATE, Sources, set_clock, version_of, wipe_disk
 IS_WHOLE = bool(os.environ.get("HUBQUANT_WHOLE_YEAR"))
 WEEKS, SOURCES, COPIES = (52, 200, 1000) if IS_WHOLE else (12, 20, 24)
 CONFIG = """namespace = "me"
-orphans = "{}"
+orphans = "private"
 [[watch]]
 author = ["org", "team"]
 licenses = ["mit", "apache-2.0"]
@@ -54,8 +55,8 @@ class Source:
 
 
 class Year:
-    def __init__(self, hub, files, seed, policy):
-        self.hub, self.files, self.rng, self.policy = hub, files, random.Random(seed), policy
+    def __init__(self, hub, files, seed):
+        self.hub, self.files, self.rng = hub, files, random.Random(seed)
         self.sources, self.changes, self.seen = [], 0, Counter()
         self.conversions, self.failures, self.closed = Counter(), Counter(), set()
 
@@ -142,7 +143,7 @@ class Year:
             if source.is_hidden or source.license == "cc-by-nc-4.0":
                 assert (result and result.status) == ("orphaned" if has_copy else None), (source, result)
                 assert not result or ("no longer be found" if source.is_hidden else "cc-by-nc-4.0") in result.reason
-                assert not (is_public and (self.policy == "private" or not has_copy)), source
+                assert not is_public, source
             elif result.status in ("converted", "refreshed", "up-to-date"):
                 files = hub.files(source.copy)
                 assert version_of(files) == source.version, source
@@ -164,9 +165,8 @@ class Year:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("seed", "policy"), [(1, "private")])
-def test_a_year_of_weekly_runs(hub, tmp_path, monkeypatch, seed, policy):
-    year, commit = Year(hub, Sources(tmp_path / "source"), seed, policy), Repo.commit
+def test_a_year_of_weekly_runs(hub, tmp_path, monkeypatch):
+    year, commit = Year(hub, Sources(tmp_path / "source"), int(os.environ.get("HUBQUANT_SEED", "1"))), Repo.commit
 
     def count_conversions(repo, files, message, branch="main"):
         """A conversion commits its shard to the side branch, and then to main."""
@@ -177,7 +177,7 @@ def test_a_year_of_weekly_runs(hub, tmp_path, monkeypatch, seed, policy):
         return commit(repo, files, message, branch)
 
     monkeypatch.setattr(Repo, "commit", count_conversions)
-    Path("mirror.toml").write_text(CONFIG.format(policy))
+    Path("mirror.toml").write_text(CONFIG)
     start = time.time()
     for week in range(WEEKS):
         set_clock(monkeypatch, start + week * 7 * 86400)
