@@ -11,7 +11,7 @@ from hubquant.errors import HubquantError
 from hubquant.mirroring.catalog import Catalog, author_of
 from hubquant.mirroring.orphans import hide_unfinished
 from hubquant.mirroring.stamps import stamp_of
-from hubquant.mirroring.state import CopyRecord, Identity
+from hubquant.mirroring.state import CopyRecord, Identity, RepoRecord
 from hubquant.mirroring.state_repo import StateRepo
 from hubquant.mirroring.stock import read_repo
 from hubquant.mirroring.update import SourceUpdate, Turn, result_for
@@ -111,14 +111,19 @@ class Ledger:
         made = [repo.variants[result.variant] for repo in repos if repo and result.variant in repo.variants]
         return replace(result, size=sum(each.size for each in made), kl=made[0].kl) if made else result
 
-    def stored_bytes(self, namespaces: Iterable[str]) -> int:
+    def repos_in_care(self, namespace: str) -> list[RepoRecord]:
+        """Return the copies in the mirror's namespace, and those elsewhere that it has asked for.
+
+        Another namespace may have mirrors of its own, of which this state knows nothing.
+        """
+        own = _repos_of(self.ever_asked)
+        repos = (repo for name, repo in self.stock.items() if author_of(name) == namespace.lower() or name in own)
+        return [repo for repo in repos if repo.variants]
+
+    def stored_bytes(self, namespace: str) -> int:
         """Return the size of the weight files in all copies, except those that only other mirrors ask for."""
-
-        def repos_of(keys: Iterable[str]) -> set[str]:
-            return {key.partition(":")[0] + suffix for key in keys for suffix in ("", f"-{DRAFTER}")}
-
-        theirs, owners = repos_of(self.asked_by_others) - repos_of(self._copies), set(namespaces)
-        return sum(repo.size for name, repo in self.stock.items() if name not in theirs and author_of(name) in owners)
+        theirs = _repos_of(self.asked_by_others) - _repos_of(self._copies)
+        return sum(repo.size for repo in self.repos_in_care(namespace) if repo.id.lower() not in theirs)
 
     def _record_result(self, result: Mirrored, turn: Turn) -> None:
         key = key_of(result.repo or "", result.variant)
@@ -133,3 +138,7 @@ class Ledger:
         is_news = (result.status, result.reason) != (old.status, old.reason) and result.status != "up-to-date"
         if result.published or is_news:
             self._store.add_to_history(result)
+
+
+def _repos_of(keys: Iterable[str]) -> set[str]:
+    return {key.partition(":")[0] + suffix for key in keys for suffix in ("", f"-{DRAFTER}")}

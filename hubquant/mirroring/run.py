@@ -90,11 +90,11 @@ def mirror(
     _list_frequent_authors(selection.copies, catalog)
     drop_vanished_models(selection, catalog, stock)
     copies = [copy for copy in selection.copies if _is_chosen(only, copy.source, copy.adapter)]
-    repos = [repo for repo in stock.values() if repo.variants and _is_chosen(only, *repo.sources)]
+    ledger = Ledger(store, catalog, _identity(config, settings), selection)
+    repos = [repo for repo in ledger.repos_in_care(settings.namespace) if _is_chosen(only, *repo.sources)]
     results = [result for result in selection.results if _concerns(only, result)]
     if only and not (copies or repos or results):
         raise InputError(_unknown_source(only, selection))
-    ledger = Ledger(store, catalog, _identity(config, settings), selection)
     ledger.note_what_is_asked(selection.unlisted, dry_run)
 
     # Then close what is too open, whatever the budget.
@@ -123,7 +123,10 @@ def mirror(
         ledger.save()  # A run that is killed has still recorded what it has found.
 
     limit = None if settings.max_storage is None else parse_size(settings.max_storage, "`max_storage`")
-    turns = _Turns(ledger, namespaces, limit if knows_all or limit is None else 0, progress)
+    if limit and not knows_all:
+        progress.warn("It is not known how much of `max_storage` is left, so this run adds nothing to the copies.")
+        limit = 0
+    turns = _Turns(ledger, settings.namespace, limit, progress)
     budget = max_models or settings.max_models or len(updates)
     results += turns.take(deque(updates), budget, deadline, None if dry_run else ray)
     ledger.save()
@@ -197,7 +200,7 @@ class _Turns:
     """Gives the sources their turns, and keeps count of the bytes. `limit` is that of `max_storage`."""
 
     ledger: Ledger
-    namespaces: set[str]
+    namespace: str
     limit: int | None
     progress: Progress
     download_bytes: int = 0
@@ -206,7 +209,7 @@ class _Turns:
 
     @property
     def stored_bytes(self) -> int:
-        return self.ledger.stored_bytes(self.namespaces) + sum(self._unpublished.values())
+        return self.ledger.stored_bytes(self.namespace) + sum(self._unpublished.values())
 
     def take(
         self, updates: deque[SourceUpdate], budget: int, deadline: float | None, ray: str | None

@@ -40,9 +40,10 @@ def stamp_of(copy: Copy, status: Status | None, catalog: Catalog, commits: Mappi
         return ""
     heads = [commits.get(name) or (repo and repo.commit) for name, repo in repos.items()]
     entry = copy.entry
-    asked = copy.record, copy.chat_template, entry.private, entry.allow, entry.max_source_size, entry.max_kl, entry.eval
+    options = {key: value for key, value in copy.options.items() if key not in copy.local_files}  # Those are hashed.
+    limits = entry.private, entry.allow, entry.max_source_size, entry.max_kl, entry.eval is False, copy.licenses
     software = _own_code(), _installed() if status == "skipped" else None
-    return hash_values(asked, copy.licenses, copy.options["no_adapter"], sources, heads, software)
+    return hash_values(copy.record, copy.chat_template, options, limits, sources, heads, software)
 
 
 def looks_too_open(copy: Copy, catalog: Catalog) -> bool:
@@ -68,7 +69,11 @@ def _own_code() -> str:
 def _installed() -> tuple[object, ...]:
     """Describe the plugins and libraries that decide whether a source can be converted."""
     plugins = load_plugins()
-    return [point.name for point in plugins.families], [plugin.title for plugin in plugins.third_party], _versions()
+    return (
+        [point.name for point in plugins.families],
+        [(each.title, each.version) for each in plugins.third_party],
+        _versions(),
+    )
 
 
 @cache

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from hubquant.checkpoints import hub_calls
 from hubquant.checkpoints.hub_repo import find_repo
-from hubquant.errors import HubquantError
+from hubquant.errors import HubquantError, InputError
 from hubquant.mirroring.catalog import Catalog, Listed, author_of
 from hubquant.mirroring.state import RepoRecord, Variant
 from hubquant.output.reconciling.contents import repo_contents
@@ -45,7 +45,7 @@ def take_stock(records: dict[str, RepoRecord], namespaces: Iterable[str], catalo
                 read_repo(records, name)
             except HubquantError as error:
                 progress.warn(f"{name} could not be read, so this run may miss that it is an orphan. {error}")
-                is_complete = False
+                is_complete &= isinstance(error, InputError)  # No later run could read it either.
     return is_complete
 
 

@@ -171,7 +171,7 @@ def end_turn(update: SourceUpdate, upstream: Upstream | None, turn: Turn, progre
     turn.results = [replace(result, commit=upstream.repo.commit) for result in turn.results]
     is_linked = _link_copies(update, upstream, turn.results, progress)
     has_changed = turn.faults or any(result.published or result.status == "held-back" for result in turn.results)
-    if has_changed:
+    if has_changed or any(copy.entry.collection for copy in update.copies):  # Linking may commit too.
         after = replace(update, force=False, faults={**update.faults, **turn.faults})
         for copy in update.copies:
             turn.verdicts.pop(copy.key, None)

@@ -267,7 +267,8 @@ def test_copies_of_allowed_gated_and_private_sources_are_private(hub, mirror, ll
     assert statuses(mirror(config)) == ["converted"] * 3
     assert [hub.repos[f"me/{name}"].private for name in ("gated", "private", "open")] == [True, True, False]
 
-    hub.repos["team/open"].gated, hub.repos["team/gated"].granted = "manual", False
+    hub.repos["team/open"].gated = "manual"
+    hub.add_repo("team/gated", llama | {"NOTICE": b"New."}, gated=True, granted=False)
     results = mirror(config)
     assert results["me/open"].status == "refreshed"
     assert hub.repos["me/open"].private
@@ -284,7 +285,7 @@ def test_a_model_wins_over_a_watch_and_a_watch_leaves_out_the_mirrors_own_copies
     assert statuses(results) == ["up-to-date", "skipped"]
     assert "[[model]] 1" in results["me/Model-4bit-mlx"].reason
     results = mirror('[[watch]]\nauthor = "me"\nmatch = "*-mlx"')
-    assert statuses(results) == ["skipped"]
+    assert statuses(results) == ["skipped", "orphaned"]
     assert "output of hubquant" in results[f"{REPO}-4bit-mlx"].reason
 
 
@@ -408,7 +409,7 @@ def test_a_head_that_is_not_its_tied_embedding_is_refused_also_beside_a_copy_tha
 def test_a_calibration_outlives_a_final_commit_that_fails(hub, mirror, llama, monkeypatch):
     hub.add_repo("org/model", llama)
     entry = MODEL + 'method = "gptq"\nsamples = 2\nseq_len = 16'
-    hub.fail("POST", "/commit/main", status=400)
+    hub.fail("POST", "-mlx/commit/main", status=400)
     assert statuses(mirror(entry)) == ["failed"]
     monkeypatch.setattr("hubquant.calibration.loop.Calibration.step", lambda *_: 1 / 0)
     assert statuses(mirror(entry)) == ["converted"]

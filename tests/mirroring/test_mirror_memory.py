@@ -364,6 +364,12 @@ def test_two_mirrors_in_one_namespace_leave_each_others_copies_alone(hub, monkey
     assert public(hub) == [A, B]
 
 
+def test_the_copies_of_another_namespaces_mirror_are_no_orphans(hub):
+    hubquant.mirror({"namespace": "team", "model": [{"source": "org/b"}]})
+    assert statuses(model("a", 'repo = "team/a"')) == {"team/a": "converted"}
+    assert statuses(model("a")) == {A: "converted", "team/a": "orphaned"}
+
+
 def test_a_config_is_recognised_in_another_folder(hub):
     mirror(WATCH, "monday/mirror.toml")
     assert statuses(PRIVATE + model("a"), "tuesday/mirror.toml") == {A: "up-to-date", B: "orphaned"}
