@@ -1,7 +1,9 @@
 """Reads the file of `--chat-template`, and puts its template into a source's side files."""
 
+import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from hubquant.errors import InputError
 from hubquant.json_text import as_utf8, dump_object, parse_object, refuse_lfs_pointer
 from hubquant.options import Location
 from hubquant.records.files import TEMPLATE_CONFIGS, TEMPLATE_FILE
+from hubquant.records.manifest import parse_manifest, recorded_template
 
 OF_THE_SOURCE = "source"  # This value of the option goes back to the source's own template.
 _MAX_FILE_BYTES, _MAX_CHARACTERS = 64 << 20, 1 << 20
@@ -31,7 +34,7 @@ def read_chat_template(location: Location) -> str:
         raise InputError(f"{title} is not a template's file. Give the path of a .jinja file.")
     data = as_utf8(file.read_bytes(), title)
     refuse_lfs_pointer(data, title)
-    template = parse_object(data, title).get("chat_template") if file.suffix.lower() == ".json" else data.decode()
+    template = _in_json(data, title) if file.suffix.lower() == ".json" else _unquoted(data.decode())
     if not isinstance(template, str) or not template.strip() or len(template) > _MAX_CHARACTERS:
         raise InputError(f'{title} holds no template. Give a .jinja file, or JSON with one text as "chat_template".')
     # Jinja reads every kind of line ending as \n, and llama.cpp does not. JSON can hold a lone surrogate.
@@ -41,6 +44,22 @@ def read_chat_template(location: Location) -> str:
     if fault := _rendering_fault(template):
         raise InputError(f"{title} {fault}. Mend the template.")
     return template
+
+
+def _in_json(data: bytes, title: str) -> object:
+    """Return the template of a config or of a manifest. A manifest's top-level variant may be one without the mend."""
+    content = parse_object(data, title)
+    if "siblings" in content:
+        return recorded_template(parse_manifest(data, title).variants)
+    return content.get("chat_template")
+
+
+def _unquoted(text: str) -> object:
+    """Return the template in a text, which may be a config under another name, or the string copied out of one."""
+    with suppress(ValueError, RecursionError):
+        value = json.loads(text.strip().removesuffix(","))
+        return value.get("chat_template", text) if isinstance(value, dict) else value
+    return text
 
 
 def _rendering_fault(template: str) -> str | None:

@@ -138,8 +138,9 @@ def _print_next_steps(result: Conversion, folder: str) -> None:
     elif result.plan.variant and result.plan.source.metadata.get("pipeline_tag") == RANKING_TASK:
         print_line("  The card shows how to run this reranker.")
     elif first.runtimes and not first.folder:
-        model = _model_argument(result, folder)
-        print_line(f"  {generate_command(first.runtimes[0], model, trust_remote_code=result.plan.trust_remote_code)}")
+        model, *flags = _model_arguments(result, folder)
+        command = generate_command(first.runtimes[0], model, *flags, trust_remote_code=result.plan.trust_remote_code)
+        print_line(f"  {command}")
         if (projector := result.plan.companions.get("vision")) and result.kept:  # From a repo, llama.cpp fetches it.
             print_line(
                 f"  {shlex.join(['llama-server', '-m', model, '--mmproj', str(result.output / projector.file)])}"
@@ -152,12 +153,13 @@ def _print_next_steps(result: Conversion, folder: str) -> None:
         print_line(f"  hubquant push {shlex.quote(folder)}")
 
 
-def _model_argument(result: Conversion, folder: str) -> str:
+def _model_arguments(result: Conversion, folder: str) -> list[str]:
     """Return what to pass a runtime as its model: the folder or repo, or one variant in it."""
     if not result.plan.variant:
-        return folder
+        return [folder]
     first_file = next(iter(result.plan.artifacts[0].shards))
-    return str(result.output / first_file) if result.kept else f"{folder}:{result.plan.variant}"
+    # A tag could find another file of the repo, as `:F16` finds BF16.
+    return [str(result.output / first_file)] if result.kept else [folder, "-hff", first_file]
 
 
 def print_verification(report: VerifyReport) -> None:

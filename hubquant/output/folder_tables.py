@@ -15,7 +15,7 @@ from hubquant.records.manifest import Manifest
 from hubquant_cards import sizes_in
 
 
-def is_backup(folder: Path) -> bool:
+def _is_backup(folder: Path) -> bool:
     return bool(re.search(r"\.old\d*$", folder.name))
 
 
@@ -30,7 +30,7 @@ def link_folders(made: Collection[Path], is_ladder: bool = False) -> None:
         latest = manifest_in(min(folders))
         family = {}
         for folder in (file.parent for file in sorted(min(folders).parent.glob(f"*/{MANIFEST}"))):
-            if (folder / MANIFEST).is_symlink() or is_backup(folder) or not (folder / CARD).is_file():
+            if (folder / MANIFEST).is_symlink() or _is_backup(folder) or not (folder / CARD).is_file():
                 continue
             is_linked = folder in folders or sizes_in(_card_in(folder))
             manifest = manifest_in(folder) if is_linked or is_ladder else None

@@ -12,14 +12,17 @@ from hubquant.checkpoints.container import Shard
 from hubquant.checkpoints.folder import Folder
 from hubquant.errors import Outdated
 from hubquant.model.entries import Part
+from hubquant.model.weights import SCORING_HEAD
 from hubquant.output.reconciling.contents import Contents, has_checksums, recorded_header
 from hubquant.output.reconciling.reconcile import NewHeader, Wanted
 from hubquant.output.staging import refresh_scratch
 from hubquant.planning.planner import Plan
 from hubquant.progress import Progress
 from hubquant.records.checksum import file_checksum
+from hubquant.records.files import CONFIG, is_embedding_file, is_vocabulary
 from hubquant.records.manifest import Manifest
-from hubquant.records.provenance import runs_with_other_files
+from hubquant.records.provenance import changed_files, runs_with_other_files
+from hubquant.text import abbreviate
 
 _CHUNK_BYTES = 32 << 20  # From a repo, each chunk is one request.
 
@@ -33,8 +36,13 @@ def with_current_headers(
     template or the `terms` have changed, even if this release would write more keys.
     """
     is_stale = runs_with_other_files(old.provenance, draft.provenance) or old.header_terms not in ("", draft.terms)
-    if not (old.embeds_files and (is_stale or place.interrupted)):
+    # If the source has changed back, an outdated variant is current again, but the companions are the other version's.
+    if not (old.embeds_files and (is_stale or place.interrupted or (old.outdated and old.plan.companions))):
         return old, {}
+    if SCORING_HEAD in old.tensors and (
+        files := [*filter(_names_answers, changed_files(old.provenance, draft.provenance))]
+    ):
+        raise Outdated(f"The source changed {abbreviate(files)}, by which the scoring head's rows were chosen.")
 
     def header_in_place(file: str) -> bytes:
         if not (file in place.files and (header := recorded_header(place.store, file, old.record_of(file)))):
@@ -63,6 +71,10 @@ def with_current_headers(
         if (checksum := file_checksum(file, header.data)) != old.record_of(file).header_checksums[file]:
             new, changed[file] = new.with_header(file, checksum, len(header.data) - header.old_length), header
     return new, changed
+
+
+def _names_answers(file: str) -> bool:
+    return is_vocabulary(file) or (is_embedding_file(file) and file.endswith(f"/{CONFIG}"))
 
 
 @contextmanager

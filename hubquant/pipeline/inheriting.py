@@ -14,14 +14,13 @@ from typing import NamedTuple
 from hubquant import pipeline
 from hubquant.checkpoints.chat_templates import OF_THE_SOURCE
 from hubquant.errors import InputError
-from hubquant.output.folder_tables import is_backup
 from hubquant.output.reconciling.contents import folder_contents
-from hubquant.output.reconciling.variants import inherited_card, recorded_template
-from hubquant.pipeline.planned import PlannedConversion
+from hubquant.output.reconciling.variants import has_later_template, inherited_card
+from hubquant.pipeline.planned import PlannedConversion, model_name
 from hubquant.pipeline.preparing import plan_with
 from hubquant.pipeline.sinks import Sink
 from hubquant.progress import Progress
-from hubquant.records.manifest import Manifest
+from hubquant.records.manifest import Manifest, recorded_template
 from hubquant.records.provenance import is_same_model
 
 _Place = Path | str  # A folder, or a repo's id.
@@ -39,10 +38,10 @@ def with_choices_on_record(
 ) -> list[PlannedConversion]:
     """Return each plan with the chat template on record and, in a shared folder or repo, the choices for its card.
 
-    A conversion takes the template of its own folder, or else of its own repo. If it has neither yet, it takes that of
-    the ladder's other rungs, or else of the model's other sizes beside its folder or its repo.
+    A conversion takes the template of its own folder or repo, whichever is later. If it has neither yet, it takes that
+    of the ladder's other rungs, or else of the model's other sizes beside its folder or its repo.
     """
-    source, other_sizes = conversions[0][0].report.source, cache(_places_beginning_with)
+    source = conversions[0][0].report.source
     own_places = [_own_places(planned, sink) for planned, sink in conversions]
 
     @cache
@@ -54,13 +53,20 @@ def with_choices_on_record(
             return manifest.variants if manifest and is_same_model(manifest.source, source) else []
         return []
 
+    @cache
+    def other_sizes(start: _Place) -> list[_Place]:
+        """List the places that are named as `start` and a size. A copy with another `--name` has its own template."""
+        places = (place for place in _places_beginning_with(start) if variants_at(place))
+        return [p for p in places if str(p).lower() == f"{start}{_size_and_format(variants_at(p)[0])}".lower()]
+
     def records_at(places: Iterable[_Place]) -> list[_Record]:
         found = ((recorded_template(variants_at(place)), place) for place in places)
         return [_Record(template, place) for template, place in found if template is not None]
 
     def record_for(planned: PlannedConversion, places: Sequence[_Place]) -> _Record | None:
         if any(map(variants_at, places)):
-            own = records_at(places)
+            is_behind = has_later_template(variants_at(places[-1]), variants_at(places[0]))
+            own = records_at(places[-1:] if is_behind else places)
             for other in (each for each in own if each.template != own[0].template):
                 progress.warn(f"{other.place} has another chat template on record, which this push replaces.")
             return next(iter(own), None)
@@ -94,11 +100,16 @@ def _own_places(planned: PlannedConversion, sink: Sink) -> list[_Place]:
     return [sink.folder]
 
 
+def _size_and_format(made: Manifest) -> str:
+    """Return what follows the model's name in a copy's usual name, such as `4bit-mlx`."""
+    return made.name.removeprefix(f"{made.card.name or model_name(made.source)}-")
+
+
 def _places_beginning_with(start: _Place) -> Sequence[_Place]:
-    """List the folders, without backups, or else the repos whose paths begin so."""
+    """List the folders, or else the repos, whose paths begin so."""
     if isinstance(start, str):
         return pipeline.pushing.repos_beginning_with(start)
-    return [folder for folder in sorted(start.parent.glob(f"{escape(start.name)}*")) if not is_backup(folder)]
+    return sorted(start.parent.glob(f"{escape(start.name)}*"))
 
 
 def _sole_record(records: Sequence[_Record]) -> _Record:

@@ -125,11 +125,12 @@ def refresh_if_changed(
 
 
 def find_finished(planned: PlannedConversion, sink: Sink) -> Sequence[Contents]:
-    """Return each artifact's folder if the model is there, and otherwise its repo. `--force` finds nothing."""
+    """Return each artifact's folder if its weights are there, and otherwise its repo. `--force` finds nothing."""
     if sink.force:
         return []
     places = [folder_contents(sink.folder / artifact.folder) for artifact in planned.plan.artifacts]
-    if not places[0].variant_named(planned.variant) and sink.destination:
+    made = places[0].variant_named(planned.variant)
+    if sink.destination and not (made and made.shards.keys() & places[0].files.keys()):
         return pipeline.pushing.find_published(planned, sink.destination)
     return places
 

@@ -31,7 +31,7 @@ _METHOD_SETTINGS = (
     "imatrix_hash",
     *("accumulation", "damping", "damping_step", "group_aware", "fewest_tokens", "steps", "method_package"),
 )
-_TERMS = ("license", "license_name", "license_link", "base_model")
+_TERMS = ("license", "license_name", "license_link", "base_model", "pipeline_tag")
 # The fields of a manifest that describe what all variants share.
 _SHARED_FIELDS = ("file_checksums", "card_checksums", "pushed_edits", "other_files", "companions")
 
@@ -252,6 +252,7 @@ class Manifest(_Record, frozen=True, kw_only=True):
     held_back_by: float | None = None  # The limit that the KL divergence is over. A push leaves such a copy out.
     uploaded: dict[str, str] = {}  # In a repo: the SHA-256 of each weight file, which the Hub's file tree also gives.
     pushed_edits: dict[str, str] = {}  # In a repo: the checksums of edited files that came from a folder.
+    earlier_templates: list[str] = []  # In a repo: the hash of each `chat_template` that it had before this one.
     variant: str = ""
     outdated: bool = False  # Whether a later conversion to this folder or repo found that the source had changed.
     siblings: list["Manifest"] = []
@@ -297,7 +298,7 @@ class Manifest(_Record, frozen=True, kw_only=True):
 
     @property
     def terms(self) -> str:
-        """A hash of the licence, the base model and the name, as the source's card and the publisher give them."""
+        """A hash of the licence, base model, task and name, as the source's card and the publisher give them."""
         cards = [*(part.metadata for part in self.source.parts), template_metadata(self.card.template or "")]
         stated = ({key: card[key] for key in _TERMS if key in card} for card in cards)
         return hash_values(*stated, self.card.license, self.card.base_model, self.card.name)
@@ -439,6 +440,12 @@ class Manifest(_Record, frozen=True, kw_only=True):
 def shared_card(choices: Sequence[CardChoices]) -> CardChoices:
     """Merge the choices that were made for a shared card. Where two differ, the first in the list wins."""
     return CardChoices(**{key: value for each in reversed(choices) for key, value in each.to_dict().items()})
+
+
+def recorded_template(variants: Sequence[Manifest]) -> str | None:
+    """Return what `--chat-template` last gave for a folder or a repo with these variants, or None if it never did."""
+    current = [each for each in variants if not each.outdated] or variants
+    return next((each.chat_template for each in current if each.chat_template is not None), None)
 
 
 def parse_manifest(data: bytes, file: str) -> Manifest:

@@ -64,8 +64,8 @@ def generate_command(runtime: str, model: str, *extra: str, trust_remote_code: b
     """Return the shell command that generates text with the model, or serves the model, in a runtime."""
     if lines := python_lines(runtime, model, trust_remote_code):
         return shlex.join(["python", "-c", "; ".join(lines)])
-    if runtime == "llama.cpp":  # `model` is a file, or a repo with a preset behind a colon.
-        return shlex.join(["llama-cli", "-m" if model.endswith(".gguf") else "-hf", model])
+    if runtime == "llama.cpp":  # `model` is a file or a repo.
+        return shlex.join(["llama-cli", "-m" if model.endswith(".gguf") else "-hf", model, *extra])
     flags = [*extra, "--trust-remote-code"] if trust_remote_code else extra
     if runtime in _SERVERS:
         return shlex.join([*_SERVERS[runtime], model, *flags])

@@ -60,6 +60,21 @@ def assert_scores(file, prompt, answers):
     assert [each["relevance_score"] for each in results] == pytest.approx(sorted(expected)[::-1], abs=0.002)
 
 
+def test_a_refresh_never_keeps_a_scoring_head_that_is_missing_or_has_other_answers():
+    def heads():
+        files = map(first_file, hubquant.convert(SOURCE, preset="Q4_0,Q8_0", output="out").conversions)
+        return [(head := tensors_in(file).get("cls.output.weight")) and head.data.tobytes() for file in files]
+
+    write_tiny(SOURCE, "qwen3")
+    with_scoring()
+    write_files({"README.md": "---\npipeline_tag: text-generation\n---\n"})
+    assert heads() == [None, None]
+    write_files({"README.md": "---\npipeline_tag: text-ranking\n---\n"})
+    assert all(before := heads())
+    with_scoring(true_token_id=71)
+    assert {*heads()}.isdisjoint(before)
+
+
 @pytest.mark.parametrize("kind", ["tied", "untied", "qwen3_vl"])
 def test_a_reranker_scores_by_its_own_answers_and_prompt(kind):
     if kind == "qwen3_vl":

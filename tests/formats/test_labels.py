@@ -109,7 +109,7 @@ def test_a_tag_that_would_find_another_file_is_not_used(file, label, others, suf
     assert fetch_suffix(file, label, [file, *others]) == suffix
 
 
-def test_llama_cpp_fetches_each_file_as_the_card_says(hub, tiny, tmp_path, monkeypatch):
+def test_llama_cpp_fetches_each_file_as_the_card_and_the_terminal_say(hub, tiny, cli, tmp_path, monkeypatch):
     source, labels = tiny(), ["3.5bpw", "5bpw", "BF16", "F16", "Q4_0", "Q4_0-v2"]
     hubquant.convert(source, format="gguf", preset=labels[:-1])
     hubquant.convert(source, preset="Q4_0", set=["*.attn_q=8"], label="Q4_0-v2", push=True, repo="team/m")
@@ -119,6 +119,9 @@ def test_llama_cpp_fetches_each_file_as_the_card_says(hub, tiny, tmp_path, monke
     card = hub.files("team/m")["README.md"].decode()
     exceptions = dict(re.findall(r"For (\S+), give llama.cpp `-hf (.*?)`", card.replace("\\_", "_")))
     assert exceptions.keys() == {"5bpw", "F16", "Q4_0"}
+    flags = "--format", "gguf", "--preset", "6bpw", "--push", "--repo", "team/m", "--max-disk", "1GB"
+    labels.append("6bpw")
+    exceptions["6bpw"] = re.findall(r"llama-cli -hf (.* -hff .*)", cli("convert", source, *flags).out)[0]
     monkeypatch.setenv("MODEL_ENDPOINT", f"{hub.url}/")
     for label in labels:
         monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "cache" / label))

@@ -182,6 +182,14 @@ def test_mending_the_template_renews_ollamas_files(ollama):
     assert not (folder / "template").exists()
 
 
+def test_a_push_brings_no_modelfile_for_a_preset_that_it_leaves_out(hub):
+    folder, _ = converted(TEMPLATES["mistral"])
+    hubquant.convert(SOURCE, preset="Q4_0", shard_size="100kB")
+    (published,) = hubquant.push(min(folder.glob("*Q4_0*")))
+    assert (folder / "Modelfile").exists()
+    assert not hub.files(published.repo).keys() & {"Modelfile", "template", "params"}
+
+
 def test_an_edited_modelfile_outlasts_another_preset():
     folder, _ = converted(TEMPLATES["mistral"])
     (folder / "Modelfile").write_text("FROM ./mine.gguf\n")

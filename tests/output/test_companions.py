@@ -113,11 +113,13 @@ def test_a_ladder_writes_only_a_lost_projector_again():
     assert_sound(FOLDER, Q4, Q8, MMPROJ)
 
 
-def test_a_source_that_changes_back_gets_its_own_projector_back(hub, versions):
+@pytest.mark.parametrize("changed", ["tower", "processor"])
+def test_a_source_that_changes_back_gets_its_own_projector_back(hub, versions, changed):
     convert("Q8_0", push=True, output="first")
-    before = hub.files(REPO)[MMPROJ]
-    hub.add_repo("org/model", versions[1])
+    before, processor = hub.files(REPO)[MMPROJ], {"preprocessor_config.json": b'{"image_mean": 0.1}'}
+    hub.add_repo("org/model", versions[1] if changed == "tower" else versions[0] | processor)
     convert("Q4_K_M", push=True, output="second")
+    assert hub.files(REPO)[MMPROJ] != before
     hub.add_repo("org/model", versions[0])
     assert convert("Q8_0,", push=True, output="third").conversions[0].reused
     assert hub.files(REPO)[MMPROJ] == before

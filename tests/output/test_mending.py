@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hubquant
-from hubquant.checkpoints.chat_templates import with_chat_template
+from hubquant.checkpoints.chat_templates import read_chat_template, with_chat_template
 from support.faults import run_until_killed
 from support.gguf_judges import keys_in, run, tensors_in
 from support.outputs import edit_json, read_json
@@ -93,7 +93,7 @@ def change_upstream(hub, source, file, **values):
 
 
 @pytest.mark.defaults
-@pytest.mark.parametrize("machine", ["the same", "another"])
+@pytest.mark.parametrize("machine", ["the same", "another", "tidied"])
 def test_mending_a_published_calibrated_ladder_runs_no_model_and_keeps_every_tensor(
     hub, source, no_conversion, machine
 ):
@@ -103,6 +103,9 @@ def test_mending_a_published_calibrated_ladder_runs_no_model_and_keeps_every_ten
     shutil.rmtree(os.environ["HF_HUB_CACHE"])
     if machine == "another":
         shutil.rmtree("out")
+    elif machine == "tidied":
+        for file in [*Path("out").rglob("*.safetensors"), *Path("out").rglob("tiny-*.gguf")]:
+            file.unlink()
     hub.log.clear()
     with no_conversion():
         ladder = hubquant.convert("org/tiny", chat_template="mended.jinja", **options)
@@ -125,7 +128,7 @@ def test_mending_a_published_calibrated_ladder_runs_no_model_and_keeps_every_ten
         assert not hub.repos[repo].tags
     assert "<user> {prompt} é" in (new / "README.md").read_text()
     run("llama-debug", "-t", 1, "-p", "a", "-m", min(new.glob("tiny-Q4_0*")))
-    assert Path("out").exists() == (machine == "the same")
+    assert Path("out").exists() == (machine != "another")
 
     heads = [hub.repos[repo].head for repo in before]
     with no_conversion():
@@ -193,22 +196,41 @@ def test_sizes_with_different_templates_on_record_make_a_new_size_ask(source, cl
     assert templates_in(output) == [OTHER]
 
 
+def test_a_copy_under_another_name_keeps_its_template_to_itself(hub, source):
+    hubquant.convert("org/tiny", name="tiny-support", chat_template="mended.jinja", push=True, private=True)
+    hubquant.convert("org/tiny", chat_template="other.jinja", output="tiny-trial", push=True, repo="me/tiny-trial")
+    hubquant.convert("org/tiny", push=True)
+    assert templates_in(download(hub, MLX)) == [read_json(source / "tokenizer_config.json")["chat_template"]]
+    assert templates_in(hubquant.convert("org/tiny", name="tiny-support", preset="8bit").output) == [MENDED]
+
+
 def test_a_file_that_was_left_out_of_a_mend_is_marked_until_it_is_named(source, no_conversion):
     hubquant.convert(source, preset="Q4_0,Q8_0")
     with no_conversion():
         hubquant.convert(source, preset="Q4_0", chat_template="mended.jinja")
         assert "Q8\\_0 (outdated)" in Path("tiny-GGUF/README.md").read_text().replace("Q8_0", "Q8\\_0")
+        assert read_chat_template("tiny-GGUF/hubquant.json") == MENDED  # The card's command takes it from there.
         hubquant.convert(source, preset="Q8_0")
     assert templates_in("tiny-GGUF") == [MENDED, MENDED]
     assert "outdated" not in Path("tiny-GGUF/README.md").read_text()
 
 
 @pytest.mark.parametrize("format", ["mlx", "gguf"])
-def test_a_folder_from_before_the_mend_does_not_undo_it(hub, source, cli, format):
-    hubquant.convert("org/tiny", format=format, output="older", push=True)
+@pytest.mark.parametrize("first", [None, "other.jinja"])
+def test_a_folder_from_before_the_mend_does_not_undo_it(hub, source, cli, format, first):
+    hubquant.convert("org/tiny", format=format, output="older", chat_template=first, push=True)
     repo = hubquant.convert("org/tiny", format=format, chat_template="mended.jinja", push=True).published[0].repo
     cli("push", "older").refused("chat template", "--force")
-    assert templates_in(download(hub, repo)) == [MENDED]
+    hubquant.convert("org/tiny", format=format, output="older", push=True)
+    assert templates_in("older") == templates_in(download(hub, repo)) == [MENDED]
+
+
+def test_a_push_of_outdated_presets_does_not_undo_their_mend(hub, source, cli):
+    hubquant.convert("org/tiny", preset="Q4_0", push=True)
+    hubquant.convert("org/tiny", preset="Q4_0", push=True, output="elsewhere", chat_template="mended.jinja")
+    hubquant.convert("org/tiny", preset="Q8_0", push=True)
+    cli("push", "tiny-GGUF").refused("chat template", "--force")
+    assert templates_in(download(hub, GGUF)) == [MENDED, MENDED]
 
 
 def test_an_older_folder_follows_its_mended_repo_and_uploads_nothing(hub, source, cli):
@@ -225,6 +247,18 @@ def test_the_given_template_wins_over_one_that_was_edited_in_and_keeps_it(source
     hubquant.convert(source, chat_template="mended.jinja")
     assert templates_in(output) == [MENDED]
     assert (output / "replaced/chat_template.jinja").read_text() == OTHER
+
+
+@pytest.mark.parametrize("preset", ["Q4_0", "Q8_0"])
+def test_the_given_template_wins_over_an_edited_modelfile_once(source, preset):
+    modelfile = hubquant.convert(source, preset="Q4_0").output / "Modelfile"
+    modelfile.write_text(edited := modelfile.read_text() + "PARAMETER num_ctx 8192\n")
+    hubquant.convert(source, preset=preset, chat_template="mended.jinja")
+    assert "<user> " in modelfile.read_text()
+    assert Path("tiny-GGUF/replaced/Modelfile").read_text() == edited
+    modelfile.write_text(edited)
+    hubquant.convert(source, preset="Q4_0,Q8_0")
+    assert modelfile.read_text() == edited
 
 
 def test_a_calibration_and_figures_on_the_users_chats_survive_a_mend(hub, source, no_conversion):
@@ -361,6 +395,12 @@ def test_a_template_that_does_not_render_is_refused_before_any_work(hub, cli, co
 def test_a_template_saved_on_windows_gives_the_clean_result(source, encoding):
     Path("saved.jinja").write_bytes(MENDED.replace("\n", "\r\n").encode(encoding))
     assert templates_in(hubquant.convert(source, preset="Q4_0", chat_template="saved.jinja").output) == [MENDED]
+
+
+@pytest.mark.parametrize("text", [json.dumps(MENDED) + ",\n", json.dumps({"chat_template": MENDED}), MENDED])
+def test_a_template_that_is_still_in_json_is_taken_out_whatever_its_file_is_called(text):
+    Path("template.txt").write_text(text)
+    assert read_chat_template("template.txt") == MENDED
 
 
 def test_a_template_of_another_name_stays(source):

@@ -31,20 +31,23 @@ from hubquant.output.reconciling.variants import (
     inherited_card,
     is_present,
     shared_manifest,
+    templates_so_far,
     with_earlier_imatrix,
 )
 from hubquant.records.files import (
     CARD,
     IMATRIX_FILE,
     MANIFEST,
+    MODELFILE,
+    OLLAMA_TEMPLATE,
     TEMPLATE_CONFIGS,
     TEMPLATE_FILE,
     is_model_file,
     is_shard,
     is_weight_file,
 )
-from hubquant.records.manifest import CompanionRecord, Manifest
-from hubquant.records.provenance import Provenance, computes_the_same, is_outdated_by
+from hubquant.records.manifest import CompanionRecord, Manifest, recorded_template
+from hubquant.records.provenance import Provenance, computes_the_same, hash_values, is_outdated_by
 from hubquant.records.receipt import Uploaded
 
 Content = bytes | Path | Uploaded
@@ -183,11 +186,12 @@ def reconcile(wanted: Wanted, existing: Contents, intent: Intent) -> Reconciliat
     staying = [each for each in siblings if is_present(each, existing)]
     keeps_weights = twin is not None and (wanted.is_refresh or _has_same_files(new, twin, existing))
     kept_weights = new.shards.keys() - (wanted.headers.keys() & wanted.files.keys()) if keeps_weights else set()
-    has_new_template = bool(twin and new.chat_template and new.chat_template != twin.chat_template)
 
     # Build the place's new manifest and small files.
     companions = shared_companions(new, wanted.companions, staying, existing, intent)
     new = replace(new, uploaded=twin.uploaded if twin and keeps_weights else {}, companions=companions.records)
+    earlier_templates = templates_so_far(existing.variants) if is_own and existing.is_repo else set()
+    new = replace(new, earlier_templates=sorted(earlier_templates - {hash_values(new.chat_template)}))
     if new.variant:
         if is_own and intent is Intent.CAREFUL:  # A mirror takes its card choices from its config alone.
             new = replace(new, card=inherited_card(new.card, existing.variants))
@@ -205,6 +209,8 @@ def reconcile(wanted: Wanted, existing: Contents, intent: Intent) -> Reconciliat
     # Edits are kept as long as some old weights stay, whether a twin's or another preset's.
     only_adds_a_preset = bool(siblings) and not displaced
     old_weights_stay = twin is not None or bool(staying) or only_adds_a_preset
+    template = recorded_template(manifest.variants)
+    has_new_template = template is not None and template != (recorded_template(existing.variants) or "")
     rules = _Rules(
         existing,
         displaced,
@@ -217,7 +223,7 @@ def reconcile(wanted: Wanted, existing: Contents, intent: Intent) -> Reconciliat
         undone_edits={*wanted.pushed_edits} - edits,
         is_shared=bool(new.variant),
         kept_weights=kept_weights,
-        overruled_edits=_hiding_template(small_files) if has_new_template else (),
+        overruled_edits=_hiding_template(manifest) if has_new_template else (),
         keeps_edits=is_own and not force and old_weights_stay,
         keeps_unlisted_shards=bool(new.variant) or wanted.is_refresh,
         is_backed_up=is_backed_up,
@@ -226,7 +232,8 @@ def reconcile(wanted: Wanted, existing: Contents, intent: Intent) -> Reconciliat
     actions = rules.actions()
 
     unwritten = (Action.KEEP, Action.KEEP_EDIT)
-    writes = {file: data for file, data in {**wanted.files, **small_files}.items() if actions[file] not in unwritten}
+    weights = {file: location for file, location in wanted.files.items() if not isinstance(location, bytes)}
+    writes = {file: data for file, data in {**weights, **small_files}.items() if actions[file] not in unwritten}
     kept_edits = [file for file, action in actions.items() if action is Action.KEEP_EDIT]
     if existing.is_repo:
         pushed = {file: rules.last_pushed[file] for file in kept_edits if file in rules.last_pushed}
@@ -316,9 +323,11 @@ class _Rules:
         return overwrite if is_listed and self.is_backed_up else Action.SET_ASIDE
 
 
-def _hiding_template(small_files: Collection[str]) -> list[str]:
+def _hiding_template(made: Manifest) -> list[str]:
     """List the files in which an edit would hide the wanted template. Loaders prefer its own file to the configs."""
-    return [TEMPLATE_FILE, "chat_template.json"] if TEMPLATE_FILE in small_files else [TEMPLATE_FILE, *TEMPLATE_CONFIGS]
+    if made.embeds_files:
+        return [MODELFILE, OLLAMA_TEMPLATE]
+    return [TEMPLATE_FILE, "chat_template.json"] if TEMPLATE_FILE in made.files else [TEMPLATE_FILE, *TEMPLATE_CONFIGS]
 
 
 def _without_older_files(wanted: Wanted, existing: Contents, displaced: Sequence[Manifest]) -> Wanted:
@@ -349,6 +358,10 @@ def _with_small_files(
         return new, files
     if new.variant or new.evaluation != wanted.manifest.evaluation or CARD not in files:
         new, cards = with_card(new)
+        # The new card may need fewer files. A Modelfile, for one, must not name a preset that was not pushed.
+        files = {
+            file: data for file, data in files.items() if file in edits or file not in wanted.manifest.card_checksums
+        }
         files |= {file: data for file, data in cards.items() if file not in edits}
     # A card template may spell out the repo's name. `checksum_of` reads that name as a placeholder, so the recorded
     # checksum must be computed in the same way.

@@ -6,7 +6,7 @@ from hubquant.checkpoints.file_store import read_file
 from hubquant.checkpoints.scrubbing import credentials_in
 from hubquant.output.reconciling.companions import lost_companions
 from hubquant.output.reconciling.contents import Contents, FileState
-from hubquant.output.reconciling.variants import current_variant, recorded_template
+from hubquant.output.reconciling.variants import current_variant, has_later_template
 from hubquant.records.files import CARD, is_weight_file
 from hubquant.records.manifest import Manifest
 from hubquant.records.provenance import Change, Provenance, Work, diff, is_outdated_by, is_same_commit, source_change
@@ -27,7 +27,7 @@ def needed_work(existing: Contents, variant: str, wanted: Provenance) -> Change:
     if change.work is Work.REFRESH:
         return change
     if made.has_old_terms:  # Another variant has brought the new terms into the shared manifest.
-        return Change(Work.REFRESH, "The licence or the base model changed.")
+        return Change(Work.REFRESH, "The licence, the base model or the task changed.")
 
     def is_lost(file: str) -> bool:
         if file not in existing.files:
@@ -50,12 +50,15 @@ def is_behind(incoming: Manifest, existing: Contents, source_now: Provenance | N
     """Whether the `incoming` manifest was made from an older version of the source than the existing copy was.
 
     Manifests have no timestamps. So the side that matches `source_now` is the newer one. If neither side matches, the
-    newer side is the one that marks the other side's version as outdated. A side without the other's
-    `--chat-template` is older in any case.
+    newer side is the one that marks the other side's version as outdated. A side from before the other's
+    `--chat-template` is older in any case. So is an outdated variant whose namesake has been brought up to date.
     """
-    if recorded_template(existing.variants) and recorded_template(incoming.variants) is None:
-        return True
     ours, theirs = current_variant(incoming.variants), current_variant(existing.variants)
+    namesake = existing.variant_named(incoming.variant) if incoming.outdated else None
+    if ours and namesake and not is_outdated_by(namesake.provenance, ours.provenance):
+        return True
+    if has_later_template(existing.variants, incoming.variants):
+        return True
     if not (ours and theirs) or is_same_commit(ours.source, theirs.source):
         return False
 

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from hubquant.output.reconciling.contents import Contents, FileState
 from hubquant.records.files import IMATRIX_FILE, is_gguf, is_set_aside
-from hubquant.records.manifest import CardChoices, Manifest, shared_card
-from hubquant.records.provenance import is_outdated_by
+from hubquant.records.manifest import CardChoices, Manifest, recorded_template, shared_card
+from hubquant.records.provenance import hash_values, is_outdated_by
 from hubquant.records.results import Origin
 from hubquant.text import abbreviate
 
@@ -53,10 +53,16 @@ def inherited_card(choices: CardChoices, existing: Iterable[Manifest]) -> CardCh
     return replace(shared_card([choices, *(each.card for each in existing)]), name=choices.name)
 
 
-def recorded_template(variants: Sequence[Manifest]) -> str | None:
-    """Return what `--chat-template` last gave for a folder or a repo with these variants, or None if it never did."""
-    current = [each for each in variants if not each.outdated] or variants
-    return next((each.chat_template for each in current if each.chat_template is not None), None)
+def templates_so_far(variants: Sequence[Manifest]) -> set[str]:
+    """Return the hash of each `--chat-template` that a repo with these variants has or has had."""
+    given = {hash_values(each.chat_template) for each in variants if each.chat_template is not None}
+    return given.union(*(each.earlier_templates for each in variants))
+
+
+def has_later_template(repo: Sequence[Manifest], folder: Sequence[Manifest]) -> bool:
+    """Whether the repo's variants have been mended since they had the template of the folder's variants."""
+    theirs, ours = recorded_template(repo), recorded_template(folder)
+    return bool(theirs) if ours is None else ours != theirs and hash_values(ours) in templates_so_far(repo)
 
 
 def current_variant(variants: Iterable[Manifest]) -> Manifest | None:
