@@ -41,7 +41,7 @@ def read_chat_template(location: Location) -> str:
     template = re.sub(r"\r\n?", "\n", template).encode(errors="replace").decode()
     if places := credentials_in(TEMPLATE_FILE, template.encode()):
         raise InputError(f"{title} holds a credential ({places[0]}), and would be published. Remove the credential.")
-    if fault := _rendering_fault(template):
+    if fault := _rendering_fault(template) or _stray_character(template):
         raise InputError(f"{title} {fault}. Mend the template.")
     return template
 
@@ -82,6 +82,18 @@ def _rendering_fault(template: str) -> str | None:
             return f"does not render {title}: {as_text.error.rstrip('.')}"
     if not any(_QUESTION in (each.prompt or "") for each in one_turn):
         return "gives a prompt without the user's message"
+    return None
+
+
+def _stray_character(template: str) -> str | None:
+    """Name a character that Jinja accepts and llama.cpp does not: a NUL, or an unusual space between a tag's words."""
+    from jinja2 import Environment
+
+    for line, kind, text in Environment().lex(template):
+        if stray := re.search(
+            r"[^\S \t\n]" if kind == "whitespace" or kind.endswith(("_begin", "_end")) else "\0", text
+        ):
+            return f"has the character U+{ord(stray[0]):04X} in line {line}, which llama.cpp cannot read there"
     return None
 
 

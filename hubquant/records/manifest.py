@@ -320,7 +320,9 @@ class Manifest(_Record, frozen=True, kw_only=True):
         # Which windows are taken from the bundled text is hubquant's choice, and a later release may choose better.
         text = self.measurements.calibration
         settings["calibration text"] = text if self.settings.calibration else text and text.tokens
-        if not self.settings.measure:  # Measured bits are not known in advance, so the recipe's hash stands in.
+        # Measured bits are not known in advance, so the recipe's hash stands in. Under a size, a GGUF file's bits also
+        # depend on the length of its header, and a longer template is no reason to convert.
+        if not (self.settings.measure or (self.variant and self.settings.size and not self.settings.recipe)):
             settings |= {"widths": self.plan.modules, "recipe": self.settings.recipe and self.settings.recipe.name}
         card = self.name, self.card, self.plan.run_memory and self.plan.run_memory.context
         made = Provenance(self.source, self.source_hashes, settings, card, self._has_read_text, self.embeds_files)

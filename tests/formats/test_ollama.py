@@ -134,6 +134,12 @@ def test_an_answer_ends_at_each_of_the_sources_end_tokens(ollama, kind):
     assert f'"{letter}"' in ollama.run("show", model, "--parameters")
 
 
+def test_the_token_that_ends_the_templates_answers_is_a_stop_too(ollama):
+    folder, _ = converted(TEMPLATES["qwen 3"].replace("<|im_end|>", "<|im_start|>"))
+    stops = ollama.run("show", ollama.create(folder), "--parameters").split()
+    assert stops == ["stop", '"<|im_end|>"', "stop", '"<|im_start|>"']
+
+
 def test_the_cards_commands_import_the_recommended_file_with_the_authors_sampling(ollama):
     folder, _ = converted(TEMPLATES["qwen 3"], temperature=0.6, top_k=20, do_sample=True)
     hubquant.convert(SOURCE, format="gguf", preset="Q4_0,Q2_K")

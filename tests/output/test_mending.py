@@ -314,6 +314,15 @@ def test_the_measured_size_that_a_search_has_chosen_is_mended(source, no_convers
     assert (templates_in(output), tensor_bytes(output)) == ([MENDED], before)
 
 
+def test_a_file_that_fills_its_size_keeps_its_tensors_under_a_longer_template(source, no_conversion):
+    Path("long.jinja").write_text(long := MENDED + "{# " + "\xa0" * 9000 + " #}")
+    before = tensor_bytes(output := hubquant.convert(source, format="gguf", size="400kB").output)
+    with no_conversion():
+        hubquant.convert(source, format="gguf", size="400kB", chat_template="long.jinja")
+    assert (templates_in(output), tensor_bytes(output)) == ([long], before)
+    assert hubquant.verify(output, source=source).notes == []
+
+
 def test_a_new_licence_reaches_the_header_of_every_preset(source, no_conversion):
     hubquant.convert(source, preset="Q4_0,Q8_0")
     (source / "README.md").write_text("---\nlicense: cc0-1.0\n---\n")
@@ -379,6 +388,8 @@ def test_a_mend_without_room_or_of_a_damaged_file_changes_nothing_that_is_sound(
         ("{{ messages[0].content }}{{ ''.__class__.__mro__ }}", ["does not render"]),
         ("{{ .System }} {{ .Prompt }}", ["does not render"]),
         ("# A README", ["without the user's message"]),
+        ("\n{{ messages[0].content\xa0| trim }}", ["U+00A0", "line 2"]),
+        (f"{OTHER}\0", ["U+0000"]),
         (" \n", ["holds no template"]),
         (f"{OTHER} hf_{'a1B' * 12}", ["credential"]),
         (None, ["not a template's file"]),

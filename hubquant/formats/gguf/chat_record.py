@@ -1,12 +1,13 @@
 """Makes the record of a file's prompt format, and decides whether the card may say that Ollama runs the file."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
+from hubquant.formats.gguf.header_keys import CONTROL
 from hubquant.model.binding import OllamaSupport
 from hubquant.records.chat import ChatRecord
 
@@ -40,10 +41,13 @@ def chat_recorder(
     if keys[f"{prefix}add_eos_token"]:
         record = _with_obstacle(record, "it would put the end token after each prompt")
     start = vocabulary[keys[f"{prefix}bos_token_id"]] if keys[f"{prefix}add_bos_token"] else ""
-    return partial(_with_turns, record, template, tokens, start)
+    special = [text for text, type in zip(vocabulary, keys[f"{prefix}token_type"], strict=True) if type == CONTROL]
+    return partial(_with_turns, record, template, tokens, start, special)
 
 
-def _with_turns(record: ChatRecord, template: str, tokens: Mapping[str, str], start: str) -> ChatRecord:
+def _with_turns(
+    record: ChatRecord, template: str, tokens: Mapping[str, str], start: str, special: Sequence[str]
+) -> ChatRecord:
     from hubquant.formats.gguf.chat_turns import learn_turns, without_start  # `plan` does not need this.
 
     if not template:
@@ -55,7 +59,10 @@ def _with_turns(record: ChatRecord, template: str, tokens: Mapping[str, str], st
         return _with_obstacle(record, obstacle, needs_later_ollama=True)
     if not (turns := without_start(turns, start)):
         return _with_obstacle(record, "it would put a start token before each prompt, and the chat template puts none")
-    return record if record.ollama_obstacle else replace(record, turns=turns)
+    # A fine-tune or a mended template often ends answers with a token that the source does not list as an end token.
+    ends = [text for text in special if text.strip() and turns.after_answer.lstrip().startswith(text)]
+    stops = list(dict.fromkeys([*record.stops, *ends]))
+    return record if record.ollama_obstacle else replace(record, turns=turns, stops=stops)
 
 
 def _with_obstacle(record: ChatRecord, obstacle: str, needs_later_ollama: bool = False) -> ChatRecord:

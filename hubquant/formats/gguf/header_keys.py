@@ -17,7 +17,7 @@ from hubquant.records.files import CONFIG, GENERATION_CONFIG
 from hubquant.text import abbreviate, matches
 
 # The values of `tokenizer.ggml.token_type`.
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+_NORMAL, _UNKNOWN, CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _TEMPLATE_FILE = re.compile(r"chat_template\.jinja|additional_chat_templates/(\w+)\.jinja", re.ASCII)
 # llama.cpp drops the spaces after special tokens if a model's name matches `_STRIPPING_NAME`.
@@ -129,7 +129,7 @@ def _token_list(vocabulary: Vocabulary, rows: int, visible: Collection[str]) -> 
     for token in vocabulary.added:
         id_and_type.pop(token.content, None)
         if token.special and token.content not in visible:
-            id_and_type[token.content] = token.id, _UNKNOWN if token.content == vocabulary.unknown else _CONTROL
+            id_and_type[token.content] = token.id, _UNKNOWN if token.content == vocabulary.unknown else CONTROL
         else:  # llama.cpp looks for such a token in the text as the user has typed it, with real spaces.
             text = token.content.replace(SPACE, " ") if is_sentencepiece else token.content
             id_and_type[text] = token.id, _USER_DEFINED
