@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         MirrorReport,
         PlanReport,
         Published,
+        Pushed,
         VerifyReport,
     )
 
@@ -44,6 +45,7 @@ __all__ = [
     "PlanReport",
     "Progress",
     "Published",
+    "Pushed",
     "VerificationError",
     "VerifyReport",
     "compare",
@@ -75,6 +77,7 @@ _LAZY_NAMES = (
     "hubquant.records.results.Evaluation",
     "hubquant.records.results.PlanReport",
     "hubquant.records.results.Published",
+    "hubquant.records.results.Pushed",
     "hubquant.records.results.VerifyReport",
 )
 

@@ -92,7 +92,7 @@ class SharedOptions(TypedDict, total=False):
     )]
     group_size: Annotated[int | str | None, Option(
         "Choices", "N", ValueType(int, int, COUNT.expected), mirror="all",
-        help="Weights that share a scale: 32, 64 or 128. Default: 64 for mlx, else 128.",
+        help="Weights that share a scale: 32, 64 or 128. Default: 64 for mlx, else up to 128.",
     )]
     dtype: Annotated[str | None, Option(
         "Choices", "T", TEXT, mirror="all",
@@ -215,15 +215,18 @@ class MachineOptions(TypedDict, total=False):
     )]
 
 
-class ProgressOption(TypedDict, total=False):
-    """The one option that has no flag."""
+class CallOptions(TypedDict, total=False):
+    """The options that have no flag. `pipeline/entry_point.py` handles them."""
 
-    progress: Annotated[Progress | None, Option(
-        None, None, TEXT, help="A `hubquant.Progress` that hears of steps and warnings.",
+    progress: Annotated[Progress | bool | None, Option(
+        None, None, TEXT, help="True to show steps and warnings, or a `hubquant.Progress` that hears of them.",
+    )]
+    token: Annotated[str | bool | None, Option(
+        None, None, TEXT, help="The Hugging Face token for this call, or False for none. Default: your saved one.",
     )]
 
 
-class ConvertOptions(SharedOptions, SourceOptions, MachineOptions, ProgressOption, total=False):
+class ConvertOptions(SharedOptions, SourceOptions, MachineOptions, CallOptions, total=False):
     """The keyword arguments of `convert`, apart from `preset` and `format`."""
 
     output: Annotated[Location | None, Option(
@@ -260,7 +263,7 @@ class ConvertOptions(SharedOptions, SourceOptions, MachineOptions, ProgressOptio
     )]
 
 
-class PlanOptions(SharedOptions, SourceOptions, ProgressOption, total=False):
+class PlanOptions(SharedOptions, SourceOptions, CallOptions, total=False):
     """The keyword arguments of `plan`, apart from `preset` and `format`."""
 
     export: Annotated[str | None, Option(

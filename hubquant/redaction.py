@@ -9,6 +9,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from hubquant.current_call import current_call
+
 HIDDEN = "***"
 _TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_OIDC_ID_TOKEN")
 # These patterns are also searched for in a model's files. They are strict, because a false match would alter a file.
@@ -39,7 +41,7 @@ def _token_fragments() -> list[str]:
 
     A whole token might not match, because a stray character in it may be printed as an escape.
     """
-    tokens = [os.environ.get(name, "") for name in _TOKEN_VARIABLES]
+    tokens = [current_call().token or "", *(os.environ.get(name, "") for name in _TOKEN_VARIABLES)]
     # Do not import the Hub's client, which is slow. If it is not imported yet, nothing has read its token file.
     if path := getattr(sys.modules.get("huggingface_hub.constants"), "HF_TOKEN_PATH", None):
         with suppress(OSError):

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
+from contextvars import copy_context
 from functools import partial
 from threading import Thread
 from typing import TypeVar
@@ -12,7 +13,7 @@ R = TypeVar("R")
 
 
 def start(action: Callable[[], R]) -> Future[R]:
-    """Run `action` in a new daemon thread, and return a future for its result."""
+    """Run `action` in a new daemon thread that belongs to the current call, and return a future for its result."""
     future: Future[R] = Future()
 
     def run() -> None:
@@ -21,7 +22,7 @@ def start(action: Callable[[], R]) -> Future[R]:
         except BaseException as error:
             future.set_exception(error)
 
-    Thread(target=run, daemon=True).start()
+    Thread(target=copy_context().run, args=[run], daemon=True).start()
     return future
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import TypeVar
 
 import psutil
@@ -16,6 +16,7 @@ import transformers
 
 from hubquant.calibration.batching import CPU_TOKENS, Batching
 from hubquant.calibration.memory_estimates import Estimate, Workload, free_host_memory
+from hubquant.current_call import restore_later
 from hubquant.errors import InputError
 
 T = TypeVar("T")
@@ -37,7 +38,10 @@ _FEW_EXPERTS = 8
 
 
 def pick_device(name: str | None, threads: int) -> torch.device:
-    """Set torch up, and return the device of this name. The default is a GPU if torch has one."""
+    """Set torch up for the current call, and return the device of this name. The default is a GPU if torch has one."""
+    logger = transformers.logging.get_logger()
+    restore_later("transformers' log level", partial(logger.setLevel, logger.level))
+    restore_later("torch's threads", partial(torch.set_num_threads, torch.get_num_threads()), per_thread=True)
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(threads)
     _keep_freed_memory()

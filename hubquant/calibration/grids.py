@@ -7,7 +7,6 @@ plugins get.
 In GGUF's K-quants, each group's scale and bias are integer multiples of its super-block's two super-scales.
 """
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -20,6 +19,7 @@ from torch import Tensor
 
 from hubquant.calibration.devices import on_all_threads
 from hubquant.calibration.transfers import start_download
+from hubquant.current_call import current_call
 from hubquant.model.dtypes import DTYPES
 from hubquant.quants.codec import GridArrays, GridCodec
 from hubquant.quants.integers import Affine, IntegerGrid
@@ -321,7 +321,7 @@ def device_kernels(device: torch.device) -> ModuleType:
         stacks_triton.search(ones[:, :, None], ones[:, :1], grid)
         stacks_triton.sweep_group(ones, ones, ones, ones[:, 0], ones[:, 0], grid)
     except Exception as error:  # Triton's compiler can raise any exception.
-        logging.getLogger("hubquant").warning("Triton does not run here (%r), so calibration is slower.", error)
+        current_call().warn(f"Triton does not run here ({error!r}), so calibration is slower.")
         return stacks
     return stacks_triton
 

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from threading import Lock
 from typing import Any
 
 import torch
@@ -26,6 +27,9 @@ from hubquant.model.entries import Kept, Part
 from hubquant.model.inventory import Inventory
 from hubquant.model.weights import SCORING_HEAD, Weight
 from hubquant.text import abbreviate
+
+# transformers changes torch's default dtype and initializers as it builds a model. Two threads would leave them so.
+_BUILDING = Lock()
 
 
 class NotRunnable(Exception):
@@ -75,7 +79,7 @@ def build_skeleton(inventory: Inventory, device: torch.device, dtype: torch.dtyp
     text_config = config.get_text_config()
     is_text_only = text_config is config or type(text_config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     auto: Any = transformers.AutoModelForCausalLM if is_text_only else transformers.AutoModelForImageTextToText
-    with torch.device("meta"):
+    with _BUILDING, torch.device("meta"):
         model = auto.from_config(
             text_config if is_text_only else config, dtype=dtype, experts_implementation="eager"
         ).eval()
@@ -116,7 +120,8 @@ def _compute_constants(skeleton: Skeleton, device: torch.device) -> None:
     skeleton.assign({name: torch.zeros_like(buffer, device="cpu") for name, buffer in constants.items()})
     for tensor in stored.values():
         tensor._is_hf_initialized = True
-    model.initialize_weights()
+    with _BUILDING:
+        model.initialize_weights()
     skeleton.assign({name: model.get_buffer(name).to(device) for name in constants})
 
 

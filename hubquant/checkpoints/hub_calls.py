@@ -1,20 +1,29 @@
 """Calls the Hub with one retry policy, and turns the many errors of its client into plain messages."""
 
-import logging
 import os
 import random
 import re
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from json import JSONDecodeError
 from typing import TypeVar
 
 import httpx2
-from huggingface_hub import constants, errors, get_token
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, parse_ratelimit_headers
+from huggingface_hub import HfApi, constants, errors, get_token
+from huggingface_hub.utils import (
+    build_hf_headers,
+    disable_progress_bars,
+    get_session,
+    hf_raise_for_status,
+    parse_ratelimit_headers,
+)
+from huggingface_hub.utils.tqdm import progress_bar_states
 
+from hubquant.current_call import current_call, restore_later
 from hubquant.errors import HubquantError, HubRefusedError, InputError
 from hubquant.redaction import redact
 from hubquant.text import printable
@@ -27,6 +36,7 @@ _RATE_WINDOW = 5 * _SECONDS["minute"]
 _COMMIT_WINDOW = _SECONDS["hour"]
 _LONGEST_WAIT = 2 * _SECONDS["hour"]  # Wait for the hourly quota of commits, but not the daily quota of new repos.
 _STATED_WAIT = re.compile(r"retry this action in \D*(\d+) (second|minute|hour|day)")
+_JITTER = random.SystemRandom()  # Jitter keeps two machines from colliding again, even if their programs set one seed.
 _last_reply: ContextVar[httpx2.Response | None] = ContextVar("last_reply", default=None)
 
 
@@ -40,11 +50,23 @@ _XET_TRANSFER = re.compile(r"Request (middleware )?error|CAS Client Error|Invali
 _XET_DISK = re.compile(r"I/?O error: .*\(os error (\d+)\)", re.IGNORECASE)
 
 
+def api() -> HfApi:
+    """Return the Hub's client, with the current call's token. Every request must use this or `headers`."""
+    return HfApi(token=current_call().token)
+
+
+def headers() -> dict[str, str]:
+    """Return the headers for a request that `api` cannot make."""
+    return build_hf_headers(token=current_call().token)
+
+
 def token() -> str | None:
-    """Return the user's Hub token, or None.
+    """Return the current call's Hub token, or else the user's saved one, or None.
 
     A token that cannot go into an HTTP header raises InputError, without a traceback that would show the token.
     """
+    if (given := current_call().token) is not None:
+        return given or None
     try:
         user_token = get_token()
         if user_token is None or (user_token.isascii() and user_token.isprintable()):
@@ -80,7 +102,7 @@ def call(action: Callable[[], T], repo: str) -> T:
             if wait is None or not failure.is_transient:
                 raise _explain(failure, repo) from failure.error
             if failure.response is None or failure.response.status_code != 429:
-                time.sleep(wait * random.uniform(0.5, 1.5))  # Jitter keeps two machines from colliding again.
+                time.sleep(wait * _JITTER.uniform(0.5, 1.5))
                 continue
             wait = _rate_limit_wait(failure.response, failure.reason, wait)
             if wait > _LONGEST_WAIT:
@@ -89,12 +111,31 @@ def call(action: Callable[[], T], repo: str) -> T:
             time.sleep(wait)
 
 
+@contextmanager
+def without_bars() -> Iterator[None]:
+    """Turn the client's progress bars off for a while, unless the user's environment has settled that."""
+    if constants.HF_HUB_DISABLE_PROGRESS_BARS is not None:
+        yield
+        return
+    states = dict(progress_bar_states)
+
+    def restore() -> None:  # The client's switch forgets what was chosen for single groups of bars.
+        progress_bar_states.clear()
+        progress_bar_states.update(states)
+
+    restore_later("the client's bars", restore)
+    with disable_progress_bars():
+        yield
+
+
 def _prepare_session() -> None:
     """Give the client's HTTP session a timeout, and make the session record its last reply."""
     session = get_session()
     if session.timeout.read is None:
+        restore_later((session, "timeout"), partial(setattr, session, "timeout", session.timeout))
         session.timeout = httpx2.Timeout(2 * TIMEOUT)  # The Hub may work on a commit for a whole TIMEOUT.
     if _remember_reply not in session.event_hooks["response"]:
+        restore_later((session, "hook"), partial(session.event_hooks["response"].remove, _remember_reply))
         session.event_hooks["response"].append(_remember_reply)
     _last_reply.set(None)
 
@@ -129,7 +170,7 @@ def _announce_wait(wait: float, reason: str) -> None:
         return
     length = f"{wait:.0f} s" if wait <= _RATE_WINDOW else f"{wait / 60:.0f} minutes"
     detail = f" ({printable(redact(reason))})" if reason else ""
-    logging.getLogger("hubquant").warning("The Hub's request limit is reached%s. Waiting %s.", detail, length)
+    current_call().warn(f"The Hub's request limit is reached{detail}. Waiting {length}.")
 
 
 class StorageFullError(HubRefusedError):
@@ -199,7 +240,7 @@ def _xet_refusal(error: Exception, status: int, url: str) -> _FailedRequest:
     """
     if url.startswith(f"{constants.ENDPOINT}/api/") and status < 500:
         try:
-            hf_raise_for_status(get_session().get(url, headers=build_hf_headers()))
+            hf_raise_for_status(get_session().get(url, headers=headers()))
         except errors.HfHubHTTPError as refusal:
             return _FailedRequest(refusal, refusal.response)
         except httpx2.HTTPError:

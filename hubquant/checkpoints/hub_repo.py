@@ -3,25 +3,24 @@
 Importing the Hub's client is slow, so `file_store.open_repo` imports this module only when it is needed.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
 from huggingface_hub import (
-    HfApi,
     RepoFile,
     constants,
-    hf_hub_download,
     hf_hub_url,
     is_offline_mode,
     try_to_load_from_cache,
 )
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, validate_repo_id
+from huggingface_hub.utils import get_session, hf_raise_for_status, tqdm, validate_repo_id
 
 from hubquant.checkpoints import hub_calls
 from hubquant.checkpoints.folder import Folder, read_range
@@ -29,7 +28,6 @@ from hubquant.errors import HubquantError, InputError
 from hubquant.json_text import decode_text
 from hubquant.progress import Progress
 from hubquant.records.results import Origin
-from hubquant.text import format_size
 
 
 class HubRepo:
@@ -40,7 +38,7 @@ class HubRepo:
             validate_repo_id(repo)
         except HFValidationError as error:
             raise InputError(f"{repo!r} is neither a folder nor a Hub id such as org/model.") from error
-        api = HfApi()
+        api = hub_calls.api()
         info = hub_calls.call(
             lambda: api.repo_info(repo, repo_type=kind, revision=revision, timeout=hub_calls.TIMEOUT), repo
         )
@@ -88,11 +86,11 @@ class HubRepo:
         """Download files into the Hub's cache. Files that the client cannot download without Xet are skipped."""
         max_size = constants.MAX_HTTP_DOWNLOAD_SIZE
         missing = [file for file in sorted(files) if not self.is_local(file) and self.files[file] <= max_size]
-        for number, file in enumerate(missing, 1):
-            progress.say(f"Downloading {file} ({format_size(self.files[file])}, {number} of {len(missing)})")
-            # Forced, because a damaged copy may be in the cache.
-            download = partial(hf_hub_download, self.repo, file, force_download=True, **self._repo_args)
-            self._cached[file] = Path(hub_calls.call(download, self.repo))
+        if missing:
+            title = f"Downloading {len(missing)} file{'s' * (len(missing) > 1)} of {self.repo}"
+            with progress.stage(title, sum(self.files[file] for file in missing)) as advance:
+                for file in missing:
+                    self._cached[file] = self._download(file, advance)
         # Offline mode looks up a branch's commit in the ref file, which the client omits when it downloads by commit.
         if self._ref.name != self.commit and any(self._cached.values()):
             with suppress(OSError):
@@ -110,10 +108,28 @@ class HubRepo:
         """Pickle the repo for another machine, whose cache holds different files."""
         return self.__dict__ | {"_cached": {}}
 
+    def _download(self, file: str, advance: Callable[[int], None]) -> Path:
+        """Download a file, and advance by its size in all, however many tries it takes."""
+        size, reported, lock = self.files[file], 0, Lock()
+
+        def reach(count: int) -> None:
+            nonlocal reported
+            with lock:
+                if (count := min(count, size)) > reported:
+                    advance(count - reported)
+                    reported = count
+
+        options = {"tqdm_class": partial(_HiddenBar, reach), **self._repo_args}
+        # Forced, because a damaged copy may be in the cache.
+        download = partial(hub_calls.api().hf_hub_download, self.repo, file, force_download=True, **options)
+        path = Path(hub_calls.call(download, self.repo))
+        reach(size)
+        return path
+
     def _chunks(self, file: str, start: int, stop: int) -> Iterator[bytes]:
         """Yield the bytes `start:stop` of a file from one range request, and check that the reply is that range."""
         span, size = f"{start}-{stop - 1}", self.files[file]
-        headers = build_hf_headers() | {"Range": f"bytes={span}", "Accept-Encoding": "identity"}
+        headers = hub_calls.headers() | {"Range": f"bytes={span}", "Accept-Encoding": "identity"}
         url = hf_hub_url(self.repo, file, **self._repo_args)
         # httpx drops the token when it follows a redirect to another host.
         with get_session().stream(
@@ -136,6 +152,21 @@ class HubRepo:
                 yield chunk
         if left:
             raise ConnectionError(f"{left} bytes of {file} did not arrive")
+
+
+class _HiddenBar(tqdm):
+    """Takes the place of the client's bar for a download, and passes its count on.
+
+    Xet has two bars for a file, for the bytes that have arrived and for those that are written.
+    """
+
+    def __init__(self, reach: Callable[[int], None], **settings: Any) -> None:
+        super().__init__(**settings | {"disable": True})  # type: ignore[no-untyped-call]
+        self._reach = reach
+
+    def update(self, n: float | None = 1) -> None:
+        self.n += n or 0
+        self._reach(int(self.n))
 
 
 def open_hub_repo(repo: str, revision: str | None, kind: str) -> HubRepo | Folder:

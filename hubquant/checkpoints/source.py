@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any
@@ -253,8 +254,9 @@ def read_tensors(
             return []
 
     tensors: dict[str, Tensor] = {}
+    context = copy_context()  # It has the call's token.
     with ThreadPoolExecutor(1 if all(map(store.is_local, shards)) else 8) as pool:
-        for shard_tensors in pool.map(header, shards):
+        for shard_tensors in pool.map(lambda shard: context.copy().run(header, shard), shards):
             for tensor in shard_tensors:
                 if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
                     remedy = "Remove the shard that is stale."

@@ -5,11 +5,11 @@ client starts the process's one Xet session. A later run that has less memory to
 such a run transfers without Xet.
 """
 
-import logging
 import os
 import sys
 from math import inf
 
+from hubquant.current_call import current_call, restore_later, set_variable
 from hubquant.text import format_size
 
 _MB = 10**6
@@ -55,11 +55,8 @@ def _warn_of_excess(excess: float, largest_file: int) -> None:
         amount, remedy = "", "An earlier transfer started Xet with more memory. Convert this model in a new process."
     else:
         amount, remedy = f" by up to {format_size(excess)}", "Raise the limit."
-    logging.getLogger("hubquant").warning(
-        "A push would exceed --max-memory%s, because a shard of %s needs Xet. %s",
-        amount,
-        format_size(largest_file),
-        remedy,
+    current_call().warn(
+        f"A push would exceed --max-memory{amount}, because a shard of {format_size(largest_file)} needs Xet. {remedy}"
     )
 
 
@@ -83,6 +80,7 @@ def _settings_for(spare: int) -> dict[str, str]:
 
 
 def _override(settings: dict[str, str]) -> None:
+    restore_later("xet", lambda: limit_xet(None, 0))
     _user_settings.update({name: os.environ.get(name) for name in settings})
     os.environ.update(settings)
 
@@ -91,10 +89,7 @@ def _restore_user_settings() -> None:
     if _DISABLE in _user_settings:
         _set_client_disabled(False)
     for name, value in _user_settings.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
+        set_variable(name, value)
     _user_settings.clear()
 
 

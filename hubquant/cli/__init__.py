@@ -1,7 +1,7 @@
 """The command line.
 
 `process` runs a command and sets the exit status. `app` and `plugin_commands` hold the commands, and `flags` their
-flags. `display` prints the results, with the lines, tables and progress bars of `terminal`.
+flags. `display` prints the results, with the lines and tables of `terminal`.
 """
 
 import atexit

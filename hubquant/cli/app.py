@@ -3,7 +3,8 @@
 A command's docstring is its help text. `display` is imported late, because `--help` needs none of the result classes.
 """
 
-from dataclasses import asdict
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -12,8 +13,9 @@ import hubquant
 from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN
 from hubquant.cli import flags, plugin_commands
 from hubquant.cli.flags import Group, with_examples, with_options
-from hubquant.cli.terminal import TerminalProgress, print_json
+from hubquant.cli.terminal import print_json
 from hubquant.errors import InputError
+from hubquant.terminal_progress import TerminalProgress
 
 app = typer.Typer(
     name="hubquant",
@@ -82,13 +84,14 @@ def convert(
 @with_options(flags.PLAN)
 def plan(source: flags.Source, *, as_json: flags.Json = False, **options: Any) -> None:
     """Show what convert would write, and what it needs. Reads headers only, unless it must --measure."""
-    report = hubquant.plan(source, progress=TerminalProgress(), **options)
+    progress = TerminalProgress()
+    report = hubquant.plan(source, progress=progress, **options)
     if isinstance(report, hubquant.PlanReport) and (options["export"] or as_json):
-        for note in report.notes:
-            TerminalProgress().warn(note)
+        for note in [note for note in report.notes if note not in progress.warned]:
+            progress.warn(note)
         print_json(report.exported or report.to_dict())
     else:
-        _print_result(report, as_json)
+        _print_result(report, as_json, progress.warned)
     _raise_for_failed_rungs(report)
 
 
@@ -100,8 +103,9 @@ def verify(
     as_json: flags.Json = False,
 ) -> None:
     """Check that a converted model is whole and unchanged."""
-    report = hubquant.verify(folder, source=source, adapter=adapter, progress=TerminalProgress())
-    _print_result(report, as_json)
+    progress = TerminalProgress()
+    report = hubquant.verify(folder, source=source, adapter=adapter, progress=progress)
+    _print_result(report, as_json, progress.warned)
 
 
 @app.command("eval", **with_examples("eval model-4bit-mlx", "eval other/model-GGUF:Q4_K_M --source org/model"))
@@ -116,6 +120,7 @@ def evaluate(
     as_json: flags.Json = False,
 ) -> None:
     """Measure how far a model is from its source. A folder of ours gets the figures on its card."""
+    progress = TerminalProgress()
     result = hubquant.evaluate(
         folder,
         source=source,
@@ -124,9 +129,9 @@ def evaluate(
         samples=samples,
         seq_len=seq_len,
         device=device,
-        progress=TerminalProgress(),
+        progress=progress,
     )
-    _print_result(result, as_json)
+    _print_result(result, as_json, progress.warned)
 
 
 @app.command(**with_examples("compare model-4bit-mlx other/model-4bit --source org/model"))
@@ -183,12 +188,7 @@ def push(
         adapter=adapter,
         progress=TerminalProgress(),
     )
-    if as_json:
-        print_json({"published": [asdict(published) for published in repos]})
-    else:
-        from hubquant.cli.display import print_published
-
-        print_published(repos)
+    _print_result(repos, as_json)
 
 
 @app.command(**with_examples("mirror mirror.toml --dry-run", "mirror mirror.toml --max-time 5h"))
@@ -219,13 +219,14 @@ def _resolve_private(private: bool, public: bool) -> bool | None:
     return private if private or public else None
 
 
-def _print_result(result: Any, as_json: bool) -> None:
+def _print_result(result: Any, as_json: bool, warned: Collection[str] = ()) -> None:
+    """Print a result. People are not shown again the notes of which they were `warned` during the run."""
     if as_json:
         print_json(result.to_dict())
     else:
         from hubquant.cli.display import print_result
 
-        print_result(result)
+        print_result(replace(result, notes=[note for note in result.notes if note not in warned]) if warned else result)
 
 
 def _raise_for_failed_rungs(result: object) -> None:

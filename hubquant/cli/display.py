@@ -1,11 +1,11 @@
 """The results of the commands, printed for people. `--json` prints the results' fields instead."""
 
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from rich.text import Text
 
-from hubquant.cli.terminal import make_console, print_line, print_table
+from hubquant.cli.terminal import print_line, print_table
 from hubquant.records.results import (
     RANKING_TASK,
     ArtifactReport,
@@ -17,8 +17,19 @@ from hubquant.records.results import (
     MirrorReport,
     PlanReport,
     Published,
+    Pushed,
     VerifyReport,
 )
+from hubquant.records.summaries import (
+    COMPARED_HEADINGS,
+    ROLE_HEADINGS,
+    RUNG_HEADINGS,
+    compared_cells,
+    format_kl,
+    role_rows,
+    rung_cells,
+)
+from hubquant.terminal_progress import make_console
 from hubquant.text import abbreviate, format_duration, format_size, printable
 
 _MAX_LISTED_FILES = 30  # `--json` lists every file.
@@ -40,7 +51,6 @@ _MIRROR_STYLES = {
     "held-back": "yellow",
     "failed": "red",
 }
-_RUNG_HEADINGS = ("preset", "format", "bpw>", "on disk>", "size>", "to run>")
 
 
 def print_result(result: object) -> None:
@@ -60,6 +70,8 @@ def print_result(result: object) -> None:
             print_ladder(result)
         case Comparison():
             print_comparison(result)
+        case Pushed():
+            print_published(result)
         case MirrorReport():
             print_mirror_report(result)
 
@@ -75,11 +87,7 @@ def print_plan(report: PlanReport) -> None:
     )
     for artifact in report.artifacts:
         print_line(f"\n{_artifact_title(artifact)}: {_artifact_summary(artifact)}\n", "bold")
-        rows = (
-            (row.role, f"{row.parameters:,}", _format_schemes(row.schemes), format_size(row.weight_bytes))
-            for row in artifact.roles
-        )
-        print_table(("role", "weights>", "bits/group × tensors", "size>"), rows)
+        print_table(ROLE_HEADINGS, role_rows(artifact))
         print_line("\nBits by layer (f: float, ·: not in that layer)")
         for row in artifact.bit_map:
             console.print(_coloured_bit_row(printable(row)))
@@ -207,10 +215,6 @@ def _artifact_summary(artifact: ArtifactReport) -> str:
     )
 
 
-def _format_schemes(schemes: Mapping[str, int]) -> str:
-    return ", ".join(f"{scheme} × {count}" for scheme, count in schemes.items())
-
-
 def _print_omissions(report: PlanReport) -> None:
     """Print the runtimes that cannot run the output, and the tensors and files that it leaves out."""
     for runtime, reason in report.artifacts[0].unfit_runtimes.items():
@@ -236,11 +240,11 @@ def print_ladder_plan(result: LadderPlan) -> None:
     """Print a row for each planned rung, and what the whole ladder needs."""
     plans, source = result.plans, result.plans[0].source
     print_line(f"{source.full_title} ({plans[0].model_type}, {format_size(plans[0].source_bytes)})\n", "bold")
-    print_table(_RUNG_HEADINGS, map(_rung_cells, plans))
+    print_table(RUNG_HEADINGS, map(rung_cells, plans))
     print_line()
     _print_companions(*plans)
     for note in dict.fromkeys(note for plan in plans for note in plan.notes):
-        rungs = [f"{plan.label} in {plan.format}" for plan in plans if note in plan.notes]
+        rungs = [plan.title for plan in plans if note in plan.notes]
         print_line(
             f"warning: {note}" if len(rungs) == len(plans) else f"warning ({', '.join(rungs)}): {note}", "yellow"
         )
@@ -260,10 +264,10 @@ def print_ladder(result: Ladder) -> None:
     if reused > refreshed:
         print_line(f"Earlier runs had made {reused - refreshed} more.")
     if any(conversion.evaluation for conversion in conversions):
-        rows = ((*_rung_cells(conversion.plan), _format_kl(conversion.evaluation)) for conversion in conversions)
-        print_table((*_RUNG_HEADINGS, "KL>"), rows)
+        rows = ((*rung_cells(conversion.plan), format_kl(conversion.evaluation)) for conversion in conversions)
+        print_table((*RUNG_HEADINGS, "KL>"), rows)
     elif conversions:
-        print_table(_RUNG_HEADINGS, (_rung_cells(conversion.plan) for conversion in conversions))
+        print_table(RUNG_HEADINGS, (rung_cells(conversion.plan) for conversion in conversions))
     print_line()
     _print_companions(*(conversion.plan for conversion in conversions))
     for folder in dict.fromkeys(conversion.output for conversion in conversions if conversion.kept):
@@ -273,7 +277,7 @@ def print_ladder(result: Ladder) -> None:
     for url in result.collections:
         print_line(f"Collection {url}")
     for conversion in conversions:
-        _print_evaluation_notes(f"{conversion.plan.label} in {conversion.plan.format}", conversion.evaluation)
+        _print_evaluation_notes(conversion.plan.title, conversion.evaluation)
     for failure in result.failures:
         print_line(f"Failed: {failure.title}. {failure.error}", "red")
 
@@ -283,27 +287,13 @@ def print_comparison(result: Comparison) -> None:
     models = sorted(result.results, key=lambda model: model.weight_bytes)
     first = result.results[0].evaluation
     print_line(f"Against {result.source}, on {first.windows} × {first.seq_len} tokens of {first.text}:\n", "bold")
-    rows = []
     for number, model in enumerate(models, 1):
         print_line(f"{number}  {model.model}")  # In the table, a long name would be broken.
-        metrics = model.evaluation
-        other_cells = f"{metrics.kl_p99:.3f}", f"{metrics.perplexity:.2f}", f"{metrics.top1_agreement:.1%}"
-        rows.append((str(number), format_size(model.weight_bytes), _format_kl(metrics), *other_cells))
     print_line()
-    print_table(("", "size>", "KL>", "99th percentile>", "perplexity>", "top-1>"), rows)
+    print_table(("", *COMPARED_HEADINGS), ((str(n), *compared_cells(model)) for n, model in enumerate(models, 1)))
     print_line(f"\nThe source's perplexity is {first.source_perplexity:.2f}.")
     for model in models:
         _print_evaluation_notes(model.model, model.evaluation)
-
-
-def _rung_cells(plan: PlanReport) -> tuple[str, ...]:
-    memory = format_size(plan.run_memory.total_bytes) if plan.run_memory else ""
-    size = format_size(sum(artifact.weight_bytes for artifact in plan.artifacts))  # Without what all presets share.
-    return plan.label, plan.format, f"{plan.bpw:.2f}", f"{plan.disk_bpw:.2f}", size, memory
-
-
-def _format_kl(evaluation: Evaluation | None) -> str:
-    return f"{evaluation.kl:.4f} ± {evaluation.kl_error:.4f}" if evaluation else ""
 
 
 def _print_evaluation_notes(title: str, evaluation: Evaluation | None) -> None:

@@ -11,8 +11,9 @@ import typer
 
 from hubquant.cli import flags
 from hubquant.cli.flags import Command, Group
-from hubquant.cli.terminal import TerminalProgress, print_json, print_line, print_table
+from hubquant.cli.terminal import print_json, print_line, print_table
 from hubquant.errors import InputError
+from hubquant.terminal_progress import TerminalProgress
 
 app = typer.Typer(cls=Group, invoke_without_command=True)
 _CHECK_STYLES = {"passed": "green", "failed": "bold red", "not checked": "yellow"}

@@ -12,9 +12,11 @@ from typing import Any, NoReturn, TextIO
 
 from hubquant.cli.app import RungsFailed, app
 from hubquant.cli.flags import refuse_misplaced_flags, repeated_flag_warnings, rewrite_for_typer
-from hubquant.cli.terminal import TerminalProgress, print_json
+from hubquant.cli.terminal import print_json
+from hubquant.current_call import LOGGER
 from hubquant.errors import HubquantError
 from hubquant.redaction import redact
+from hubquant.terminal_progress import TerminalProgress
 from hubquant.text import printable
 
 _INTERRUPTED = 130  # The exit status into which typer turns Ctrl-C.
@@ -22,7 +24,7 @@ _INTERRUPTED = 130  # The exit status into which typer turns Ctrl-C.
 
 def run() -> None:
     """Run the command in `sys.argv` with guarded streams, and exit."""
-    with _guard_streams() as output:
+    with _guard_streams() as output, _without_logging():
         try:
             _run_command(sys.argv[1:])
         except SystemExit as exit:
@@ -33,11 +35,19 @@ def run() -> None:
             sys.exit(exit.code or 1)
 
 
+@contextmanager
+def _without_logging() -> Iterator[None]:
+    """Keep the warnings from being printed twice, if some library gives `logging` a handler."""
+    LOGGER.disabled = True
+    try:
+        yield
+    finally:
+        LOGGER.disabled = False
+
+
 def _run_command(arguments: list[str]) -> None:
     """Run a command, and turn any exception into a message and an exit status."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A terminated job cleans up as after Ctrl-C.
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # The bars would fill a log.
     try:
         words = rewrite_for_typer(arguments)
         refuse_misplaced_flags(words)

@@ -29,6 +29,7 @@ from hubquant.mirroring.wanted import load_copies
 from hubquant.mirroring.watching import find_copies
 from hubquant.options import Location
 from hubquant.output.publishing.targets import Account
+from hubquant.pipeline.entry_point import entry_point, progress_of
 from hubquant.pipeline.writing.resources import Resources, pick_backend, pick_threads
 from hubquant.progress import Progress
 from hubquant.records.results import Mirrored, MirrorReport
@@ -36,6 +37,7 @@ from hubquant.registry import load_plugins
 from hubquant.text import parse_size
 
 
+@entry_point
 def mirror(
     config: Location,
     *,
@@ -48,10 +50,11 @@ def mirror(
     threads: int | None = None,
     max_memory: str | int | None = None,
     max_disk: str | int | None = None,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
+    token: str | bool | None = None,
 ) -> MirrorReport:
     """Bring the copies that a TOML file asks for up to date. A model that fails is a result, not an exception."""
-    started, progress = time.time(), progress or Progress()
+    started, progress = time.time(), progress_of(progress)
     resources = Resources(backend, device, threads, max_memory, max_disk)
     _check_flags(resources, max_models)
     load_plugins(progress)

@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 
-from huggingface_hub import HfApi
-
 from hubquant.checkpoints import hub_calls
 from hubquant.errors import InputError
 from hubquant.mirroring.config import WatchEntry
@@ -65,7 +63,9 @@ def _assign_repos(copies: Sequence[Copy]) -> tuple[list[Copy], list[Mirrored]]:
 
 def _list_models(watch: WatchEntry) -> list[str]:
     """Return the names of the models that a watch matches, newest first."""
-    listed = hub_calls.call(lambda: list(HfApi().list_models(author=watch.author, sort="created_at")), watch.author)
+    listed = hub_calls.call(
+        lambda: list(hub_calls.api().list_models(author=watch.author, sort="created_at")), watch.author
+    )
     return [name for name in dict.fromkeys(model.id.rpartition("/")[2] for model in listed) if _is_watched(name, watch)]
 
 
@@ -87,7 +87,7 @@ def _vanished_models(
 
 
 def _public_repos(namespace: str) -> list[str]:
-    listed = hub_calls.call(lambda: list(HfApi().list_models(author=namespace)), namespace)
+    listed = hub_calls.call(lambda: list(hub_calls.api().list_models(author=namespace)), namespace)
     return [model.id for model in listed if not model.private]
 
 

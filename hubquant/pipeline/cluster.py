@@ -2,12 +2,15 @@
 
 import logging
 import os
+import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
+from threading import current_thread, main_thread
 from types import ModuleType
 from typing import Any, TypeVar
 
+from hubquant.current_call import Call, Token, current_call, running, set_variable
 from hubquant.errors import HubquantError, InputError
 from hubquant.progress import Progress
 from hubquant.text import install_command
@@ -32,14 +35,27 @@ def _connect(address: str) -> Iterator[ModuleType]:
     if ray.is_initialized():
         yield ray
         return
+    with _undoing_rays_settings():
+        try:
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise InputError(f"--ray {address}: no cluster could be joined ({error}). Check `ray status`.") from error
+        try:
+            yield ray
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def _undoing_rays_settings() -> Iterator[None]:
+    """Restore the handler of SIGTERM and the choice of a debugger, which `ray.init` sets and `ray.shutdown` leaves."""
+    handler, debugger = signal.getsignal(signal.SIGTERM), os.environ.get("PYTHONBREAKPOINT")
     try:
-        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, RuntimeError) as error:
-        raise InputError(f"--ray {address}: no cluster could be joined ({error}). Check `ray status`.") from error
-    try:
-        yield ray
+        yield
     finally:
-        ray.shutdown()
+        if handler is not None and current_thread() is main_thread():
+            signal.signal(signal.SIGTERM, handler)
+        set_variable("PYTHONBREAKPOINT", debugger)
 
 
 def spread(address: str, function: Callable[[T], R], items: Iterable[T], progress: Progress) -> Iterator[R]:
@@ -55,7 +71,7 @@ def spread(address: str, function: Callable[[T], R], items: Iterable[T], progres
         variables = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED_VARIABLES)}
         task = ray.remote(num_cpus=min(cores, default=1), runtime_env={"env_vars": variables})(_run_on_worker)
         # The token is not sent with the environment variables, because Ray displays those.
-        shared = ray.put((function, version("hubquant"), token()))
+        shared = ray.put((function, version("hubquant"), token() or current_call().token))
         waiting = [task.remote(shared, item) for item in items]
         failure = None
         try:
@@ -77,10 +93,9 @@ def spread(address: str, function: Callable[[T], R], items: Iterable[T], progres
                 ray.cancel(pending)
 
 
-def _run_on_worker(shared: tuple[Callable[[Any], Any], str, str | None], item: Any) -> Any:
+def _run_on_worker(shared: tuple[Callable[[Any], Any], str, Token], item: Any) -> Any:
     function, expected, token = shared
     if (installed := version("hubquant")) != expected:
         raise InputError(f"A machine of the cluster has hubquant {installed}. Install {expected} on all of them.")
-    if token:
-        os.environ["HF_TOKEN"] = token
-    return function(item)
+    with running(Call(token)):
+        return function(item)

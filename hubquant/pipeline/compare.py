@@ -15,6 +15,7 @@ from hubquant.options import Location
 from hubquant.output.integrity import StoredArtifact
 from hubquant.output.source_checks import check_source, open_reference
 from hubquant.pipeline.calibrating import open_session
+from hubquant.pipeline.entry_point import entry_point, progress_of
 from hubquant.pipeline.evaluator import ONLY_WEIGHTS, Evaluator, Traces
 from hubquant.pipeline.foreign.finding import FoundModel, find_models
 from hubquant.pipeline.foreign.foreign_weights import open_model
@@ -29,6 +30,7 @@ from hubquant.registry import load_plugins
 from hubquant_cards import Point, ruin_warning, size_against_loss
 
 
+@entry_point
 def compare(
     models: Location | Iterable[Location],
     *,
@@ -39,13 +41,14 @@ def compare(
     seq_len: int = SEQ_LEN,
     device: str | None = None,
     plot: Location | None = None,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
+    token: str | bool | None = None,
 ) -> Comparison:
     """Measure folders, GGUF files or repos against their `source`, on the same windows of `text`. They stay unchanged.
 
     The source may be left out if hubquant made one of the models from a Hub model. `plot` names an SVG file to write.
     """
-    progress = progress or Progress()
+    progress = progress_of(progress)
     locations = [models] if isinstance(models, str | os.PathLike) else models
     copies = [copy for location in locations for copy in find_models(location)]
     if plot is not None and (Path(plot).suffix != ".svg" or not Path(plot).expanduser().parent.is_dir()):

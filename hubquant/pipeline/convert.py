@@ -11,6 +11,7 @@ from hubquant.errors import InputError, TooLossy
 from hubquant.model.entries import DEFAULT_FORMAT
 from hubquant.options import ConvertOptions, Location, Options, document_options
 from hubquant.pipeline.checked_options import check_options, format_named, has_size_option
+from hubquant.pipeline.entry_point import entry_point
 from hubquant.pipeline.evaluator import requested_evaluation
 from hubquant.pipeline.execute import execute
 from hubquant.pipeline.inheriting import with_choices_on_record
@@ -43,6 +44,7 @@ def convert(
 def convert(
     source: Location, *, preset: OneOrMany = None, format: OneOrMany = None, **options: Unpack[ConvertOptions]
 ) -> Ladder: ...
+@entry_point
 @document_options
 def convert(
     source: Location, *, preset: OneOrMany = None, format: OneOrMany = None, **options: Unpack[ConvertOptions]
@@ -56,7 +58,7 @@ def convert(
     choices: dict[str, Any] = {"preset": preset, "format": format, **options}
     revision, adapter, output = (choices.pop(key, None) for key in ("revision", "adapter", "output"))
     push, repo, private = (choices.pop(key, None) for key in ("push", "repo", "private"))
-    force, progress = bool(choices.pop("force", None)), choices.pop("progress", None) or Progress()
+    force, progress = bool(choices.pop("force", None)), choices.pop("progress")
     resources = _pop_resources(choices)
     if not push and (repo is not None or private is not None):
         raise InputError("--repo, --private and --public apply to a push. Add --push, or leave them out.")

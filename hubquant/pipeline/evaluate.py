@@ -13,6 +13,7 @@ from hubquant.output.integrity import StoredArtifact, open_outputs
 from hubquant.output.source_checks import open_reference
 from hubquant.pipeline.calibrating import open_session
 from hubquant.pipeline.compare import compare_models
+from hubquant.pipeline.entry_point import entry_point, progress_of
 from hubquant.pipeline.evaluator import Evaluator
 from hubquant.pipeline.foreign.finding import find_models
 from hubquant.pipeline.plan_report import download_if_it_fits
@@ -25,6 +26,7 @@ from hubquant.records.results import Evaluation
 from hubquant.text import abbreviate
 
 
+@entry_point
 def evaluate(
     folder: Location,
     *,
@@ -34,13 +36,14 @@ def evaluate(
     samples: int = EVALUATED_WINDOWS,
     seq_len: int = SEQ_LEN,
     device: str | None = None,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
+    token: str | bool | None = None,
 ) -> Evaluation:
     """Measure a folder, a GGUF file or a repo against its source, whatever tool has made it.
 
     A folder that hubquant made gets the figures in its manifest and card.
     """
-    progress, path = progress or Progress(), Path(folder).expanduser()
+    progress, path = progress_of(progress), Path(folder).expanduser()
     request = EvaluationRequest(text, samples, seq_len)
     if not (path / MANIFEST).is_file():
         first, *others = find_models(folder)

@@ -9,6 +9,7 @@ from hubquant.formats.recipes.dialect import Dialect, PlanOrigin
 from hubquant.options import Location, Options, PlanOptions, document_options
 from hubquant.pipeline.calibrating import SessionPool, measure_before_converting, with_costs
 from hubquant.pipeline.defaults import check_runnable, with_default_measurement, with_defaults
+from hubquant.pipeline.entry_point import entry_point
 from hubquant.pipeline.evaluator import requested_evaluation
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.preparing import OneOrMany, is_ladder, prepare, prepare_ladder
@@ -27,6 +28,7 @@ def plan(
 def plan(
     source: Location, *, preset: OneOrMany = None, format: OneOrMany = None, **options: Unpack[PlanOptions]
 ) -> LadderPlan: ...
+@entry_point
 @document_options
 def plan(
     source: Location, *, preset: OneOrMany = None, format: OneOrMany = None, **options: Unpack[PlanOptions]
@@ -37,7 +39,7 @@ def plan(
     """
     choices: dict[str, Any] = {"preset": preset, "format": format, **options}
     revision, adapter, export = (choices.pop(key, None) for key in ("revision", "adapter", "export"))
-    progress = choices.pop("progress", None) or Progress()
+    progress = choices.pop("progress")
     known_dialects = [] if export is None else load_plugins().dialects  # Listing them imports every format.
     dialects = {dialect.name: dialect for dialect in known_dialects if dialect.is_exported}
     if export not in (None, *dialects):

@@ -18,6 +18,7 @@ from hubquant.output.reconciling.variants import foreign_files
 from hubquant.output.source_checks import check_source
 from hubquant.pipeline.calibrating import SessionPool
 from hubquant.pipeline.defaults import cause_of
+from hubquant.pipeline.entry_point import entry_point, progress_of
 from hubquant.pipeline.evaluate import open_source_of
 from hubquant.pipeline.evaluator import RUINED_KL, exceeded_limit, requested_evaluation
 from hubquant.pipeline.judging import flags_that_allow, measure_finished, record_verdict, request_for_finished
@@ -28,13 +29,14 @@ from hubquant.pipeline.verify import NO_SOURCE, check_outputs
 from hubquant.pipeline.writing.resources import Resources
 from hubquant.progress import Progress
 from hubquant.records.files import CARD
-from hubquant.records.results import Evaluation, Published
+from hubquant.records.results import Evaluation, Pushed
 from hubquant.text import abbreviate, format_size
 from hubquant_cards import sizes_in
 
 _MOST_UNASKED_BYTES = 2 * 10**9  # A push downloads more of a source only if the user asks for a measurement.
 
 
+@entry_point
 def push(
     folder: Location,
     *,
@@ -45,14 +47,15 @@ def push(
     max_kl: float | str | None = None,
     source: Location | None = None,
     adapter: Location | None = None,
-    progress: Progress | None = None,
-) -> list[Published]:
+    progress: Progress | bool | None = None,
+    token: str | bool | None = None,
+) -> Pushed:
     """Verify a converted folder and publish it, to the repos that `convert(push=True)` would have made.
 
     A copy without figures is first measured against its `source`, unless `eval` is False. A ruined copy, or one over
     `max_kl`, is not published.
     """
-    path, progress = Path(folder).expanduser(), progress or Progress()
+    path, progress = Path(folder).expanduser(), progress_of(progress)
     request = requested_evaluation(eval, max_kl, {}, for_push=True)
     outputs = open_outputs(path)
     folder = path if path.is_dir() else path.parent
@@ -80,7 +83,7 @@ def push(
         is_rung = bool(sizes_in(decode_text(read_file(outputs[0].folder, CARD), errors="replace")))
         model = manifest.card.name or model_name(manifest.source)
         pipeline.pushing.link_repos(model, [published[-1].repo], progress, is_ladder=is_rung)
-    return published
+    return Pushed(published)
 
 
 class _Hold(NamedTuple):

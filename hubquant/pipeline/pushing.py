@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from huggingface_hub import HfApi
 from msgspec import structs
 
 from hubquant.checkpoints import hub_calls
@@ -86,7 +85,9 @@ def repos_beginning_with(start: str) -> list[str]:
     """List the repos of one namespace whose ids begin so."""
     namespace, _, name = start.partition("/")
     with suppress(HubRefusedError):  # A token may be limited to some repos.
-        models = hub_calls.call(lambda: list(HfApi().list_models(author=namespace, search=name.strip("-"))), namespace)
+        models = hub_calls.call(
+            lambda: list(hub_calls.api().list_models(author=namespace, search=name.strip("-"))), namespace
+        )
         return sorted(model.id for model in models if model.id.lower().startswith(start.lower()))
     return []
 

@@ -15,6 +15,7 @@ from hubquant.output.dequantizing import located_in, placed_weights
 from hubquant.output.integrity import StoredArtifact, check_checksums, check_side_files, check_structure, open_outputs
 from hubquant.output.source_checks import check_source, compare_with_source, open_reference
 from hubquant.pipeline.downloading import downloaded
+from hubquant.pipeline.entry_point import entry_point, progress_of
 from hubquant.pipeline.preparing import inspect_source, with_template
 from hubquant.pipeline.writing.resources import pick_threads
 from hubquant.planning.choices import parse_dtype
@@ -29,18 +30,20 @@ _REMOTE_WEIGHTS = 24  # How many weights are compared with a source that is not 
 NO_SOURCE = "The source is not at hand, so no rows were compared with it. Give --source for that."
 
 
+@entry_point
 def verify(
     folder: Location,
     *,
     source: Location | None = None,
     adapter: Location | None = None,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
+    token: str | bool | None = None,
 ) -> VerifyReport:
     """Raise `VerificationError` unless the copy is sound. The source defaults to its copy in the Hub cache.
 
     `folder` may also be one GGUF file beside its manifest, or a Hub id with or without a preset after a colon.
     """
-    progress = progress or Progress()
+    progress = progress_of(progress)
 
     def source_of(output: StoredArtifact) -> Reference | None:
         # Each artifact names its source, because a separate run may have added the drafter.

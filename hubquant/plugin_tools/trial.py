@@ -39,6 +39,7 @@ from hubquant.plugin_tools.shrinking import (
     write_tokenizer,
 )
 from hubquant.plugin_tools.verdict import Failed, NotChecked, brief, folded
+from hubquant.progress import Progress
 from hubquant.records.results import Conversion
 from hubquant.registry import load_plugins, without_after_conversion_hooks
 from hubquant.text import install_command
@@ -104,6 +105,7 @@ class Trial:
                         backend="cpu",
                         set=floats,
                         accept_differences=True,
+                        progress=Progress(),  # Warnings about the shrunken copy are of no use.
                     )
             except CannotRunError as error:
                 raise _Refused(f"The shrunken model is refused in {format}: {error} {_SHRINK_ADVICE}") from error
@@ -145,7 +147,7 @@ class Trial:
             return self._check_llama_cpp(format, claimed.program)
         runtime, module = claimed.name, claimed.package
         if not module:
-            raise NotChecked("It needs a GPU. Cards say that it was not run.")
+            raise NotChecked("It needs a GPU. Cards say that the claim is the plugin's.")
         if not find_spec(module):
             install = install_command("mlx") if runtime == "mlx-lm" else f"pip install {module.replace('_', '-')}"
             raise NotChecked(f"{module} is not installed: {install}")

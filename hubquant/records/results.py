@@ -1,6 +1,7 @@
 """What the commands return. `--json` prints the same fields."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -21,6 +22,23 @@ Status = Literal[
     "held-back",
     "failed",
 ]
+
+
+class Result:
+    """What a function of the Python API returns. `notes` has the warnings of that call."""
+
+    notes: list[str]
+
+    def __repr__(self) -> str:
+        from hubquant.records.summaries import as_line
+
+        return as_line(self)
+
+    def _repr_html_(self) -> str:
+        """Return what a notebook shows."""
+        from hubquant.records.summaries import as_html
+
+        return as_html(self)
 
 
 @dataclass(frozen=True)
@@ -112,8 +130,8 @@ class RunMemory:
     total_bytes: int
 
 
-@dataclass(frozen=True)
-class PlanReport:
+@dataclass(frozen=True, repr=False)
+class PlanReport(Result):
     """What a conversion will write, and what it needs.
 
     `bpw` and `disk_bpw` are those of the first artifact, and `weight_bytes` is the sum of all weight files. `label`
@@ -152,12 +170,16 @@ class PlanReport:
     label: str = ""
     companions: dict[str, CompanionReport] = field(default_factory=dict)
 
+    @property
+    def title(self) -> str:
+        return f"{self.label} in {self.format}"
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
 
-@dataclass(frozen=True)
-class VerifyReport:
+@dataclass(frozen=True, repr=False)
+class VerifyReport(Result):
     """What a verification has checked. `compared` counts the weights whose rows were compared with the source."""
 
     tensors: int
@@ -180,8 +202,8 @@ class KindOfText:
     kl_p99: float
 
 
-@dataclass(frozen=True)
-class Evaluation:
+@dataclass(frozen=True, repr=False)
+class Evaluation(Result):
     """How far a copy's predictions are from its source's.
 
     `kl` is the KL divergence from the source to the copy, in nats per token. `kl_p99` is the divergence that one token
@@ -221,8 +243,19 @@ class Published:
     private: bool
 
 
-@dataclass(frozen=True)
-class Conversion:
+class Pushed(Result, list[Published]):
+    """The repos of a push, as a list that also has `notes`. The main model's repo is last."""
+
+    def __init__(self, repos: Iterable[Published] = (), notes: Iterable[str] = ()) -> None:
+        super().__init__(repos)
+        self.notes = list(notes)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"published": [asdict(repo) for repo in self], "notes": self.notes}
+
+
+@dataclass(frozen=True, repr=False)
+class Conversion(Result):
     """A finished conversion.
 
     `published` lists the repos in the order in which they were pushed, so the main model is last. `kept` is False if
@@ -239,6 +272,13 @@ class Conversion:
     kept: bool = True
     reused: bool = False
     refreshed: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        """Add the parts' notes, so that a rung of a ladder has them too."""
+        parts = [self.plan, self.verification, *filter(None, [self.evaluation])]
+        notes = [*self.notes, *(note for part in parts for note in part.notes)]
+        object.__setattr__(self, "notes", list(dict.fromkeys(notes)))
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -251,6 +291,7 @@ class Conversion:
             "evaluation": self.evaluation.to_dict() if self.evaluation else None,
             "published": [asdict(repo) for repo in self.published],
             **self.plan.to_dict(),
+            "notes": self.notes,
         }
 
 
@@ -268,12 +309,13 @@ class Failure:
         return " in ".join(filter(None, (self.preset, self.format)))
 
 
-@dataclass(frozen=True)
-class LadderPlan:
+@dataclass(frozen=True, repr=False)
+class LadderPlan(Result):
     """The plans of several presets or formats."""
 
     plans: list[PlanReport]
     failures: list[Failure]
+    notes: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -283,8 +325,8 @@ class LadderPlan:
         return {"ok": self.ok, **asdict(self)}
 
 
-@dataclass(frozen=True)
-class Ladder:
+@dataclass(frozen=True, repr=False)
+class Ladder(Result):
     """The conversions of several presets or formats, with the rungs that an earlier run has made.
 
     `collections` has the addresses of the collections on the Hub.
@@ -294,6 +336,7 @@ class Ladder:
     failures: list[Failure]
     seconds: float
     collections: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -306,6 +349,7 @@ class Ladder:
             "failures": [asdict(failure) for failure in self.failures],
             "seconds": self.seconds,
             "collections": self.collections,
+            "notes": self.notes,
         }
 
 
@@ -320,12 +364,13 @@ class Compared:
     evaluation: Evaluation
 
 
-@dataclass(frozen=True)
-class Comparison:
+@dataclass(frozen=True, repr=False)
+class Comparison(Result):
     """Several copies of one source, in the order in which they were given."""
 
     source: str
     results: list[Compared]
+    notes: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -343,13 +388,14 @@ class Mirrored:
     variant: str = ""  # Its preset, if several share the repo.
 
 
-@dataclass(frozen=True)
-class MirrorReport:
+@dataclass(frozen=True, repr=False)
+class MirrorReport(Result):
     """What a mirror's run has done, with a result for each copy."""
 
     results: list[Mirrored]
     dry_run: bool
     seconds: float
+    notes: list[str] = field(default_factory=list)
 
     @property
     def counts(self) -> dict[str, int]:

@@ -117,13 +117,19 @@ def test_a_mirror_holds_to_the_limit(hub, stored_in_xet, limit, through_xet):
 
 
 def test_the_threads_and_the_model_take_their_memory_first(hub, tiny):
+    class Watcher(hubquant.Progress):
+        def stage(self, title, total, unit="bytes"):
+            self.has_xet = not constants.HF_HUB_DISABLE_XET
+            return super().stage(title, total, unit)
+
+    def has_xet(output, **options):
+        hubquant.convert(source, output=output, max_memory="650MB", progress=(watcher := Watcher()), **options)
+        return watcher.has_xet
+
     source = tiny()
-    hubquant.convert(source, output="few", threads=1, max_memory="650MB")
-    assert not constants.HF_HUB_DISABLE_XET
-    hubquant.convert(source, output="many", threads=8, max_memory="650MB")
-    assert constants.HF_HUB_DISABLE_XET
-    hubquant.convert(source, output="run", threads=1, max_memory="650MB", method="imatrix", samples=2, seq_len=16)
-    assert constants.HF_HUB_DISABLE_XET
+    assert has_xet("few", threads=1)
+    assert not has_xet("many", threads=8)
+    assert not has_xet("run", threads=1, method="imatrix", samples=2, seq_len=16)
 
 
 @pytest.mark.parametrize(

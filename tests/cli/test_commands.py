@@ -29,7 +29,7 @@ def test_json_is_alone_on_standard_output_and_a_log_gets_plain_lines(tiny, cli):
     outcome = cli("convert", tiny(), "--json")
     assert outcome.json["output"] == "tiny-4bit-mlx"
     assert outcome.json["verification"]["ok"]
-    assert "Quantizing tiny: done" in outcome.err
+    assert re.search(r"^Quantizing tiny: [\d.]+ kB in [\d.]+ s", outcome.err, re.MULTILINE)
     assert "\x1b" not in outcome.err
     assert "\r" not in outcome.err
     assert json.loads(cli("convert", "./absent", "--json").out)["ok"] is False
@@ -51,8 +51,9 @@ def test_a_terminal_gets_a_bar_with_a_rate(tiny):
     with subprocess.Popen(command, stderr=theirs, stdout=subprocess.PIPE, env=environment) as process:
         os.close(theirs)
         shown, printed = read_until_closed(ours), process.stdout.read()
-    last_bar = [line for line in shown.splitlines() if "━" in line][-1]
-    assert re.search(r"[1-9][\d.]* (bytes|[kMG]B)/s", last_bar), last_bar
+    assert "─" * 8 in shown
+    assert shown.count("\n") == 1
+    assert re.search(r"[1-9][\d.]* [kMG]?B/s", shown.splitlines()[-1]), shown
     assert b"mlx_lm.generate --model tiny-4bit-mlx" in printed
     assert b"hubquant push tiny-4bit-mlx" in printed
 

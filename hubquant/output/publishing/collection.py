@@ -32,7 +32,7 @@ def link_published(model: str, repos: Sequence[str], creates_collection: bool, p
     A missing collection is created only if `creates_collection`. A failure is only a warning, because the models are
     already published.
     """
-    api, namespace = HfApi(), repos[0].partition("/")[0]
+    api, namespace = hub_calls.api(), repos[0].partition("/")[0]
     title, collection = model[: _LONGEST_TITLE - len(_ENDING)] + _ENDING, None
     try:
         collection = hub_calls.call(lambda: _find(api, namespace, title), namespace)

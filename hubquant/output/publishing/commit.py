@@ -1,13 +1,15 @@
 """Applies the changes that `reconcile` has chosen to a repo, in one commit."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from copy import copy
 
-from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationCopy, CommitOperationDelete, HfApi
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationCopy, CommitOperationDelete
 from msgspec.structs import replace
 
 from hubquant.checkpoints import hub_calls
 from hubquant.checkpoints.hub_repo import HubRepo
+from hubquant.current_call import current_call
 from hubquant.json_text import decode_text
 from hubquant.output.publishing.targets import Target, guard_access
 from hubquant.output.publishing.visibility import set_private
@@ -29,7 +31,7 @@ _Addition = CommitOperationAdd | CommitOperationCopy
 
 def publish(target: Target, wanted: Wanted, progress: Progress) -> Published:
     """Bring the repo to the wanted state. If it is in that state already, no commit is made."""
-    api, repo = HfApi(), target.repo
+    api, repo = hub_calls.api(), target.repo
     # Retries reuse these operations, because creating an operation hashes its whole file.
     weights: dict[str, tuple[_Addition, str]] = {}
 
@@ -66,7 +68,9 @@ def publish(target: Target, wanted: Wanted, progress: Progress) -> Published:
                 f"What {repo} held{f', with {abbreviate(aside)},' if aside else ''} is kept under the tag {tag}"
             )
         message = f"Quantize {wanted.manifest.source.title} with hubquant"
-        made = api.create_commit(repo, operations, commit_message=message, parent_commit=head.commit)
+        # Only the client's own bars can tell how far an upload through Xet is.
+        with nullcontext() if current_call().shows_bars else hub_calls.without_bars():
+            made = api.create_commit(repo, operations, commit_message=message, parent_commit=head.commit)
         for note in _notes(repo, manifest, plan, small.get(CARD)):
             progress.warn(note)
         return str(made.oid), is_private

@@ -11,9 +11,8 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub import CommitOperationAdd
 from huggingface_hub.errors import RevisionNotFoundError
-from huggingface_hub.utils import disable_progress_bars
 
 from hubquant.checkpoints import hub_calls
 from hubquant.checkpoints.file_store import FileStore, read_file
@@ -107,14 +106,14 @@ def read_from_branch(repo: str, variant: str, file: str) -> bytes | None:
 
 
 def _open_branch(repo: str, variant: str) -> HubRepo:
-    hub_calls.call(lambda: HfApi().create_branch(repo, branch=_branch(variant), exist_ok=True), repo)
+    hub_calls.call(lambda: hub_calls.api().create_branch(repo, branch=_branch(variant), exist_ok=True), repo)
     return HubRepo(repo, _branch(variant))
 
 
 def _commit(repo: str, variant: str, file: str, *additions: CommitOperationAdd) -> None:
-    commit = partial(HfApi().create_commit, repo, commit_message=f"Add {file}", revision=_branch(variant))
+    commit = partial(hub_calls.api().create_commit, repo, commit_message=f"Add {file}", revision=_branch(variant))
     try:
-        with disable_progress_bars():  # The client's progress bars would garble the conversion's bar.
+        with hub_calls.without_bars():  # The client's progress bars would garble the conversion's bar.
             hub_calls.call(lambda: commit([copy(addition) for addition in additions]), repo)
     except InputError as error:
         if isinstance(error.__cause__, RevisionNotFoundError):
@@ -130,7 +129,7 @@ def missing_shard_error(repo: str, variant: str, file: str) -> HubquantError:
 
 
 def branches(repo: str) -> list[str]:
-    return [branch.name for branch in hub_calls.call(lambda: HfApi().list_repo_refs(repo), repo).branches]
+    return [branch.name for branch in hub_calls.call(lambda: hub_calls.api().list_repo_refs(repo), repo).branches]
 
 
 def has_branch(repo: str, variant: str) -> bool:
@@ -139,4 +138,4 @@ def has_branch(repo: str, variant: str) -> bool:
 
 def remove_branch(repo: str, variant: str) -> None:
     with suppress(HubquantError):  # The model is already published, and a mirror's next run tries again.
-        hub_calls.call(lambda: HfApi().delete_branch(repo, branch=_branch(variant)), repo)
+        hub_calls.call(lambda: hub_calls.api().delete_branch(repo, branch=_branch(variant)), repo)

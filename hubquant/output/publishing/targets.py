@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from huggingface_hub import HfApi, ModelCard
+from huggingface_hub import ModelCard
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 from yaml import YAMLError
@@ -40,7 +40,7 @@ class Account:
     def _user(self) -> dict[str, Any]:
         if not hub_calls.token():
             raise InputError(f"Pushing needs a token with write access. {LOG_IN}.")
-        return hub_calls.call(HfApi().whoami, "your token")
+        return hub_calls.call(hub_calls.api().whoami, "your token")
 
     def full_name(self, repo: str) -> str:
         """Return the repo's id, in the user's namespace unless `repo` has another. Refuse a read-only token."""
@@ -235,7 +235,7 @@ def _warn_of_replacing(wanted: Wanted, existing: Contents, intent: Intent, progr
 
 def _create_or_restrict(target: Target, found: HubRepo | None, allowed: Access) -> bool:
     """Create the repo, or make it private if it is more open than `allowed`. Return whether the repo is private."""
-    api, repo = HfApi(), target.repo
+    api, repo = hub_calls.api(), target.repo
     # With `private=None`, the Hub applies an organisation's "private by default".
     private = target.private if allowed is Access.PUBLIC else True
     hub_calls.call(lambda: api.create_repo(repo, private=private, exist_ok=True), repo)

@@ -2,7 +2,6 @@
 
 from enum import IntEnum
 
-from huggingface_hub import HfApi
 from huggingface_hub.errors import DisabledRepoError, GatedRepoError, RepositoryNotFoundError
 
 from hubquant.checkpoints import hub_calls
@@ -31,7 +30,7 @@ def access_to(repo: str) -> Access | None:
 
     def ask() -> Access | None:  # `repo_exists` is avoided, because it has no timeout.
         try:
-            info = HfApi().model_info(repo, timeout=hub_calls.TIMEOUT)
+            info = hub_calls.api().model_info(repo, timeout=hub_calls.TIMEOUT)
         except GatedRepoError:
             return Access.GATED
         except (RepositoryNotFoundError, DisabledRepoError):
@@ -57,13 +56,13 @@ def access_to_source(manifest: Manifest) -> Access:
 
 
 def set_private(repo: str, is_private: bool = True) -> None:
-    hub_calls.call(lambda: HfApi().update_repo_settings(repo, private=is_private), repo)
+    hub_calls.call(lambda: hub_calls.api().update_repo_settings(repo, private=is_private), repo)
 
 
 def hide_if_empty(repo: str) -> None:
     """Make a public repo private until the next push to it, if it holds no model."""
     if access_to(repo) is Access.PUBLIC and not HubRepo(repo, None).files:
-        hub_calls.call(lambda: HfApi().create_branch(repo, branch=_HIDDEN, exist_ok=True), repo)
+        hub_calls.call(lambda: hub_calls.api().create_branch(repo, branch=_HIDDEN, exist_ok=True), repo)
         set_private(repo)
 
 
@@ -73,5 +72,5 @@ def unhide(repo: str, may_be_public: bool) -> bool:
         return False
     if may_be_public:
         set_private(repo, False)
-    hub_calls.call(lambda: HfApi().delete_branch(repo, branch=_HIDDEN), repo)
+    hub_calls.call(lambda: hub_calls.api().delete_branch(repo, branch=_HIDDEN), repo)
     return may_be_public
