@@ -39,6 +39,7 @@ from hubquant.mirroring.wanted import Copy, hub_id, key_of, load_copies
 from hubquant.mirroring.watching import Selection, select_copies
 from hubquant.options import Location
 from hubquant.output.publishing.targets import Account
+from hubquant.pipeline.entry_point import entry_point, progress_of
 from hubquant.pipeline.writing.resources import Resources, pick_backend, pick_threads
 from hubquant.progress import Progress
 from hubquant.records.results import Mirrored, MirrorReport
@@ -49,6 +50,7 @@ _rng = random.Random()  # The global generator is the caller's.
 _WORTH_A_LISTING = 3  # An author with this many [[model]] entries is listed, in the place of a request for each.
 
 
+@entry_point
 def mirror(
     config: Location | Mapping[str, Any],
     *,
@@ -63,14 +65,15 @@ def mirror(
     threads: int | None = None,
     max_memory: str | int | None = None,
     max_disk: str | int | None = None,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
+    token: str | bool | None = None,
 ) -> MirrorReport:
     """Bring the copies that a config asks for up to date. A model that fails is a result, not an exception.
 
     `config` is a TOML file, or a dict with the same keys. `only` names the one source to work on. With it, `force`
     converts that source's copies again, even if they are current, were deleted or have failed.
     """
-    started, started_at, progress = time.time(), timestamp(), progress or Progress()
+    started, started_at, progress = time.time(), timestamp(), progress_of(progress)
     resources = Resources(backend, device, threads, max_memory, max_disk)
     _check_flags(resources, max_models, only, force)
     only = None if only is None else hub_id(str(only), "--only")

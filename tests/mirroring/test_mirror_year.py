@@ -148,7 +148,7 @@ class Year:
                 files = hub.files(source.copy)
                 assert version_of(files) == source.version, source
                 assert f"license: {source.license}" in files["README.md"].decode()
-                assert not (source.nan or source.gated or source.private), source
+                assert (source.nan, source.gated, source.private) == (False, False, False), source
             elif result.status != "deferred":
                 causes = {
                     "gated": source.gated,
