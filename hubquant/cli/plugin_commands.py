@@ -109,7 +109,11 @@ def _provided(plugin: Mapping[str, Any]) -> str:
     if presets := _list_names(plugin["presets"], plugin["overridden_presets"]):
         lines.append(f"presets: {presets}")
     lines += [f"{kind}: {', '.join(plugin[kind])}" for kind in ("formats", "methods") if plugin[kind]]
-    hooks = [hook.replace("_", " ") for hook in plugin["hooks"] if hook in ("card_sections", "after_conversion")]
+    hooks = [
+        hook.replace("_", " ")
+        for hook in plugin["hooks"]
+        if hook in ("card_sections", "after_conversion", "after_mirror")
+    ]
     lines.append(", ".join(hooks))
     return "\n".join(filter(None, lines))
 

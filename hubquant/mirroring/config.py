@@ -10,7 +10,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from datetime import date
 from difflib import get_close_matches
-from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -167,9 +166,7 @@ def _as_toml(value: Any) -> Any:
         return {str(key): _as_toml(item) for key, item in value.items() if item is not None}
     if isinstance(value, list | tuple):
         return list(map(_as_toml, value))
-    if isinstance(value, Integral) and not isinstance(value, bool):
-        return int(value)
-    return str(value) if isinstance(value, Path) else float(value) if isinstance(value, float) else value
+    return str(value) if isinstance(value, Path) else value
 
 
 def _parse_toml(data: bytes) -> dict[str, Any]:

@@ -39,7 +39,7 @@ from hubquant.mirroring.wanted import Copy, hub_id, key_of, load_copies
 from hubquant.mirroring.watching import Selection, select_copies
 from hubquant.options import Location
 from hubquant.output.publishing.targets import Account
-from hubquant.pipeline.entry_point import entry_point, progress_of
+from hubquant.pipeline.entry_point import entry_point, notes_so_far, progress_of
 from hubquant.pipeline.writing.resources import Resources, pick_backend, pick_threads
 from hubquant.progress import Progress
 from hubquant.records.results import Mirrored, MirrorReport
@@ -139,7 +139,7 @@ def mirror(
     results = [result if result.time else replace(result, time=started_at) for result in results]
     report = MirrorReport(results, dry_run, time.time() - started, started_at, turns.download_bytes, turns.stored_bytes)
     if not dry_run:
-        after_mirror(report, progress)
+        after_mirror(replace(report, notes=notes_so_far(progress)), progress)
     return report
 
 

@@ -39,6 +39,12 @@ def progress_of(given: Progress | bool | None) -> Progress:
     return given
 
 
+def notes_so_far(progress: Progress) -> list[str]:
+    """Return the warnings that the `progress` of an entry point has got."""
+    assert isinstance(progress, _Listener)
+    return list(progress.notes)
+
+
 def _checked_token(token: object) -> Token:
     """Return the token for a call. Without one, a call that a plugin makes inside another has that call's."""
     if token is None or token is True:

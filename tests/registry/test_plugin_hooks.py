@@ -142,7 +142,7 @@ def test_a_mirror_announces_each_conversion_and_its_whole_report(tiny, cli, inst
 
         @hookimpl
         def hubquant_after_mirror(report, progress):
-            progress.say(f"Alert: {report.counts}")
+            progress.say(f"Alert: {report.counts} {report.notes[-1]}")
     """
     install("announcer", code)
     hub.add_repo("org/a", tiny())
@@ -151,7 +151,7 @@ def test_a_mirror_announces_each_conversion_and_its_whole_report(tiny, cli, inst
     assert "Alert" not in cli("mirror", "mirror.toml", "--dry-run").err
     log = cli("mirror", "mirror.toml").err
     assert "Made me/a-4bit-mlx" in log
-    assert "Alert: {'converted': 1, 'failed': 1}" in log
+    assert "Alert: {'converted': 1, 'failed': 1} me/b-4bit-mlx failed" in log
 
 
 def test_a_check_sets_off_no_step_after_conversion(tiny, cli, install, tmp_path):

@@ -67,7 +67,7 @@ def publish(target: Target, wanted: Wanted, progress: Progress) -> Published:
             progress.say(
                 f"What {repo} held{f', with {abbreviate(aside)},' if aside else ''} is kept under the tag {tag}"
             )
-        message = f"Quantize {wanted.manifest.source.title} with hubquant"
+        message = target.message or f"Quantize {wanted.manifest.source.title} with hubquant"
         # Only the client's own bars can tell how far an upload through Xet is.
         with nullcontext() if current_call().shows_bars else hub_calls.without_bars():
             made = api.create_commit(repo, operations, commit_message=message, parent_commit=head.commit)

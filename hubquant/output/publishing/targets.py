@@ -62,6 +62,7 @@ class Destination:
     private: bool | None = None
     intent: Intent = Intent.CAREFUL
     account: Account = field(default_factory=Account)
+    message: str = ""  # For the commits, in the place of the usual one.
 
     def repo_for(self, name: str) -> str:
         """Return the repo's id for an output of this name. A `repo` that ends in a slash is only a namespace."""
@@ -78,6 +79,7 @@ class Target:
     manifest: Manifest
     private: bool | None
     intent: Intent
+    message: str = ""
 
     @property
     def drafter_repo(self) -> str:
@@ -93,7 +95,9 @@ def prepare_targets(artifacts: Sequence[Wanted], destination: Destination, progr
     first = artifacts[0].manifest
     main = destination.repo_for(first.name)
     main = main.removesuffix(f"-{DRAFTER}") if first.is_drafter else main
-    targets = [Target(main, each.manifest, destination.private, destination.intent) for each in artifacts]
+    targets = [
+        Target(main, each.manifest, destination.private, destination.intent, destination.message) for each in artifacts
+    ]
     if destination.private is None:
         _check_metadata_was_read(first)
     allowed = _allowed_access(targets[0])
