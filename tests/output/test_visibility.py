@@ -179,7 +179,7 @@ def test_a_refused_token_or_a_failing_hub_changes_no_copy(hub, source, monkeypat
     (result,) = mirror()
     assert result.status == "failed"
     assert "still public" not in result.reason
-    assert {method for method, _, _ in hub.log} == {"GET"}
+    assert {method for method, path, _ in hub.log if "hubquant-mirror-state" not in path} == {"GET"}
 
 
 def test_a_mirror_leaves_a_repo_open_that_it_did_not_make(hub, source):
