@@ -201,7 +201,7 @@ class MachineOptions(TypedDict, total=False):
         "Resources", "D", TEXT, help="Where the model runs, such as cuda:0. The torch and mlx backends use it too.",
     )]
     threads: Annotated[int | None, Option(
-        "Resources", "N", COUNT, help="Default: one for each core, and at most 8.",
+        "Resources", "N", COUNT, help="Default: one for each core, of which at most 8 run the model.",
     )]
     max_memory: Annotated[str | int | None, Option(
         "Resources", "SIZE", SIZE, help="Use no more memory to convert.",

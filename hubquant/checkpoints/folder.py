@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from io import BufferedReader
 from pathlib import Path
 from threading import Lock
 from typing import NamedTuple
@@ -18,15 +17,14 @@ from hubquant.errors import InputError
 from hubquant.progress import Progress
 from hubquant.records.files import ADAPTER_CONFIG
 from hubquant.records.results import Origin
+from hubquant_kernels.files import HASHED_CHUNK, sum_of_hashes
 
 _HUB_CACHE_PATH = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})")
 _HUB_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _MIN_CACHED_BYTES = 1 << 16  # Hashing a smaller file is so quick that its hash is not cached.
 _MAX_DEPTH = 3  # Deep enough for chat templates and licences, but quick if the user gives a wrong, huge folder.
-
-
-_CHUNK = 1 << 16  # Far smaller than a block of rows, so that few chunks straddle two reads.
 _CHUNKS_PER_READ = 64
+_LONG_READ = 8 * HASHED_CHUNK
 
 
 class Stamp(NamedTuple):
@@ -71,12 +69,13 @@ class Folder:
         return self.__dict__ | {"path": self.path.absolute(), "_hashers": {}}
 
     def read(self, file: str, offset: int, length: int) -> np.ndarray:
-        with (self.path / file).open("rb") as opened:
-            data = _read(opened, offset, length)
-            self._check_unchanged(file, os.fstat(opened.fileno()))
-        if hasher := self._hashers.get(file):
+        hasher = self._hashers.get(file)
+        extra = hasher.rest_of_chunk(offset + length) if hasher and length >= _LONG_READ else 0
+        data, status = _read(f"{self.path}/{file}", offset, length + extra)
+        self._check_unchanged(file, status)
+        if hasher:
             hasher.add(offset, data)
-        return data
+        return data[:length]
 
     def version(self, file: str) -> object:
         stamp = self._stamp(file)
@@ -133,17 +132,24 @@ class Folder:
 
 def read_range(path: Path, offset: int, length: int) -> np.ndarray:
     """Read `length` bytes of a local file, starting at `offset`."""
-    with path.open("rb") as file:
-        return _read(file, offset, length)
+    return _read(path, offset, length)[0]
 
 
-def _read(file: BufferedReader, offset: int, length: int) -> np.ndarray:
-    """Read bytes into a new array. Memory mapping would count every page of the source as the process's memory."""
-    data = np.empty(length, np.uint8)
-    file.seek(offset)
-    if file.readinto(data.data) != length:
-        raise _changed(file.name)
-    return data
+def _read(path: str | Path, offset: int, length: int) -> tuple[np.ndarray, os.stat_result]:
+    """Read bytes into a new array, and return it with the file's status after the read.
+
+    Memory mapping would count the source's pages as the process's memory. A file object would hold the GIL longer.
+    """
+    data, done = np.empty(length, np.uint8), 0
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        while done < length:
+            if not (count := os.preadv(descriptor, [data.data[done:]], offset + done)):
+                raise _changed(path)
+            done += count
+        return data, os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _changed(path: object) -> InputError:
@@ -179,25 +185,30 @@ class FileHasher:
 
     def __init__(self, size: int) -> None:
         self._size, self._sum, self._lock = size, size, Lock()
-        self._is_hashed = bytearray(-(-size // _CHUNK))
+        self._is_hashed = bytearray(-(-size // HASHED_CHUNK))
 
     @property
     def unread_bytes(self) -> int:
-        return self._is_hashed.count(0) * _CHUNK
+        return self._is_hashed.count(0) * HASHED_CHUNK
+
+    def rest_of_chunk(self, end: int) -> int:
+        """Return how many more bytes a read up to `end` needs, so that its last chunk is not left for `finish`."""
+        return max(min(-end % HASHED_CHUNK, self._size - end), 0)
 
     def add(self, offset: int, data: np.ndarray) -> None:
         """Hash the whole chunks among the bytes that were read at `offset`. Any thread may call this."""
-        end, view = offset + len(data), data.data
-        stop = len(self._is_hashed) if end == self._size else min(end // _CHUNK, len(self._is_hashed))
-        hashes = {
-            chunk: xxhash.xxh3_64_intdigest(view[chunk * _CHUNK - offset : (chunk + 1) * _CHUNK - offset], chunk)
-            for chunk in range(-(-offset // _CHUNK), stop)
-            if not self._is_hashed[chunk]
-        }
-        with self._lock:
-            for chunk, value in hashes.items():
-                if not self._is_hashed[chunk]:
-                    self._is_hashed[chunk] = True
+        end, first = offset + len(data), -(-offset // HASHED_CHUNK)
+        last = len(self._is_hashed) if end == self._size else min(end // HASHED_CHUNK, len(self._is_hashed))
+        while (first := self._is_hashed.find(0, first, last)) >= 0:
+            stop = self._is_hashed.find(1, first + 1, last)
+            stop = last if stop < 0 else stop
+            run = data.data[first * HASHED_CHUNK - offset : stop * HASHED_CHUNK - offset]
+            whole = len(run) - len(run) % HASHED_CHUNK  # Only the file's last chunk can be shorter.
+            value = sum_of_hashes(run[:whole], first)
+            value += xxhash.xxh3_64_intdigest(run[whole:], stop - 1) if whole < len(run) else 0
+            with self._lock:
+                if self._is_hashed.find(1, first, stop) < 0:  # Otherwise another thread was quicker with some.
+                    self._is_hashed[first:stop] = b"\1" * (stop - first)
                     self._sum += value
 
     def finish(self, read: Callable[[int, int], np.ndarray]) -> str:
@@ -206,5 +217,8 @@ class FileHasher:
         while (first := self._is_hashed.find(0, stop)) >= 0:
             stop = self._is_hashed.find(1, first, first + _CHUNKS_PER_READ)
             stop = first + _CHUNKS_PER_READ if stop < 0 else stop
-            self.add(first * _CHUNK, read(first * _CHUNK, min(stop * _CHUNK, self._size) - first * _CHUNK))
+            self.add(
+                first * HASHED_CHUNK,
+                read(first * HASHED_CHUNK, min(stop * HASHED_CHUNK, self._size) - first * HASHED_CHUNK),
+            )
         return f"{self._sum % 2**64:016x}"

@@ -159,6 +159,6 @@ def _check_flags(resources: Resources, max_models: int | None) -> None:
     """Raise an error for a bad flag now, which would otherwise fail every source one by one."""
     if max_models is not None and max_models < 1:
         raise InputError(f"--max-models {max_models} is not possible. Use 1 or more.")
-    pick_threads(pick_backend(resources.backend, resources.device), resources.threads, resources.max_memory, 0)
+    pick_threads(pick_backend(resources.backend), resources.threads, resources.max_memory, 0)
     if resources.max_disk is not None:
         parse_size(resources.max_disk, "--max-disk")

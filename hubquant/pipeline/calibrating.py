@@ -3,6 +3,7 @@
 import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,7 +30,7 @@ from hubquant.pipeline.evaluator import Evaluator, Traces, beside_calibration
 from hubquant.pipeline.importance_store import text_modules
 from hubquant.pipeline.plan_report import download_if_it_fits
 from hubquant.pipeline.planned import PlannedConversion
-from hubquant.pipeline.writing.resources import Resources, pick_threads
+from hubquant.pipeline.writing.resources import Resources, model_threads
 from hubquant.planning.allocation import Costs, list_candidate_codecs, measured_plan
 from hubquant.progress import Progress
 from hubquant.records.manifest import CalibrationRecord, Measurements, TextFingerprint
@@ -76,7 +77,7 @@ class SessionPool:
     def with_all_memory(resources: Resources, traces: Traces, progress: Progress) -> "SessionPool":
         """Return a pool for a step that writes no shards, and so can give the model all of `--max-memory`."""
         memory = None if resources.max_memory is None else parse_size(resources.max_memory, "--max-memory")
-        return SessionPool(resources, pick_threads("cpu", resources.threads, None, 0), memory, traces, progress)
+        return SessionPool(resources, model_threads(resources.threads), memory, traces, progress)
 
     def session_for(self, planned: PlannedConversion) -> "Session":
         """Return the session that runs the plan's model, and open it on first use."""
@@ -89,6 +90,14 @@ class SessionPool:
                 planned.source, planned.inventory, device, self.threads, self.progress, self.memory
             )
         return self._sessions[key]
+
+    def check_device(self) -> None:
+        """Refuse a `--device` that torch does not have, where a default step would take that for the model's fault."""
+        if self.resources.device:
+            with suppress(ImportError, OSError):  # `open_session` has advice for these.
+                from hubquant.calibration.devices import pick_device
+
+                pick_device(self.resources.device, self.threads)
 
     def drop_unfinished_traces(self) -> None:
         """Forget the source's runs that a failure has cut short, because their scratch folder may be gone."""
@@ -105,6 +114,7 @@ def open_calibration(
     """
     if not planned.method.calibrated:
         return planned, None
+    sessions.check_device()
     try:
         return read_calibration_text(sessions.session_for(planned), planned)
     except Exception as error:
@@ -132,6 +142,7 @@ def open_evaluator(planned: PlannedConversion, sessions: SessionPool) -> tuple[P
         return planned, None
     if calibration := planned.measurements.calibration:
         request = beside_calibration(request, calibration, shares_flags=planned.has_asked_for_calibration)
+    sessions.check_device()
     try:
         return planned, Evaluator.open(sessions.session_for(planned), request, [planned.measurements], sessions.traces)
     except Exception as error:

@@ -22,7 +22,7 @@ from hubquant.pipeline.foreign.foreign_weights import open_model
 from hubquant.pipeline.plan_report import download_if_it_fits
 from hubquant.pipeline.planned import EvaluationRequest
 from hubquant.pipeline.preparing import inspect_source
-from hubquant.pipeline.writing.resources import pick_threads
+from hubquant.pipeline.writing.resources import model_threads
 from hubquant.planning.choices import parse_dtype
 from hubquant.progress import Progress
 from hubquant.records.results import Compared, Comparison
@@ -85,7 +85,7 @@ def compare_models(
             output = StoredArtifact(copy.store, copy.manifest)
             for note in check_source(output, renamed_source, inventory.weights, progress):
                 progress.warn(note)
-        session = open_session(renamed_source, inventory, device, pick_threads("cpu", None, None, 0), progress)
+        session = open_session(renamed_source, inventory, device, model_threads(None), progress)
         evaluator = Evaluator.open(session, request, measurements, traces)
         copy.store.fetch(copy.files, progress)
         runs.append((copy, evaluator, open_model(copy, format, renamed_source, inventory.weights)))

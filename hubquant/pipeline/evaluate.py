@@ -19,7 +19,7 @@ from hubquant.pipeline.foreign.finding import find_models
 from hubquant.pipeline.plan_report import download_if_it_fits
 from hubquant.pipeline.planned import EvaluationRequest
 from hubquant.pipeline.verify import check_outputs, inspect_reference
-from hubquant.pipeline.writing.resources import pick_threads
+from hubquant.pipeline.writing.resources import model_threads
 from hubquant.progress import Progress
 from hubquant.records.files import MANIFEST
 from hubquant.records.results import Evaluation
@@ -60,7 +60,7 @@ def evaluate(
         raise InputError(f"{folder} is a drafter, which cannot predict text alone. Evaluate its main model.")
     reference = open_source_of(output, source, adapter, progress)
     reference, inventory = inspect_reference(reference, output, progress)
-    threads = pick_threads("cpu", None, None, 0)
+    threads = model_threads(None)
     session = open_session(reference, inventory, device, threads, progress)
     evaluator = Evaluator.open(session, request, [manifest.measurements], {})
 

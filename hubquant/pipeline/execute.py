@@ -41,7 +41,7 @@ from hubquant.pipeline.plan_report import files_to_download
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.shard_maker import ShardMaker, open_shard_maker, recover_shard, resource_notes
 from hubquant.pipeline.sinks import Sink
-from hubquant.pipeline.writing.resources import Resources, pick_backend
+from hubquant.pipeline.writing.resources import Resources, model_threads, pick_backend
 from hubquant.pipeline.writing.row_blocks import check_tied_copies
 from hubquant.pipeline.writing.tasks import ShardTask
 from hubquant.progress import Progress
@@ -98,7 +98,8 @@ def _run_steps(
     if not _unfinished(runs):
         return
     maker, model_memory = _open_maker(_unfinished(runs), resources, deadline)
-    sessions = SessionPool(resources, maker.threads, model_memory, {} if traces is None else traces, progress)
+    threads = model_threads(resources.threads, resources.max_memory, maker.fixed_memory)
+    sessions = SessionPool(resources, threads, model_memory, {} if traces is None else traces, progress)
     with ExitStack() as locks:
         if traces is None:  # Their files would otherwise take disk until the next garbage collection.
             locks.callback(sessions.traces.clear)
@@ -129,7 +130,7 @@ def _run_steps(
 def _choose_defaults(run: ActiveConversion, resources: Resources) -> None:
     """Choose the method behind `auto`, unless a stopped run has, and the size of a push's default measurement."""
     planned, sink, earlier = run.planned, run.sink, None
-    run.backend = pick_backend(resources.backend, resources.device)
+    run.backend = pick_backend(resources.backend)
     if planned.auto:
         key = resume_key(planned, run.backend)
         receipts = staged_receipts(sink.folder, key)

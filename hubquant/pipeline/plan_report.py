@@ -13,9 +13,10 @@ from hubquant.model.binding import GgufBinding
 from hubquant.model.configs import with_config_errors
 from hubquant.model.entries import Part
 from hubquant.pipeline.writing.resources import (
+    Resources,
     download_fits,
+    large_blocks_memory,
     memory_needed,
-    pick_backend,
     pick_threads,
     plan_memory,
 )
@@ -63,8 +64,9 @@ def describe_plan(planned: "PlannedConversion") -> PlanReport:
         len(placed.tensors) for shard in plan.shards for placed in shard.contents
     )
     download_bytes = sum(store.files[file] for file in files_to_download(source, plan.source_tensors, origin))
-    backend, fixed_memory = pick_backend("auto", None), plan_memory(plan, format, len(source.tensors))
-    fixed_memory += min(read_ahead.MEMORY, download_bytes)  # The source may be streamed.
+    fixed_memory = plan_memory(plan, format, len(source.tensors))
+    # The source may be streamed, or else be read in large blocks.
+    fixed_memory += max(min(read_ahead.MEMORY, download_bytes), large_blocks_memory(Resources("cpu"), fixed_memory))
     memory = partial(
         run_memory, planned.inventory, artifacts[0].weight_bytes + projector_bytes(companions), planned.context
     )
@@ -82,7 +84,7 @@ def describe_plan(planned: "PlannedConversion") -> PlanReport:
         modules=packings(plan),
         dropped={reason: list(names) for reason, names in plan.dropped.items()},
         notes=list(_notes_on_files(planned, side_files, code_files, left_out)),
-        memory_bytes=memory_needed(backend, pick_threads(backend, None, None, fixed_memory), fixed_memory),
+        memory_bytes=memory_needed("cpu", pick_threads("cpu", None, None, fixed_memory), fixed_memory),
         disk_bytes=weight_bytes + small_file_bytes,
         download_bytes=download_bytes,
         min_disk_bytes=max(shard.nbytes for shard in plan.shards),

@@ -23,6 +23,7 @@ from hubquant.pipeline.sinks import Sink
 from hubquant.pipeline.writing.resources import (
     Resources,
     download_fits,
+    large_blocks_memory,
     open_backend,
     pick_backend,
     pick_kernel_device,
@@ -53,6 +54,7 @@ class ShardMaker:
     waiting_room: int  # The part of `room` in which whole shards may wait for their upload.
     spools_ahead: bool  # Whether the disk has room for a second layer of a streamed source.
     deadline: float | None = None
+    has_large_blocks: bool = False
 
     @property
     def backend(self) -> str:
@@ -90,7 +92,8 @@ class ShardMaker:
                     pipeline.pushing.relay_shard(task, receipt, progress)
             record(task, receipt)
 
-        return ShardWriter(source, open_backend(self.backend, self.kernel_device), self.threads, finish)
+        backend = open_backend(self.backend, self.kernel_device)
+        return ShardWriter(source, backend, self.threads, finish, self.has_large_blocks)
 
     def make_on_cluster(
         self, tasks: Sequence[ShardTask], address: str, progress: Progress, advance: Callable[[int], None]
@@ -137,7 +140,7 @@ def open_shard_maker(
         or bool(resources.ray)
         or not download_fits(source.store.path, download_bytes, folders[0], output_bytes, resources.max_disk)
     )
-    resources = replace(resources, backend=pick_backend(resources.backend, resources.device), stream=stream)
+    resources = replace(resources, backend=pick_backend(resources.backend), stream=stream)
 
     model_memory = max(map(_model_memory, plans))
     device = pick_kernel_device(resources.backend, resources.device, runs_model=bool(model_memory))
@@ -162,20 +165,23 @@ def open_shard_maker(
     fixed_memory = sum(plan_memory(planned.plan, planned.format, len(source.tensors)) for planned in plans)
     if stream:
         fixed_memory += min(read_ahead.MEMORY, download_bytes)
+    for_blocks = 0 if model_memory else large_blocks_memory(resources, fixed_memory)
+    fixed_memory += for_blocks
     for_transfers, for_model = spare_memory(resources, fixed_memory, model_memory), None
     if for_transfers is not None and model_memory:  # The model gets most of the spare memory, for larger batches.
         for_transfers = min(for_transfers, max(for_transfers // 4, LEAST_MEMORY))
         for_model = parse_size(resources.max_memory or 0, "--max-memory") - fixed_memory - for_transfers
     shards = [shard for planned in plans for shard in planned.plan.shards]
     limit_xet(for_transfers, max(shard.nbytes for shard in shards))
-    return ShardMaker(source, resources, device, fixed_memory, room, waiting_room, spools_ahead, deadline), for_model
+    limits = fixed_memory, room, waiting_room, spools_ahead, deadline
+    return ShardMaker(source, resources, device, *limits, has_large_blocks=bool(for_blocks)), for_model
 
 
 def resource_notes(planned: PlannedConversion, maker: ShardMaker) -> list[str]:
     """Return warnings about a `--device` that has no effect, or a `--max-memory` that the model may exceed."""
     model_memory, resources = _model_memory(planned), maker.resources
     if not model_memory and resources.device not in (None, "cpu", maker.kernel_device):
-        return ["--device has no effect: the cpu backend has no other device, and nothing here runs the model."]
+        return ["--device has no effect: nothing here runs the model, and plain rounding is quickest on the CPU."]
     if resources.max_memory and model_memory > parse_size(resources.max_memory, "--max-memory"):
         return [f"One layer of this model, or its head, may take {format_size(model_memory)}: more than --max-memory."]
     return []

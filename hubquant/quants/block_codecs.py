@@ -202,7 +202,8 @@ class Blocks(BlockCodec):
             return self._in_file_order(of_groups).reshape(-1, groups).T.copy()  # [groups, blocks] reduces faster.
 
         def for_each_group(of_blocks: np.ndarray) -> np.ndarray:
-            return self._from_file_order(to_nonzero_float16(of_blocks).repeat(groups).reshape(scales.shape))
+            repeated = np.broadcast_to(to_nonzero_float16(of_blocks)[:, None], (len(of_blocks), groups))
+            return self._from_file_order(repeated.copy().reshape(scales.shape))  # `repeat` would hold the GIL.
 
         block_scales = by_block(scales)
         low, high = block_scales.min(axis=0), block_scales.max(axis=0)

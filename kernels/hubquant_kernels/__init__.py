@@ -1,7 +1,8 @@
-"""Quantization kernels, which take arrays and return arrays. They know nothing of models or files.
+"""Quantization kernels, which take arrays and return arrays. They know nothing of models or file formats.
 
-cpu.py, groups.py, codebooks.py and packing.py wrap the C code in native/. array_backend.py has round-to-nearest for
-torch and MLX. stacks.py, stacks_triton.py and codebook_stacks.py have the calibrated methods' inner loops for a GPU.
+cpu.py, groups.py, codebooks.py, packing.py and files.py wrap the C code in native/. array_backend.py has
+round-to-nearest for torch and MLX. stacks.py, stacks_triton.py and codebook_stacks.py have the calibrated methods'
+inner loops for a GPU.
 """
 
 from .codebooks import Codebook, CodewordBlock, CodewordGrid, CodewordSearch, Signs, sweep_codewords

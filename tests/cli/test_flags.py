@@ -7,7 +7,9 @@ import pytest
     ("arguments", "words"),
     [
         ("--backend cuda", "auto, cpu, torch, mlx"),
-        ("--device cuda:99", "--device"),
+        ("--device cuda:99 --backend torch", "--device"),
+        ("--device cuda:99 --method auto", "--device"),
+        ("--device cuda:99 --eval", "--device"),
         ("--threads 0", "1 or more"),
         ("--max-memory 10MB", "at least"),
         ("--repo me/x", "--push"),
@@ -60,4 +62,4 @@ def test_flags_that_do_their_work_get_no_warning(tiny, cli):
 
 
 def test_a_device_that_nothing_uses_is_pointed_out(tiny, cli):
-    assert "--device has no effect" in cli("convert", tiny(), "--backend", "cpu", "--device", "cuda:0").err
+    assert "--device has no effect" in cli("convert", tiny(), "--device", "cuda:0").err

@@ -148,11 +148,11 @@ def count_shards(monkeypatch, room=None):
     names, begin = _Begun(), ShardFile.__init__
     names.room = room
 
-    def counted(file, task):
+    def counted(file, task, threads):
         if len(names) == names.room:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         names.append(task.shard.file)
-        begin(file, task)
+        begin(file, task, threads)
 
     monkeypatch.setattr(ShardFile, "__init__", counted)
     return names

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 def set_block_size(monkeypatch, weights):
     """Quantize this many weights at a time, so that a tiny tensor is cut into several blocks."""
     monkeypatch.setattr("hubquant.pipeline.writing.row_blocks.BLOCK_WEIGHTS", weights)
+    monkeypatch.setattr("hubquant.pipeline.writing.row_blocks._LARGE_BLOCK", 2)
 
 
 def set_read_ahead(monkeypatch, nbytes):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from hubquant.planning.planner import Plan
 from hubquant.text import format_size, install_command, parse_size
 from hubquant_kernels import BACKENDS, Backend, load_backend
 
-_MAX_THREADS = 8  # Beyond this, the disk is the limit.
+_CGROUP = Path("/sys/fs/cgroup")  # A container's limits.
+_MODEL_THREADS = 8  # torch's threads spin while they wait, and their number changes a calibration's bytes.
+_LARGE_BLOCKS_MB = 80  # What large blocks add to each thread's memory.
 # By backend, in MB: the most that the process takes before any work, and the most that each thread adds.
 _MEMORY_MB = {"cpu": (120, 20), "torch": (400, 60), "mlx": (200, 80)}
 _BYTES_PER_TENSOR = 1200
@@ -33,15 +36,11 @@ class Resources:
     max_time: float | None = None  # A mirror's limit for one run, in seconds.
 
 
-def pick_backend(name: str, device: str | None) -> str:
-    """Return the backend with this name. For `auto`, return the one that suits the device."""
+def pick_backend(name: str) -> str:
+    """Return the backend with this name. `auto` is the C kernels, which round faster than weights reach a device."""
     if name not in ("auto", *BACKENDS):
         raise InputError(f"--backend {name!r} is not a backend. Use auto, {', '.join(BACKENDS)}.")
-    if name != "auto":
-        return name
-    if device in (None, "cpu"):
-        return "cpu"
-    return "mlx" if device == "gpu" else "torch"
+    return "cpu" if name == "auto" else name
 
 
 def pick_kernel_device(backend: str, device: str | None, runs_model: bool) -> str | None:
@@ -83,8 +82,7 @@ def memory_needed(backend: str, threads: int, fixed_memory: int) -> int:
 def pick_threads(backend: str, threads: int | None, max_memory: str | int | None, fixed_memory: int) -> int:
     """Return the number of threads asked for, or else one for each core, but no more than fit `--max-memory`."""
     if threads is None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        threads = min(cores or 1, _MAX_THREADS)
+        threads = max(1, min(_usable_cores(), _machine_memory() // (4 * _MEMORY_MB[backend][1] * 10**6)))
     if threads < 1:
         raise InputError(f"--threads {threads} is not possible. Use 1 or more.")
     if max_memory is None:
@@ -96,6 +94,37 @@ def pick_threads(backend: str, threads: int | None, max_memory: str | int | None
             f"--max-memory {max_memory} is too little. With the {backend} backend, allow at least {least}."
         )
     return min(threads, fitting)
+
+
+def model_threads(threads: int | None, max_memory: str | int | None = None, fixed_memory: int = 0) -> int:
+    """Return the number of threads that run the model: those asked for, or else one for each core up to eight."""
+    picked = pick_threads("cpu", threads, max_memory, fixed_memory)
+    return picked if threads else min(picked, _MODEL_THREADS)
+
+
+def large_blocks_memory(resources: Resources, fixed_memory: int) -> int:
+    """Return the bytes that large blocks would add to plain rounding, or 0 if it should do without them."""
+    if resources.stream or resources.backend != "cpu":
+        return 0
+    threads = pick_threads("cpu", resources.threads, resources.max_memory, fixed_memory)
+    limit = _machine_memory() if resources.max_memory is None else parse_size(resources.max_memory, "--max-memory")
+    added = threads * _LARGE_BLOCKS_MB * 10**6
+    return added if 4 * added <= limit - memory_needed("cpu", threads, fixed_memory) else 0
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # A container without a quota has "max".
+        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
+        cores = min(cores, -(-quota // period))
+    return cores
+
+
+def _machine_memory() -> int:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):
+        memory = min(memory, int((_CGROUP / "memory.max").read_text()))
+    return memory
 
 
 def spare_memory(resources: Resources, fixed_memory: int, model_memory: int) -> int | None:

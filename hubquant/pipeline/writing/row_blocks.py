@@ -1,6 +1,7 @@
 """The unit of work: a block of rows, which is read from the source, quantized, and checked for range."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from math import lcm
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from hubquant.checkpoints.source import Source
 from hubquant.errors import InputError, not_finite
 from hubquant.model.dtypes import DTYPES, FLOATS
 from hubquant.model.entries import Role
+from hubquant.model.tensors import Tensor
 from hubquant.model.weights import Piece, Weight
 from hubquant.pipeline.writing.tasks import ShardTask, Slice
 from hubquant.planning.take_inventory import untied_head_error
@@ -21,10 +23,14 @@ from hubquant.text import quoted_glob
 from hubquant_kernels import Backend, NotFiniteError, Packed, all_finite, largest_magnitudes
 
 BLOCK_WEIGHTS = 1 << 20  # Small enough to stay in the processor's cache between reading and rounding.
+# Each block takes about the same time with the GIL, whatever its size. With small blocks, that time would keep the
+# quick kernels from using more than about five cores. A large block has the bytes of this many small ones in 16 bits.
+_LARGE_BLOCK = 8
 # These two limits apply to a largest weight's magnitude, in units of the smallest step that the scales can express.
 _FEWEST_STEPS = 4  # With fewer steps, a module has lost its values.
 _ENOUGH_STEPS = 16  # With fewer steps, more bits do no better than fewer bits.
 _SCANNED_WEIGHTS = 1 << 20
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
 class RowBlock(NamedTuple):
@@ -61,17 +67,27 @@ def pieces_read_by(blocks: Iterable[RowBlock]) -> list[Piece]:
     return [piece for block in blocks for piece in block.source_pieces()]
 
 
-def cut_into_blocks(turns: Iterable[list[list[Slice]]], peaks: Peaks) -> Iterator[list[RowBlock]]:
+def cut_into_blocks(turns: Iterable[list[list[Slice]]], source: Source, are_large: bool) -> Iterator[list[RowBlock]]:
     """Cut the slices into blocks. Each list that is yielded holds all plans' blocks of the same source rows."""
+    peaks = Peaks(source)
     for turn in turns:
         slices = (part for group in turn for part in group)
         uncalibrated = (part for part in slices if not part.task.is_calibrated(part.placed.weight, part.start))
         peaks.scan(piece for part in uncalibrated for piece in part.placed.peak_of)
         for group in turn:
-            yield from _blocks_of_group(group, peaks)
+            yield from _blocks_of_group(group, peaks, _large_block(group, source) if are_large else 1)
 
 
-def _blocks_of_group(group: Sequence[Slice], peaks: Peaks) -> Iterator[list[RowBlock]]:
+def _large_block(group: Sequence[Slice], source: Source) -> int:
+    """Return how many small blocks make a large one for these slices. A search is slow enough with small ones."""
+    if any(task.importances or (placed.codec and placed.codec.is_codebook) for task, placed, _ in group):
+        return 1
+    stored = source.tensors[group[0].placed.weight.locate(group[0].start)[0].tensor]
+    is_16_bit = isinstance(stored, Tensor) and DTYPES[stored.dtype].itemsize == 2  # All else is read as float32.
+    return _LARGE_BLOCK if is_16_bit else _LARGE_BLOCK // 2
+
+
+def _blocks_of_group(group: Sequence[Slice], peaks: Peaks, small_blocks: int) -> Iterator[list[RowBlock]]:
     weight = group[0].placed.weight
     codecs = [
         placed.codec if task.is_calibrated(placed.weight, start) else peaks.codec_for(placed)
@@ -79,13 +95,17 @@ def _blocks_of_group(group: Sequence[Slice], peaks: Peaks) -> Iterator[list[RowB
     ]
     tile_rows = lcm(*(codec.block_rows for codec in codecs if codec))
     # Reading any row of a transposed weight means reading the whole piece.
-    step = weight.piece_rows if weight.axes else max(1, BLOCK_WEIGHTS // weight.columns // tile_rows) * tile_rows
+    step = weight.piece_rows if weight.axes else small_blocks * _small_block_rows(weight, tile_rows)
     for first in range(0, max(part.placed.weight.piece_rows for part in group), step):
         yield [
             RowBlock(task, placed, codec, start + first, start + min(first + step, placed.weight.piece_rows))
             for (task, placed, start), codec in zip(group, codecs, strict=True)
             if first < placed.weight.piece_rows
         ]
+
+
+def _small_block_rows(weight: Weight, tile_rows: int) -> int:
+    return max(1, BLOCK_WEIGHTS // weight.columns // tile_rows) * tile_rows
 
 
 def encode_block(
@@ -152,11 +172,28 @@ def _check_range(packed: Packed, codec: Codec, weight: Weight, start: int, sourc
     """
     if codec.overflows(packed):
         raise NotFiniteError
-    if not (step := codec.smallest_step):
+    if not codec.smallest_step:
         return None
-    bits = codec.scheme.bits
+    at_floor = _magnitudes(packed.scales) <= _floor(codec.smallest_step, packed.scales.dtype)
+    if not np.count_nonzero(at_floor):
+        return None
+    rows = _small_block_rows(weight, codec.block_rows)  # So that the size of the blocks changes no warning.
+    notes = (
+        _check_small_values(at_floor[first : first + rows], codec, weight, start + first, source)
+        for first in range(0, len(at_floor), rows)
+    )
+    return next(filter(None, notes), None)
+
+
+@cache
+def _floor(step: float, dtype: np.dtype) -> np.ndarray:
+    return _magnitudes(np.array([1.01 * step], dtype))
+
+
+def _check_small_values(at_floor: np.ndarray, codec: Codec, weight: Weight, start: int, source: Source) -> str | None:
+    """Refuse or warn if most scales of the rows from `start` on are `at_floor`, and the rows lose much by that."""
+    step, bits = codec.smallest_step, codec.scheme.bits
     is_table = weight.role in (Role.EMBEDDING, Role.HEAD, Role.TABLE)  # Tables have unused rows.
-    at_floor = _magnitudes(packed.scales) <= _magnitudes(np.array([1.01 * step], packed.scales.dtype))
     if (is_table and start) or 2 * np.count_nonzero(at_floor) <= at_floor.size:
         return None
     fault = f"{weight.locate(start)[0].tensor} has values that are too small for this output's scales"
@@ -164,7 +201,7 @@ def _check_range(packed: Packed, codec: Codec, weight: Weight, start: int, sourc
     is_expert = weight.role is Role.ROUTED_EXPERT  # Real releases have dead experts.
     if not (start or is_expert) and _is_under(weight, source, step * min(_FEWEST_STEPS, 2 ** (bits - 1))):
         raise InputError(f"{fault}, and would be rounded to about zero. Leave it unquantized with {remedy}.")
-    peaks = largest_magnitudes(source.weight_rows(weight, start, start + len(packed.scales)), weight.columns)
+    peaks = largest_magnitudes(source.weight_rows(weight, start, start + len(at_floor)), weight.columns)
     coarse = (peaks > 0) & (peaks < step * min(_ENOUGH_STEPS, 2 ** (bits - 2)))
     if is_table or 2 * np.count_nonzero(coarse) <= coarse.size:
         return None
@@ -173,8 +210,7 @@ def _check_range(packed: Packed, codec: Codec, weight: Weight, start: int, sourc
 
 def _magnitudes(values: np.ndarray) -> np.ndarray:
     """Return integers that sort as the magnitudes do. numpy compares them much faster than 16-bit floats."""
-    bits = values.view(f"u{values.itemsize}")
-    return np.asarray(bits & (np.iinfo(bits.dtype).max >> 1))
+    return np.asarray(values.view(_UNSIGNED[values.itemsize]) & (1 << 8 * values.itemsize - 1) - 1)
 
 
 def _largest_magnitude(values: np.ndarray) -> float:

@@ -1,17 +1,19 @@
 """Writes shards with many threads.
 
 Workers take blocks in the source's order and put them into the shards' files. One more thread for each shard waits
-until the file is full, reads it back, and hands it on.
+until the file is full, has it read back, and hands it on.
 """
 
+import mmap
 import os
 import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from threading import Event, Lock
 
 import numpy as np
@@ -20,29 +22,43 @@ import xxhash
 from hubquant import threads
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.folder import write_range
-from hubquant.checkpoints.peaks import Peaks
 from hubquant.checkpoints.read_ahead import read_ahead
 from hubquant.checkpoints.source import Source
 from hubquant.errors import Paused, VerificationError
+from hubquant.model.tensors import Tensor
 from hubquant.pipeline.writing.row_blocks import RowBlock, SharedRows, cut_into_blocks, encode_block, pieces_read_by
 from hubquant.pipeline.writing.tasks import ShardTask, Slice, in_reading_order, in_source_order
 from hubquant.records.checksum import start_checksum
 from hubquant_kernels import Backend, Packed
+from hubquant_kernels.files import suits_mapping, write_mapped
 
 _FLUSH_SECONDS = 0.1
-_CHUNK = 1 << 20
+_CHUNK = 1 << 21
+_READ_BACK_PER_THREAD = 1 << 24  # Fewer bytes are not worth a thread.
+_LARGEST_KEPT_BUFFER = 31 << 20
+_QUEUED_WRITES = 2  # One write has the file's lock, and one waits so that the lock is never idle.
 
 
 class ShardFile:
-    """One shard on disk. Any thread may fill any part of it."""
+    """One shard on disk. Any thread may fill any part of it.
 
-    def __init__(self, task: ShardTask) -> None:
-        self.task = task
+    Linux lets only one thread at a time write to a file. Threads that would have to queue for that write through a
+    mapping instead, which takes more processor time but no lock.
+    """
+
+    def __init__(self, task: ShardTask, threads: int) -> None:
+        self.task, self._threads = task, threads
         self.notes: list[str] = []  # Warnings about its weights.
         self.released = Event()  # Set once nothing will read the file any more, so that it may leave the disk.
         self._file = task.path.open("w+b", buffering=0)
         self._lock, self._full, self._missing = Lock(), Event(), task.shard.nbytes
         self._writes = array("Q")  # The offset, length and hash of each write.
+        self._queue = [Lock() for _ in range(_QUEUED_WRITES)]  # A Semaphore would take ten times as long.
+        self._mapping: mmap.mmap | None = None
+        if threads > _QUEUED_WRITES and suits_mapping(self._file.fileno()):
+            with suppress(OSError):  # The address space may be limited.
+                self._file.truncate(task.shard.nbytes)
+                self._mapping = mmap.mmap(self._file.fileno(), task.shard.nbytes)
         self._assemble = task.format.assembler()
         self._write(0, np.frombuffer(task.shard.header, np.uint8))
         for offset, length in task.shard.gaps:
@@ -65,6 +81,7 @@ class ShardFile:
                 return None
             os.fsync(self._file.fileno())  # Flushing now lets the disk work while the kernels do.
         with self._file:
+            self._mapping = None
             flushed = threads.start(partial(os.fsync, self._file.fileno()))
             try:
                 return self._read_back()
@@ -76,32 +93,62 @@ class ShardFile:
         for start in range(0, len(data), _CHUNK):
             chunk = data[start : start + _CHUNK]
             entry = (offset + start, len(chunk), xxhash.xxh3_64_intdigest(chunk))
-            write_range(self._file.fileno(), offset + start, chunk)
+            self._store(offset + start, chunk)
             with self._lock:
                 self._writes.extend(entry)
                 self._missing -= len(chunk)
                 if self._missing <= 0:
                     self._full.set()
 
+    def _store(self, offset: int, data: memoryview) -> None:
+        if mapping := self._mapping:
+            for place in self._queue:
+                if place.acquire(blocking=False):
+                    try:
+                        return write_range(self._file.fileno(), offset, data)
+                    finally:
+                        place.release()
+            if write_mapped(mapping, offset, data):
+                return None
+        return write_range(self._file.fileno(), offset, data)  # If the disk is full, this raises the right error.
+
     def _read_back(self) -> dict[str, str]:
         """Check that the writes tile the file and that it holds their bytes. Return the tensors' checksums."""
         writes = np.frombuffer(self._writes, np.uint64).reshape(-1, 3)
+        writes = writes[writes[:, 0].argsort()]
+        ends = np.concatenate([np.zeros(1, np.uint64), writes[:-1, 0] + writes[:-1, 1]])
+        if (misplaced := writes[:, 0] != ends).any():
+            raise self._damaged(ends[misplaced.argmax()])
         tensor_at = {tensor.offset: tensor for placed in self.task.shard.contents for tensor in placed.tensors}
-        checksums, checksum, gaps = {}, xxhash.xxh3_64(), dict(self.task.shard.gaps)
-        buffer, end = memoryview(bytearray(_CHUNK)), 0
-        for write in writes[writes[:, 0].argsort()]:
-            offset, length, expected = write.tolist()
+        starts = np.array(sorted({0, *tensor_at, *dict(self.task.shard.gaps)}), np.uint64)
+        parts = [writes[first:last] for first, last in pairwise([*writes[:, 0].searchsorted(starts), len(writes)])]
+        # The threads share this iterator. The largest tensors go first, so that all threads end together.
+        waiting, checksums = iter(sorted(zip(starts.tolist(), parts, strict=True), key=lambda each: -len(each[1]))), {}
+
+        def check_parts() -> None:
+            buffer = np.empty(_CHUNK, np.uint8).data
+            for start, part in waiting:
+                checksums[start] = self._check(part, tensor_at.get(start), buffer)
+
+        count = min(self._threads, 1 + self.task.shard.nbytes // _READ_BACK_PER_THREAD)
+        checks = [threads.start(check_parts) for _ in range(count)]
+        wait(checks)
+        for check in checks:
+            check.result()
+        return {tensor.name: checksums[offset] for offset, tensor in tensor_at.items()}
+
+    def _check(self, writes: np.ndarray, tensor: Tensor | None, buffer: memoryview) -> str:
+        """Check the writes of one tensor, or of the header or a gap. Return their checksum."""
+        checksum = start_checksum(tensor) if tensor else xxhash.xxh3_64()
+        for offset, length, expected in writes.tolist():
             data = buffer[: os.preadv(self._file.fileno(), [buffer[:length]], offset)]
-            if offset != end or xxhash.xxh3_64_intdigest(data) != expected:
-                raise VerificationError(
-                    f"{self.task.path} does not hold what was written at byte {end:,}. Check the disk."
-                )
-            if tensor := tensor_at.get(offset):
-                checksum = checksums[tensor.name] = start_checksum(tensor)
-            if offset not in gaps:
-                checksum.update(data)
-            end += length
-        return {tensor.name: checksums[tensor.name].hexdigest() for tensor in tensor_at.values()}
+            if xxhash.xxh3_64_intdigest(data) != expected:
+                raise self._damaged(offset)
+            checksum.update(data)
+        return checksum.hexdigest()
+
+    def _damaged(self, offset: int) -> VerificationError:
+        return VerificationError(f"{self.task.path} does not hold what was written at byte {offset:,}. Check the disk.")
 
 
 # Each item has the blocks of the same source rows, each with its file, and the source that has buffered those rows.
@@ -120,6 +167,7 @@ class ShardWriter:
     backend: Backend
     threads: int
     finish: Callable[[ShardTask, dict[str, str], list[str]], None]
+    has_large_blocks: bool = False
     _files: dict[ShardTask, ShardFile] = field(default_factory=dict)
     _closing: dict[ShardTask, Future[None]] = field(default_factory=dict)  # Each shard's closing thread.
     _on_disk: set[ShardTask] = field(default_factory=set)  # The released shards that may not be finished yet.
@@ -142,6 +190,10 @@ class ShardWriter:
             if deadline and time.time() > deadline and self._finished_one.is_set():
                 raise Paused("The time is up. The next run goes on from the shards that are finished.")
 
+        if self.has_large_blocks:
+            # glibc keeps twice the largest buffer that was ever freed, up to this size. Otherwise it would return
+            # each block's pages to the system, with the GIL held, and fault them in again for the next block.
+            np.empty(_LARGEST_KEPT_BUFFER, np.uint8)
         with self.in_steps():
             self._write_turns(in_reading_order(self.source, tasks, room), admit, advance)
 
@@ -190,14 +242,15 @@ class ShardWriter:
 
         With `admit`, which may wait for room on the disk, each shard is released as soon as it is opened.
         """
-        for blocks, source in read_ahead(self.source, cut_into_blocks(turns, Peaks(self.source)), pieces_read_by):
+        all_blocks = cut_into_blocks(turns, self.source, self.has_large_blocks)
+        for blocks, source in read_ahead(self.source, all_blocks, pieces_read_by):
             new_tasks = list(dict.fromkeys(block.task for block in blocks if block.task not in self._files))
             if admit:
                 admit(new_tasks)
             if self._stopped.is_set():
                 return
             for task in new_tasks:
-                self._files[task] = ShardFile(task)
+                self._files[task] = ShardFile(task, self.threads)
                 self._closing[task] = self._start(partial(self._close, self._files[task]))
             self.release(new_tasks if admit else ())
             yield [(block, self._files[block.task]) for block in blocks], source

@@ -112,6 +112,8 @@ typedef struct {
     const uint8_t *places; /* each column's place in its group, since the block has them in GPTQ's order */
 } CodewordSweep;
 
+enum { HASHED_CHUNK = 1 << 16 }; /* the bytes that `hash_chunk` takes */
+
 /* A bool result tells whether every value was finite. No pointer to bytes needs to be aligned. */
 typedef struct {
     const char *name;
@@ -124,6 +126,7 @@ typedef struct {
     void (*groups)(Groups job);
     void (*codewords)(Codewords job);
     void (*sweep_codewords)(CodewordSweep job);
+    uint64_t (*hash_chunk)(const uint8_t *data, uint64_t seed);
 } Kernels;
 
 extern const Kernels avx512_kernels, avx2_kernels, portable_kernels;

@@ -1,6 +1,12 @@
 /* The Python entry points. They check every size, pick the instruction set by name, and release the GIL. */
 #include <Python.h>
 #include <string.h>
+#ifdef __linux__
+#include <linux/magic.h>
+#include <sys/mman.h>
+#include <sys/uio.h>
+#include <sys/vfs.h>
+#endif
 
 #include "kernels.h"
 
@@ -408,6 +414,56 @@ static PyObject *field(PyObject *Py_UNUSED(module), PyObject *args) {
     return finish(valid, true, (Py_buffer *[]){&numbers, &packed, NULL});
 }
 
+static PyObject *sum_of_hashes(PyObject *Py_UNUSED(module), PyObject *args) {
+    const Kernels *kernels;
+    Py_buffer data;
+    unsigned long long seed, sum = 0;
+    if (!PyArg_ParseTuple(args, "O&y*K", to_kernels, &kernels, &data, &seed)) return NULL;
+
+    bool valid = require(data.len % HASHED_CHUNK == 0, "not a buffer of whole chunks");
+    if (valid) {
+        Py_BEGIN_ALLOW_THREADS
+        for (Py_ssize_t at = 0; at < data.len; at += HASHED_CHUNK)
+            sum += kernels->hash_chunk((const uint8_t *)data.buf + at, seed++);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&data);
+    return valid ? PyLong_FromUnsignedLongLong(sum) : NULL;
+}
+
+static PyObject *suits_mapping(PyObject *Py_UNUSED(module), PyObject *args) {
+    int descriptor;
+    if (!PyArg_ParseTuple(args, "i", &descriptor)) return NULL;
+#ifdef __linux__
+    enum { XFS_MAGIC = 0x58465342 }; /* Older headers lack it. */
+    struct statfs disk;
+    if (!fstatfs(descriptor, &disk))
+        return PyBool_FromLong(disk.f_type == TMPFS_MAGIC || disk.f_type == EXT4_SUPER_MAGIC ||
+                               disk.f_type == XFS_MAGIC || disk.f_type == OVERLAYFS_SUPER_MAGIC);
+#endif
+    Py_RETURN_FALSE;
+}
+
+static PyObject *write_mapped(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer mapping, data;
+    Py_ssize_t offset;
+    if (!PyArg_ParseTuple(args, "w*ny*", &mapping, &offset, &data)) return NULL;
+
+    bool written = false, valid = require(offset >= 0 && offset <= mapping.len - data.len, "outside the mapping");
+#ifdef __linux__
+    if (valid) {
+        Py_BEGIN_ALLOW_THREADS
+        /* The kernel copies, because memcpy would end the process with SIGBUS on a full disk. */
+        struct iovec from = {data.buf, data.len}, to = {(uint8_t *)mapping.buf + offset, data.len};
+        written = process_vm_writev(getpid(), &from, 1, &to, 1, 0) == data.len;
+        size_t into_page = offset % sysconf(_SC_PAGESIZE);
+        madvise((uint8_t *)to.iov_base - into_page, data.len + into_page, MADV_DONTNEED);
+        Py_END_ALLOW_THREADS
+    }
+#endif
+    return finish(valid, written, (Py_buffer *[]){&mapping, &data, NULL});
+}
+
 static PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     PyObject *names = PyTuple_New(supported_count);
     for (int i = 0; names && i < supported_count; i++) {
@@ -431,6 +487,9 @@ static PyMethodDef methods[] = {
     {"pack_codes", pack, METH_VARARGS, NULL},
     {"unpack_codes", unpack, METH_VARARGS, NULL},
     {"pack_field", field, METH_VARARGS, NULL},
+    {"sum_of_hashes", sum_of_hashes, METH_VARARGS, NULL},
+    {"suits_mapping", suits_mapping, METH_VARARGS, NULL},
+    {"write_mapped", write_mapped, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
