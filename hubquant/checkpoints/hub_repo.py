@@ -87,7 +87,7 @@ class HubRepo:
         max_size = constants.MAX_HTTP_DOWNLOAD_SIZE
         missing = [file for file in sorted(files) if not self.is_local(file) and self.files[file] <= max_size]
         if missing:
-            title = f"Downloading {len(missing)} file{'s' * (len(missing) > 1)} of {self.repo}"
+            title = f"Downloading {self.repo} ({len(missing)} file{'s' * (len(missing) > 1)})"
             with progress.stage(title, sum(self.files[file] for file in missing)) as advance:
                 for file in missing:
                     self._cached[file] = self._download(file, advance)

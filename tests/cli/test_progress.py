@@ -119,5 +119,5 @@ def test_downloads_share_a_stage_that_counts_each_byte_once(hub, tiny):
     hub.before = lambda method, path: method == "HEAD" and path.endswith("3.safetensors") and hub.cut(path)
     hubquant.convert("org/model", progress=Counter())
     _, (title, total, amounts) = (stage for stage in stages if stage[0].startswith("Downloading"))
-    assert title == "Downloading 3 files of org/model"
+    assert title == "Downloading org/model (3 files)"
     assert sum(amounts) == total == sum(path.stat().st_size for path in source.glob("*.safetensors"))

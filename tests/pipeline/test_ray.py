@@ -11,6 +11,7 @@ import pytest
 
 import hubquant
 from support.gguf_judges import first_file
+from support.hub import WRITE_TOKEN
 from support.imatrices import made_up_entries, write_gguf
 from support.outputs import weight_files
 from support.tiny import rewrite
@@ -82,6 +83,22 @@ def test_a_shared_disk_serves_without_a_push_and_a_nodes_error_is_the_usual_one(
     done = command("convert", source, "--ray", cluster[0], "-o", "damaged")
     assert done.returncode == 2, done.stderr
     assert "error: model.norm.weight holds NaN" in done.stderr, done.stderr
+
+
+def test_a_calls_token_reaches_the_nodes_and_rays_settings_are_undone(hub, tiny, cluster, monkeypatch):
+    hub.add_repo("me/model", tiny(), private=True)
+    script = """
+import os, signal, sys, hubquant, ray
+def state():
+    return dict(os.environ), signal.getsignal(signal.SIGTERM)
+before = state()
+hubquant.convert("me/model", push=True, ray=sys.argv[1], token=sys.argv[2], method="rtn", eval=False)
+assert state() == before, (before[0].items() ^ state()[0].items(), state()[1])
+"""
+    monkeypatch.delenv("HF_TOKEN")
+    done = subprocess.run([sys.executable, "-c", script, cluster[0], WRITE_TOKEN], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert published(hub, "me/model-4bit-mlx")
 
 
 def test_a_given_importance_matrix_is_spread(tiny, cluster):
