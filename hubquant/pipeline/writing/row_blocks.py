@@ -11,7 +11,7 @@ from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.peaks import Peaks
 from hubquant.checkpoints.read_ahead import read_ahead
 from hubquant.checkpoints.source import Source
-from hubquant.errors import InputError, not_finite
+from hubquant.errors import SourceValueError, not_finite
 from hubquant.model.dtypes import DTYPES, FLOATS
 from hubquant.model.entries import Role
 from hubquant.model.tensors import Tensor
@@ -143,7 +143,9 @@ def encode_block(
         if codec:
             unpacked = quoted_glob(weight.label, "=float")
             remedy = f"Leave it unquantized with --set {unpacked}, or use --format mlx with --dtype bfloat16."
-        raise InputError(f"{tensor} has a value that is too large for this output's 16-bit floats. {remedy}") from error
+        raise SourceValueError(
+            f"{tensor} has a value that is too large for this output's 16-bit floats. {remedy}"
+        ) from error
 
 
 def check_tied_copies(source: Source, copies: Mapping[str, str]) -> None:
@@ -200,7 +202,7 @@ def _check_small_values(at_floor: np.ndarray, codec: Codec, weight: Weight, star
     remedy = f"--set {quoted_glob(weight.label, '=float')}"
     is_expert = weight.role is Role.ROUTED_EXPERT  # Real releases have dead experts.
     if not (start or is_expert) and _is_under(weight, source, step * min(_FEWEST_STEPS, 2 ** (bits - 1))):
-        raise InputError(f"{fault}, and would be rounded to about zero. Leave it unquantized with {remedy}.")
+        raise SourceValueError(f"{fault}, and would be rounded to about zero. Leave it unquantized with {remedy}.")
     peaks = largest_magnitudes(source.weight_rows(weight, start, start + len(at_floor)), weight.columns)
     coarse = (peaks > 0) & (peaks < step * min(_ENOUGH_STEPS, 2 ** (bits - 2)))
     if is_table or 2 * np.count_nonzero(coarse) <= coarse.size:
