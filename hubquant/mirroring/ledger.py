@@ -92,8 +92,10 @@ class Ledger:
 
     def record(self, turn: Turn) -> list[Mirrored]:
         """Take in a turn, and return its results with their sizes. What could not be rebuilt is saved at once."""
-        published = dict.fromkeys(each.repo for result in turn.results for each in result.published)
-        for repo in published:
+        published = {each.repo: each.commit for result in turn.results for each in result.published}
+        seen = {repo: commit for verdict in turn.verdicts.values() for repo, commit in verdict.commits.items()}
+        heads = {repo.lower(): commit for repo, commit in (*published.items(), *seen.items())}
+        for repo in [repo for repo in heads if repo not in self.stock or self.stock[repo].commit != heads[repo]]:
             with suppress(HubquantError):  # The next run reads it.
                 read_repo(self.stock, repo)
         results = list(map(self.with_figures, turn.results))
