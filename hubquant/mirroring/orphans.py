@@ -49,7 +49,8 @@ class OrphanCheck:
     progress: Progress
 
     def account_for(self, repos: Iterable[RepoRecord]) -> Iterator[Mirrored]:
-        asked = {copy.key for copy in self.selection.copies}
+        """Yield a result for each orphan among the presets of these repos."""
+        asked = {copy.key: copy.source.lower() for copy in self.selection.copies}
         claimed = {repo for copy in self.selection.copies for repo in copy.claimed_repos}
         reasons = {copy.key: reason for copy, reason in self.selection.dropped}
         known = {*asked, *reasons, *self.ever_asked, *self.asked_by_others}
@@ -58,20 +59,26 @@ class OrphanCheck:
             # A drafter shares the fate of its model, unless a config has asked for the drafter alone.
             model = repo.id.removesuffix(f"-{DRAFTER}")
             keys = {variant: key if key in known else key_of(model, variant) for variant, key in keys.items()}
-            if unasked := {variant: key for variant, key in keys.items() if key not in asked}:
-                is_in_use = repo.id.lower() in claimed
-                try:
-                    yield from self._account_for_repo(repo, unasked, reasons, is_in_use)
-                except HubquantError as error:
-                    self.progress.warn(f"{repo.id} failed: {error}")
-                    yield Mirrored(repo.sources[-1], repo.id, "failed", str(error), time=timestamp())
+            # An entry may want the repo for another source. It then fails, and never looks at this copy's source.
+            if all(asked.get(key) in map(str.lower, repo.sources) for key in keys.values()):
+                continue
+            unasked = {variant: key for variant, key in keys.items() if key not in asked}
+            try:
+                yield from self._account_for_repo(repo, unasked, reasons, is_in_use=repo.id.lower() in claimed)
+            except HubquantError as error:
+                self.progress.warn(f"{repo.id} failed: {error}")
+                yield Mirrored(repo.sources[-1], repo.id, "failed", str(error), time=timestamp())
 
     def _account_for_repo(
         self, repo: RepoRecord, keys: Mapping[str, str], reasons: Mapping[str, str], is_in_use: bool
     ) -> list[Mirrored]:
         """Return the results of a repo's presets that this mirror does not ask for. `keys` has their keys."""
         is_unlisted = any(author_of(source) in self.selection.unlisted for source in repo.sources)
-        orphans = {variant: key for variant, key in keys.items() if key not in self.asked_by_others and not is_unlisted}
+        orphans = {
+            variant: key
+            for variant, key in keys.items()
+            if not is_unlisted and (key not in self.asked_by_others or reasons.get(key) == GONE)
+        }
         try:
             listed = self.catalog.find(repo.id)
             access = listed.access if listed else Access.PRIVATE
@@ -91,7 +98,7 @@ class OrphanCheck:
         elif self.closes_orphans and is_all_orphaned and is_ours:
             cause = "as `orphans` asks"
         elif not is_all_orphaned:
-            remark = "Its repo stays public, because another preset in it is asked for."
+            remark = "Its repo stays public, because another preset in it or another mirror needs it."
         else:
             remark = f"It is still public. {_NOT_KNOWN if self.closes_orphans else ''}".strip()
         if cause:

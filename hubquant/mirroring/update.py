@@ -32,7 +32,7 @@ from hubquant.mirroring.upstream import NoAccessError, Upstream, inspect_upstrea
 from hubquant.mirroring.wanted import Copy, without_eval
 from hubquant.output.publishing.side_branch import has_branch, remove_branch
 from hubquant.output.publishing.targets import Account, Destination
-from hubquant.output.publishing.visibility import Access, hide_if_empty
+from hubquant.output.publishing.visibility import Access, access_to, hide_if_empty
 from hubquant.output.reconciling.contents import Contents, repo_contents
 from hubquant.output.reconciling.permission import Intent
 from hubquant.output.reconciling.reconcile import Wanted, reconcile
@@ -294,7 +294,10 @@ def _deleted(update: SourceUpdate, copy: Copy) -> Mirrored | None:
         )
     if repo and repo.files:
         return None
-    return result_for(copy, "skipped", f"It was deleted. To make it again, run with --only {copy.source} --force.")
+    reason = f"It was deleted. To make it again, run with --only {copy.source} --force."
+    if not copy.is_drafter and access_to(copy.drafter_repo) is Access.PUBLIC:
+        reason += f" {copy.drafter_repo} is still public."
+    return result_for(copy, "skipped", reason)
 
 
 def _reason_not_to_convert(update: SourceUpdate, upstream: Upstream, copy: Copy) -> str | None:

@@ -1,6 +1,9 @@
 """What a mirror chooses, and what it remembers between runs: orphans, deleted copies, failures and history."""
 
 import json
+import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -176,6 +179,13 @@ def test_a_closed_source_closes_its_copy_although_that_gets_no_turn(hub, files, 
     assert public(hub) == [A]
 
 
+def test_a_copy_is_closed_although_an_entry_wants_its_repo_for_another_source(hub):
+    mirror(model("a"))
+    hub.repos["org/a"].gated = "manual"
+    assert statuses(model("b", f'repo = "{A}"')) == {A: "failed"}
+    assert public(hub) == []
+
+
 def test_a_dropped_preset_does_not_close_the_repo_that_it_shares(hub):
     mirror(model("a", 'format = "gguf"\npresets = ["Q8_0", "Q4_0"]'))
     results = statuses(PRIVATE + model("a", 'format = "gguf"\npresets = ["Q8_0"]'))
@@ -187,6 +197,9 @@ def test_a_drafter_shares_the_fate_of_its_model(hub, tiny):
     (folder := tiny("qwen3_5")).joinpath("LICENSE").write_text("Free.")
     hub.add_repo("org/b", folder)
     assert [statuses(PRIVATE + WATCH) for _ in range(2)][1] == {A: "up-to-date", B: "up-to-date"}
+    main = hub.repos.pop(B)
+    assert f"{B}-mtp is still public" in mirror()[B]
+    hub.repos[B] = main
     assert statuses(PRIVATE + model("a")) == {A: "up-to-date", B: "orphaned", f"{B}-mtp": "orphaned"}
     assert public(hub) == [A]
 
@@ -392,6 +405,25 @@ def test_a_run_that_saves_in_the_middle_of_another_runs_commit_loses_nothing(hub
     assert sorted(line["repo"] for line in history(hub)) == [A, B]
     del hub.repos[A], hub.repos[B]
     assert statuses() == {A: "skipped", B: "skipped"}
+
+
+@pytest.mark.slow
+def test_two_machines_that_run_one_config_at_once_lose_nothing_and_open_nothing(hub, files, tmp_path):
+    def start(machine):
+        disk = {name: str(tmp_path / machine / name) for name in ("HF_HUB_CACHE", "HUBQUANT_CACHE")}
+        command = [sys.executable, "-m", "hubquant", "mirror", "mirror.toml", "--json", "--threads", "1"]
+        return subprocess.Popen(command, env=os.environ | disk, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+
+    hub.add_repo("org/c", files(), gated=True)
+    entries = PRIVATE + WATCH + 'method = "rtn"\neval = false\nallow = ["gated"]'
+    Path("mirror.toml").write_text(f'namespace = "me"\n{entries}')
+    reports = [json.loads(run.communicate()[0]) for run in [start("one"), start("two")]]
+    assert [len(report["results"]) for report in reports] == [3, 3]
+    assert report_of(entries).ok
+    assert public(hub) == [A, B]
+    hub.log.clear()
+    assert json.loads(start("three").communicate()[0])["counts"] == {"up-to-date": 3}
+    assert [path for _, path, _ in hub.log if "/org/" in path] == []  # Stamps are the same in every process.
 
 
 RECORDS = st.dictionaries(
