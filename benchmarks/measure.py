@@ -14,7 +14,8 @@ _LAUNCHER = """
 import resource, subprocess, sys, time
 started = time.perf_counter()
 status = subprocess.run(sys.argv[1:], stdout=sys.stderr).returncode
-print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.perf_counter() - started, usage.ru_maxrss, usage.ru_utime + usage.ru_stime)
 sys.exit(status)
 """
 
@@ -23,6 +24,7 @@ sys.exit(status)
 class Run:
     seconds: float
     peak_bytes: int
+    cpu_seconds: float = 0.0
 
     def __str__(self) -> str:
         return f"{self.seconds:.2f} s, {self.peak_bytes / 1e6:.0f} MB"
@@ -32,8 +34,8 @@ def run(command: Sequence[object]) -> Run:
     done = subprocess.run([sys.executable, "-c", _LAUNCHER, *map(str, command)], capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"{' '.join(map(str, command))} failed:\n{done.stderr[-4000:]}")
-    seconds, peak = done.stdout.split()
-    return Run(float(seconds), int(peak) * (1 if sys.platform == "darwin" else 1024))
+    seconds, peak, cpu_seconds = done.stdout.split()
+    return Run(float(seconds), int(peak) * (1 if sys.platform == "darwin" else 1024), float(cpu_seconds))
 
 
 def download(repo: str) -> Path:

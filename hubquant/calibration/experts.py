@@ -107,6 +107,7 @@ class StackedLinear(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(count, outputs, inputs))
         self.bias = nn.Parameter(torch.empty(count, outputs)) if has_bias else None
+        self.round_inputs: Callable[[torch.Tensor], torch.Tensor] | None = None  # For `run_one`, which has no hooks.
 
     @property
     def is_grouped(self) -> bool:
@@ -134,6 +135,7 @@ class StackedLinear(nn.Module):
         self, expert: int, matrix: torch.Tensor, rows: torch.Tensor, router_weights: torch.Tensor | None = None
     ) -> torch.Tensor:
         """Run one expert, as `forward` does. Its `matrix` is passed in because the whole stack is not in memory."""
+        rows = self.round_inputs(rows) if self.round_inputs else rows
         outputs = nn.functional.linear(_scaled(rows, router_weights), matrix)
         return outputs if self.bias is None else outputs.add_(_scaled(self.bias[expert], router_weights))
 

@@ -6,6 +6,7 @@ square of their router weight, which also scales the expert's errors.
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import repeat
 
@@ -17,6 +18,7 @@ from hubquant.calibration.layer import Matrices
 from hubquant.calibration.resume_state import CalibrationState
 from hubquant.calibration.routing import ExpertInputs, experts_in_batches, first_token_weight, layer_outputs
 from hubquant.calibration.runner import Runner
+from hubquant.calibration.smoothing_search import find_smoothings
 from hubquant.calibration.weight_reader import Reader
 from hubquant.calibration.workspace import Activations, Workspace
 from hubquant.model.importances import Importance
@@ -24,12 +26,13 @@ from hubquant.model.weights import Weight
 
 
 def collect_importances(
-    runner: Runner, work: Workspace, reader: Reader, state: CalibrationState
+    runner: Runner, work: Workspace, reader: Reader, state: CalibrationState, smooths: bool = False
 ) -> Iterator[dict[str, Importance]]:
     """Yield the importances of each step, by weight id. The steps are the embedding, each layer, and the head.
 
     The embedding has no inputs, so it yields nothing, and nor do the layers that `state` has done. A layer counts as
     done once the caller asks for the next. No step reads a later layer, unless `work.batching.holds_layers` is set.
+    With `smooths`, the importances also say how each layer can be smoothed.
     """
     width = runner.layout.width
     states = (
@@ -40,7 +43,7 @@ def collect_importances(
     yield from repeat({}, 1 + state.done)
     for index in range(state.done, len(runner.layers)):
         outputs = work.new_activations(width, state.next_states("source"))
-        yield work.retry_on_oom(partial(_through_layer, runner, work, reader, index, states, outputs))
+        yield work.retry_on_oom(partial(_through_layer, runner, work, reader, index, states, outputs, smooths))
         state.finish_step([states := outputs], set())
     yield {runner.head.id: work.retry_on_oom(partial(_head_importance, runner, work, reader, states))}
 
@@ -52,12 +55,14 @@ class _Sums:
         self._work = work
         self.sums = torch.zeros(len(weight.pieces), weight.columns, device=work.device)
         self.tokens = np.zeros(len(weight.pieces), np.int64)
+        self._largest_square = torch.zeros(1, device=work.device)
 
     def add(self, inputs: torch.Tensor) -> None:
         """Add a batch's inputs. In a block-diagonal module, the second-to-last axis says which matrix gets a vector."""
         squares = _squares(inputs).view(-1, *self.sums.shape)
         self.sums += squares.sum(0)
         self.tokens += len(squares)
+        self._largest_square = self._largest_square.maximum(squares.amax())
         samples, seq_len = len(self._work.batch), self._work.tokens.shape[1]
         if len(squares) == samples * seq_len:  # Otherwise the rows are not the batch's tokens in their order.
             self.sums.add_(squares[::seq_len].sum(0), alpha=first_token_weight(self._work) - 1)
@@ -66,10 +71,14 @@ class _Sums:
         self.tokens[expert] += routed.tokens
         if routed.tokens:
             for rows, factors in zip(routed.rows(), routed.hessian_factors.split(routed.chunk_size), strict=True):
-                self.sums[expert].addmv_(_squares(rows).T, _squares(factors).flatten())
+                squares, shares = _squares(rows), _squares(factors).flatten()
+                self.sums[expert].addmv_(squares.T, shares)
+                of_tokens = squares.amax(1).where(shares > 0, 0)  # The other rows are padding.
+                self._largest_square = self._largest_square.maximum(of_tokens.amax())
 
     def importance(self, weight: Weight) -> Importance:
-        return Importance(weight.pieces, self.sums.cpu().numpy(), self.tokens)
+        values = torch.cat([self.sums.flatten(), self._largest_square]).cpu().numpy()  # One transfer for both.
+        return Importance(weight.pieces, values[:-1].reshape(self.sums.shape), self.tokens, float(values[-1]) ** 0.5)
 
 
 def _squares(values: torch.Tensor) -> torch.Tensor:
@@ -77,7 +86,13 @@ def _squares(values: torch.Tensor) -> torch.Tensor:
 
 
 def _through_layer(
-    runner: Runner, work: Workspace, reader: Reader, index: int, states: Activations, outputs: Activations
+    runner: Runner,
+    work: Workspace,
+    reader: Reader,
+    index: int,
+    states: Activations,
+    outputs: Activations,
+    smooths: bool,
 ) -> dict[str, Importance]:
     """Run one layer into `outputs`, and return the importances of the matrices that it calls."""
     found: dict[str, _Sums] = {}
@@ -94,14 +109,16 @@ def _through_layer(
         for expert, routed in zip(stacks[0].pieces, inputs, strict=True):
             found[stacks[0].weight.id].add_expert(expert, routed)
 
-    with runner.layer(index, reader, work, experts_apart=True) as layer, ExitStack() as stack:
-        stack.enter_context(experts_in_batches(layer, work, states, observe_experts))
-        for weight in runner.by_layer[index]:
-            if weight.id in layer.linears:
-                stack.enter_context(layer.linears[weight.id].register_forward_pre_hook(partial(observe_module, weight)))
-        layer_outputs(layer, work, states, outputs)
-    called = (weight for weight in runner.by_layer[index] if weight.id in found)
-    return {weight.id: found[weight.id].importance(weight) for weight in called}
+    weights = runner.by_layer[index]
+    with runner.layer(index, reader, work, experts_apart=True) as layer:
+        with experts_in_batches(layer, work, states, observe_experts), ExitStack() as hooks:
+            for weight in (weight for weight in weights if weight.id in layer.linears):
+                hooks.enter_context(layer.linears[weight.id].register_forward_pre_hook(partial(observe_module, weight)))
+            layer_outputs(layer, work, states, outputs)
+        importances = {weight.id: found[weight.id].importance(weight) for weight in weights if weight.id in found}
+        for smoothing in find_smoothings(layer, runner.norms(index), states.probe(), importances) if smooths else ():
+            importances[smoothing.consumers[0]] = replace(importances[smoothing.consumers[0]], smoothing=smoothing)
+    return importances
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from hubquant.calibration.batching import LOGIT_TOKENS
+from hubquant.calibration.input_rounding import InputsReader, rounding_inputs_of, rounding_layer
 from hubquant.calibration.memory_estimates import DRIFT_WINDOWS, holds_heads
 from hubquant.calibration.routing import run_layer
 from hubquant.calibration.runner import Runner
@@ -23,13 +24,21 @@ class Trace:
 
     `states` are the hidden states after the last step that was taken. A source's trace keeps a few windows after each
     layer in `by_layer`. A copy's trace is given the `source`'s, and keeps only its `drift` from those windows.
+    A copy's activations are rounded as `inputs` says. `unrounded` gets the ids of the weights for which that failed.
     """
 
     states: Activations
 
     def __init__(
-        self, runner: Runner, work: Workspace, reader: Reader, reads_ahead: bool, source: "Trace | None" = None
+        self,
+        runner: Runner,
+        work: Workspace,
+        reader: Reader,
+        reads_ahead: bool,
+        source: "Trace | None" = None,
+        inputs: InputsReader | None = None,
     ) -> None:
+        self.inputs, self.unrounded = inputs or (lambda _: None), set[str]()
         self._runner, self._work, self._reader, self._source = runner, work, reader, source
         self._prefetch_step = 1 if reads_ahead else None
         self.steps_taken = 0
@@ -56,7 +65,11 @@ class Trace:
 
     def _through_layer(self, index: int) -> Activations:
         work, apart = self._work, not self._work.batching.holds_layers
-        with self._runner.layer(index, self._reader, work, apart, self._prefetch_step) as layer:
+        roundings = {weight.id: each for weight in self._runner.by_layer[index] if (each := self.inputs(weight))}
+        with (
+            self._runner.layer(index, self._reader, work, apart, self._prefetch_step) as layer,
+            rounding_layer(layer, roundings, self.unrounded),
+        ):
             return run_layer(layer, work, self.states, work.new_activations(self._runner.layout.width))
 
     def _note_hidden_states(self, hidden: torch.Tensor) -> None:
@@ -90,7 +103,7 @@ class TracePair:
         """Compute the measured fields of an `Evaluation`. `kinds` has each window's kind of text, or is empty."""
         self.advance(len(self.runner.layers))
         source_losses, losses, agreements, divergences = self.work.retry_on_oom(
-            partial(_token_metrics, self.runner, self.work, self.readers, (self.source.states, self.copy.states))
+            partial(_token_metrics, self.runner, self.work, self.readers, (self.source, self.copy))
         )
         figures: dict[str, Any] = {"drift_by_layer": self.copy.drift, **_kl_figures(divergences), "by_kind": []}
         figures["top1_agreement"], figures["top1_agreement_error"] = _mean_and_error(agreements)
@@ -120,17 +133,17 @@ def _drift(expected: torch.Tensor, actual: torch.Tensor) -> float:
     return float(((actual - expected).square().sum(-1) / expected.square().sum(-1).add(1e-30)).mean().sqrt())
 
 
-def _token_metrics(
-    runner: Runner, work: Workspace, readers: Sequence[Reader], states: Sequence[Activations]
-) -> torch.Tensor:
+def _token_metrics(runner: Runner, work: Workspace, readers: Sequence[Reader], traces: Sequence[Trace]) -> torch.Tensor:
     """Return the source's loss, the copy's loss, their top-1 agreement and the KL divergence for each token.
 
     The shape is (4, windows, positions). A window's last position has no next token, and is left out.
     """
     load_head = runner.load_head if holds_heads(runner.head.size, work.batching) else runner.load_head_in_blocks
     heads, windows = [load_head(reader) for reader in readers], []
+    if rounding := traces[1].inputs(runner.head):
+        heads[1] = rounding_inputs_of(runner.recorder.head, rounding)(heads[1])
     for sample, window in enumerate(work.tokens.to(runner.device)):
-        parts = (model_states[[sample]][:, :-1].split(LOGIT_TOKENS, dim=1) for model_states in states)
+        parts = (trace.states[[sample]][:, :-1].split(LOGIT_TOKENS, dim=1) for trace in traces)
         figures = []
         for next_tokens, *hidden in zip(window[1:, None].split(LOGIT_TOKENS), *parts, strict=True):
             p, q = (head(part)[0].log_softmax(-1) for head, part in zip(heads, hidden, strict=True))

@@ -134,6 +134,14 @@ class Runner:
             self._skeleton.assign({name: self._empty[name] for place in places for name in place.tensors})
             release_memory()
 
+    def norms(self, index: int) -> dict[str, torch.nn.Module]:
+        """Return the layer's modules whose weight is a vector, by the id of that weight."""
+        return {
+            place.weight.id: self._skeleton.model.get_submodule(place.tensors[0].removesuffix(".weight"))
+            for place in self._places[index]
+            if place.is_whole and place.tensors[0].endswith(".weight") and self._empty[place.tensors[0]].ndim == 1
+        }
+
     def load_head_inputs(self, reader: Reader) -> ModelPart:
         """Load what follows the layers. Return a function from the last layer's states to the head's inputs."""
         weights = self._load_outside(reader)

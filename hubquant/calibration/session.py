@@ -25,6 +25,7 @@ from hubquant.calibration.devices import Budget, fastest_dtype, pick_device, usi
 from hubquant.calibration.experts import Experts
 from hubquant.calibration.gradients import Backpropagation, OutputHessians, find_output_hessians
 from hubquant.calibration.importance_pass import collect_importances
+from hubquant.calibration.input_rounding import InputsReader
 from hubquant.calibration.kl_divergence import Trace, TracePair
 from hubquant.calibration.memory_estimates import Estimate, Workload
 from hubquant.calibration.method import CostTable
@@ -151,7 +152,7 @@ class Session:
         return self._output_hessians[key]
 
     def importances(
-        self, source: Source, windows: torch.Tensor, state: CalibrationState
+        self, source: Source, windows: torch.Tensor, state: CalibrationState, smooths: bool
     ) -> Iterator[dict[str, Importance]]:
         """Start the pass that collects importances. `source` is this session's, or a spool of it."""
         estimate, may_hold_layers = Workload.collecting_importances, source is self.source and self.device.type != "cpu"
@@ -162,7 +163,7 @@ class Session:
             work = self.workspace(
                 "Calibrating (imatrix)", estimate, self.runner, windows, state.folder, may_hold_layers
             )
-        steps = collect_importances(self.runner, work, Reader(source), state)
+        steps = collect_importances(self.runner, work, Reader(source), state, smooths)
         return iter(using_threads(threads)(partial(next, steps, None)), None)
 
     def start_evaluation(
@@ -174,6 +175,7 @@ class Session:
         traces: dict[str, Trace],
         reads_ahead: bool,
         may_hold_layers: bool,
+        inputs: InputsReader | None,
     ) -> TracePair:
         """Prepare to compare the `quantized` weights with the source's on these windows.
 
@@ -183,7 +185,8 @@ class Session:
         work = self.workspace("Evaluating", Workload.evaluating, runner, windows, folder, may_hold_layers)
         if (key := windows_hash(windows)) not in traces:
             traces[key] = Trace(runner, work, readers[0], reads_ahead)
-        return TracePair(runner, work, readers, traces[key], Trace(runner, work, readers[1], reads_ahead, traces[key]))
+        copy = Trace(runner, work, readers[1], reads_ahead, traces[key], inputs)
+        return TracePair(runner, work, readers, traces[key], copy)
 
     @cached_property
     def _exact_runner(self) -> Runner:

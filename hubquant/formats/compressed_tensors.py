@@ -5,7 +5,8 @@ A family has this format only if its plugin gives a binding for it.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,32 +33,34 @@ from hubquant.model.inventory import Inventory
 from hubquant.model.tensors import SourceQuantization, Tensor
 from hubquant.model.weights import Weight, group_fused_modules
 from hubquant.quants.codec import Codec
+from hubquant.quants.int8 import Int8
 from hubquant.quants.integers import Symmetric
-from hubquant.quants.scheme import FP8, FP8_BLOCK, MXFP4, MXFP8, NVFP4, Scheme, Schemes
-from hubquant.quants.small_floats import Fp8, Microscaled, Nvfp4
+from hubquant.quants.scheme import FP8, FP8_BLOCK, INT8, MXFP4, MXFP8, NVFP4, NVFP4_W4A4, Scheme, Schemes
+from hubquant.quants.small_floats import Fp8, Microscaled, Nvfp4, Nvfp4W4a4
 from hubquant_cards import FormatWording
 from hubquant_kernels import Packed
 
 _EVERY_LINEAR, _REGEX = "Linear", "re:"
 _FP8 = {"num_bits": 8, "type": "float"}
 _FP4 = {"num_bits": 4, "type": "float"}
-# For each scheme of floats: the config's `format`, its `weights`, and its dynamic `input_activations` if it has any.
-_FLOAT_SETTINGS: dict[Scheme, tuple[str, dict[str, Any], dict[str, Any] | None]] = {
+_INT8 = {"num_bits": 8, "type": "int"}
+_NVFP4 = _FP4 | {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
+# For each named scheme: the config's `format`, its `weights`, and its `input_activations` if it has any.
+_NAMED_SETTINGS: dict[Scheme, tuple[str, dict[str, Any], dict[str, Any] | None]] = {
     FP8: ("float-quantized", _FP8 | {"strategy": "channel"}, _FP8 | {"strategy": "token"}),
     FP8_BLOCK: (
         "float-quantized",
         _FP8 | {"strategy": "block", "block_structure": [128, 128]},
         _FP8 | {"strategy": "group", "group_size": 128},
     ),
-    NVFP4: (
-        "nvfp4-pack-quantized",
-        _FP4 | {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"},
-        None,
-    ),
+    INT8: ("int-quantized", _INT8 | {"strategy": "channel"}, _INT8 | {"strategy": "token"}),
+    NVFP4: ("nvfp4-pack-quantized", _NVFP4, None),
+    NVFP4_W4A4: ("nvfp4-pack-quantized", _NVFP4, _NVFP4 | {"dynamic": "local"}),
     MXFP4: ("mxfp4-pack-quantized", _FP4 | {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}, None),
 }
 # The schemes of floats, by a config's `num_bits` and `group_size`.
 _FLOAT_SCHEMES: dict[object, Scheme] = {(8, None): FP8, (8, -1): FP8, (8, 32): MXFP8, (4, 16): NVFP4, (4, 32): MXFP4}
+_ESSENTIALS = ("num_bits", "type", "strategy", "group_size", "symmetric", "dynamic")
 _TRANSFORMERS = Runtime(
     "transformers", package="compressed_tensors", check="compressed-tensors", float_roles=NOT_LINEAR
 )
@@ -76,10 +79,19 @@ class CompressedTensorsDialect(ConfigDialect):
 
     def read(self, content: Content, entries: EntryReader) -> Recipe:
         """Read the config as a recipe. `ignore` wins, then an exact name, then a regex, and then the class `Linear`."""
+        return self._read(content, partial(_read_scheme, entries=entries), entries)
+
+    def read_as_loader(self, content: Content) -> Recipe:
+        entries = EntryReader()
+        return self._read(content, lambda name, group: _with_activations(group) or _read_scheme(name, group, entries), entries)
+
+    def _read(
+        self, content: Content, read_scheme: Callable[[str, Content], Scheme | None], entries: EntryReader
+    ) -> Recipe:
         groups = object_at(content, "config_groups")
         base, rules = None, []
         for name in groups:
-            scheme = _read_scheme(name, object_at(groups, name), entries)
+            scheme = read_scheme(name, object_at(groups, name))
             targets = names_at(groups[name] or {}, "targets")
             base = scheme if _EVERY_LINEAR in targets else base
             rules += [_target_rule(target, scheme) for target in targets if target != _EVERY_LINEAR]
@@ -140,12 +152,12 @@ def _in_any_layer(pattern: str) -> str:
 def _config_group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
     """Return the entry of `config_groups` that gives these targets a scheme."""
     integers = {"num_bits": scheme.bits, "type": "int", "strategy": "group", "group_size": scheme.group_size}
-    format, weights, activations = _FLOAT_SETTINGS.get(scheme, ("pack-quantized", integers, None))
+    format, weights, activations = _NAMED_SETTINGS.get(scheme, ("pack-quantized", integers, None))
     return {
         "targets": targets,
         "format": format,
         "weights": weights | {"symmetric": True, "dynamic": False},
-        "input_activations": activations and activations | {"symmetric": True, "dynamic": True},
+        "input_activations": activations and activations | {"symmetric": True, "dynamic": activations.get("dynamic", True)},
     }
 
 
@@ -163,8 +175,25 @@ def _read_scheme(name: str, group: Content, entries: EntryReader) -> Scheme | No
     else:
         raise InputError(f"{name} asks for {bits}-bit floats in groups of {size}. Use FP8, NVFP4 or MXFP4.")
     if activations and not (scheme in (FP8, FP8_BLOCK) and activations.get("dynamic") is True):
-        entries.note("The recipe's activation scheme is not applied. Only FP8 output has one, and that is dynamic.")
+        entries.note("The recipe's activation scheme is not applied. The presets fp8, int8 and nvfp4-w4a4 have one.")
     return scheme
+
+
+def knows_activations(settings: Content) -> bool:
+    """Return whether all activations in a `quantization_config` are rounded as in one of the presets."""
+    groups = object_at(settings, "config_groups").values()
+    return all(_with_activations(group) for group in groups if group.get("input_activations"))
+
+
+def _with_activations(group: Content) -> Scheme | None:
+    """Return the preset's scheme that has the weights and the activations of this entry of `config_groups`."""
+
+    def essentials(entry: Content) -> list[object]:
+        sides = (object_at(entry, "weights"), object_at(entry, "input_activations"))
+        return [side.get(key) for side in sides for key in _ESSENTIALS]
+
+    ours = (scheme for scheme, (*_, activations) in _NAMED_SETTINGS.items() if activations)
+    return next((scheme for scheme in ours if essentials(_config_group(scheme, [])) == essentials(group)), None)
 
 
 def _target_rule(target: str, scheme: Scheme | None) -> Rule:
@@ -186,7 +215,7 @@ class CompressedTensors(ServedFormat):
         packages="transformers compressed-tensors",
         server="vLLM",
     )
-    presets = {"fp8": FP8, "fp8-block": FP8_BLOCK, "nvfp4": NVFP4, "mxfp4": MXFP4}
+    presets = {"fp8": FP8, "fp8-block": FP8_BLOCK, "int8": INT8, "nvfp4": NVFP4, "nvfp4-w4a4": NVFP4_W4A4, "mxfp4": MXFP4}
     dialects = (CompressedTensorsDialect(),)
     packed_suffix = ".weight_packed"
 
@@ -214,7 +243,7 @@ class CompressedTensors(ServedFormat):
             obstacles.append("it needs all routed experts of the model packed in one scheme")
         if FP8_BLOCK in expert_schemes_used:
             obstacles.append("it does not expand the scales of experts in FP8 tiles")
-        if NVFP4 in expert_schemes_used:
+        if expert_schemes_used & {NVFP4, NVFP4_W4A4}:
             obstacles.append("it drops the global scales of NVFP4 experts, and gives wrong results without an error")
         return obstacles
 
@@ -222,28 +251,27 @@ class CompressedTensors(ServedFormat):
         notes = super().notes(inventory, schemes)
         if MXFP4 in schemes.values() and _VLLM.name in inventory.binding.runtimes:
             notes.append("On Blackwell GPUs, vLLM also rounds MXFP4 modules' activations to 4 bits.")
+        if NVFP4_W4A4 in schemes.values() and _VLLM.name in inventory.binding.runtimes:
+            notes.append("NVFP4 activations need a Blackwell GPU. On older NVIDIA GPUs, vLLM leaves activations float.")
         if _needs_bfloat16(inventory.weights, schemes):
             notes.append("The config's dtype is now bfloat16, because transformers runs FP4 weights in no other.")
         return notes
-
-    def rounds_activations(self, scheme: Scheme) -> bool:
-        return scheme in (FP8, FP8_BLOCK)
 
     def codec(self, scheme: Scheme, dtype: str, storage: SourceQuantization | None = None) -> Codec:
         # The loaders cast scales to the model's dtype, so codes are chosen against scales in that dtype.
         if scheme in (FP8, FP8_BLOCK):
             exact = Fp8(scheme, "F32")  # float32 holds the scales of an FP8 source exactly.
             return exact if storage and exact.holds(storage) else Fp8(scheme, dtype)
-        if scheme == NVFP4:
-            return Nvfp4(scheme, dtype)
-        return Microscaled(scheme, dtype) if scheme == MXFP4 else Symmetric(scheme, dtype)
+        codecs: dict[Scheme, type[Codec]] = {NVFP4: Nvfp4, NVFP4_W4A4: Nvfp4W4a4, MXFP4: Microscaled, INT8: Int8}
+        return codecs.get(scheme, Symmetric)(scheme, dtype)
 
     def tensors(self, weight: Weight, codec: Codec) -> tuple[Tensor, ...]:
         (outputs, inputs), scheme = weight.shape, codec.scheme
         packed, scale = f"{weight.name}.weight_packed", f"{weight.name}.weight_scale"
-        if scheme in (FP8, FP8_BLOCK):
-            tiles = (outputs, 1) if scheme == FP8 else (-(-outputs // _TILE), inputs // _TILE)
-            return Tensor(f"{weight.name}.weight", "F8_E4M3", weight.shape), Tensor(scale, codec.dtype, tiles)
+        if scheme in (FP8, FP8_BLOCK, INT8):
+            tiles = (-(-outputs // _TILE), inputs // _TILE) if scheme == FP8_BLOCK else (outputs, 1)
+            codes = Tensor(f"{weight.name}.weight", "I8" if scheme == INT8 else "F8_E4M3", weight.shape)
+            return codes, Tensor(scale, codec.dtype, tiles)
         groups = (outputs, inputs // scheme.group_size)
         if not scheme.mode:
             words = Tensor(packed, "I32", (outputs, inputs * scheme.bits // 32))
@@ -251,7 +279,9 @@ class CompressedTensors(ServedFormat):
         pairs = Tensor(packed, "U8", (outputs, inputs // 2))
         if scheme == MXFP4:
             return pairs, Tensor(scale, "U8", groups)
-        return pairs, Tensor(scale, "F8_E4M3", groups), Tensor(f"{weight.name}.weight_global_scale", "F32", (1,))
+        scaled = ("weight", "input") if codec.needs_input_peak else ("weight",)
+        global_scales = (Tensor(f"{weight.name}.{what}_global_scale", "F32", (1,)) for what in scaled)
+        return pairs, Tensor(scale, "F8_E4M3", groups), *global_scales
 
     def assembler(self) -> Assembler:
         return _assemble
@@ -262,8 +292,8 @@ class CompressedTensors(ServedFormat):
         tile, words = placed.codec.block_rows, read(codes, rows).view(np.uint32)
         if tile > 1:
             return Packed(words, read(scales, range(scales.rows))[np.asarray(rows) // tile])
-        global_scales = read(per_module[0], range(1)).repeat(len(rows), 0) if placed.scheme == NVFP4 else None
-        return Packed(words, read(scales, rows), global_scales=global_scales)
+        global_scales = [read(each, range(1)).repeat(len(rows), 0) for each in per_module if placed.codec.needs_peak]
+        return Packed(words, read(scales, rows), None, *global_scales)
 
     def config(self, inventory: Inventory, weights: Sequence[Weight], schemes: Schemes) -> dict[str, Any]:
         config, binding = super().config(inventory, weights, schemes), inventory.binding
@@ -280,7 +310,7 @@ class CompressedTensors(ServedFormat):
 
 
 def _needs_bfloat16(weights: Sequence[Weight], schemes: Schemes) -> bool:
-    return any(schemes.get(weight.id) in (NVFP4, MXFP4) and weight.dtype != "BF16" for weight in weights)
+    return any(schemes.get(weight.id) in (NVFP4, NVFP4_W4A4, MXFP4) and weight.dtype != "BF16" for weight in weights)
 
 
 def _assemble(placed: PlacedWeight, start: int, packed: Packed) -> list[Write]:
@@ -291,6 +321,8 @@ def _assemble(placed: PlacedWeight, start: int, packed: Packed) -> list[Write]:
     if per_module and not start:  # The module's shape or global scale is written with its first rows.
         values = np.array(placed.weight.shape, np.int64) if packed.global_scales is None else packed.global_scales[0]
         writes.append((per_module[0], 0, values))
+        if packed.input_scales is not None:
+            writes.append((per_module[1], 0, packed.input_scales[0]))
     return writes
 
 

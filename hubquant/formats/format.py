@@ -161,10 +161,6 @@ class Format(ABC):
         """
         return list(runtime.obstacles(binding, weights, schemes))
 
-    def rounds_activations(self, scheme: Scheme) -> bool:
-        """Return whether runtimes also round the inputs of a module in this scheme. Evaluation never does."""
-        return False
-
     def notes(self, inventory: Inventory, schemes: Schemes) -> list[str]:
         """Return what users of this output should know about the format's loaders."""
         return list(inventory.binding.notes(inventory.checkpoint))

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from hubquant.model.smoothing import Smoothing
 from hubquant.model.weights import Piece
 
 _LAYER_TOKENS = 16  # An expert's importances are mixed with its layer's, which count as this many tokens.
@@ -20,11 +21,14 @@ class Importance:
 
     `sums` is float32 [pieces, columns], and has each input's sum of squares, in the source's order of columns.
     `tokens` is [pieces], and has the number of tokens that reached each matrix.
+    `peak` is the largest magnitude among the inputs of all matrices. llama.cpp's files lack it, and give 0.
     """
 
     pieces: tuple[Piece, ...]
     sums: np.ndarray
     tokens: np.ndarray
+    peak: float = 0.0
+    smoothing: Smoothing | None = None  # Only if the pass looked for any, and only in a smoothing's first consumer.
 
     def column_weights(self, piece: Piece) -> np.ndarray | None:
         """Return a finite, positive weight for each column of a matrix. Return None if the data are of no use.

@@ -14,6 +14,7 @@ from hubquant.formats.format import Format
 from hubquant.model.tensors import Tensor
 from hubquant.model.weights import SCORING_HEAD, Weight, is_recoded, undo_recoding
 from hubquant.output.integrity import StoredArtifact, raise_for_faults
+from hubquant.quants.scheme import INPUT_ROUNDINGS, InputRounding
 from hubquant_kernels import Packed
 
 # Takes a weight and the start and stop of its rows, and returns floats, as `Source.weight_rows` does.
@@ -79,6 +80,31 @@ class StoredMatrix(NamedTuple):
 
     weight: Weight
     read: Callable[[range], np.ndarray]
+
+
+def inputs_reader(
+    format: Format, contents: Iterable[PlacedWeight], store_of: Callable[[PlacedWeight], FileStore]
+) -> Callable[[Weight], InputRounding | None]:
+    """Return a function that says how a runtime rounds a weight's inputs. A layer's experts all have one scale."""
+    by_id = {placed.weight.id: placed for placed in contents if placed.scheme in INPUT_ROUNDINGS}
+
+    def read(weight: Weight) -> InputRounding | None:
+        if not ((placed := by_id.get(weight.id)) and placed.codec):
+            return None
+        rounding = INPUT_ROUNDINGS[placed.codec.scheme]
+        if not placed.codec.needs_input_peak:
+            return rounding
+        stored = read_stored_rows(store_of(placed), format, placed, range(1))
+        assert isinstance(stored, Packed)
+        assert stored.input_scales is not None
+        return replace(rounding, global_scale=stored.input_scales.item())
+
+    return read
+
+
+def output_inputs(output: StoredArtifact, weights: Iterable[Weight]) -> Callable[[Weight], InputRounding | None]:
+    """Return the `inputs_reader` of a finished output."""
+    return inputs_reader(output.format, placed_weights(output, output.read_tensors(), weights), lambda _: output.folder)
 
 
 def output_reader(output: StoredArtifact, weights: Iterable[Weight]) -> WeightReader:

@@ -3,7 +3,7 @@
 import random
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from hubquant.errors import InputError, VerificationError
 from hubquant.formats.format import Format
 from hubquant.model.dtypes import DTYPES
 from hubquant.model.entries import Part
+from hubquant.model.smoothing import Smoother
 from hubquant.model.weights import Weight
 from hubquant.options import Location
 from hubquant.output.dequantizing import read_stored_rows
@@ -145,28 +146,39 @@ def compare_with_source(
     source: Source,
     calibrated: bool,
     remote_limit: int,
+    smoother: Smoother | None = None,
 ) -> int:
     """Check that three rows of each weight are within rounding of the source, and return the number of weights.
 
     The Hub limits requests, so at most `remote_limit` weights are checked if the source is not downloaded.
+    If the output was smoothed, the `smoother` does the same to the source's rows.
     """
-    rng = random.Random(0)
+    rng, smoother = random.Random(0), smoother or Smoother()
+
+    def read_row(weight: Weight, row: int) -> np.ndarray:
+        return smoother.apply(weight, row, source.weight_rows(weight, row, row + 1))
+
     if not all(source.store.is_local(source.tensors[placed.weight.pieces[0].tensor].file) for placed in contents):
         contents = rng.sample(contents, min(len(contents), remote_limit))
     raise_for_faults(
         folder,
-        (fault for placed in contents for fault in _row_faults(folder, format, placed, source, calibrated, rng)),
+        (fault for placed in contents for fault in _row_faults(folder, format, placed, read_row, calibrated, rng)),
     )
     return len(contents)
 
 
 def _row_faults(
-    folder: FileStore, format: Format, placed: PlacedWeight, source: Source, calibrated: bool, rng: random.Random
+    folder: FileStore,
+    format: Format,
+    placed: PlacedWeight,
+    read_row: Callable[[Weight, int], np.ndarray],
+    calibrated: bool,
+    rng: random.Random,
 ) -> Iterator[str]:
     weight = placed.weight
     count = weight.piece_rows * len(weight.pieces)
     rows = sorted({0, rng.randrange(count), count - 1})
-    original = np.concatenate([source.weight_rows(weight, row, row + 1) for row in rows])
+    original = np.concatenate([read_row(weight, row) for row in rows])
     stored = read_stored_rows(folder, format, placed, rows)
     if placed.codec and isinstance(stored, Packed):
         values, original = placed.codec.decode(stored), original.astype(np.float32)
@@ -179,6 +191,8 @@ def _row_faults(
             sound = (np.abs(values - original) <= bound).all(axis=1)
         if calibrated and isinstance(placed.codec, SearchingCodec):
             sound |= _are_alike(values.astype(np.float64), original.astype(np.float64))
+        if stored.input_scales is not None and not 0 < stored.input_scales[0, 0] < np.inf:
+            yield f"{weight.label} has an activation scale of {stored.input_scales[0, 0]:g}"
     else:
         sound = (np.asarray(stored).view(np.uint8) == original.astype(DTYPES[weight.dtype]).view(np.uint8)).all(axis=1)
     if not sound.all():

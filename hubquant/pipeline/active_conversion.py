@@ -18,12 +18,20 @@ from hubquant.checkpoints.file_store import FileStore
 from hubquant.checkpoints.folder import Folder
 from hubquant.model.entries import Part
 from hubquant.model.importances import Importances
-from hubquant.output.dequantizing import StoredMatrix, WeightReader, read_stored_rows, read_values, weight_reader
+from hubquant.output.dequantizing import (
+    StoredMatrix,
+    WeightReader,
+    inputs_reader,
+    read_stored_rows,
+    read_values,
+    weight_reader,
+)
 from hubquant.output.generated_files import companion_record, layout_files, with_files
 from hubquant.output.source_checks import hash_identifying_rows
 from hubquant.pipeline.evaluator import Evaluator, exceeded_limit
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.sinks import Sink
+from hubquant.pipeline.writing.input_scaling import InputScaling, smoothings_in
 from hubquant.pipeline.writing.tasks import ShardTask
 from hubquant.planning.planner import Artifact
 from hubquant.progress import Progress
@@ -38,6 +46,7 @@ from hubquant_kernels import Packed
 if TYPE_CHECKING:
     import torch
 
+    from hubquant.calibration.input_rounding import InputsReader
     from hubquant.output.publishing.targets import Target
 
 
@@ -77,9 +86,8 @@ class ActiveConversion:
     def add_evaluation(self, measured: Evaluation) -> None:
         """Keep the figures for the result, and put them into the plan for the manifest."""
         assert self.evaluator
-        planned, schemes = self.planned, self.planned.plan.schemes
-        in_main = (schemes[weight.id] for weight in planned.main_weights if weight.id in schemes)
-        record, self.evaluation = self.evaluator.record(measured, planned.format, in_main, planned.report.source)
+        planned = self.planned
+        record, self.evaluation = self.evaluator.record(measured, planned.plan.schemes.values(), planned.report.source)
         self.planned = replace(planned, measurements=structs.replace(planned.measurements, evaluation=record))
 
     def stage_title(self, verb: str) -> str:
@@ -111,6 +119,15 @@ class ActiveConversion:
         """Return the tasks of the first artifact, which is the one that can be run."""
         return self.tasks()[: len(self.planned.plan.artifacts[0].shards)]
 
+    def input_scaling(self) -> InputScaling:
+        """Start the main model's activation scales and smoothings from those of its finished shards."""
+        planned, tasks = self.planned, self.main_tasks()
+        contents = [placed for task in tasks for placed in task.shard.contents]
+        finished = {placed.weight.id for task in tasks if task.path in self.receipts for placed in task.shard.contents}
+        return InputScaling(
+            contents, planned.inventory.binding.fused, [*self.receipts.values()], finished, planned.smooths
+        )
+
     def verification(self) -> VerifyReport:
         """Sum up what was checked while the shards were written, with the writer's warnings about their weights."""
         receipts = [self._receipt(each, shard) for each in self.planned.artifacts for shard in self._shards_in(each)]
@@ -132,6 +149,7 @@ class ActiveConversion:
             manifest = structs.replace(
                 drafts[artifact.folder],
                 source_hashes=structs.replace(planned.hashes, rows=rows),
+                measurements=structs.replace(drafts[artifact.folder].measurements, smoothings=smoothings_in(receipts)),
                 tensors={name: checksum for receipt in receipts for name, checksum in receipt.checksums.items()},
                 header_checksums={shard.file: file_checksum(shard.file, shard.header) for shard in shards_with_config},
                 header_terms=drafts[artifact.folder].terms if shards_with_config else "",
@@ -235,6 +253,12 @@ class ShardOutlet(Outlet):
                     StoredMatrix(placed.weight, cache(read_rows) if is_kept else read_rows)
                 )
         return weight_reader(matrices)
+
+    def inputs(self) -> "InputsReader":
+        """Return a function that says how a runtime rounds each weight's inputs. The weight must be written by then."""
+        shard_of = {id(placed): shard for shard, contents in self.shards.items() for placed in contents}
+        contents = (placed for contents in self.shards.values() for placed in contents)
+        return inputs_reader(self._run.planned.format, contents, lambda placed: self._store_of(shard_of[id(placed)]))
 
     def _store_of(self, shard: str) -> FileStore:
         task = self._tasks[shard]

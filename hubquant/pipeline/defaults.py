@@ -1,7 +1,7 @@
 """Chooses what the user has left open: the method behind `auto`, and the measurement before a push.
 
 Neither default may fail where plain rounding without a measurement would work. So each gives way, with one line that
-says why. A plan whose types need importances is refused instead.
+says why. A plan whose types need importances or activation scales is refused instead.
 `calibration/short_texts.py` has the rule for how much text they use.
 """
 
@@ -35,6 +35,7 @@ from hubquant.quants.codec import SearchingCodec
 from hubquant.registry import load_plugins
 from hubquant.text import format_size, install_command, parse_size
 
+NEEDS_INPUT_SCALES = "NVFP4 activations need scales, which are measured by running the model."
 _PLAIN_FROM_BITS = 7  # From here on, plain rounding loses next to nothing.
 _GPTQ_UNDER_BITS = 3.9
 _LIBRARIES = ("torch", "transformers", "psutil")
@@ -74,14 +75,18 @@ def with_default_measurement(planned: PlannedConversion, resources: Resources) -
 def rounding_plainly(planned: PlannedConversion, reason: str) -> PlannedConversion:
     """Return the plan with `rtn` in place of its default calibration. Refuse if that would lose finished shards.
 
-    Also refuse if the plan's types need importances.
+    Also refuse if the plan's types need importances or activation scales.
     """
     reason = reason.rstrip(".")
+    end = "" if "Run: " in reason else "."
+    if planned.needs_input_peaks:
+        raise InputError(
+            f"{NEEDS_INPUT_SCALES} Use --preset nvfp4, which needs none. " f"The model cannot run here, because {reason}{end}"
+        )
     if types := planned.types_needing_importances:
         raise InputError(
             f"Rounding to {' and '.join(types)} needs importances. Give --imatrix with a file or repo that has them, "
-            f"or choose a type that needs none, such as Q2_K. They cannot be collected here, because {reason}"
-            + ("" if "Run: " in reason else ".")
+            f"or choose a type that needs none, such as Q2_K. They cannot be collected here, because {reason}{end}"
         )
     if planned.keeps_method:
         raise InputError(
@@ -200,13 +205,17 @@ def _falling_back(planned: PlannedConversion, method: Method, note: str) -> Plan
 
 
 def _calibration_pays(planned: PlannedConversion) -> bool:
-    """Whether the text model has few enough bits, and some matrix whose codes a method can choose."""
+    """Whether the text model has few enough bits and some matrix whose codes a method can choose, or needs data."""
     contents = (placed for placed in planned.plan.contents if placed.weight.part is Part.TEXT)
     has_search = any(
         isinstance(placed.codec, SearchingCodec) and not placed.repacked and placed.weight.layer is not None
         for placed in contents
     )
-    return (has_search and planned.report.bpw < _PLAIN_FROM_BITS) or bool(planned.types_needing_importances)
+    return (
+        (has_search and planned.report.bpw < _PLAIN_FROM_BITS)
+        or planned.needs_calibration
+        or planned.has_smoothed_types
+    )
 
 
 def _suits_gptq(planned: PlannedConversion) -> bool:
@@ -216,9 +225,9 @@ def _suits_gptq(planned: PlannedConversion) -> bool:
 def _affordable_methods(planned: PlannedConversion, auto: Auto, seconds: float) -> Iterator[Method]:
     """Yield the methods that fit the time, best first.
 
-    A number of samples that the user gave is always run, and so is the text for types that need importances.
+    A number of samples that the user gave is always run, and so is the text for an output that needs calibration.
     """
-    model, is_unlimited = Workload(planned.inventory), "samples" in auto.given or planned.types_needing_importances
+    model, is_unlimited = Workload(planned.inventory), "samples" in auto.given or planned.needs_calibration
     if _suits_gptq(planned) and (size := text_for_gptq(model, seconds)):
         yield _sized(GPTQ, auto, size)
     if size := text_for_importances(model, float("inf") if is_unlimited else seconds):

@@ -65,6 +65,17 @@ def needs_spool(group: Sequence["PlannedConversion"]) -> bool:
     return len(group) > 1 or not first.method.chooses_codes or first.collects_importances or bool(first.evaluation)
 
 
+def peak_spool_bytes(plans: Sequence["PlannedConversion"]) -> int:
+    """Return the disk for a layer of a streamed source, if a plan reads it once for its peaks and once to round it."""
+    sizes = [0]
+    for planned in plans:
+        if weights := [placed.weight for placed in planned.plan.contents if placed.peak_of]:
+            weights = planned.main_weights if planned.runs_model else weights
+            steps = Steps.of(planned.main_weights, planned.method.calibrated)
+            sizes.append(most_spooled_bytes(planned.source, steps.source_rows(weights)))
+    return max(sizes)
+
+
 def largest_shard(planned: "PlannedConversion") -> int:
     return max(shard.nbytes for shard in planned.plan.shards)
 

@@ -15,27 +15,27 @@ from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN
 from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.text_datasets import open_text
 from hubquant.errors import InputError, TooLossy
-from hubquant.formats.format import Format
-from hubquant.output.dequantizing import output_reader
+from hubquant.output.dequantizing import output_inputs, output_reader
 from hubquant.output.integrity import StoredArtifact
 from hubquant.output.output_folder import amend
 from hubquant.pipeline.planned import EvaluationRequest
-from hubquant.quants.scheme import Scheme
+from hubquant.quants.scheme import INPUT_ROUNDINGS, Scheme
 from hubquant.records.manifest import CalibrationRecord, EvaluationRecord, Manifest, Measurements
 from hubquant.records.results import Evaluation, Origin
-from hubquant.text import whole_number
+from hubquant.text import abbreviate, whole_number
 from hubquant_cards import ruin_warning
 
 if TYPE_CHECKING:
     import torch
 
+    from hubquant.calibration.input_rounding import InputsReader
     from hubquant.calibration.kl_divergence import Trace, TracePair
     from hubquant.calibration.session import Session
     from hubquant.calibration.weight_reader import Values
 
 DEFAULT_EVALUATION = EvaluationRequest(for_push=True, is_default=True)
 RUINED_KL = 2.0  # A copy that measures this or more is published only with a `--max-kl` that allows it.
-ONLY_WEIGHTS = "Only the weights were quantized. A runtime also rounds activations, and so loses more."
+_WITH_ACTIVATIONS = "Activations were rounded too, as the config asks of a runtime."
 Traces = dict[str, "Trace"]  # Caches the source's outputs for each set of windows, so that the source runs once.
 
 
@@ -105,12 +105,14 @@ class Evaluator:
 
         return evaluation is not None and evaluation.windows_hash == windows_hash(self.windows)
 
-    def start(self, source: Source, copy: "Values", scratch: Path, is_in_lockstep: bool) -> "TracePair":
+    def start(
+        self, source: Source, copy: "Values", inputs: "InputsReader | None", scratch: Path, is_in_lockstep: bool
+    ) -> "TracePair":
         """Prepare to run both models. In lockstep, no layer of the copy may be read before it is written."""
         # A few windows gain little from whole layers in memory, and the default must fit small machines.
         may_hold_layers = not self.is_default or self.session.device.type != "cpu"
         return self.session.start_evaluation(
-            source, copy, self.windows, scratch, self.traces, not is_in_lockstep, may_hold_layers
+            source, copy, self.windows, scratch, self.traces, not is_in_lockstep, may_hold_layers, inputs
         )
 
     def finish(self, traces: "TracePair") -> Evaluation:
@@ -124,32 +126,35 @@ class Evaluator:
                     advance(1)
         count, seq_len = self.windows.shape
         figures = traces.figures(self.kinds)
+        if unrounded := sorted(traces.copy.unrounded):
+            figures["notes"] = [f"A runtime also rounds the inputs of {abbreviate(unrounded, 2)}, and so loses more."]
         return Evaluation(
             text=self.title, windows=count, seq_len=seq_len, windows_hash=windows_hash(self.windows), **figures
         )
 
-    def measure(self, values: "Values", scratch: Path) -> Evaluation:
-        """Evaluate the model whose dequantized weights `values` reads."""
-        return self.finish(self.start(self.session.source, values, scratch, is_in_lockstep=False))
+    def measure(self, values: "Values", scratch: Path, inputs: "InputsReader | None" = None) -> Evaluation:
+        """Evaluate the model whose dequantized weights `values` reads, with activations rounded as `inputs` says."""
+        return self.finish(self.start(self.session.source, values, inputs, scratch, is_in_lockstep=False))
 
     def record(
-        self, evaluation: Evaluation, format: Format, schemes: Iterable[Scheme], source: Origin
+        self, evaluation: Evaluation, schemes: Iterable[Scheme], source: Origin
     ) -> tuple[EvaluationRecord, Evaluation]:
         """Return the figures as a manifest stores them, and with the notes that the user should see."""
-        notes = [ONLY_WEIGHTS] if any(map(format.rounds_activations, schemes)) else []
+        notes, about = [*evaluation.notes], [_WITH_ACTIVATIONS] if INPUT_ROUNDINGS.keys() & schemes else []
         if source.is_embedding_model:
             notes.append("An embedding model does not predict text, so these figures serve only to rank its copies.")
-        record = EvaluationRecord(**vars(evaluation), caveat=" ".join(notes), is_default=self.is_default)
+        record = EvaluationRecord(
+            **vars(evaluation) | {"notes": []}, caveat=" ".join([*about, *notes]), is_default=self.is_default
+        )
         return record, replace(evaluation, notes=[*notes, *filter(None, [ruin_warning(asdict(evaluation))])])
 
     def evaluate_output(
         self, output: StoredArtifact, scratch: Path, request: EvaluationRequest | None = None
     ) -> Evaluation:
         """Evaluate a finished output. Record the figures, and whether they hold it back, in its manifest and card."""
-        measured = self.measure(output_reader(output, self.session.inventory.weights), scratch)
-        record, evaluation = self.record(
-            measured, output.format, output.manifest.schemes.values(), output.manifest.source
-        )
+        weights = self.session.inventory.weights
+        measured = self.measure(output_reader(output, weights), scratch, output_inputs(output, weights))
+        record, evaluation = self.record(measured, output.manifest.schemes.values(), output.manifest.source)
 
         def with_figures(manifest: Manifest) -> Manifest:
             limit = exceeded_limit(evaluation, request) if request else manifest.held_back_by

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 from zipfile import BadZipFile
 
+import msgspec
 import numpy as np
 
 from hubquant.cache import cached_file, write_cached
@@ -21,6 +22,7 @@ from hubquant.checkpoints.source import Source
 from hubquant.model.entries import Part, Role
 from hubquant.model.importances import Importance, Importances, usable_rows
 from hubquant.model.inventory import Inventory
+from hubquant.model.smoothing import Smoothing
 from hubquant.model.weights import Weight
 from hubquant.quants.codec import SearchingCodec
 
@@ -33,21 +35,26 @@ NOT_IN_MATRIX = "Rounded plainly, because the importance matrix has no data for 
 _UNUSABLE = "Rounded plainly, because their importances are zero, negative or not finite"
 _BY_OTHER_EXPERTS = "Rounded by the other experts' importances, because their own are zero, negative or not finite"
 _KIND = "importances"
+_EXTRAS = "peaks and smoothings"
 _MOST_CACHED_BYTES = 2 * 10**9  # A large mixture's importances take 0.5 GB, and a mirror sees many models.
 
 
 class ImportanceStore:
-    """The importances of one source on one text. `found` is filled from the cache, or else step by step."""
+    """The importances of one source on one text. `found` is filled from the cache, or else step by step.
 
-    def __init__(self, session: "Session", windows: "torch.Tensor") -> None:
-        self._session, self._windows, self._key = session, windows, importance_key(session, windows)
+    With `smooths`, the pass also looks for smoothings.
+    """
+
+    def __init__(self, session: "Session", windows: "torch.Tensor", smooths: bool) -> None:
+        self._session, self._windows, self._smooths = session, windows, smooths
+        self._key = importance_key(session, windows) + (" smoothed" if smooths else "")
         self.found = _load(cached_file(_KIND, self._key, ".npz"), session.inventory.weights)
         self.is_cached = bool(self.found)
 
     def collect(self, source: Source, folder: Path) -> Iterator[None]:
         """Start the pass, or resume it from the folder. Each `next` takes one step, and the last fills the cache."""
         layers, state = len(self._session.runner.layers), self._resume(folder)
-        steps = self._session.importances(source, self._windows, state)
+        steps = self._session.importances(source, self._windows, state, self._smooths)
 
         def take_steps() -> Iterator[None]:
             for step in range(layers + 1):
@@ -115,19 +122,22 @@ def importance_findings(
 
 def _save(importances: Importances, file: IO[bytes]) -> None:
     arrays = {f"{id}/{part}": getattr(of, part) for id, of in importances.items() for part in ("sums", "tokens")}
+    extras = {id: (of.peak.hex(), of.smoothing) for id, of in importances.items()}  # JSON has no infinity.
+    arrays[_EXTRAS] = np.frombuffer(msgspec.json.encode(extras), np.uint8)
     np.savez(file, allow_pickle=False, **arrays)
 
 
 def _load(path: Path, weights: Sequence[Weight]) -> dict[str, Importance]:
     """Return the saved importances, or none if the file is missing or damaged. A ZIP file has its own checksums."""
     with (
-        suppress(OSError, ValueError, KeyError, EOFError, BadZipFile),
+        suppress(OSError, ValueError, KeyError, EOFError, BadZipFile, msgspec.DecodeError),
         path.open("rb") as file,
     ):
         arrays = np.load(file, allow_pickle=False)
+        extras = msgspec.json.decode(arrays[_EXTRAS].tobytes(), type=dict[str, tuple[str, Smoothing | None]])
+        pieces = {weight.id: weight.pieces for weight in weights}
         return {
-            weight.id: Importance(weight.pieces, arrays[f"{weight.id}/sums"], arrays[f"{weight.id}/tokens"])
-            for weight in weights
-            if f"{weight.id}/sums" in arrays
+            id: Importance(pieces[id], arrays[f"{id}/sums"], arrays[f"{id}/tokens"], float.fromhex(peak), smoothing)
+            for id, (peak, smoothing) in extras.items()
         }
     return {}

@@ -31,6 +31,7 @@ from hubquant.pipeline.defaults import cause_of, is_models_fault, without_measur
 from hubquant.pipeline.disk_needs import needs_spool
 from hubquant.pipeline.importance_store import ImportanceStore, importance_findings, importance_key
 from hubquant.pipeline.shard_maker import ShardMaker
+from hubquant.pipeline.writing.input_scaling import InputScaling
 from hubquant.pipeline.writing.shard_writer import ShardWriter
 from hubquant.pipeline.writing.steps import Steps
 from hubquant.pipeline.writing.tasks import ShardTask
@@ -54,6 +55,7 @@ class _Lane:
     outlet: ShardOutlet
     tasks: list[ShardTask] = field(default_factory=list)
     findings: set[Finding] = field(default_factory=set)
+    scaling: InputScaling | None = None
     traces: "TracePair | None" = None
 
     @property
@@ -71,7 +73,7 @@ def write_in_lockstep(
     lanes = [_open_lane(run, sessions, session, bool(maker.deadline)) for run in runs]
     with ExitStack() as stack:
         source, spool = maker.source, None
-        if maker.resources.stream and needs_spool([run.planned for run in runs]):
+        if maker.spools_peaks or (maker.resources.stream and needs_spool([run.planned for run in runs])):
             rows = (row for lane in lanes for row in lane.steps.source_rows(lane.run.planned.main_weights))
             spool = stack.enter_context(closing(Spool(source, rows, leader.staging / SCRATCH, maker.spools_ahead)))
             source = replace(source, store=spool)
@@ -166,7 +168,7 @@ def _start_calibrations(
 ) -> list[tuple[ActiveConversion, Iterator[None]]]:
     """Give each lane its tasks, with the importances or codes that they will be written from. Return the passes."""
     stores: dict[str, ImportanceStore] = {}
-    passes = []
+    passes, smooths = [], any(lane.run.planned.smooths for lane in lanes)
     for lane in lanes:
         run, method, scratch = lane.run, lane.run.planned.method, lane.run.staging / SCRATCH
         codes = None
@@ -174,7 +176,7 @@ def _start_calibrations(
             if run.importance_windows is not None:
                 session = sessions.session_for(run.planned)
                 if (key := importance_key(session, run.importance_windows)) not in stores:
-                    store = stores[key] = ImportanceStore(session, run.importance_windows)
+                    store = stores[key] = ImportanceStore(session, run.importance_windows, smooths)
                     if store.is_cached:
                         sessions.progress.say("Using the cached importances of this source and text")
                     else:
@@ -185,6 +187,9 @@ def _start_calibrations(
                         )
                         passes.append((run, store.collect(source, folder)))
                 run.importances = stores[key].found
+            if run.planned.needs_input_peaks or run.planned.smooths:
+                lane.scaling = run.input_scaling()
+                passes.append((run, lane.scaling.steps(lane.steps.of_weight, run.importances)))
             if method.chooses_codes:
                 assert run.calibration_windows is not None
                 session = sessions.session_for(run.planned)
@@ -196,7 +201,8 @@ def _start_calibrations(
         importances = run.importances if method.uses_importances else None
         unfinished = (task for task in run.main_tasks() if task.path not in run.receipts)
         lane.tasks = [
-            replace(task, codes=codes, importances=importances, findings=lane.findings) for task in unfinished
+            replace(task, codes=codes, importances=importances, findings=lane.findings, scaling=lane.scaling)
+            for task in unfinished
         ]
     return passes
 
@@ -205,7 +211,9 @@ def _start_evaluation(lane: _Lane, source: Source, progress: Progress) -> None:
     if evaluator := lane.run.evaluator:
         with _evaluating(lane, progress):
             copy = lane.outlet.values(remembered=lane.steps.read_again - {lane.steps.tied_embedding})
-            lane.traces = evaluator.start(source, copy, lane.run.staging / SCRATCH, is_in_lockstep=True)
+            lane.traces = evaluator.start(
+                source, copy, lane.outlet.inputs(), lane.run.staging / SCRATCH, is_in_lockstep=True
+            )
 
 
 def _finish_evaluation(lane: _Lane, progress: Progress) -> None:
@@ -221,6 +229,9 @@ def _record_findings(lane: _Lane, progress: Progress) -> None:
         findings = set(importance_findings(run.planned.plan.contents, run.importances))
     else:
         findings = lane.findings | lane.outlet.findings
+    if lane.scaling:
+        findings |= lane.scaling.findings
+        run.update_plan(run.planned.with_notes(lane.scaling.notes), progress)
     if method.calibrated:
         run.update_plan(with_findings(run.planned, findings), progress)
 

@@ -122,7 +122,7 @@ class PlannedConversion:
     @property
     def may_round_plainly(self) -> bool:
         """Whether the conversion calibrates only by default, and so must not fail for that."""
-        return self.calibrates_by_default and not self.types_needing_importances
+        return self.calibrates_by_default and not self.needs_calibration
 
     @property
     def has_cheaper_method(self) -> bool:
@@ -140,9 +140,29 @@ class PlannedConversion:
         return sorted({codec.scheme.mode for codec in codecs if codec and codec.needs_importances})
 
     @property
+    def needs_input_peaks(self) -> bool:
+        """Whether the output stores scales for activations, which only running the model can give."""
+        return any(placed.codec and placed.codec.needs_input_peak for placed in self.plan.contents)
+
+    @property
+    def needs_calibration(self) -> bool:
+        """Whether plain rounding cannot make this output."""
+        return bool(self.types_needing_importances) or self.needs_input_peaks
+
+    @property
+    def has_smoothed_types(self) -> bool:
+        return any(placed.codec and placed.codec.is_smoothed for placed in self.plan.contents)
+
+    @property
+    def smooths(self) -> bool:
+        """Whether the pass over the source looks for smoothings. A method that chooses codes knows nothing of them."""
+        return self.method.calibrated and self.method.uses_importances and self.has_smoothed_types
+
+    @property
     def collects_importances(self) -> bool:
-        """Whether a pass over the source collects importances, to round by them or only to ship them."""
-        return self.method.calibrated and (self.method.uses_importances or self.format.ships_imatrix)
+        """Whether a pass over the source collects importances, to round by them, to ship them or for their peaks."""
+        is_used = self.method.uses_importances or self.format.ships_imatrix
+        return self.method.calibrated and (is_used or self.needs_input_peaks)
 
     @property
     def importance_text(self) -> TextSize:

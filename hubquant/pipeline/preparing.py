@@ -7,6 +7,7 @@ from fnmatch import filter as matching
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
+from hubquant.calibration.memory_estimates import has_text_model
 from hubquant.calibration.method import Method
 from hubquant.calibration.outlet import CALIBRATED
 from hubquant.checkpoints.adapters.adapted_source import UNTIED_NOTE
@@ -22,6 +23,7 @@ from hubquant.model.inventory import Inventory
 from hubquant.options import Location, Options
 from hubquant.pipeline.calibrating import with_findings
 from hubquant.pipeline.checked_options import CheckedOptions, check_options, format_named, format_specific_preset
+from hubquant.pipeline.defaults import NEEDS_INPUT_SCALES
 from hubquant.pipeline.importance_store import NOT_IN_MATRIX, importance_findings
 from hubquant.pipeline.planned import EvaluationRequest, PlannedConversion, model_name
 from hubquant.planning.allocation import find_measurable_groups
@@ -33,7 +35,7 @@ from hubquant.planning.schemes import choose_schemes
 from hubquant.planning.source_fixes import with_expected_names, with_tied_head, without_dropped_tower
 from hubquant.planning.take_inventory import BY_DROP, take_inventory
 from hubquant.progress import Progress
-from hubquant.quants.scheme import FLOAT, GROUP_SIZES, RequestedSchemes, Scheme
+from hubquant.quants.scheme import FLOAT, GROUP_SIZES, INT8, RequestedSchemes, Scheme
 from hubquant.records.manifest import CardChoices
 from hubquant.records.results import Failure
 from hubquant.registry import Plugin, Registry, load_plugins
@@ -127,8 +129,25 @@ def prepare(
         permissions=permissions,
         auto=method if isinstance(method, Auto) else None,
     )
+    _check_method_suits_activations(planned, checked.method)
     _check_method_suits_types(planned, checked.method)
     return _with_imatrix(planned, checked.imatrix, original, registry) if checked.imatrix else planned
+
+
+def _check_method_suits_activations(planned: PlannedConversion, method: Method) -> None:
+    """Refuse a method that does not measure the activations' scales, or that has nothing to work on in `int8`."""
+    if planned.needs_input_peaks and not has_text_model(planned.inventory):
+        raise InputError(f"{NEEDS_INPUT_SCALES} This one has no embedding, or no layers. Use --preset nvfp4.")
+    if planned.needs_input_peaks and not (method.calibrated or planned.auto):
+        flag = "--imatrix" if method.uses_importances else f"--method {method.name}"
+        raise InputError(f"{NEEDS_INPUT_SCALES} Leave {flag} out, or use --preset nvfp4, which needs none.")
+    if planned.choices.named == INT8.mode and method.chooses_codes:
+        raise InputError(
+            f"--method {method.name} cannot work on --preset int8, whose loss lies mostly in the activations. Leave "
+            "--method out: the default smooths them."
+        )
+    if planned.has_smoothed_types and method.uses_importances and not method.calibrated:
+        raise InputError("INT8 activations are smoothed by running the model, which --imatrix skips. Leave it out.")
 
 
 def _check_method_suits_types(planned: PlannedConversion, method: Method) -> None:

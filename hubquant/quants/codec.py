@@ -31,6 +31,8 @@ class Codec(ABC):
 
     block_rows = 1  # This many consecutive rows share scales, and must be encoded together.
     needs_peak = False  # True if `with_peak` must be called before `encode`.
+    needs_input_peak = False  # True if a scale for the module's inputs is stored too, which takes a calibration.
+    is_smoothed = False  # True if a calibration smooths the module's inputs. See `model/smoothing.py`.
     smallest_step = 0.0  # The smallest scale, if the type has one. Weights of about this size lose their values.
     bounds_mean_error = False  # True if `encode` may clip, so that `error_bound` limits only a row's root mean square.
     is_codebook = False  # True if neighbouring codes must form a codeword, so that they cannot be chosen one by one.

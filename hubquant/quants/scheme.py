@@ -37,10 +37,32 @@ Schemes = Mapping[str, Scheme]  # By weight id.
 RequestedSchemes = Mapping[str, Scheme | None]  # By weight id. None asks for float.
 
 MXFP4, MXFP8 = Scheme(4, 32, "mxfp4"), Scheme(8, 32, "mxfp8")
-NVFP4 = Scheme(4, 16, "nvfp4")
+NVFP4, NVFP4_W4A4 = Scheme(4, 16, "nvfp4"), Scheme(4, 16, "nvfp4-w4a4")
 FP8, FP8_BLOCK = Scheme(8, -1, "fp8"), Scheme(8, 128, "fp8-block")  # A group size of -1 is a whole row.
+INT8 = Scheme(8, -1, "int8")
 LOSSLESS = "lossless"  # The preset that keeps the source's own values.
-NAMED_PRESETS = (*(scheme.mode for scheme in (MXFP4, MXFP8, NVFP4, FP8, FP8_BLOCK)), LOSSLESS)
+NAMED_PRESETS = (*(scheme.mode for scheme in (MXFP4, MXFP8, NVFP4, NVFP4_W4A4, FP8, FP8_BLOCK, INT8)), LOSSLESS)
+
+
+@dataclass(frozen=True)
+class InputRounding:
+    """How a runtime rounds a module's inputs. It finds a scale for each group of each token as it runs.
+
+    A `group_size` of None is the whole token. NVFP4 also multiplies those scales by the stored `global_scale`.
+    """
+
+    type: str  # "int" or "float".
+    bits: int
+    group_size: int | None = None
+    global_scale: float = 1.0
+
+
+INPUT_ROUNDINGS = {
+    FP8: InputRounding("float", 8),
+    FP8_BLOCK: InputRounding("float", 8, 128),
+    NVFP4_W4A4: InputRounding("float", 4, 16),
+    INT8: InputRounding("int", 8),
+}
 
 
 @cache

@@ -19,7 +19,7 @@ from hubquant_kernels import Backend, Packed, encode, largest_magnitudes, pack_c
 
 LARGEST_FP8 = 448.0
 _LARGEST_FP8_CODE = 0x7E
-_LARGEST_FP4 = 6.0
+LARGEST_FP4 = 6.0
 _NVFP4_GROUP = 16
 # FP4's numbers are multiples of a half. So methods see them as some of the integers from 0 to 24, with 12 for zero.
 _FP4_IN_HALVES = np.array([0, 1, 2, 3, 4, 6, 8, 12])
@@ -120,8 +120,7 @@ class Nvfp4(GridCodec):
         return "F8_E4M3", 0.5 / self.global_scale
 
     def with_peak(self, peak: float) -> Self:
-        scale = LARGEST_FP8 * _LARGEST_FP4 / max(peak, 1e-30) if peak else 1.0
-        return replace(self, global_scale=float(np.float32(scale)))
+        return replace(self, global_scale=nvfp4_global_scale(peak))
 
     def encode(self, rows: np.ndarray, backend: Backend) -> Packed:
         return self._encode_with_scales(rows, self._rtn_scale_codes(rows))
@@ -152,7 +151,7 @@ class Nvfp4(GridCodec):
         # The first term is half of the widest gap. The second is the error of a scale that is subnormal, because
         # other rows are far larger.
         assert packed.global_scales is not None
-        return np.asarray(group_peak(rows, _NVFP4_GROUP) / 5 + _LARGEST_FP4 / 1000 / packed.global_scales)
+        return np.asarray(group_peak(rows, _NVFP4_GROUP) / 5 + LARGEST_FP4 / 1000 / packed.global_scales)
 
     def to_grid(self, packed: Packed) -> GridArrays:
         assert packed.global_scales is not None
@@ -164,7 +163,7 @@ class Nvfp4(GridCodec):
 
     def _rtn_scale_codes(self, rows: np.ndarray) -> np.ndarray:
         """Return the FP8 scales that put each group's peak on the largest FP4 number."""
-        return self._scale_codes(largest_magnitudes(rows, _NVFP4_GROUP) / _LARGEST_FP4)
+        return self._scale_codes(largest_magnitudes(rows, _NVFP4_GROUP) / LARGEST_FP4)
 
     def _scale_codes(self, scales: np.ndarray) -> np.ndarray:
         """Round scales to FP8 codes, but never to zero, since weights are divided by them."""
@@ -177,6 +176,17 @@ class Nvfp4(GridCodec):
 
     def _with_global_scale(self, words: np.ndarray, scale_codes: np.ndarray) -> Packed:
         return Packed(words, scale_codes, global_scales=np.full((len(words), 1), self.global_scale, np.float32))
+
+
+class Nvfp4W4a4(Nvfp4):
+    """NVFP4 weights for NVFP4 activations."""
+
+    needs_input_peak = True
+
+
+def nvfp4_global_scale(peak: float) -> float:
+    """Return the global scale with which weights or inputs of this magnitude get the largest FP8 scale."""
+    return float(np.float32(LARGEST_FP8 * LARGEST_FP4 / max(peak, 1e-30) if peak else 1.0))
 
 
 def _nvfp4_scales(scale_codes: np.ndarray) -> np.ndarray:

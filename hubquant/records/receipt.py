@@ -24,6 +24,9 @@ class Receipt:
     notes: list[str] = field(default_factory=list)
     findings: list[list[str]] = field(default_factory=list)  # Calibration events: [weight id, event, matrix name].
     choice: dict[str, Any] = field(default_factory=dict)  # The method that `auto` chose, with the run's resume `key`.
+    # What the shard shares with other shards, if the runtime rounds activations. See `input_scaling.py`.
+    input_peaks: dict[str, float] = field(default_factory=dict)
+    smoothings: list[dict[str, Any]] = field(default_factory=list)
 
     def to_bytes(self) -> bytes:
         return dump_object(asdict(self))

@@ -42,6 +42,8 @@ class Packed:
     biases: np.ndarray | None = None
     global_scales: np.ndarray | None = None
     """[rows, 1]. In NVFP4, every scale is divided by this one number for the whole tensor."""
+    input_scales: np.ndarray | None = None
+    """[rows, 1]. With NVFP4 activations, the global scale of the module's inputs."""
 
 
 class Backend(Protocol):

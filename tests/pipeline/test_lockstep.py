@@ -289,3 +289,24 @@ def test_every_family_is_relayed_with_the_figures_of_its_finished_files_or_is_ro
     assert result.plan.method == "imatrix", result.plan.notes
     again = hubquant.evaluate(downloaded(hub, "me/out", "copy"), source=source, samples=8, seq_len=32)
     assert result.evaluation.kl == pytest.approx(again.kl, rel=1e-3)
+
+
+@pytest.mark.parametrize(("preset", "method"), [("nvfp4", "rtn"), ("nvfp4", "gptq"), ("nvfp4-w4a4", "auto")])
+def test_nvfp4_downloads_a_streamed_source_once(tiny, hub, monkeypatch, preset, method):
+    monkeypatch.setattr("hubquant.pipeline.shard_maker.REMOTE_WEIGHTS", 0)
+    monkeypatch.setattr("hubquant.checkpoints.read_ahead._GAP", 0)  # A tiny layer fits into the gap between two norms.
+    hub.add_repo("org/model", source := tiny("qwen3_moe", tied=False, shards=3))
+    options = {"preset": preset, "method": method, "shard_size": "30kB", "eval": False}
+    options |= {} if method == "rtn" else {"samples": 2, "seq_len": 32}
+    hubquant.convert("org/model", stream=True, push=True, repo="me/out", max_disk="100MB", **options)
+    assert times_read(hub, source).max() == 1
+    assert weight_files(downloaded(hub, "me/out", "copy")) == weight_files(hubquant.convert(source, **options).output)
+
+
+def test_nvfp4_downloads_twice_where_the_disk_has_no_room_for_a_layer(tiny, hub):
+    hub.add_repo("org/model", source := tiny())
+    options = {"preset": "nvfp4", "method": "rtn", "shard_size": "30kB", "eval": False}
+    least = hubquant.plan("org/model", preset="nvfp4", method="rtn", shard_size="30kB").min_disk_bytes
+    hubquant.convert("org/model", stream=True, push=True, repo="me/out", max_disk=least, **options)
+    assert times_read(hub, source).max() > 1
+    assert weight_files(downloaded(hub, "me/out", "copy")) == weight_files(hubquant.convert(source, **options).output)

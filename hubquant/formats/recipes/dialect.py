@@ -134,11 +134,15 @@ class ConfigDialect(Dialect):
                 schemes.add(rules[name].scheme if name in rules else recipe.base)
         return schemes
 
+    def read_as_loader(self, content: Content) -> Recipe:
+        """Read the config of a finished model. It may say things that a recipe's reader leaves out."""
+        return self.read(content, EntryReader())
+
     def declared(self, settings: Content, modules: Sequence[str]) -> dict[str, Scheme | None]:
         """Return the scheme in which a loader would read each module, given this `quantization_config`."""
         if not self.recognises(settings):
             raise InputError("The config has no quantization settings.")
-        recipe, names = replace(self.read(settings, EntryReader()), content=settings), ModuleNames(modules)
+        recipe, names = replace(self.read_as_loader(settings), content=settings), ModuleNames(modules)
         rules = winning_rules(recipe, names, names.matched_by_each(recipe))
         bases = {name: recipe.base if self.reaches(recipe, name) else None for name in modules if name not in rules}
         return bases | {name: rule.scheme for name, rule in rules.items()}

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from hubquant.checkpoints.file_store import FileStore, read_rows
 from hubquant.checkpoints.gguf_container import TensorRecord, read_records
 from hubquant.checkpoints.source import Source, read_tensors
 from hubquant.errors import InputError
+from hubquant.formats.compressed_tensors import CompressedTensors, knows_activations
 from hubquant.formats.format import Format
 from hubquant.model.dtypes import FLOATS
 from hubquant.model.entries import Part
@@ -34,6 +35,7 @@ from hubquant.quants.decoding import (
     unpack_signed,
     unpack_unsigned,
 )
+from hubquant.quants.scheme import INPUT_ROUNDINGS, NVFP4_W4A4, InputRounding
 
 _RangeReader = Callable[[range], np.ndarray]  # Reads a range of a tensor's rows as floats.
 _SAFETENSORS_HEAD, _GGUF_HEAD = "lm_head", "output"
@@ -41,10 +43,17 @@ _SAFETENSORS_HEAD, _GGUF_HEAD = "lm_head", "output"
 
 @dataclass
 class ForeignModel:
-    """An opened quantized model: a function that reads its weights, and notes for the user."""
+    """An opened quantized model: a function that reads its weights, and notes for the user.
+
+    `inputs` has, by weight id, how a runtime rounds the activations.
+    """
 
     read: WeightReader
     notes: list[str] = field(default_factory=list)
+    inputs: Mapping[str, InputRounding] = field(default_factory=dict)
+
+    def rounding_of(self, weight: Weight) -> InputRounding | None:
+        return self.inputs.get(weight.id)
 
 
 def open_model(found: FoundModel, format: Format, source: Source, weights: Sequence[Weight]) -> ForeignModel:
@@ -65,7 +74,10 @@ def open_model(found: FoundModel, format: Format, source: Source, weights: Seque
     source_has_head = any(weight.name.rpartition(".")[2] in (_SAFETENSORS_HEAD, _GGUF_HEAD) for weight in weights)
     if files.has_separate_head and not source_has_head:
         notes.append("The source ties its head to its embedding, so this model's separate head was not used.")
-    return ForeignModel(weight_reader(matrices), notes)
+    inputs = files.input_roundings(format, matrices) if isinstance(files, _SafetensorsModel) else {}
+    if inputs is None:
+        notes.append("Only the weights were quantized. A runtime also rounds activations, and so loses more.")
+    return ForeignModel(weight_reader(matrices), notes, inputs or {})
 
 
 def _find_matrix(files: "_GgufModel | _SafetensorsModel", format: Format, module: Weight) -> StoredMatrix:
@@ -153,6 +165,28 @@ class _SafetensorsModel:
         if prod(stored.shape) != prod(wanted.shape) or stored.dtype.startswith("F8"):
             raise KeyError(wanted.name)
         return lambda rows: read_rows(store, replace(stored, shape=wanted.shape), rows.start, rows.stop)
+
+    def input_roundings(
+        self, format: Format, matrices: Mapping[str, Sequence[StoredMatrix]]
+    ) -> dict[str, InputRounding] | None:
+        """Return how the weights' inputs are rounded, by id. Return None if that is in a way that hubquant lacks."""
+        settings, found = self._found.settings, {}
+        groups = (settings.get("config_groups") or {}).values()
+        if not any(group.get("input_activations") for group in groups):
+            return None if "activation_scheme" in settings else {}
+        if not (isinstance(format, CompressedTensors) and knows_activations(settings)):
+            return None
+        schemes = format.dialect.declared(settings, [part.weight.name for parts in matrices.values() for part in parts])
+        for id, parts in matrices.items():
+            scheme, modules = schemes[parts[0].weight.name], [self._modules.get(part.weight.name, {}) for part in parts]
+            if scheme in INPUT_ROUNDINGS and _choose_decoder(modules[0]):
+                # Some kernels take one scale for all experts: that of the largest inputs.
+                stored = [module["input_global_scale"] for module in modules if "input_global_scale" in module]
+                scales = [read_rows(self._found.store, tensor, 0, 1).item() for tensor in stored]
+                if scheme == NVFP4_W4A4 and not (scales and all(0 < scale < inf for scale in scales)):
+                    return None
+                found[id] = replace(INPUT_ROUNDINGS[scheme], global_scale=min(scales, default=1.0))
+        return found
 
     def as_source(self, source: Source, weight: Weight) -> Source | None:
         """Return these shards as a source, if they keep the weight in floats under the source's names and shapes."""

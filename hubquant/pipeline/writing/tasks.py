@@ -16,8 +16,12 @@ from hubquant.checkpoints.source import Source
 from hubquant.formats.format import Format
 from hubquant.model.entries import Part
 from hubquant.model.importances import Importances
+from hubquant.model.smoothing import Smoother
 from hubquant.model.weights import Weight
+from hubquant.pipeline.writing.input_scaling import InputScaling
 from hubquant.records.receipt import SUFFIX
+
+_NO_SMOOTHING = Smoother()
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +39,11 @@ class ShardTask:
     importances: Importances | None = None  # If set, each matrix that has importances is rounded by a search.
     findings: Collection[Finding] = ()  # The calibration's events so far. The shard's own go into its receipt.
     choice: Mapping[str, Any] = field(default_factory=dict)  # See `Receipt.choice`.
+    scaling: InputScaling | None = None  # Only in a calibration for rounded activations.
+
+    @property
+    def smoother(self) -> Smoother:
+        return self.scaling.smoother if self.scaling else _NO_SMOOTHING
 
     @property
     def path(self) -> Path:
@@ -51,7 +60,8 @@ class ShardTask:
     def column_weights(self, weight: Weight, row: int) -> np.ndarray | None:
         """Return what an error costs in each column of the matrix that holds this row, or None if that is unknown."""
         importance = self.importances.get(weight.id) if self.importances and weight.part is Part.TEXT else None
-        return importance.column_weights(weight.locate(row)[0]) if importance else None
+        of_source = importance.column_weights(weight.locate(row)[0]) if importance else None
+        return None if of_source is None else self.smoother.column_weights(weight, of_source)
 
 
 class Slice(NamedTuple):

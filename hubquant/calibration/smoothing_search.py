@@ -1,0 +1,160 @@
+"""Finds where a layer can be smoothed, and by how much. `model/smoothing.py` says what smoothing is.
+
+No family has to declare its pairs. Each guess is tried on a few tokens with powers of two, which floats multiply
+exactly. A guess holds only if the layer's outputs keep every bit. So a bias, a clamp or an unknown reader rules it out.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from hubquant.calibration.layer import Layer, replace_forward
+from hubquant.model.entries import Role
+from hubquant.model.importances import Importances, usable_rows
+from hubquant.model.smoothing import Smoothing, choose_steps
+from hubquant.model.weights import Weight
+
+# A norm that adds 1 to its weight stores a small gain as a number near -1, where bfloat16 is too coarse for it.
+_LEAST_OFFSET_GAIN = 0.25
+
+
+@torch.no_grad()
+def find_smoothings(
+    layer: Layer, norms: Mapping[str, nn.Module], tokens: torch.Tensor, importances: Importances
+) -> list[Smoothing]:
+    """Return the smoothings of a layer whose experts run separately. `tokens` are a few states that enter it."""
+    trial, found = _Trial(layer, tokens), []
+    trial.record(norms)
+    for producer, consumers, offset, limits in (*_after_norms(trial, norms), *_inside_feed_forwards(trial)):
+        if consumers[0] in importances and usable_rows(sums := importances[consumers[0]].sums.sum(0)[None])[0]:
+            found.append(Smoothing(producer, tuple(consumers), offset, choose_steps(sums[0], limits)))
+    return found
+
+
+@dataclass
+class _Trial:
+    """Runs a layer on a few tokens. `inputs` has what each matrix reads, and `calls` each norm's call and output."""
+
+    layer: Layer
+    tokens: torch.Tensor
+    inputs: dict[str, torch.Tensor] = field(default_factory=dict)
+    calls: dict[str, tuple[tuple[Any, ...], dict[str, Any], torch.Tensor]] = field(default_factory=dict)
+    expected: torch.Tensor = field(init=False)
+
+    @property
+    def routed(self) -> Sequence[Weight]:
+        """The experts' projections that read the hidden state."""
+        return self.layer.stacks[:-1]
+
+    def record(self, norms: Mapping[str, nn.Module]) -> None:
+        def note_input(id: str, _: nn.Module, arguments: tuple[Any, ...]) -> None:
+            if arguments and arguments[0].shape[-1] == self.layer.matrices[id].weight.columns:
+                self.inputs[id] = arguments[0].clone()
+
+        def note_call(id: str, _: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
+            if isinstance(output, torch.Tensor):
+                self.calls[id] = arguments, keywords, output.clone()
+
+        with ExitStack() as hooks:
+            for id, module in self.layer.linears.items():
+                hooks.enter_context(module.register_forward_pre_hook(partial(note_input, id)))
+            for id, module in norms.items():
+                hooks.enter_context(module.register_forward_hook(partial(note_call, id), with_kwargs=True))
+            self.expected = self._run(None)
+
+    def cancels(self, consumers: Sequence[str], factors: torch.Tensor) -> bool:
+        """Tell whether the outputs are the recorded ones, if these matrices' columns are divided by the factors."""
+        with ExitStack() as changes:
+            for id in set(consumers) & self.layer.matrices.keys():
+                changes.enter_context(_multiplied(self.layer.matrices[id].live, 1 / factors))
+            is_routed = any(stack.id in consumers for stack in self.routed)
+            return torch.equal(self._run(1 / factors if is_routed else 1), self.expected)
+
+    def _run(self, expert_factors: torch.Tensor | int | None) -> torch.Tensor:
+        """Run the layer. In place of the experts stands a product that shows any change in what they are given."""
+
+        def experts(hidden: torch.Tensor, chosen: torch.Tensor, router_weights: torch.Tensor) -> torch.Tensor:
+            if expert_factors is None:
+                self.inputs.update(dict.fromkeys((stack.id for stack in self.routed), hidden.clone()))
+            choice = (router_weights * (1 + chosen)).sum(-1, keepdim=True)
+            return (hidden * (1 if expert_factors is None else expert_factors) * choice).to(hidden.dtype)
+
+        with replace_forward(self.layer.experts, experts):
+            return self.layer(self.tokens.clone())
+
+
+_Guess = tuple[
+    str, list[str], int, np.ndarray | float
+]  # A producer, its consumers and offset, and factors' limits.
+
+
+def _after_norms(trial: _Trial, norms: Mapping[str, nn.Module]) -> Iterator[_Guess]:
+    """Yield each norm whose output goes to matrices, and nowhere else."""
+    for id, (arguments, keywords, output) in trial.calls.items():
+        norm, gains = norms[id], norms[id].get_parameter("weight")
+        readers = (reader for reader, inputs in trial.inputs.items() if inputs.shape[-1] == len(gains))
+        consumers = [reader for reader in readers if _are_equal(trial.inputs[reader], output)]
+        if not consumers or (offset := _gain_offset(norm, arguments, keywords)) is None:
+            continue
+        factors = _trial_factors(len(gains), output)
+        with norm.register_forward_hook(lambda _, __, output, factors=factors: output * factors):  # type: ignore[misc]
+            holds = trial.cancels(consumers, factors)
+        if holds:
+            limits = (gains.float() + 1).abs().cpu().numpy() / _LEAST_OFFSET_GAIN if offset else np.inf
+            yield id, consumers, offset, limits
+
+
+def _inside_feed_forwards(trial: _Trial) -> Iterator[_Guess]:
+    """Yield each up projection with its down projection. A fused matrix has the gate's rows first."""
+    roles = Role.FEED_FORWARD, Role.SHARED_EXPERT
+    called = (trial.layer.matrices[id] for id in trial.inputs if id in trial.layer.matrices)
+    matrices = [each for each in called if each.weight.role in roles and len(each.weight.shape) == 2]
+    for position, down in enumerate(matrices):
+        channels = down.weight.columns
+        factors = _trial_factors(channels, down.live)
+        for up in reversed(matrices[max(0, position - 2) : position]):
+            if up.weight.shape[0] in (channels, 2 * channels):
+                with _multiplied(up.live[0, -channels:], factors[:, None]):
+                    holds = trial.cancels([down.weight.id], factors)
+                if holds:
+                    yield up.weight.id, [down.weight.id], 0, np.inf
+                    break
+
+
+def _gain_offset(norm: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> int | None:
+    """Return what the norm adds to its weight to get each channel's gain. Return None if it is no such product."""
+    weight = norm.get_parameter("weight")
+    factors = _trial_factors(len(weight), weight)
+
+    def output(values: torch.Tensor) -> Any:
+        return torch.func.functional_call(norm, {"weight": values}, arguments, keywords)
+
+    for offset in (0, 1):
+        unit = output(torch.ones_like(factors) - offset)
+        if unit.any() and torch.equal(output(factors - offset), unit * factors):
+            return offset
+    return None
+
+
+def _trial_factors(channels: int, like: torch.Tensor) -> torch.Tensor:
+    """Return powers of two in no order, so that channels which change places are noticed too."""
+    return like.new_tensor(2.0 ** np.random.default_rng(0).integers(0, 7, channels))
+
+
+def _are_equal(inputs: torch.Tensor, output: torch.Tensor) -> bool:
+    return inputs.numel() == output.numel() and torch.equal(inputs.flatten().float(), output.flatten().float())
+
+
+@contextmanager
+def _multiplied(values: torch.Tensor, powers_of_two: torch.Tensor) -> Iterator[None]:
+    values.mul_(powers_of_two)
+    try:
+        yield
+    finally:
+        values.div_(powers_of_two)
