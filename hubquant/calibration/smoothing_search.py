@@ -89,9 +89,7 @@ class _Trial:
             return self.layer(self.tokens.clone())
 
 
-_Guess = tuple[
-    str, list[str], int, np.ndarray | float
-]  # A producer, its consumers and offset, and factors' limits.
+_Guess = tuple[str, list[str], int, np.ndarray | float]  # A producer, its consumers and offset, and factors' limits.
 
 
 def _after_norms(trial: _Trial, norms: Mapping[str, nn.Module]) -> Iterator[_Guess]:

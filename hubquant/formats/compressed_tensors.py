@@ -83,7 +83,9 @@ class CompressedTensorsDialect(ConfigDialect):
 
     def read_as_loader(self, content: Content) -> Recipe:
         entries = EntryReader()
-        return self._read(content, lambda name, group: _with_activations(group) or _read_scheme(name, group, entries), entries)
+        return self._read(
+            content, lambda name, group: _with_activations(group) or _read_scheme(name, group, entries), entries
+        )
 
     def _read(
         self, content: Content, read_scheme: Callable[[str, Content], Scheme | None], entries: EntryReader
@@ -157,7 +159,8 @@ def _config_group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
         "targets": targets,
         "format": format,
         "weights": weights | {"symmetric": True, "dynamic": False},
-        "input_activations": activations and activations | {"symmetric": True, "dynamic": activations.get("dynamic", True)},
+        "input_activations": activations
+        and activations | {"symmetric": True, "dynamic": activations.get("dynamic", True)},
     }
 
 
@@ -215,7 +218,14 @@ class CompressedTensors(ServedFormat):
         packages="transformers compressed-tensors",
         server="vLLM",
     )
-    presets = {"fp8": FP8, "fp8-block": FP8_BLOCK, "int8": INT8, "nvfp4": NVFP4, "nvfp4-w4a4": NVFP4_W4A4, "mxfp4": MXFP4}
+    presets = {
+        "fp8": FP8,
+        "fp8-block": FP8_BLOCK,
+        "int8": INT8,
+        "nvfp4": NVFP4,
+        "nvfp4-w4a4": NVFP4_W4A4,
+        "mxfp4": MXFP4,
+    }
     dialects = (CompressedTensorsDialect(),)
     packed_suffix = ".weight_packed"
 

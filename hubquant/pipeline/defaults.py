@@ -81,7 +81,8 @@ def rounding_plainly(planned: PlannedConversion, reason: str) -> PlannedConversi
     end = "" if "Run: " in reason else "."
     if planned.needs_input_peaks:
         raise InputError(
-            f"{NEEDS_INPUT_SCALES} Use --preset nvfp4, which needs none. " f"The model cannot run here, because {reason}{end}"
+            f"{NEEDS_INPUT_SCALES} Use --preset nvfp4, which needs none. "
+            f"The model cannot run here, because {reason}{end}"
         )
     if types := planned.types_needing_importances:
         raise InputError(

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from threading import Lock
 
@@ -17,9 +18,10 @@ from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.xet import LEAST_MEMORY, limit_xet
 from hubquant.errors import InputError
 from hubquant.output.source_checks import compare_with_source
-from hubquant.pipeline.disk_needs import DiskNeeds, largest_shard, spare_disk
+from hubquant.pipeline.disk_needs import DiskNeeds, largest_shard, peak_spool_bytes, spare_disk
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.sinks import Sink
+from hubquant.pipeline.writing.peak_spool import spooling_peaks
 from hubquant.pipeline.writing.resources import (
     Resources,
     download_fits,
@@ -53,6 +55,9 @@ class ShardMaker:
     waiting_room: int  # The part of `room` in which whole shards may wait for their upload.
     spools_ahead: bool  # Whether the disk has room for a second layer of a streamed source.
     deadline: float | None = None
+    spools_peaks: bool = (
+        False  # Whether a streamed layer waits on the disk, so that finding its peaks costs no download.
+    )
 
     @property
     def backend(self) -> str:
@@ -67,7 +72,9 @@ class ShardMaker:
     ) -> dict[ShardTask, Receipt]:
         """Write the shards, compare samples of each with the source, and upload the relayed ones. Return receipts."""
         receipts: dict[ShardTask, Receipt] = {}
-        self.writer(self.source, progress, receipts.__setitem__).write(tasks, self.room, self.deadline, advance)
+        spooling = partial(spooling_peaks, folder=tasks[0].folder, looks_ahead=self.spools_ahead)
+        writer = self.writer(self.source, progress, receipts.__setitem__)
+        writer.write(tasks, self.room, self.deadline, advance, spooling if self.spools_peaks else None)
         return receipts
 
     def writer(self, source: Source, progress: Progress, record: Callable[[ShardTask, Receipt], None]) -> ShardWriter:
@@ -80,10 +87,14 @@ class ShardMaker:
         def finish(task: ShardTask, checksums: dict[str, str], notes: list[str]) -> None:
             folder, contents = Folder(task.folder, listed=False), task.shard.contents
             is_calibrated = task.codes is not None or task.importances is not None
-            compared = compare_with_source(folder, task.format, contents, self.source, is_calibrated, REMOTE_WEIGHTS)
+            compared = compare_with_source(
+                folder, task.format, contents, self.source, is_calibrated, REMOTE_WEIGHTS, task.smoother
+            )
             ids = {placed.weight.id for placed in contents}
             findings = [list(finding) for finding in sorted(task.findings) if finding[0] in ids]
             receipt = Receipt(task.key, checksums, compared, notes=notes, findings=findings, choice=dict(task.choice))
+            if task.scaling:
+                receipt = task.scaling.with_record(receipt, contents)
             task.receipt_path.write_bytes(receipt.to_bytes())
             if task.repo:
                 with upload_lock:  # One upload at a time, so that the first shard frees its room soon.
@@ -152,6 +163,10 @@ def open_shard_maker(
     needs = DiskNeeds.of(plans)
     needs = needs if stream else replace(needs, spool=0)
     spare = spare_disk(plans, needs, local_folders, resources.max_disk, is_relayed)
+    for_peaks = peak_spool_bytes(plans) if stream else 0
+    if spools_peaks := 0 < for_peaks <= needs.spool + spare:  # Otherwise the source is downloaded twice.
+        spare -= max(for_peaks - needs.spool, 0)
+        needs = replace(needs, spool=max(for_peaks, needs.spool))
     spools_ahead = spare >= needs.spool
     spare -= needs.spool if spools_ahead else 0
     if any(planned.method.chooses_codes for planned in plans):
@@ -168,16 +183,21 @@ def open_shard_maker(
         for_model = parse_size(resources.max_memory or 0, "--max-memory") - fixed_memory - for_transfers
     shards = [shard for planned in plans for shard in planned.plan.shards]
     limit_xet(for_transfers, max(shard.nbytes for shard in shards))
-    return ShardMaker(source, resources, device, fixed_memory, room, waiting_room, spools_ahead, deadline), for_model
+    maker = ShardMaker(
+        source, resources, device, fixed_memory, room, waiting_room, spools_ahead, deadline, spools_peaks
+    )
+    return maker, for_model
 
 
 def resource_notes(planned: PlannedConversion, maker: ShardMaker) -> list[str]:
-    """Return warnings about a `--device` that has no effect, or a `--max-memory` that the model may exceed."""
+    """Return warnings about a `--device` that has no effect, or about too little memory or disk."""
     model_memory, resources = _model_memory(planned), maker.resources
     if not model_memory and resources.device not in (None, "cpu", maker.kernel_device):
         return ["--device has no effect: the cpu backend has no other device, and nothing here runs the model."]
     if resources.max_memory and model_memory > parse_size(resources.max_memory, "--max-memory"):
         return [f"One layer of this model, or its head, may take {format_size(model_memory)}: more than --max-memory."]
+    if resources.stream and not maker.spools_peaks and (size := peak_spool_bytes([planned])):
+        return [f"NVFP4 downloads the source twice, because the disk has no room for a layer of {format_size(size)}."]
     return []
 
 

@@ -281,7 +281,10 @@ def test_what_cannot_measure_activations_is_refused_before_any_work(tiny, cli):
     assert hubquant.convert(source, preset="int8").plan.method == "rtn"
 
 
-@given(st.lists(st.floats(0, 1e30), min_size=1, max_size=40).filter(lambda squares: max(squares) > 1e-30), st.text("abc=/", max_size=20))
+@given(
+    st.lists(st.floats(0, 1e30), min_size=1, max_size=40).filter(lambda squares: max(squares) > 1e-30),
+    st.text("abc=/", max_size=20),
+)
 def test_factors_are_bounded_and_a_damaged_record_is_refused(squares, damaged):
     squares = np.where(np.array(squares) > 1e-30, squares, 0)
     factors = Smoothing("norm", (), 0, choose_steps(squares)).factors(len(squares))

@@ -94,6 +94,10 @@ def encode_block(
     """Return the block as its shard stores it: repacked, calibrated, searched, rounded to nearest, or as floats."""
     task, placed, codec, start, stop = block
     weight, source = placed.weight, read.source
+
+    def values() -> np.ndarray:
+        return task.smoother.apply(weight, start, read(weight, start, stop))
+
     try:
         if codec and weight.storage and placed.repacked:
             return codec.repack(*source.weight_codes(weight, start, stop), weight.storage)
@@ -104,12 +108,15 @@ def encode_block(
                 and isinstance(codec, SearchingCodec)
                 and (costs := task.column_weights(weight, start)) is not None
             ):
-                packed = codec.search(read(weight, start, stop), costs)
-            packed = packed or codec.encode(read(weight, start, stop), backend)
+                packed = codec.search(values(), costs)
+            packed = packed or codec.encode(values(), backend)
             if note := _check_range(packed, codec, weight, start, source):
                 warn(note)
+            if codec.needs_input_peak:
+                assert task.scaling
+                return task.scaling.with_input_scale(weight, packed)
             return packed
-        rows = read(weight, start, stop)
+        rows = values()
         with np.errstate(over="ignore"):
             rows = rows.astype(DTYPES[weight.dtype], copy=False)
         if weight.dtype in FLOATS and not all_finite(rows):

@@ -7,10 +7,10 @@ until the file is full, reads it back, and hands it on.
 import os
 import time
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from threading import Event, Lock
 
@@ -24,6 +24,7 @@ from hubquant.checkpoints.peaks import Peaks
 from hubquant.checkpoints.read_ahead import read_ahead
 from hubquant.checkpoints.source import Source
 from hubquant.errors import Paused, VerificationError
+from hubquant.pipeline.writing.peak_spool import Turn
 from hubquant.pipeline.writing.row_blocks import RowBlock, SharedRows, cut_into_blocks, encode_block, pieces_read_by
 from hubquant.pipeline.writing.tasks import ShardTask, Slice, in_reading_order, in_source_order
 from hubquant.records.checksum import start_checksum
@@ -128,12 +129,17 @@ class ShardWriter:
     _finished_one: Event = field(default_factory=Event)
 
     def write(
-        self, tasks: Sequence[ShardTask], room: int, deadline: float | None, advance: Callable[[int], None]
+        self,
+        tasks: Sequence[ShardTask],
+        room: int,
+        deadline: float | None,
+        advance: Callable[[int], None],
+        spooling: Callable[[Source, Iterable[Turn]], Generator[tuple[Source, Turn], None, None]] | None = None,
     ) -> None:
         """Write all shards, and raise the first failure of any thread.
 
         A shard counts against the `room` on the disk until `finish` returns. After the `deadline` the writer stops, but
-        not before one shard is finished, so that every run gets further.
+        not before one shard is finished, so that every run gets further. For `spooling`, see `peak_spool.py`.
         """
 
         def admit(new_tasks: Sequence[ShardTask]) -> None:
@@ -142,8 +148,13 @@ class ShardWriter:
             if deadline and time.time() > deadline and self._finished_one.is_set():
                 raise Paused("The time is up. The next run goes on from the shards that are finished.")
 
+        turns = in_reading_order(self.source, tasks, room)
         with self.in_steps():
-            self._write_turns(in_reading_order(self.source, tasks, room), admit, advance)
+            if not spooling:
+                return self._write_turns(turns, admit, advance)
+            with closing(spooling(self.source, turns)) as parts:
+                for source, turn in parts:
+                    replace(self, source=source)._write_turns([turn], admit, advance)
 
     @contextmanager
     def in_steps(self) -> Iterator[None]:
