@@ -253,6 +253,8 @@ class CompressedTensors(ServedFormat):
             obstacles.append("it needs all routed experts of the model packed in one scheme")
         if FP8_BLOCK in expert_schemes_used:
             obstacles.append("it does not expand the scales of experts in FP8 tiles")
+        if INT8 in expert_schemes_used:
+            obstacles.append("it cannot load experts in INT8 with INT8 activations")
         if expert_schemes_used & {NVFP4, NVFP4_W4A4}:
             obstacles.append("it drops the global scales of NVFP4 experts, and gives wrong results without an error")
         return obstacles

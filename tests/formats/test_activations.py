@@ -117,6 +117,8 @@ def test_an_expert_that_saw_no_token_gets_its_layers_scale(tiny, monkeypatch):
             by_layer[name.partition(".experts.")[0], "down" in name].add(scale)
     assert counts.count(0) > len(counts) / 2
     assert len(by_layer) >= 2
+    for preset in (W4A4, "int8"):
+        assert hubquant.plan(source, preset=preset).artifacts[0].runtimes == ["vLLM"]
     assert all(len(scales) == 1 and 0 < min(scales) < np.inf for scales in by_layer.values())
 
 
@@ -191,7 +193,11 @@ def test_a_smoothed_model_computes_what_its_source_does(tiny, monkeypatch, kind,
     output = convert(source, "int8").output
     assert {each["producer"].removesuffix(".weight").rpartition(".")[2] for each in smoothings(output)} == producers
     expected = loading.run_in_torch(loading.load_in_transformers(source)[0], TOKENS[0])
-    errors = np.linalg.norm(loaded_logits(output) - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    decoded = Path(shutil.copytree(output, "decoded"))  # transformers loads no INT8 experts.
+    rewrite(decoded, lambda tensors: tensors.clear() or tensors.update(dequantized(output)))
+    edit_json(decoded / "config.json", lambda config: config.pop("quantization_config"))
+    logits = loading.run_in_torch(loading.load_in_transformers(decoded)[0], TOKENS[0])
+    errors = np.linalg.norm(logits - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
     assert np.median(errors) < 0.06  # A router may choose otherwise for some token.
     assert hubquant.verify(output, source=source).compared
     edit_json(output / "hubquant.json", lambda manifest: manifest["measurements"].pop("smoothings"))
