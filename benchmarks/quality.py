@@ -15,7 +15,9 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
+from statistics import fmean
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
@@ -95,7 +97,14 @@ class Judge:
                 )
             self.windows.append(torch.tensor(tokens).view(count, 512))
         model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
-        self.expected = [self.predict(model, windows) for windows in self.windows]
+        # A window's predictions take 100 MB, so they wait on the disk.
+        self._folder = tempfile.TemporaryDirectory()
+        self.expected = [
+            [Path(self._folder.name, f"{text}-{n}.npy") for n in range(count)] for text in range(len(texts))
+        ]
+        for files, windows in zip(self.expected, self.windows, strict=True):
+            for file, window in zip(files, windows, strict=True):
+                np.save(file, self.predict(model, window[None]).numpy())
 
     @staticmethod
     @torch.no_grad()
@@ -114,8 +123,11 @@ class Judge:
         return self.divergences_of(model)
 
     def divergences_of(self, model: torch.nn.Module) -> list[float]:
-        pairs = zip(self.expected, self.windows, strict=True)
-        return [float((p.exp() * (p - self.predict(model, windows))).sum(-1).mean()) for p, windows in pairs]
+        def divergence(file: Path, window: torch.Tensor) -> float:
+            p = torch.from_numpy(np.load(file))
+            return float((p - self.predict(model, window[None])).mul_(p.exp_()).sum(-1).mean())
+
+        return [fmean(map(divergence, *of_text)) for of_text in zip(self.expected, self.windows, strict=True)]
 
 
 def main(scratch: Path) -> None:

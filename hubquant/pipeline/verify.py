@@ -8,6 +8,7 @@ from hubquant.errors import InputError
 from hubquant.formats.format import OutputNaming
 from hubquant.model.entries import Part
 from hubquant.model.inventory import Inventory
+from hubquant.model.smoothing import Smoother
 from hubquant.model.tensors import Tensor
 from hubquant.model.weights import DRAFTER
 from hubquant.options import Location
@@ -97,8 +98,9 @@ def check_outputs(
                 notes += check_source(output, source, inventory.weights, progress)
                 contents = placed_weights(output, tensors, inventory.weights)
                 is_calibrated = output.manifest.is_calibrated
+                smoother = Smoother(inventory.weights, output.manifest.measurements.smoothings)
                 compared += compare_with_source(
-                    output.folder, output.format, contents, source, is_calibrated, _REMOTE_WEIGHTS
+                    output.folder, output.format, contents, source, is_calibrated, _REMOTE_WEIGHTS, smoother
                 )
                 # The companions are from the newest version of the source, and an outdated variant is not.
                 for part in () if output.manifest.outdated else uncompared.keys() & output.manifest.plan.companions:

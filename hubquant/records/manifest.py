@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from hubquant.errors import InputError
 from hubquant.json_text import dump_object, parse_object
+from hubquant.model.smoothing import Smoothing
 from hubquant.model.weights import DRAFTER
 from hubquant.quants.scheme import Packing, Scheme
 from hubquant.records.chat import ChatRecord
@@ -197,7 +198,7 @@ class CalibrationRecord(_Record, frozen=True, kw_only=True):
 class EvaluationRecord(Evaluation):
     """An evaluation as a manifest stores it."""
 
-    caveat: str = ""  # What the figures leave out.
+    caveat: str = ""  # What the figures include or leave out.
     is_default: bool = False  # Whether a push made it without being asked.
 
 
@@ -207,6 +208,7 @@ class Measurements(_Record, frozen=True, kw_only=True):
     calibration: CalibrationRecord | None = None
     sensitivity_by_layer: list[float] = []
     evaluation: EvaluationRecord | None = None
+    smoothings: list[Smoothing] = []  # `verify` needs them to compare the weights with the source's.
 
 
 class CompanionRecord(_Record, frozen=True, kw_only=True):
