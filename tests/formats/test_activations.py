@@ -202,8 +202,6 @@ def test_a_smoothed_model_computes_what_its_source_does(tiny, monkeypatch, kind,
         return np.median(np.linalg.norm(logits - expected, axis=-1) / np.linalg.norm(expected, axis=-1))
 
     plain = hubquant.convert(source, preset="int8", method="rtn", output="plain").output
-    print(error(output), error(shutil.copytree(plain, "p2")))
-    shutil.rmtree(f"{output}-decoded")
     assert error(output) < 3 * error(plain)  # Needless factors of 2 make the grid up to twice as coarse.
     assert hubquant.verify(output, source=source).compared
     edit_json(output / "hubquant.json", lambda manifest: manifest["measurements"].pop("smoothings"))
