@@ -300,7 +300,9 @@ def test_nvfp4_downloads_a_streamed_source_once(tiny, hub, monkeypatch, preset, 
     options |= {} if method == "rtn" else {"samples": 2, "seq_len": 32}
     hubquant.convert("org/model", stream=True, push=True, repo="me/out", max_disk="100MB", **options)
     assert times_read(hub, source).max() == 1
-    assert weight_files(downloaded(hub, "me/out", "copy")) == weight_files(hubquant.convert(source, **options).output)
+    assert hubquant.verify(downloaded(hub, "me/out", "copy"), source=source).compared
+    if method != "gptq":  # Its codes depend on the batch sizes, and so on the free memory.
+        assert weight_files("copy") == weight_files(hubquant.convert(source, **options).output)
 
 
 def test_nvfp4_downloads_twice_where_the_disk_has_no_room_for_a_layer(tiny, hub):
