@@ -30,7 +30,7 @@ def round_inputs(inputs: torch.Tensor, rounding: InputRounding) -> torch.Tensor:
     else:
         scales = (_to_fp8(peaks / LARGEST_FP4 * rounding.global_scale) / rounding.global_scale).clamp_(min=tiny)
         numbers = _round_mantissa((groups / scales).clamp_(-LARGEST_FP4, LARGEST_FP4), bits=1, least_normal=1)
-    return numbers.mul_(scales).flatten(-2)
+    return torch.flatten(numbers.mul_(scales), -2)
 
 
 def _to_fp8(values: torch.Tensor) -> torch.Tensor:

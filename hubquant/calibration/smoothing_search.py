@@ -101,7 +101,7 @@ def _after_norms(trial: _Trial, norms: Mapping[str, nn.Module]) -> Iterator[_Gue
         if not consumers or (offset := _gain_offset(norm, arguments, keywords)) is None:
             continue
         factors = _trial_factors(len(gains), output)
-        with norm.register_forward_hook(lambda _, __, output, factors=factors: output * factors):  # type: ignore[misc]
+        with norm.register_forward_hook(lambda _, __, output, factors=factors: output * factors):
             holds = trial.cancels(consumers, factors)
         if holds:
             limits = (gains.float() + 1).abs().cpu().numpy() / _LEAST_OFFSET_GAIN if offset else np.inf

@@ -144,7 +144,7 @@ class Evaluator:
         if source.is_embedding_model:
             notes.append("An embedding model does not predict text, so these figures serve only to rank its copies.")
         record = EvaluationRecord(
-            **vars(evaluation) | {"notes": []}, caveat=" ".join([*about, *notes]), is_default=self.is_default
+            **vars(replace(evaluation, notes=[])), caveat=" ".join([*about, *notes]), is_default=self.is_default
         )
         return record, replace(evaluation, notes=[*notes, *filter(None, [ruin_warning(asdict(evaluation))])])
 

@@ -45,8 +45,9 @@ class Int8(SearchingCodec):
     def _scales(self, peaks: np.ndarray) -> np.ndarray:
         """Return scales that are never 0, because weights are divided by them."""
         dtype = DTYPES[self.dtype]
+        smallest = max(float(ml_dtypes.finfo(dtype).smallest_subnormal), 1e-30)
         with np.errstate(over="ignore"):
-            return np.maximum(peaks / _TOP, max(float(ml_dtypes.finfo(dtype).smallest_subnormal), 1e-30)).astype(dtype)
+            return np.asarray(np.maximum(peaks / _TOP, smallest), dtype)
 
 
 def _codes(steps: np.ndarray) -> np.ndarray:
