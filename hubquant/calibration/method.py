@@ -84,6 +84,12 @@ class Method:
     needs_gradients: ClassVar[bool] = False  # Whether output Hessians are computed before the first layer.
     always_measures: ClassVar[bool] = False  # Whether the method implies --measure.
 
+    def __init_subclass__(cls) -> None:
+        own = vars(cls).keys()
+        # A subclass that rounds in its own way may break codewords, so it does not inherit the claim.
+        if own & {"round_matrix", "round_stack", "round_layer"} and "rounds_codebooks" not in own:
+            cls.rounds_codebooks = False
+
     @property
     def title(self) -> str:
         """The method's name on the model card."""

@@ -19,7 +19,6 @@ class AutoRound(Gptq):
     """Tunes the rounding of whole layers. The head is not a layer, so GPTQ rounds it."""
 
     name = "autoround"
-    rounds_codebooks = False  # Its descent moves one code at a time.
     own_settings = ("iters", "batch_size", "accumulation")
 
     @property

@@ -32,6 +32,7 @@ class Best(Gptq):
     name = "best"
     needs_gradients = True
     always_measures = True
+    rounds_codebooks = True
 
     @property
     def title(self) -> str:

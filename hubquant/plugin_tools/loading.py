@@ -128,11 +128,14 @@ def run_in_subprocess(folder: Path, runtime: str, tokens: Sequence[int]) -> np.n
 
 
 def _load_quantized(folder: Path, runtime: str) -> Any:
-    """Load a quantized folder in transformers or GPTQModel, to compute in float16 on the CPU."""
+    """Load a quantized folder in transformers or GPTQModel, to compute on the CPU."""
     import torch
 
     if runtime == "transformers":
-        model, report = load_in_transformers(folder, "float16", device_map="cpu")
+        # The rounding errors of float16 add up over many layers, so it is used only where the kernels need it.
+        method = json.loads((folder / CONFIG).read_bytes()).get("quantization_config", {}).get("quant_method")
+        dtype = "float32" if method == "compressed-tensors" else "float16"
+        model, report = load_in_transformers(folder, dtype, device_map="cpu")
         if wrong_keys := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
             raise ValueError(f"these tensors are missing or have no place: {', '.join(wrong_keys[:4])}")
         return model

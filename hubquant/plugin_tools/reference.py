@@ -12,7 +12,7 @@ from hubquant.plugin_tools.shrinking import TOKENS
 from hubquant.plugin_tools.verdict import Failed, NotChecked, brief, folded
 from hubquant.text import abbreviate
 
-MLX_TOLERANCE, HALF_TOLERANCE = 1e-3, 0.03  # MLX runs in float32, and the other loaders in float16.
+MLX_TOLERANCE, HALF_TOLERANCE = 1e-3, 0.03  # MLX runs in float32, and most other loaders in float16.
 
 
 class BadShrunkenSource(Failed):

@@ -10,6 +10,8 @@ import pytest
 import hubquant
 from hubquant.formats.gguf.mixes import MIXES
 from hubquant.pipeline import defaults
+from hubquant.pipeline.preparing import prepare
+from hubquant.pipeline.writing.resources import Resources
 from hubquant.quants.codebook_types import CODEBOOK_TYPES
 from support.gguf_judges import (
     decoded,
@@ -23,6 +25,7 @@ from support.gguf_judges import (
 )
 from support.imatrices import made_up_entries, write_gguf
 from support.judges import load_in_transformers, relative_error
+from support.plugins import install_module
 from support.tiny import rewrite, write_tiny
 from support.tiny_hybrids import CONFIGS, write_hybrid
 
@@ -111,6 +114,30 @@ def test_value_heads_are_reordered():
 def test_a_method_that_does_not_suit_is_refused_before_any_work(wide, cli, without_the_model, command, flags, words):
     cli(command, wide[0], "--format", "gguf", *flags).refused(*words)
     assert not Path("model-GGUF").exists()
+
+
+TUNED_GPTQ = """
+from hubquant.methods.gptq import Gptq
+from hubquant.plugin import Method, hookimpl
+
+class Renamed(Gptq):
+    name = "renamed"
+
+class Tuned(Gptq):
+    name = "tuned"
+    round_stack = Method.round_stack
+
+@hookimpl
+def hubquant_methods():
+    return [Renamed(), Tuned()]
+"""
+
+
+def test_a_subclass_that_rounds_in_its_own_way_is_kept_from_codebooks(wide, cli, tmp_path, monkeypatch):
+    install_module(tmp_path / "site", monkeypatch, "tuned", TUNED_GPTQ)
+    cli("plan", wide[0], "--preset", "IQ2_M", "--method", "tuned").refused("tuned cannot work on codebooks")
+    assert cli("plan", wide[0], "--preset", "Q2_K", "--method", "tuned").status == 0
+    assert cli("plan", wide[0], "--preset", "IQ2_M", "--method", "renamed").status == 0
 
 
 def test_iq3_s_needs_no_importances(wide):
@@ -252,6 +279,12 @@ class TestTheDefault:
         assert not Path("model-GGUF").exists()
         assert cli("convert", wide[0], "--format", "gguf", "--preset", "IQ2_M,IQ3_M").status
         assert [file.name for file in Path("model-GGUF").glob("*.gguf")] == ["model-IQ3_M.gguf"]
+
+    def test_keeps_to_importances_when_the_disk_makes_other_rungs_round_plainly(self, wide):
+        resources = Resources()
+        plans = [prepare(wide[0], None, {"preset": preset}, hubquant.Progress()) for preset in ("IQ2_M", "Q2_K")]
+        *_, last = defaults.with_less_disk([defaults.with_defaults(each, resources) for each in plans], "", resources)
+        assert [planned.method.name for planned in last] == ["imatrix", "rtn"]
 
     def test_uses_importances_if_gptq_fails(self, wide, monkeypatch):
         monkeypatch.setattr("hubquant.methods.gptq_solver.sweep", lambda *_: 1 / 0)

@@ -22,7 +22,7 @@ from hubquant.plugin_tools.deriving import lookup, proof, tracing
 from hubquant.plugin_tools.reference import logit_distance
 from hubquant.plugin_tools.shrinking import TOKENS
 from support.any_family import derive_here, derive_in_this_process, try_family, write_family
-from support.tiny import edit_config, rewrite
+from support.tiny import edit_config, read_tensors, rewrite
 
 
 @pytest.fixture(autouse=True)
@@ -46,13 +46,36 @@ def test_a_derived_family_computes_what_its_source_does(tmp_path, model_type):
     ("model_type", "words"),
     [("jamba", "logits differ from those of transformers by"), ("falcon_h1", "Multiply"), ("bitnet", "weight_scale")],
 )
-def test_what_would_be_wrong_is_refused_with_its_reason(tmp_path, cli, derivations, model_type, words):
+def test_what_would_be_wrong_is_refused_with_its_reason(tmp_path, cli, derivations, monkeypatch, model_type, words):
+    monkeypatch.setattr(proof, "_is_derivable", lambda request: True)  # That would start a loader.
     source = write_family(tmp_path / "source", model_type)
     for _ in range(2):
         (outcome := cli("convert", source, "-o", "out")).refused(model_type, words, "auto-round", "plugins new")
     assert sentences(outcome) == 2
     assert len(derivations) == 1
     assert not Path("out").exists()
+
+
+def test_a_refusal_advises_only_a_format_that_passes_its_check(tmp_path, cli, monkeypatch):
+    def load(folder, runtime, tokens):
+        if "auto-round" in (folder / "config.json").read_text():
+            raise RuntimeError("It fails.")
+        return loading.run_in_torch(loading.load_in_transformers(folder.with_name("shrunken"))[0], tokens)
+
+    monkeypatch.setattr(loading, "run_in_subprocess", load)
+    cli("plan", write_family(tmp_path / "source", "bitnet")).refused("Use --format compressed-tensors, or write")
+
+
+# In turn: a projector with an unusual name, a head with fewer rows than the embedding, projections outside the layers.
+@pytest.mark.parametrize(
+    ("model_type", "settings"), [("idefics2", {}), ("mllama", {}), ("opt", {"word_embed_proj_dim": 64})]
+)
+def test_auto_round_packs_only_the_text_models_layers(tmp_path, monkeypatch, model_type, settings):
+    monkeypatch.setattr(proof, "_checked", lambda description, config: description)  # That would start a loader.
+    result = hubquant.convert(write_family(tmp_path / "source", model_type, **settings), format="auto-round")
+    packed = [name for name in read_tensors(result.output) if name.endswith(".qweight") and "lm_head" not in name]
+    assert packed
+    assert all(re.search(r"(text_model|language_model|decoder)\.layers\.", name) for name in packed)
 
 
 def sentences(outcome):

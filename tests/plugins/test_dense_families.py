@@ -151,6 +151,7 @@ def test_what_mlx_lm_cannot_follow_is_refused_unless_the_release_has_it(kind, se
         ("qwen3_vl", {"rope_scaling": MROPE | YARN}, "no yarn"),
         ("mistral3", {"rope_scaling": YARN}, "ignores yarn"),
         ("gemma4-large", {"outer": UNTIED}, "ties the head"),
+        ("gemma4-large", {"outer": {"vision_config": None}}, "null vision_config"),
     ],
 )
 def test_what_only_mlx_vlm_cannot_follow_is_for_mlx_lm_alone(kind, settings, words):

@@ -201,8 +201,12 @@ def try_family(folder, model_type):
         stock = {runtime: _mlx_logits(source, runtime, prompts) for runtime in ("mlx-lm", "mlx-vlm")}
         outcome = partial(Outcome, tuple(runtime for runtime in stock if stock[runtime]), described_by)
         try:
-            # Wording the refusal of a difference would derive the family for every other format too.
-            with mock.patch.object(lookup, "_ask", derive_here), mock.patch.object(preparing, "_is_faithful"):
+            with (
+                mock.patch.object(lookup, "_ask", derive_here),
+                # Wording a refusal's remedy would derive the family for every other format too.
+                mock.patch.object(preparing, "_is_faithful"),
+                mock.patch.object(proof, "_remedy", return_value=""),
+            ):
                 result = hubquant.convert(source, output=folder / "output", method="rtn")
         except hubquant.InputError as error:
             return outcome("refused", str(error))

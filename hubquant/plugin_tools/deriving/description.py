@@ -158,7 +158,8 @@ def with_roles(entries: Sequence[Entry]) -> list[Entry]:
         if entry.role in (Role.TABLE, Role.ROUTED_EXPERT):
             return entry.role
         if not re.search(r"\.\d+\.", entry.name):
-            return Role.HEAD if outputs == embedding.shape[0] else entry.role
+            # An embedding may have more rows than the head, for tokens that only stand for images.
+            return Role.HEAD if outputs == embedding.shape[0] or entry.name.endswith("lm_head") else entry.role
         if re.search(r"rout|\.gate(\.|$)", entry.name) and (outputs in expert_counts or "rout" in entry.name):
             return Role.ROUTER
         if outputs == 1 or entry.role is Role.GATE:

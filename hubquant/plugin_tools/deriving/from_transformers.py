@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from copy import deepcopy
+from functools import cached_property
 from typing import Any, cast
 
 import torch
@@ -13,7 +14,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from hubquant.model.configs import BIDIRECTIONAL
-from hubquant.model.entries import Dropped, Entry, Kept, Linear, Role, Shape, Stored
+from hubquant.model.entries import Dropped, Entry, Kept, Linear, Role, Shape, Stored, is_in_tower
 from hubquant.plugin_tools.deriving.description import Description, Underivable, build_description, with_roles
 from hubquant.plugin_tools.loading import transformers_class
 from hubquant.plugin_tools.verdict import brief, folded
@@ -22,6 +23,7 @@ _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor")
 # Keys that mlx-lm still reads, and that transformers has renamed and no longer saves.
 _OLDER_KEYS = {"n_ctx": "n_positions", "rotary_emb_base": "rope_theta", "rotary_pct": "partial_rotary_factor"}
+_PACKS_ONLY_LAYERS = "auto-round"  # The format whose config has rules only for the layers and the head.
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
@@ -165,12 +167,28 @@ class TorchModel:
             else:
                 entries += self._entries(name, shapes[name], live[name])
         entries = with_roles(entries)
+        if format == _PACKS_ONLY_LAYERS:
+            entries = [_kept_unless_in_a_layer(entry) for entry in entries]
         names = self.live_names(entry for entry in entries if not isinstance(entry, Dropped))
         return build_description(format, "transformers", self.config, entries, names)
 
+    def _is_in_text_model(self, live: str) -> bool:
+        """Return whether a tensor of the loaded model lies outside the towers and their projectors."""
+        if is_in_tower(live) or "audio" in live:
+            return False
+        return not self._text_prefixes or live.startswith(self._text_prefixes)
+
+    @cached_property
+    def _text_prefixes(self) -> tuple[str, ...]:
+        """The names of the decoder and the head, if the model has a tower. Projectors have many names."""
+        if not self.config.get("vision_config"):
+            return ()
+        parts = self.model.get_decoder(), self.model.get_output_embeddings()
+        return tuple(name and f"{name}." for name, module in self.model.named_modules() if module in parts)
+
     def _entries(self, name: str, shape: Shape, live: str) -> Iterator[Linear | Kept]:
         """Yield the entries for the source tensor `name`, which transformers calls `live`."""
-        live_shape, is_text = tuple(self.tensors[live].shape), not re.search("vision|visual|audio|multi_modal", live)
+        live_shape, is_text = tuple(self.tensors[live].shape), self._is_in_text_model(live)
         # The output would lack the change, and the check runs no tower in these formats.
         if not is_text and rename_source_key(name, self._renamings, self._converters)[1]:
             raise Underivable(f"transformers rearranges {folded(name)} as it loads the tower")
@@ -201,3 +219,10 @@ class TorchModel:
         else:
             is_special_vector = len(shape) < 2 and not name.endswith((".weight", ".bias"))
             yield Kept(name, shape, precise=is_special_vector or not self.tensors[live].is_floating_point())
+
+
+def _kept_unless_in_a_layer(entry: Entry) -> Entry:
+    """Turn a projection that lies outside the layers into an entry that stays float."""
+    if isinstance(entry, Linear) and entry.role is Role.PROJECTION and not re.search(r"\.\d+\.", entry.name):
+        return Kept(entry.stored[0].name, entry.shape)
+    return entry

@@ -88,14 +88,29 @@ def answer(request: DerivationRequest) -> Answer:
 
 def _remedy(request: DerivationRequest) -> str:
     """Return the sentence that says what would work for a source that cannot be derived."""
-    loader = load_plugins().formats[request.format].runtimes[0].name
-    if loader == _MLX_LM and has_tower(request.shapes):
+    if _loader_of(request.format) == _MLX_LM and has_tower(request.shapes):
         text_only = {name: shape for name, shape in request.shapes.items() if not is_in_tower(name)}
-        if answer(replace(request, shapes=text_only)).description:
+        if _is_derivable(replace(request, shapes=text_only)):
             return f"Give --drop vision to convert the text model alone, or keep the tower with {_PLUGIN_ADVICE}."
-    if loader != _TRANSFORMERS and request.config["model_type"] in transformers.CONFIG_MAPPING:
-        return f"Try --format auto-round, which needs only transformers, or write {_PLUGIN_ADVICE}."
+    for format in load_plugins().formats:
+        if format != request.format and _loader_of(format) == _TRANSFORMERS:
+            if _is_derivable(replace(request, format=format)):
+                return f"Use --format {format}, or write {_PLUGIN_ADVICE}."
     return f"It needs {_PLUGIN_ADVICE}."
+
+
+def _is_derivable(request: DerivationRequest) -> bool:
+    """Return whether the source can be derived, and passes every check."""
+    try:
+        with loading.quiet_transformers():
+            return not _derive_and_check(request).differences
+    except (UnsupportedError, Underivable) as error:
+        _raise_if_shortage(error)
+        return False
+
+
+def _loader_of(format: str) -> str:
+    return load_plugins().formats[format].runtimes[0].name
 
 
 def _raise_if_shortage(error: BaseException) -> None:
@@ -144,7 +159,7 @@ def describe(
 
 def _runtimes_to_try(request: DerivationRequest) -> list[str]:
     """Return the runtimes to derive from, in order. mlx-lm is not among them if it would lose a usable tower."""
-    loader, config = load_plugins().formats[request.format].runtimes[0].name, request.config
+    loader, config = _loader_of(request.format), request.config
     if loader == _TRANSFORMERS:
         return [loader]
     if loader != _MLX_LM:
@@ -235,9 +250,10 @@ def _check(description: Description, config: dict[str, Any]) -> Description:
         evidence.append("No audio was run.")
     passed = []
     for limit in limits_of(config) if has_two_libraries else ():
+        candidates, others = others, []  # If no copy can be made, none of them has passed.
         try:
             with _converted_copy(description, with_changes(wide, limit.changes), LONG_TOKENS) as copy:
-                others = [other for other in others if copy.passes(other, limit.steps)]
+                others = [other for other in candidates if copy.passes(other, limit.steps)]
                 copy.compare(runtime, limit.steps)
             passed.append(limit.name)
         except (Failed, NotChecked) as error:
@@ -342,7 +358,7 @@ def _check_image(copy: _ConvertedCopy, model: Any) -> str:
         return "With an image, they were as close."
     with exact_gelu(copy.torch_model, model):
         if image_distance(copy.torch_model, model) < MLX_TOLERANCE:
-            return f"With an image, they were as close, but for {distance:.1%} from another approximation of GELU."
+            return f"With an image, they differed by {distance:.1%}, only because mlx-vlm approximates GELU otherwise."
     raise Failed(f"With an image, the logits of mlx-vlm differ from those of transformers by {distance:.1%}.")
 
 
