@@ -15,13 +15,14 @@ from hubquant.options import Location
 from hubquant.output.integrity import StoredArtifact
 from hubquant.output.source_checks import check_source, open_reference
 from hubquant.pipeline.calibrating import open_session
+from hubquant.pipeline.entry_point import entry_point, progress_of
 from hubquant.pipeline.evaluator import ONLY_WEIGHTS, Evaluator, Traces
 from hubquant.pipeline.foreign.finding import FoundModel, find_models
 from hubquant.pipeline.foreign.foreign_weights import open_model
 from hubquant.pipeline.plan_report import download_if_it_fits
 from hubquant.pipeline.planned import EvaluationRequest
 from hubquant.pipeline.preparing import inspect_source
-from hubquant.pipeline.writing.resources import pick_threads
+from hubquant.pipeline.writing.resources import model_threads
 from hubquant.planning.choices import parse_dtype
 from hubquant.progress import Progress
 from hubquant.records.results import Compared, Comparison
@@ -29,6 +30,7 @@ from hubquant.registry import load_plugins
 from hubquant_cards import Point, ruin_warning, size_against_loss
 
 
+@entry_point
 def compare(
     models: Location | Iterable[Location],
     *,
@@ -39,13 +41,14 @@ def compare(
     seq_len: int = SEQ_LEN,
     device: str | None = None,
     plot: Location | None = None,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
+    token: str | bool | None = None,
 ) -> Comparison:
     """Measure folders, GGUF files or repos against their `source`, on the same windows of `text`. They stay unchanged.
 
     The source may be left out if hubquant made one of the models from a Hub model. `plot` names an SVG file to write.
     """
-    progress = progress or Progress()
+    progress = progress_of(progress)
     locations = [models] if isinstance(models, str | os.PathLike) else models
     copies = [copy for location in locations for copy in find_models(location)]
     if plot is not None and (Path(plot).suffix != ".svg" or not Path(plot).expanduser().parent.is_dir()):
@@ -82,7 +85,7 @@ def compare_models(
             output = StoredArtifact(copy.store, copy.manifest)
             for note in check_source(output, renamed_source, inventory.weights, progress):
                 progress.warn(note)
-        session = open_session(renamed_source, inventory, device, pick_threads("cpu", None, None, 0), progress)
+        session = open_session(renamed_source, inventory, device, model_threads(None), progress)
         evaluator = Evaluator.open(session, request, measurements, traces)
         copy.store.fetch(copy.files, progress)
         runs.append((copy, evaluator, open_model(copy, format, renamed_source, inventory.weights)))
