@@ -92,10 +92,9 @@ def _remedy(request: DerivationRequest) -> str:
         text_only = {name: shape for name, shape in request.shapes.items() if not is_in_tower(name)}
         if _is_derivable(replace(request, shapes=text_only)):
             return f"Give --drop vision to convert the text model alone, or keep the tower with {_PLUGIN_ADVICE}."
-    for format in load_plugins().formats:
-        if format != request.format and _loader_of(format) == _TRANSFORMERS:
-            if _is_derivable(replace(request, format=format)):
-                return f"Use --format {format}, or write {_PLUGIN_ADVICE}."
+    for format in (name for name in load_plugins().formats if _loader_of(name) == _TRANSFORMERS):
+        if format != request.format and _is_derivable(replace(request, format=format)):
+            return f"Use --format {format}, or write {_PLUGIN_ADVICE}."
     return f"It needs {_PLUGIN_ADVICE}."
 
 
