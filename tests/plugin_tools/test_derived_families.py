@@ -19,6 +19,7 @@ from hubquant.errors import NoRoomError
 from hubquant.pipeline import preparing
 from hubquant.plugin_tools import loading
 from hubquant.plugin_tools.deriving import lookup, proof, tracing
+from hubquant.plugin_tools.deriving.images import image_prompt
 from hubquant.plugin_tools.reference import logit_distance
 from hubquant.plugin_tools.shrinking import TOKENS
 from support.any_family import derive_here, derive_in_this_process, try_family, write_family
@@ -60,7 +61,7 @@ def test_a_refusal_advises_only_a_format_that_passes_its_check(tmp_path, cli, mo
     def load(folder, runtime, tokens):
         if "auto-round" in (folder / "config.json").read_text():
             raise RuntimeError("It fails.")
-        return loading.run_in_torch(loading.load_in_transformers(folder.with_name("shrunken"))[0], tokens)
+        return run_here(folder, runtime, tokens)
 
     monkeypatch.setattr(loading, "run_in_subprocess", load)
     cli("plan", write_family(tmp_path / "source", "bitnet")).refused("Use --format compressed-tensors, or write")
@@ -78,6 +79,21 @@ def test_auto_round_packs_only_the_text_models_layers(tmp_path, monkeypatch, mod
     assert all(re.search(r"(text_model|language_model|decoder)\.layers\.", name) for name in packed)
 
 
+@pytest.mark.parametrize("model_type", ["llava", "qwen2_vl"])
+def test_compressed_tensors_keeps_a_derived_tower_in_floats(tmp_path, cli, monkeypatch, model_type):
+    monkeypatch.setattr(loading, "run_in_subprocess", run_here)
+    result = hubquant.convert(source := write_family(tmp_path / "source", model_type), format="compressed-tensors")
+    assert result.plan.artifacts[0].vision
+    model = loading.load_in_transformers(result.output)[0]
+    expected = image_prompt(loading.load_in_transformers(source)[0]).logits
+    assert logit_distance(image_prompt(model).logits, expected) < 1e-3
+    cli("plan", source, "--format", "compressed-tensors", "--drop", "vision").refused("only with its vision tower")
+
+
+def run_here(folder, runtime, tokens):
+    return loading.run_in_torch(loading.load_in_transformers(folder)[0], tokens)
+
+
 def sentences(outcome):
     return len(re.findall(r"\.(\s|$)", outcome.err.partition("error: ")[2]))
 
@@ -89,6 +105,7 @@ def test_a_fault_in_the_derivation_fails_the_check(tmp_path, cli, monkeypatch):
         return traced if gate in shapes else traced | {gate: traced[up], up: traced[gate]}
 
     monkeypatch.setattr("hubquant.plugin_tools.deriving.from_mlx.trace", swapped)
+    monkeypatch.setattr(proof, "_is_derivable", lambda request: False)  # That would start a loader.
     cli("plan", write_family(tmp_path / "source", "olmoe")).refused("logits differ")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from hubquant.errors import InputError
 from hubquant.model.architecture import Architecture
 from hubquant.model.binding import Binding, Difference
 from hubquant.model.entries import Checkpoint, Dropped, Entry, Kept, Linear, Part, Role, is_in_tower
@@ -98,6 +99,9 @@ class DerivedBinding(Binding):
         return entry.mlx_shift, entry.mlx_axes
 
     def config(self, checkpoint: Checkpoint, part: Part = Part.TEXT) -> dict[str, Any]:
+        tower = self.description.tower
+        if self.description.runtime == "transformers" and tower and tower[0].name not in checkpoint.tensors:
+            raise InputError("transformers runs this family only with its vision tower. Leave out --drop vision.")
         return dict(self.description.config)
 
     def notes(self, checkpoint: Checkpoint) -> list[str]:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from copy import deepcopy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
 
@@ -170,7 +171,12 @@ class TorchModel:
         if format == _PACKS_ONLY_LAYERS:
             entries = [_kept_unless_in_a_layer(entry) for entry in entries]
         names = self.live_names(entry for entry in entries if not isinstance(entry, Dropped))
-        return build_description(format, "transformers", self.config, entries, names)
+        tower: tuple[Kept, ...] = ()
+        if format != _PACKS_ONLY_LAYERS and self._text_prefixes:  # Its config must exempt the tower as a whole.
+            kept = (entry for entry in entries if isinstance(entry, Kept))
+            tower = tuple(entry for entry in kept if not self._is_in_text_model(live[entry.name]))
+        text = [entry for entry in entries if entry not in tower]
+        return replace(build_description(format, "transformers", self.config, text, names), tower=tower)
 
     def _is_in_text_model(self, live: str) -> bool:
         """Return whether a tensor of the loaded model lies outside the towers and their projectors."""

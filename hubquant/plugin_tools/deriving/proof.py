@@ -237,8 +237,11 @@ def _check(description: Description, config: dict[str, Any]) -> Description:
     differences = []
     with _converted_copy(description, wide, TOKENS) as copy:
         model = copy.compare(runtime)
-        others = [_MLX_LM] if description.tower and is_in_mlx(config) and copy.passes(_MLX_LM) else []
-        if description.tower and not is_in_transformers:
+        may_run_in_both = runtime == _MLX_VLM and description.tower and is_in_mlx(config)
+        others = [_MLX_LM] if may_run_in_both and copy.passes(_MLX_LM) else []
+        if description.tower and runtime == _TRANSFORMERS:
+            evidence.append("No image was run.")
+        elif description.tower and not is_in_transformers:
             evidence.append(_check_tower_tensors(copy, model, description))
         elif description.tower:
             try:
