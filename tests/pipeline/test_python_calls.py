@@ -25,7 +25,7 @@ from support.outputs import weight_files
 from support.paths import ROOT
 
 QUICK = {"samples": 2, "seq_len": 16}
-MIRROR = 'namespace = "me"\n[[model]]\nsource = "me/source"\npresets = ["3bit"]\nallow = ["private"]\n'
+MIRROR = {"namespace": "me", "model": [{"source": "me/source", "presets": ["3bit"], "allow": ["private"]}]}
 
 
 @pytest.fixture
@@ -126,7 +126,6 @@ def test_every_function_sends_only_the_token_that_it_is_given(hub, source, monke
     monkeypatch.setenv("HF_TOKEN", "hf_someone_else")  # The hub refuses every request that has this one.
     caplog.set_level(logging.INFO, "hubquant")
     hub.add_repo("me/source", source, private=True)
-    Path("mirror.toml").write_text(MIRROR)
     given = {"token": WRITE_TOKEN}
     results = [
         hubquant.plan("me/source", **given),
@@ -136,7 +135,7 @@ def test_every_function_sends_only_the_token_that_it_is_given(hub, source, monke
         hubquant.verify("me/again", **given),
         hubquant.evaluate("me/again", **QUICK, **given),
         hubquant.compare(["me/relayed"], **QUICK, **given),
-        hubquant.mirror("mirror.toml", **given),
+        hubquant.mirror(MIRROR | {"max_models": np.int64(1)}, **given),
     ]
     assert results[2].collections
     assert results[-1].counts == {"converted": 1}
