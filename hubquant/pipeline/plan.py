@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Unpack, cast, overload
 
 from hubquant.errors import InputError
@@ -11,8 +12,10 @@ from hubquant.pipeline.calibrating import SessionPool, measure_before_converting
 from hubquant.pipeline.defaults import check_runnable, with_default_measurement, with_defaults
 from hubquant.pipeline.entry_point import entry_point
 from hubquant.pipeline.evaluator import requested_evaluation
+from hubquant.pipeline.inheriting import with_choices_on_record
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.preparing import OneOrMany, is_ladder, prepare, prepare_ladder
+from hubquant.pipeline.sinks import Sink
 from hubquant.pipeline.writing.resources import Resources
 from hubquant.planning.recipe_schemes import export_recipe
 from hubquant.progress import Progress
@@ -56,9 +59,10 @@ def plan(
 def _final_plans(plans: Sequence[PlannedConversion], progress: Progress) -> Iterator[PlannedConversion]:
     """Yield each plan with the method that this machine would use, and with measured bits if it has `--measure`.
 
-    Refuse to calibrate a model that cannot run.
+    It has the choices that its usual folder has on record. Refuse to calibrate a model that cannot run.
     """
     sessions = SessionPool.with_all_memory(Resources(), {}, progress)
+    plans = with_choices_on_record([(planned, Sink(Path(planned.report.name))) for planned in plans], progress)
     plans = [with_defaults(planned, sessions.resources) for planned in plans]
     for planned in plans:
         if planned.method.settings.measure:

@@ -196,6 +196,12 @@ def test_sizes_with_different_templates_on_record_make_a_new_size_ask(source, cl
     assert templates_in(output) == [OTHER]
 
 
+def test_a_plan_counts_the_template_and_the_licence_on_record(source):
+    hubquant.convert(source, preset="Q4_0", chat_template="other.jinja", license="creativeml-openrail-m")
+    planned = hubquant.plan(source, preset="Q8_0").weight_bytes
+    assert planned == (hubquant.convert(source, preset="Q8_0").output / "tiny-Q8_0.gguf").stat().st_size
+
+
 def test_a_copy_under_another_name_keeps_its_template_to_itself(hub, source):
     hubquant.convert("org/tiny", name="tiny-support", chat_template="mended.jinja", push=True, private=True)
     hubquant.convert("org/tiny", chat_template="other.jinja", output="tiny-trial", push=True, repo="me/tiny-trial")
