@@ -6,6 +6,7 @@ A family has this format only if its plugin gives a binding for it.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from hubquant.formats.recipes.recipe import Content, Match, Recipe, Rule, common
 from hubquant.formats.runtimes import Runtime
 from hubquant.formats.served import (
     NOT_LINEAR,
+    VLLM,
     ServedFormat,
     float_part_words,
     fused_group_patterns,
@@ -61,7 +63,7 @@ _FLOAT_SCHEMES: dict[object, Scheme] = {(8, None): FP8, (8, -1): FP8, (8, 32): M
 _TRANSFORMERS = Runtime(
     "transformers", package="compressed_tensors", check="compressed-tensors", float_roles=NOT_LINEAR
 )
-_VLLM = Runtime("vLLM", multiple=32, float_roles=NOT_LINEAR, fuses=True, nvidia_bits=(2, 3, 5, 6, 7), splits=True)
+_VLLM = replace(VLLM, nvidia_bits=(2, 3, 5, 6, 7))
 _TILE = FP8_BLOCK.group_size
 
 

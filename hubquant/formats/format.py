@@ -107,8 +107,8 @@ class Format(ABC):
         """Return why this format cannot hold the module packed, or None if it can."""
         return self.runtimes_for(binding)[0].must_stay_float(binding, weight)
 
-    def default_group(self, packable: Sequence[Weight]) -> int:
-        """Return the group size for these modules if the user names none."""
+    def default_group(self, inventory: Inventory, packable: Sequence[Weight], bits: float | None) -> int:
+        """Return the group size for these modules if the user names none. `bits` is the preset's mean, if any."""
         return self.group_size
 
     def fused_groups(self, inventory: Inventory, packable: Sequence[Weight]) -> dict[Module, list[Weight]]:

@@ -5,6 +5,7 @@ codes of consecutive inputs, and in `qzeros` the zero points of consecutive outp
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from threading import Lock
 from typing import Any
@@ -17,7 +18,7 @@ from hubquant.formats.format import Assembler, Format, RowReader, Write
 from hubquant.formats.gptq_configs import AutoRoundDialect, GptqDialect, expert_schemes, record_method
 from hubquant.formats.recipes.dialect import Dialect
 from hubquant.formats.runtimes import Runtime
-from hubquant.formats.served import NOT_LINEAR, ServedFormat
+from hubquant.formats.served import NOT_LINEAR, VLLM, ServedFormat
 from hubquant.hooks import hookimpl
 from hubquant.model.architecture import Architecture
 from hubquant.model.binding import Binding, Difference, TransformersBinding
@@ -34,8 +35,8 @@ from hubquant_kernels import Packed
 
 _BYTES_PER_READ = 1 << 22
 _loader = partial(Runtime, multiple=32, float_roles=NOT_LINEAR)
-_vllm = partial(_loader, "vLLM", fuses=True, splits=True, halves_groups=True)
-_VLLM_FOR_GPTQ = _vllm(supported_bits=(4, 8), check="vLLM")
+_vllm = partial(replace, VLLM, check="vLLM")
+_VLLM_FOR_GPTQ = _vllm(supported_bits=(4, 8))
 _OPTIMUM = _loader("transformers", package="optimum", float_roles=(*NOT_LINEAR, Role.HEAD))
 _MISREADS_EXPERTS = (
     "it can misread experts of several bit widths or group sizes in this format, and then gives wrong results without "
@@ -126,7 +127,7 @@ class AutoRoundFormat(GptqFormat):
     name = "auto-round"
     runtimes = (
         _loader("transformers", package="auto_round", check="transformers"),
-        _vllm(nvidia_bits=(2, 3), check="vLLM"),
+        _vllm(nvidia_bits=(2, 3)),
     )
     wording = _wording("in the AutoRound format", library="transformers", packages="transformers auto-round")
     dialects = (AutoRoundDialect(),)

@@ -17,6 +17,8 @@ from hubquant.errors import InputError
 from hubquant.formats import arranging
 from hubquant.formats.format import Format, RowReader, Write
 from hubquant.formats.recipes.dialect import ConfigDialect, Fused
+from hubquant.formats.runtimes import Runtime
+from hubquant.formats.splitting import splitting_group
 from hubquant.model.binding import Binding
 from hubquant.model.configs import cleaned_config, has_own_head, without_absent_drafter
 from hubquant.model.dtypes import FLOATS
@@ -28,6 +30,7 @@ from hubquant.quants.scheme import Scheme, Schemes, fitting_group
 
 # In transformers, embeddings and routers are not linear modules, and only linear modules can be packed.
 NOT_LINEAR = (Role.EMBEDDING, Role.TABLE, Role.ROUTER, Role.GATE)
+VLLM = Runtime("vLLM", is_loader_tested=True, multiple=32, float_roles=NOT_LINEAR, fuses=True, splits=True)
 
 
 class ServedFormat(Format):
@@ -52,11 +55,18 @@ class ServedFormat(Format):
         read_back = arranging.read_stored if placed.weight.arrangement else super().read_floats
         return read_back(read, placed, rows)
 
-    def default_group(self, packable: Sequence[Weight]) -> int:
-        """Return a group size that fits every module, because some loaders take only one for the whole model."""
+    def default_group(self, inventory: Inventory, packable: Sequence[Weight], bits: float | None) -> int:
+        """Return a group size that fits every module, because some loaders take only one for the whole model.
+
+        If a server can load the output, the groups are also small enough to split the model over its GPUs.
+        """
         source_sizes = [scheme.group_size for scheme in map(self.lossless_scheme, packable) if scheme]
         fitting = [fitting_group(weight.columns, self.group_size) or self.group_size for weight in packable]
-        return min(*fitting, *source_sizes, self.group_size)
+        size = min(*fitting, *source_sizes, self.group_size)
+        servers = (runtime for runtime in self.runtimes_for(inventory.binding) if runtime.splits)
+        if any(not bits or bits >= min(server.supported_bits, default=0) for server in servers):
+            return splitting_group(inventory.checkpoint, packable, size)
+        return size
 
     def fused_groups(self, inventory: Inventory, packable: Sequence[Weight]) -> dict[Module, list[Weight]]:
         packable_ids = {weight.id for weight in packable}

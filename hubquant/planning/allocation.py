@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 
 from hubquant.errors import NoRuntimeError
 from hubquant.formats.format import Format
+from hubquant.formats.splitting import module_split
 from hubquant.model.entries import Part
 from hubquant.model.inventory import Inventory
 from hubquant.model.weights import Weight
@@ -66,6 +67,7 @@ def measured_plan(
     would misread the result but not `rule_plan`.
     """
     plan_for = partial(_allocated_plan, inventory, format, choices, recipe, rule_plan, costs)
+    costs = _keeping_the_split(inventory, rule_plan, costs)
     fused_groups = _measured_groups(inventory, format, choices, recipe, rule_plan, costs)
     plan = plan_for(fused_groups)
     if not (plan and plan.differences):
@@ -117,6 +119,7 @@ def size_for_cost(
     max_cost: float,
 ) -> tuple[int, float]:
     """Estimate the smallest size whose measured plan costs at most `max_cost`. Return the size and its cost."""
+    costs = _keeping_the_split(inventory, rule_plan, costs)
     fused_groups = _measured_groups(inventory, format, choices, recipe, rule_plan, costs)
     hulls = [_convex_hull(_list_candidates(format, choices, members, costs)) for members in fused_groups]
     fixed_bytes = rule_plan.artifacts[0].nbytes - _bytes_of(fused_groups, format, rule_plan)
@@ -142,6 +145,20 @@ def allocate(candidates_by_group: Sequence[Sequence[Candidate]], budget: int) ->
         if chosen[index] is low and high.nbytes - low.nbytes <= spare:
             chosen[index], spare = high, spare - (high.nbytes - low.nbytes)
     return [candidate.scheme for candidate in chosen]
+
+
+def _keeping_the_split(inventory: Inventory, rule_plan: Plan, costs: Costs) -> Costs:
+    """Leave out the schemes with which a server could split the model over fewer GPUs than `rule_plan`."""
+    split = max(rule_plan.artifacts[0].splits.values(), default=1)
+    return {
+        weight.id: {
+            scheme: cost
+            for scheme, cost in costs[weight.id].items()
+            if module_split(inventory.checkpoint, weight, scheme) >= split
+        }
+        for weight in inventory.weights
+        if weight.id in costs
+    }
 
 
 def _measured_groups(

@@ -12,6 +12,7 @@ from hubquant.checkpoints.scrubbing import scrubbed_config
 from hubquant.errors import CannotRunError, InputError
 from hubquant.formats.format import Format, OutputNaming
 from hubquant.formats.runtimes import hardware_notes
+from hubquant.formats.splitting import largest_split
 from hubquant.model.binding import Binding, Difference
 from hubquant.model.configs import stale_list_notes, with_config_errors
 from hubquant.model.entries import Part
@@ -46,6 +47,7 @@ class Artifact:
 
     `obstacles` maps each runtime that knows the family to the reason why the runtime cannot load this artifact. The
     reason is empty if the runtime can load it. `untested` names the runtimes that hubquant's tests do not run.
+    `splits` has the most GPUs over which each server that can load the artifact can split it.
     """
 
     folder: str
@@ -53,6 +55,7 @@ class Artifact:
     shards: tuple[Shard, ...]
     obstacles: Mapping[str, str]
     untested: tuple[str, ...]
+    splits: Mapping[str, int]
 
     @property
     def contents(self) -> Iterator[PlacedWeight]:
@@ -137,12 +140,15 @@ def lay_out_plan(inventory: Inventory, format: Format, schemes: Schemes, notes: 
             obstacles[runtime.name] = unfit.get(runtime.name) or "; ".join(reasons)
             if runtime.name not in unfit and reasons and all(isinstance(reason, Difference) for reason in reasons):
                 texts.append(Difference(f"{runtime.name} would load this output, but {obstacles[runtime.name]}."))
+        splits = {}
         for runtime in (runtime for runtime in runtimes if not obstacles[runtime.name]):
             texts += with_config_errors(partial(hardware_notes, runtime, inventory.checkpoint, weights, schemes))
+            if runtime.splits:
+                splits[runtime.name] = largest_split(inventory.checkpoint, weights, schemes)
         config = scrubbed_config(with_config_errors(partial(format.config, inventory, weights, schemes)))
         shards = _lay_out_shards(format, binding, weights, schemes, layout)
         untested = tuple(runtime.name for runtime in runtimes if not runtime.is_tested)
-        artifacts.append(Artifact(folder, config, shards, obstacles, untested))
+        artifacts.append(Artifact(folder, config, shards, obstacles, untested, splits))
     return Plan(
         format.name,
         schemes,

@@ -70,7 +70,7 @@ def choose_schemes(
     if not packable:
         raise InputError(f"The {format.name} format can pack no module of this model: their shapes do not allow it.")
 
-    group_size = choices.group_size or format.default_group(packable)
+    group_size = choices.group_size or format.default_group(inventory, packable, choices.bpw or choices.bits)
     # A scheme is requested even for a module that no group size fits, so that the module gets a note below.
     requested: dict[str, Scheme | None] = {
         weight.id: Scheme(8, group_size) for weight in candidates if not fitting_group(weight.columns, group_size)

@@ -47,6 +47,7 @@ def summarize(artifact: Artifact) -> ArtifactReport:
         bit_map=_bit_map(model),
         bits_by_layer=_bits_by_layer(model),
         float_share=round(in_float / max(1, sum(placed.weight.size for placed in in_layers)), 4),
+        largest_splits=dict(artifact.splits),
     )
 
 

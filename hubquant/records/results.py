@@ -74,7 +74,8 @@ class ArtifactReport:
 
     `runtimes` lists the runtimes that can load the folder, according to the architecture's plugin. `untested_runtimes`
     lists the ones that hubquant's tests never run. `unfit_runtimes` gives the reason for each runtime that cannot load
-    the folder. `float_share` is the share of the layers' linear weights that are not quantized.
+    the folder. `float_share` is the share of the layers' linear weights that are not quantized. `largest_splits` has
+    the most GPUs, up to eight, over which each server can split the model with tensor parallelism.
     """
 
     folder: str
@@ -90,6 +91,7 @@ class ArtifactReport:
     bit_map: list[str]
     bits_by_layer: list[float]
     float_share: float = 0.0
+    largest_splits: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from support.tiny import edit_config, rewrite, write_tiny
 from support.tiny_configs import VISION
 from support.tiny_dense import CONFIGS as DENSE
 from support.tiny_dense import write_dense
+from support.tiny_hybrids import _TOWER, write_hybrid
 from support.tiny_hybrids import CONFIGS as HYBRIDS
-from support.tiny_hybrids import write_hybrid
 
 _LARGEST_GROUP = 128
 _WIDE = {"hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 4, "intermediate_size": 512}
@@ -46,11 +46,12 @@ def _deepseek_v3(folder, kind, **settings):
 def _kimi_k25(folder, kind, **settings):
     write_hybrid(folder, kind, text_config=HYBRIDS[kind]["text_config"] | settings)
 
-    def as_released(config):
+    def for_the_tiny_tower(config):
         config["architectures"] = ["KimiK25ForConditionalGeneration"]
-        config["vision_config"] |= {"mm_hidden_size": 32, "text_hidden_size": settings["hidden_size"]}
+        config["projection_hidden_size"] = _TOWER["hidden_size"]
+        config["vision_config"] = _TOWER | {"pos_emb_height": 4, "pos_emb_width": 4, "patch_size": 4}
 
-    edit_config(folder, as_released)
+    edit_config(folder, for_the_tiny_tower)
 
 
 _QWEN_VL_TOWER = VISION | {"num_heads": 8, "hidden_size": 128, "out_hidden_size": 256, "deepstack_visual_indexes": [0]}
@@ -70,6 +71,12 @@ SOURCES = {
     "qwen3_5_moe_text": (write_tiny, _QWEN_NEXT | _QWEN_MOE),
     "gemma3_text": (write_tiny, _WIDE),
     "glm4_moe": (write_tiny, _WIDE | _EXPERTS),
+    "gemma3": (write_tiny, _WIDE),
+    "phi3": (write_tiny, _WIDE | {"rope_scaling": None}),
+    "granitemoe": (write_tiny, _WIDE),
+    "granitemoehybrid": (write_hybrid, _WIDE|{"shared_intermediate_size":256,"mamba_d_head":16}),
+    "olmo3": (write_dense, _WIDE),
+    "smollm3": (write_dense, _WIDE),
     "gemma2": (write_dense, _WIDE),
     "ministral3": (write_dense, _WIDE),
     "mistral3": (_mistral3, _WIDE),
