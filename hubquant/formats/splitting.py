@@ -26,7 +26,9 @@ def largest_split(checkpoint: Checkpoint, weights: Sequence[Weight], schemes: Sc
 def module_split(checkpoint: Checkpoint, weight: Weight, scheme: Scheme | None) -> int:
     """Return the most GPUs that can share one module."""
     if weight.name.endswith(_SPLIT_BY_INPUT):
-        return _split_of(weight.columns, max(scheme.group_size, _ROW_MULTIPLE) if scheme else 1)
+        split = _split_of(weight.columns, max(scheme.group_size, _ROW_MULTIPLE) if scheme else 1)
+        # vLLM refuses more GPUs than experts.
+        return min(split, 1 << weight.shape[0].bit_length() - 1) if weight.expert_name else split
     # Each GPU gets the whole of latent attention's first projections, and of an indexer.
     if scheme != FP8_BLOCK or "_a_proj" in weight.name or ".indexer." in weight.name:
         return _SPLITS[0]

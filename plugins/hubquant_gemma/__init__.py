@@ -16,9 +16,8 @@ def hubquant_architectures() -> list[Architecture]:
 @hookimpl
 def hubquant_bindings(architecture: Architecture) -> list[Binding]:
     return [
-        *compressed_tensors(architecture, Gemma2, Gemma3Text),
-        # vLLM looks for Gemma 3's tower under the release's names, but the output has transformers 5's names.
-        *compressed_tensors(architecture, Gemma3, Gemma4Text, Gemma4, runtimes={"transformers": ()}),
+        *compressed_tensors(architecture, Gemma2, Gemma3Text, Gemma4Text, Gemma4),
+        *compressed_tensors(architecture, Gemma3, runtimes={"transformers": ()}),
         *in_gguf(architecture, {Gemma2: Gemma2Gguf, Gemma3Text: Gemma3Gguf, Gemma3: Gemma3Gguf}),
         *in_gguf(architecture, {Gemma4Text: Gemma4Gguf, Gemma4: Gemma4Gguf}),
     ]

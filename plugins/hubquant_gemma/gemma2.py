@@ -13,7 +13,7 @@ _MAX_GPTQMODEL_LAYERS = 42  # GPTQModel assumes that a deeper model is the 27B, 
 class Gemma(Llama):
     """What Gemma 2, 3 and 4 have in common: four norms in a layer, GELU, and a head that is tied by default."""
 
-    runtimes: Mapping[str, tuple[str, ...]] = {"mlx-lm": (), "GPTQModel": (), "transformers": ()}
+    runtimes: Mapping[str, tuple[str, ...]] = {"mlx-lm": (), "GPTQModel": (), "transformers": (), "vLLM": ()}
     reads_bidirectional = True
     mlx_ignores: tuple[str, ...] = ("attention_bias",)
     mlx_assumes: Config = {"hidden_activation": "gelu_pytorch_tanh", "hidden_act": "gelu_pytorch_tanh"}

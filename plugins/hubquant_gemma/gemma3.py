@@ -79,7 +79,8 @@ class Gemma3(Gemma3Text):
     """
 
     model_types = ("gemma3",)
-    runtimes = {**Gemma3Text.runtimes, "mlx-vlm": ()}
+    # vLLM looks for the tower under the release's names, but the output has transformers 5's names.
+    runtimes = {"mlx-lm": (), "GPTQModel": (), "transformers": (), "mlx-vlm": ()}
     mlx_vlm_head = "language_model.lm_head"
     outer_defaults: Config = {"mm_tokens_per_image": 256}  # Defaults for the top level of the config.
     tower_defaults: Config = {"num_channels": 3}  # Defaults for `vision_config`.

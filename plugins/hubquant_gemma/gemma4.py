@@ -31,6 +31,7 @@ class Gemma4Text(Gemma):
         "mlx-lm": (),
         "GPTQModel": _OUTSIDE_LAYERS,
         "transformers": _OUTSIDE_LAYERS,
+        "vLLM": (),
     }
     # MLX defaults to the smallest release's settings, so all of transformers' defaults are written out.
     defaults: Config = {

@@ -20,7 +20,7 @@ class Glm4Moe(DeepSeekV3):
 
     model_types = ("glm4_moe",)
     title = "GLM-4 MoE"
-    runtimes = {"mlx-lm": (), "transformers": ()}  # GPTQModel loads the model, but fails in the router.
+    runtimes = {"mlx-lm": (), "transformers": (), "vLLM": ()}  # GPTQModel loads the model, but fails in the router.
     defaults: Config = {
         **DeepSeekV3.defaults,
         "rms_norm_eps": 1e-5,

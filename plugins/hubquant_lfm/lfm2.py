@@ -18,7 +18,7 @@ class Lfm2(Llama):
     """The dense LFM2 models. `block_ff_dim` may stand in for `intermediate_size`."""
 
     model_types: tuple[str, ...] = ("lfm2",)
-    runtimes: Mapping[str, tuple[str, ...]] = {"mlx-lm": (), "GPTQModel": (), "transformers": ()}
+    runtimes: Mapping[str, tuple[str, ...]] = {"mlx-lm": (), "GPTQModel": (), "transformers": (), "vLLM": ()}
     fused = {"qkv_proj": Llama.fused["qkv_proj"], "w13": ("w1", "w3")}
     defaults: Config = {
         "rope_theta": 1e6,

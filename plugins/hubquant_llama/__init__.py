@@ -53,6 +53,6 @@ def hubquant_bindings(architecture: Architecture) -> list[Binding]:
 def _compressed_tensors_bindings(architecture: Architecture) -> list[Binding]:
     if type(architecture) is Mixtral:  # In this format, transformers and vLLM expect the release's names.
         return [Binding(architecture, COMPRESSED_TENSORS, TRANSFORMERS_AND_VLLM, {"w13": ("w1", "w3")})]
-    if type(architecture) in (SmolLm3, Olmo3, Qwen2Moe):  # vLLM has no code of its own for these families.
-        return compressed_tensors(architecture, type(architecture), runtimes={"transformers": ()})
-    return compressed_tensors(architecture, Llama, Granite, Qwen2, Qwen3, Qwen3Moe)
+    if type(architecture) is Qwen2Moe:  # vLLM has no code of its own for these experts.
+        return compressed_tensors(architecture, Qwen2Moe, runtimes={"transformers": ()})
+    return compressed_tensors(architecture, Llama, Granite, Qwen2, Qwen3, Qwen3Moe, SmolLm3, Olmo3)

@@ -213,7 +213,6 @@ class SmolLm3(Llama):
     """Llama in which some layers have no RoPE. mlx-lm and transformers agree on which layers those are."""
 
     model_types = ("smollm3",)
-    runtimes = {"mlx-lm": (), "GPTQModel": (), "transformers": ()}
     defaults: Config = {
         **Llama.defaults,
         "rope_theta": 2e6,
@@ -242,7 +241,6 @@ class Olmo3(Llama):
     """Llama with its norms after each block, and a sliding window in three layers of four."""
 
     model_types = ("olmo3",)
-    runtimes = {"mlx-lm": (), "GPTQModel": (), "transformers": ()}
     defaults: Config = {
         "rope_theta": _OLMO3_THETA,
         "rms_norm_eps": 1e-5,

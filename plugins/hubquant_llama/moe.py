@@ -18,7 +18,7 @@ class GraniteMoe(Granite):
 
     model_types = ("granitemoe",)
     # GPTQModel looks for the experts under names that no longer exist.
-    runtimes = {**_WITHOUT_VLLM, "GPTQModel": ("*.experts.*",)}
+    runtimes = {**Granite.runtimes, "GPTQModel": ("*.experts.*",)}
     unwritten_defaults: Config = {"num_experts_per_tok": 2}
 
     def feed_forward(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:

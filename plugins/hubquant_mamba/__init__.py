@@ -15,6 +15,6 @@ def hubquant_architectures() -> list[Architecture]:
 @hookimpl
 def hubquant_bindings(architecture: Architecture) -> list[Binding]:
     return [
-        *compressed_tensors(architecture, NemotronH, runtimes={"transformers": ()}),
+        *compressed_tensors(architecture, NemotronH),
         *in_gguf(architecture, {NemotronH: NemotronHGguf, GraniteMoeHybrid: GraniteHybridGguf}),
     ]

@@ -35,7 +35,8 @@ class NemotronH(MixtureBits, Llama):
     """
 
     model_types = ("nemotron_h",)
-    runtimes = {"mlx-lm": (), "transformers": ()}  # GPTQModel runs this family only with the repo's own code.
+    # GPTQModel runs this family only with the repo's own code.
+    runtimes = {"mlx-lm": (), "transformers": (), "vLLM": ()}
     fused = {"qkv_proj": Llama.fused["qkv_proj"]}
     defaults: Config = {
         "layer_norm_epsilon": 1e-5,

@@ -30,28 +30,37 @@ def judge(output, source, ranks, drafter, tolerance):
         place = traceback.extract_tb(error.__traceback__)[-1]
         return {"faults": [f"refused at {place.filename}:{place.lineno}: {error!r}"], "packed": 0}
     found, packed, faults = {}, 0, []
-    for prefix, module in model.named_modules():
+    for prefix, module in _modules(model):
         matrices, others = _decode(module)
         packed += len(matrices)
         found |= {f"{prefix}.{name}": values for name, values in (matrices | others).items()}
+        if getattr(module, "disable_tp", False) and f"{prefix}.weight" in expected:
+            # vLLM gives every rank the whole of some small matrices, but only in a quantized model.
+            expected = expected | {f"{prefix}.weight": _source_parameters(source, 1, drafter)[f"{prefix}.weight"]}
         faults += (f"{prefix}.{name} differs within a fused matrix" for name in _unequal_scales(module))
     for name, values in found.items():
         if name not in expected and not name.endswith(_OPTIONAL) and values.isnan().any():
             faults.append(f"{name} was not loaded")
+    has_towers = hasattr(model, "language_model")
     for name, wanted in expected.items():
         if name not in found:
-            faults.append(f"{name} is missing")
+            # A text-only output lacks the source's towers, but every output has its text model.
+            faults += [f"{name} is missing"] if has_towers or name.startswith(("model.", "lm_head.")) else []
         elif not (error := _error(found[name], wanted)) <= tolerance:
             faults.append(f"{name} is off by {error:.2f}")
     return {"faults": faults, "packed": packed}
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=12)
 def _source_parameters(source, ranks, drafter):
     """Leave out what vLLM does not load even from the source, such as the embedding that a drafter borrows."""
-    modules = _load(source, ranks, drafter).named_modules()
+    modules = _modules(_load(source, ranks, drafter))
     found = {f"{prefix}.{name}": values for prefix, module in modules for name, values in _decode(module)[1].items()}
     return {name: values for name, values in found.items() if values.nan_to_num().any()}
+
+
+def _modules(model):
+    return [(prefix.removeprefix("language_model."), module) for prefix, module in model.named_modules()]
 
 
 def _load(folder, ranks, drafter):
@@ -107,7 +116,13 @@ def _decode(module):
         names = [name for name in own if name.startswith(tuple(lead + each for each in stored))]
         parts = {name.removeprefix(lead): own.pop(name) for name in names}
         matrices[f"{lead}weight"] = decode(parts, _inputs(module, lead))
-    return matrices, {name: values.float() for name, values in own.items() if values.is_floating_point()}
+    if getattr(getattr(module, "quant_method", None), "use_a16", False):  # Weight-only NVFP4 experts ignore these.
+        own = {name: values for name, values in own.items() if not name.endswith("input_global_scale")}
+    others = {name: values.float() for name, values in own.items() if values.is_floating_point()}
+    for parameters in (matrices, others):
+        if "w13_weight" in parameters:  # Some kernels pad the gate and up projections one by one.
+            parameters["w13_weight"] = parameters["w13_weight"].unflatten(1, (module.moe_config.w13_num_shards, -1))
+    return matrices, others
 
 
 def _inputs(module, lead):
