@@ -258,7 +258,7 @@ def test_a_config_as_a_recipe_gives_its_name_and_no_warning(tiny, preset):
     ("choices", "words"),
     [
         ({"preset": "4bit"}, "cannot split this model"),
-        ({"preset": "fp8-block"}, "no whole number of tiles"),
+        ({"preset": "fp8-block"}, "--preset fp8."),
         ({"preset": "mxfp4"}, "Blackwell"),
         ({"preset": "3bit", "set": ["*.o_proj=5", "*.[qkv]_proj=6"]}, "3, 5 and 6 bits"),
     ],

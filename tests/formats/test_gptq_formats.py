@@ -162,7 +162,8 @@ def test_a_runtime_that_cannot_load_the_output_is_named_with_its_reason(tiny, ki
     artifact = hubquant.plan(tiny(kind), format=format, **choices).artifacts[0]
     assert artifact.unfit_runtimes.keys() == unfit.keys()
     assert all(words in artifact.unfit_runtimes[name] for name, words in unfit.items())
-    assert artifact.untested_runtimes == ([] if "vLLM" in unfit else ["vLLM"])
+    assert artifact.untested_runtimes == []
+    assert list(artifact.largest_splits) == ([] if "vLLM" in unfit else ["vLLM"])
 
 
 @either_format

@@ -23,13 +23,13 @@ DENSE = ("llama", "mistral", "qwen2", "qwen3", "granite", "qwen3_5", "qwen3_5_te
 
 @pytest.fixture
 def judge(loaders):
-    """Converts, and tries each runtime that the result calls tested. Returns their names and the output."""
+    """Converts, and tries each runtime of the result that can run here. Returns their names and the output."""
 
     def run(source, format, **choices):
         artifact = hubquant.plan(source, format=format, **choices).artifacts[0]
         output = hubquant.convert(source, format=format, **choices).output
         reference = reference_logits(source, output)
-        runtimes = [name for name in artifact.runtimes if name not in artifact.untested_runtimes]
+        runtimes = [name for name in artifact.runtimes if name != "vLLM"]
         assert runtimes
         for runtime in runtimes:
             loaded = loaders[format].run(runtime, output)
@@ -141,7 +141,7 @@ def test_deepseek_loads_and_stays_close_to_its_source(tmp_path, loaders, release
     model = AutoModelForCausalLM.from_pretrained(decoded, dtype=torch.float32)
     with torch.no_grad():
         reference = model(torch.tensor(TOKENS)).logits[0]
-    (runtime,) = result.plan.artifacts[0].runtimes
+    (runtime,) = {*result.plan.artifacts[0].runtimes} - {"vLLM"}
     loaded = loaders[format].run(runtime, result.output, dtype="bfloat16")
     assert (loaded["missing"], loaded["unexpected"]) == ([], [])
     assert distance(loaded["logits"], reference) < 0.08

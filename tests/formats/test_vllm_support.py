@@ -1,4 +1,4 @@
-"""What the plan says of vLLM, which cannot run here. The expectations follow the source of vLLM 0.35."""
+"""What the plan chooses for vLLM and says of it. test_vllm_loader.py holds that against vLLM itself."""
 
 import re
 from collections import defaultdict
@@ -9,9 +9,11 @@ import hubquant
 from hubquant.pipeline import calibrating
 from support.differences import refused_then_accepted
 from support.outputs import read_json
-from support.tiny import read_tensors, rewrite
+from support.tiny import edit_config, read_tensors, rewrite
 from support.tiny_hybrids import write_hybrid
 
+EIGHT_HEADS = {"num_attention_heads": 8, "head_dim": 128}
+ORDINARY = {"intermediate_size": 512, "head_dim": 128}
 either_format = pytest.mark.parametrize("format", ["gptq", "auto-round"])
 
 
@@ -40,7 +42,7 @@ def test_a_packed_head_is_not_claimed_for_qwen3_next(tiny):
 
 @pytest.mark.parametrize(("preset", "words"), [("2bit", "of 2 bits"), ("3bit", "of 3 bits"), ("2.5bpw", "of 2")])
 def test_two_and_three_bits_need_an_nvidia_gpu(tiny, preset, words):
-    (note,) = vllm_notes(tiny(intermediate_size=512), format="auto-round", preset=preset)
+    (note,) = vllm_notes(tiny(**ORDINARY), format="auto-round", preset=preset)
     assert "NVIDIA" in note
     assert words in note
 
@@ -48,37 +50,100 @@ def test_two_and_three_bits_need_an_nvidia_gpu(tiny, preset, words):
 @either_format
 @pytest.mark.parametrize("inputs", [384, 29568])
 def test_groups_that_forbid_splitting_get_a_note_whose_remedy_works(tiny, format, inputs):
-    source = tiny(intermediate_size=inputs, num_hidden_layers=1)
+    source = tiny(intermediate_size=inputs, head_dim=128, num_hidden_layers=1)
     (note,) = vllm_notes(source, format=format)
     assert "cannot split" in note
     assert f"{inputs} inputs of model.layers.0.mlp.down_proj" in note
-    assert "--group-size 64" in note
-    assert vllm_notes(source, format=format, group_size=64) == []
+    assert "For 4 GPUs, convert with --group-size 32" in note
+    assert vllm_notes(source, format=format, group_size=32) == []
 
 
 def test_pipeline_parallelism_is_the_remedy_where_no_group_size_helps(tiny):
     (note,) = vllm_notes(tiny(intermediate_size=96), format="gptq")
-    assert "--pipeline-parallel-size 2" in note
+    assert "--pipeline-parallel-size" in note
 
 
-def test_experts_can_be_split_all_the_same_by_a_slower_kernel(tiny):
-    (note,) = vllm_notes(tiny("qwen3_moe", moe_intermediate_size=384), format="auto-round")
-    assert "slower kernel" in note
-    assert "--group-size 64" in note
+def groups_and_split(source, **choices):
+    plan = hubquant.plan(source, **choices)
+    return {packing["group_size"] for packing in plan.modules.values()}, plan.artifacts[0].largest_splits.get("vLLM")
+
+
+@pytest.mark.parametrize("format", ["gptq", "auto-round", "compressed-tensors"])
+@pytest.mark.parametrize(
+    ("settings", "group", "split"),
+    [
+        ({"intermediate_size": 1024}, 128, 8),
+        ({"intermediate_size": 512}, 64, 8),
+        ({"intermediate_size": 768}, 32, 8),
+        ({"intermediate_size": 384}, 32, 4),
+        ({"intermediate_size": 256, "num_attention_heads": 12, "hidden_size": 384}, 128, 2),
+        ({"intermediate_size": 1024, "num_attention_heads": 24, "num_key_value_heads": 6, "hidden_size": 384}, 128, 2),
+    ],
+    ids=str,
+)
+def test_default_groups_split_over_eight_where_the_heads_allow_it(tiny, format, settings, group, split):
+    assert groups_and_split(tiny(**EIGHT_HEADS | settings), format=format) == ({group}, split)
+
+
+@pytest.mark.parametrize(
+    ("kind", "choices", "split"),
+    [
+        ("llama", {"format": "gptq", "preset": "3bit"}, None),
+        ("mixtral", {"format": "auto-round"}, None),
+        ("llama", {"format": "gptq", "group_size": 128}, 2),
+    ],
+)
+def test_groups_stay_large_on_request_or_if_vllm_cannot_load_the_output(tiny, kind, choices, split):
+    assert groups_and_split(tiny(kind, **EIGHT_HEADS, intermediate_size=768), **choices) == ({128}, split)
+
+
+def test_the_split_is_no_larger_than_the_number_of_experts(tiny):
+    source = tiny("qwen3_moe", **EIGHT_HEADS, moe_intermediate_size=512, num_experts=6)
+    assert groups_and_split(source, format="gptq") == ({128}, 4)
+
+
+@pytest.mark.slow
+def test_measuring_keeps_the_split(tiny):
+    source = tiny(**EIGHT_HEADS, intermediate_size=256)
+    groups, split = groups_and_split(source, format="auto-round", measure=True, samples=2, seq_len=16)
+    assert (128 in groups, split) == (True, 8)
+
+
+def test_the_plan_and_the_card_state_the_split(tiny, cli):
+    source = tiny(**ORDINARY)
+    assert "vLLM (split over up to 4 GPUs)" in " ".join(cli("plan", source, "--format", "gptq").out.split())
+    card = (hubquant.convert(source, format="gptq").output / "README.md").read_text()
+    assert "| GPUs in vLLM | `--tensor-parallel-size` up to 4. The tests run its loader, but not" in card
+
+
+@pytest.mark.parametrize("format", ["auto-round", "compressed-tensors"])
+def test_a_copy_with_the_earlier_default_groups_is_kept_and_refreshed(tiny, monkeypatch, format):
+    source = tiny(**EIGHT_HEADS, intermediate_size=768)
+    with monkeypatch.context() as patch:
+        patch.setattr("hubquant.formats.served.splitting_group", lambda *arguments: arguments[-1])
+        output = hubquant.convert(source, format=format).output
+    settings = read_json(output / "config.json")["quantization_config"]
+    for _ in ("kept", "refreshed"):
+        assert hubquant.convert(source, format=format, preset="4bit,").conversions[0].reused
+        edit_config(source, lambda config: config.update(eos_token_id=257))
+    config = read_json(output / "config.json")
+    assert (config["eos_token_id"], config["quantization_config"]) == (257, settings)
+    assert "`--tensor-parallel-size` up to 2" in (output / "README.md").read_text()
+    assert hubquant.verify(output, source=source).notes == []
 
 
 def test_the_notes_reach_the_card(tiny):
     output = hubquant.convert(tiny(intermediate_size=384), format="auto-round", preset="3bit").output
     card = (output / "README.md").read_text()
     assert "NVIDIA GPU" in card
-    assert "two GPUs" in card
+    assert "over 2 GPUs" in card
 
 
 @pytest.mark.parametrize(
     ("kind", "settings", "choices"),
     [
-        pytest.param("llama", {"intermediate_size": 512}, {"format": "gptq"}, id="ordinary gptq"),
-        pytest.param("llama", {"intermediate_size": 512}, {"format": "auto-round"}, id="ordinary auto-round"),
+        pytest.param("llama", ORDINARY, {"format": "gptq"}, id="ordinary gptq"),
+        pytest.param("llama", ORDINARY, {"format": "auto-round"}, id="ordinary auto-round"),
         pytest.param("llama", {}, {"preset": "3bit"}, id="mlx"),
         pytest.param("llama", {}, {"format": "gptq", "preset": "3bit"}, id="a width that vLLM refuses"),
         pytest.param("mixtral", {}, {"format": "auto-round", "preset": "3bit"}, id="a family without vLLM"),
@@ -128,7 +193,7 @@ def test_gptq_experts_in_several_schemes_are_refused_and_the_remedy_is_claimed(t
     (model,) = result.plan.artifacts
     assert model.runtimes == ["GPTQModel"]
     assert "auto-round" in model.unfit_runtimes["vLLM"]
-    assert "slower kernel" not in (result.output / "README.md").read_text()
+    assert "--tensor-parallel-size" not in (result.output / "README.md").read_text()
     assert "vLLM" in hubquant.plan(source, format="auto-round", **choices).artifacts[0].runtimes
 
 

@@ -45,7 +45,7 @@ def test_each_claimed_loader_computes_what_the_source_does(loaders, release, kin
     widths = {"gptq": [], "auto-round": ["*.1.*=8"], "compressed-tensors": ["*.1.self_attn.*=8"]}[format]
     result = hubquant.convert(source, format=format, drop=drop, set=widths)
     artifact = result.plan.artifacts[0]
-    runtimes = {*artifact.runtimes} - {*artifact.untested_runtimes}
+    runtimes = {*artifact.runtimes} - {"vLLM"}
     assert runtimes
     if format == "compressed-tensors":
         assert distance(loaded_logits(result.output), expected) < 1e-4
