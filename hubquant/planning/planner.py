@@ -20,7 +20,7 @@ from hubquant.model.inventory import Inventory
 from hubquant.model.weights import Weight, fused_matrix
 from hubquant.planning.choices import Choices
 from hubquant.planning.schemes import Note, choose_schemes
-from hubquant.quants.scheme import RequestedSchemes, Scheme, Schemes
+from hubquant.quants.scheme import Packing, RequestedSchemes, Scheme, Schemes
 from hubquant.text import abbreviate, format_size
 
 _UNNAMED = OutputNaming("model", "")
@@ -159,6 +159,21 @@ def lay_out_plan(inventory: Inventory, format: Format, schemes: Schemes, notes: 
         layout=layout,
         differences=tuple(str(text) for text in texts if isinstance(text, Difference)),
     )
+
+
+def with_recorded_groups(inventory: Inventory, format: Format, plan: Plan, recorded: Mapping[str, Packing]) -> Plan:
+    """Return the plan with a copy's schemes, by label, if the copy is from a release whose default groups were larger.
+
+    Only plans for servers have had their default groups changed.
+    """
+    ids = {placed.weight.label: placed.weight.id for placed in plan.contents if placed.scheme}
+    if not plan.artifacts[0].splits or ids.keys() != recorded.keys():
+        return plan
+    schemes = {id: Scheme(**recorded[label]) for label, id in ids.items()}
+    if all(scheme.group_size <= plan.schemes[id].group_size for id, scheme in schemes.items()):
+        return plan
+    laid_out = lay_out_plan(inventory, format, schemes, (), plan.layout)
+    return replace(laid_out, notes=tuple(dict.fromkeys(plan.notes + laid_out.notes)), differences=plan.differences)
 
 
 def data_bytes(format: Format, modules: Sequence[Weight], scheme: Scheme | None) -> int:
