@@ -46,9 +46,12 @@ def splitting_group(checkpoint: Checkpoint, packable: Sequence[Weight], limit: i
 
 
 def splitting_notes(runtime: str, checkpoint: Checkpoint, weights: Sequence[Weight], schemes: Schemes) -> Iterator[str]:
-    """Yield a note with a remedy if the packed model splits over fewer GPUs than the float model."""
-    split = largest_split(checkpoint, weights, schemes)
-    if split == largest_split(checkpoint, weights, {}):
+    """Yield a note with a remedy if the packed model splits over fewer GPUs than the float model.
+
+    A model with too few heads for eight GPUs is seldom split far, so it gets the note only if it cannot be split.
+    """
+    split, in_float = largest_split(checkpoint, weights, schemes), largest_split(checkpoint, weights, {})
+    if split == in_float or (split > 1 and in_float < _SPLITS[0]):
         return
     packed = [weight for weight in _modules(weights) if weight.id in schemes]
     weight = next(weight for weight in packed if module_split(checkpoint, weight, schemes[weight.id]) == split)

@@ -66,8 +66,8 @@ def measured_plan(
     Return None if there is nothing to choose within that size, if no runtime could load the result, or if a runtime
     would misread the result but not `rule_plan`.
     """
-    plan_for = partial(_allocated_plan, inventory, format, choices, recipe, rule_plan, costs)
     costs = _keeping_the_split(inventory, rule_plan, costs)
+    plan_for = partial(_allocated_plan, inventory, format, choices, recipe, rule_plan, costs)
     fused_groups = _measured_groups(inventory, format, choices, recipe, rule_plan, costs)
     plan = plan_for(fused_groups)
     if not (plan and plan.differences):

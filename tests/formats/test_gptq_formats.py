@@ -180,7 +180,7 @@ def test_a_matrix_that_the_architecture_keeps_is_declared_float(tiny, cli, monke
 
 
 def test_a_model_that_stays_mostly_float_is_pointed_to_the_other_format(tiny):
-    source = tiny("granitemoe")
+    source = tiny("granitemoe", intermediate_size=256, hidden_size=256)
     (note,) = hubquant.plan(source, format="gptq").notes
     assert "stay float" in note
     assert "--format auto-round" in note
