@@ -207,10 +207,10 @@ def _artifact_title(artifact: ArtifactReport) -> str:
 
 
 def _artifact_summary(artifact: ArtifactReport) -> str:
-    runtimes = [
-        f"{name} (untested: by its source code)" if name in artifact.untested_runtimes else name
-        for name in artifact.runtimes
-    ]
+    remarks = dict.fromkeys(artifact.untested_runtimes, " (untested: by its source code)")
+    for name, split in artifact.largest_splits.items():
+        remarks[name] = f" (split over up to {split} GPUs)" if split > 1 else " (not split over GPUs)"
+    runtimes = [name + remarks.get(name, "") for name in artifact.runtimes]
     return (
         f"{artifact.bpw:.3f} bpw, {artifact.disk_bpw:.3f} on disk, {format_size(artifact.weight_bytes)}, "
         f"for {' or '.join(runtimes) or 'no known runtime'}"

@@ -34,6 +34,7 @@ from hubquant_cards import FormatWording
 from hubquant_kernels import Packed
 
 _BYTES_PER_READ = 1 << 22
+_VOCABULARY_MULTIPLE = 64  # vLLM pads the head to this, and pads a transposed head on the wrong side.
 _loader = partial(Runtime, multiple=32, float_roles=NOT_LINEAR)
 _vllm = partial(replace, VLLM, check="vLLM")
 _VLLM_FOR_GPTQ = _vllm(supported_bits=(4, 8))
@@ -73,6 +74,9 @@ class GptqFormat(ServedFormat):
         obstacles += super().obstacles(runtime, binding, weights, schemes)
         if runtime is _OPTIMUM and _differs_by_layer(weights, schemes):
             obstacles.append("it needs the same modules packed in every layer")
+        heads = (weight for weight in weights if weight.role is Role.HEAD and weight.id in schemes)
+        if runtime.name == VLLM.name and any(head.shape[0] % _VOCABULARY_MULTIPLE for head in heads):
+            obstacles.append(f"it loads a packed head only if the vocabulary is a multiple of {_VOCABULARY_MULTIPLE}")
         # vLLM's MoeWNA16 kernel ignores per-module rules. It runs on AMD GPUs, and where Marlin's shapes do not fit.
         if runtime is _VLLM_FOR_GPTQ and len(expert_schemes(weights, schemes)) > 1:
             obstacles.append(Difference(_MISREADS_EXPERTS))

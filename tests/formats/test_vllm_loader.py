@@ -23,11 +23,14 @@ pytestmark = pytest.mark.slow
 _FORMATS = {"gptq": "gptq", "auto-round": "auto-round", "compressed": "compressed-tensors"}
 _CHOICES = [
     *(f"gptq {preset}" for preset in ("4bit", "8bit", "6bpw", "4bit head")),
-    *(f"auto-round {preset}" for preset in ("2bit", "3bit", "4bit", "8bit", "3.5bpw", "4bit head", "4bit text")),
+    *(
+        f"auto-round {preset}"
+        for preset in ("2bit", "3bit", "4bit", "8bit", "3.5bpw", "4bit head", "4bit small-head", "4bit text")
+    ),
     *(f"compressed {preset}" for preset in ("3bit", "4bit", "8bit", "4.5bpw", "4bit head", "4bit text")),
     *(f"compressed {preset}" for preset in CompressedTensors.presets),
 ]
-_EXTRAS = {"head": {"set": ["*lm_head=8"]}, "text": {"drop": ["vision"]}}
+_EXTRAS = {"head": {"set": ["*lm_head=8"]}, "small-head": {"set": ["*lm_head=3"]}, "text": {"drop": ["vision"]}}
 _SAMPLE = [
     *(("llama", f"compressed {preset}") for preset in CompressedTensors.presets),
     *(("qwen3_moe", choice) for choice in ("gptq 4bit", "auto-round 3bit", "compressed 4bit", "compressed nvfp4")),
@@ -102,6 +105,13 @@ def test_vllm_fails_beyond_the_stated_split(vllm, source, kind, choice, settings
     result = convert(source(kind), choice, **settings)
     assert vllm.faults(result.output, source(kind), stated_split(result)) == []
     assert fault in vllm.faults(result.output, source(kind), 2 * stated_split(result))[0]
+
+
+@pytest.mark.parametrize("format", ["gptq", "auto-round"])
+def test_a_packed_head_that_vllm_would_pad_is_not_claimed(vllm, source, format):
+    result = convert(source("ministral3"), f"{format} 4bit head")
+    assert "multiple of 64" in result.plan.artifacts[0].unfit_runtimes["vLLM"]
+    assert "vocab_parallel_embedding" in vllm.faults(result.output, source("ministral3"))[0]
 
 
 def _swap_two_groups(tensors):

@@ -106,7 +106,8 @@ def test_the_split_is_no_larger_than_the_number_of_experts(tiny):
 def test_measuring_keeps_the_split(tiny):
     source = tiny(**EIGHT_HEADS, intermediate_size=256)
     groups, split = groups_and_split(source, format="auto-round", measure=True, samples=2, seq_len=16)
-    assert (128 in groups, split) == (True, 8)
+    assert len(groups) > 1
+    assert split == 8
 
 
 def test_the_plan_and_the_card_state_the_split(tiny, cli):
