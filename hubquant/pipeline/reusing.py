@@ -35,7 +35,7 @@ from hubquant.pipeline.sinks import Sink
 from hubquant.pipeline.verify import check_outputs
 from hubquant.pipeline.writing.resources import Resources
 from hubquant.planning.inference_memory import projector_bytes, run_memory
-from hubquant.planning.planner import Artifact
+from hubquant.planning.planner import Artifact, with_recorded_groups
 from hubquant.progress import Progress
 from hubquant.records.files import CONFIG, is_vocabulary
 from hubquant.records.manifest import Manifest
@@ -70,7 +70,7 @@ def reuse_finished(
     places = find_finished(planned, sink)
     if not (places and (made := places[0].variant_named(planned.variant))):
         return None
-    planned = planned.as_made(made)
+    planned = _as_made(planned, made)
     if len(places := places[: len(planned.plan.artifacts)]) < len(planned.plan.artifacts):
         return None
 
@@ -187,6 +187,15 @@ def _check_given_beside_auto(planned: PlannedConversion, made: Manifest, session
     chosen = _with_calibration_text(replace(chosen, method=chosen.method.with_settings(**sizes)), made, sessions)
     if chosen.measurements.calibration not in (None, made.measurements.calibration):
         raise Outdated("Settings changed: calibration text.")
+
+
+def _as_made(planned: PlannedConversion, made: Manifest) -> PlannedConversion:
+    """Return the plan with the defaults of the release that made the copy, so that an upgrade does not outdate it."""
+    planned = planned.as_made(made)
+    if made.settings.recipe:  # The groups are then the recipe's, and a changed recipe calls for a conversion.
+        return planned
+    plan = with_recorded_groups(planned.inventory, planned.format, planned.plan, made.plan.modules)
+    return planned if plan is planned.plan else replace(planned, plan=plan)
 
 
 def _keep_or_refresh(planned: PlannedConversion, places: Sequence[Contents]) -> Change:
@@ -352,7 +361,7 @@ def refreshed_artifacts(
     Raise `Outdated` if only a conversion can bring an artifact up to date.
     """
     if made := places[0].variant_named(planned.variant):
-        planned = planned.as_made(made)
+        planned = _as_made(planned, made)
     if planned.auto and made and made.settings.method == RTN:  # Some notes and sections depend on the method.
         planned = replace(planned, method=load_plugins().methods[RTN])
     drafts = planned.manifests("cpu")
