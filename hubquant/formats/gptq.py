@@ -5,6 +5,7 @@ codes of consecutive inputs, and in `qzeros` the zero points of consecutive outp
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from threading import Lock
 from typing import Any
@@ -17,7 +18,7 @@ from hubquant.formats.format import Assembler, Format, RowReader, Write
 from hubquant.formats.gptq_configs import AutoRoundDialect, GptqDialect, expert_schemes, record_method
 from hubquant.formats.recipes.dialect import Dialect
 from hubquant.formats.runtimes import Runtime
-from hubquant.formats.served import NOT_LINEAR, ServedFormat
+from hubquant.formats.served import NOT_LINEAR, VLLM, ServedFormat
 from hubquant.hooks import hookimpl
 from hubquant.model.architecture import Architecture
 from hubquant.model.binding import Binding, Difference, TransformersBinding
@@ -33,9 +34,10 @@ from hubquant_cards import FormatWording
 from hubquant_kernels import Packed
 
 _BYTES_PER_READ = 1 << 22
+_VOCABULARY_MULTIPLE = 64  # vLLM pads the head to this, and pads a transposed head on the wrong side.
 _loader = partial(Runtime, multiple=32, float_roles=NOT_LINEAR)
-_vllm = partial(_loader, "vLLM", fuses=True, splits=True, halves_groups=True)
-_VLLM_FOR_GPTQ = _vllm(supported_bits=(4, 8), check="vLLM")
+_vllm = partial(replace, VLLM, check="vLLM")
+_VLLM_FOR_GPTQ = _vllm(supported_bits=(4, 8))
 _OPTIMUM = _loader("transformers", package="optimum", float_roles=(*NOT_LINEAR, Role.HEAD))
 _MISREADS_EXPERTS = (
     "it can misread experts of several bit widths or group sizes in this format, and then gives wrong results without "
@@ -72,6 +74,9 @@ class GptqFormat(ServedFormat):
         obstacles += super().obstacles(runtime, binding, weights, schemes)
         if runtime is _OPTIMUM and _differs_by_layer(weights, schemes):
             obstacles.append("it needs the same modules packed in every layer")
+        heads = (weight for weight in weights if weight.role is Role.HEAD and weight.id in schemes)
+        if runtime.name == VLLM.name and any(head.shape[0] % _VOCABULARY_MULTIPLE for head in heads):
+            obstacles.append(f"it loads a packed head only if the vocabulary is a multiple of {_VOCABULARY_MULTIPLE}")
         # vLLM's MoeWNA16 kernel ignores per-module rules. It runs on AMD GPUs, and where Marlin's shapes do not fit.
         if runtime is _VLLM_FOR_GPTQ and len(expert_schemes(weights, schemes)) > 1:
             obstacles.append(Difference(_MISREADS_EXPERTS))
@@ -126,7 +131,7 @@ class AutoRoundFormat(GptqFormat):
     name = "auto-round"
     runtimes = (
         _loader("transformers", package="auto_round", check="transformers"),
-        _vllm(nvidia_bits=(2, 3), check="vLLM"),
+        _vllm(nvidia_bits=(2, 3)),
     )
     wording = _wording("in the AutoRound format", library="transformers", packages="transformers auto-round")
     dialects = (AutoRoundDialect(),)
