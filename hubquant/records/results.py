@@ -20,6 +20,7 @@ Status = Literal[
     "deferred",
     "skipped",
     "held-back",
+    "orphaned",
     "failed",
 ]
 
@@ -92,7 +93,8 @@ class ArtifactReport:
 
     `runtimes` lists the runtimes that can load the folder, according to the architecture's plugin. `untested_runtimes`
     lists the ones that hubquant's tests never run. `unfit_runtimes` gives the reason for each runtime that cannot load
-    the folder. `float_share` is the share of the layers' linear weights that are not quantized.
+    the folder. `float_share` is the share of the layers' linear weights that are not quantized. `largest_splits` has
+    the most GPUs, up to eight, over which each server can split the model with tensor parallelism.
     """
 
     folder: str
@@ -108,6 +110,7 @@ class ArtifactReport:
     bit_map: list[str]
     bits_by_layer: list[float]
     float_share: float = 0.0
+    largest_splits: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -378,7 +381,10 @@ class Comparison(Result):
 
 @dataclass(frozen=True)
 class Mirrored:
-    """What became of one source in one preset. A watch that could not be listed has its pattern and no `repo`."""
+    """What became of one source in one preset. A watch that could not be listed has its pattern and no `repo`.
+
+    `commit` is the source's, and `size` that of the copy's weight files. `time` is when the result was known, in UTC.
+    """
 
     source: str
     repo: str | None
@@ -386,15 +392,30 @@ class Mirrored:
     reason: str = ""
     published: list[Published] = field(default_factory=list)
     variant: str = ""  # Its preset, if several share the repo.
+    commit: str | None = None
+    size: int | None = None
+    kl: float | None = None
+    time: str = ""
+
+    @property
+    def title(self) -> str:
+        return f"{self.repo}:{self.variant}" if self.variant else self.repo or ""
 
 
 @dataclass(frozen=True, repr=False)
 class MirrorReport(Result):
-    """What a mirror's run has done, with a result for each copy."""
+    """What a mirror's run has done, with a result for each copy.
+
+    `download_bytes` are the source files of its conversions. `stored_bytes` are the weight files of all copies after
+    the run. In a dry run, both are what they would be.
+    """
 
     results: list[Mirrored]
     dry_run: bool
     seconds: float
+    started: str = ""
+    download_bytes: int = 0
+    stored_bytes: int = 0
     notes: list[str] = field(default_factory=list)
 
     @property
