@@ -40,8 +40,10 @@ def check_choices(choices: Choices, format: Format, others: Iterable[Format] = (
     if choices.bits not in (None, *widths):
         raise InputError(f"--preset {choices.label} is not possible. {format.offer}")
     if choices.bpw is not None and not format.least_bpw <= choices.bpw <= widths[-1]:
+        able = " or ".join(other.name for other in others if other.least_bpw <= choices.bpw < widths[0])
         raise InputError(
-            f"--preset {choices.label} cannot be reached. Choose from {format.least_bpw:g}bpw to {widths[-1]}bpw."
+            f"--preset {choices.label} cannot be reached. Choose from {format.least_bpw:g}bpw to {widths[-1]}bpw"
+            + (f", or use --format {able}." if able else ".")
         )
     if choices.group_size not in (None, *format.group_sizes):
         raise InputError(
