@@ -23,6 +23,7 @@ from support.gguf_judges import (
 )
 from support.imatrices import made_up_entries, write_gguf
 from support.judges import load_in_transformers, relative_error
+from support.plugins import install_module
 from support.tiny import rewrite, write_tiny
 from support.tiny_hybrids import CONFIGS, write_hybrid
 
@@ -104,13 +105,38 @@ def test_value_heads_are_reordered():
         (["--set", "*.attn_q=IQ1_S", "--method", "rtn"], ["IQ1_S needs importances"]),
         (["--preset", "IQ3_M", "--method", "autoround"], ["autoround cannot work on codebooks", "IQ3_S", "gptq"]),
         (["--preset", "1.5bpw", "--method", "autoround", "--measure"], ["autoround cannot work on codebooks"]),
-        (["--preset", "1bpw"], ["Choose from 1.1bpw to 8bpw"]),
+        (["--preset", "1bpw"], ["Choose from 1.1bpw to 8bpw."]),
+        (["--preset", "1.5bpw", "--format", "mlx"], ["Choose from 2bpw to 8bpw, or use --format gguf."]),
     ],
 )
 @pytest.mark.parametrize("command", ["plan", "convert"])
 def test_a_method_that_does_not_suit_is_refused_before_any_work(wide, cli, without_the_model, command, flags, words):
     cli(command, wide[0], "--format", "gguf", *flags).refused(*words)
     assert not Path("model-GGUF").exists()
+
+
+TUNED_GPTQ = """
+from hubquant.methods.gptq import Gptq
+from hubquant.plugin import Method, hookimpl
+
+class Renamed(Gptq):
+    name = "renamed"
+
+class Tuned(Gptq):
+    name = "tuned"
+    round_stack = Method.round_stack
+
+@hookimpl
+def hubquant_methods():
+    return [Renamed(), Tuned()]
+"""
+
+
+def test_a_subclass_that_rounds_in_its_own_way_is_kept_from_codebooks(wide, cli, tmp_path, monkeypatch):
+    install_module(tmp_path / "site", monkeypatch, "tuned", TUNED_GPTQ)
+    cli("plan", wide[0], "--preset", "IQ2_M", "--method", "tuned").refused("tuned cannot work on codebooks")
+    assert cli("plan", wide[0], "--preset", "Q2_K", "--method", "tuned").status == 0
+    assert cli("plan", wide[0], "--preset", "IQ2_M", "--method", "renamed").status == 0
 
 
 def test_iq3_s_needs_no_importances(wide):

@@ -15,6 +15,7 @@ from huggingface_hub import HfApi
 
 import hubquant
 from hubquant.errors import Outdated
+from support.mirroring import STATE
 from support.outputs import weight_files
 from support.tiny import rewrite, write_tiny
 
@@ -58,7 +59,11 @@ def statuses(results):
 
 
 def writes(hub):
-    return [path for method, path, _ in hub.log if method not in ("GET", "HEAD")]
+    return [
+        path
+        for method, path, _ in hub.log
+        if method not in ("GET", "HEAD") and STATE not in path and "repos/create" not in path
+    ]
 
 
 def weight_reads(hub):
@@ -262,7 +267,8 @@ def test_copies_of_allowed_gated_and_private_sources_are_private(hub, mirror, ll
     assert statuses(mirror(config)) == ["converted"] * 3
     assert [hub.repos[f"me/{name}"].private for name in ("gated", "private", "open")] == [True, True, False]
 
-    hub.repos["team/open"].gated, hub.repos["team/gated"].granted = "manual", False
+    hub.repos["team/open"].gated = "manual"
+    hub.add_repo("team/gated", llama | {"NOTICE": b"New."}, gated=True, granted=False)
     results = mirror(config)
     assert results["me/open"].status == "refreshed"
     assert hub.repos["me/open"].private
@@ -279,14 +285,14 @@ def test_a_model_wins_over_a_watch_and_a_watch_leaves_out_the_mirrors_own_copies
     assert statuses(results) == ["up-to-date", "skipped"]
     assert "[[model]] 1" in results["me/Model-4bit-mlx"].reason
     results = mirror('[[watch]]\nauthor = "me"\nmatch = "*-mlx"')
-    assert statuses(results) == ["skipped"]
+    assert statuses(results) == ["skipped", "orphaned"]
     assert "output of hubquant" in results[f"{REPO}-4bit-mlx"].reason
 
 
 def test_a_dry_run_writes_nothing(hub, mirror, llama):
     hub.add_repo("org/model", llama)
     assert statuses(mirror(dry_run=True)) == ["would-convert"]
-    assert writes(hub) == []
+    assert {method for method, _, _ in hub.log} <= {"GET", "HEAD"}
     assert [path.name for path in Path().rglob("*")] == ["bot", "mirror.toml"]
 
 
@@ -317,9 +323,8 @@ def test_a_model_that_kills_every_run_does_not_starve_the_others(hub, mirror, ll
     hub.add_repo("org/a", llama)
     hub.add_repo("org/b", llama)
     monkeypatch.setattr(HfApi, "create_commit", lambda _, repo_id, *more, **options: sys.exit(repo_id))
-    rng = random.Random(1)
-    monkeypatch.setattr(random, "random", rng.random)
-    monkeypatch.setattr(random, "shuffle", rng.shuffle)
+    monkeypatch.setattr("hubquant.mirroring.run._rng", random.Random(1))
+    monkeypatch.setattr("hubquant.mirroring.state_repo.StateRepo.save", lambda _: None)
     first = set()
     for _ in range(6):
         with pytest.raises(SystemExit) as death:
@@ -332,7 +337,7 @@ def test_failures_stop_nothing_else_and_the_summary_is_still_printed(hub, cli, l
     hub.add_repo("org/model", llama)
     entries = '[[model]]\nsource = "org/gone"\n' + MODEL + 'set = ["nothing=4"]\nrepo = "x"\n' + MODEL + WATCH
     Path("mirror.toml").write_text(f'namespace = "me"\n{entries}')
-    hub.fail("GET", "^/api/models$", 403, times=2)
+    hub.fail("GET", "^/api/models$", 403, times=4)
 
     outcome = cli("mirror", "mirror.toml")
     assert outcome.status == 1
@@ -358,7 +363,7 @@ def test_a_bug_fails_only_its_model(hub, mirror, llama, monkeypatch):
     commit = HfApi.create_commit
 
     def commit_or_fail(api, repo_id, *more, **options):
-        return commit(api, repo_id, *more, **options) if repo_id == "me/a-4bit-mlx" else 1 / 0
+        return commit(api, repo_id, *more, **options) if repo_id != "me/b-4bit-mlx" else 1 / 0
 
     hub.add_repo("org/a", llama)
     hub.add_repo("org/b", llama)
@@ -404,7 +409,7 @@ def test_a_head_that_is_not_its_tied_embedding_is_refused_also_beside_a_copy_tha
 def test_a_calibration_outlives_a_final_commit_that_fails(hub, mirror, llama, monkeypatch):
     hub.add_repo("org/model", llama)
     entry = MODEL + 'method = "gptq"\nsamples = 2\nseq_len = 16'
-    hub.fail("POST", "/commit/main", status=400)
+    hub.fail("POST", "-mlx/commit/main", status=400)
     assert statuses(mirror(entry)) == ["failed"]
     monkeypatch.setattr("hubquant.calibration.loop.Calibration.step", lambda *_: 1 / 0)
     assert statuses(mirror(entry)) == ["converted"]
@@ -419,7 +424,7 @@ def test_the_branch_of_a_run_that_was_killed_after_its_commit_is_removed(hub, mi
     assert statuses(mirror(dry_run=True)) == ["up-to-date"]
     assert "hubquant-partial" in hub.repos[REPO].branches
     assert statuses(mirror()) == ["up-to-date"]
-    assert [list(repo.branches) for repo in hub.repos.values()] == [["main"]] * 3
+    assert [list(repo.branches) for repo in hub.repos.values()] == [["main"]] * 4
 
 
 @pytest.mark.parametrize("budget", [{"max_models": 1}, {"max_time": 1e-6}])

@@ -163,8 +163,8 @@ def test_a_mirror_names_the_public_copy_of_a_source_that_cannot_be_found(hub, so
     hubquant.convert(shutil.copytree(source, "other"), push=True)  # A repo of a like name, which no mirror made.
     hub.repos["org/model"].private = True
     (result,) = mirror(entry)
-    assert result.status == "failed"
-    assert f"{REPO} is still public" in result.reason
+    assert (result.repo, result.status) == (REPO, "orphaned" if entry == MODEL else "failed")  # The listing is empty.
+    assert "is still public" in result.reason
     assert not hub.repos[REPO].private
 
 
@@ -179,7 +179,7 @@ def test_a_refused_token_or_a_failing_hub_changes_no_copy(hub, source, monkeypat
     (result,) = mirror()
     assert result.status == "failed"
     assert "still public" not in result.reason
-    assert {method for method, _, _ in hub.log} == {"GET"}
+    assert {method for method, path, _ in hub.log if "hubquant-mirror-state" not in path} == {"GET"}
 
 
 def test_a_mirror_leaves_a_repo_open_that_it_did_not_make(hub, source):
