@@ -5,13 +5,9 @@ A family has this format only if its plugin gives a binding for it.
 
 import re
 from collections import Counter, defaultdict
-<<<<<<< HEAD
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-=======
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
->>>>>>> next
+from functools import partial
 from typing import Any
 
 import numpy as np
