@@ -34,6 +34,7 @@ _EXTRAS = {"head": {"set": ["*lm_head=8"]}, "small-head": {"set": ["*lm_head=3"]
 _SAMPLE = [
     *(("llama", f"compressed {preset}") for preset in CompressedTensors.presets),
     *(("qwen3_moe", choice) for choice in ("gptq 4bit", "auto-round 3bit", "compressed 4bit", "compressed nvfp4")),
+    *(("qwen3_moe", choice) for choice in ("compressed nvfp4-w4a4", "compressed int8")),
     ("llama", "gptq 4bit head"),
     ("qwen3_5_moe", "auto-round 3.5bpw"),
     ("qwen3_5", "compressed 4bit text"),
@@ -55,6 +56,8 @@ def source(tmp_path_factory):
 def convert(source, choice, **more):
     format, preset, *extra = choice.split()
     more |= _EXTRAS[extra[0]] if extra else {}
+    if preset == "nvfp4-w4a4":
+        more |= {"method": "imatrix", "samples": 2, "seq_len": 16}
     return hubquant.convert(source, output="output", format=_FORMATS[format], preset=preset, **more)
 
 
