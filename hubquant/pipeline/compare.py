@@ -2,10 +2,9 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN
 from hubquant.checkpoints.adapters.open_adapter import open_with_adapter
@@ -16,7 +15,7 @@ from hubquant.output.integrity import StoredArtifact
 from hubquant.output.source_checks import check_source, open_reference
 from hubquant.pipeline.calibrating import open_session
 from hubquant.pipeline.entry_point import entry_point, progress_of
-from hubquant.pipeline.evaluator import ONLY_WEIGHTS, Evaluator, Traces
+from hubquant.pipeline.evaluator import Evaluator, Traces
 from hubquant.pipeline.foreign.finding import FoundModel, find_models
 from hubquant.pipeline.foreign.foreign_weights import open_model
 from hubquant.pipeline.plan_report import download_if_it_fits
@@ -96,8 +95,8 @@ def compare_models(
     with tempfile.TemporaryDirectory() as scratch:
         for copy, evaluator, model in runs:
             progress.say(f"Next: {copy.title}")
-            evaluation = evaluator.measure(model.read, Path(scratch))
-            notes = [*model.notes, *([ONLY_WEIGHTS] if _rounds_activations(copy.settings) else [])]
+            evaluation = evaluator.measure(model.read, Path(scratch), model.rounding_of)
+            notes = [*model.notes, *evaluation.notes]
             evaluation = replace(evaluation, notes=[*notes, *filter(None, [ruin_warning(asdict(evaluation))])])
             results.append(Compared(copy.title, copy.format, copy.weight_bytes, evaluation.kl, evaluation))
     return Comparison(reference.store.origin.full_title, results)
@@ -116,9 +115,3 @@ def _open_source(
     if source is None:
         raise InputError(f"hubquant did not make {copies[0].title}, and does not know its source. Give it as --source.")
     return open_with_adapter(source, None, adapter, progress)
-
-
-def _rounds_activations(settings: Mapping[str, Any]) -> bool:
-    """Return whether a `quantization_config` tells the runtime to quantize activations too."""
-    groups = (settings.get("config_groups") or {}).values()
-    return "activation_scheme" in settings or any(group.get("input_activations") for group in groups)

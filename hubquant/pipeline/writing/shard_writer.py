@@ -8,10 +8,10 @@ import mmap
 import os
 import time
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 from threading import Event, Lock
@@ -26,6 +26,7 @@ from hubquant.checkpoints.read_ahead import read_ahead
 from hubquant.checkpoints.source import Source
 from hubquant.errors import Paused, VerificationError
 from hubquant.model.tensors import Tensor
+from hubquant.pipeline.writing.peak_spool import Turn
 from hubquant.pipeline.writing.row_blocks import RowBlock, SharedRows, cut_into_blocks, encode_block, pieces_read_by
 from hubquant.pipeline.writing.tasks import ShardTask, Slice, in_reading_order, in_source_order
 from hubquant.records.checksum import start_checksum
@@ -176,12 +177,17 @@ class ShardWriter:
     _finished_one: Event = field(default_factory=Event)
 
     def write(
-        self, tasks: Sequence[ShardTask], room: int, deadline: float | None, advance: Callable[[int], None]
+        self,
+        tasks: Sequence[ShardTask],
+        room: int,
+        deadline: float | None,
+        advance: Callable[[int], None],
+        spooling: Callable[[Source, Iterable[Turn]], Generator[tuple[Source, Turn], None, None]] | None = None,
     ) -> None:
         """Write all shards, and raise the first failure of any thread.
 
         A shard counts against the `room` on the disk until `finish` returns. After the `deadline` the writer stops, but
-        not before one shard is finished, so that every run gets further.
+        not before one shard is finished, so that every run gets further. For `spooling`, see `peak_spool.py`.
         """
 
         def admit(new_tasks: Sequence[ShardTask]) -> None:
@@ -194,8 +200,13 @@ class ShardWriter:
             # glibc keeps twice the largest buffer that was ever freed, up to this size. Otherwise it would return
             # each block's pages to the system, with the GIL held, and fault them in again for the next block.
             np.empty(_LARGEST_KEPT_BUFFER, np.uint8)
+        turns = in_reading_order(self.source, tasks, room)
         with self.in_steps():
-            self._write_turns(in_reading_order(self.source, tasks, room), admit, advance)
+            if not spooling:
+                return self._write_turns(turns, admit, advance)
+            with closing(spooling(self.source, turns)) as parts:
+                for source, turn in parts:
+                    replace(self, source=source)._write_turns([turn], admit, advance)
 
     @contextmanager
     def in_steps(self) -> Iterator[None]:
