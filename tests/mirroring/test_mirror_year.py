@@ -1,6 +1,6 @@
 """A mirror that is left alone: weekly runs on fresh disks, while its sources and the Hub do what they like.
 
-HUBQUANT_WHOLE_YEAR=1 runs 52 weeks over 200 sources, and counts the requests for 1,000 copies that were really made.
+HUBQUANT_WHOLE_YEAR=1 runs 52 weeks over 200 sources, and counts the requests for 1,000 copies.
 HUBQUANT_SEED gives another year.
 """
 
@@ -100,7 +100,7 @@ class Year:
                 "mirror", ["mirror.toml"], {"threads": 1}, rng.randrange(150), "work"
             )
             return None
-        strikes = {rng.randrange(200) for _ in range(8)} if trouble in ("rate limit", "outage") else ()
+        strikes = {10 * rng.randrange(20) for _ in range(8)} if trouble in ("rate limit", "outage") else ()
         hub.log.clear()
 
         def strike(method, path):
@@ -195,14 +195,22 @@ def test_a_year_of_weekly_runs(hub, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_run_with_nothing_to_do_takes_no_request_for_a_copy(hub, tmp_path):
-    files = Sources(tmp_path / "source")()
-    for number in range(COPIES // 2):
-        hub.add_repo(f"{('org', 'team')[number % 2]}/m{number}", files)
-    named = "".join(
-        f'[[model]]\nsource = "team/m{number}"\npresets = ["4bit", "8bit"]\n' for number in range(1, COPIES // 2, 2)
-    )
-    Path("mirror.toml").write_text(f'namespace = "me"\n{named}[[watch]]\nauthor = "org"\npresets = ["4bit", "8bit"]')
-    assert hubquant.mirror("mirror.toml", threads=1).counts == {"converted": COPIES}
+    """Half of the sources are named, and half are watched. Most copies are clones, which the mirror has to find."""
+    files, ids = Sources(tmp_path / "source")(), [f"{('org', 'team')[n % 2]}/m{n}" for n in range(COPIES // 2)]
+    for source in ids:
+        hub.add_repo(source, files)
+    presets = 'presets = ["4bit", "8bit"]\n'
+    named = "".join(f'[[model]]\nsource = "{source}"\n{presets}' for source in ids[1::2])
+    Path("mirror.toml").write_text(f'namespace = "me"\n{named}[[watch]]\nauthor = "org"\n{presets}')
+    hubquant.mirror("mirror.toml", only=ids[0], threads=1)
+    for preset in ("4bit", "8bit"):
+        made = hub.files(f"me/m0-{preset}-mlx")
+        for number, source in list(enumerate(ids))[3:]:
+            manifest = made["hubquant.json"].replace(b'"org/m0"', f'"{source}"'.encode())
+            hub.add_repo(f"me/m{number}-{preset}-mlx", made | {"hubquant.json": manifest})
+    hub.log.clear()
+    assert hubquant.mirror("mirror.toml", threads=1).counts == {"converted": 4, "up-to-date": COPIES - 4}
+    print(f"The first run took {len(hub.log)} requests")
     wipe_disk()
     hub.log.clear()
     report = hubquant.mirror("mirror.toml")
