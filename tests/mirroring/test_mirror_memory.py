@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -119,6 +120,13 @@ def test_the_dry_run_gives_the_totals_and_max_storage_holds_them(hub, files, key
     assert report_of(exact).stored_bytes == stored() == planned.stored_bytes
     hub.add_repo("org/a", files(2))  # New weights take the room of the old ones.
     assert "deferred" not in report_of(exact).counts
+
+
+def test_max_storage_holds_for_workers_that_run_side_by_side(monkeypatch):
+    cluster = SimpleNamespace(spread=lambda address, function, items, progress: list(map(function, items)))
+    monkeypatch.setitem(sys.modules, "hubquant.pipeline.cluster", cluster)
+    limit = report_of(WATCH, dry_run=True).stored_bytes - 1
+    assert statuses(f'max_storage = "{limit}B"\n{WATCH}', ray="127.0.0.1:0") == {A: "converted", B: "deferred"}
 
 
 def test_a_watch_fails_if_its_author_does_not_exist(hub):
