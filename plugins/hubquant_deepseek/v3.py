@@ -34,9 +34,8 @@ class DeepSeekV3(DeepSeekBits, Llama):
     model_types: tuple[str, ...] = ("deepseek_v3",)
     title = "DeepSeek V3"  # The family's name in messages.
     drafts_in_mlx = False  # Whether mlx-vlm runs the family's MTP layer.
-    runtimes: Mapping[str, tuple[str, ...]] = dict.fromkeys(
-        ("mlx-lm", "mlx-vlm", "GPTQModel", "transformers", "vLLM"), ()
-    )
+    # Only the compressed-tensors binding keeps FUSED_LATENT_PROJECTIONS in one scheme, so only it claims vLLM.
+    runtimes: Mapping[str, tuple[str, ...]] = {"mlx-lm": (), "mlx-vlm": (), "GPTQModel": (), "transformers": ()}
     defaults: Config = {"rope_theta": 10000.0, "rms_norm_eps": 1e-6, "moe_layer_freq": 1}
     # transformers' defaults for the router. mlx-lm has other defaults, so `mlx_config` writes these into the config.
     router_defaults: Config = {"n_group": 8, "topk_group": 4, "num_experts_per_tok": 8, "routed_scaling_factor": 2.5}
@@ -183,7 +182,7 @@ class DeepSeekV32(DeepSeekV3WithLayerTypes):
     model_types: tuple[str, ...] = ("deepseek_v32",)
     title = "DeepSeek V3.2"
     # mlx-vlm loads this family, but interleaves the indexer's RoPE pairs, and so picks other tokens.
-    runtimes: Mapping[str, tuple[str, ...]] = {"mlx-lm": (), "GPTQModel": (), "transformers": (), "vLLM": ()}
+    runtimes: Mapping[str, tuple[str, ...]] = {"mlx-lm": (), "GPTQModel": (), "transformers": ()}
     defaults: Config = {
         **DeepSeekV3WithLayerTypes.defaults,
         "max_position_embeddings": 163840,

@@ -51,7 +51,7 @@ class Glm4MoeLite(DeepSeekV3WithLayerTypes):
 
     model_types = ("glm4_moe_lite",)
     title = "GLM-4 MoE Lite"
-    runtimes = Glm4Moe.runtimes
+    runtimes = {"mlx-lm": (), "transformers": ()}
     defaults: Config = {
         **DeepSeekV3.defaults,
         "rms_norm_eps": 1e-5,

@@ -55,6 +55,8 @@ def source(tmp_path_factory):
 def convert(source, choice, **more):
     format, preset, *extra = choice.split()
     more |= _EXTRAS[extra[0]] if extra else {}
+    if preset == "nvfp4-w4a4":  # Its activation scales come from running the model.
+        more |= {"samples": 2, "seq_len": 16}
     return hubquant.convert(source, output="output", format=_FORMATS[format], preset=preset, **more)
 
 
@@ -111,7 +113,7 @@ def test_vllm_fails_beyond_the_stated_split(vllm, source, kind, choice, settings
 def test_a_packed_head_that_vllm_would_pad_is_not_claimed(vllm, source, format):
     result = convert(source("ministral3"), f"{format} 4bit head")
     assert "multiple of 64" in result.plan.artifacts[0].unfit_runtimes["vLLM"]
-    assert "vocab_parallel_embedding" in vllm.faults(result.output, source("ministral3"))[0]
+    assert "(320) must match the size of tensor b (288)" in vllm.faults(result.output, source("ministral3"))[0]
 
 
 def _swap_two_groups(tensors):
