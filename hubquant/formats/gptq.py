@@ -74,9 +74,11 @@ class GptqFormat(ServedFormat):
         obstacles += super().obstacles(runtime, binding, weights, schemes)
         if runtime is _OPTIMUM and _differs_by_layer(weights, schemes):
             obstacles.append("it needs the same modules packed in every layer")
-        heads = (weight for weight in weights if weight.role is Role.HEAD and weight.id in schemes)
+        heads = [weight for weight in weights if weight.role is Role.HEAD and weight.id in schemes]
         if runtime.name == VLLM.name and any(head.shape[0] % _VOCABULARY_MULTIPLE for head in heads):
             obstacles.append(f"it loads a packed head only if the vocabulary is a multiple of {_VOCABULARY_MULTIPLE}")
+        if any(schemes[head.id].bits in runtime.nvidia_bits for head in heads):
+            obstacles.append("it loads a packed head only at 4 or 8 bits")
         # vLLM's MoeWNA16 kernel ignores per-module rules. It runs on AMD GPUs, and where Marlin's shapes do not fit.
         if runtime is _VLLM_FOR_GPTQ and len(expert_schemes(weights, schemes)) > 1:
             obstacles.append(Difference(_MISREADS_EXPERTS))
