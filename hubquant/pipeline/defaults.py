@@ -87,7 +87,7 @@ def rounding_plainly(planned: PlannedConversion, reason: str) -> PlannedConversi
     if types := planned.types_needing_importances:
         raise InputError(
             f"Rounding to {' and '.join(types)} needs importances. Give --imatrix with a file or repo that has them, "
-            f"or choose a type that needs none, such as Q2_K. They cannot be collected here, because {reason}{end}"
+            f"or {planned.choices.way_around_codebooks}. They cannot be collected here, because {reason}{end}"
         )
     if planned.keeps_method:
         raise InputError(
@@ -128,7 +128,11 @@ def with_less_disk(
     yield (cheaper := [without_gptq(planned, reason, resources) for planned in plans])
     yield unmeasured(plans)
     yield unmeasured(cheaper)
-    yield (plain := [rounding_plainly(planned, reason) if planned.may_round_plainly else planned for planned in plans])
+    plain = [
+        rounding_plainly(planned, reason) if planned.may_round_plainly else cheapest
+        for planned, cheapest in zip(plans, cheaper, strict=True)
+    ]
+    yield plain
     yield unmeasured(plain)
 
 

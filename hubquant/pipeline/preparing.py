@@ -157,12 +157,13 @@ def _check_method_suits_types(planned: PlannedConversion, method: Method) -> Non
     if method.chooses_codes and (types := planned.codebook_types):
         raise InputError(
             f"--method {method.name} cannot work on codebooks, and this plan has {' and '.join(types)}. Use --method "
-            "gptq or best, or choose a preset without codebooks, such as Q2_K or 2.5bpw."
+            f"gptq or best, or {planned.choices.way_around_codebooks}."
         )
     if types := planned.types_needing_importances:
         raise InputError(
             f"Rounding to {' and '.join(types)} needs importances, and --method {method.name} has none. Leave "
-            "--method out, give --imatrix with a file or repo that has them, or choose a preset such as Q2_K."
+            "--method out, give --imatrix with a file or repo that has them, or "
+            f"{planned.choices.way_around_codebooks}."
         )
 
 
@@ -318,11 +319,12 @@ def _is_faithful(format: Format, source: Source, drop: tuple[str, ...], registry
 def _difference_error(
     differences: Sequence[str], format: str, faithful_formats: Sequence[str], is_in_tower: bool
 ) -> DifferenceError:
-    advice = f"Use --format {' or '.join(faithful_formats)}" if faithful_formats else "No other format would be right"
-    advice += ". With --drop vision, the text model alone would be right" if is_in_tower else ""
+    """Return the error that says what differs, and in one more sentence what would work."""
+    advice = f"Use --format {' or '.join(faithful_formats)}, or" if faithful_formats else "No format is right, so"
+    advice += " give --drop vision for the text model alone, or" if is_in_tower else ""
     return DifferenceError(
-        f"The {format} output would not compute what the source does. {' '.join(differences)} {advice}. "
-        "To convert all the same, give --accept-differences: the card then states the difference."
+        f"{' '.join(differences)} {advice} give --accept-differences for {format} output that does not compute what "
+        "the source does, and whose card says so."
     )
 
 

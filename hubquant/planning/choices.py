@@ -45,6 +45,11 @@ class Choices:
         """The flag that set the size, for messages."""
         return self.goal or f"--size {self.label}"
 
+    @property
+    def way_around_codebooks(self) -> str:
+        """The advice that leads to a plan without codebook types, for messages."""
+        return f"allow more than {self.size_flag}" if self.size else "choose a preset without codebooks, such as Q2_K"
+
     def options(self) -> Options:
         """Return the options that give these choices, without the options that are at their defaults."""
         size = str(self.size) if self.goal else self.label

@@ -10,6 +10,8 @@ import pytest
 import hubquant
 from hubquant.formats.gguf.mixes import MIXES
 from hubquant.pipeline import defaults
+from hubquant.pipeline.preparing import prepare
+from hubquant.pipeline.writing.resources import Resources
 from hubquant.quants.codebook_types import CODEBOOK_TYPES
 from support.gguf_judges import (
     decoded,
@@ -107,6 +109,7 @@ def test_value_heads_are_reordered():
         (["--preset", "1.5bpw", "--method", "autoround", "--measure"], ["autoround cannot work on codebooks"]),
         (["--preset", "1bpw"], ["Choose from 1.1bpw to 8bpw."]),
         (["--preset", "1.5bpw", "--format", "mlx"], ["Choose from 2bpw to 8bpw, or use --format gguf."]),
+        (["--size", "300kB", "--method", "rtn"], ["needs importances", "allow more than --size 300kB"]),
     ],
 )
 @pytest.mark.parametrize("command", ["plan", "convert"])
@@ -278,6 +281,12 @@ class TestTheDefault:
         assert not Path("model-GGUF").exists()
         assert cli("convert", wide[0], "--format", "gguf", "--preset", "IQ2_M,IQ3_M").status
         assert [file.name for file in Path("model-GGUF").glob("*.gguf")] == ["model-IQ3_M.gguf"]
+
+    def test_keeps_to_importances_when_the_disk_makes_other_rungs_round_plainly(self, wide):
+        resources = Resources()
+        plans = [prepare(wide[0], None, {"preset": preset}, hubquant.Progress()) for preset in ("IQ2_M", "Q2_K")]
+        *_, last = defaults.with_less_disk([defaults.with_defaults(each, resources) for each in plans], "", resources)
+        assert [planned.method.name for planned in last] == ["imatrix", "rtn"]
 
     def test_uses_importances_if_gptq_fails(self, wide, monkeypatch):
         monkeypatch.setattr("hubquant.methods.gptq_solver.sweep", lambda *_: 1 / 0)

@@ -149,7 +149,8 @@ def test_a_fault_in_a_tower_fails_the_check_with_an_image(tmp_path, cli, monkeyp
     monkeypatch.setattr("hubquant.plugin_tools.deriving.from_mlx.trace", swapped)
     is_faithful = preparing._is_faithful
     monkeypatch.setattr(preparing, "_is_faithful", lambda to, *rest: to.name == "mlx" and is_faithful(to, *rest))
-    cli("plan", write_family(tmp_path / "source", "llava")).refused("With an image", "--drop vision")
+    (outcome := cli("plan", write_family(tmp_path / "source", "llava"))).refused("With an image", "--drop vision")
+    assert sentences(outcome) == 2
 
 
 @pytest.mark.slow

@@ -46,7 +46,7 @@ def test_the_refusal_names_the_setting_the_right_formats_and_the_flag(tiny, cli)
     outcome = cli("convert", source, "-o", "out")
     outcome.refused("sliding_window", "--accept-differences")
     assert not Path("out").exists()
-    advised = re.search(r"Use --format (.*?)\.", " ".join(outcome.err.split()))[1].split(" or ")
+    advised = re.search(r"Use --format (.*?),", " ".join(outcome.err.split()))[1].split(" or ")
     assert advised == ["gptq", "auto-round", "compressed-tensors"]  # llama.cpp ignores the window too.
     for format in advised:
         assert read_json(hubquant.convert(source, format=format).output / "config.json")["sliding_window"] == 6
@@ -282,7 +282,7 @@ def test_a_derived_family_that_loses_its_window_is_refused(derived, without_advi
 def test_the_refusal_of_a_derived_family_names_formats_that_were_checked(derived, cli):
     source = derived("starcoder2", sliding_window=32)
     outcome = cli("plan", source)
-    outcome.refused("sliding_window (32)", "Use --format auto-round or compressed-tensors.")
+    outcome.refused("sliding_window (32)", "Use --format auto-round or compressed-tensors,")
 
 
 def test_a_derived_family_that_loses_a_late_rope_scaling_is_refused(derived, without_advice):
