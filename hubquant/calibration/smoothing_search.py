@@ -68,6 +68,16 @@ class _Trial:
                 hooks.enter_context(module.register_forward_hook(partial(note_call, id), with_kwargs=True))
             self.expected = self._run(None)
 
+    def columns_of_untried_matrices(self) -> set[int]:
+        """Return the input widths of the matrices that may read a norm without showing it on a few tokens.
+
+        Such a matrix was not called as a module, or belongs to an indexer, which picks all tokens of a short text.
+        """
+        layer = self.layer
+        called = (id for id in self.inputs.keys() & layer.linears if layer.matrices[id].weight.role is not Role.INDEXER)
+        tried = {layer.linears[id].weight for id in called} | set(layer.experts.parameters() if layer.experts else ())
+        return {each.shape[-1] for each in layer.module.parameters() if each.ndim > 1 and each not in tried}
+
     def cancels(self, consumers: Sequence[str], factors: torch.Tensor) -> bool:
         """Tell whether the outputs are the recorded ones, if these matrices' columns are divided by the factors."""
         with ExitStack() as changes:
@@ -94,11 +104,12 @@ _Guess = tuple[str, list[str], int, np.ndarray | float]  # A producer, its consu
 
 def _after_norms(trial: _Trial, norms: Mapping[str, nn.Module]) -> Iterator[_Guess]:
     """Yield each norm whose output goes to matrices, and nowhere else."""
+    doubtful = trial.columns_of_untried_matrices()
     for id, (arguments, keywords, output) in trial.calls.items():
         norm, gains = norms[id], norms[id].get_parameter("weight")
         readers = (reader for reader, inputs in trial.inputs.items() if inputs.shape[-1] == len(gains))
         consumers = [reader for reader in readers if _are_equal(trial.inputs[reader], output)]
-        if not consumers or (offset := _gain_offset(norm, arguments, keywords)) is None:
+        if not consumers or len(gains) in doubtful or (offset := _gain_offset(norm, arguments, keywords)) is None:
             continue
         factors = _trial_factors(len(gains), output)
         with norm.register_forward_hook(lambda _, __, output, factors=factors: output * factors):

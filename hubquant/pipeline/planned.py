@@ -168,7 +168,7 @@ class PlannedConversion:
     def importance_text(self) -> TextSize:
         """The text of that pass. A method that does not use it gets `auto`'s, so that a ladder's rungs share a pass."""
         settings, given = self.method.settings, self.auto.given if self.auto else ()
-        if self.method.uses_importances or (self.auto and self.auto.must_calibrate):
+        if self.method.uses_importances or self.needs_input_peaks or (self.auto and self.auto.must_calibrate):
             return TextSize(settings.samples, settings.seq_len)
         usual = text_for_importances(Workload(self.inventory), float("inf"))
         assert usual

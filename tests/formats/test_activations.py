@@ -24,6 +24,7 @@ from support import calibrating
 from support.compressed_judges import dequantized, loaded_logits
 from support.outputs import edit_json, read_json, weight_files
 from support.tiny import read_tensors, rewrite
+from support.tiny_hybrids import write_hybrid
 from support.torch_judges import TOKENS
 
 pytestmark = [pytest.mark.defaults, pytest.mark.slow]
@@ -207,6 +208,13 @@ def test_a_smoothed_model_computes_what_its_source_does(tiny, monkeypatch, kind,
     edit_json(output / "hubquant.json", lambda manifest: manifest["measurements"].pop("smoothings"))
     with pytest.raises(hubquant.VerificationError):
         hubquant.verify(output, source=source)
+
+
+def test_what_an_indexer_may_read_is_not_smoothed(tmp_path):
+    write_hybrid(source := tmp_path / "v32", "deepseek_v32")
+    producers = [each["producer"] for each in smoothings(convert(source, "int8").output)]
+    assert any("kv_a_layernorm" in producer or "up_proj" in producer for producer in producers)
+    assert not any("input_layernorm" in producer or "q_a_layernorm" in producer for producer in producers)
 
 
 def test_a_bias_or_another_grid_rules_smoothing_out(tiny):
