@@ -169,11 +169,13 @@ def sweep_codewords(
     The corrected weights are multiplied by `gain` before they are rounded. Return the codes and the errors, both
     [columns, rows], and the scales [groups, rows].
     """
-    arrays = block.importance, block.units, block.feedback, block.weights, block.lazy_update
-    inputs = [np.array(grid.factors, FLOAT32), block.places.astype(np.uint8)]
-    inputs += [np.ascontiguousarray(array, FLOAT32) for array in arrays]
-    scales, errors = np.empty(block.units.shape, FLOAT32), np.empty(block.weights.shape, FLOAT32)
-    codes = np.empty(errors.shape, np.uint8)
+    importance, units, feedback, weights, lazy_update = (
+        np.ascontiguousarray(array, FLOAT32)
+        for array in (block.importance, block.units, block.feedback, block.weights, block.lazy_update)
+    )
+    scales, errors, codes = np.empty_like(units), np.empty_like(weights), np.empty(weights.shape, np.uint8)
     codebook = grid.codebook._arguments(grid.group_size, grid.most_multiple, grid.moves)
-    _native.sweep_codewords(instruction_set, *codebook, grid.zero, gain, *[*inputs, scales, errors, codes])
+    settings = grid.zero, gain, np.array(grid.factors, FLOAT32), block.places.astype(np.uint8)
+    buffers = importance, units, feedback, weights, lazy_update, scales, errors, codes
+    _native.sweep_codewords(instruction_set, *codebook, *settings, *buffers)
     return codes, errors, scales

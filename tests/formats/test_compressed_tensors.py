@@ -158,7 +158,7 @@ def test_what_no_loader_can_hold_is_refused_at_planning_time(tiny, cli):
     plan(source, "--preset", "nvfp4", "--set", "*.q_proj=8").refused("No runtime", "global scales", "qkv_proj")
     plan(source, "--set", "*=float").refused("nothing packed")
     plan(tiny("granitemoe", "granite")).refused("granitemoe", "--format mlx or gptq or auto-round")
-    cli("plan", source, "--preset", "nvfp4").refused(f"--format {FORMAT}")
+    cli("plan", source, "--format", "mlx", "--preset", "nvfp4").refused(f"--format {FORMAT}")
 
 
 def test_tiles_that_do_not_fit_become_rows_with_a_note(tiny):
