@@ -16,6 +16,8 @@ BUILT_IN = (
     *("nemotron", "olmo2", "seed_oss", "starcoder2"),
     *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"),
     *(f"qwen3_{kind}{part}" for kind in ("5", "5_moe", "vl", "vl_moe") for part in ("", "_text")),
+    *(f"{kind}{part}" for kind in ("qwen4", "qwen4_moe", "qwen4_exp") for part in ("", "_text")),
+    *("glm5_next", "glm5_next_text", "mistral_large4", "mistral_large4_text", "lfm3", "idefics3", "smolvlm"),
 )
 # Settings that a runtime does not follow, with the families whose releases have them.
 _RELEASED_WITH = {

@@ -18,7 +18,7 @@ from support.judges import mlx_logits, relative_error
 from support.outputs import edit_json, read_json, weight_files
 from support.real_headers import ITEM_BYTES, write_sparse
 from support.tiny import CHAT_TEMPLATE, _write_tokenizer, edit_config, read_tensors, rewrite
-from support.tiny_configs import EOS, IMAGE, VISION_END, VISION_START
+from support.tiny_configs import EOS, IMAGE, QWEN3_5, VISION_END, VISION_START
 from support.tiny_hybrids import add_noise, logits_of
 from support.tiny_qwen4 import FLASH_NEXT, real_size, write_qwen4
 from support.torch_judges import TOKENS, distance
@@ -157,6 +157,13 @@ def test_shards_of_different_sizes_fit_only_auto_round(cli):
     write_qwen4(SOURCE, "qwen4_moe_text", split_ngram_parts=5)
     cli("plan", SOURCE).refused("5 shards differ in size", "--format auto-round")
     assert cli("plan", SOURCE, "--format", "auto-round").status == 0
+
+
+@pytest.mark.parametrize("format", ["mlx", "gguf"])
+def test_a_rope_setting_that_the_runtime_ignores_is_refused(cli, format):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "truncate": False}
+    write_qwen4(SOURCE, "qwen4_moe", rope_parameters=QWEN3_5["rope_parameters"] | yarn)
+    cli("plan", SOURCE, "--format", format).refused("truncate", "--accept-differences")
 
 
 def test_an_absurd_table_is_refused_at_once(moe, cli):

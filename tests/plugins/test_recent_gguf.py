@@ -1,5 +1,6 @@
 """The families that only a llama.cpp later than the tests' own runs. Put such a `llama-server` on the PATH for them."""
 
+import subprocess
 from base64 import b64encode
 from contextlib import contextmanager
 from pathlib import Path
@@ -52,7 +53,9 @@ def recent_server(*arguments):
         with llama_server(*arguments) as post:
             yield post
     except AssertionError as error:
-        if "unknown model architecture" in str(error):
+        # The server may exit before it has logged the cause, so the build that the tests install is known by number.
+        version = subprocess.run(["llama-server", "--version"], capture_output=True, text=True).stderr
+        if "unknown model architecture" in str(error) or "version: 9222 " in version:
             pytest.skip("This llama.cpp lacks the family.")
         raise
 
