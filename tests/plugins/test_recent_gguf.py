@@ -2,7 +2,6 @@
 
 import subprocess
 from base64 import b64encode
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ from tokenizers import Tokenizer
 import hubquant
 from hubquant.plugin_tools import loading
 from support import calibrating
-from support.gguf_judges import first_file, keys_in, llama_server, tensors_in
+from support.gguf_judges import first_file, keys_in, llama_server, require_llama_cpp, tensors_in
 from support.judges import relative_error
 from support.tiny import edit_config, read_tensors, rewrite
 from support.tiny_configs import EOS, IMAGE
@@ -47,22 +46,18 @@ def write(kind):
     return (write_qwen4 if kind.startswith("qwen4") else write_recent)(SOURCE, kind)
 
 
-@contextmanager
-def recent_server(*arguments):
-    try:
-        with llama_server(*arguments) as post:
-            yield post
-    except AssertionError as error:
-        # The server may exit before it has logged the cause, so the build that the tests install is known by number.
-        version = subprocess.run(["llama-server", "--version"], capture_output=True, text=True).stderr
-        if "unknown model architecture" in str(error) or "version: 9222 " in version:
-            pytest.skip("This llama.cpp lacks the family.")
-        raise
+def recent_server(file, *flags):
+    require_llama_cpp()
+    # The server may exit before it has logged why, so a program that logs at once is asked.
+    trial = subprocess.run(["llama-quantize", "--dry-run", file, "Q8_0"], capture_output=True)
+    if b"unknown model architecture" in trial.stderr:
+        pytest.skip("This llama.cpp lacks the family.")
+    return llama_server("--model", file, *flags)
 
 
 def logits_in_llama_cpp(file, prompts, *flags):
     """The logits after each prompt, less their mean."""
-    with recent_server("--model", file, *IN_FLOAT32, *flags) as post:
+    with recent_server(file, *IN_FLOAT32, *flags) as post:
         # The bias changes only the sampled token. After half a character, the server would report no probabilities.
         settings = {"n_predict": 1, "n_probs": 320, "cache_prompt": False, "logit_bias": [[40, 1000]]}
         answers = [post("completion", prompt=prompt, **settings) for prompt in prompts]
@@ -112,7 +107,7 @@ def test_glms_drafter_proposes_tokens_in_llama_cpp():
     write("glm5_next")
     result = hubquant.convert(SOURCE, format="gguf")
     flags = "--spec-type", "draft-mtp", "-md", result.output / result.plan.companions["mtp"].file
-    with recent_server("--model", first_file(result), *flags) as post:
+    with recent_server(first_file(result), *flags) as post:
         assert post("completion", prompt=[5, 6, 7], n_predict=8, logit_bias=[[40, 1000]])["timings"]["draft_n"]
 
 
