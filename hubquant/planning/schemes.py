@@ -135,8 +135,8 @@ def _preset_schemes(
         bits = bits_by_name[module.name]
         if named and bits == named.bits and module.role not in PRECISE_ROLES:
             scheme = named
-        elif small_type and module.counted and bits == format.supported_bits[0]:
-            scheme = small_type
+        elif small_type and module.counted and module.role is not Role.HEAD and bits == format.supported_bits[0]:
+            scheme = small_type  # No later layer makes up for the head's errors, so the head keeps its bits.
         else:
             # If the members' columns allow different group sizes, all members take the smallest.
             sizes = {fitting_group(member.columns, group_size) or group_size for member in members}

@@ -210,6 +210,10 @@ class TestUnderTwoBits:
             types = {scheme for role in plan.artifacts[0].roles for scheme in role.schemes}
             assert bool(types & set(CODEBOOK_TYPES)) == (bpw < 2)
 
+    def test_a_large_head_gets_no_codebook(self, tiny):
+        plan = self.plan(tiny(**WIDE, vocab_size=4096, tie_word_embeddings=False), preset="1.1bpw")
+        assert [list(role.schemes) for role in plan.artifacts[0].roles if role.role == "head"] == [["Q2_K"]]
+
     @pytest.mark.parametrize("share", [0.75, 0.85, 0.99])
     def test_a_size_is_nearly_filled(self, deep, share):
         size = int(share * self.plan(deep, preset="2bpw").weight_bytes)
