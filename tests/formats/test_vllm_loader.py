@@ -23,12 +23,9 @@ pytestmark = pytest.mark.slow
 _FORMATS = {"gptq": "gptq", "auto-round": "auto-round", "compressed": "compressed-tensors"}
 _CHOICES = [
     *(f"gptq {preset}" for preset in ("4bit", "8bit", "6bpw", "4bit head")),
-    *(
-        f"auto-round {preset}"
-        for preset in ("2bit", "3bit", "4bit", "8bit", "3.5bpw", "4bit head", "4bit small-head", "4bit text")
-    ),
+    *(f"auto-round {preset}" for preset in ("2bit", "3bit", "4bit", "8bit", "3.5bpw", "4bit head", "4bit text")),
     *(f"compressed {preset}" for preset in ("3bit", "4bit", "8bit", "4.5bpw", "4bit head", "4bit text")),
-    *(f"compressed {preset}" for preset in CompressedTensors.presets),
+    *(f"compressed {preset}" for preset in (*CompressedTensors.presets, "4bit small-head")),
 ]
 _EXTRAS = {"head": {"set": ["*lm_head=8"]}, "small-head": {"set": ["*lm_head=3"]}, "text": {"drop": ["vision"]}}
 _SAMPLE = [
@@ -56,7 +53,7 @@ def source(tmp_path_factory):
 def convert(source, choice, **more):
     format, preset, *extra = choice.split()
     more |= _EXTRAS[extra[0]] if extra else {}
-    if preset == "nvfp4-w4a4":
+    if preset == "nvfp4-w4a4":  # Its activation scales come from running the model.
         more |= {"method": "imatrix", "samples": 2, "seq_len": 16}
     return hubquant.convert(source, output="output", format=_FORMATS[format], preset=preset, **more)
 
@@ -72,8 +69,8 @@ def test_an_output_that_names_vllm_is_right_on_every_split_that_it_states(vllm, 
         not_claimed("The model has no tower to drop.")
     try:
         result = convert(source(kind), choice)
-    except hubquant.InputError:
-        not_claimed("hubquant refuses these choices.")
+    except hubquant.InputError as error:
+        not_claimed(f"hubquant refuses these choices: {error}")
     if "vLLM" not in result.plan.artifacts[0].runtimes:
         not_claimed("The card does not name vLLM.")
     for ranks in (ranks for ranks in (1, 2, 4, 8) if ranks <= stated_split(result)):
@@ -110,11 +107,19 @@ def test_vllm_fails_beyond_the_stated_split(vllm, source, kind, choice, settings
     assert fault in vllm.faults(result.output, source(kind), 2 * stated_split(result))[0]
 
 
-@pytest.mark.parametrize("format", ["gptq", "auto-round"])
-def test_a_packed_head_that_vllm_would_pad_is_not_claimed(vllm, source, format):
-    result = convert(source("ministral3"), f"{format} 4bit head")
-    assert "multiple of 64" in result.plan.artifacts[0].unfit_runtimes["vLLM"]
-    assert "vocab_parallel_embedding" in vllm.faults(result.output, source("ministral3"))[0]
+@pytest.mark.parametrize(
+    ("kind", "format", "bits", "reason"),
+    [
+        ("ministral3", "gptq", 8, "multiple of 64"),
+        ("ministral3", "auto-round", 8, "multiple of 64"),
+        ("llama", "auto-round", 2, "4 or 8 bits"),
+        ("llama", "auto-round", 3, "4 or 8 bits"),
+    ],
+)
+def test_a_packed_head_that_vllm_refuses_is_not_claimed(vllm, source, kind, format, bits, reason):
+    result = convert(source(kind), f"{format} 4bit", set=[f"lm_head={bits}"])
+    assert reason in result.plan.artifacts[0].unfit_runtimes["vLLM"]
+    assert "refused" in vllm.faults(result.output, source(kind))[0]
 
 
 def _swap_two_groups(tensors):
