@@ -94,10 +94,10 @@ class Ledger:
         """Take in a turn, and return its results with their sizes. What could not be rebuilt is saved at once."""
         published = {each.repo: each.commit for result in turn.results for each in result.published}
         seen = {repo: commit for verdict in turn.verdicts.values() for repo, commit in verdict.commits.items()}
-        heads = {repo.lower(): commit for repo, commit in (*published.items(), *seen.items())}
-        for repo in [repo for repo in heads if repo not in self.stock or self.stock[repo].commit != heads[repo]]:
-            with suppress(HubquantError):  # The next run reads it.
-                read_repo(self.stock, repo)
+        for repo, commit in (published | seen).items():
+            if repo.lower() not in self.stock or self.stock[repo.lower()].commit != commit:
+                with suppress(HubquantError):  # The next run reads it.
+                    read_repo(self.stock, repo)
         results = list(map(self.with_figures, turn.results))
         for result in results:
             self._record_result(result, turn)

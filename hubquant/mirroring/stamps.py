@@ -38,7 +38,8 @@ def stamp_of(copy: Copy, status: Status | None, catalog: Catalog, commits: Mappi
     sources = [(part.id, part.commit, int(part.access)) for part in parts if part and part.commit]
     if len(sources) < len(parts) or any(repo and not repo.commit for repo in repos.values()):
         return ""
-    heads = [commits.get(name) or (repo and repo.commit) for name, repo in repos.items()]
+    seen = {name.lower(): commit for name, commit in commits.items()}
+    heads = [seen.get(name) or (repo and repo.commit) for name, repo in repos.items()]
     entry = copy.entry
     options = {key: value for key, value in copy.options.items() if key not in copy.local_files}  # Those are hashed.
     limits = entry.private, entry.allow, entry.max_source_size, entry.max_kl, entry.eval is False, copy.licenses

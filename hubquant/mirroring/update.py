@@ -253,7 +253,7 @@ def _assess(update: SourceUpdate, upstream: Upstream, copy: Copy, verdicts: dict
     """Return the work that a copy needs, or else its result. If that result will last, add it to `verdicts`."""
 
     def settled(status: Status, reason: str, repos: Sequence[Contents] = ()) -> Mirrored:
-        verdicts[copy.key] = Verdict(status, reason, {r.title.lower(): str(r.store.origin.commit) for r in repos})
+        verdicts[copy.key] = Verdict(status, reason, {r.title: str(r.store.origin.commit) for r in repos})
         return result_for(copy, status, reason)
 
     if reason := reason_to_skip(upstream, copy):

@@ -44,6 +44,7 @@ def test_what_a_page_tells_one_to_run_works(page, hub, publish, cli):
         publish(repo)
     for config in blocks(page, "toml"):
         Path("mirror.toml").write_text(config)
+        hub.authors = ["Qwen"]
     for line in "".join(blocks(page, "sh")).splitlines():
         program, *words = shlex.split(line, comments=True)
         if program == "hubquant":
