@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hubquant.calibration.transfers import upload
 from hubquant.model.weights import Weight
 
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}  # Mixtral's names, which other families adopted.
@@ -50,11 +51,13 @@ class Routes:
         If `is_grouped`, every expert gets some rows, because grouped_mm may leave an empty group's gradient unwritten.
         """
         experts, slots = chosen.flatten().sort(stable=True)
-        counts = experts.bincount(minlength=count).tolist()
+        # On CUDA, bincount would wait for the device once more.
+        firsts = torch.searchsorted(experts, torch.arange(count + 1, dtype=experts.dtype, device=experts.device))
+        counts = (firsts[1:] - firsts[:-1]).tolist()
         sizes = [_padded(max(tokens, is_grouped)) for tokens in counts]
         # `shifts` is the padding that comes before each expert's rows.
         padding = accumulate((size - tokens for size, tokens in zip(sizes, counts, strict=True)), initial=0)
-        ends, shifts = slots.new_tensor([[*accumulate(sizes)], [*padding][:-1]])
+        ends, shifts = upload([[*accumulate(sizes)], [*padding][:-1]], slots.dtype, slots.device)
         rows = torch.arange(sum(sizes), device=slots.device)
         filled = rows[: len(slots)] + shifts[experts]
         tokens = torch.zeros_like(rows).index_copy_(0, filled, slots // chosen.shape[-1])

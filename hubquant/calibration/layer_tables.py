@@ -15,7 +15,8 @@ from hubquant.calibration.experts import StopForward
 from hubquant.calibration.layer import Layer, replace_forward
 from hubquant.calibration.skeleton import NotRunnable, Place, Skeleton
 from hubquant.calibration.tracing import StateLayout
-from hubquant.calibration.weight_reader import Reader, as_tensor
+from hubquant.calibration.transfers import as_tensor
+from hubquant.calibration.weight_reader import Reader
 from hubquant.calibration.workspace import Activations, Workspace
 from hubquant.errors import not_finite
 from hubquant.model.entries import Role

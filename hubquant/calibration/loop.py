@@ -35,7 +35,8 @@ from hubquant.calibration.routing import run_layer
 from hubquant.calibration.runner import Runner
 from hubquant.calibration.sequential import SequentialRounder
 from hubquant.calibration.session import Session
-from hubquant.calibration.weight_reader import Reader, as_tensor
+from hubquant.calibration.transfers import as_tensor
+from hubquant.calibration.weight_reader import Reader
 from hubquant.calibration.workspace import Activations, Workspace
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.peaks import Peaks

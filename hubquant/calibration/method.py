@@ -80,6 +80,7 @@ class Method:
     calibrated: ClassVar[bool] = True  # Whether the model is run on a calibration text.
     uses_importances: ClassVar[bool] = False  # If True, the writer rounds by importances, and nothing below is called.
     needs_hessian: ClassVar[bool] = False  # If False, only the Hessian's diagonal is collected.
+    survives_overflow: ClassVar[bool] = False  # Whether `prepare` gives None for moments that are not finite.
     rounds_codebooks: ClassVar[bool] = False  # Whether the method can work on all of GGUF's codebook types.
     needs_gradients: ClassVar[bool] = False  # Whether output Hessians are computed before the first layer.
     always_measures: ClassVar[bool] = False  # Whether the method implies --measure.

@@ -87,7 +87,16 @@ class Rounder:
 
     def prepare(self, matrices: Matrices, moments: Sequence[Moments]) -> Prepared:
         """Let the method prepare each wanted piece. Pieces that must fall back to RTN are left out."""
-        if not (usable := self.usable_moments(matrices, moments)):
+        if self.method.survives_overflow and matrices.live.device.type != "cpu":
+            # Looking for overflows means waiting for the device, so it is left until the method has failed.
+            findings, usable = set(self.findings), self.usable_moments(matrices, moments, may_overflow=False)
+            if len(prepared := self._prepare_usable(matrices, usable)) == len(usable):
+                return prepared
+            self.findings.intersection_update(findings)
+        return self._prepare_usable(matrices, self.usable_moments(matrices, moments))
+
+    def _prepare_usable(self, matrices: Matrices, usable: Mapping[int, Moments]) -> Prepared:
+        if not usable:
             return {}
         group_size, weight = self.grids(Selection(matrices, [min(usable)])).group, matrices.weight
         shared = next((each for each in usable.values() if isinstance(each, SharedMoments)), None)
@@ -96,7 +105,7 @@ class Rounder:
         def prepare(stack: Sequence[Moments]) -> Sequence[Any]:
             return self.method.prepare_stack(stack, group_size, partial(self.note, weight))
 
-        if shared and group_size not in shared.prepared:
+        if shared and shared.prepared.get(group_size) is None:
             (shared.prepared[group_size],) = prepare([shared])
         inputs = dict.fromkeys(usable, shared.prepared[group_size] if shared else None)
         if own:
@@ -120,11 +129,14 @@ class Rounder:
             grids = self.grids(selection).for_matrices(weights, None)
             self.keep(selection, grids, grids.rtn(weights))
 
-    def usable_moments(self, matrices: Matrices, moments: Sequence[Moments]) -> dict[int, Moments]:
+    def usable_moments(
+        self, matrices: Matrices, moments: Sequence[Moments], may_overflow: bool = True
+    ) -> dict[int, Moments]:
         """Return the moments of the wanted pieces that can be calibrated, and note why the others cannot."""
         weight, wanted, fraction = matrices.weight, self.wanted_pieces(matrices), self.method.settings.fewest_tokens
         # The diagonal is enough to check: no product of two inputs overflows unless the square of one does.
-        finite, usable = importance_of(moments).isfinite().all(1).tolist(), {}
+        finite = importance_of(moments).isfinite().all(1).tolist() if may_overflow else [True] * len(moments)
+        usable = {}
         for piece, piece_moments, is_finite in zip(matrices.pieces, moments, finite, strict=True):
             if piece not in wanted:
                 continue

@@ -13,8 +13,9 @@ from hubquant.calibration.layer import Layer, LayerLoader, live_tensors, replace
 from hubquant.calibration.layer_tables import LayerTable, split_off_tables
 from hubquant.calibration.skeleton import NotRunnable, Place, build_skeleton, find_places
 from hubquant.calibration.tracing import LayerCall, trace_layers
-from hubquant.calibration.weight_reader import Reader, as_tensor
-from hubquant.calibration.workspace import Activations, Workspace
+from hubquant.calibration.transfers import as_tensor
+from hubquant.calibration.weight_reader import Reader
+from hubquant.calibration.workspace import PROBE_TOKENS, Activations, Workspace
 from hubquant.errors import InputError, not_finite
 from hubquant.model.entries import Role
 from hubquant.model.inventory import Inventory
@@ -62,7 +63,7 @@ class Runner:
         names = [head, *(name for places in self._places.values() for place in places for name in place.tensors)]
         self._empty = {name: live[name] for name in names}
         self.recorder, self.layout = trace_layers(skeleton, self._empty, self.device)
-        self._blank_calls: tuple[torch.Size, list[LayerCall]] = torch.Size(), []
+        self._blank_calls: dict[bool, tuple[torch.Size, list[LayerCall]]] = {}  # The latest probe's and batch's.
         self._layer_tables: dict[int, list[LayerTable]] = defaultdict(list)
         for index in range(len(self.layers)) if self.layout.ids else ():
             self._places[index], self._layer_tables[index] = split_off_tables(skeleton, self._places[index])
@@ -150,12 +151,7 @@ class Runner:
     def load_head(self, reader: Reader) -> ModelPart:
         """Load what follows the layers, and the head. Return a function from the last layer's states to logits."""
         weights = self._load_outside(reader)
-        head = torch.empty(self.head.shape, device=self.device, dtype=self.dtype)
-        for first, block in reader.blocks(self.head):
-            if not all_finite(block):
-                raise not_finite(self.head.pieces[0].tensor)
-            head[first : first + len(block)] = as_tensor(block)
-        weights[f"{self._skeleton.head_name}.weight"] = head
+        weights[f"{self._skeleton.head_name}.weight"] = self._read_head(reader)
         return lambda states: self.recorder.logits(self.layout.hidden_states(states), weights)
 
     def load_head_in_blocks(self, reader: Reader) -> ModelPart:
@@ -176,12 +172,22 @@ class Runner:
 
         return logits
 
+    def _read_head(self, reader: Reader) -> torch.Tensor:
+        if (decoded := reader.decode_on_device(self.head)) is not None:
+            return decoded.to(self.dtype)
+        head = torch.empty(self.head.shape, device=self.device, dtype=self.dtype)
+        for first, block in reader.blocks(self.head):
+            if not all_finite(block):
+                raise not_finite(self.head.pieces[0].tensor)
+            head[first : first + len(block)] = as_tensor(block)
+        return head
+
     def _run_layer(self, index: int, states: torch.Tensor) -> torch.Tensor:
-        if states.shape != self._blank_calls[0]:
-            self._blank_calls = states.shape, self.recorder.blank_calls(states)
-        return self.layout.run_layer(
-            index, states, self._blank_calls[1][index], partial(self.recorder.run_layer, index)
-        )
+        is_probe = states.shape[:2].numel() <= PROBE_TOKENS
+        if is_probe not in self._blank_calls or states.shape != self._blank_calls[is_probe][0]:
+            self._blank_calls[is_probe] = states.shape, self.recorder.blank_calls(states)
+        call = self._blank_calls[is_probe][1][index]
+        return self.layout.run_layer(index, states, call, partial(self.recorder.run_layer, index))
 
     def _load_outside(self, reader: Reader) -> dict[str, torch.Tensor]:
         stored = reader.read([place.portion for place in self._outside])

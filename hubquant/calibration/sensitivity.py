@@ -16,7 +16,8 @@ from hubquant.calibration.gradients import Backpropagation
 from hubquant.calibration.grids import Grid
 from hubquant.calibration.method import CostTable
 from hubquant.calibration.runner import Runner
-from hubquant.calibration.weight_reader import Reader, Values, as_tensor
+from hubquant.calibration.transfers import as_tensor
+from hubquant.calibration.weight_reader import Reader, Values
 from hubquant.calibration.workspace import Activations, Workspace
 from hubquant.model.weights import Weight
 from hubquant.quants.codec import GridCodec

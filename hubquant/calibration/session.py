@@ -21,7 +21,7 @@ from hubquant.calibration.batching import (
     Batching,
     gradient_tokens,
 )
-from hubquant.calibration.devices import Budget, fastest_dtype, pick_device, using_threads
+from hubquant.calibration.devices import Budget, fastest_dtype, has_own_memory, pick_device, using_threads
 from hubquant.calibration.experts import Experts
 from hubquant.calibration.gradients import Backpropagation, OutputHessians, find_output_hessians
 from hubquant.calibration.importance_pass import collect_importances
@@ -181,7 +181,8 @@ class Session:
 
         `traces` has the source's runs by the hash of their windows, so that several quantized copies share one run.
         """
-        runner, readers = self._exact_runner, (Reader(source), Reader(quantized))
+        decoding_device = self.device if has_own_memory(self.device) else None
+        runner, readers = self._exact_runner, (Reader(source), Reader(quantized, decoding_device=decoding_device))
         work = self.workspace("Evaluating", Workload.evaluating, runner, windows, folder, may_hold_layers)
         if (key := windows_hash(windows)) not in traces:
             traces[key] = Trace(runner, work, readers[0], reads_ahead)

@@ -5,11 +5,13 @@ it. All copies go on the model's own stream, which keeps them in order with its 
 ordinary copies.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from hubquant.model.dtypes import DTYPES
 
 
 def start_download(*tensors: Tensor) -> Callable[[], list[Tensor]]:
@@ -39,6 +41,20 @@ def staged(tensor: Tensor, device: torch.device) -> Tensor:
         pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
     copy_on_host(pinned, tensor)
     return pinned
+
+
+def upload(values: Sequence[object], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Put some numbers on the device. `torch.tensor` would first wait until the device has finished all its work."""
+    on_host = staged(torch.tensor(values, dtype=dtype, device="cpu"), device)
+    return on_host.to(device, non_blocking=device.type != "mps")  # MPS might read the numbers after they are freed.
+
+
+def as_tensor(rows: np.ndarray) -> torch.Tensor:
+    """Convert an array to a tensor. `torch.from_numpy` takes neither read-only memory nor bfloat16."""
+    rows = np.require(rows, requirements=["A", "W"])
+    if rows.dtype == DTYPES["BF16"]:
+        return torch.from_numpy(rows.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(rows)
 
 
 def copy_on_host(target: Tensor, source: Tensor) -> None:

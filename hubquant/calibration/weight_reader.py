@@ -4,24 +4,33 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 
-from hubquant.calibration.transfers import copy_on_host, staged
+from hubquant.calibration.device_decoding import CodedMatrix, coded_matrix
+from hubquant.calibration.transfers import as_tensor, copy_on_host, staged
 from hubquant.checkpoints.read_ahead import prefetch_rows, read_ahead
 from hubquant.checkpoints.source import Source
 from hubquant.errors import not_finite
-from hubquant.model.dtypes import DTYPES
 from hubquant.model.weights import Key, Piece, Weight
+from hubquant.quants.codec import Codec
 from hubquant.threads import map_ahead, result, start
-from hubquant_kernels import all_finite
+from hubquant_kernels import Packed, all_finite
 
 Values = Callable[[Weight, int, int], np.ndarray]  # Returns a range of a weight's rows, as `Source.weight_rows` does.
 _MOST_THREADS = 6  # More would take the interpreter's lock from the thread that feeds the device.
 _LOCAL_BLOCK = 1 << 14  # Reading this many weights from a disk takes about as long as starting another read.
 _REMOTE_BLOCK = 1 << 23
+
+
+@runtime_checkable
+class PackedValues(Protocol):
+    """`Values` of a quantized copy that can also give a matrix as it is stored."""
+
+    def packed(self, weight: Weight, number: int) -> tuple[Codec, Packed] | None:
+        """Return the piece with this number, unless it is float or needs more than decoding."""
 
 
 class Portion(NamedTuple):
@@ -40,11 +49,13 @@ class Reader:
     """Reads weights from a source, or from a function that gives their rows.
 
     `replaced` has a function for each matrix that `read` must take from elsewhere, such as a finished shard.
+    With a `decoding_device`, `read` puts all of a copy's weights there, and that device decodes the packed ones.
     """
 
     origin: Source | Values
     replaced: Mapping[Key, Callable[[], np.ndarray]] = field(default_factory=dict)
-    _prefetched: tuple[object, Future[list[torch.Tensor]]] | None = None
+    decoding_device: torch.device | None = None
+    _prefetched: tuple[object, Future[Callable[[], list[torch.Tensor]]]] | None = None
 
     def read(self, portions: Sequence[Portion], device: torch.device | None = None) -> list[torch.Tensor]:
         """Read each portion, as (pieces, rows, columns).
@@ -53,13 +64,19 @@ class Reader:
         """
         if self._prefetched and self._prefetched[0] == (portions, device):
             reading, self._prefetched = self._prefetched[1], None
-            return result(reading)
-        return self._read(portions, device)
+            return result(reading)()
+        return self._start_reading(portions, device)()
 
     def prefetch(self, portions: Sequence[Portion], device: torch.device | None = None) -> None:
         """Start in the background what `read` will be asked for next."""
         if not self._prefetched or self._prefetched[0] != (portions, device):
-            self._prefetched = (portions, device), start(partial(self._read, portions, device))
+            self._prefetched = (portions, device), start(partial(self._start_reading, portions, device))
+
+    def decode_on_device(self, weight: Weight) -> torch.Tensor | None:
+        """Return a weight of one piece in float32, if the `decoding_device` can decode it."""
+        if (device := self.decoding_device) and len(weight.pieces) == 1 and (coded := self._coded(weight, 0, device)):
+            return _decoded([coded], device)[0]
+        return None
 
     def fetch_whole(self, weights: Iterable[Weight]) -> Values:
         """Fetch these weights, and return a function that reads any of their rows."""
@@ -94,6 +111,27 @@ class Reader:
     def _fetch_pieces(self, pieces: Iterable[Piece]) -> Values:
         return prefetch_rows(self.origin, pieces).weight_rows if isinstance(self.origin, Source) else self.origin
 
+    def _start_reading(
+        self, portions: Sequence[Portion], device: torch.device | None
+    ) -> Callable[[], list[torch.Tensor]]:
+        """Do the host's part of `read`, and return a function for the rest. A copy stays packed until then."""
+        if (target := self.decoding_device) is None:
+            return self._read(portions, device).copy
+        matrices = [(weight, number) for weight, numbers in portions for number in numbers]
+        ready = map_ahead(lambda matrix: self._read_coded(*matrix, target), matrices, _read_threads())
+        stored = [[next(ready) for _ in numbers] for _, numbers in portions]
+        return lambda: [_decoded(pieces, target) for pieces in stored]
+
+    def _read_coded(self, weight: Weight, number: int, device: torch.device) -> CodedMatrix | torch.Tensor:
+        if coded := self._coded(weight, number, device):
+            return coded
+        return staged(self._read_matrix(weight, number, self._fetch_pieces([weight.pieces[number]])), device)
+
+    def _coded(self, weight: Weight, number: int, device: torch.device) -> CodedMatrix | None:
+        stored = self.origin.packed(weight, number) if isinstance(self.origin, PackedValues) else None
+        coded = coded_matrix(*stored) if stored else None
+        return coded.staged(device) if coded else None
+
     def _read(self, portions: Sequence[Portion], device: torch.device | None) -> list[torch.Tensor]:
         matrices = [(weight, number) for weight, numbers in portions for number in numbers]
         keys = [(weight.id, weight.pieces[number]) for weight, number in matrices]
@@ -101,9 +139,7 @@ class Reader:
         if device is None or not isinstance(self.origin, Source) or any(key in self.replaced for key in keys):
             read = (self._read_matrix(*matrix, values) for matrix in matrices)
             return [_stack(read, len(numbers), torch.device("cpu")) for _, numbers in portions]
-        # One thread reads a layer more slowly than a GPU rounds it.
-        read_threads = min(torch.get_num_threads(), _MOST_THREADS)
-        ready = map_ahead(lambda matrix: staged(self._read_matrix(*matrix, values), device), matrices, read_threads)
+        ready = map_ahead(lambda matrix: staged(self._read_matrix(*matrix, values), device), matrices, _read_threads())
         return [_stack(ready, len(numbers), device) for _, numbers in portions]
 
     def _read_matrix(self, weight: Weight, number: int, values: Values) -> torch.Tensor:
@@ -115,12 +151,22 @@ class Reader:
         return as_tensor(rows)
 
 
-def as_tensor(rows: np.ndarray) -> torch.Tensor:
-    """Convert an array to a tensor. `torch.from_numpy` takes neither read-only memory nor bfloat16."""
-    rows = np.require(rows, requirements=["A", "W"])
-    if rows.dtype == DTYPES["BF16"]:
-        return torch.from_numpy(rows.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(rows)
+def _read_threads() -> int:
+    """Return how many threads read for a device. One reads a layer more slowly than a GPU rounds it."""
+    return min(torch.get_num_threads(), _MOST_THREADS)
+
+
+def _decoded(pieces: Sequence[CodedMatrix | torch.Tensor], device: torch.device) -> torch.Tensor:
+    """Stack a weight's pieces on the device, and decode those that are packed."""
+    if len(floats := [piece for piece in pieces if isinstance(piece, torch.Tensor)]) == len(pieces):
+        return _stack(iter(floats), len(floats), device)
+    stack = torch.empty((len(pieces), *pieces[0].shape), dtype=torch.float32, device=device)
+    for matrix, piece in zip(stack, pieces, strict=True):
+        if isinstance(piece, CodedMatrix):
+            piece.decode_into(matrix)
+        else:
+            matrix.copy_(piece, non_blocking=True)
+    return stack
 
 
 def _stack(matrices: Iterator[torch.Tensor], count: int, device: torch.device) -> torch.Tensor:

@@ -21,6 +21,7 @@ from hubquant.errors import InputError
 from hubquant.progress import Progress
 from hubquant.text import format_size
 
+PROBE_TOKENS = 16
 _SAVE_CHUNK_BYTES = 1 << 26  # How much is copied off the device at once.
 
 T = TypeVar("T")
@@ -65,7 +66,7 @@ class Activations:
 
     def probe(self) -> torch.Tensor:
         """Return the vectors of a few tokens, which are enough to see how a layer calls its modules."""
-        return self[[0]][:, :16]
+        return self[[0]][:, :PROBE_TOKENS]
 
     def set_tokens(self, positions: Sequence[int], rows: torch.Tensor) -> None:
         """Overwrite the vectors of the tokens at these positions."""

@@ -23,6 +23,7 @@ class Gptq(Method):
     own_settings = ("damping", "damping_step", "group_aware")
     needs_hessian = True
     rounds_codebooks = True
+    survives_overflow = True
 
     @property
     def title(self) -> str:

@@ -40,6 +40,7 @@ from hubquant.calibration.grids import ColumnGroup, Grids, Rounded, corrected_we
 from hubquant.calibration.method import MethodSettings
 from hubquant.calibration.moments import Moments, importance_of
 from hubquant.calibration.threads import one_thread_each
+from hubquant.calibration.transfers import upload
 from hubquant_kernels import updated_weights
 
 _LEAST_SHRINKAGE = 0.01  # This outweighs the error of bf16 products in channels far larger than the mean.
@@ -156,13 +157,15 @@ def factorize(moments: Sequence[Moments], group_size: int, settings: MethodSetti
     if len(moments) > 1 and moments[0].sums.device.type == "cpu":
         return one_thread_each(lambda matrix: factorize([matrix], group_size, settings)[0], moments)
     factors: list[Factor | None] = [None] * len(moments)
-    damping = settings.damping
-    while damping < 1 and (waiting := [number for number, factor in enumerate(factors) if not factor]):
+    damping, waiting = settings.damping, list(range(len(moments)))
+    while damping < 1 and waiting:
         attempts = _try_cholesky(
             [moments[number] for number in waiting], group_size if settings.group_aware else None, damping
         )
         for number, factor in zip(waiting, attempts, strict=True):
             factors[number] = factor
+        # No damping mends a Hessian that has overflowed.
+        waiting = [number for number in waiting if not factors[number] and moments[number].importance.isfinite().all()]
         damping += max(settings.damping_step, 0.001)
     return factors
 
@@ -181,7 +184,7 @@ def _try_cholesky(moments: Sequence[Moments], group_size: int | None, damping: f
     H = _permute(H, backwards, 2)
     # With few tokens per column, as in an expert, correlations are partly noise, so the diagonal grows in proportion.
     # Channels that were quiet in so few tokens may be loud in other text, so it also grows by one amount everywhere.
-    noise = diagonals.new_tensor([[columns / matrix.tokens] for matrix in moments])
+    noise = upload([[columns / matrix.tokens] for matrix in moments], diagonals.dtype, diagonals.device)
     median = diagonals.sort(1).values[:, columns // 2, None]  # A few huge channels would dominate a mean.
     added = damping * diagonals.mean(1, keepdim=True) + _EVEN_SHRINKAGE * noise * median
     H.diagonal(dim1=1, dim2=2).mul_(1 + noise.clamp(min=_LEAST_SHRINKAGE)).add_(added)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from hubquant.formats.format import Format
 from hubquant.model.tensors import Tensor
 from hubquant.model.weights import SCORING_HEAD, Weight, is_recoded, undo_recoding
 from hubquant.output.integrity import StoredArtifact, raise_for_faults
+from hubquant.quants.codec import Codec
 from hubquant.quants.scheme import INPUT_ROUNDINGS, InputRounding
 from hubquant_kernels import Packed
 
@@ -76,10 +77,15 @@ def read_values(folder: FileStore, format: Format, placed: PlacedWeight, rows: r
 
 
 class StoredMatrix(NamedTuple):
-    """One of the modules into which a format splits a weight, and a function that reads its rows as floats."""
+    """One of the modules into which a format splits a weight, and a function that reads its rows as floats.
+
+    A packed module may also have its `codec`, and a function that reads its rows as they are stored.
+    """
 
     weight: Weight
     read: Callable[[range], np.ndarray]
+    codec: Codec | None = None
+    read_stored: Callable[[range], Packed | np.ndarray] | None = None
 
 
 def inputs_reader(
@@ -112,34 +118,47 @@ def output_reader(output: StoredArtifact, weights: Iterable[Weight]) -> WeightRe
     matrices = defaultdict(list)
     for placed in placed_weights(output, output.read_tensors(), weights):
         read = partial(read_values, output.folder, output.format, placed)
-        matrices[placed.weight.id].append(StoredMatrix(placed.weight, read))
-    return weight_reader(matrices)
+        read_stored = partial(read_stored_rows, output.folder, output.format, placed)
+        matrices[placed.weight.id].append(StoredMatrix(placed.weight, read, placed.codec, read_stored))
+    return CopyReader(matrices)
 
 
-def weight_reader(matrices: Mapping[str, Sequence[StoredMatrix]]) -> WeightReader:
-    """Return a function that reads rows of a weight from its stored matrices, which are given by weight id.
+@dataclass(frozen=True)
+class CopyReader:
+    """A `WeightReader` for a copy's stored matrices, which are given by weight id.
 
-    A format may have changed a weight's values or the order of its axes. The function undoes each change that the
-    requested weight does not have.
+    A format may have changed a weight's values or the order of its axes. Reading undoes each change that the requested
+    weight does not have.
     """
 
-    def read_as_stored(weight_id: str, start: int, stop: int) -> np.ndarray:
-        parts = matrices[weight_id]
-        # The format may have split a stack into its matrices.
-        index, first = divmod(start, parts[0].weight.piece_rows) if len(parts) > 1 else (0, start)
-        return parts[index].read(range(first, first + stop - start))
+    matrices: Mapping[str, Sequence[StoredMatrix]]
 
-    def read(weight: Weight, start: int, stop: int) -> np.ndarray:
-        written = matrices[weight.id][0].weight
+    def __call__(self, weight: Weight, start: int, stop: int) -> np.ndarray:
+        written = self.matrices[weight.id][0].weight
         if written.axes == weight.axes:
-            rows = read_as_stored(weight.id, start, stop)
+            matrix, span = self._locate(weight, start, stop)
+            rows = matrix.read(span)
         else:
             piece, first = divmod(start, weight.piece_rows)
-            rows = read_as_stored(weight.id, piece * written.piece_rows, (piece + 1) * written.piece_rows)
-            rows = rows.reshape(written.shape[-len(written.axes) :]).transpose(np.argsort(written.axes))
+            matrix, span = self._locate(weight, piece * written.piece_rows, (piece + 1) * written.piece_rows)
+            rows = matrix.read(span).reshape(written.shape[-len(written.axes) :]).transpose(np.argsort(written.axes))
             rows = rows.reshape(-1, weight.columns)[first : first + stop - start]
         if is_recoded(written) and not is_recoded(weight):
             return undo_recoding(rows, written)
         return np.ascontiguousarray(rows)
 
-    return read
+    def packed(self, weight: Weight, number: int) -> tuple[Codec, Packed] | None:
+        """Return a piece of the weight for a device to decode, unless it is float or needs more than decoding."""
+        written = self.matrices[weight.id][0].weight
+        if written.axes != weight.axes or is_recoded(written):
+            return None
+        matrix, span = self._locate(weight, number * weight.piece_rows, (number + 1) * weight.piece_rows)
+        if matrix.codec and matrix.read_stored and isinstance(stored := matrix.read_stored(span), Packed):
+            return matrix.codec, stored
+        return None
+
+    def _locate(self, weight: Weight, start: int, stop: int) -> tuple[StoredMatrix, range]:
+        parts = self.matrices[weight.id]
+        # The format may have split a stack into its matrices.
+        index, first = divmod(start, parts[0].weight.piece_rows) if len(parts) > 1 else (0, start)
+        return parts[index], range(first, first + stop - start)

@@ -19,12 +19,12 @@ from hubquant.checkpoints.folder import Folder
 from hubquant.model.entries import Part
 from hubquant.model.importances import Importances
 from hubquant.output.dequantizing import (
+    CopyReader,
     StoredMatrix,
     WeightReader,
     inputs_reader,
     read_stored_rows,
     read_values,
-    weight_reader,
 )
 from hubquant.output.generated_files import companion_record, layout_files, with_files
 from hubquant.output.source_checks import hash_identifying_rows
@@ -244,15 +244,19 @@ class ShardOutlet(Outlet):
         def read(shard: str, placed: PlacedWeight, rows: range) -> np.ndarray:
             return read_values(self._store_of(shard), self._run.planned.format, placed, rows)
 
+        def read_stored(shard: str, placed: PlacedWeight, rows: range) -> Packed | np.ndarray:
+            return read_stored_rows(self._store_of(shard), self._run.planned.format, placed, rows)
+
         matrices = defaultdict(list)
         for shard, contents in self.shards.items():
             for placed in contents:
-                read_rows = partial(read, shard, placed)
-                is_kept = placed.weight.id in remembered
-                matrices[placed.weight.id].append(
-                    StoredMatrix(placed.weight, cache(read_rows) if is_kept else read_rows)
-                )
-        return weight_reader(matrices)
+                matrix = StoredMatrix(placed.weight, partial(read, shard, placed))
+                if placed.weight.id in remembered:
+                    matrix = matrix._replace(read=cache(matrix.read))
+                else:
+                    matrix = matrix._replace(codec=placed.codec, read_stored=partial(read_stored, shard, placed))
+                matrices[placed.weight.id].append(matrix)
+        return CopyReader(matrices)
 
     def inputs(self) -> "InputsReader":
         """Return a function that says how a runtime rounds each weight's inputs. The weight must be written by then."""

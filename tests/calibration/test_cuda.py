@@ -21,7 +21,7 @@ from hubquant_kernels import stacks
 from support import device_kernels as kernel_checks
 from support import tiny_dense, tiny_hybrids
 from support.outputs import weight_files
-from support.tiny import KINDS, OTHER_KINDS, rewrite, write_tiny
+from support.tiny import KINDS, OTHER_KINDS, write_off_the_grid, write_tiny
 from support.tiny_deepseek import write_deepseek
 
 pytestmark = pytest.mark.skipif(not os.environ.get("HUBQUANT_TEST_CUDA"), reason="`make test-cuda` runs these")
@@ -40,19 +40,6 @@ FORMATS = {
     "nvfp4": {"format": "compressed-tensors", "preset": "nvfp4"},
     "gguf": {"format": "gguf", "preset": "Q3_K_M"},
 }
-
-
-def write_off_the_grid(write, folder, kind):
-    """These fixtures have weights that rounding keeps exactly, so a comparison of their losses would prove nothing."""
-    generator = torch.Generator().manual_seed(0)
-
-    def scatter(tensors):
-        for tensor in tensors.values():
-            if tensor.ndim > 1 and tensor.is_floating_point():
-                tensor *= torch.randn(tensor.shape, generator=generator)
-
-    write(folder, kind)
-    rewrite(folder, scatter)
 
 
 FAMILIES = {
@@ -87,7 +74,7 @@ def kl_of(output, device="cpu", seq_len=64):
 def converted(output, device=GPU, **options):
     """Each output has a cache of its own, so that it does not get another run's costs or importances."""
     with patch.dict(os.environ, HUBQUANT_CACHE=str(Path(f"{output}.cache").resolve())):
-        return hubquant.convert("source", output=output, device=str(device), backend="cpu", **QUICK | options).output
+        return hubquant.convert("source", output=output, device=str(device), **QUICK | options).output
 
 
 def assert_both_devices_lose_the_same(**options):
@@ -108,6 +95,11 @@ def test_the_kernels_lose_about_as_little_as_the_compiled_ones(name):
 @pytest.mark.parametrize("name", kernel_checks.CODECS)
 def test_the_gpu_rounds_and_packs_to_the_hosts_bytes(name):
     kernel_checks.check_packing(name, GPU)
+
+
+@pytest.mark.parametrize("name", kernel_checks.DECODED_CODECS)
+def test_the_gpu_decodes_as_the_codec_does(name):
+    kernel_checks.check_decoding(name, GPU)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -5,11 +5,14 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import hubquant
+from hubquant.checkpoints.folder import Folder
+from hubquant.checkpoints.source import read_tensors
 from support.paths import TESTS
 from support.tiny import write_tiny
 
@@ -61,6 +64,10 @@ def runs(tmp_path_factory):
         "32 experts": few | {"method": "gptq", "samples": 16, "seq_len": 64},
         "256 experts, as short": wide | {"method": "gptq", "samples": 16, "seq_len": 64},
         "three layers": deep | {"method": "gptq", "samples": 16, "seq_len": 64},
+        # The 122B has three batches of experts.
+        "three batches": few | {"method": "gptq", "samples": 16, "seq_len": 64, "experts": 11},
+        "overflow": few | {"method": "gptq", "samples": 16, "seq_len": 64, "overflows": True},
+        "evaluated": mixture | {"method": "rtn", "samples": 2},
         "tuning": wide | {"method": "autoround", "samples": 8, "seq_len": 256, "iters": 2},
         "crowded": mixture | {"method": "gptq", "samples": 64, "simulation": {"largest": 900_000}},
         "too small": mixture | {"method": "gptq", "simulation": {"largest": 30_000}},
@@ -108,12 +115,44 @@ def test_later_layers_are_uploaded_in_the_background_and_hidden_states_stay_on_t
     assert run["between steps"] == {"calls": 4}
 
 
-def test_gptq_takes_few_operations_and_transfers_for_256_experts_at_full_length(runs):
+@pytest.mark.parametrize("name", ["256 experts", "three layers", "three batches"])
+def test_the_host_seldom_waits_for_the_device_in_a_layer_of_gptq(runs, name):
+    *layers, head = runs[name]["waits by step"]
+    assert 0 < max(layers) <= 16
+    assert 0 < head <= 4
+
+
+def test_inputs_that_overflow_are_still_noticed(runs):
+    (note,) = (note for note in runs["overflow"]["notes"] if "Rounded plainly" in note)
+    assert "their inputs overflowed" in note
+    assert "(expert 0)" in note
+
+
+@pytest.mark.parametrize("name", ["affine", "symmetric", "nvfp4", "blocks", "codebook", "evaluated"])
+def test_an_evaluation_decodes_on_the_device_and_gives_the_cpus_figure(runs, name):
+    job = runs[name]["job"]
+    sizes = {"samples": job["samples"], "seq_len": job["seq_len"]}
+    on_the_cpu = hubquant.evaluate(job["output"], source=job["source"], text=job["eval"], device="cpu", **sizes)
+    assert runs[name]["kl"] == pytest.approx(on_the_cpu.kl, rel=1e-3)
+    assert runs[name]["decoded on the device"]["operations"] > 0
+    assert "transfers" not in runs[name]["decoded on the device"]
+
+
+def test_an_evaluation_uploads_a_copy_in_its_packed_size(runs):
+    run = runs["evaluated"]
+    tensors = read_tensors(Folder(Path(run["job"]["output"])), ["model.safetensors"]).values()
+    stems = {tensor.name.removesuffix(".scales") for tensor in tensors if tensor.name.endswith(".scales")}
+    packed = [tensor for tensor in tensors if tensor.name.rpartition(".")[0] in stems and "layers" in tensor.name]
+    in_the_layer = sum(tensor.nbytes for tensor in packed)
+    assert in_the_layer <= run["decoded on the device"]["bytes to the device"] < 1.5 * in_the_layer
+    # The source's layer takes 16 bits for each weight, and the copy's 3.5. In float32, the copy's would take 32.
+    assert run["evaluated layers"]["bytes to the device"] < 1.1 * in_the_layer * (16 + 3.5) / 3.5
+
+
+def test_gptq_takes_few_operations_for_256_experts_at_full_length(runs):
     layer = runs["256 experts"]["layers"]
     assert layer["calls"] == 1
     assert 256 < layer["operations"] <= 50_000
-    # These are the layer's and the head's. On CUDA, the host does not wait for a download.
-    assert 0 < runs["256 experts"]["steps"]["transfers"] - runs["256 experts"]["downloads"]["transfers"] <= 31
     assert "copies to the host" not in runs["256 experts"]["sweeps"]
 
 

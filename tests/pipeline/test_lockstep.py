@@ -20,7 +20,7 @@ from hubquant.pipeline import defaults, evaluator
 from hubquant.pipeline.writing.shard_writer import ShardWriter
 from support import tiny_dense, tiny_hybrids
 from support.outputs import weight_files
-from support.tiny import OTHER_KINDS, write_tiny
+from support.tiny import OTHER_KINDS, write_off_the_grid, write_tiny
 from support.tiny_deepseek import write_deepseek
 from support.tiny_dense import write_dense
 from support.tiny_hybrids import write_hybrid
@@ -267,8 +267,8 @@ def test_writing_beside_the_next_step_gives_the_same_bytes_and_figures(tiny, mon
 
 
 FAMILIES = {
-    **{kind: partial(write_hybrid, kind=kind) for kind in tiny_hybrids.CONFIGS},
-    **{kind: partial(write_dense, kind=kind) for kind in tiny_dense.CONFIGS},
+    **{kind: partial(write_off_the_grid, write_hybrid, kind=kind) for kind in tiny_hybrids.CONFIGS},
+    **{kind: partial(write_off_the_grid, write_dense, kind=kind) for kind in tiny_dense.CONFIGS},
     **{kind: partial(write_tiny, kind=kind) for kind in ("qwen3_next", *OTHER_KINDS)},
     **{name: partial(write_deepseek, release=name) for name in ("V3", "V4-Flash", "V4.1-Flash")},
 }
@@ -289,6 +289,7 @@ def test_every_family_is_relayed_with_the_figures_of_its_finished_files_or_is_ro
     assert result.plan.method == "imatrix", result.plan.notes
     again = hubquant.evaluate(downloaded(hub, "me/out", "copy"), source=source, samples=8, seq_len=32)
     assert result.evaluation.kl == pytest.approx(again.kl, rel=1e-3)
+    assert again.kl > 1e-5
 
 
 @pytest.mark.parametrize(("preset", "method"), [("nvfp4", "rtn"), ("nvfp4", "gptq"), ("nvfp4-w4a4", "auto")])

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from hubquant.calibration.codebook_grids import CodebookGrids, grids_of
+from hubquant.calibration.device_decoding import coded_matrix
 from hubquant.calibration.grids import Grids, device_grid
 from hubquant.calibration.method import MethodSettings
 from hubquant.calibration.moments import Moments, importance_of
@@ -17,9 +18,11 @@ from hubquant.quants.block_codecs import Blocks
 from hubquant.quants.block_types import BLOCK_TYPES
 from hubquant.quants.codebook_codec import CodebookBlocks
 from hubquant.quants.codebook_types import CODEBOOK_TYPES
+from hubquant.quants.int8 import Int8
 from hubquant.quants.integers import Affine, Symmetric
-from hubquant.quants.scheme import Scheme
-from hubquant.quants.small_floats import Nvfp4
+from hubquant.quants.scheme import FP8, FP8_BLOCK, INT8, MXFP4, MXFP8, Scheme
+from hubquant.quants.small_floats import Fp8, Microscaled, Nvfp4
+from hubquant_kernels import load_backend
 
 CPU = torch.device("cpu")
 CODECS = {
@@ -31,6 +34,13 @@ CODECS = {
     "nvfp4": Nvfp4(Scheme(4, 16, "nvfp4"), "BF16"),
     **{name: Blocks(Scheme(kind.bits, kind.grid.size, name), "F16") for name, kind in BLOCK_TYPES.items()},
     **{name: CodebookBlocks(kind.scheme, "F16") for name, kind in CODEBOOK_TYPES.items()},
+}
+DECODED_CODECS = CODECS | {
+    **{f"affine-{bits}": Affine(Scheme(bits, 64), "BF16") for bits in (3, 5, 6)},
+    "symmetric-7": Symmetric(Scheme(7, 32), "F16"),
+    **{scheme.mode: Microscaled(scheme, "BF16") for scheme in (MXFP4, MXFP8)},
+    **{scheme.mode: Fp8(scheme, "BF16") for scheme in (FP8, FP8_BLOCK)},
+    "int8": Int8(INT8, "BF16"),
 }
 INTERPRETED = ("affine-4", "symmetric-4", "nvfp4", "Q4_K")  # One for each way through the kernels.
 
@@ -111,6 +121,16 @@ def check_packing(name, device=CPU):
         moved.codes[2, 4, 1, 3] = codecs[0].top + 1
         with pytest.raises(ValueError, match="outside 0 to"):
             grids.start_packing(moved)()
+
+
+def check_decoding(name, device=CPU):
+    columns = 256 + 32 * (name == "fp8-block")  # Its last tile may be short.
+    rows = np.random.default_rng(0).normal(0, 1, (7, columns)).astype(np.float32)
+    codec = DECODED_CODECS[name].with_peak(float(np.abs(rows).max()))
+    packed = codec.encode(rows, load_backend("cpu"))
+    coded, values = coded_matrix(codec, packed), torch.full(rows.shape, torch.nan, device=device)
+    coded.staged(device).decode_into(values)
+    np.testing.assert_allclose(values.cpu(), codec.decode(packed), rtol=0, atol=1e-4 if codec.is_codebook else 0)
 
 
 def compile_for_hopper(name):

@@ -255,3 +255,16 @@ def _write_processors(folder):
 
 def _write_json(path, value):
     path.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def write_off_the_grid(write, folder, kind):
+    """Some fixtures have weights that rounding keeps exactly, so a comparison of their losses would prove nothing."""
+    generator = torch.Generator().manual_seed(0)
+
+    def scatter(tensors):
+        for tensor in tensors.values():
+            if tensor.ndim > 1 and tensor.is_floating_point():
+                tensor *= torch.randn(tensor.shape, generator=generator)
+
+    write(folder, kind)
+    rewrite(folder, scatter)

@@ -24,7 +24,7 @@ from hubquant.model.dtypes import FLOATS
 from hubquant.model.entries import Part
 from hubquant.model.tensors import Tensor
 from hubquant.model.weights import SCORING_HEAD, Weight
-from hubquant.output.dequantizing import StoredMatrix, WeightReader, weight_reader
+from hubquant.output.dequantizing import CopyReader, StoredMatrix, WeightReader
 from hubquant.pipeline.foreign.finding import FoundModel
 from hubquant.quants.decoding import (
     apply_scales,
@@ -77,7 +77,7 @@ def open_model(found: FoundModel, format: Format, source: Source, weights: Seque
     inputs = files.input_roundings(format, matrices) if isinstance(files, _SafetensorsModel) else {}
     if inputs is None:
         notes.append("Only the weights were quantized. A runtime also rounds activations, and so loses more.")
-    return ForeignModel(weight_reader(matrices), notes, inputs or {})
+    return ForeignModel(CopyReader(matrices), notes, inputs or {})
 
 
 def _find_matrix(files: "_GgufModel | _SafetensorsModel", format: Format, module: Weight) -> StoredMatrix:
