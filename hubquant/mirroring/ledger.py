@@ -74,7 +74,9 @@ class Ledger:
             if not (record.status and record.stamp) or record.stamp != stamp_of(copy, record.status, self._catalog, {}):
                 return None
             source = self._catalog.find(copy.source, copy.revision)
-            results.append(replace(result_for(copy, record.status, record.reason), commit=source and source.commit))
+            results.append(
+                replace(result_for(copy, record.status, record.reason), commit=source.commit if source else None)
+            )
         return list(map(self.with_figures, results))
 
     def briefed(self, update: SourceUpdate) -> SourceUpdate:

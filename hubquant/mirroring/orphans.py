@@ -60,7 +60,7 @@ class OrphanCheck:
             model = repo.id.removesuffix(f"-{DRAFTER}")
             keys = {variant: key if key in known else key_of(model, variant) for variant, key in keys.items()}
             # An entry may want the repo for another source. It then fails, and never looks at this copy's source.
-            if all(asked.get(key) in map(str.lower, repo.sources) for key in keys.values()):
+            if all(asked.get(key, "") in map(str.lower, repo.sources) for key in keys.values()):
                 continue
             unasked = {variant: key for variant, key in keys.items() if key not in asked}
             try:

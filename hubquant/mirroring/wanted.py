@@ -192,8 +192,9 @@ def _expand_entry(
     size_limit = None if entry.max_source_size is None else parse_size(entry.max_source_size, "--max-source-size")
     if "label" in entry_options and len(entry.presets) > 1:
         raise InputError("`label` names one mix, and `presets` lists several. Give that mix an entry of its own.")
-    formats = [entry.format] if isinstance(entry.format, str) else entry.format
-    for format, preset in product(formats or [None], entry.presets or [None]):
+    formats: Sequence[str | None] | None = [entry.format] if isinstance(entry.format, str) else entry.format
+    presets: Sequence[str | None] = entry.presets
+    for format, preset in product(formats or [None], presets or [None]):
         options = entry_options | {key: value for key, value in (("format", format), ("preset", preset)) if value}
         checked = check_options(without_eval(options), load_plugins(), Progress())
         template = entry.repo or checked.format.shared_name or _DEFAULT_REPO
