@@ -209,7 +209,8 @@ def test_a_streamed_source_gives_the_files_and_figures_of_a_local_one(moe, hub):
     assert streamed.evaluation.kl == pytest.approx(local.evaluation.kl)
 
 
-def test_at_real_size_the_table_takes_neither_memory_nor_a_file_of_its_own():
+def test_at_real_size_the_table_takes_neither_memory_nor_a_file_of_its_own(monkeypatch):
+    monkeypatch.setattr("hubquant.pipeline.writing.resources._usable_cores", lambda: 2)  # Each thread adds memory.
     config, table = real_size("qwen4_exp", **FLASH_NEXT)
     assert len(table) == 1_658  # This count and the bytes are the release's.
     assert sum(ITEM_BYTES[dtype] * prod(shape) for dtype, shape in table.values()) == 359_999_963_128
