@@ -102,6 +102,7 @@ class TracePair:
     def figures(self, kinds: Sequence[str]) -> dict[str, Any]:
         """Compute the measured fields of an `Evaluation`. `kinds` has each window's kind of text, or is empty."""
         self.advance(len(self.runner.layers))
+        self.copy.unrounded |= {weight.id for weight in self.runner.outside if self.copy.inputs(weight)}
         source_losses, losses, agreements, divergences = self.work.retry_on_oom(
             partial(_token_metrics, self.runner, self.work, self.readers, (self.source, self.copy))
         )

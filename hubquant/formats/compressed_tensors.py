@@ -237,6 +237,9 @@ class CompressedTensors(ServedFormat):
         return super().must_stay_float(binding, weight) or next(filter(None, reasons), None)
 
     def substitutes(self, inventory: Inventory, schemes: Schemes) -> Iterator[tuple[Weight, Scheme, str]]:
+        for weight in inventory.weights:
+            if schemes.get(weight.id) == NVFP4_W4A4 and weight.layer is None:
+                yield weight, NVFP4, "Only the layers' activations are measured, so these modules keep float inputs"
         # Activations are rounded in groups of a tile's columns. Only a fused matrix's last row of tiles may be short.
         for members in group_fused_modules(inventory.weights, inventory.binding.fused).values():
             inner = members if members[0].expert_name else members[:-1]

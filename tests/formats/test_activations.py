@@ -26,6 +26,7 @@ from support.outputs import edit_json, read_json, weight_files
 from support.tiny import read_tensors, rewrite
 from support.tiny_hybrids import write_hybrid
 from support.torch_judges import TOKENS
+from support.vllm_sources import write_for_vllm
 
 pytestmark = [pytest.mark.defaults, pytest.mark.slow]
 
@@ -121,6 +122,14 @@ def test_an_expert_that_saw_no_token_gets_its_layers_scale(tiny, monkeypatch):
     for preset in (W4A4, "int8"):
         assert hubquant.plan(source, preset=preset).artifacts[0].runtimes == ["vLLM"]
     assert all(len(scales) == 1 and 0 < min(scales) < np.inf for scales in by_layer.values())
+
+
+def test_a_module_outside_the_layers_keeps_float_inputs_and_an_evaluation_says_if_it_missed_one(tmp_path):
+    source, name = write_for_vllm(tmp_path / "gemma", "gemma4_text"), "model.per_layer_model_projection"
+    result = convert(source, W4A4)
+    assert result.plan.modules[name]["mode"] == "nvfp4"
+    assert input_scales(result.output)
+    assert name in convert(source, "int8", eval="unseen.txt").evaluation.notes[0]
 
 
 @pytest.mark.parametrize("preset", ["fp8", "int8", W4A4])
