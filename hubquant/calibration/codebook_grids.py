@@ -27,6 +27,10 @@ class CodebookGrids(Grids):
     def grid(self) -> CodewordGrid:
         return cast(CodebookBlocks, self.codecs[0]).grid
 
+    @property
+    def may_form_sink(self) -> bool:
+        return cast(CodebookBlocks, self.codecs[0]).may_form_sink
+
     @cached_property
     def units(self) -> Tensor:
         """The number of which each group's scale is an odd multiple, as (matrices, groups, rows)."""

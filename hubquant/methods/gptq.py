@@ -45,7 +45,7 @@ class Gptq(Method):
     def round_stack(self, weights: Tensor, inputs: Sequence[Factor], grids: Grids) -> Rounded:
         from hubquant.methods.gptq_solver import sweep
 
-        return sweep(weights, inputs, grids)
+        return sweep(weights, inputs, grids, guards_sink=True)
 
 
 @hookimpl

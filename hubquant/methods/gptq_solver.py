@@ -63,10 +63,14 @@ class Factor:
     experts_per_token: int  # As in `Moments`.
 
 
-def sweep(W: Tensor, factors: Sequence[Factor], grids: Grids) -> Rounded:
-    """Round W, which is (matrices, rows, columns), by Algorithm 1. Nothing here waits for the device."""
+def sweep(W: Tensor, factors: Sequence[Factor], grids: Grids, guards_sink: bool = False) -> Rounded:
+    """Round W, which is (matrices, rows, columns), by Algorithm 1. Nothing here waits for the device.
+
+    `guards_sink` keeps a codebook from shrinking the layers that form the attention sink. `best` corrects them itself.
+    """
+    loss = _loss_to_restore(grids, factors[0].experts_per_token, guards_sink)
     if grids.device.type != "cpu":
-        return _sweep_stack(W, factors, grids)
+        return _sweep_stack(W, factors, grids, loss)
     # Each thread takes some rows of one matrix. These parts depend only on the shape, and so do the codes.
     matrices, rows, columns = W.shape
     step = ceil(rows / ceil(min(rows / _PART_ROWS, rows * columns / _PART_WEIGHTS)))
@@ -75,21 +79,20 @@ def sweep(W: Tensor, factors: Sequence[Factor], grids: Grids) -> Rounded:
 
     def sweep_part(part: tuple[int, int]) -> None:
         n, span = part[0], slice(part[1], part[1] + step)
-        rounded = _sweep_stack(W[n, None, span], [factors[n]], grids.for_part(n, span))[0]
+        rounded = _sweep_stack(W[n, None, span], [factors[n]], grids.for_part(n, span), loss)[0]
         codes[n, span], scales[n, span], biases[n, span] = rounded.codes, rounded.scales, rounded.biases
 
     one_thread_each(sweep_part, list(product(range(matrices), range(0, rows, step))))
     return Rounded(codes, scales, biases)
 
 
-def _sweep_stack(W: Tensor, factors: Sequence[Factor], grids: Grids) -> Rounded:
+def _sweep_stack(W: Tensor, factors: Sequence[Factor], grids: Grids, loss: float) -> Rounded:
     """Run Algorithm 1 on all matrices at once. On a CPU, there is only one."""
     (matrices, rows, columns), size, on_cpu = W.shape, grids.group, grids.device.type == "cpu"
     B = max(size, _CPU_BLOCK) if on_cpu else size
     orders = stacked([factor.order for factor in factors])
     L = stacked([factor.L for factor in factors])
     importance = stacked([factor.importance for factor in factors])
-    loss = _loss_to_restore(grids, factors[0].experts_per_token)
     gains = _gains(importance, size, loss)
     # From here on, W, D and Q are transposed, so that a column is contiguous.
     W = _permute(_transposed(W), orders, 1)
@@ -133,7 +136,7 @@ def _sweep_columns(
     return grids.sweep(ColumnGroup(groups, updated, importance, W, corrections, L))
 
 
-def _loss_to_restore(grids: Grids, experts_per_token: int) -> float:
+def _loss_to_restore(grids: Grids, experts_per_token: int, guards_sink: bool) -> float:
     """Return the share of each weight that is added before rounding, to undo its shrinking by the grid.
 
     The grid of the least squared error shrinks the weights, by a tenth at 2 bits. Undoing that adds noise, and a dense
@@ -141,6 +144,8 @@ def _loss_to_restore(grids: Grids, experts_per_token: int) -> float:
     """
     codec = grids.codecs[0]
     loss: float = (_CODEBOOK_LOSS if codec.is_codebook else _ROUNDING_LOSS) / 4**codec.bpw
+    if guards_sink and isinstance(grids, CodebookGrids) and grids.may_form_sink:
+        return loss
     return loss * (1 - 1 / experts_per_token)
 
 

@@ -58,6 +58,11 @@ class CodebookBlocks(BlockCodec):
         return _levels(self.type)
 
     @property
+    def may_form_sink(self) -> bool:
+        """Whether the matrix is in one of the layers that form the attention sink, and so must not shrink."""
+        return self.layer in range(_SINK_LAYERS)
+
+    @property
     def grid(self) -> CodewordGrid:
         """The codebook, with the trials that the kernels of a method make on it."""
         return CodewordGrid(self.type.codebook, self.type.group_size, _ZERO, self.type.most_multiple, _FACTORS, _MOVES)
@@ -69,7 +74,7 @@ class CodebookBlocks(BlockCodec):
         # Under flatter importances, one input cannot decide a whole codeword. Unlike a power, a root is rounded alike
         # on every machine.
         root = np.sqrt(importance)
-        return self._round(rows, root * np.sqrt(root), restored=1 if self.layer in range(_SINK_LAYERS) else 0.5)
+        return self._round(rows, root * np.sqrt(root), restored=1 if self.may_form_sink else 0.5)
 
     def search_grid(self, rows: np.ndarray, importance: np.ndarray) -> GridArrays:
         return self.to_grid(self._round(rows, importance, restored=0))

@@ -293,7 +293,7 @@ class TestTheDefault:
         assert [planned.method.name for planned in last] == ["imatrix", "rtn"]
 
     def test_uses_importances_if_gptq_fails(self, wide, monkeypatch):
-        monkeypatch.setattr("hubquant.methods.gptq_solver.sweep", lambda *_: 1 / 0)
+        monkeypatch.setattr("hubquant.methods.gptq_solver.sweep", lambda *_, **__: 1 / 0)
         assert convert(wide[0], preset="IQ2_M", samples=3, seq_len=32).plan.method == "imatrix"
 
     def test_fails_with_its_calibration_and_does_not_round_plainly(self, wide, monkeypatch):

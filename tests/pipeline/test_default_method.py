@@ -191,7 +191,7 @@ def test_when_the_model_fails_midway(tiny, monkeypatch, error):
 
 
 def test_one_failing_rung_of_a_ladder_falls_back_alone(tiny, monkeypatch):
-    monkeypatch.setattr("hubquant.methods.gptq_solver.sweep", lambda *_: 1 / 0)
+    monkeypatch.setattr("hubquant.methods.gptq_solver.sweep", lambda *_, **__: 1 / 0)
     ladder = hubquant.convert(tiny(), preset="3bit,4bit")
     assert [rung.plan.method for rung in ladder.conversions] == ["imatrix", "imatrix"]
     assert "division by zero" in ladder.conversions[0].plan.notes[-1]

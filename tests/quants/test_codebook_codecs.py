@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from hubquant.calibration.codebook_grids import grids_of
 from hubquant.calibration.method import MethodSettings
 from hubquant.calibration.moments import Moments, importance_of
+from hubquant.methods.gptq import Gptq
 from hubquant.methods.gptq_solver import factorize, sweep
 from hubquant.model.dtypes import BLOCKS
 from hubquant.quants.codebook_codec import CodebookBlocks
@@ -152,6 +153,18 @@ def test_the_first_layers_are_not_shrunk(codec):
     rows = gaussian()
     first, later = (codec.decode(replace(codec, layer=layer).encode(rows, CPU)) for layer in (0, 20))
     assert (later * rows).sum() < (first * rows).sum() == pytest.approx((rows * rows).sum(), rel=1e-3)
+
+
+@each_codec
+def test_gptq_hardly_shrinks_the_first_layers(codec):
+    weights, moments = torch.tensor(gaussian())[None], [Moments(torch.eye(COLUMNS), 10_000)]
+
+    def kept_share(layer):
+        grids = grids_of([replace(codec, layer=layer)], torch.device("cpu")).for_matrices(weights, None)
+        rounded = Gptq().round_stack(weights, factorize(moments, grids.group, MethodSettings()), grids)
+        return float((rounded.values() * weights).sum() / weights.square().sum())
+
+    assert abs(1 - kept_share(0)) < 0.4 * (1 - kept_share(20))
 
 
 @pytest.mark.slow
