@@ -1,6 +1,6 @@
 """What the Hub says about many repos at once. One listing gives the commit and access of all models of an author."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -42,7 +42,10 @@ class Catalog:
         self._answers: dict[tuple[str, str | None], Listed | HubquantError | None] = {}
 
     def models_of(self, author: str) -> Mapping[str, Listed]:
-        """Return an author's models, newest first, by their ids in lower case."""
+        """Return an author's models, newest first, by their ids in lower case.
+
+        The Hub lists nothing for a name in another case, so the first call must spell `author` as the Hub does.
+        """
         if author.lower() not in self._listings:
             try:
                 models = hub_calls.call(
@@ -59,11 +62,11 @@ class Catalog:
 
     def list_if_possible(self, author: str) -> None:
         """List an author's models to spare requests. If that fails, `find` asks for each repo as before."""
-        if author not in self._listings:
+        if author.lower() not in self._listings:
             try:
                 self.models_of(author)
             except HubquantError:
-                del self._listings[author]
+                del self._listings[author.lower()]
 
     def find(self, repo: str, revision: str | None = None) -> Listed | None:
         """Describe a repo, or return None if the Hub says that it is missing, disabled or private to someone else.
@@ -91,6 +94,11 @@ class Catalog:
 
 def author_of(repo: str) -> str:
     return repo.partition("/")[0].lower()
+
+
+def spelled_authors(repos: Iterable[str]) -> dict[str, str]:
+    """Return the repos' authors in lower case, each with the spelling that its last repo has."""
+    return {author_of(repo): repo.partition("/")[0] for repo in repos}
 
 
 def author_exists(author: str) -> bool:

@@ -89,6 +89,7 @@ class Ledger:
             update,
             once_made={repo for repo in repos if repo in self.stock and self.stock[repo].sources},
             state_fault=self._store.fault,
+            save_fault=self._store.save_fault,
             faults={copy.key: fault for copy in update.copies if (fault := self.records[copy.key].fault)},
         )
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from hubquant.checkpoints.source_hashes import hash_json
 from hubquant.errors import HubquantError, InputError
-from hubquant.mirroring.catalog import Catalog, author_of
+from hubquant.mirroring.catalog import Catalog, author_of, spelled_authors
 from hubquant.mirroring.config import MirrorConfig, parse_duration
 from hubquant.mirroring.copy_repos import restrict_visibility
 from hubquant.mirroring.ledger import Ledger
@@ -87,8 +87,8 @@ def mirror(
     # First find out what there is and what is asked for. This takes listings, and no request for each copy.
     catalog, store = Catalog(), StateRepo(settings.namespace, dry_run, progress)
     stock = store.state.repos
-    namespaces = {settings.namespace.lower(), *(author_of(copy.repo) for copy in wanted), *map(author_of, stock)}
-    knows_all = take_stock(stock, sorted(namespaces), catalog, progress)
+    namespaces = spelled_authors([store.id, *(copy.repo for copy in wanted), *(repo.id for repo in stock.values())])
+    knows_all = take_stock(stock, sorted(namespaces.values()), catalog, progress)
     selection = select_copies(wanted, catalog, stock, partial(describe_error, progress=progress), progress)
     _list_frequent_authors(selection.copies, catalog)
     drop_vanished_models(selection, catalog, stock)
@@ -170,10 +170,11 @@ def _unknown_source(only: str, selection: Selection) -> str:
 
 
 def _list_frequent_authors(copies: Sequence[Copy], catalog: Catalog) -> None:
-    counts = Counter(map(author_of, {copy.source.lower() for copy in copies if not copy.revision}))
-    for author, count in counts.items():
-        if count >= _WORTH_A_LISTING:
-            catalog.list_if_possible(author)
+    sources = {copy.source.lower(): copy.source for copy in copies if not copy.revision}
+    counts = Counter(map(author_of, sources))
+    for author, spelling in spelled_authors(sources.values()).items():
+        if counts[author] >= _WORTH_A_LISTING:
+            catalog.list_if_possible(spelling)
 
 
 def _by_source(copies: Sequence[Copy]) -> list[list[Copy]]:

@@ -1,6 +1,6 @@
 """Keeps a namespace's `State` and the history of its copies in one private dataset repo.
 
-No failure here ends a run. A run that cannot save still does its work, and only the memory of it is lost.
+No failure here ends a run. A run that cannot read or save the state still updates the copies that there are.
 """
 
 import json
@@ -29,11 +29,12 @@ class StateRepo:
     """A run's view of the state repo. The run changes `state`, and `save` merges those changes into the repo.
 
     `fault` says why a state that exists could not be read. Nobody then knows which copies were deleted on purpose.
+    `save_fault` says why the last save has failed. The state may then lack copies that were made and deleted since.
     """
 
     def __init__(self, namespace: str, dry_run: bool, progress: Progress) -> None:
-        self.id, self.fault = f"{namespace}/{NAME}", ""
-        self._dry_run, self._progress, self._has_warned = dry_run, progress, False
+        self.id, self.fault, self.save_fault = f"{namespace}/{NAME}", "", ""
+        self._dry_run, self._progress = dry_run, progress
         self._events: list[Mirrored] = []
         self._saved, self._needs_repair = State.empty(), False
         try:
@@ -57,13 +58,13 @@ class StateRepo:
         try:
             hub_calls.call(self._commit, self.id)
         except HubquantError as error:
-            if not self._has_warned:
-                self._has_warned = True
+            if not self.save_fault:
+                self.save_fault = f"The mirror's state could not be saved in the dataset {self.id}. {error}"
                 self._progress.warn(
-                    f"The mirror's state could not be saved in the dataset {self.id}. {error} Without it, a copy that "
-                    "you delete is made again, and a source that fails is downloaded again."
+                    f"{self.save_fault} Until then no new repo is made, and a source that fails is downloaded again."
                 )
         else:
+            self.save_fault = ""
             self._saved, self._events, self._needs_repair = self.state.snapshot(), [], False
 
     def _open(self) -> HubRepo | None:

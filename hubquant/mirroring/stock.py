@@ -35,7 +35,7 @@ def take_stock(records: dict[str, RepoRecord], namespaces: Iterable[str], catalo
                 unread.append(repo.id)
             else:
                 records[name] = RepoRecord(id=repo.id, commit=repo.commit)
-        for name in [name for name in records if author_of(name) == namespace and name not in listing]:
+        for name in [name for name in records if author_of(name) == namespace.lower() and name not in listing]:
             if records[name].variants:  # Only the Hub's answer for that very repo shows that it is gone.
                 unread.append(records[name].id)
             elif not records[name].sources:

@@ -75,6 +75,7 @@ class SourceUpdate:
     # The rest is what the run knows of these copies. The mappings are by the copies' keys.
     once_made: Collection[str] = ()  # The repos that have held a copy, in lower case.
     state_fault: str = ""  # Why `once_made` is not known.
+    save_fault: str = ""  # Why `once_made` may be incomplete.
     faults: Mapping[str, Fault] = field(default_factory=dict)
     closings: Mapping[str, tuple[str, bool]] = field(default_factory=dict)  # What `restrict_visibility` has returned.
 
@@ -282,22 +283,23 @@ def _assess(update: SourceUpdate, upstream: Upstream, copy: Copy, verdicts: dict
 
 
 def _deleted(update: SourceUpdate, copy: Copy) -> Mirrored | None:
-    """Return the result of a copy whose repo its owner has deleted or emptied, or may have."""
-    if update.force or not (update.state_fault or copy.repo.lower() in update.once_made):
-        return None
-    repo = find_repo(copy.repo)
-    if update.state_fault:
-        return (
-            None
-            if repo
-            else result_for(copy, "failed", f"It is not made, because it may have been deleted. {update.state_fault}")
-        )
-    if repo and repo.files:
+    """Return the result of a copy whose repo its owner has deleted or emptied."""
+    if update.force or copy.repo.lower() not in update.once_made or ((repo := find_repo(copy.repo)) and repo.files):
         return None
     reason = f"It was deleted. To make it again, run with --only {copy.source} --force."
     if not copy.is_drafter and access_to(copy.drafter_repo) is Access.PUBLIC:
         reason += f" {copy.drafter_repo} is still public."
     return result_for(copy, "skipped", reason)
+
+
+def _refuse_if_perhaps_deleted(update: SourceUpdate, copy: Copy) -> None:
+    """Raise an error for a copy whose repo is missing or empty, unless the state can show that it was never made.
+
+    A token that is limited to some repos can never save the state. It may still fill the empty ones that it was given.
+    """
+    fault = update.state_fault or update.save_fault
+    if fault and not update.force and (update.state_fault or not find_repo(copy.repo)):
+        raise HubquantError(f"It is not made, because it may have been deleted. {fault}")
 
 
 def _reason_not_to_convert(update: SourceUpdate, upstream: Upstream, copy: Copy) -> str | None:
@@ -322,6 +324,8 @@ def _bring_up_to_date(
             if need.repos:  # Refuse to overwrite another tool's file, in a dry run too.
                 manifest = next(iter(planned.manifests("cpu").values()))
                 reconcile(Wanted(manifest, {}), need.repos[0], Intent.MIRROR)
+            else:
+                _refuse_if_perhaps_deleted(update, copy)
             progress.say(f"{copy.title}: {reason}")
             if update.dry_run and work is Work.REFRESH:
                 turn.results.append(result_for(copy, "would-refresh", reason))

@@ -76,6 +76,8 @@ def _add_watch(
     }
     gone = [name for name, model in missing.items() if not model or model.id.lower() != f"{author}/{name}".lower()]
     models += [model for name, model in missing.items() if model and name not in gone]
+    today = now()
+    models.sort(key=lambda model: model.created or today, reverse=True)  # `limit` counts those by their age too.
     if not (models or gone):
         progress.warn(f"{place} finds no model like {author}/{watch.match}. Check its `author` and `match`.")
 

@@ -137,6 +137,19 @@ def test_a_watch_fails_if_its_author_does_not_exist(hub):
     assert "no user or organisation ogr" in result.reason
 
 
+def test_authors_with_capitals_are_listed_under_their_own_spelling(hub, files, monkeypatch):
+    """The Hub finds no model of `Team` under `team`."""
+    monkeypatch.setattr("support.hub_routes.ORG", "Team")
+    for source in ("Team/a", "Org/b", "Org/c", "Org/d"):
+        hub.add_repo(source, files())
+    models = [{"source": f"Org/{name}"} for name in "bcd"]
+    config = {"namespace": "Team", "model": models, "watch": [{"author": "Team", "match": "?"}]}
+    assert hubquant.mirror(config, threads=1).counts == {"converted": 4}
+    hub.log.clear()
+    assert hubquant.mirror(config).counts == {"up-to-date": 4}
+    assert [path for _, path, _ in hub.log if "/models/" in path] == []
+
+
 def test_a_config_may_be_a_dict():
     config = {"namespace": "me", "max_time": None, "model": [{"source": "org/a", "presets": ("4bit",)}]}
     assert [hubquant.mirror(config).counts for _ in range(2)] == [{"converted": 1}, {"up-to-date": 1}]
@@ -242,6 +255,17 @@ def test_a_faulty_listing_makes_no_orphan_and_no_conversion(hub, monkeypatch, au
         assert report_of(PRIVATE + WATCH).counts == expected
     assert public(hub) == [A, B]
     assert report_of(PRIVATE + WATCH).counts == {"up-to-date": 2}
+
+
+def test_a_model_that_a_listing_lacks_keeps_its_place_within_the_limit(hub, monkeypatch):
+    from huggingface_hub import HfApi
+
+    hub.repos["org/b"].created -= DAY
+    entries, list_models = PRIVATE + WATCH + "limit = 1", HfApi.list_models
+    assert statuses(entries) == {A: "converted"}
+    monkeypatch.setattr(HfApi, "list_models", lambda *a, **k: [m for m in list_models(*a, **k) if m.id != "org/a"])
+    assert statuses(entries) == {A: "up-to-date"}
+    assert public(hub) == [A]
 
 
 def test_an_empty_listing_fails_its_copies_and_does_not_close_them(hub):
@@ -353,6 +377,27 @@ def test_no_new_repo_is_made_while_the_state_cannot_be_read(hub, files, fault):
     head = hub.repos[STATE].head
     assert statuses() == {A: "failed", B: "converted"}
     assert (A in hub.repos, hub.repos[STATE].head) == (False, head)
+
+
+def test_an_emptied_copy_stays_empty_while_the_state_cannot_be_read(hub):
+    mirror(model("a"))
+    hub.add_repo(A, {})
+    hub.fail("GET", STATE, times=99)
+    assert statuses(model("a")) == {A: "failed"}
+    assert hub.files(A) == {}
+
+
+def test_no_new_repo_is_made_while_the_state_cannot_be_saved(hub, files):
+    hub.fail("POST", f"{STATE}/commit", 403, times=99)
+    assert statuses(only="org/a", force=True) == {A: "converted"}
+    assert statuses(only="org/b", force=True) == {B: "converted"}
+    del hub.repos[A]
+    hub.add_repo("org/b", files(2))
+    hub.add_repo("org/notes", {"README.md": b"No model."})
+    results = mirror()
+    assert A not in hub.repos
+    assert results[A].startswith("failed: It is not made, because it may have been deleted.")
+    assert (results[B][:9], results["me/notes-4bit-mlx"][:7]) == ("converted", "skipped")
 
 
 def test_a_lost_state_converts_nothing_and_closes_or_opens_nothing(hub):
