@@ -28,7 +28,14 @@ from hubquant.mirroring.copy_repos import (
 )
 from hubquant.mirroring.faults import fault_of, reason_not_to_retry
 from hubquant.mirroring.state import Fault, timestamp
-from hubquant.mirroring.upstream import NoAccessError, Upstream, inspect_upstream, not_allowed_reason, reason_to_skip
+from hubquant.mirroring.upstream import (
+    NoAccessError,
+    Upstream,
+    inspect_upstream,
+    names_own_base,
+    not_allowed_reason,
+    reason_to_skip,
+)
 from hubquant.mirroring.wanted import Copy, without_eval
 from hubquant.output.publishing.side_branch import has_branch, remove_branch
 from hubquant.output.publishing.targets import Account, Destination
@@ -236,7 +243,8 @@ def survey_source(update: SourceUpdate, progress: Progress) -> Survey:
                 outcome = _assess(update, upstream, copy, turn.verdicts)
             else:
                 outcome = _deleted(update, copy) or stopped_results([copy], source_error, progress)[0]
-                turn.verdicts[copy.key] = Verdict(outcome.status, outcome.reason, {})
+                if outcome.status == "skipped" and not names_own_base(copy):
+                    turn.verdicts[copy.key] = Verdict(outcome.status, outcome.reason, {})
         except Exception as error:
             outcome = stopped_results([copy], error, progress)[0]
             turn.verdicts[copy.key] = Verdict(outcome.status, outcome.reason, {})

@@ -15,7 +15,7 @@ from hubquant.checkpoints.quantized_sources import integer_grids
 from hubquant.checkpoints.side_files import read_origin, side_file_names
 from hubquant.checkpoints.source import Source, find_shards, read_source
 from hubquant.checkpoints.source_hashes import hash_tree
-from hubquant.errors import InputError, UnsupportedError
+from hubquant.errors import HubRefusedError, InputError, UnsupportedError
 from hubquant.json_text import parse_object
 from hubquant.mirroring.wanted import Copy, license_fault
 from hubquant.output.publishing.visibility import Access, access_of
@@ -97,6 +97,14 @@ def _open_repos(copy: Copy, progress: Progress) -> tuple[HubRepo, HubRepo | None
             raise NoAccessError(str(error)) from error
         raise
     return repo, None
+
+
+def names_own_base(copy: Copy) -> bool:
+    """Whether the source is an adapter. No listing then shows that its base has changed."""
+    try:
+        return not copy.adapter and is_adapter(HubRepo(copy.source, copy.revision))
+    except HubRefusedError:
+        return False
 
 
 def _is_licensed(repo: HubRepo, origin: Origin) -> bool:

@@ -182,6 +182,14 @@ def test_a_mirror_follows_the_adapter(on_hub, hub):
     assert hub.files("me/tuned-4bit-mlx")["model.safetensors"] == expected
 
 
+def test_a_mirror_sees_that_an_adapters_base_is_no_longer_gated(on_hub, hub):
+    config, base = {"namespace": "me", "model": [{"source": "you/tuned"}]}, hub.repos["org/base"]
+    base.gated, base.granted = "manual", False
+    assert hubquant.mirror(config).counts == {"skipped": 1}
+    base.gated = False
+    assert hubquant.mirror(config, dry_run=True).counts == {"would-convert": 1}
+
+
 def test_an_adapter_from_the_hub_never_leads_to_a_local_folder(tiny, hub, cli):
     train(tiny())
     hub.add_repo("you/tuned", Path("adapter"))

@@ -191,6 +191,7 @@ def test_a_year_of_weekly_runs(hub, tmp_path, monkeypatch):
     print(counts, f"{len(year.published)} copies, {sum(source.is_taken_down for source in year.sources)} taken down")
     assert all(counts.get(name) for name in ("killed", "converted", "up-to-date", "orphaned", "skipped"))
     assert any(source.is_taken_down for source in year.sources)
+    assert len({branch for _, _, branch in year.conversions}) == 2  # The count goes by the wording of two commits.
 
 
 @pytest.mark.slow
