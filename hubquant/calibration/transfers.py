@@ -13,6 +13,8 @@ from torch import Tensor
 
 from hubquant.model.dtypes import DTYPES
 
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 def start_download(*tensors: Tensor) -> Callable[[], list[Tensor]]:
     """Start copying contiguous tensors to the host. The function that is returned waits for them, in any thread."""
@@ -59,4 +61,5 @@ def as_tensor(rows: np.ndarray) -> torch.Tensor:
 
 def copy_on_host(target: Tensor, source: Tensor) -> None:
     """Copy with numpy. torch would start a second thread pool beside the pool that runs the model."""
-    np.copyto(target.view(torch.uint8).numpy(), source.contiguous().view(torch.uint8).numpy())
+    same_size = _INTEGERS[source.element_size()]  # numpy lacks bfloat16, and a view as bytes takes only some strides.
+    np.copyto(target.view(same_size).numpy(), source.view(same_size).numpy())

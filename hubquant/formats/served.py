@@ -58,11 +58,14 @@ class ServedFormat(Format):
     def default_group(self, inventory: Inventory, packable: Sequence[Weight], bits: float | None) -> int:
         """Return a group size that fits every module, because some loaders take only one for the whole model.
 
-        If a server can load the output, the groups are also small enough to split the model over its GPUs.
+        If a server can load the output, the groups are also small enough to split the model over its GPUs. But a
+        source whose codes are kept also keeps its groups, and those decide the split.
         """
-        source_sizes = [scheme.group_size for scheme in map(self.lossless_scheme, packable) if scheme]
+        lossless = [scheme for scheme in map(self.lossless_scheme, packable) if scheme]
         fitting = [fitting_group(weight.columns, self.group_size) or self.group_size for weight in packable]
-        size = min(*fitting, *source_sizes, self.group_size)
+        size = min(*fitting, *(scheme.group_size for scheme in lossless), self.group_size)
+        if any(not bits or bits >= scheme.bits for scheme in lossless):
+            return size
         servers = (runtime for runtime in self.runtimes_for(inventory.binding) if runtime.splits)
         if any(not bits or bits >= min(server.supported_bits, default=0) for server in servers):
             return splitting_group(inventory.checkpoint, packable, size)

@@ -60,13 +60,18 @@ def splitting_notes(runtime: str, checkpoint: Checkpoint, weights: Sequence[Weig
     best_split, best_group = _best_group(checkpoint, packed, GROUP_SIZES[-1])
     if scheme == FP8_BLOCK:
         remedy = "For more GPUs, convert with --preset fp8"
-    elif not scheme.mode and best_split > split:
+    elif not scheme.mode and best_split > split and not _keeps_source_groups(weight, scheme):
         remedy = f"For {best_split} GPUs, convert with --group-size {best_group}"
     yield (
         f"{runtime} cannot split this model over {2 * split} GPUs with --tensor-parallel-size, because each GPU's "
         f"share of the {size} {side} of {weight.label} is no multiple of {max(scheme.group_size, _ROW_MULTIPLE)}. "
         f"It may misread the scales without an error. {remedy}."
     )
+
+
+def _keeps_source_groups(weight: Weight, scheme: Scheme) -> bool:
+    """Whether the source has integers of these bits. A smaller `--group-size` does not change such a module."""
+    return bool(weight.storage and weight.storage.integer_scales and weight.storage.bits == scheme.bits)
 
 
 def _best_group(checkpoint: Checkpoint, packed: Sequence[Weight], limit: int) -> tuple[int, int]:

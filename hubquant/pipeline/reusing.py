@@ -33,6 +33,7 @@ from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.restoring import restore_companions
 from hubquant.pipeline.sinks import Sink
 from hubquant.pipeline.verify import check_outputs
+from hubquant.pipeline.writing.input_scaling import smoothing_notes
 from hubquant.pipeline.writing.resources import Resources
 from hubquant.planning.inference_memory import projector_bytes, run_memory
 from hubquant.planning.planner import Artifact, with_recorded_groups
@@ -413,7 +414,8 @@ def _refreshed_artifact(
     # A copy from a release that wrote no companions keeps its own plan, whose notes say what it lacks.
     is_replanned = has_same_plan and has_new_files and old.plan.companions == draft.plan.companions
     if is_replanned and old.is_calibrated:
-        notes = dict.fromkeys([*draft.plan.notes, *_notes_on_matrices(old, planned)])
+        of_calibration = [*smoothing_notes(old.measurements.smoothings), *_notes_on_matrices(old, planned)]
+        notes = dict.fromkeys([*draft.plan.notes, *of_calibration])
         new = structs.replace(new, plan=structs.replace(draft.plan, notes=list(notes)))
     elif is_replanned:
         new = structs.replace(new, plan=draft.plan, sections=draft.sections)

@@ -4,9 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from hubquant.calibration import device_decoding
 from hubquant.calibration.device_decoding import coded_matrix
+from hubquant.calibration.transfers import as_tensor, copy_on_host
+from hubquant.model.dtypes import DTYPES
 from hubquant.quants.integers import Affine
 from hubquant.quants.scheme import Scheme
 from hubquant_kernels import load_backend
@@ -28,3 +31,11 @@ def test_an_unknown_subclass_and_a_damaged_scale_are_left_to_the_host():
     assert coded_matrix(codec, packed)
     assert coded_matrix(Reordered(codec.scheme, "F32"), packed) is None
     assert coded_matrix(codec, replace(packed, scales=np.full_like(packed.scales, np.nan))) is None
+
+
+@pytest.mark.parametrize("dtype", ["U8", "BF16", "F32", "I64"])
+def test_scales_that_were_stored_by_column_can_be_staged_with_one_group_in_a_row(dtype):
+    # numpy and torch both take this column for contiguous, and leave its last stride at 8.
+    scales = as_tensor(np.ascontiguousarray(np.arange(8).reshape(1, 8).astype(DTYPES[dtype]).T))
+    copy_on_host(staged := torch.empty(scales.shape, dtype=scales.dtype), scales)
+    assert staged.flatten().tolist() == list(range(8))

@@ -23,7 +23,7 @@ from hubquant.quants.scheme import INPUT_ROUNDINGS
 from support import calibrating
 from support.compressed_judges import dequantized, loaded_logits
 from support.outputs import edit_json, read_json, weight_files
-from support.tiny import read_tensors, rewrite
+from support.tiny import edit_config, read_tensors, rewrite
 from support.tiny_hybrids import write_hybrid
 from support.torch_judges import TOKENS
 from support.vllm_sources import write_for_vllm
@@ -182,6 +182,15 @@ def test_smoothing_removes_most_of_what_outliers_cost(tiny):
     assert calibrating.evaluate(smoothed, source).kl < calibrating.evaluate(plain, source).kl / 10
     assert "LoRA" in (smoothed.output / "README.md").read_text()
     assert not smoothings(plain.output)
+
+
+def test_a_refreshed_copy_still_says_that_it_is_smoothed(tiny):
+    output = convert(source := tiny(), "int8").output
+    made = smoothings(output)
+    edit_config(source, lambda config: config.update(eos_token_id=257))
+    assert convert(source, "int8").refreshed
+    assert smoothings(output) == made != []
+    assert "LoRA" in (output / "README.md").read_text()
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,18 @@
 """What the plan chooses for vLLM and says of it. test_vllm_loader.py holds that against vLLM itself."""
 
+import json
 import re
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 
 import hubquant
 from hubquant.pipeline import calibrating
 from support.differences import refused_then_accepted
+from support.mirroring import wipe_disk
 from support.outputs import read_json
+from support.packed_sources import pack_source
 from support.tiny import edit_config, read_tensors, rewrite
 from support.tiny_hybrids import write_hybrid
 
@@ -129,6 +133,34 @@ def test_a_copy_with_the_earlier_default_groups_is_kept_and_refreshed(tiny, monk
     assert (config["eos_token_id"], config["quantization_config"]) == (257, settings)
     assert "`--tensor-parallel-size` up to 2" in (output / "README.md").read_text()
     assert hubquant.verify(output, source=source).notes == []
+
+
+def test_a_mirror_keeps_and_refreshes_a_copy_with_the_earlier_default_groups(tiny, hub, monkeypatch):
+    source = tiny(**EIGHT_HEADS, intermediate_size=768)
+    (source / "README.md").write_text("---\nlicense: mit\n---\n")
+    Path("mirror.toml").write_text('namespace = "me"\n[[model]]\nsource = "org/a"\nformat = "gptq"\n')
+
+    def status():
+        wipe_disk()
+        return hubquant.mirror("mirror.toml", threads=1).results[0].status
+
+    hub.add_repo("org/a", source)
+    with monkeypatch.context() as patch:
+        patch.setattr("hubquant.formats.served.splitting_group", lambda *arguments: arguments[-1])
+        assert status() == "converted"
+    assert status() == "up-to-date"
+    edit_config(source, lambda config: config.update(eos_token_id=257))
+    hub.add_repo("org/a", source)
+    assert status() == "refreshed"
+    assert json.loads(hub.files("me/a-4bit-gptq")["config.json"])["quantization_config"]["group_size"] == 128
+
+
+@pytest.mark.parametrize(("preset", "group_size"), [("4bit", 128), ("8bit", 128), ("3bit", 32)])
+def test_where_a_sources_groups_are_kept_the_other_modules_get_no_smaller_ones(tiny, preset, group_size):
+    pack_source(source := tiny(**EIGHT_HEADS, intermediate_size=768), "down_proj.weight", group=128)
+    plan = hubquant.plan(source, format="auto-round", preset=preset)
+    assert {packing["group_size"] for packing in plan.modules.values()} == {group_size}
+    assert not [note for note in plan.notes if "--group-size" in note]  # That would not change the source's groups.
 
 
 def test_the_notes_reach_the_card(tiny):

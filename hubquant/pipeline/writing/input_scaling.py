@@ -37,6 +37,11 @@ def smoothings_in(receipts: Iterable[Receipt]) -> list[Smoothing]:
     return sorted(set(recorded), key=lambda smoothing: smoothing.producer)
 
 
+def smoothing_notes(smoothings: Collection[Smoothing]) -> list[str]:
+    """Return what users of a copy with these smoothings should know."""
+    return [_SMOOTHED] if smoothings else []
+
+
 class InputScaling:
     """The input peaks and the smoothings of one conversion. `steps` fills them in as the importances arrive."""
 
@@ -58,7 +63,7 @@ class InputScaling:
     @property
     def notes(self) -> list[str]:
         """What users of the output should know about its smoothing, once all steps are taken."""
-        return [_SMOOTHED] if self._smoothings else []
+        return smoothing_notes(self._smoothings)
 
     def steps(self, step_of: Mapping[str, int], importances: Importances) -> Iterator[None]:
         """Each `next` settles one step. By then, the pass must have added that step to the `importances`."""
