@@ -47,6 +47,7 @@ from hubquant.registry import after_conversion, after_mirror, load_plugins
 from hubquant.text import format_size, parse_size
 
 _rng = random.Random()  # The global generator is the caller's.
+_STILL_OPEN = "It is more open than it may be, and could not be made private."
 _WORTH_A_LISTING = 3  # An author with this many [[model]] entries is listed, in the place of a request for each.
 
 
@@ -194,7 +195,7 @@ def _close_too_open(
             try:
                 closings[copy.key] = restrict_visibility(copy, None, dry_run, progress)
             except HubquantError as error:  # The source's turn tries again.
-                closings[copy.key] = f"It is more open than it may be, and could not be made private. {error}", False
+                closings[copy.key] = f"{_STILL_OPEN} {error}", False
                 progress.warn(f"{copy.title}: {closings[copy.key][0]}")
     return closings
 
@@ -304,9 +305,18 @@ def _is_past(deadline: float | None) -> bool:
 
 
 def _deferred(update: SourceUpdate, key: str) -> list[Mirrored]:
-    """Return the results of a source's copies when the limit under this config key is used up."""
-    remarks = {copy.key: update.closings.get(copy.key, ("",))[0] for copy in update.copies}
-    return [result_for(copy, "deferred", f"`{key}` is used up. {remarks[copy.key]}".strip()) for copy in update.copies]
+    """Return the results of a source's copies when the limit under this config key is used up.
+
+    A copy that is still too open has failed, so that the run's exit status alerts its operator.
+    """
+
+    def result(copy: Copy) -> Mirrored:
+        remark, _ = update.closings.get(copy.key, ("", False))
+        if remark.startswith(_STILL_OPEN):
+            return result_for(copy, "failed", remark)
+        return result_for(copy, "deferred", f"`{key}` is used up. {remark}".strip())
+
+    return list(map(result, update.copies))
 
 
 def _mirror_on_worker(update: SourceUpdate) -> Turn:

@@ -134,3 +134,11 @@ def test_a_source_with_an_adapter_beside_its_weights_is_skipped_until_the_config
     hub.add_repo("org/a", hub.files("org/a") | {"adapter_config.json": b"{}", "adapter_model.safetensors": b"0"})
     assert mirror(MODEL) == ["skipped"]
     assert mirror(MODEL + "no_adapter = true") == ["converted"]
+
+
+def test_a_copy_that_cannot_be_made_private_fails_although_the_budget_is_used_up(hub):
+    assert mirror(WATCH, only="org/d") == ["converted"]
+    hub.repos["org/d"].gated = "manual"
+    hub.fail("PUT", "settings", status=403, times=99)
+    assert mirror(WATCH, max_models=1) == ["converted", "deferred", "deferred", "failed"]
+    assert mirror(WATCH, max_models=1) == ["up-to-date", "converted", "deferred", "failed"]
