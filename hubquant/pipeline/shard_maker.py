@@ -179,6 +179,8 @@ def open_shard_maker(
     if stream:
         fixed_memory += min(read_ahead.MEMORY, download_bytes)
     for_blocks = 0 if model_memory else large_blocks_memory(resources, fixed_memory)
+    if for_blocks and LEAST_MEMORY <= (spare_memory(resources, fixed_memory, 0) or 0) < LEAST_MEMORY + for_blocks:
+        for_blocks = 0  # Xet saves more time than large blocks do.
     fixed_memory += for_blocks
     for_transfers, for_model = spare_memory(resources, fixed_memory, model_memory), None
     if for_transfers is not None and model_memory:  # The model gets most of the spare memory, for larger batches.

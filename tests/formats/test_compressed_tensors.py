@@ -220,12 +220,12 @@ def test_verify_names_a_changed_scale_and_a_config_that_disagrees(tiny, cli, pre
 
 
 @pytest.mark.slow
-def test_eval_ranks_the_schemes_and_says_that_activations_were_not_rounded(tiny):
+def test_eval_ranks_the_schemes_and_leaves_no_activations_unrounded(tiny):
     source = tiny(max_position_embeddings=64, **TILED)
     results = {preset: convert(source, preset=preset, eval=True) for preset in ("fp8-block", "nvfp4", "3bit")}
     assert 0 < results["fp8-block"].evaluation.kl < results["nvfp4"].evaluation.kl < results["3bit"].evaluation.kl
     cards = {preset: (result.output / "README.md").read_text() for preset, result in results.items()}
-    assert [preset for preset, card in cards.items() if "activations" in card] == ["fp8-block"]
+    assert [preset for preset, card in cards.items() if "activations" in card] == []
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import torch
 from mlx.utils import tree_flatten
 
 import hubquant
+from hubquant_llama.relatives import GGUF_BINDINGS
 from support import tiny_dense
 from support.judges import dequantized_model, mlx_logits, relative_error, transformers_logits
 from support.outputs import read_json, weight_files
@@ -33,7 +34,10 @@ def test_every_family_loads_strictly_and_matches_transformers(tiny, kind):
 
 def test_every_claimed_model_type_has_a_tiny_checkpoint(cli):
     plugins = {plugin["name"]: plugin["model_types"] for plugin in cli("plugins", "list", "--json").json["plugins"]}
-    assert {*plugins["llama"], *plugins["qwen"]} <= {*KINDS, *tiny_dense.CONFIGS}
+    # test_llamas_relatives.py runs each family of `GGUF_BINDINGS`, and test_qwen4.py each of these types.
+    relatives = {family.model_types[0] for family in GGUF_BINDINGS}
+    qwen4 = {f"{kind}{part}" for kind in ("qwen4", "qwen4_moe", "qwen4_exp") for part in ("", "_text")}
+    assert {*plugins["llama"], *plugins["qwen"]} <= {*KINDS, *tiny_dense.CONFIGS, *relatives, *qwen4}
 
 
 @pytest.mark.slow

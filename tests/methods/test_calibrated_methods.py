@@ -257,6 +257,7 @@ def test_the_solver_gets_no_strided_view(tiny, monkeypatch):
 def test_the_model_runs_on_a_device_that_the_kernels_lack(tiny, monkeypatch, backend, device):
     asked = []
     monkeypatch.setattr("hubquant.calibration.session.pick_device", lambda name, _: asked.append(name) or CPU)
+    monkeypatch.setattr("hubquant.calibration.devices.pick_device", lambda *_: CPU)  # The check before any work.
     assert convert(tiny(), "imatrix", backend=backend, device=device).verification.compared
     assert asked == [device]
 

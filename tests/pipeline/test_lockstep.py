@@ -20,7 +20,7 @@ from hubquant.pipeline import defaults, evaluator
 from hubquant.pipeline.writing.shard_writer import ShardWriter
 from support import tiny_dense, tiny_hybrids
 from support.outputs import weight_files
-from support.tiny import OTHER_KINDS, write_off_the_grid, write_tiny
+from support.tiny import OTHER_KINDS, read_tensors, write_off_the_grid, write_tiny
 from support.tiny_deepseek import write_deepseek
 from support.tiny_dense import write_dense
 from support.tiny_hybrids import write_hybrid
@@ -83,7 +83,11 @@ def test_a_streamed_ladder_reads_and_runs_the_source_once_and_has_figures_on_eve
     # In GGUF, matrices this narrow fall back to 4 bits.
     assert [rung.plan.method for rung in ladder.conversions] == ["gptq", "imatrix", "rtn", "imatrix", "imatrix", "rtn"]
     assert len(passes) == 1
-    assert times_read(hub, source).max() == 1
+    # GGUF's projector is written before the layers, so a tower that MLX needs too is read once for each format.
+    tower_bytes = sum(tensor.nbytes for name, tensor in read_tensors(source).items() if "visual" in name)
+    reads = times_read(hub, source)
+    assert reads.max() == (2 if tower_bytes else 1)
+    assert (reads == 2).sum() <= tower_bytes
     assert not [path for method, path, _ in hub.log if method == "GET" and "partial/" in path and "receipt" not in path]
 
     for number, rung in enumerate(ladder.conversions):

@@ -7,7 +7,6 @@ from itertools import accumulate
 from pathlib import Path
 
 from hubquant import Progress
-from hubquant.checkpoints.peaks import Peaks
 from hubquant.checkpoints.read_ahead import batch_requests
 from hubquant.pipeline.active_conversion import ActiveConversion
 from hubquant.pipeline.preparing import prepare
@@ -44,7 +43,7 @@ def count_requests(folder, model, layout, room, **options):
 
     sizes, begun = [0] * 2 * len(source.store.files), set()  # A header takes at most two.
     for groups, requests in batch_requests(
-        source, cut_into_blocks(in_reading_order(source, tasks, room), Peaks(source)), pieces_read_by
+        source, cut_into_blocks(in_reading_order(source, tasks, room), source, are_large=False), pieces_read_by
     ):
         new = {block.task for blocks in groups for block in blocks} - begun
         begun |= new
