@@ -83,11 +83,12 @@ def test_a_streamed_ladder_reads_and_runs_the_source_once_and_has_figures_on_eve
     # In GGUF, matrices this narrow fall back to 4 bits.
     assert [rung.plan.method for rung in ladder.conversions] == ["gptq", "imatrix", "rtn", "imatrix", "imatrix", "rtn"]
     assert len(passes) == 1
-    # GGUF's projector is written before the layers, so a tower that MLX needs too is read once for each format.
-    tower_bytes = sum(tensor.nbytes for name, tensor in read_tensors(source).items() if "visual" in name)
+    # GGUF's projector and drafter are written before the layers. They read the tower, the embedding and the head again.
+    again = ("visual", "embed_tokens", "lm_head") if kind == "qwen3_5_moe" else ()
+    twice = sum(tensor.nbytes for name, tensor in read_tensors(source).items() if any(part in name for part in again))
     reads = times_read(hub, source)
-    assert reads.max() == (2 if tower_bytes else 1)
-    assert (reads == 2).sum() <= tower_bytes
+    assert reads.max() == (2 if again else 1)
+    assert (reads == 2).sum() <= twice
     assert not [path for method, path, _ in hub.log if method == "GET" and "partial/" in path and "receipt" not in path]
 
     for number, rung in enumerate(ladder.conversions):
