@@ -5,7 +5,8 @@ Read the modules in this order:
 - `run` has the steps of a run. It gives each source a turn, within the run's budget.
 - `catalog` lists the Hub's repos. From it, `stock` finds the copies that there are, `watching` the models that each
   [[watch]] takes, and `orphans` the copies that nobody asks for.
-- `update` is one turn. It inspects the source with `upstream` and the copies' repos with `copy_repos`, and converts.
+- `turn` has what a turn is given and reports. `survey` inspects the source with `upstream` and the copies' repos with
+  `copy_repos`. `update` then refreshes or converts the copies.
 - `state` is what outlives a run, and `state_repo` keeps it on the Hub. `ledger` reads and writes it during a run, with
   `stamps` for what needs no check and `faults` for what is not tried again.
 """

@@ -14,7 +14,7 @@ from hubquant.mirroring.stamps import stamp_of
 from hubquant.mirroring.state import CopyRecord, Identity, RepoRecord
 from hubquant.mirroring.state_repo import StateRepo
 from hubquant.mirroring.stock import read_repo
-from hubquant.mirroring.update import SourceUpdate, Turn, result_for
+from hubquant.mirroring.turn import SourceUpdate, Turn, result_for
 from hubquant.mirroring.wanted import Copy, key_of
 from hubquant.mirroring.watching import Selection
 from hubquant.model.weights import DRAFTER

@@ -25,16 +25,9 @@ from hubquant.mirroring.stamps import looks_too_open
 from hubquant.mirroring.state import Identity, timestamp
 from hubquant.mirroring.state_repo import StateRepo
 from hubquant.mirroring.stock import take_stock
-from hubquant.mirroring.update import (
-    SourceUpdate,
-    Turn,
-    describe_error,
-    end_turn,
-    mirror_source,
-    result_for,
-    stopped_results,
-    survey_source,
-)
+from hubquant.mirroring.survey import survey_source
+from hubquant.mirroring.turn import SourceUpdate, Turn, describe_error, result_for, stopped_results
+from hubquant.mirroring.update import end_turn, mirror_source
 from hubquant.mirroring.wanted import Copy, hub_id, key_of, load_copies
 from hubquant.mirroring.watching import Selection, select_copies
 from hubquant.options import Location

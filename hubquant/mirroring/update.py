@@ -1,46 +1,33 @@
-"""One source's turn in a mirror's run: find what its copies need, and then refresh or convert them."""
+"""One source's turn in a mirror's run: refresh or convert the copies that `survey.py` finds out of date."""
 
 import math
 import shutil
 import tempfile
-import traceback
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from textwrap import shorten
 from typing import NamedTuple
 
-from hubquant.cache import cache_folder
-from hubquant.checkpoints.adapters.open_adapter import refuse_adapter_beside
 from hubquant.checkpoints.hub_calls import StorageFullError
 from hubquant.checkpoints.hub_repo import HubRepo, find_repo
 from hubquant.checkpoints.side_files import read_side_files
 from hubquant.errors import HubquantError, InputError, Outdated, Paused, TooLossy, UnsupportedError, VerificationError
 from hubquant.mirroring.copy_repos import (
     Need,
-    find_need,
     held_back_reason,
     open_owned_repo,
-    reason_to_hold_back,
     record_held_back,
-    restrict_visibility,
 )
-from hubquant.mirroring.faults import fault_of, reason_not_to_retry
-from hubquant.mirroring.state import Fault, timestamp
+from hubquant.mirroring.faults import fault_of
+from hubquant.mirroring.survey import assess, reason_not_to_convert, survey_source
+from hubquant.mirroring.turn import SourceUpdate, Turn, Verdict, result_for, stopped_results, work_root
 from hubquant.mirroring.upstream import (
-    NoAccessError,
     Upstream,
-    inspect_upstream,
-    names_own_base,
-    not_allowed_reason,
-    reason_to_skip,
 )
 from hubquant.mirroring.wanted import Copy, without_eval
-from hubquant.output.publishing.side_branch import has_branch, remove_branch
-from hubquant.output.publishing.targets import Account, Destination
-from hubquant.output.publishing.visibility import Access, access_to, hide_if_empty
-from hubquant.output.reconciling.contents import Contents, repo_contents
+from hubquant.output.publishing.visibility import hide_if_empty
+from hubquant.output.reconciling.contents import repo_contents
 from hubquant.output.reconciling.permission import Intent
 from hubquant.output.reconciling.reconcile import Wanted, reconcile
 from hubquant.output.staging import holds_calibration, lock_folder, size_on_disk
@@ -53,83 +40,14 @@ from hubquant.pipeline.preparing import prepare
 from hubquant.pipeline.pushing import push_refreshed
 from hubquant.pipeline.restoring import restore_companions
 from hubquant.pipeline.reusing import refreshed_artifacts
-from hubquant.pipeline.sinks import HubSink, Sink
+from hubquant.pipeline.sinks import Sink
 from hubquant.pipeline.writing.resources import Resources, free_bytes
 from hubquant.progress import Progress
-from hubquant.records.provenance import Change, Work
-from hubquant.records.results import Conversion, Mirrored, Published, Status
-from hubquant.redaction import redact
+from hubquant.records.provenance import Work
+from hubquant.records.results import Mirrored, Published
 from hubquant.text import format_size, parse_size
 
-_STATUSES_THAT_USE_BUDGET = ("converted", "refreshed", "would-convert", "would-refresh", "paused", "held-back")
 _STORAGE_IS_FULL = "The Hub has no storage left for it."
-_LONGEST_MESSAGE = 200
-
-
-@dataclass(frozen=True)
-class SourceUpdate:
-    """The copies of one source, with all that is needed to update them on this machine or on a Ray worker."""
-
-    copies: Sequence[Copy]
-    resources: Resources
-    deadline: float | None
-    dry_run: bool
-    account: Account
-    files: Mapping[str, bytes] = field(default_factory=dict)  # The copies' local files by path, for a worker.
-    storage_is_full: bool = False
-    room: int | None = None  # The bytes that are left of `max_storage`.
-    force: bool = False
-    # The rest is what the run knows of these copies. The mappings are by the copies' keys.
-    once_made: Collection[str] = ()  # The repos that have held a copy, in lower case.
-    state_fault: str = ""  # Why `once_made` is not known.
-    save_fault: str = ""  # Why `once_made` may be incomplete.
-    faults: Mapping[str, Fault] = field(default_factory=dict)
-    closings: Mapping[str, tuple[str, bool]] = field(default_factory=dict)  # What `restrict_visibility` has returned.
-
-    def sink(self, upstream: Upstream, copy: Copy, verb: str, reason: str) -> Sink:
-        """Return the sink that uploads a copy. The copy of a private or gated source is private."""
-        is_private = copy.entry.private or upstream.access is not Access.PUBLIC
-        message = f"{verb} {copy.label} of {copy.source} at {upstream.repo.commit[:7]} with hubquant. {reason}"
-        message = shorten(message, _LONGEST_MESSAGE, placeholder=" ...")
-        destination = Destination(copy.repo, is_private or None, Intent.MIRROR, self.account, message)
-        folder = _work_root() / f"{copy.repo} {copy.variant}".strip()
-        # No other copy works in this folder, so a calibration there with other settings will never be resumed.
-        return HubSink(folder, destination, spares_calibration=False)
-
-
-class Verdict(NamedTuple):
-    """What the next check of a copy will find, unless something changes. `commits` are those of its repos."""
-
-    status: Status
-    reason: str
-    commits: Mapping[str, str]
-
-
-@dataclass
-class Turn:
-    """What became of one source's copies in this run."""
-
-    results: list[Mirrored] = field(default_factory=list)
-    was_stopped: bool = False  # Whether the Hub, the network or the disk ended a conversion.
-    storage_is_full: bool = False
-    conversions: list[Conversion] = field(default_factory=list)
-    download_bytes: int = 0
-    growth: dict[str, int] = field(default_factory=dict)  # The bytes that each conversion adds, by the copy's key.
-    verdicts: dict[str, Verdict] = field(default_factory=dict)
-    faults: dict[str, Fault] = field(default_factory=dict)
-
-    @property
-    def uses_budget(self) -> bool:
-        """Whether the turn counts towards `max_models`. A faulty source must not use up every run's budget."""
-        return self.was_stopped or any(result.status in _STATUSES_THAT_USE_BUDGET for result in self.results)
-
-
-class Survey(NamedTuple):
-    """The outcome of checking a source: the source if it opened, the copies that need work, and the others' results."""
-
-    upstream: Upstream | None
-    needs: list[tuple[Copy, Need]]
-    turn: Turn
 
 
 class _Pending(NamedTuple):
@@ -184,7 +102,7 @@ def end_turn(update: SourceUpdate, upstream: Upstream | None, turn: Turn, progre
         for copy in update.copies:
             turn.verdicts.pop(copy.key, None)
             with suppress(HubquantError):
-                _assess(after, upstream, copy, turn.verdicts)
+                assess(after, upstream, copy, turn.verdicts)
     # The listings do not show which base an adapter names, nor that a collection is incomplete.
     if not is_linked or (upstream.adapter and not update.copies[0].adapter):
         turn.verdicts.clear()
@@ -217,89 +135,6 @@ def _link_copies(update: SourceUpdate, upstream: Upstream, results: Sequence[Mir
     return not warnings.count
 
 
-def survey_source(update: SourceUpdate, progress: Progress) -> Survey:
-    """Compare each copy with its source. A copy that is more public than it may be is made private at once."""
-    progress.say(f"{timestamp()} Checking {update.copies[0].source}")
-    upstream, source_error = None, None
-    try:
-        upstream = inspect_upstream(update.copies[0], progress)
-    except Exception as error:
-        source_error = error
-    needs: list[tuple[Copy, Need]] = []
-    turn = Turn(storage_is_full=update.storage_is_full)
-    results = turn.results
-    for copy in update.copies:
-        remark, was_too_public = update.closings.get(copy.key, ("", False))
-        try:
-            if not was_too_public:
-                remark, was_too_public = restrict_visibility(copy, upstream, update.dry_run, progress)
-        except Exception as error:
-            # If the source failed in any other way, that error is the one to report.
-            if upstream or isinstance(source_error, UnsupportedError | NoAccessError):
-                results += stopped_results([copy], error, progress)
-                continue
-        try:
-            if upstream:
-                outcome = _assess(update, upstream, copy, turn.verdicts)
-            else:
-                outcome = _deleted(update, copy) or stopped_results([copy], source_error, progress)[0]
-                if outcome.status == "skipped" and not names_own_base(copy):
-                    turn.verdicts[copy.key] = Verdict(outcome.status, outcome.reason, {})
-        except Exception as error:
-            outcome = stopped_results([copy], error, progress)[0]
-            turn.verdicts[copy.key] = Verdict(outcome.status, outcome.reason, {})
-        if isinstance(outcome, Need):
-            change = outcome.change._replace(reason=f"{outcome.change.reason} {remark}".strip())
-            needs.append((copy, replace(outcome, change=change)))
-            continue
-        if was_too_public and outcome.status == "up-to-date":
-            outcome = replace(outcome, status="would-refresh" if update.dry_run else "refreshed")
-        results.append(replace(outcome, reason=f"{outcome.reason} {remark}".strip()))
-    return Survey(upstream, needs, turn)
-
-
-def _assess(update: SourceUpdate, upstream: Upstream, copy: Copy, verdicts: dict[str, Verdict]) -> Need | Mirrored:
-    """Return the work that a copy needs, or else its result. If that result will last, add it to `verdicts`."""
-
-    def settled(status: Status, reason: str, repos: Sequence[Contents] = ()) -> Mirrored:
-        verdicts[copy.key] = Verdict(status, reason, {r.title: str(r.store.origin.commit) for r in repos})
-        return result_for(copy, status, reason)
-
-    if reason := reason_to_skip(upstream, copy):
-        return settled("skipped", reason)
-    need = find_need(upstream, copy)
-    if not need.repos and (deleted := _deleted(update, copy)):
-        return settled(deleted.status, deleted.reason)
-    if update.force and need.change.work is not Work.CONVERT:
-        need = replace(need, change=Change(Work.CONVERT, "--force asks for it."))
-    if need.change.work is Work.KEEP:
-        # A run that was killed right after its commit has left its side branch.
-        untidy = [repo for repo in need.repos if not update.dry_run and has_branch(repo.title, copy.variant)]
-        for repo in untidy:
-            remove_branch(repo.title, copy.variant)
-        # The next run sees whether those branches are gone.
-        return (
-            result_for(copy, "up-to-date", need.change.reason)
-            if untidy
-            else settled("up-to-date", need.change.reason, need.repos)
-        )
-    if not (upstream.adapter or copy.options["no_adapter"]):
-        refuse_adapter_beside(upstream.repo)
-    if need.change.work is Work.CONVERT and (reason := _reason_not_to_convert(update, upstream, copy)):
-        return settled("skipped", reason, need.repos)
-    return need
-
-
-def _deleted(update: SourceUpdate, copy: Copy) -> Mirrored | None:
-    """Return the result of a copy whose repo its owner has deleted or emptied."""
-    if update.force or copy.repo.lower() not in update.once_made or ((repo := find_repo(copy.repo)) and repo.files):
-        return None
-    reason = f"It was deleted. To make it again, run with --only {copy.source} --force."
-    if not copy.is_drafter and access_to(copy.drafter_repo) is Access.PUBLIC:
-        reason += f" {copy.drafter_repo} is still public."
-    return result_for(copy, "skipped", reason)
-
-
 def _refuse_if_perhaps_deleted(update: SourceUpdate, copy: Copy) -> None:
     """Raise an error for a copy whose repo is missing or empty, unless the state can show that it was never made.
 
@@ -308,13 +143,6 @@ def _refuse_if_perhaps_deleted(update: SourceUpdate, copy: Copy) -> None:
     fault = update.state_fault or update.save_fault
     if fault and not update.force and (update.state_fault or not find_repo(copy.repo)):
         raise HubquantError(f"It is not made, because it may have been deleted. {fault}")
-
-
-def _reason_not_to_convert(update: SourceUpdate, upstream: Upstream, copy: Copy) -> str | None:
-    """Return why an earlier conversion shows that this one would be in vain."""
-    if update.force:
-        return None
-    return reason_not_to_retry(update.faults.get(copy.key), copy, upstream) or reason_to_hold_back(copy, upstream)
 
 
 def _bring_up_to_date(
@@ -345,7 +173,7 @@ def _bring_up_to_date(
             else:
                 pending.append(_Pending(copy, planned, reason, need))
         except Outdated as error:
-            if held_back := _reason_not_to_convert(update, upstream, copy):
+            if held_back := reason_not_to_convert(update, upstream, copy):
                 turn.results.append(result_for(copy, "skipped", held_back))
             else:
                 pending.append(_Pending(copy, planned, f"{reason} {error}", need))
@@ -449,17 +277,12 @@ def _convert(update: SourceUpdate, upstream: Upstream, group: list[_Pending], tu
                 hide_if_empty(copy.drafter_repo)
 
 
-def _work_root() -> Path:
-    """Return the folder in which copies are made, and in which unfinished work waits for the next run."""
-    return cache_folder() / "work"
-
-
 def _make_room(in_use: Collection[Path], needed_bytes: int, max_disk: str | int | None) -> str | int | None:
     """Delete other copies' unfinished work until `needed_bytes` fit. Return `max_disk` less the work that is kept.
 
     Folders without a calibration go first, because a calibration takes far longer to repeat than rounding does.
     """
-    root, idle_sizes = _work_root(), {}
+    root, idle_sizes = work_root(), {}
     for folder in root.glob("*/*"):
         if folder not in in_use:
             # A locked folder belongs to another run on this machine, which has a limit of its own.
@@ -475,32 +298,3 @@ def _make_room(in_use: Collection[Path], needed_bytes: int, max_disk: str | int 
             del idle_sizes[folder]
     kept_bytes = sum(idle_sizes.values())
     return parse_size(max_disk, "--max-disk") - kept_bytes if max_disk is not None and kept_bytes else max_disk
-
-
-def result_for(copy: Copy, status: Status, reason: str = "", published: Sequence[Published] = ()) -> Mirrored:
-    return Mirrored(copy.source, copy.repo, status, reason, list(published), copy.variant, time=timestamp())
-
-
-def stopped_results(copies: Sequence[Copy], error: Exception | None, progress: Progress) -> list[Mirrored]:
-    """Return the results of copies that an error has ended: skipped, paused or failed."""
-    assert error
-    reason = describe_error(error, progress)
-
-    def result(copy: Copy) -> Mirrored:
-        if isinstance(error, NoAccessError) and "gated" not in copy.entry.allow:
-            return result_for(copy, "skipped", not_allowed_reason("gated"))
-        if isinstance(error, UnsupportedError | Paused):
-            return result_for(copy, "paused" if isinstance(error, Paused) else "skipped", reason)
-        progress.warn(f"{copy.title} failed: {reason}")
-        return result_for(copy, "failed", reason)
-
-    return list(map(result, copies))
-
-
-def describe_error(error: Exception, progress: Progress) -> str:
-    """Return an error's message without credentials. Log the traceback of an unexpected error."""
-    if isinstance(error, HubquantError | OSError):
-        return redact(str(error))
-    # A mirror runs unattended, so nobody will run it again with --debug.
-    progress.warn(redact("".join(traceback.format_exception(error))))
-    return redact(f"Unexpected {error!r}. Please report it, with the traceback in the log.")
