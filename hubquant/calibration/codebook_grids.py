@@ -48,9 +48,10 @@ class CodebookGrids(Grids):
     def sweep_groups(
         self, columns: Tensor, weights: Tensor, carried: Tensor, feedback: Tensor, importance: Tensor, gain: float
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Round a block of GPTQ's sweep, one group after another. The arguments and results are those of `sweep`.
+        """Round a block of GPTQ's sweep, one group after another. The results are those of `Grids.sweep`.
 
-        `columns` has the matrices' numbers of the block's columns. The corrected weights are multiplied by `gain`.
+        `columns` says which columns of each matrix the block has. The corrected weights are multiplied by `gain`.
+        The other arguments are as in `ColumnGroup`.
         """
         size, places = self.group, columns % self.group
         # No column of a group makes up for another, so each is weighted by its diagonal in the group's whole Hessian.

@@ -66,11 +66,12 @@ class Factor:
 def sweep(W: Tensor, factors: Sequence[Factor], grids: Grids, guards_sink: bool = False) -> Rounded:
     """Round W, which is (matrices, rows, columns), by Algorithm 1. Nothing here waits for the device.
 
-    `guards_sink` keeps a codebook from shrinking the layers that form the attention sink. `best` corrects them itself.
+    `guards_sink` keeps a codebook from shrinking the layers that form the attention sink. `best` leaves it off,
+    because it fits those layers to the source's outputs.
     """
-    loss = _loss_to_restore(grids, factors[0].experts_per_token, guards_sink)
+    restored = _restored_share(grids, factors[0].experts_per_token, guards_sink)
     if grids.device.type != "cpu":
-        return _sweep_stack(W, factors, grids, loss)
+        return _sweep_stack(W, factors, grids, restored)
     # Each thread takes some rows of one matrix. These parts depend only on the shape, and so do the codes.
     matrices, rows, columns = W.shape
     step = ceil(rows / ceil(min(rows / _PART_ROWS, rows * columns / _PART_WEIGHTS)))
@@ -79,21 +80,21 @@ def sweep(W: Tensor, factors: Sequence[Factor], grids: Grids, guards_sink: bool 
 
     def sweep_part(part: tuple[int, int]) -> None:
         n, span = part[0], slice(part[1], part[1] + step)
-        rounded = _sweep_stack(W[n, None, span], [factors[n]], grids.for_part(n, span), loss)[0]
+        rounded = _sweep_stack(W[n, None, span], [factors[n]], grids.for_part(n, span), restored)[0]
         codes[n, span], scales[n, span], biases[n, span] = rounded.codes, rounded.scales, rounded.biases
 
     one_thread_each(sweep_part, list(product(range(matrices), range(0, rows, step))))
     return Rounded(codes, scales, biases)
 
 
-def _sweep_stack(W: Tensor, factors: Sequence[Factor], grids: Grids, loss: float) -> Rounded:
+def _sweep_stack(W: Tensor, factors: Sequence[Factor], grids: Grids, restored: float) -> Rounded:
     """Run Algorithm 1 on all matrices at once. On a CPU, there is only one."""
     (matrices, rows, columns), size, on_cpu = W.shape, grids.group, grids.device.type == "cpu"
     B = max(size, _CPU_BLOCK) if on_cpu else size
     orders = stacked([factor.order for factor in factors])
     L = stacked([factor.L for factor in factors])
     importance = stacked([factor.importance for factor in factors])
-    gains = _gains(importance, size, loss)
+    gains = _gains(importance, size, restored) if restored and not grids.codecs[0].is_codebook else None
     # From here on, W, D and Q are transposed, so that a column is contiguous.
     W = _permute(_transposed(W), orders, 1)
     # D only makes corrections, for which bf16 is precise enough. In float32, it takes W's place block by block.
@@ -108,9 +109,10 @@ def _sweep_stack(W: Tensor, factors: Sequence[Factor], grids: Grids, loss: float
         corrections = torch.bmm(L[:, block, :i].to(D.dtype), D[:, :i]).float()  # The paper's lazy batch update.
         of_block = W_block, corrections, L_block, importance[:, block]
         if isinstance(grids, CodebookGrids):
-            swept = grids.sweep_groups(orders[:, block], *of_block, 1 + loss)
+            swept = grids.sweep_groups(orders[:, block], *of_block, 1 + restored)
         else:
-            swept = _sweep_columns(grids, groups[:, in_block], *of_block, gains[:, block, None] if loss else None)
+            gain = None if gains is None else gains[:, block, None]
+            swept = _sweep_columns(grids, groups[:, in_block], *of_block, gain)
         Q[:, block], D[:, block], *ranges = swept
         scales[:, in_block], biases[:, in_block] = (tensor.view(matrices, -1, rows) for tensor in ranges)
 
@@ -136,7 +138,7 @@ def _sweep_columns(
     return grids.sweep(ColumnGroup(groups, updated, importance, W, corrections, L))
 
 
-def _loss_to_restore(grids: Grids, experts_per_token: int, guards_sink: bool) -> float:
+def _restored_share(grids: Grids, experts_per_token: int, guards_sink: bool) -> float:
     """Return the share of each weight that is added before rounding, to undo its shrinking by the grid.
 
     The grid of the least squared error shrinks the weights, by a tenth at 2 bits. Undoing that adds noise, and a dense
@@ -149,12 +151,12 @@ def _loss_to_restore(grids: Grids, experts_per_token: int, guards_sink: bool) ->
     return loss * (1 - 1 / experts_per_token)
 
 
-def _gains(importance: Tensor, group_size: int, loss: float) -> Tensor:
+def _gains(importance: Tensor, group_size: int, restored: float) -> Tensor:
     """Return the factor that restores each column on a grid of scalars."""
     # The range search fits a column that dominates its group almost exactly, so that column does not shrink.
     by_group = importance.unflatten(1, (-1, group_size))
     shares: Tensor = by_group / by_group.sum(2, keepdim=True)
-    return (1 - shares).pow(4).flatten(1).mul(loss).add(1)
+    return (1 - shares).pow(4).flatten(1).mul(restored).add(1)
 
 
 def factorize(moments: Sequence[Moments], group_size: int, settings: MethodSettings) -> list[Factor | None]:

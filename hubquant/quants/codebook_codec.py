@@ -18,6 +18,7 @@ from hubquant_kernels import Backend, CodewordGrid, CodewordSearch, Packed, Sign
 # The trials for a group's scale: factors of a first guess, and then moves from the multiple nearest to the best one.
 # Three times as many trials would lower the error by less than 1%.
 _FACTORS, _MOVES = (0.6, 0.67, 0.75, 0.85, 0.95, 1.06, 1.19, 1.34, 1.5), (-1, 0, 1)
+_ROUGH_FACTORS = _FACTORS[3:6]  # These suffice to fix a block's `d`.
 # Least squares shrinks a matrix, by about 8% at 2 bits. Most layers do best if only half of that is undone. But a model
 # forms its attention sink in its first layers, and often fails to if those are shrunk at all.
 _SINK_LAYERS = 8
@@ -81,7 +82,7 @@ class CodebookBlocks(BlockCodec):
 
     def fit_super_scales(self, rows: np.ndarray, importance: np.ndarray | None) -> Self:
         importance = np.ones(rows.shape[1], np.float32) if importance is None else importance
-        scales = CodewordSearch(self.type.codebook, self.type.group_size, rows, importance).fit(_FACTORS[3:6])
+        scales = CodewordSearch(self.type.codebook, self.type.group_size, rows, importance).fit(_ROUGH_FACTORS)
         return self.fix_super_scales(scales, scales)
 
     def fix_super_scales(self, scales: np.ndarray, biases: np.ndarray) -> Self:
