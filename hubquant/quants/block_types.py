@@ -14,7 +14,7 @@ To add a GGUF type:
 4. For a preset of that type, add a `Mix` to `MIXES` in `formats/gguf/mixes.py`, with any rules for extra bits.
    A type without a preset needs its `general.file_type` in `_FILE_TYPES`.
 5. Run `tests/quants/test_gguf_codecs.py`, which checks this table against llama.cpp's Python package, and list the
-   type in `docs/gguf.md`.
+   type in `docs/reference/gguf.md`.
 """
 
 from dataclasses import dataclass

@@ -22,7 +22,7 @@ from support.paths import ROOT
 from support.real_headers import real_checkpoint
 from support.tiny import edit_config, rewrite
 
-MANUAL = (ROOT / "docs/plugins.md").read_text()
+MANUAL = (ROOT / "docs/reference/plugin-api.md").read_text()
 PYTHON_BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
 EXAMPLE = ROOT / "examples/hubquant-olmoe"
 

@@ -12,7 +12,10 @@ from hubquant.cli.app import app
 from support.paths import ROOT
 from support.tiny_deepseek import write_deepseek
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    *sorted(page for page in (ROOT / "docs").rglob("*.md") if page.parent.name != "example-card"),
+]
 
 
 def blocks(page, language):
@@ -34,7 +37,7 @@ def publish(hub, tiny, tmp_path):
 
 @pytest.mark.parametrize(
     "page",
-    [p for p in PAGES if p.name != "plugins.md" and (blocks(p, "sh") or blocks(p, "python"))],
+    [p for p in PAGES if p.name != "plugin-api.md" and (blocks(p, "sh") or blocks(p, "python"))],
     ids=lambda p: p.name,
 )
 @pytest.mark.slow

@@ -4,7 +4,7 @@ A "place" is such a folder or repo. `existing` is what the place contains now, a
 A "small file" is any file other than a weight file. An "edit" is a small file that the user has changed or added.
 
 An edit never blocks a conversion: the edited file is kept or set aside. `permission.py` has the checks that do block a
-conversion. docs/replacing.md states the rules for users.
+conversion. docs/reference/replacing.md states the rules for users.
 """
 
 import dataclasses
