@@ -4,14 +4,10 @@ import argparse
 import os
 import shutil
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 
 from measure import GRANITE, HUBQUANT, download, run
-
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-
 from support.hub import Hub
 
 PRESETS = ("3bit", "4bit", "6bit", "8bit")

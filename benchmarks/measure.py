@@ -1,4 +1,4 @@
-"""Times whole processes, and reads their peak memory."""
+"""What all benchmarks share: the models, and how a whole process is timed."""
 
 import subprocess
 import sys
@@ -8,6 +8,10 @@ from pathlib import Path
 
 HUBQUANT = Path(sys.executable).with_name("hubquant")
 SMOLLM2, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
+OUTPUT = Path("output")  # Every command that is measured writes this folder.
+Command = Sequence[object]
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))  # The benchmarks use the tests' `support` package.
 
 # A child's peak starts at its parent's size, so a small process stands between the benchmark and the command.
 _LAUNCHER = """
@@ -30,7 +34,7 @@ class Run:
         return f"{self.seconds:.2f} s, {self.peak_bytes / 1e6:.0f} MB"
 
 
-def run(command: Sequence[object]) -> Run:
+def run(command: Command) -> Run:
     done = subprocess.run([sys.executable, "-c", _LAUNCHER, *map(str, command)], capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"{' '.join(map(str, command))} failed:\n{done.stderr[-4000:]}")
@@ -42,3 +46,7 @@ def download(repo: str) -> Path:
     from huggingface_hub import snapshot_download
 
     return Path(snapshot_download(repo, allow_patterns=["*.json", "model*.safetensors", "merges.txt", "README.md"]))
+
+
+def convert(source: Path, *flags: object) -> Command:
+    return [HUBQUANT, "convert", source, "-o", OUTPUT, *flags]

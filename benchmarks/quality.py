@@ -1,154 +1,144 @@
-"""KL divergence against size and time, for our methods and the peers, on real weights.
+"""KL divergence against size, for hubquant and the peers, on real models. Prints the tables under "Quality".
 
-    python benchmarks/quality.py [gptqmodel] [autoround] [bundled] [mlx_methods] [mlx_lm] [granite]
-                                 [--calibration FILE] [--evaluation FILE]
+    python benchmarks/quality.py --folder DIR --wikitext wiki.test.tokens [PART ...] [--only REGEX]
 
-Every output is dequantized by the tests' own readers and run whole in transformers, in float32. Calibration is the
-first 32 windows of 512 tokens of the calibration text. KL is over 4 windows of the evaluation text, and of text of
-another kind: the language reference that comes with Python.
+Every command gets one thread and an empty cache. All parts together take hours, so each copy and its figures stay in
+the folder, and a later run makes only the missing ones.
 """
 
+import argparse
+import json
 import os
+import re
 import shutil
-import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
-from pydoc_data.topics import topics
-from statistics import fmean
 
-import numpy as np
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, logging
+from transformers import logging
 
-from command_line import Texts, read_arguments
-from measure import GRANITE, HUBQUANT, SMOLLM2, download, run
-from peers import AUTOROUND, GPTQMODEL
+import peers
+from judge import Judge, held_out_texts
+from measure import GRANITE, OUTPUT, SMOLLM2, Command, convert, download, run
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-
-OURS = [HUBQUANT, "convert", "SOURCE", "-o", "OUTPUT"]
-TUNING = ["--iters", 50, "--batch-size", 2]
-Case = tuple[str, str, list[object]]  # The source, a label and a command.
+SMOLLM2_360M, SMOLLM2_1_7B = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+# The sizes of llama.cpp's Granite files that `best` is compared with.
+BEST_SIZES = {"IQ2_XS": "416.09MB", "IQ2_M": "462.1MB", "Q3_K_M": "658.58MB"}
 
 
-def calibration_flags(texts: Texts) -> list[object]:
-    """The same windows as the peers take."""
-    return ["--calibration", texts.calibration, "--samples", 32, "--seq-len", 512]
+@dataclass(frozen=True)
+class Case:
+    """A row of a table. `command` is called only if the copy is missing, because it may prepare large inputs."""
+
+    repo: str
+    maker: str
+    settings: str
+    command: Callable[[], Command]
 
 
-def ours(source: str, flags: str, *more: object) -> Case:
-    flags += "" if "--method" in flags else " --method rtn"
-    tuning = TUNING if "autoround" in flags else []
-    return source, f"hubquant `{flags}`", [*OURS, *flags.split(), *tuning, *more]
+def ours(repo: str, flags: str, *more: object) -> Case:
+    return Case(repo, "hubquant", f"`{flags}`", lambda: convert(download(repo), *flags.split(), *more, "--threads", 1))
 
 
-# The peers' suites are at 3 bits, symmetric, in groups of 64, with embedding and head in float, in the peer's format.
-def gptqmodel(texts: Texts) -> Iterator[Case]:
-    yield ours(SMOLLM2, "--preset 3bit --format gptq")
-    yield SMOLLM2, "GPTQModel", [sys.executable, "-c", GPTQMODEL, "SOURCE", "OUTPUT", texts.calibration]
-    yield ours(SMOLLM2, "--preset 3bit --format gptq --method gptq", *calibration_flags(texts))
+def python_peer(repo: str, maker: str, settings: str, code: str, *arguments: object, **options: object) -> Case:
+    return Case(repo, maker, settings, lambda: peers.script(code, download(repo), *arguments, **options))
 
 
-def autoround(texts: Texts) -> Iterator[Case]:
-    yield ours(SMOLLM2, "--preset 3bit --format auto-round --method autoround", *calibration_flags(texts))
-    yield SMOLLM2, "AutoRound", [sys.executable, "-c", AUTOROUND, "SOURCE", "OUTPUT", texts.calibration]
+def gguf(given: argparse.Namespace) -> Iterator[Case]:
+    def llama_cpp(repo: str, label: str) -> Command:
+        if not peers.matrix_file(repo).exists():
+            run(peers.llama_imatrix(given.llama_cpp, repo, threads=1))
+        return peers.llama_quantize(given.llama_cpp, repo, label, threads=1)
+
+    granite = [(GRANITE, label) for label in ("IQ2_XS", "IQ2_M", "Q2_K", "IQ3_XXS", "Q3_K_M", "Q4_K_M")]
+    for repo, label in [*granite, (SMOLLM2_1_7B, "IQ2_M")]:
+        yield Case(repo, "llama.cpp", f"`{label}`", partial(llama_cpp, repo, label))
+        yield ours(repo, f"--preset {label}")
+        if repo == GRANITE and label in BEST_SIZES:
+            yield ours(repo, f"--size {BEST_SIZES[label]} --method best", "--format", "gguf")
 
 
-def bundled(texts: Texts) -> Iterator[Case]:
-    yield ours(SMOLLM2, "--preset 3bit --format gptq --method gptq", *calibration_flags(texts))
-    source, label, command = ours(SMOLLM2, "--preset 3bit --format gptq --method gptq", "--samples", 32)
-    yield source, f"{label}, bundled text", command
+def mlx(given: argparse.Namespace) -> Iterator[Case]:
+    text = peers.calibration_text(SMOLLM2)
+    for bits in (3, 4, 5):
+        yield python_peer(SMOLLM2, "mlx-lm", f"`convert`, {bits} bits", peers.MLX_LM_CONVERT, bits)
+        if bits < 5:
+            yield python_peer(SMOLLM2, "mlx-lm", f"`awq`, {bits} bits", peers.MLX_LM_CALIBRATED, text, "awq", bits, 4)
+        if bits == 4:  # mlx-lm's GPTQ packs only 2, 4 and 8 bits.
+            yield python_peer(SMOLLM2, "mlx-lm", "`gptq`, 4 bits", peers.MLX_LM_CALIBRATED, text, "gptq", 4, 32)
+        yield ours(SMOLLM2, f"--preset {bits}bit")
+        yield ours(SMOLLM2, f"--preset {bits}bit --method best")
+    for repo in (SMOLLM2_360M, GRANITE):
+        yield python_peer(repo, "mlx-lm", "`convert`, 4 bits", peers.MLX_LM_CONVERT, 4)
+        yield ours(repo, "--preset 4bit")
 
 
-def mlx_methods(texts: Texts) -> Iterator[Case]:
-    """In MLX, where the embedding is packed too."""
-    yield ours(SMOLLM2, "--preset 3bit --method gptq", *calibration_flags(texts))
+def gptq_formats(given: argparse.Namespace) -> Iterator[Case]:
+    text = peers.calibration_text(SMOLLM2)
+    same_text = "--preset", "3bit", "--calibration", text, "--samples", peers.SAMPLES, "--seq-len", peers.SEQ_LEN
+    yield python_peer(SMOLLM2, "GPTQModel", "GPTQ", peers.GPTQMODEL, text)
+    yield ours(SMOLLM2, "--format gptq --method gptq", *same_text)
+    yield python_peer(SMOLLM2, "AutoRound", "Tuning", peers.AUTOROUND, text)
+    yield ours(SMOLLM2, "--format auto-round --method autoround", *same_text, "--iters", 50, "--batch-size", 2)
 
 
-def granite(texts: Texts) -> Iterator[Case]:
-    yield ours(GRANITE, "--preset 2.5bpw")
-    yield ours(GRANITE, "--preset 2.5bpw --method gptq --measure", *calibration_flags(texts))
-
-
-def mlx_lm(texts: Texts) -> Iterator[Case]:
-    stock = [HUBQUANT.with_name("mlx_lm.convert"), "--hf-path", "SOURCE", "--mlx-path", "OUTPUT", "-q"]
-    yield SMOLLM2, "mlx-lm", stock
-    yield ours(SMOLLM2, "--preset 4bit")
-
-
-def python_reference() -> str:
-    return "\n".join(topics[name] for name in sorted(topics))
-
-
-def usual_texts(evaluation: Path) -> list[str]:
-    return [evaluation.read_text(encoding="utf-8"), python_reference()]
-
-
-class Judge:
-    def __init__(self, source: Path, texts: Sequence[str], count: int = 4, dtype: torch.dtype = torch.float32) -> None:
-        self.source, tokenizer = source, AutoTokenizer.from_pretrained(source)
-        self.windows = []
-        for text in texts:
-            tokens = tokenizer(text[: 7500 * count])["input_ids"][: count * 512]
-            if len(tokens) < count * 512:
-                raise SystemExit(
-                    f"The text that begins {text[:30]!r} has {len(tokens)} tokens, and needs {count * 512}."
-                )
-            self.windows.append(torch.tensor(tokens).view(count, 512))
-        model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
-        # A window's predictions take 100 MB, so they wait on the disk.
-        self._folder = tempfile.TemporaryDirectory()
-        self.expected = [
-            [Path(self._folder.name, f"{text}-{n}.npy") for n in range(count)] for text in range(len(texts))
-        ]
-        for files, windows in zip(self.expected, self.windows, strict=True):
-            for file, window in zip(files, windows, strict=True):
-                np.save(file, self.predict(model, window[None]).numpy())
-
-    @staticmethod
-    @torch.no_grad()
-    def predict(model: torch.nn.Module, windows: torch.Tensor) -> torch.Tensor:
-        return torch.cat([model(each, use_cache=False).logits.float().log_softmax(-1) for each in windows.split(2)])
-
-    def divergences(self, output: Path) -> list[float]:
-        from support import judges, torch_judges
-
-        folder = next(output.rglob("config.json")).parent  # AutoRound saves into a subfolder.
-        if '"quantization"' in (folder / "config.json").read_text():
-            model = judges.dequantized_model(self.source, folder)
+def compressed_tensors(given: argparse.Namespace) -> Iterator[Case]:
+    if not given.llm_compressor:
+        raise SystemExit("This part needs --llm-compressor.")
+    text = peers.calibration_text(SMOLLM2)
+    peer = partial(python_peer, SMOLLM2, "llm-compressor", python=given.llm_compressor)
+    for preset, scheme in (("fp8", "FP8_DYNAMIC"), ("int8", "W8A8"), ("nvfp4", "NVFP4A16"), ("nvfp4-w4a4", "NVFP4")):
+        if scheme in ("W8A8", "NVFP4"):
+            yield peer(f"`{scheme}`, `oneshot`", peers.LLM_COMPRESSOR_ONESHOT, text, scheme)
         else:
-            model = AutoModelForCausalLM.from_pretrained(self.source, dtype=torch.float32)
-            assert not model.load_state_dict(torch_judges.dequantized(folder), strict=False).unexpected_keys
-        return self.divergences_of(model)
-
-    def divergences_of(self, model: torch.nn.Module) -> list[float]:
-        def divergence(file: Path, window: torch.Tensor) -> float:
-            p = torch.from_numpy(np.load(file))
-            return float((p - self.predict(model, window[None])).mul_(p.exp_()).sum(-1).mean())
-
-        return [fmean(map(divergence, *of_text)) for of_text in zip(self.expected, self.windows, strict=True)]
+            yield peer(f"`{scheme}`, `model_free_ptq`", peers.LLM_COMPRESSOR_MODEL_FREE, scheme, 64)
+        yield ours(SMOLLM2, f"--preset {preset}", "--format", "compressed-tensors")
 
 
-def main(scratch: Path) -> None:
-    known = {suite.__name__: suite for suite in (gptqmodel, autoround, bundled, mlx_methods, mlx_lm, granite)}
-    suites, texts = read_arguments(__doc__, known, scratch)
+def make(case: Case, folder: Path) -> None:
+    """Run the case's command, keep its output as `folder`, and record what it cost."""
+    shutil.rmtree(OUTPUT, ignore_errors=True)
+    with tempfile.TemporaryDirectory() as empty_cache:
+        cost = run(["env", f"HUBQUANT_CACHE={empty_cache}", "OMP_NUM_THREADS=1", *case.command()])
+    (OUTPUT / "cost.txt").write_text(f"{cost.cpu_seconds:,.0f} s | {cost.peak_bytes / 1e6:,.0f} MB")
+    OUTPUT.rename(folder)
+
+
+def weight_bytes(folder: Path) -> int:
+    files = [*folder.rglob("*.safetensors"), *(file for file in folder.glob("*.gguf") if "imatrix" not in file.name)]
+    return sum(file.stat().st_size for file in files)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (gguf, mlx, gptq_formats, compressed_tensors)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", choices=[*parts, []], help="by default, all")
+    parser.add_argument("--folder", type=peers.absolute, required=True, metavar="DIR")
+    parser.add_argument("--wikitext", type=peers.absolute, required=True, metavar="FILE")
+    parser.add_argument("--only", default="", metavar="REGEX", help="run only the rows that match")
+    peers.add_arguments(parser)
+    given = parser.parse_args()
     logging.disable_progress_bar()
-    print("| Model | Made by | Size | KL, evaluation text | KL, other text | Time, memory |\n|---|---|--:|--:|--:|--:|")
-    os.environ |= {"HUBQUANT_CACHE": str(scratch), "GPTQMODEL_CPU_WORKERS": "2"}
-    output, judge = scratch / "output", None
-    os.chdir(scratch)  # The peers leave logs where they run.
-    for repo, label, command in (case for name in suites for case in known[name](texts)):
-        source = download(repo)
-        result = run([{"SOURCE": source, "OUTPUT": output}.get(str(word), word) for word in command])
-        judge = judge if judge and judge.source == source else Judge(source, usual_texts(texts.evaluation))
-        size = sum(file.stat().st_size for file in output.rglob("*.safetensors"))
-        kl, other_kl = judge.divergences(output)
-        model = "SmolLM2" if repo == SMOLLM2 else "Granite"
-        print(f"| {model} | {label} | {size / 1e6:.1f} MB | {kl:.3f} | {other_kl:.3f} | {result} |", flush=True)
-        shutil.rmtree(output)
+    given.folder.mkdir(exist_ok=True)
+    os.chdir(given.folder)
+    judge_of = cache(partial(Judge, texts=held_out_texts(given.wikitext)))
+
+    print("| Model | Made by | Settings | Size | WikiText | Manual | Code | CPU time | Memory |")
+    for case in (case for name in given.parts or parts for case in parts[name](given)):
+        title = f"{Path(case.repo).name} | {case.maker} | {case.settings}"
+        if not re.search(given.only, title):
+            continue
+        folder = Path(re.sub(r"[^\w.]+", "-", title).strip("-"))
+        if not folder.exists():
+            make(case, folder)
+        if not (judged := folder / "kl.json").exists():
+            judged.write_text(json.dumps(judge_of(case.repo).divergences(folder)))
+        divergences = " | ".join(f"{kl:#.3g}" for kl in json.loads(judged.read_text()))
+        cost = (folder / "cost.txt").read_text()
+        print(f"| {title} | {weight_bytes(folder) / 1e6:.1f} MB | {divergences} | {cost} |", flush=True)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder))
+    main()

@@ -15,12 +15,9 @@ import tempfile
 from pathlib import Path
 
 from measure import HUBQUANT, SMOLLM2, Run, download, run
-from synthetic import write_random
-
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-
 from support.real_configs import real_config
 from support.real_headers import qwen_table
+from synthetic import write_random
 
 MODELS = {"9b": "Qwen3.5-9B", "122b": "Qwen3.5-122B-A10B"}
 TOOLS = ("gptq", "GPTQModel", "autoround", "AutoRound")  # Ours are in small letters.
@@ -68,8 +65,8 @@ def write_layers(folder: Path, name: str, layers: int, narrow: bool = False, voc
 
 
 def write_text(file: Path, tokens: int) -> Path:
-    chance = random.Random(0)
-    file.write_text(" ".join("".join(chance.choices("etaoinshrdlu", k=4)) for _ in range(tokens)))
+    rng = random.Random(0)
+    file.write_text(" ".join("".join(rng.choices("etaoinshrdlu", k=4)) for _ in range(tokens)))
     return file
 
 

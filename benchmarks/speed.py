@@ -1,12 +1,11 @@
-"""hubquant's speed and memory, beside each peer's and beside plain I/O of the same bytes. Prints one table.
+"""hubquant's time and memory, beside each peer's and beside plain I/O. Prints the table under "Speed".
 
-python benchmarks/speed.py [start] [granite] [auto_round] [dense] [derived] [scale] [real_layer] [gptq] [autoround]
-                           [--calibration FILE] [--evaluation FILE]
+    python benchmarks/speed.py [PART ...]
 
-All parts together take about 15 minutes on two cores. Only gptq and autoround read the texts.
+It needs an idle machine. All parts together take about 15 minutes on two cores.
 """
 
-import json
+import argparse
 import os
 import shutil
 import statistics
@@ -16,11 +15,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import peers
-from command_line import Texts, read_arguments
-from measure import GRANITE, HUBQUANT, SMOLLM2, Run, download, run
+from measure import GRANITE, HUBQUANT, OUTPUT, Command, Run, convert, download, run
 from synthetic import write_llama, write_random
 
-OUTPUT = Path("output")
+CACHE = Path("cache")
+THREADS = os.cpu_count() or 1
 PLAIN_IO = """
 import os, sys
 block = bytearray(1 << 21)
@@ -34,16 +33,15 @@ with open("output/bytes", "wb") as output:
         output.write(block)
     os.fsync(output.fileno())
 """
-Commands = dict[str, list[object]]
+Commands = dict[str, Command]
 
 
-def ours(source: Path, *flags: object) -> list[object]:
-    """Round plainly, unless the flags name a method. `default_method.py` measures the default."""
-    return [HUBQUANT, "convert", source, "-o", OUTPUT, *(() if "--method" in flags else ("--method", "rtn")), *flags]
+def rtn(source: Path, *flags: object) -> Command:
+    return convert(source, "--method", "rtn", *flags)
 
 
-def plain_io(source: Path) -> list[object]:
-    run(ours(source))
+def plain_io(source: Path) -> Command:
+    run(rtn(source))
     size = sum(file.stat().st_size for file in OUTPUT.glob("*.safetensors"))
     return [sys.executable, "-c", PLAIN_IO, size, *source.glob("*.safetensors")]
 
@@ -51,11 +49,12 @@ def plain_io(source: Path) -> list[object]:
 def race(
     title: str, source: Path | None, commands: Commands, rounds: int = 3, look: Callable[[str], None] | None = None
 ) -> None:
-    """Interleaved, each from a source in the page cache and a disk at rest. `look` sees each output."""
+    """Run the commands in turn, each with the source in the page cache. `look` is called while an output exists."""
     runs: dict[str, list[Run]] = {name: [] for name in commands}
     for _ in range(rounds):
         for name, command in commands.items():
-            shutil.rmtree(OUTPUT, ignore_errors=True)
+            for folder in (OUTPUT, CACHE):
+                shutil.rmtree(folder, ignore_errors=True)
             os.sync()
             warm(source)
             runs[name].append(run(command))
@@ -79,7 +78,7 @@ def warm(source: Path | None) -> None:
                 pass
 
 
-def start() -> None:
+def start(given: argparse.Namespace) -> None:
     from support.real_headers import real_checkpoint
 
     race("Start", None, {"`hubquant --help`": [HUBQUANT, "--help"]}, rounds=7)
@@ -90,62 +89,70 @@ def start() -> None:
         race(f"{model}'s headers", None, {"`plan --preset 2.5bpw`": plan, **formats}, rounds=5)
 
 
-def granite() -> None:
+def mlx(given: argparse.Namespace) -> None:
     source, digests = download(GRANITE), {}
     commands = {
-        "`hubquant convert`": ours(source),
-        "`mlx_lm.convert`": [HUBQUANT.with_name("mlx_lm.convert"), "--hf-path", source, "--mlx-path", OUTPUT, "-q"],
-        "`mlx_lm.convert` with our widths": [sys.executable, "-c", peers.MLX_LM_WITH_OUR_WIDTHS, source, OUTPUT],
+        "hubquant, `--method rtn`": rtn(source),
+        "hubquant, by default": convert(source),
+        "`mlx_lm.convert`": peers.script(peers.MLX_LM_CONVERT, source, 4),
         "Plain I/O": plain_io(source),
     }
 
     def look(name: str) -> None:
-        if "hubquant" in name or "our widths" in name:
+        if "rtn" in name or "mlx_lm" in name:
             digests[name] = peers.tensor_digests(OUTPUT)
 
-    race("Granite, 4 bits", source, commands, look=look)
+    race("Granite to MLX, 4 bits", source, commands, look=look)
     one, other = digests.values()
-    assert one == other, "mlx-lm's tensors are not ours"
+    assert one == other, "mlx-lm's tensors differ from ours"
 
 
-def auto_round() -> None:
+def gguf(given: argparse.Namespace) -> None:
+    source, matrix = download(GRANITE), peers.matrix_file(GRANITE)
+    collect = peers.llama_imatrix(given.llama_cpp, GRANITE, THREADS)
+    race("Granite's importance matrix", source, {"`llama-imatrix`": collect}, rounds=1)
+    for label in ("Q4_K_M", "IQ2_M"):
+        commands = {
+            "hubquant, given that matrix": convert(source, "--preset", label, "--imatrix", matrix),
+            "hubquant, by default": convert(source, "--preset", label),
+            "`llama-quantize`, given that matrix": peers.llama_quantize(given.llama_cpp, GRANITE, label, THREADS),
+        }
+        race(f"Granite to GGUF, `{label}`", source, commands, rounds=1)
+
+
+def compressed_tensors(given: argparse.Namespace) -> None:
+    if not (python := given.llm_compressor):
+        raise SystemExit("This part needs --llm-compressor.")
+    size = write_llama(source := Path("dense"), layers=23)
+    for preset, scheme in (("4bit", "W4A16"), ("fp8", "FP8_DYNAMIC"), ("nvfp4", "NVFP4A16")):
+        commands = {
+            "hubquant, `--method rtn`": rtn(source, "--format", "compressed-tensors", "--preset", preset),
+            "llm-compressor": peers.script(peers.LLM_COMPRESSOR_MODEL_FREE, source, scheme, 128, python=python),
+        }
+        race(f"A dense {size / 1e9:.1f} GB to compressed-tensors, `{preset}`", source, commands, rounds=1)
+
+
+def auto_round(given: argparse.Namespace) -> None:
     source, packed = download(GRANITE), []
     Path("peer.py").write_text(peers.AUTO_ROUND_MODEL_FREE)
     split = peers.split_experts(source, Path("split"))
     commands = {
-        "`hubquant convert`": ours(source, "--format", "auto-round"),
+        "hubquant, `--method rtn`": rtn(source, "--format", "auto-round"),
         "AutoRound, model-free": ["env", "TORCHDYNAMO_DISABLE=1", sys.executable, "peer.py", split, OUTPUT],
     }
-    race("Granite, `auto-round` format", source, commands, 1, lambda _: packed.append(peers.packed_modules(OUTPUT)))
-    assert packed[0], "they packed different modules"
+    race("Granite to `auto-round`, 4 bits", source, commands, 1, lambda _: packed.append(peers.packed_modules(OUTPUT)))
+    assert packed[0], "nothing was packed"
     assert packed[0] == packed[1], "they packed different modules"
 
 
-def dense() -> None:
-    size = write_llama(source := Path("dense"), layers=23)
-    commands = {f"`--format {name}`": ours(source, "--format", name) for name in ("mlx", "gptq", "auto-round")}
-    race(f"Dense, {size / 1e9:.1f} GB", source, commands | {"Plain I/O": plain_io(source)}, rounds=5)
-
-
-def derived() -> None:
-    """The same tensors as a Llama, and as ERNIE 4.5, which no plugin describes."""
-    size = write_llama(source := Path("dense"), layers=36)
-    shutil.copytree(source, other := Path("derived"), copy_function=os.link)
-    config = json.loads((source / "config.json").read_text()) | {"model_type": "ernie4_5", "head_dim": 64}
-    (other / "config.json").unlink()
-    (other / "config.json").write_text(json.dumps(config | {"architectures": ["Ernie4_5ForCausalLM"]}))
-    os.environ["HUBQUANT_CACHE"] = str(Path("cache").absolute())
-    race("Deriving and checking", None, {"The first `plan`": [HUBQUANT, "plan", other]}, rounds=1)
-    race(f"Dense, {size / 1e9:.1f} GB", source, {"With a plugin": ours(source), "Derived": ours(other)}, rounds=5)
-
-
-def scale() -> None:
+def scale(given: argparse.Namespace) -> None:
     for layers in (8, 97):
         size = write_llama(source := Path(f"dense-{layers}"), layers)
-        race(f"Dense, {size / 1e9:.2f} GB", source, {"`hubquant convert`": ours(source), "Plain I/O": plain_io(source)})
+        commands = {"hubquant, `--method rtn`": rtn(source), "Plain I/O": plain_io(source)}
+        race(f"A dense {size / 1e9:.1f} GB to MLX, 4 bits", source, commands)
 
 
-def real_layer() -> None:
+def real_layer(given: argparse.Namespace) -> None:
     """One layer of the 122B model at its real size, with its embedding, head and tower.
 
     It is layer 3, the first with full attention, because MLX cannot run a model that has no such layer.
@@ -161,45 +168,32 @@ def real_layer() -> None:
         if not name.startswith("mtp.") and (".layers." not in name or ".layers.3." in name)
     }
     size = write_random(source := Path("layer"), config, table)
-    commands = {f"`--format {f}`": ours(source, "--preset", "2.5bpw", "--format", f) for f in ("mlx", "auto-round")}
+    commands = {f"`--format {f}`": rtn(source, "--preset", "2.5bpw", "--format", f) for f in ("mlx", "auto-round")}
     race(f"One layer of the 122B, {size / 1e9:.1f} GB", source, commands, rounds=1)
 
 
-def calibrated(texts: Texts, method: str, format: str, peer: str, script: str, *flags: object) -> None:
-    from quality import Judge, calibration_flags
+def real_layers_by_default(given: argparse.Namespace) -> None:
+    from real_layer import write_layers
 
-    source = download(SMOLLM2)
-    judge, choices = Judge(source, texts.evaluation), ["--preset", "3bit", "--format", format, "--method", method]
-    commands = {
-        f"`--method {method}`": ours(source, *choices, *calibration_flags(texts), *flags),
-        peer: [sys.executable, "-c", script, source, OUTPUT, texts.calibration],
-    }
-    race("SmolLM2, 3 bits", source, commands, 1, lambda name: print(name, judge.divergences(OUTPUT), file=sys.stderr))
+    source = write_layers(Path("122b"), "Qwen3.5-122B-A10B", 4, vocabulary=248320)
+    commands = {f"`--preset {preset}`": convert(source, "--preset", preset) for preset in ("4bit", "2.5bpw")}
+    race("Four layers of the 122B, by default", source, commands, rounds=1)
 
 
-def gptq(texts: Texts) -> None:
-    calibrated(texts, "gptq", "gptq", "GPTQModel", peers.GPTQMODEL)
-
-
-def autoround(texts: Texts) -> None:
-    calibrated(texts, "autoround", "auto-round", "AutoRound", peers.AUTOROUND, "--iters", 50, "--batch-size", 2)
-
-
-def main(scratch: Path) -> None:
-    plain = {part.__name__: part for part in (start, granite, auto_round, dense, derived, scale, real_layer)}
-    calibrating = {part.__name__: part for part in (gptq, autoround)}
-    names, texts = read_arguments(__doc__, [*plain, *calibrating], scratch)
-    os.environ["GPTQMODEL_CPU_WORKERS"] = "2"
+def main() -> None:
+    every = start, mlx, gguf, auto_round, compressed_tensors, scale, real_layer, real_layers_by_default
+    parts = {part.__name__: part for part in every}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", choices=[*parts, []], help="by default, all")
+    peers.add_arguments(parser)
+    given = parser.parse_args()
     print("| Task | Run | Time | Memory | Against the first |\n|---|---|--:|--:|--:|")
-    for name in names:
+    for name in given.parts or parts:
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
-            if name in calibrating:
-                calibrating[name](texts)
-            else:
-                plain[name]()
+            os.environ["HUBQUANT_CACHE"] = str(folder / CACHE)
+            parts[name](given)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder))
+    main()
