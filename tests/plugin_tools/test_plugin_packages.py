@@ -18,6 +18,7 @@ from hubquant.testing import check
 from support.any_family import write_family
 from support.gguf_judges import require_llama_cpp
 from support.judges import load_in_transformers
+from support.manual import read_blocks, shows, shows_failure
 from support.paths import ROOT
 from support.real_headers import real_checkpoint
 from support.tiny import edit_config, rewrite
@@ -137,33 +138,38 @@ def test_odd_tensor_names_stay_text_in_a_draft(tiny, cli, site):
 
 @pytest.mark.slow
 def test_the_tutorial_does_what_it_says_and_ends_in_the_example(cli, site):
-    tutorial = MANUAL[MANUAL.index("## Tutorial") : MANUAL.index("## The checks")]
-    module, printed = Path("hubquant-olmoe/hubquant_olmoe.py"), ""
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", tutorial, re.DOTALL):
-        if language == "text":
-            for passage in re.split(r"…|\n", block):
-                assert " ".join(passage.split()) in " ".join(printed.split())
-        elif language == "sh":
-            printed = ""
-            for program, *arguments in map(shlex.split, block.splitlines()):
-                if program == "hubquant":
-                    outcome = cli(*arguments)
-                    assert outcome.status == ("failed" in outcome.out), outcome.err
-                    printed += outcome.out
-                elif program == "pip":
-                    site(arguments[-1], with_pip=False)
-                else:
-                    assert program == "pytest"
-                    assert outcomes_of_pytest(*arguments) == ["passed"] * 4
-        elif "save_pretrained" in block:
-            exec(block)
+    module = Path("hubquant-olmoe/hubquant_olmoe.py")
+
+    def run(line, shown):
+        program, *arguments = shlex.split(line)
+        if program == "hubquant":
+            outcome = cli(*arguments)
+            assert outcome.status == shows_failure(shown), outcome.err
+            assert shows(shown, outcome.err + outcome.out), f"$ {line}\n{outcome.err}{outcome.out}"
+        elif program == "pip":
+            site(arguments[-1])
         else:
-            before = module.read_text()
-            if methods := block.partition("    ...\n")[2]:
-                block = before.replace("\n\n@hookimpl", f"{methods}\n\n@hookimpl")
-            elif block.startswith("    "):
-                block = re.sub(r"    runtimes.*\n", rf"\g<0>{block}", before)
-            module.write_text(block)
+            assert program == "pytest"
+            outcomes = outcomes_of_pytest(arguments[-1])
+            assert set(outcomes) == {"passed"}
+            assert shows(shown, f"{len(outcomes)} passed in 1 s")
+
+    def edited(code, addition):
+        """Return the module's code with a block of the page: methods, attributes, or a whole new module."""
+        if methods := addition.partition("    ...\n")[2]:
+            return code.replace("\n\n@hookimpl", f"{methods}\n\n@hookimpl")
+        if addition.startswith("    "):
+            return re.sub(r"    runtimes.*\n", rf"\g<0>{addition}", code)
+        return addition
+
+    for block in read_blocks(ROOT / "docs/guides/write-a-plugin.md"):
+        if block.commands:
+            for line, shown in block.commands:
+                run(line, shown)
+        elif "save_pretrained" in block.text:
+            exec(block.text)
+        else:
+            module.write_text(edited(module.read_text(), block.text))
             site(module.parent)
     assert module.read_text() == (EXAMPLE / module.name).read_text()
 
@@ -226,7 +232,6 @@ def test_the_manuals_compressed_tensors_binding_loads(site):
 
 
 def test_every_example_of_the_manual_has_a_test():
-    """The tutorial's test runs the examples before "The checks"."""
     tested = [example(word) for word in ("import compressed_tensors", "OlmoeGguf", "PlainGguf", "hubquant_presets")]
     assert re.findall(PYTHON_BLOCK, MANUAL[MANUAL.index("## The checks") :]) == tested
 
