@@ -13,7 +13,7 @@ from hubquant.errors import InputError
 from hubquant.json_text import dump_object, parse_object
 from hubquant.model.smoothing import Smoothing
 from hubquant.model.weights import DRAFTER
-from hubquant.quants.scheme import Packing, Scheme
+from hubquant.quants.scheme import NVFP4_W4A4, Packing, Scheme
 from hubquant.records.chat import ChatRecord
 from hubquant.records.files import is_weight_file
 from hubquant.records.migration import from_format_1
@@ -327,15 +327,22 @@ class Manifest(_Record, frozen=True, kw_only=True):
         if not (self.settings.measure or (self.variant and self.settings.size and not self.settings.recipe)):
             settings |= {"widths": self.plan.modules, "recipe": self.settings.recipe and self.settings.recipe.name}
         card = self.name, self.card, self.plan.run_memory and self.plan.run_memory.context
-        made = Provenance(self.source, self.source_hashes, settings, card, self._has_read_text, self.embeds_files)
-        return dataclasses.replace(made, chat_template=self.chat_template or "")
+        return self._with_file_facts(Provenance(self.source, self.source_hashes, settings, card, self._has_read_text))
 
     @property
     def mirror_provenance(self) -> Provenance:
         """The provenance with the settings as a mirror's config gave them."""
         assert self.mirror
-        asked = self.mirror.provenance(self.source, self.source_hashes, self._has_read_text)
-        return dataclasses.replace(asked, embeds_files=self.embeds_files, chat_template=self.chat_template or "")
+        return self._with_file_facts(self.mirror.provenance(self.source, self.source_hashes, self._has_read_text))
+
+    def _with_file_facts(self, provenance: Provenance) -> Provenance:
+        """Add what the files hold besides the weights, which decides whether a refresh can update them."""
+        return dataclasses.replace(
+            provenance,
+            embeds_files=self.embeds_files,
+            stores_input_scales=any(each.get("mode") == NVFP4_W4A4.mode for each in self.plan.modules.values()),
+            chat_template=self.chat_template or "",
+        )
 
     @property
     def is_calibrated(self) -> bool:

@@ -40,6 +40,7 @@ class Provenance:
     is_calibrated: bool = False
     embeds_files: bool = False  # Whether the weight files hold the config and the tokenizer, as in GGUF.
     is_mirrored: bool = False  # Whether `settings` and `card` are as a mirror's config gives them.
+    stores_input_scales: bool = False  # Whether the weight files hold scales that were measured on activations.
     chat_template: str = ""  # The template that takes the place of the source's, if any.
 
 
@@ -71,8 +72,9 @@ def diff(old: Provenance, new: Provenance) -> Change:
     is_calibrated = old.is_calibrated and new.is_calibrated
     if CONFIG in files and old.hashes.weight_config != new.hashes.weight_config:
         return Change(Work.CONVERT, f"The source's {CONFIG} changed in a way that may alter values.")
-    # GGUF orders the rows of some matrices by RoPE's settings.
-    if CONFIG in files and old.hashes.run_config != new.hashes.run_config and (is_calibrated or old.embeds_files):
+    # GGUF orders the rows of some matrices by RoPE's settings. Stale activation scales would clip the new activations.
+    depends_on_run_config = is_calibrated or old.embeds_files or old.stores_input_scales
+    if CONFIG in files and old.hashes.run_config != new.hashes.run_config and depends_on_run_config:
         return Change(Work.CONVERT, f"The source's {CONFIG} changed what the model computes.")
     if is_calibrated and (vocabularies := [file for file in files if is_vocabulary(file)]):
         return Change(Work.CONVERT, f"The source changed {abbreviate(vocabularies)}, which calibration reads.")

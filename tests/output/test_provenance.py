@@ -167,6 +167,16 @@ def test_figures_do_not_outlast_a_config_that_computes_something_else(source):
     assert hubquant.verify(rung.output, source=source).notes == []
 
 
+@pytest.mark.parametrize(("preset", "stays"), [("nvfp4", True), ("nvfp4-w4a4", False)])
+def test_activation_scales_do_not_outlast_a_config_that_computes_something_else(source, preset, stays):
+    options = {"format": "compressed-tensors", "preset": [preset], "method": "auto", **QUICK}
+    assert reused(source, **options) == [False]
+    change_end_token(source)
+    assert reused(source, **options) == [True]
+    edit_json(source / "config.json", lambda config: config.update(rope_theta=777.0))
+    assert reused(source, **options) == [stays]
+
+
 def test_verify_says_that_the_source_has_changed_in_rows_that_it_does_not_sample(source):
     output = hubquant.convert(source).output
     change_rows(source)
