@@ -3,7 +3,7 @@
 import shlex
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from rich.text import Text
 
@@ -93,7 +93,7 @@ def print_plan(report: PlanReport) -> None:
     for artifact in report.artifacts:
         print_line(f"\n{_artifact_title(artifact)}: {_artifact_summary(artifact)}\n", "bold")
         print_table(ROLE_HEADINGS, role_rows(artifact))
-        print_line("\nBits by layer (f: float, ·: not in that layer)")
+        print_line("\nBits by layer (one column for each layer; f: float, ·: not in that layer)")
         for row in artifact.bit_map:
             console.print(_coloured_bit_row(printable(row)))
     print_line()
@@ -101,26 +101,30 @@ def print_plan(report: PlanReport) -> None:
     for note in report.notes:
         print_line(f"warning: {note}", "yellow")
     _print_omissions(report)
-    download = (
-        f", and {format_size(report.download_bytes)} in the Hub cache unless streamed" if report.download_bytes else ""
-    )
-    is_one_shard = any(report.min_disk_bytes in artifact.shards.values() for artifact in report.artifacts)
-    min_disk_purpose = "for the largest shard" if is_one_shard else "for a shard and for running the model"
-    shards = sum(len(artifact.shards) for artifact in report.artifacts) + len(report.companions)
-    print_line(f"Output  {report.weight_bytes:,} bytes of weights in {shards} {'files' if shards > 1 else 'file'}")
-    print_line(f"Method  {report.method}")
+    files = sum(len(artifact.shards) for artifact in report.artifacts) + len(report.companions)
+    _print_figure("Output", f"{report.weight_bytes:,} bytes of weights in {files} {'files' if files > 1 else 'file'}")
+    _print_figure("Method", report.method)
     if memory := report.run_memory:
-        print_line(
-            f"To run  {format_size(memory.total_bytes)}: the weights, {format_size(memory.cache_bytes)} of KV cache "
-            f"for {memory.context:,} tokens, and a fifth as headroom"
-        )
-    if report.device_memory_bytes:
-        on_cpu, on_device = format_size(report.memory_bytes), format_size(report.device_memory_bytes)
-        print_line(f"Memory  to convert: {on_cpu} on a CPU, or {on_device} of a GPU's own. More is faster")
-    else:
-        print_line(f"Memory  to convert: up to {format_size(report.memory_bytes)}")
-    print_line(f"Disk    {format_size(report.disk_bytes)}{download}")
-    print_line(f"        {format_size(report.min_disk_bytes)} with --push --max-disk, {min_disk_purpose}")
+        cache = f"{format_size(memory.cache_bytes)} of KV cache for {memory.context:,} tokens"
+        _print_figure("Memory to run", f"{format_size(memory.total_bytes)}, with {cache}")
+    _print_needs([report])
+    _print_figure("Least --max-disk", f"{format_size(report.min_disk_bytes)}, for a push that keeps no local copy")
+
+
+def _print_needs(plans: Sequence[PlanReport]) -> None:
+    """Print the memory and disk that converting these plans of one source takes."""
+    memory = format_size(max(plan.memory_bytes for plan in plans))
+    if on_gpu := max(plan.device_memory_bytes or 0 for plan in plans):
+        memory = f"{memory} on a CPU, or {format_size(on_gpu)} of GPU memory"
+    _print_figure("Memory to convert", f"at least {memory}" if on_gpu or len(plans) > 1 else f"up to {memory}")
+    disk = format_size(sum(plan.disk_bytes for plan in plans))
+    if download := max(plan.download_bytes for plan in plans):
+        disk += f", and {format_size(download)} for the source unless it is streamed"
+    _print_figure("Disk to convert", disk)
+
+
+def _print_figure(label: str, text: str) -> None:
+    print_line(f"{label:<19}{text}")
 
 
 def print_conversion(result: Conversion) -> None:
@@ -176,14 +180,14 @@ def _model_arguments(result: Conversion, folder: str) -> list[str]:
 
 
 def print_verification(report: VerifyReport) -> None:
-    compared = f", and sampled rows of {report.compared:,} weights match the source" if report.compared else ""
-    print_line(f"Verified: the files agree with the manifest and its {report.tensors:,} checksums{compared}.")
+    compared = f", and samples of {report.compared:,} weight tensors match the source" if report.compared else ""
+    print_line(f"Verified: all {report.tensors:,} checksums are right{compared}.")
     for note in report.notes:
         print_line(note, "yellow")
 
 
 def print_evaluation(result: Evaluation) -> None:
-    print_line(f"On {result.windows} × {result.seq_len} tokens of {result.text}, with standard errors:")
+    print_line(f"Measured on {result.windows} × {result.seq_len} tokens of {result.text} (± one standard error):")
     print_line(f"  KL divergence    {result.kl:.4f} ± {result.kl_error:.4f} (99th percentile: {result.kl_p99:.3f})")
     for kind in result.by_kind:
         print_line(f"    {kind.kind:<17}{kind.kl:.4f} ± {kind.kl_error:.4f} (99th percentile: {kind.kl_p99:.3f})")
@@ -212,12 +216,12 @@ def _artifact_title(artifact: ArtifactReport) -> str:
 
 
 def _artifact_summary(artifact: ArtifactReport) -> str:
-    remarks = dict.fromkeys(artifact.untested_runtimes, " (untested: by its source code)")
+    remarks = dict.fromkeys(artifact.untested_runtimes, " (not tested, but its source code supports this)")
     for name, split in artifact.largest_splits.items():
         remarks[name] = f" (split over up to {split} GPUs)" if split > 1 else " (not split over GPUs)"
     runtimes = [name + remarks.get(name, "") for name in artifact.runtimes]
     return (
-        f"{artifact.bpw:.3f} bpw, {artifact.disk_bpw:.3f} on disk, {format_size(artifact.weight_bytes)}, "
+        f"{artifact.bpw:.3f} bits per weight ({artifact.disk_bpw:.3f} on disk), {format_size(artifact.weight_bytes)}, "
         f"for {' or '.join(runtimes) or 'no known runtime'}"
     )
 
@@ -255,21 +259,19 @@ def print_ladder_plan(result: LadderPlan) -> None:
         print_line(
             f"warning: {note}" if len(rungs) == len(plans) else f"warning ({', '.join(rungs)}): {note}", "yellow"
         )
+    _print_figure("Method", ", ".join(dict.fromkeys(plan.method for plan in plans)))
     if memory := plans[0].run_memory:
-        print_line(f"To run  the weights, the KV cache for {memory.context:,} tokens, and a fifth as headroom")
-    print_line(f"Method  {plans[0].method}")
-    print_line(f"Memory  at least {format_size(max(plan.memory_bytes for plan in plans))} to convert")
-    print_line(f"Disk    {format_size(sum(plan.disk_bytes for plan in plans))}")
+        _print_figure("Memory to run", f'in the column "to run", with the KV cache for {memory.context:,} tokens')
+    _print_needs(plans)
 
 
 def print_ladder(result: Ladder) -> None:
     """Print a row for each converted rung, the folders and repos, and the failures."""
     conversions = result.conversions
     reused, refreshed = sum(each.reused for each in conversions), sum(each.refreshed for each in conversions)
-    done = f"Made {len(conversions) - reused}{f' and refreshed {refreshed}' if refreshed else ''}"
-    print_line(f"\n{done} in {format_duration(result.seconds)}", "bold green")
-    if reused > refreshed:
-        print_line(f"Earlier runs had made {reused - refreshed} more.")
+    counts = {"converted": len(conversions) - reused, "refreshed": refreshed, "already finished": reused - refreshed}
+    summary = ", ".join(f"{count} {what}" for what, count in counts.items() if count) or "nothing converted"
+    print_line(f"\nDone in {format_duration(result.seconds)}: {summary}", "bold green")
     if any(conversion.evaluation for conversion in conversions):
         rows = ((*rung_cells(conversion.plan), format_kl(conversion.evaluation)) for conversion in conversions)
         print_table((*RUNG_HEADINGS, "KL>"), rows)

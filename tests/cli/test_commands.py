@@ -17,7 +17,7 @@ import hubquant
 def test_plan_shows_roles_a_bit_map_both_figures_and_the_needs(tiny, cli):
     source = tiny("qwen3_5_moe")
     report, text = hubquant.plan(source, preset="2.5bpw"), cli("plan", source, "--preset", "2.5bpw").out
-    assert f"{report.bpw:.3f} bpw, {report.disk_bpw:.3f} on disk" in text
+    assert f"{report.bpw:.3f} bits per weight ({report.disk_bpw:.3f} on disk)" in text
     assert f"{report.weight_bytes:,} bytes" in text
     assert all(word in text for word in ("routed expert", "vision", "Drafter", "Memory", "Disk"))
     row = next(line for line in text.splitlines() if ".mlp.switch_mlp.down_proj" in line).split()[1]
