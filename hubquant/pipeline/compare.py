@@ -94,7 +94,7 @@ def compare_models(
     results = []
     with tempfile.TemporaryDirectory() as scratch:
         for copy, evaluator, model in runs:
-            progress.say(f"Next: {copy.title}")
+            progress.say(f"Measuring {copy.title}")
             evaluation = evaluator.measure(model.read, Path(scratch), model.rounding_of)
             notes = [*model.notes, *evaluation.notes]
             evaluation = replace(evaluation, notes=[*notes, *filter(None, [ruin_warning(asdict(evaluation))])])

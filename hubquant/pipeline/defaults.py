@@ -63,9 +63,7 @@ def with_default_measurement(planned: PlannedConversion, resources: Resources) -
     if obstacle := _obstacle_to_running(planned, resources):
         return without_measuring(planned, obstacle)
     if not (size := text_for_measuring(Workload(planned.inventory), _seconds_allowed(planned, resources))):
-        return without_measuring(
-            planned, "that would take longer than the source's download. --eval measures all the same"
-        )
+        return without_measuring(planned, "that would take longer than the source's download. --eval measures anyway")
     measured = replace(planned, evaluation=replace(request, samples=size.samples, seq_len=size.seq_len))
     if obstacle := _lack_of_memory(measured.evaluation_needs.memory, resources):
         return without_measuring(planned, obstacle)
@@ -94,7 +92,7 @@ def rounding_plainly(planned: PlannedConversion, reason: str) -> PlannedConversi
             f"An earlier run has finished shards with --method {planned.method.name}, and they are kept. "
             f"To start again without calibration, give --method {RTN}. This run cannot go on, because {reason}"
         )
-    note = f"Rounding plainly, which loses about twice as much as calibrating, because {reason}"
+    note = f"Using plain rounding (rtn), which loses about twice as much as calibrating, because {reason}"
     return _falling_back(planned, _method(RTN), note)
 
 
@@ -184,7 +182,9 @@ def _with_method(
     if not _calibration_pays(planned):
         return replace(planned, method=_method(RTN))
     if earlier and earlier["method"] == RTN:
-        return replace(planned, method=_method(RTN)).with_machine_note("Rounding plainly, as the stopped run did")
+        return replace(planned, method=_method(RTN)).with_machine_note(
+            "Using plain rounding (rtn), as the stopped run did"
+        )
 
     if earlier:
         method = _sized(earlier["method"], auto, TextSize(earlier["samples"], earlier["seq_len"]))
@@ -193,9 +193,7 @@ def _with_method(
         methods = _affordable_methods(planned, auto, _seconds_allowed(planned, resources))
     if obstacle := _obstacle_to_running(planned, resources):
         return rounding_plainly(planned, obstacle)
-    obstacle = (
-        f"calibrating on a CPU would take longer than the source's download. --method {IMATRIX} does it all the same"
-    )
+    obstacle = f"calibrating on a CPU would take longer than the source's download. --method {IMATRIX} does it anyway"
     for method in methods:
         calibrated = replace(planned, method=method)
         if not (obstacle := _lack_of_memory(calibrated.report.memory_bytes, resources)):

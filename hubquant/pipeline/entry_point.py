@@ -139,4 +139,4 @@ def _notes_in(result: Result) -> Iterator[tuple[str, str]]:
         titles = [title for title, notes in parts if note in notes]
         yield "" if len(titles) == len(parts) else ", ".join(titles), note
     if not isinstance(result, Comparison):
-        yield from ((f"{failure.title} is not made", failure.error) for failure in result.failures)
+        yield from ((f"{failure.title} failed", failure.error) for failure in result.failures)

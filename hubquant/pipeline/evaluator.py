@@ -186,7 +186,7 @@ def check_max_kl(evaluation: Evaluation | None, request: EvaluationRequest | Non
     allowing = "the preset with a --max-kl that allows it, or " if math.isfinite(evaluation.kl) else ""
     raise TooLossy(
         f"{fact}. At {limit:g} or more a copy is of little use, so it is not published. Use --method best or a larger "
-        f"preset. To publish it all the same, give {allowing}--no-eval.",
+        f"preset. To publish it anyway, give {allowing}--no-eval.",
         evaluation.kl,
     )
 

@@ -49,7 +49,7 @@ from hubquant.records.files import MANIFEST
 from hubquant.records.results import Conversion
 from hubquant.text import format_size
 
-_ONE_AT_A_TIME = "Taking the presets one at a time, each with a reading of its own. Together: {error}"
+_ONE_AT_A_TIME = "Converting the presets one at a time, which reads the source once for each. Together: {error}"
 
 
 def execute(
@@ -324,7 +324,7 @@ def _write_group(
             if pause := _pause_among(runs):
                 raise pause
             if len(runs) > 1 and run.planned.runs_model:
-                progress.say(f"Next: {run.planned.title}")
+                progress.say(f"Converting {run.planned.title}")
             run.may_pause = any(other.may_pause for other in runs)
             _write_alone(run, sessions, maker, progress)
 
@@ -436,7 +436,7 @@ def _isolated(run: ActiveConversion, runs: Sequence[ActiveConversion], progress:
         run.cleanup.__exit__(type(error), error, error.__traceback__)
         run.outcome = permission_error(error) if isinstance(error, PermissionError) else error
         if len(runs) > 1 and not isinstance(error, Paused):
-            progress.warn(f"{run.planned.title} is not made: {run.outcome}")
+            progress.warn(f"{run.planned.title} failed: {run.outcome}")
             if run.sink.is_relayed and run.targets:  # The other conversions need the disk space of these shards.
                 for task in run.tasks():
                     task.receipt_path.unlink(missing_ok=True)
@@ -462,6 +462,6 @@ def _run_one_at_a_time(
         except Exception as error:
             run.outcome = error
         if isinstance(run.outcome, Exception) and not isinstance(run.outcome, Paused):
-            progress.warn(f"{run.planned.title} is not made: {run.outcome}")
+            progress.warn(f"{run.planned.title} failed: {run.outcome}")
             if run.targets and run is not runs[-1] and resources.max_disk is not None:
                 shutil.rmtree(run.staging, ignore_errors=True)  # The next conversion needs all of `--max-disk`.

@@ -418,7 +418,7 @@ def prepare_ladder(
         one_rung = rung_options[number]
         failure = describe_failure(one_rung.get("preset") or "", one_rung.get("format") or "", reason)
         rungs.failures.append(failure)
-        progress.warn(f"{failure.title} is not made: {reason}")
+        progress.warn(f"{failure.title} failed: {reason}")
     return rungs
 
 

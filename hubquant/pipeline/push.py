@@ -120,7 +120,7 @@ class _Judge:
         return _Hold(output, figures.kl, limit) if limit else None
 
     def _measure(self, output: StoredArtifact, request: EvaluationRequest) -> Evaluation | None:
-        """Measure a model against its source. If the source is not at hand, a default measurement only warns."""
+        """Measure a model against its source. Without the source, a default measurement only warns."""
         progress, origin = self.sessions.progress, output.manifest.source
         is_asked_for = not request.is_default or self.source is not None or self.adapter is not None
         unmeasured = f"The loss of {_path_of(output)} is not measured, so it is published even if it is ruined, because"
@@ -140,7 +140,7 @@ class _Judge:
             progress.warn(f"{unmeasured} {cause_of(error).rstrip('.')}.")
             return None
         if not is_asked_for and (missing_bytes := planned.report.download_bytes) > _MOST_UNASKED_BYTES:
-            size, remedy = format_size(missing_bytes), f"To measure it all the same, give --source {origin.repo}."
+            size, remedy = format_size(missing_bytes), f"To measure it anyway, give --source {origin.repo}."
             progress.warn(f"{unmeasured} that would download {size} of its source. {remedy}")
             return None
         for note in check_source(output, planned.source, planned.inventory.weights, progress):
@@ -159,7 +159,7 @@ def _report_holds(holds: list[_Hold], command: Callable[[_Hold], str], progress:
             fault = f"{path} measured over --max-kl {hold.limit:g}, at {hold.kl:.4f}"
         message = (
             f"{fault}, so it is not published. Convert with --method best or a larger preset. "
-            f"To publish it all the same, run: {command(hold)}"
+            f"To publish it anyway, run: {command(hold)}"
         )
         if hold is holds[-1] and not is_any_left:
             raise TooLossy(message, hold.kl)

@@ -173,7 +173,7 @@ def _check_given_beside_auto(planned: PlannedConversion, made: Manifest, session
     if not (auto := planned.auto):
         return
     if auto.must_calibrate and not made.is_calibrated:
-        raise Outdated("It was rounded plainly.")
+        raise Outdated("It was not calibrated.")
     if auto.settings.measure and not made.settings.measure:
         raise Outdated("Settings changed: measure.")
     # The size of the text is no reason to calibrate, nor to give up a method that was named.
@@ -259,7 +259,7 @@ def _reuse_published(
     manifest = artifacts[0].manifest
     if planned.evaluation and not planned.evaluation.is_default:
         if _lacks_figures(planned, manifest, sessions):
-            raise Outdated("Evaluating it takes its weights, which are not on this machine.")
+            raise Outdated("Evaluating it needs its weights, which are not on this machine.")
         check_max_kl(manifest.evaluation, planned.evaluation, sink.folder)
     published = pipeline.pushing.push_refreshed(artifacts, places[0], sink, sessions.resources.max_disk, progress)
     verification = VerifyReport(len(manifest.tensors), sum(manifest.shards.values()), 0, [_CHECKED_EARLIER])
@@ -314,10 +314,10 @@ def _reuse_folder(
         outputs = open_rung()
         verification = check_outputs(outputs, lambda _: reference, None, Progress())
     except (InputError, VerificationError) as error:
-        progress.warn(f"{planned.title} is made again. {error}")
+        progress.warn(f"{planned.title} is converted again. {error}")
         return None
     if not was_refreshed:
-        progress.say(f"{planned.title} is already made")
+        progress.say(f"{planned.title} is already converted")
     output, made = outputs[0], outputs[0].manifest
     request = request_for_finished(planned.evaluation, made, sink.destination)
     planned = replace(planned, evaluation=request)

@@ -28,7 +28,7 @@ from hubquant.text import abbreviate
 
 Reference = tuple[Source, Inventory]
 _REMOTE_WEIGHTS = 24  # How many weights are compared with a source that is not on this machine.
-NO_SOURCE = "The source is not at hand, so no rows were compared with it. Give --source for that."
+NO_SOURCE = "The source is not on this machine, so no rows were compared with it. Give --source for that."
 
 
 @entry_point

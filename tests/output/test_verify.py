@@ -85,7 +85,7 @@ def test_it_says_whether_the_source_was_at_hand(tiny, cli):
     result = hubquant.convert(source)
     alone = cli("verify", result.output, "--json").json
     assert alone["compared"] == 0
-    assert "not at hand" in alone["notes"][0]
+    assert "not on this machine" in alone["notes"][0]
     beside = cli("verify", result.output, "--source", source, "--json").json
     assert beside["compared"] == result.verification.compared > 0
     assert beside["notes"] == []

@@ -54,7 +54,7 @@ def failing_at_layer(patch, number, error):
 def assert_rounded_plainly(source, reason, **options):
     progress = Listener()
     result = hubquant.convert(source, output="auto", progress=progress, **options)
-    (line,) = [warning for warning in progress.warned if "Rounding plainly" in warning]
+    (line,) = [warning for warning in progress.warned if "Using plain rounding" in warning]
     assert reason in line
     assert "twice as much" in line
     assert "\n" not in line
@@ -65,7 +65,9 @@ def assert_rounded_plainly(source, reason, **options):
         "auto",
     )
     assert "calibration" not in manifest["measurements"]
-    assert "Rounding plainly" not in Path("auto/hubquant.json").read_text()  # The manifest is the same on any machine.
+    assert (
+        "Using plain rounding" not in Path("auto/hubquant.json").read_text()
+    )  # The manifest is the same on any machine.
     assert weight_files("auto") == weight_files(hubquant.convert(source, method="rtn", output="plain").output)
 
 
@@ -89,7 +91,7 @@ def test_plan_names_the_method_that_convert_uses_and_the_widths_are_those_of_rtn
     )
     plain = hubquant.plan(source, method="rtn", **options)
     assert (result.plan.modules, result.plan.weight_bytes) == (plain.modules, plain.weight_bytes)
-    assert not [warning for warning in progress.warned if "Rounding plainly" in warning]
+    assert not [warning for warning in progress.warned if "Using plain rounding" in warning]
 
 
 @pytest.mark.parametrize(("kind", "preset"), [("llama", "4bit"), ("granitemoe", "4bit"), ("llama", "3bit")])
@@ -116,7 +118,7 @@ def test_the_light_install_rounds_plainly_and_imports_no_torch(tiny):
         [sys.executable, "-c", script, "convert", tiny(), "-o", "light"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert "Rounding plainly" in done.stderr
+    assert "Using plain rounding" in done.stderr
     assert "torch is not installed. Run: " in done.stderr
     assert "Method: rtn" in done.stdout
 

@@ -97,7 +97,7 @@ def test_a_rung_that_a_format_cannot_hold_is_reported_first_and_stops_no_other(t
     outcome = cli("convert", tiny(), "--preset", "6bit,4bit", "--format", "gptq,mlx", "--json")
     result = json.loads(outcome.out)
     assert outcome.status == 2
-    assert outcome.err.index("6bit in gptq is not made") < outcome.err.index("Quantizing")
+    assert outcome.err.index("6bit in gptq failed") < outcome.err.index("Quantizing")
     assert [each["name"] for each in result["conversions"]] == ["tiny-4bit-gptq", "tiny-6bit-mlx", "tiny-4bit-mlx"]
     assert [(each["preset"], each["format"]) for each in result["failures"]] == [("6bit", "gptq")]
 

@@ -166,7 +166,7 @@ def test_a_shard_that_was_replaced_on_the_side_branch_is_not_published(hub, expe
 
 def test_too_little_max_disk_is_refused_before_any_work(hub, source, cli):
     floor = cli("plan", "org/model", "--json").json["min_disk_bytes"]
-    assert "for the largest shard" in cli("plan", "org/model").out
+    assert "Least --max-disk" in cli("plan", "org/model").out
     cli("convert", "org/model", "--push", "--max-disk", floor - 1).refused(
         "too little", f"{floor} bytes", "--shard-size"
     )
