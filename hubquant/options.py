@@ -10,6 +10,7 @@ To add an option:
 3. If the option changes the output's bytes, record it, so that another value makes a ladder or the mirror convert
    again. Add a field to `_Choices` in `records/manifest.py`, and fill it in `PlannedConversion._settings`
    (`pipeline/planned.py`) and `_mirror_record` (`mirroring/wanted.py`).
+4. Run `make reference`, which adds the option to the manual.
 """
 
 import inspect
@@ -55,15 +56,14 @@ class RungOptions(TypedDict, total=False):
     """The options in which the rungs of a ladder differ."""
 
     preset: Annotated[str | None, Option(
-        "Size", "P", TEXT,
-        help="Mean bits per weight (2.5bpw), one bit width (4bit, the default), or a format's preset, such as mxfp4, "
-        "fp8 or Q4_K_M. "
-        "Several, with commas, make a ladder.",
+        "Size", "NAME", TEXT,
+        help="The size: one bit width (4bit), a mean in bits per weight (2.5bpw), or a format's own preset (Q4_K_M, "
+        "fp8, mxfp4). List several with commas. Default: 4bit, or Q4_K_M for gguf.",
     )]
     format: Annotated[str | None, Option(
-        "Size", "F", TEXT, mirror="all",
-        help="mlx, gguf, gptq, auto-round or compressed-tensors. Several, with commas, make a ladder. Default: the "
-        "recipe's, or the only one that has the preset, or mlx.",
+        "Size", "NAME", TEXT, mirror="all",
+        help="mlx, gguf, gptq, auto-round or compressed-tensors. List several with commas. Default: mlx, unless the "
+        "recipe or the preset belongs to another format.",
     )]
 
 
@@ -71,107 +71,113 @@ class SharedOptions(TypedDict, total=False):
     """The options that all rungs of a ladder share."""
 
     size: Annotated[str | int | float | None, Option(
-        "Size", "SIZE", SIZE, mirror="all", help="The best plan within this size, such as 40GB.",
+        "Size", "SIZE", SIZE, mirror="all", help="Use as many bits as fit in weight files of this size, such as 40GB.",
     )]
     fit: Annotated[str | int | float | None, Option(
         "Size", "SIZE", SIZE, mirror="all",
-        help="The best plan that runs on a machine with this much memory, such as 16GB.",
+        help="Use as many bits as still run on a machine with this much memory, such as 16GB.",
     )]
     context: Annotated[str | int | None, Option(
         "Size", "N", ValueType(str, str | Count, 'a number of tokens, such as 4096 or "32k"'), mirror="all",
-        help="The tokens for which the memory to run the model is counted, such as 32k. Default: 8k.",
+        help="The context length for --fit and for the estimate of memory, such as 32k. Default: 8k.",
     )]
 
     recipe: Annotated[Location | None, Option(
         "Choices", "FILE", TEXT, mirror="all",
-        help="Take each module's bits from a recipe, a config.json, a folder or a Hub id.",
+        help="Copy each module's bit width from a recipe file, a config.json, a model's folder or a Hub id.",
     )]
     set: Annotated[Iterable[str] | Mapping[str, int | str] | None, Option(
         "Choices", "RULE", ValueType(list[str], list[str], 'a list such as ["*.down_proj=6"]'), mirror="all",
-        help="PATTERN=BITS gives the modules that a glob names a bit width, a GGUF type or float. Repeatable.",
+        help="Give the modules that match a glob a bit width, a GGUF type or float, as in '*.down_proj=6'. "
+        "Repeatable.",
     )]
     group_size: Annotated[int | str | None, Option(
         "Choices", "N", ValueType(int, int, COUNT.expected), mirror="all",
-        help="Weights that share a scale: 32, 64 or 128. Default: 64 for mlx, else up to 128.",
+        help="How many weights share a scale: 32, 64 or 128. Default: 64 for mlx, and up to 128 for the formats that "
+        "vLLM loads.",
     )]
     dtype: Annotated[str | None, Option(
-        "Choices", "T", TEXT, mirror="all",
-        help="bfloat16 or float16, for scales and what is not packed. Default: the source's.",
+        "Choices", "TYPE", TEXT, mirror="all",
+        help="bfloat16 or float16, for the scales and the tensors that stay float. Default: the source's type.",
     )]
     drop: Annotated[Iterable[str] | None, Option(
         "Choices", "WHAT", ValueType(list[str], list[str], 'a list such as ["vision"]'), mirror="all",
-        help="Leave out vision, mtp, text, or tensors that a glob names. Repeatable.",
+        help="Leave out a part (vision, mtp or text), or the tensors that match a glob. Repeatable.",
     )]
     shard_size: Annotated[str | int | float | None, Option(
-        "Choices", "SIZE", SIZE, mirror="all", help="The size of a weight file. Default: 5GiB, or 50GB for gguf.",
+        "Choices", "SIZE", SIZE, mirror="all",
+        help="Split the weights into files of this size. Default: 5GiB, or 50GB for gguf.",
     )]
     name: Annotated[str | None, Option(
         "Choices", "NAME", TEXT, mirror="model",
-        help="The model's name, in folders, files and repos. Default: the source's.",
+        help="The model's name in folders, files and repos. Default: the source's name.",
     )]
     label: Annotated[str | None, Option(
         "Choices", "NAME", TEXT, mirror="all",
-        help="A name for a mix of your own, in files, folders and repos. Default: the preset's.",
+        help="A name for your own mix of bit widths, in folders, files and repos. Default: the preset's name.",
     )]
     chat_template: Annotated[Location | None, Option(
         "Choices", "FILE", TEXT, mirror="all",
-        help="A Jinja file that takes the place of the source's chat template, in later runs too. A finished copy is "
-        "mended without being converted again. `source` goes back to the source's.",
+        help="Replace the source's chat template with this Jinja file, in later runs too. A finished copy keeps its "
+        "weights. The word `source` restores the source's template.",
     )]
     accept_differences: Annotated[bool, Option(
         "Choices", None, SWITCH, mirror="all",
-        help="Convert although the format's runtime would compute something else than the source does.",
+        help="Convert even if the format's runtime would not compute what the source does.",
     )]
     no_adapter: Annotated[bool, Option(
-        "Choices", None, SWITCH, mirror="all",
-        help="Take the source's whole weights as they are, although an adapter lies beside them.",
+        "Choices", None, SWITCH, mirror="all", help="Ignore a LoRA adapter that lies beside the source's weights.",
     )]
 
     method: Annotated[str | None, Option(
-        "Quality", "M", TEXT, mirror="all",
-        help="auto, rtn, imatrix, gptq, autoround, best or a plugin's. Default: the recipe's, or auto, which "
-        "calibrates briefly where that pays.",
+        "Quality", "NAME", TEXT, mirror="all",
+        help="How to round: auto, rtn, imatrix, gptq, autoround, best, or a plugin's method. Default: the recipe's "
+        "method, or else auto, which calibrates on a short text.",
     )]
     measure: Annotated[bool, Option(
-        "Quality", None, SWITCH, mirror="all", help="Choose each module's bits by measurement, in the same size.",
+        "Quality", None, SWITCH, mirror="all",
+        help="Measure how sensitive each module is, and choose its bit width by that. The output gets no larger.",
     )]
     calibration: Annotated[Location | Sequence[str] | None, Option(
         "Quality", "TEXT", TEXT, mirror="all",
-        help="A text or JSON Lines file, a Hub dataset or, in Python, a list. Default: the bundled text.",
+        help="The text to calibrate on: a text, JSON Lines or Parquet file, a Hub dataset or, in Python, a list. "
+        "Default: the bundled text.",
     )]
     imatrix: Annotated[Location | None, Option(
         "Quality", "FILE", TEXT, mirror="all",
-        help="Round by llama.cpp's importance matrix, without running the model: a .gguf or .dat file, or a Hub repo "
-        "that has one.",
+        help="Round by an importance matrix from llama.cpp, without running the model. Give a .gguf or .dat file, or "
+        "a Hub repo that has one.",
     )]
     samples: Annotated[int | str | None, Option(
         "Quality", "N", COUNT, mirror="all",
-        help="Windows of text. Default: 128 to calibrate, 32 to evaluate, and a few for auto.",
+        help="How many windows of text to use. Default: 128 to calibrate, and 32 to evaluate. auto uses fewer.",
     )]
     seq_len: Annotated[int | str | None, Option(
-        "Quality", "N", COUNT, mirror="all", help="Tokens in a window. Default: 512.",
+        "Quality", "N", COUNT, mirror="all",
+        help="How many tokens a window of text has. Default: 512. auto uses fewer.",
     )]
     iters: Annotated[int | str | None, Option(
-        "Quality", "N", COUNT, mirror="all", help="autoround's steps for each layer. Default: 200.",
+        "Quality", "N", COUNT, mirror="all", help="How many steps autoround takes for each layer. Default: 200.",
     )]
     batch_size: Annotated[int | str | None, Option(
-        "Quality", "N", COUNT, mirror="all", help="Samples in one of autoround's steps. Default: 8.",
+        "Quality", "N", COUNT, mirror="all", help="How many windows go into each step of autoround. Default: 8.",
     )]
 
     base_model: Annotated[str | None, Option(
-        "Card", "ID", TEXT, mirror="model", help="The Hub model that a local source was made from.",
+        "Card", "ID", TEXT, mirror="model", help="The Hub model that a local source was made from, such as org/model.",
     )]
     license: Annotated[str | None, Option(
         "Card", "ID", TEXT, mirror="all",
-        help="The Hub's id of the licence, such as apache-2.0. Default: the source's.",
+        help="The licence, by its id on the Hub, such as apache-2.0. Default: the source's licence.",
     )]
     tags: Annotated[str | Iterable[str] | None, Option(
         "Card", "A,B", ValueType(str, list[str], 'a list such as ["chat"]'), mirror="all",
-        help="More tags for the card, with commas between them.",
+        help="More tags for the model card, with commas between them.",
     )]
     card_template: Annotated[Location | None, Option(
         "Card", "FILE", TEXT, mirror="all",
-        help="A Markdown file for the card. {{ card }} in it stands for hubquant's own.",
+        help="A Markdown template for the model card. In it, {{ card }} stands for the text that hubquant would "
+        "write.",
     )]
 
 
@@ -184,10 +190,10 @@ class SourceOptions(TypedDict, total=False):
 
     adapter: Annotated[Location | None, Option(
         "Choices", "SOURCE", TEXT, mirror="model",
-        help="A LoRA adapter to merge. An adapter given as the source brings its base.",
+        help="Merge this LoRA adapter into the source. You can also give an adapter as the source.",
     )]
     revision: Annotated[str | None, Option(
-        "Choices", "R", TEXT, mirror="model", help="A branch, tag or commit of a Hub source.",
+        "Choices", "REV", TEXT, mirror="model", help="A branch, tag or commit of a Hub source. Default: main.",
     )]
 
 
@@ -195,20 +201,25 @@ class MachineOptions(TypedDict, total=False):
     """The options that say which hardware to use. `mirror` takes them too."""
 
     backend: Annotated[str | None, Option(
-        "Resources", "NAME", TEXT, help="The kernels that round plainly: auto (the default), cpu, torch or mlx.",
+        "Resources", "NAME", TEXT,
+        help="The kernels for plain rounding: cpu, torch or mlx. Default: auto, which means cpu.",
     )]
     device: Annotated[str | None, Option(
-        "Resources", "D", TEXT, help="Where the model runs, such as cuda:0. The torch and mlx backends use it too.",
+        "Resources", "NAME", TEXT,
+        help="Where the model runs to calibrate and evaluate, such as cuda:0. The torch and mlx backends work there "
+        "too. Default: a GPU if there is one.",
     )]
     threads: Annotated[int | None, Option(
-        "Resources", "N", COUNT, help="Default: one for each core, of which at most 8 run the model.",
+        "Resources", "N", COUNT,
+        help="How many threads to use. Default: one for each core, but at most 8 to run the model.",
     )]
     max_memory: Annotated[str | int | None, Option(
-        "Resources", "SIZE", SIZE, help="Use no more memory to convert.",
+        "Resources", "SIZE", SIZE, help="The most memory that the conversion may use, such as 8GB.",
     )]
     max_disk: Annotated[str | int | None, Option(
         "Resources", "SIZE", SIZE,
-        help="Use no more disk. In a push, shards then go up as they finish and are not kept.",
+        help="The most disk space to use, such as 40GB. When publishing, each shard is then uploaded and deleted as "
+        "soon as it is finished.",
     )]
     ray: Annotated[str | None, Option(
         "Resources", "ADDRESS", TEXT, help="Spread the work over the Ray cluster at this address.",
@@ -219,7 +230,7 @@ class CallOptions(TypedDict, total=False):
     """The options that have no flag. `pipeline/entry_point.py` handles them."""
 
     progress: Annotated[Progress | bool | None, Option(
-        None, None, TEXT, help="True to show steps and warnings, or a `hubquant.Progress` that hears of them.",
+        None, None, TEXT, help="True to print steps and warnings, or a `hubquant.Progress` that receives them.",
     )]
     token: Annotated[str | bool | None, Option(
         None, None, TEXT, help="The Hugging Face token for this call, or False for none. Default: your saved one.",
@@ -231,35 +242,37 @@ class ConvertOptions(SharedOptions, SourceOptions, MachineOptions, CallOptions, 
 
     output: Annotated[Location | None, Option(
         "Options", "DIR", TEXT,
-        help="The folder to write, or the parent of a ladder's folders. Default: a new one here.",
+        help="The output folder. With several presets or formats, the parent of their folders. Default: a new folder "
+        "in the current one.",
     )]
     force: Annotated[bool, Option(
-        "Options", None, SWITCH, help="Replace the model in a folder or repo that holds another.",
+        "Options", None, SWITCH,
+        help="Convert again even if the copy is current, and replace whatever model the folder or repo holds.",
     )]
     max_kl: Annotated[float | str | None, Option(
-        "Quality", "X", ValueType(str, float, "a number above 0, without quotes"), mirror="all",
-        help="Publish nothing that measures a higher KL divergence. Without a size or preset: find the smallest "
-        "output under it.",
+        "Quality", "KL", ValueType(str, float, "a number above 0, without quotes"), mirror="all",
+        help="Do not publish a copy whose KL divergence is higher than this. Without a preset, size or recipe, find "
+        "the smallest copy within this limit.",
     )]
     eval: Annotated[bool | Location | Sequence[str] | None, Option(
         "Quality", "[TEXT]", ValueType(str, bool | str, "true, or a text's file or dataset in quotes"), mirror="all",
-        help="Measure the loss in full, on this text or the bundled one, and put it on the card. Without it, a push "
-        "measures a few windows.",
+        help="Measure the loss of quality in full, on this text or the bundled one, and put the figures on the card. "
+        "Without this flag, --push measures on a short text.",
     )]
     push: Annotated[bool, Option(
-        "Publishing", None, SWITCH, help="Publish the result to the Hub.",
+        "Publishing", None, SWITCH, help="Publish the result to the Hugging Face Hub.",
     )]
     repo: Annotated[str | None, Option(
         "Publishing", "ID", TEXT,
-        help="The repo, or org/ for the usual name there. A ladder adds preset and format to it. Default: the "
-        "folder's usual name, in your account.",
+        help="The repo to publish to, or org/ to choose only its owner. With several presets or formats, each is "
+        "added to the name. Default: your account, and the model's name with its preset and format.",
     )]
     private: Annotated[bool | None, Option(
         "Publishing", None, SWITCH,
-        help="Make the repo private. That is the default if the source is private or gated.",
+        help="Make the repo private. This is the default if the source is private or gated.",
     )]
     stream: Annotated[bool, Option(
-        "Resources", None, SWITCH, help="Read a Hub source by range, and store none of it.",
+        "Resources", None, SWITCH, help="Read a Hub source over the network, without storing it on the disk.",
     )]
 
 
@@ -268,7 +281,7 @@ class PlanOptions(SharedOptions, SourceOptions, CallOptions, total=False):
 
     export: Annotated[str | None, Option(
         "Options", "DIALECT", TEXT,
-        help="Give the plan as a recipe: optiq, modules, gptq, auto-round or compressed-tensors.",
+        help="Print the plan as a recipe: optiq, modules, gptq, auto-round or compressed-tensors.",
     )]
 # fmt: on
 

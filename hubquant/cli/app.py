@@ -45,7 +45,7 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def root(
-    debug: Annotated[bool, typer.Option("--debug", help="Add the traceback to an error.")] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Print the traceback of an error.")] = False,
     version: Annotated[
         bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
     ] = False,
@@ -83,7 +83,7 @@ def convert(
 @app.command(**with_examples("plan org/model --preset 2.5bpw", "plan org/model --preset 3bit,4bit --format mlx,gguf"))
 @with_options(flags.PLAN)
 def plan(source: flags.Source, *, as_json: flags.Json = False, **options: Any) -> None:
-    """Show what convert would write, and what it needs. Reads headers only, unless it must --measure."""
+    """Show the size and bit widths that convert would give, and the memory and disk that it needs."""
     progress = TerminalProgress()
     report = hubquant.plan(source, progress=progress, **options)
     if isinstance(report, hubquant.PlanReport) and (options["export"] or as_json):
@@ -102,7 +102,7 @@ def verify(
     adapter: flags.ReferenceAdapter = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Check that a converted model is whole and unchanged."""
+    """Check that a converted model is complete and undamaged."""
     progress = TerminalProgress()
     report = hubquant.verify(folder, source=source, adapter=adapter, progress=progress)
     _print_result(report, as_json, progress.warned)
@@ -119,7 +119,7 @@ def evaluate(
     device: flags.Device = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Measure how far a model is from its source. A folder of ours gets the figures on its card."""
+    """Measure how much quality a quantized model has lost. If hubquant made the folder, update its card."""
     progress = TerminalProgress()
     result = hubquant.evaluate(
         folder,
@@ -146,7 +146,7 @@ def compare(
     plot: flags.Plot = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Show size against loss for quantized copies of one source, whatever tool has made them."""
+    """Compare the size and quality of several quantized copies of one model, made by any tool."""
     result = hubquant.compare(
         models,
         source=source,
@@ -174,7 +174,7 @@ def push(
     no_eval: flags.NoEval = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Publish a converted folder, and its drafter, to the Hub. A copy without figures is measured first."""
+    """Verify a converted folder, measure its quality if that is not known yet, and publish it to the Hub."""
     if no_eval and max_kl is not None:
         raise InputError("--no-eval measures nothing, and --max-kl needs a measurement. Leave one out.")
     repos = hubquant.push(
@@ -204,7 +204,7 @@ def mirror(
     max_time: flags.MaxTime = None,
     **options: Any,
 ) -> None:
-    """Keep quantized copies of Hub models up to date. Made to run on a schedule."""
+    """Keep quantized copies of Hub models up to date. Run this on a schedule."""
     given = {keyword: value for keyword, value in options.items() if value is not None}
     report = hubquant.mirror(
         config,

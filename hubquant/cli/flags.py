@@ -81,32 +81,51 @@ Models = Annotated[list[str], typer.Argument(help="Folders, .gguf files or repos
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 Revision = Annotated[str | None, _table_flag("revision", panel="Options")]
 
-Reference = Annotated[str | None, flag("Options", "SOURCE", "The model that it was made from.", "--source")]
-ReferenceAdapter = Annotated[str | None, flag("Options", "SOURCE", "The adapter that was merged in.", "--adapter")]
+Reference = Annotated[
+    str | None,
+    flag("Options", "SOURCE", "The original model. Default: the Hub model that hubquant.json names.", "--source"),
+]
+ReferenceAdapter = Annotated[
+    str | None, flag("Options", "SOURCE", "The LoRA adapter that was merged into the original model.", "--adapter")
+]
 Text = Annotated[
     str | None,
-    flag("Options", "TEXT", "A text or JSON Lines file, or a Hub dataset. Default: the bundled text.", "--text"),
+    flag("Options", "TEXT", "The text to measure on: a file or a Hub dataset. Default: the bundled text.", "--text"),
 ]
 Samples = Annotated[int, typer.Option("--samples", metavar="N", help="The most windows of text to use.")]
-SeqLen = Annotated[int, typer.Option("--seq-len", metavar="N", help="Tokens in a window.")]
-Device = Annotated[str | None, flag("Options", "D", "Where the model runs, such as cuda:0.", "--device")]
-Plot = Annotated[str | None, flag("Options", "FILE", "Write a plot of size against loss, as SVG.", "--plot")]
+SeqLen = Annotated[int, typer.Option("--seq-len", metavar="N", help="How many tokens a window of text has.")]
+Device = Annotated[
+    str | None,
+    flag("Options", "NAME", "Where the model runs, such as cuda:0. Default: a GPU if there is one.", "--device"),
+]
+Plot = Annotated[str | None, flag("Options", "FILE", "Plot size against KL divergence in this SVG file.", "--plot")]
 
-Repo = Annotated[str | None, flag("Publishing", "ID", "The repo, or org/ for the usual name there.", "--repo")]
+Repo = Annotated[
+    str | None, flag("Publishing", "ID", "The repo to publish to, or org/ to choose only its owner.", "--repo")
+]
 Private = Annotated[bool, _table_flag("private")]
-Public = Annotated[bool, flag("Publishing", None, "Without either flag, the Hub's default applies.", "--public")]
-NoEval = Annotated[bool, flag("Quality", None, "Publish without measuring first.", "--no-eval")]
-MaxKl = Annotated[str | None, flag("Quality", "X", "Publish nothing that measures a higher KL divergence.", "--max-kl")]
-Force = Annotated[bool, _table_flag("force")]
+Public = Annotated[
+    bool, flag("Publishing", None, "Make the repo public, even if the source is private or gated.", "--public")
+]
+NoEval = Annotated[bool, flag("Quality", None, "Publish without measuring the loss of quality first.", "--no-eval")]
+MaxKl = Annotated[
+    str | None, flag("Quality", "KL", "Do not publish a copy whose KL divergence is higher than this.", "--max-kl")
+]
+Force = Annotated[bool, flag("Options", None, "Replace whatever model the repo holds.", "--force")]
 
 MirrorFile = Annotated[str, typer.Argument(help="A TOML file with the models to mirror.", metavar="CONFIG.toml")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and write nothing.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would be done, and change nothing.")]
 Only = Annotated[str | None, typer.Option("--only", metavar="SOURCE", help="Work on this one source of the config.")]
 ForceSource = Annotated[
-    bool, typer.Option("--force", help="With --only: convert its copies again, even if current, deleted or failed.")
+    bool,
+    typer.Option(
+        "--force", help="With --only, convert the source's copies again, even if they are current, deleted or failed."
+    ),
 ]
-MaxModels = Annotated[int | None, flag("Budget", "N", "Work on at most this many sources.")]
-MaxTime = Annotated[str | None, flag("Budget", "TIME", "Pause at the first shard after this, such as 5h.")]
+MaxModels = Annotated[int | None, flag("Budget", "N", "Convert or refresh at most this many sources.")]
+MaxTime = Annotated[
+    str | None, flag("Budget", "TIME", "After this time, such as 5h, finish the current shard and pause.")
+]
 
 
 class Command(TyperCommand):

@@ -18,15 +18,21 @@ from hubquant.terminal_progress import TerminalProgress
 app = typer.Typer(cls=Group, invoke_without_command=True)
 _CHECK_STYLES = {"passed": "green", "failed": "bold red", "not checked": "yellow"}
 
-Name = Annotated[str, typer.Argument(help="The family's name. The package is ./hubquant-NAME.", metavar="NAME")]
+Name = Annotated[
+    str, typer.Argument(help="The model family's name. The package is written to ./hubquant-NAME.", metavar="NAME")
+]
 From = Annotated[
-    str | None, typer.Option("--from", metavar="SOURCE", help="Draft the table from this model's headers.")
+    str | None, typer.Option("--from", metavar="SOURCE", help="Draft the table of tensors from this model's headers.")
 ]
 Only = Annotated[
-    list[str] | None, typer.Option(metavar="CHECK", help="tensors, presets, conversion or a runtime. Repeatable.")
+    list[str] | None,
+    typer.Option(
+        metavar="CHECK",
+        help="Run only this check: tensors, presets, conversion, or a runtime such as mlx-lm. Repeatable.",
+    ),
 ]
 Shrink = Annotated[
-    list[str] | None, typer.Option(metavar="KEY=VALUE", help="A value for the shrunken model's config. Repeatable.")
+    list[str] | None, typer.Option(metavar="KEY=VALUE", help="Set a value in the tiny test model's config. Repeatable.")
 ]
 
 
@@ -72,7 +78,7 @@ def check(
     revision: flags.Revision = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Check an architecture against a model's headers, and a shrunken random copy in the real runtimes."""
+    """Check a plugin against a model's headers, then run a tiny random version of the model in the real runtimes."""
     from hubquant.plugin_tools.checks import open_checks
 
     overrides = dict(map(_parse_shrink, shrink or ()))
