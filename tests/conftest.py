@@ -12,13 +12,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from support.hub import WRITE_TOKEN, Hub
 from support.patches import set_retry_waits
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
 settings.load_profile("seeded")
+# Hypothesis also draws the constants of all imported modules, so earlier tests would change its examples.
+providers._get_local_constants = lambda: providers._local_constants
 
 # Parallel workers inherit the settings below from the process that starts them.
 USER_ENVIRONMENT = json.loads(os.environ.setdefault("HUBQUANT_USER_ENVIRONMENT", json.dumps(dict(os.environ))))
@@ -53,6 +58,15 @@ def pytest_unconfigure():
 @pytest.fixture(autouse=True)
 def _in_a_fresh_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """Seed the global generators of the libraries that the collected tests have imported."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+    if mx := sys.modules.get("mlx.core"):
+        mx.random.seed(0)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -96,16 +96,11 @@ def assess(update: SourceUpdate, upstream: Upstream, copy: Copy, verdicts: dict[
     if update.force and need.change.work is not Work.CONVERT:
         need = replace(need, change=Change(Work.CONVERT, "--force asks for it."))
     if need.change.work is Work.KEEP:
-        # A run that was killed right after its commit has left its side branch.
-        untidy = [repo for repo in need.repos if not update.dry_run and has_branch(repo.title, copy.variant)]
-        for repo in untidy:
-            remove_branch(repo.title, copy.variant)
-        # The next run sees whether those branches are gone.
-        return (
-            result_for(copy, "up-to-date", need.change.reason)
-            if untidy
-            else settled("up-to-date", need.change.reason, need.repos)
-        )
+        # A run leaves its side branch behind if it is killed after its commit, or if another run publishes first.
+        untidy = [repo.title for repo in need.repos if not update.dry_run and has_branch(repo.title, copy.variant)]
+        if [repo for repo in untidy if not remove_branch(repo, copy.variant)]:
+            return result_for(copy, "up-to-date", need.change.reason)  # Without a verdict, the next run tries again.
+        return settled("up-to-date", need.change.reason, need.repos)
     if not (upstream.adapter or copy.options["no_adapter"]):
         refuse_adapter_beside(upstream.repo)
     if need.change.work is Work.CONVERT and (reason := reason_not_to_convert(update, upstream, copy)):

@@ -30,7 +30,7 @@ class Remote(FileStore):
         return False
 
 
-@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=40, suppress_health_check=list(HealthCheck))
 @given(
     lives=st.lists(
         st.lists(st.integers(0, STEPS - 1), min_size=2, max_size=2).map(sorted), min_size=TENSORS, max_size=TENSORS

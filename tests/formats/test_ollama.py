@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -83,8 +84,9 @@ def assert_same_prompts(ollama, folder):
     model, tokenizer = ollama.create(folder), AutoTokenizer.from_pretrained(SOURCE)
     start = tokenizer.bos_token if keys_in(next(folder.glob("*.gguf")))["tokenizer.ggml.add_bos_token"] else ""
     for chat in (CHAT, CHAT[1:], CHAT[:2], CHAT[1:2]):
-        expected = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-        assert start + ollama.prompt(model, chat) == expected
+        render = partial(tokenizer.apply_chat_template, chat, tokenize=False, add_generation_prompt=True)
+        earlier, prompt, expected = render(), start + ollama.prompt(model, chat), render()
+        assert prompt in (earlier, expected)  # Those two differ if the template prints the date, and midnight passes.
     answer = ollama.ask("chat", model, {"num_predict": 1}, messages=chat)
     assert answer["prompt_eval_count"] == len(tokenizer.encode(expected, add_special_tokens=False))
     return model

@@ -1,7 +1,7 @@
 """What a mirror chooses, and what it remembers between runs: orphans, deleted copies, failures and history."""
 
 import json
-import os
+import re
 import subprocess
 import sys
 import time
@@ -460,23 +460,56 @@ def test_a_run_that_saves_in_the_middle_of_another_runs_commit_loses_nothing(hub
     assert statuses() == {A: "skipped", B: "skipped"}
 
 
-@pytest.mark.slow
-def test_two_machines_that_run_one_config_at_once_lose_nothing_and_open_nothing(hub, files, tmp_path):
-    def start(machine):
-        disk = {name: str(tmp_path / machine / name) for name in ("HF_HUB_CACHE", "HUBQUANT_CACHE")}
-        command = [sys.executable, "-m", "hubquant", "mirror", "mirror.toml", "--json", "--threads", "1"]
-        return subprocess.Popen(command, env=os.environ | disk, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+@pytest.mark.parametrize(
+    "moment",
+    [
+        "/repos/create",
+        f"{STATE}/commit",
+        f"{A}/branch",
+        f"{A}/commit/hubquant-partial",
+        f"{A}/commit/hubquant-partial.*{A}/branch",  # The first machine opens the branch again, and leaves it behind.
+        f"{A}/commit/main",
+        f"{A}/commit/main.*{STATE}/commit",
+    ],
+)
+def test_two_machines_that_run_one_config_at_once_lose_nothing_and_open_nothing(hub, files, monkeypatch, moment):
+    """The second machine makes its whole run as soon as the first machine's requests match `moment`."""
 
-    hub.add_repo("org/c", files(), gated=True)
-    entries = PRIVATE + WATCH + 'method = "rtn"\neval = false\nallow = ["gated"]'
-    Path("mirror.toml").write_text(f'namespace = "me"\n{entries}')
-    reports = [json.loads(run.communicate()[0]) for run in [start("one"), start("two")]]
-    assert [len(report["results"]) for report in reports] == [3, 3]
-    assert report_of(entries).ok
-    assert public(hub) == [A, B]
+    def overtake(_, path):
+        requests.append(path)
+        if re.search(moment, " ".join(requests)):
+            hub.before = None
+            with monkeypatch.context() as patch:
+                patch.setenv("HUBQUANT_CACHE", str(Path("second machine").absolute()))
+                overtaking.append(hubquant.mirror("mirror.toml", threads=1))
+
+    hub.repos["org/b"].gated = "manual"
+    entries, requests, overtaking, hub.before = PRIVATE + WATCH + 'allow = ["gated"]', [], [], overtake
+    assert len(report_of(entries).results) == 2
+    assert [report.counts for report in overtaking] in ([{"converted": 2}], [{"up-to-date": 1, "converted": 1}])
+    assert report_of(entries).counts == {"up-to-date": 2}
+    assert public(hub) == [A]
+    assert [list(hub.repos[name].branches) for name in (A, B)] == [["main"]] * 2
     hub.log.clear()
-    assert json.loads(start("three").communicate()[0])["counts"] == {"up-to-date": 3}
-    assert [path for _, path, _ in hub.log if "/org/" in path] == []  # Stamps are the same in every process.
+    assert report_of(entries).counts == {"up-to-date": 2}
+    assert [path for _, path, _ in hub.log if "/org/" in path] == []
+
+
+def test_a_side_branch_that_cannot_be_removed_is_tried_again(hub):
+    hub.fail("DELETE", f"{A}/branch", 403, times=3)
+    assert [statuses(model("a")) for _ in range(2)] == [{A: "converted"}, {A: "up-to-date"}]
+    assert "hubquant-partial" in hub.repos[A].branches
+    mirror(model("a"))
+    assert list(hub.repos[A].branches) == ["main"]
+
+
+@pytest.mark.slow
+def test_stamps_are_the_same_in_every_process(hub):
+    mirror(WATCH + 'method = "rtn"\neval = false\nallow = ["gated", "private"]')
+    hub.log.clear()
+    done = subprocess.run([sys.executable, "-m", "hubquant", "mirror", "mirror.toml", "--json"], stdout=subprocess.PIPE)
+    assert json.loads(done.stdout)["counts"] == {"up-to-date": 2}
+    assert [path for _, path, _ in hub.log if "/org/" in path] == []
 
 
 RECORDS = st.dictionaries(

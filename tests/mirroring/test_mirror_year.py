@@ -178,7 +178,7 @@ def test_a_year_of_weekly_runs(hub, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Repo, "commit", count_conversions)
     Path("mirror.toml").write_text(CONFIG)
-    start = time.time()
+    start = 1.8e9  # A fixed date, because the day decides which history file a run reads.
     for week in range(WEEKS):
         set_clock(monkeypatch, start + week * 7 * 86400)
         year.let_a_week_pass(week)

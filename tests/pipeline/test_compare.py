@@ -25,6 +25,7 @@ QUICK = {"samples": 4, "seq_len": 32}
 GPTQMODEL = """
 import torch
 from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
+torch.manual_seed(0)
 model = GPTQModel.load("tiny", QuantizeConfig(bits=3, group_size=32, sym=False, desc_act=True), dtype=torch.float32)
 model.quantize([{"input_ids": ids.tolist(), "attention_mask": [1] * 64} for ids in torch.randint(256, (8, 64))])
 model.save("theirs")

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -63,7 +64,14 @@ def published(hub, repo):
 def test_both_nodes_make_shards_with_no_shared_disk_and_the_bytes_are_the_local_ones(hub, tiny, cluster):
     (address, nodes), busy = cluster, set()
     hub.add_repo("org/model", source := tiny("qwen3_moe", shards=2))
-    hub.before = lambda *_: busy.update(node for node in nodes if list(node.glob("hubquant-*")))
+
+    def hold_uploads_until_both_nodes_work(method, _):
+        """Otherwise the node that starts first could make every shard."""
+        while method == "PUT" and busy != set(nodes) and time.monotonic() < deadline:
+            busy.update(node for node in nodes if list(node.glob("hubquant-*")))
+            time.sleep(0.02)
+
+    hub.before, deadline = hold_uploads_until_both_nodes_work, time.monotonic() + 110
     done = command("convert", "org/model", "--push", "--ray", address, "--shard-size", "30kB", "-o", "out", "--json")
     assert done.returncode == 0, done.stderr
     assert published(hub, "me/model-4bit-mlx") == weight_files(hubquant.convert(source, shard_size="30kB").output)

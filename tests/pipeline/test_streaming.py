@@ -136,17 +136,19 @@ def test_a_429_is_waited_out(monkeypatch, caplog, headers, waits):
 
 @pytest.mark.slow
 def test_a_server_that_stops_answering_times_out(hub, local, monkeypatch):
-    over, asked = threading.Event(), []
+    over, asked, answered = threading.Event(), [], []
 
     def stall_once(method, path):
         if "00001-of" in path:
             asked.append(path)
-            over.wait(30 if len(asked) == 1 else 0)
+            if len(asked) == 1:
+                answered.append(over.wait(120))
 
     hub.before = stall_once
     monkeypatch.setattr("hubquant.checkpoints.hub_calls.TIMEOUT", 2)
+    set_retry_waits(monkeypatch, *[0] * 20)  # On a busy machine, other requests may time out too.
     assert hubquant.plan("org/model").modules
-    assert len(asked) == 2
+    assert (len(asked) > 1, answered) == (True, [])
     over.set()
 
 

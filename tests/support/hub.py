@@ -48,7 +48,7 @@ class Hub:
         self.elsewhere = []  # the headers of each request that a redirect led to the second server
         self.uplink, self.downlink = Link(), Link()
         self._faults, self._cuts = [], []
-        self._lock = threading.Lock()
+        self._lock, self._resets = threading.Lock(), 0
         self.reset()
         self._servers = Server(self, self._answer), Server(self, self._answer_elsewhere)
         self.url, self.elsewhere_url = (server.url for server in self._servers)
@@ -60,6 +60,7 @@ class Hub:
     def reset(self):
         """Forget the repositories, their contents, the faults, the records and the settings."""
         with self._lock:
+            self._resets += 1
             for collection in (self.repos, self.lfs, self.log, self.sent, self.elsewhere, self._faults, self._cuts):
                 collection.clear()
             for collection in (self.xorbs, self.xet_files, self.xet_names, self.collections):
@@ -119,9 +120,12 @@ class Hub:
 
     def _answer(self, method, path, request):
         """The reply, or None to drop the connection."""
+        resets = self._resets
         if before := self.before:
             before(method, unquote(path))
         with self._lock:
+            if resets != self._resets:  # A request that one test has held up must not change the next test's Hub.
+                return _error_reply(HubError(400, "The Hub was reset"))
             self.log.append((method, unquote(path), request.range))
             fault = _take(self._faults, method, path)
             if fault is None:

@@ -27,6 +27,7 @@ class Ollama:
             "OLLAMA_NO_CLOUD": "1",
             "OLLAMA_MODELS": str(home / "models"),
             "OLLAMA_MAX_LOADED_MODELS": "1",
+            **({"TZ": os.environ["TZ"]} if "TZ" in os.environ else {}),  # A template may print the local date.
         }
         with self._log.open("w") as log:
             self._server = subprocess.Popen(["ollama", "serve"], env=self._environment, stdout=log, stderr=log)

@@ -136,6 +136,9 @@ def has_branch(repo: str, variant: str) -> bool:
     return _branch(variant) in branches(repo)
 
 
-def remove_branch(repo: str, variant: str) -> None:
+def remove_branch(repo: str, variant: str) -> bool:
+    """Delete the side branch, and return whether that has worked."""
     with suppress(HubquantError):  # The model is already published, and a mirror's next run tries again.
         hub_calls.call(lambda: hub_calls.api().delete_branch(repo, branch=_branch(variant)), repo)
+        return True
+    return False
