@@ -8,12 +8,12 @@ from hubquant.progress import Progress
 
 if TYPE_CHECKING:
     from hubquant.mirroring.run import mirror
-    from hubquant.pipeline.compare import compare
-    from hubquant.pipeline.convert import convert
-    from hubquant.pipeline.evaluate import evaluate
-    from hubquant.pipeline.plan import plan
-    from hubquant.pipeline.push import push
-    from hubquant.pipeline.verify import verify
+    from hubquant.pipeline.commands.compare import compare
+    from hubquant.pipeline.commands.convert import convert
+    from hubquant.pipeline.commands.evaluate import evaluate
+    from hubquant.pipeline.commands.plan import plan
+    from hubquant.pipeline.commands.push import push
+    from hubquant.pipeline.commands.verify import verify
     from hubquant.records.results import (
         Compared,
         Comparison,
@@ -60,12 +60,12 @@ __all__ = [
 # The names that are imported on first use, so that `--help` and plugins do not wait for numpy and the dataclasses.
 _LAZY_NAMES = (
     "hubquant.mirroring.run.mirror",
-    "hubquant.pipeline.compare.compare",
-    "hubquant.pipeline.convert.convert",
-    "hubquant.pipeline.evaluate.evaluate",
-    "hubquant.pipeline.plan.plan",
-    "hubquant.pipeline.push.push",
-    "hubquant.pipeline.verify.verify",
+    "hubquant.pipeline.commands.compare.compare",
+    "hubquant.pipeline.commands.convert.convert",
+    "hubquant.pipeline.commands.evaluate.evaluate",
+    "hubquant.pipeline.commands.plan.plan",
+    "hubquant.pipeline.commands.push.push",
+    "hubquant.pipeline.commands.verify.verify",
     "hubquant.records.results.Compared",
     "hubquant.records.results.Comparison",
     "hubquant.records.results.Failure",

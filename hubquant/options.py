@@ -227,7 +227,7 @@ class MachineOptions(TypedDict, total=False):
 
 
 class CallOptions(TypedDict, total=False):
-    """The options that have no flag. `pipeline/entry_point.py` handles them."""
+    """The options that have no flag. `pipeline/commands/entry_point.py` handles them."""
 
     progress: Annotated[Progress | bool | None, Option(
         None, None, TEXT, help="True to print steps and warnings, or a `hubquant.Progress` that receives them.",

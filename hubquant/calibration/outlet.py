@@ -1,7 +1,7 @@
 """The interface between a calibration and the shard writer.
 
 - A `Finding` records an event for the plan's notes, such as a matrix that fell back to RTN.
-- `Outlet` is the output as the calibration loop sees it. `pipeline/active_conversion.py` implements the class.
+- `Outlet` is the output as the calibration loop sees it. `pipeline/shard_outlet.py` implements the class.
 """
 
 from abc import ABC, abstractmethod

@@ -1,34 +1,20 @@
-"""The state of a conversion in progress, and the outlet through which the running model reads its shards."""
+"""The state of a conversion in progress."""
 
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
 from msgspec import structs
 
-from hubquant import pipeline
-from hubquant.calibration.outlet import Finding, Outlet
-from hubquant.checkpoints.container import PlacedWeight, Shard
-from hubquant.checkpoints.file_store import FileStore
-from hubquant.checkpoints.folder import Folder
+from hubquant.checkpoints.container import Shard
 from hubquant.model.entries import Part
 from hubquant.model.importances import Importances
-from hubquant.output.dequantizing import (
-    CopyReader,
-    StoredMatrix,
-    WeightReader,
-    inputs_reader,
-    read_stored_rows,
-    read_values,
-)
 from hubquant.output.generated_files import companion_record, layout_files, with_files
 from hubquant.output.source_checks import hash_identifying_rows
-from hubquant.pipeline.evaluator import Evaluator, exceeded_limit
+from hubquant.pipeline.evaluation_request import exceeded_limit
+from hubquant.pipeline.evaluator import Evaluator
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.sinks import Sink
 from hubquant.pipeline.writing.input_scaling import InputScaling, smoothings_in
@@ -41,12 +27,10 @@ from hubquant.records.manifest import Manifest
 from hubquant.records.provenance import hash_values
 from hubquant.records.receipt import Receipt
 from hubquant.records.results import Conversion, Evaluation, Published, VerifyReport
-from hubquant_kernels import Packed
 
 if TYPE_CHECKING:
     import torch
 
-    from hubquant.calibration.input_rounding import InputsReader
     from hubquant.output.publishing.targets import Target
 
 
@@ -207,68 +191,3 @@ def resume_key(planned: PlannedConversion, backend: str) -> str:
     versions = [(plugin.package, plugin.version) for plugin in asked.plugins], backend
     text = None if planned.auto else planned.measurements.calibration
     return hash_values(planned.source.identity, planned.format.name, planned.choices, asked.method, text, versions)
-
-
-class ShardOutlet(Outlet):
-    """Reads the main model's shards back, from this disk or from the side branch that they were relayed to."""
-
-    def __init__(self, run: ActiveConversion, has_deadline: bool) -> None:
-        self._run, self.has_deadline = run, has_deadline
-        self._tasks = {task.shard.file: task for task in run.main_tasks()}
-        self.shards = {name: task.shard.contents for name, task in self._tasks.items()}
-        self._branch: FileStore | None = None
-        self._on_branch: Collection[str] = ()
-
-    @property
-    def finished(self) -> list[str]:
-        return [name for name, task in self._tasks.items() if task.path in self._run.receipts]
-
-    @property
-    def findings(self) -> set[Finding]:
-        """The calibration's events for each weight in the finished shards, as recorded in the shards' receipts."""
-        receipts = (self._run.receipts[self._tasks[name].path] for name in self.finished)
-        return {(id, event, name) for receipt in receipts for id, event, name in receipt.findings}
-
-    def read(self, shard: str, placed: PlacedWeight, piece: int) -> Packed:
-        rows = range(piece * placed.weight.piece_rows, (piece + 1) * placed.weight.piece_rows)
-        packed = read_stored_rows(self._store_of(shard), self._run.planned.format, placed, rows)
-        assert isinstance(packed, Packed)
-        return packed
-
-    def values(self, remembered: Collection[str]) -> WeightReader:
-        """Return a function that reads the copy's weights as a loader would get them.
-
-        The weights with the `remembered` ids are kept in memory, because they are read again after their shards left.
-        """
-
-        def read(shard: str, placed: PlacedWeight, rows: range) -> np.ndarray:
-            return read_values(self._store_of(shard), self._run.planned.format, placed, rows)
-
-        def read_stored(shard: str, placed: PlacedWeight, rows: range) -> Packed | np.ndarray:
-            return read_stored_rows(self._store_of(shard), self._run.planned.format, placed, rows)
-
-        matrices = defaultdict(list)
-        for shard, contents in self.shards.items():
-            for placed in contents:
-                matrix = StoredMatrix(placed.weight, partial(read, shard, placed))
-                if placed.weight.id in remembered:
-                    matrix = matrix._replace(read=cache(matrix.read))
-                else:
-                    matrix = matrix._replace(codec=placed.codec, read_stored=partial(read_stored, shard, placed))
-                matrices[placed.weight.id].append(matrix)
-        return CopyReader(matrices)
-
-    def inputs(self) -> "InputsReader":
-        """Return a function that says how a runtime rounds each weight's inputs. The weight must be written by then."""
-        shard_of = {id(placed): shard for shard, contents in self.shards.items() for placed in contents}
-        contents = (placed for contents in self.shards.values() for placed in contents)
-        return inputs_reader(self._run.planned.format, contents, lambda placed: self._store_of(shard_of[id(placed)]))
-
-    def _store_of(self, shard: str) -> FileStore:
-        task = self._tasks[shard]
-        if not (task.repo and task.path in self._run.receipts):
-            return Folder(task.folder, listed=False)  # A `Folder` that is kept would refuse a file that has grown.
-        if not self._branch or shard not in self._on_branch:  # A branch is read at the commit where it was opened.
-            self._on_branch = self.finished
-            self._branch = pipeline.pushing.open_uploaded(task)
-        return self._branch

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
+from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN
 from hubquant.calibration.method import RTN, CostTable
 from hubquant.calibration.outlet import CALIBRATED, Finding, Outlet, as_notes
 from hubquant.calibration.resume_state import CalibrationState
@@ -21,14 +22,17 @@ from hubquant.output.staging import CALIBRATION, DEFAULT_CALIBRATION
 from hubquant.pipeline.defaults import (
     cause_of,
     default_device,
-    is_models_fault,
-    rounding_plainly,
+    fall_back_to_rtn,
+    is_model_error,
     with_defaults,
-    without_measuring,
+    without_evaluation,
 )
-from hubquant.pipeline.evaluator import Evaluator, Traces, beside_calibration
+from hubquant.pipeline.downloading import download_if_it_fits
+from hubquant.pipeline.evaluation_request import (
+    EvaluationRequest,
+)
+from hubquant.pipeline.evaluator import Evaluator, Traces
 from hubquant.pipeline.importance_store import text_modules
-from hubquant.pipeline.plan_report import download_if_it_fits
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.writing.resources import Resources, model_threads
 from hubquant.planning.allocation import Costs, list_candidate_codecs, measured_plan
@@ -118,9 +122,9 @@ def open_calibration(
     try:
         return read_calibration_text(sessions.session_for(planned), planned)
     except Exception as error:
-        if not (planned.may_round_plainly and is_models_fault(error)):
+        if not (planned.may_fall_back_to_rtn and is_model_error(error)):
             raise
-        return rounding_plainly(planned, cause_of(error)), None
+        return fall_back_to_rtn(planned, cause_of(error)), None
 
 
 def importance_windows(
@@ -141,14 +145,14 @@ def open_evaluator(planned: PlannedConversion, sessions: SessionPool) -> tuple[P
     if not (request := planned.evaluation):
         return planned, None
     if calibration := planned.measurements.calibration:
-        request = beside_calibration(request, calibration, shares_flags=planned.has_asked_for_calibration)
+        request = _beside_calibration(request, calibration, shares_flags=planned.has_asked_for_calibration)
     sessions.check_device()
     try:
         return planned, Evaluator.open(sessions.session_for(planned), request, [planned.measurements], sessions.traces)
     except Exception as error:
-        if not (request.is_default and is_models_fault(error)):
+        if not (request.is_default and is_model_error(error)):
             raise
-        return without_measuring(planned, cause_of(error)), None
+        return without_evaluation(planned, cause_of(error)), None
 
 
 def read_calibration_text(session: "Session", planned: PlannedConversion) -> tuple[PlannedConversion, "torch.Tensor"]:
@@ -273,3 +277,23 @@ def with_findings(planned: PlannedConversion, findings: Collection[Finding]) -> 
 
 def _with_measurements(planned: PlannedConversion, **measurements: Any) -> PlannedConversion:
     return replace(planned, measurements=structs.replace(planned.measurements, **measurements))
+
+
+def _beside_calibration(
+    request: EvaluationRequest, calibration: CalibrationRecord, shares_flags: bool
+) -> EvaluationRequest:
+    """Return the request with windows that are long enough to be told from the calibration text.
+
+    If the calibration `shares_flags` with the evaluation, `--samples` and `--seq-len` can only lower the usual sizes.
+    """
+    from hubquant.calibration.tokens import shortest_window
+
+    samples, seq_len = request.samples, request.seq_len
+    if shares_flags:
+        samples, seq_len = (
+            min(max(samples or EVALUATED_WINDOWS, 2), EVALUATED_WINDOWS),
+            min(seq_len or SEQ_LEN, SEQ_LEN),
+        )
+    return replace(
+        request, samples=samples, seq_len=seq_len and max(seq_len, shortest_window(calibration.fingerprint.to_dict()))
+    )

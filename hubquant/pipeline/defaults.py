@@ -50,10 +50,10 @@ def with_defaults(
 
     `earlier` is the `method_choice` under which a stopped run has finished shards. That choice stays.
     """
-    return with_default_measurement(_with_method(planned, resources, earlier), resources)
+    return with_default_evaluation(_with_method(planned, resources, earlier), resources)
 
 
-def with_default_measurement(planned: PlannedConversion, resources: Resources) -> PlannedConversion:
+def with_default_evaluation(planned: PlannedConversion, resources: Resources) -> PlannedConversion:
     """Choose the windows of a measurement that the user has not asked for, or leave it out if it cannot be made."""
     request = planned.evaluation
     if not (request and request.is_default):
@@ -61,16 +61,16 @@ def with_default_measurement(planned: PlannedConversion, resources: Resources) -
     if not has_text_model(planned.inventory) or planned.report.source.is_embedding_model:  # Neither predicts text.
         return replace(planned, evaluation=None)
     if obstacle := _obstacle_to_running(planned, resources):
-        return without_measuring(planned, obstacle)
+        return without_evaluation(planned, obstacle)
     if not (size := text_for_measuring(Workload(planned.inventory), _seconds_allowed(planned, resources))):
-        return without_measuring(planned, "that would take longer than the source's download. --eval measures anyway")
+        return without_evaluation(planned, "that would take longer than the source's download. --eval measures anyway")
     measured = replace(planned, evaluation=replace(request, samples=size.samples, seq_len=size.seq_len))
     if obstacle := _lack_of_memory(measured.evaluation_needs.memory, resources):
-        return without_measuring(planned, obstacle)
+        return without_evaluation(planned, obstacle)
     return measured
 
 
-def rounding_plainly(planned: PlannedConversion, reason: str) -> PlannedConversion:
+def fall_back_to_rtn(planned: PlannedConversion, reason: str) -> PlannedConversion:
     """Return the plan with `rtn` in place of its default calibration. Refuse if that would lose finished shards.
 
     Also refuse if the plan's types need importances or activation scales.
@@ -85,7 +85,7 @@ def rounding_plainly(planned: PlannedConversion, reason: str) -> PlannedConversi
     if types := planned.types_needing_importances:
         raise InputError(
             f"Rounding to {' and '.join(types)} needs importances. Give --imatrix with a file or repo that has them, "
-            f"or {planned.choices.way_around_codebooks}. They cannot be collected here, because {reason}{end}"
+            f"or {planned.choices.advice_without_codebooks}. They cannot be collected here, because {reason}{end}"
         )
     if planned.keeps_method:
         raise InputError(
@@ -96,7 +96,7 @@ def rounding_plainly(planned: PlannedConversion, reason: str) -> PlannedConversi
     return _falling_back(planned, _method(RTN), note)
 
 
-def without_gptq(planned: PlannedConversion, reason: str, resources: Resources) -> PlannedConversion:
+def fall_back_to_imatrix(planned: PlannedConversion, reason: str, resources: Resources) -> PlannedConversion:
     """Replace a default `gptq` by `imatrix`, which needs less memory and disk. Return any other plan as it is."""
     if not (planned.auto and planned.calibrates_by_default and planned.method.name == GPTQ) or planned.keeps_method:
         return planned
@@ -106,28 +106,28 @@ def without_gptq(planned: PlannedConversion, reason: str, resources: Resources) 
     )
 
 
-def without_measuring(planned: PlannedConversion, reason: str) -> PlannedConversion:
+def without_evaluation(planned: PlannedConversion, reason: str) -> PlannedConversion:
     """Return the plan without its default measurement."""
     note = f"The loss is not measured, so a ruined copy would be published too, because {reason.rstrip('.')}"
     return replace(planned, evaluation=None).with_machine_note(note)
 
 
-def with_less_disk(
+def alternatives_with_less_disk(
     plans: Sequence[PlannedConversion], reason: str, resources: Resources
 ) -> Iterator[list[PlannedConversion]]:
     """Yield alternatives that give up the default `gptq`, the default measurement and, last, all calibration."""
 
     def unmeasured(calibrated: Sequence[PlannedConversion]) -> list[PlannedConversion]:
         return [
-            without_measuring(planned, reason) if planned.evaluation and planned.evaluation.is_default else planned
+            without_evaluation(planned, reason) if planned.evaluation and planned.evaluation.is_default else planned
             for planned in calibrated
         ]
 
-    yield (cheaper := [without_gptq(planned, reason, resources) for planned in plans])
+    yield (cheaper := [fall_back_to_imatrix(planned, reason, resources) for planned in plans])
     yield unmeasured(plans)
     yield unmeasured(cheaper)
     plain = [
-        rounding_plainly(planned, reason) if planned.may_round_plainly else cheapest
+        fall_back_to_rtn(planned, reason) if planned.may_fall_back_to_rtn else cheapest
         for planned, cheapest in zip(plans, cheaper, strict=True)
     ]
     yield plain
@@ -157,7 +157,7 @@ def check_runnable(inventory: Inventory) -> list[str]:
     return []
 
 
-def is_models_fault(error: Exception) -> bool:
+def is_model_error(error: Exception) -> bool:
     """Tell an error of the running model from one that plain rounding would meet too, such as a lost network."""
     if isinstance(error, NotFiniteSourceError | HubRefusedError | OSError):
         return False
@@ -192,13 +192,13 @@ def _with_method(
     else:
         methods = _affordable_methods(planned, auto, _seconds_allowed(planned, resources))
     if obstacle := _obstacle_to_running(planned, resources):
-        return rounding_plainly(planned, obstacle)
+        return fall_back_to_rtn(planned, obstacle)
     obstacle = f"calibrating on a CPU would take longer than the source's download. --method {IMATRIX} does it anyway"
     for method in methods:
         calibrated = replace(planned, method=method)
         if not (obstacle := _lack_of_memory(calibrated.report.memory_bytes, resources)):
             return calibrated
-    return rounding_plainly(planned, obstacle)
+    return fall_back_to_rtn(planned, obstacle)
 
 
 def _falling_back(planned: PlannedConversion, method: Method, note: str) -> PlannedConversion:

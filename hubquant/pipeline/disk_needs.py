@@ -34,7 +34,7 @@ class DiskNeeds:
     @staticmethod
     def of(plans: Sequence["PlannedConversion"]) -> "DiskNeeds":
         open_shards = scratch = spool = 0
-        for group in sharing_a_reading(plans):
+        for group in group_by_reading(plans):
             if not any(planned.runs_model for planned in group):
                 open_shards += sum(map(largest_shard, group))
                 continue
@@ -52,7 +52,7 @@ class DiskNeeds:
         return self.open_shards + self.scratch + self.spool
 
 
-def sharing_a_reading(plans: Sequence["PlannedConversion"]) -> list[list["PlannedConversion"]]:
+def group_by_reading(plans: Sequence["PlannedConversion"]) -> list[list["PlannedConversion"]]:
     """Group the plans that are written together. A long calibration goes alone, after the others are finished."""
     alone = [planned for planned in plans if planned.method.chooses_codes and planned.has_asked_for_calibration]
     together = [planned for planned in plans if not any(planned is other for other in alone)]

@@ -1,28 +1,27 @@
-"""Measures models against their source, and holds back the models that lose too much.
+"""Evaluates a quantized model against its source, and records the figures.
 
 `calibration/kl_divergence.py` runs the two models and computes the figures.
 """
 
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
 from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN
 from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.text_datasets import open_text
-from hubquant.errors import InputError, TooLossy
+from hubquant.errors import InputError
 from hubquant.output.dequantizing import output_inputs, output_reader
 from hubquant.output.integrity import StoredArtifact
 from hubquant.output.output_folder import amend
-from hubquant.pipeline.planned import EvaluationRequest
+from hubquant.pipeline.evaluation_request import EvaluationRequest, exceeded_limit
 from hubquant.quants.scheme import INPUT_ROUNDINGS, Scheme
-from hubquant.records.manifest import CalibrationRecord, EvaluationRecord, Manifest, Measurements
+from hubquant.records.manifest import EvaluationRecord, Manifest, Measurements
 from hubquant.records.results import Evaluation, Origin
-from hubquant.text import abbreviate, whole_number
+from hubquant.text import abbreviate
 from hubquant_cards import ruin_warning
 
 if TYPE_CHECKING:
@@ -33,44 +32,8 @@ if TYPE_CHECKING:
     from hubquant.calibration.session import Session
     from hubquant.calibration.weight_reader import Values
 
-DEFAULT_EVALUATION = EvaluationRequest(for_push=True, is_default=True)
-RUINED_KL = 2.0  # A copy that measures this or more is published only with a `--max-kl` that allows it.
 _WITH_ACTIVATIONS = "Activations were rounded too, as the config asks of a runtime."
 Traces = dict[str, "Trace"]  # Caches the source's outputs for each set of windows, so that the source runs once.
-
-
-def requested_evaluation(
-    eval: Any, max_kl: object, options: Mapping[str, Any], for_push: bool
-) -> EvaluationRequest | None:
-    """Return what `--eval`, `--max-kl`, `--samples` and `--seq-len` ask for, or None if nothing is evaluated.
-
-    `eval` is None if the user gave neither `--eval` nor `--no-eval`. A push then measures by default.
-    """
-    if not eval and max_kl is None:
-        return DEFAULT_EVALUATION if for_push and eval is None else None
-    samples, seq_len = (whole_number(options.get(key)) for key in ("samples", "seq_len"))
-    text = None if isinstance(eval, bool) else eval or None
-    return EvaluationRequest(text, samples, seq_len, None if max_kl is None else _parse_kl(max_kl), for_push)
-
-
-def beside_calibration(
-    request: EvaluationRequest, calibration: CalibrationRecord, shares_flags: bool
-) -> EvaluationRequest:
-    """Return the request with windows that are long enough to be told from the calibration text.
-
-    If the calibration `shares_flags` with the evaluation, `--samples` and `--seq-len` can only lower the usual sizes.
-    """
-    from hubquant.calibration.tokens import shortest_window
-
-    samples, seq_len = request.samples, request.seq_len
-    if shares_flags:
-        samples, seq_len = (
-            min(max(samples or EVALUATED_WINDOWS, 2), EVALUATED_WINDOWS),
-            min(seq_len or SEQ_LEN, SEQ_LEN),
-        )
-    return replace(
-        request, samples=samples, seq_len=seq_len and max(seq_len, shortest_window(calibration.fingerprint.to_dict()))
-    )
 
 
 @dataclass(frozen=True)
@@ -161,41 +124,3 @@ class Evaluator:
             return structs.replace(manifest.with_evaluation(record), held_back_by=limit)
 
         return replace(evaluation, notes=evaluation.notes + amend(output, with_figures))
-
-
-def exceeded_limit(evaluation: Evaluation | None, request: EvaluationRequest | None) -> float | None:
-    """Return the limit that holds a copy with these figures back, or else None. NaN is over every limit."""
-    if not (evaluation and request):
-        return None
-    if request.max_kl is not None:
-        return None if evaluation.kl <= request.max_kl else request.max_kl
-    return None if evaluation.kl < RUINED_KL or not request.for_push else RUINED_KL
-
-
-def check_max_kl(evaluation: Evaluation | None, request: EvaluationRequest | None, name: object) -> None:
-    """Raise `TooLossy` if the model of this name is over `--max-kl`, or is too damaged to publish."""
-    if not (evaluation and request and (limit := exceeded_limit(evaluation, request))):
-        return
-    fact = f"The KL divergence of {name} is {evaluation.kl:.4f}"
-    if request.max_kl is not None:
-        raise TooLossy(
-            f"{fact}, which is over --max-kl {limit:g}, so it is not published. "
-            "Choose a larger size, or --method best.",
-            evaluation.kl,
-        )
-    allowing = "the preset with a --max-kl that allows it, or " if math.isfinite(evaluation.kl) else ""
-    raise TooLossy(
-        f"{fact}. At {limit:g} or more a copy is of little use, so it is not published. Use --method best or a larger "
-        f"preset. To publish it anyway, give {allowing}--no-eval.",
-        evaluation.kl,
-    )
-
-
-def _parse_kl(value: object) -> float:
-    try:
-        kl = float(str(value))
-    except ValueError:
-        kl = 0.0
-    if not 0 < kl < float("inf"):
-        raise InputError(f"--max-kl {value} is not possible. Use a number above 0, such as 0.1.")
-    return kl

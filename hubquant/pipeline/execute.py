@@ -33,11 +33,18 @@ from hubquant.pipeline.calibrating import (
     open_evaluator,
     with_costs,
 )
-from hubquant.pipeline.defaults import cause_of, rounding_plainly, with_defaults, with_less_disk, without_gptq
-from hubquant.pipeline.disk_needs import sharing_a_reading
-from hubquant.pipeline.evaluator import Traces, check_max_kl
+from hubquant.pipeline.defaults import (
+    alternatives_with_less_disk,
+    cause_of,
+    fall_back_to_imatrix,
+    fall_back_to_rtn,
+    with_defaults,
+)
+from hubquant.pipeline.disk_needs import group_by_reading
+from hubquant.pipeline.downloading import files_to_download
+from hubquant.pipeline.evaluation_request import check_max_kl
+from hubquant.pipeline.evaluator import Traces
 from hubquant.pipeline.lockstep import CannotCalibrateError, write_in_lockstep
-from hubquant.pipeline.plan_report import files_to_download
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.shard_maker import ShardMaker, open_shard_maker, recover_shard, resource_notes
 from hubquant.pipeline.sinks import Sink
@@ -159,7 +166,9 @@ def _open_maker(
         if len(runs) > 1 and runs[0].sink.is_relayed:  # One at a time, each may fit with its defaults.
             raise
         refusal = error
-    for plans in with_less_disk(wanted, f"running the model needs {format_size(refusal.needed)} of disk", resources):
+    for plans in alternatives_with_less_disk(
+        wanted, f"running the model needs {format_size(refusal.needed)} of disk", resources
+    ):
         try:
             return attempt(plans)
         except NoRoomError as error:
@@ -291,7 +300,7 @@ def _resume(run: ActiveConversion, progress: Progress) -> None:
 def _in_groups(runs: Sequence[ActiveConversion]) -> list[list[ActiveConversion]]:
     """Group the conversions that are written over one reading of the source."""
     run_of = {id(run.planned): run for run in runs}
-    return [[run_of[id(planned)] for planned in group] for group in sharing_a_reading([run.planned for run in runs])]
+    return [[run_of[id(planned)] for planned in group] for group in group_by_reading([run.planned for run in runs])]
 
 
 def _write_group(
@@ -335,10 +344,10 @@ def _write_alone(run: ActiveConversion, sessions: SessionPool, maker: ShardMaker
         try:
             return _write([run], sessions, maker, progress)
         except (CannotCalibrateError, VerificationError) as error:
-            if not (planned := run.planned).has_cheaper_method:
+            if not (planned := run.planned).may_fall_back:
                 raise
-            cheaper = without_gptq(planned, cause_of(error), maker.resources)
-            run.update_plan(rounding_plainly(planned, cause_of(error)) if cheaper is planned else cheaper, progress)
+            cheaper = fall_back_to_imatrix(planned, cause_of(error), maker.resources)
+            run.update_plan(fall_back_to_rtn(planned, cause_of(error)) if cheaper is planned else cheaper, progress)
         _read_calibration_texts(run, sessions)
         shutil.rmtree(run.staging / SCRATCH / DEFAULT_CALIBRATION, ignore_errors=True)
         if run.sink.is_relayed:  # A later run must not take the failed method's shards for a reason to keep it.

@@ -25,12 +25,13 @@ from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.spool import Spool
 from hubquant.errors import InputError, Paused
 from hubquant.output.staging import SCRATCH
-from hubquant.pipeline.active_conversion import ActiveConversion, ShardOutlet
+from hubquant.pipeline.active_conversion import ActiveConversion
 from hubquant.pipeline.calibrating import SessionPool, calibration_folder, start_calibration, with_findings
-from hubquant.pipeline.defaults import cause_of, is_models_fault, without_measuring
+from hubquant.pipeline.defaults import cause_of, is_model_error, without_evaluation
 from hubquant.pipeline.disk_needs import needs_spool
 from hubquant.pipeline.importance_store import ImportanceStore, importance_findings, importance_key
 from hubquant.pipeline.shard_maker import ShardMaker
+from hubquant.pipeline.shard_outlet import ShardOutlet
 from hubquant.pipeline.writing.input_scaling import InputScaling
 from hubquant.pipeline.writing.shard_writer import ShardWriter
 from hubquant.pipeline.writing.steps import Steps
@@ -247,7 +248,7 @@ def _calibrating(run: ActiveConversion) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if run.planned.has_cheaper_method and is_models_fault(error):
+        if run.planned.may_fall_back and is_model_error(error):
             raise CannotCalibrateError(cause_of(error)) from error
         raise
 
@@ -259,7 +260,7 @@ def _evaluating(lane: _Lane, progress: Progress) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not (run.planned.evaluation and run.planned.evaluation.is_default and is_models_fault(error)):
+        if not (run.planned.evaluation and run.planned.evaluation.is_default and is_model_error(error)):
             raise
         lane.traces = run.evaluator = None
-        run.update_plan(without_measuring(run.planned, cause_of(error)), progress)
+        run.update_plan(without_evaluation(run.planned, cause_of(error)), progress)

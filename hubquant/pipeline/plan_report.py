@@ -1,20 +1,19 @@
-"""Describes a plan for its report: names, sizes, notes on the source's files, and the files to download."""
+"""Builds a plan's report: the output's name and sizes, and notes on the source's files."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence, Set
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from hubquant.checkpoints import read_ahead
 from hubquant.checkpoints.side_files import left_out_files, read_origin, side_file_names
-from hubquant.checkpoints.source import Source
 from hubquant.model.binding import GgufBinding
 from hubquant.model.configs import with_config_errors
 from hubquant.model.entries import Part
+from hubquant.pipeline.downloading import files_to_download
 from hubquant.pipeline.writing.resources import (
     Resources,
-    download_fits,
     large_blocks_memory,
     memory_needed,
     pick_threads,
@@ -22,9 +21,8 @@ from hubquant.pipeline.writing.resources import (
 )
 from hubquant.planning.inference_memory import projector_bytes, run_memory
 from hubquant.planning.summary import packings, summarize
-from hubquant.progress import Progress
-from hubquant.records.files import ADAPTER_CONFIG, CARD, CONFIG, INDEX, SETTINGS_FILES
-from hubquant.records.results import CompanionReport, Origin, PlanReport
+from hubquant.records.files import ADAPTER_CONFIG, SETTINGS_FILES
+from hubquant.records.results import CompanionReport, PlanReport
 from hubquant.text import abbreviate, matches
 
 if TYPE_CHECKING:
@@ -129,18 +127,3 @@ def _notes_on_files(
 
 def has_tokenizer(side_files: Collection[str]) -> bool:
     return any("token" in file or file.startswith(("vocab", "tekken")) for file in side_files)
-
-
-def files_to_download(source: Source, tensors: Set[str], origin: Origin) -> set[str]:
-    """Return the files that this machine lacks, among the source's small files and those that hold these tensors."""
-    store = source.store
-    needed = {file for name in tensors for file in source.tensors[name].files}
-    needed |= {CONFIG, INDEX, CARD} & store.files.keys()  # With these, the cache holds a source that opens offline.
-    return {file for file in (*needed, *side_file_names(store, origin)) if not store.is_local(file)}
-
-
-def download_if_it_fits(source: Source, tensors: Set[str], origin: Origin, progress: Progress) -> None:
-    """Download the files that hold these tensors if the Hub cache has room. Otherwise they are read by range."""
-    files, cache = files_to_download(source, tensors, origin), source.store.path
-    if download_fits(cache, sum(source.store.files[file] for file in files), cache, 0):
-        source.store.fetch(files, progress)

@@ -1,6 +1,5 @@
 """A planned conversion, with its name, its report and the drafts of its manifests."""
 
-import os
 import re
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
@@ -30,6 +29,7 @@ from hubquant.model.inventory import Inventory
 from hubquant.model.weights import Weight
 from hubquant.output.side_file_checks import source_notes
 from hubquant.pipeline.disk_needs import DiskNeeds
+from hubquant.pipeline.evaluation_request import EvaluationRequest
 from hubquant.pipeline.plan_report import describe_plan, has_tokenizer
 from hubquant.planning.choices import Choices
 from hubquant.planning.planner import Artifact, Plan, lay_out_plan
@@ -56,22 +56,6 @@ if TYPE_CHECKING:
 _IMATRIX_ENTRY_BYTES = 320  # For the header's two records, and for padding.
 _MIN_RTN_BITS = 3.5
 _TOO_COARSE = f"Plain rounding loses much under {_MIN_RTN_BITS} bits. --method best loses far less in the same bytes."
-
-
-@dataclass(frozen=True)
-class EvaluationRequest:
-    """What to evaluate on, and which copies to hold back.
-
-    `text` is None for the bundled text. A copy over `max_kl` is not published. Without that limit, a copy that is
-    `for_push` is published unless it is ruined. A request `is_default` if the user has not asked for it.
-    """
-
-    text: str | os.PathLike[str] | Sequence[str] | None = None
-    samples: int | None = None
-    seq_len: int | None = None
-    max_kl: float | None = None
-    for_push: bool = False
-    is_default: bool = False
 
 
 @dataclass(frozen=True)
@@ -120,14 +104,14 @@ class PlannedConversion:
         return self.method.calibrated and not self.has_asked_for_calibration
 
     @property
-    def may_round_plainly(self) -> bool:
+    def may_fall_back_to_rtn(self) -> bool:
         """Whether the conversion calibrates only by default, and so must not fail for that."""
         return self.calibrates_by_default and not self.needs_calibration
 
     @property
-    def has_cheaper_method(self) -> bool:
+    def may_fall_back(self) -> bool:
         """Whether a failed calibration gives way to another method."""
-        return self.may_round_plainly or (self.calibrates_by_default and self.method.name == GPTQ)
+        return self.may_fall_back_to_rtn or (self.calibrates_by_default and self.method.name == GPTQ)
 
     @property
     def codebook_types(self) -> list[str]:

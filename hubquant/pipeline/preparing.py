@@ -1,11 +1,11 @@
-"""From a source and options to a planned conversion, or to the planned rungs of a ladder. Only headers are read."""
+"""Plans one conversion from a source and the user's options. Only the source's config and headers are read."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager
+from dataclasses import replace
 from fnmatch import filter as matching
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING
 
 from hubquant.calibration.memory_estimates import has_text_model
 from hubquant.calibration.method import Method
@@ -15,17 +15,18 @@ from hubquant.checkpoints.adapters.open_adapter import open_with_adapter, refuse
 from hubquant.checkpoints.chat_templates import with_chat_template
 from hubquant.checkpoints.side_files import card_warnings, licence_warning, read_origin
 from hubquant.checkpoints.source import Source
-from hubquant.errors import HubquantError, InputError, UnsupportedError
+from hubquant.errors import InputError, UnsupportedError
 from hubquant.formats.format import Format, OutputNaming
 from hubquant.methods.auto import Auto
 from hubquant.model.entries import Part
 from hubquant.model.inventory import Inventory
 from hubquant.options import Location, Options
 from hubquant.pipeline.calibrating import with_findings
-from hubquant.pipeline.checked_options import CheckedOptions, check_options, format_named, format_specific_preset
+from hubquant.pipeline.checked_options import CheckedOptions, check_options
 from hubquant.pipeline.defaults import NEEDS_INPUT_SCALES
+from hubquant.pipeline.evaluation_request import EvaluationRequest
 from hubquant.pipeline.importance_store import NOT_IN_MATRIX, importance_findings
-from hubquant.pipeline.planned import EvaluationRequest, PlannedConversion, model_name
+from hubquant.pipeline.planned import PlannedConversion, model_name
 from hubquant.planning.allocation import find_measurable_groups
 from hubquant.planning.choices import Choices, Preset, parse_choices
 from hubquant.planning.inference_memory import longest_context, room_for_weights
@@ -37,14 +38,10 @@ from hubquant.planning.take_inventory import BY_DROP, take_inventory
 from hubquant.progress import Progress
 from hubquant.quants.scheme import FLOAT, GROUP_SIZES, INT8, RequestedSchemes, Scheme
 from hubquant.records.manifest import CardChoices
-from hubquant.records.results import Failure
 from hubquant.registry import Plugin, Registry, load_plugins
-from hubquant.text import split_list
 
 if TYPE_CHECKING:
     from hubquant.pipeline.given_imatrix import GivenImatrix
-
-OneOrMany = str | Sequence[str] | None  # One name, names with commas between them, or a list of names.
 
 
 class DifferenceError(UnsupportedError):
@@ -157,13 +154,13 @@ def _check_method_suits_types(planned: PlannedConversion, method: Method) -> Non
     if method.chooses_codes and (types := planned.codebook_types):
         raise InputError(
             f"--method {method.name} cannot work on codebooks, and this plan has {' and '.join(types)}. Use --method "
-            f"gptq or best, or {planned.choices.way_around_codebooks}."
+            f"gptq or best, or {planned.choices.advice_without_codebooks}."
         )
     if types := planned.types_needing_importances:
         raise InputError(
             f"Rounding to {' and '.join(types)} needs importances, and --method {method.name} has none. Leave "
             "--method out, give --imatrix with a file or repo that has them, or "
-            f"{planned.choices.way_around_codebooks}."
+            f"{planned.choices.advice_without_codebooks}."
         )
 
 
@@ -249,16 +246,6 @@ def plan_with(planned: PlannedConversion, card: CardChoices, chat_template: str 
         with planned.plugin.blamed():
             plan = make_plan(inventory, planned.format, planned.choices, planned.requested, naming)
     return replace(planned, inventory=inventory, naming=naming, plan=plan, card=card, chat_template=chat_template)
-
-
-def plan_within_size(planned: PlannedConversion, size: int, label: str, goal: str) -> PlannedConversion:
-    """Plan the conversion again within `size` bytes, under another label. `goal` is the flag that set the size."""
-    choices = replace(planned.choices, label=label, size=size, goal=goal, bpw=None, bits=None, named="")
-    label = planned.own_label or label
-    naming = output_naming(planned.source, planned.card, label)
-    with planned.plugin.blamed():
-        plan = make_plan(planned.inventory, planned.format, choices, planned.requested, naming)
-    return replace(planned, choices=choices, plan=plan, naming=naming, variant=label if planned.variant else "")
 
 
 def _has_adapter_beside(source: Source) -> bool:
@@ -360,96 +347,3 @@ def _tie_head_again(source: Source) -> Source:
 
 
 # Ladders, which have one rung for each pair of a preset and a format.
-
-
-@dataclass
-class Rungs:
-    """The planned rungs of a ladder, and the reason for each rung that could not be planned."""
-
-    plans: list[PlannedConversion] = field(default_factory=list)
-    failures: list[Failure] = field(default_factory=list)
-
-
-def is_ladder(options: Mapping[str, Any]) -> bool:
-    """Return whether the options list presets or formats. A list of one, such as `4bit,`, counts too."""
-    values = options.get("preset"), options.get("format")
-    return any(isinstance(value, list | tuple) or "," in str(value) for value in values)
-
-
-def describe_failure(preset: str, format: str, error: Exception) -> Failure:
-    """Return the record of a rung that failed with this error, without any secret that the error holds."""
-    if isinstance(error, HubquantError):
-        return Failure(preset, format, str(error), error.exit_status)
-    return Failure(preset, format, str(HubquantError(str(error) if isinstance(error, OSError) else repr(error))), 1)
-
-
-def prepare_ladder(
-    location: Location,
-    revision: str | None,
-    adapter: Location | None,
-    options: Mapping[str, Any],
-    progress: Progress,
-    evaluation: EvaluationRequest | None = None,
-) -> Rungs:
-    """Plan every rung from one opening of the source. If no rung is possible, raise the first rung's error."""
-    registry, rung_options, errors = load_plugins(progress), _options_by_rung(options, progress), {}
-    for number, one_rung in enumerate(rung_options):
-        try:
-            check_options(one_rung, registry, Progress())
-        except InputError as error:
-            errors[number] = error
-    rungs = Rungs()
-    if len(errors) < len(rung_options):
-        source = open_with_adapter(location, revision, adapter, progress, bool(options.get("no_adapter")))
-        for number, one_rung in enumerate(rung_options):
-            if number in errors:
-                continue
-            try:
-                planned = prepare(source, None, one_rung, progress, evaluation=evaluation)
-                if planned.title in (earlier.title for earlier in rungs.plans):
-                    progress.warn(f"{one_rung.get('preset')} gives {planned.title} again, and is left out.")
-                else:
-                    rungs.plans.append(planned)
-            except InputError as error:
-                errors[number] = error
-    if not rungs.plans:
-        raise errors[0]
-    for number, reason in sorted(errors.items()):
-        one_rung = rung_options[number]
-        failure = describe_failure(one_rung.get("preset") or "", one_rung.get("format") or "", reason)
-        rungs.failures.append(failure)
-        progress.warn(f"{failure.title} failed: {reason}")
-    return rungs
-
-
-def _options_by_rung(options: Mapping[str, Any], progress: Progress) -> list[Options]:
-    """Return the options of each rung. A word that names no preset or format is refused at once.
-
-    A format-specific preset, such as `Q4_K_M`, is paired only with the listed formats that have it. Such a format gets
-    a general preset, such as `4bit`, only if none of the other listed formats takes that.
-    """
-    registry, rung_options = load_plugins(progress), []
-    formats = [format_named(name, registry) for name in split_list(options.get("format"))]
-    presets = {word: format_specific_preset(word, registry) for word in split_list(options.get("preset"))}
-    for key, listed in (("preset", presets), ("format", formats)):
-        if options.get(key) is not None and not listed:
-            raise InputError(f"--{key} lists nothing. Name one, or several with commas between them.")
-    if options.get("label") is not None and len(presets) > 1:
-        raise InputError("--label names one mix, and --preset lists several. Convert that mix in a run of its own.")
-    without_own = [format for format in formats if format.presets.keys().isdisjoint(presets.values())]
-
-    def takes(format: Format, word: str | None) -> bool:
-        with suppress(InputError):
-            return bool(check_options({"preset": word, "format": format.name}, registry, Progress()))
-        return False
-
-    rung_formats: Sequence[Format | None] = formats
-    for format in rung_formats or [None]:
-        for word, specific in presets.items() or [(None, "")]:
-            if format and specific not in format.presets and any(specific in other.presets for other in formats):
-                progress.say(f"The {format.name} format has no {word}, so that pair is left out")
-            elif format and format not in without_own and not specific and any(takes(f, word) for f in without_own):
-                progress.say(f"The {format.name} format has presets of its own in the list, so it gets no {word}")
-            else:
-                rung_options.append(cast(Options, {**options, "preset": word, "format": format and format.name}))
-    return rung_options

@@ -41,7 +41,7 @@ from hubquant.output.publishing.targets import Destination, Target, prepare_targ
 from hubquant.output.reconciling.contents import Contents, repo_contents
 from hubquant.output.reconciling.permission import Intent
 from hubquant.output.reconciling.reconcile import Wanted
-from hubquant.pipeline.evaluator import RUINED_KL
+from hubquant.pipeline.evaluation_request import RUINED_KL
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.sinks import Sink
 from hubquant.pipeline.writing.tasks import ShardTask

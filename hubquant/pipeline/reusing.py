@@ -3,54 +3,47 @@
 The earlier conversion may be in its folder or on the Hub.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
 
 import msgspec
 from msgspec import structs
 
 from hubquant import pipeline
-from hubquant.calibration.method import RTN, Method
-from hubquant.checkpoints.file_store import read_file
-from hubquant.checkpoints.scrubbing import scrubbed_file
 from hubquant.checkpoints.side_files import read_side_files
 from hubquant.checkpoints.source_hashes import hash_weights
 from hubquant.errors import InputError, Outdated, VerificationError
-from hubquant.output.generated_files import card_files, layout_files, with_files
+from hubquant.output.generated_files import card_files
 from hubquant.output.integrity import StoredArtifact, open_outputs
-from hubquant.output.new_headers import with_current_headers, with_new_headers
-from hubquant.output.output_folder import install
-from hubquant.output.reconciling.contents import Contents, FileState, folder_contents, is_unedited
+from hubquant.output.reconciling.contents import Contents, folder_contents
 from hubquant.output.reconciling.reconcile import Wanted
 from hubquant.output.reconciling.staleness import needed_work
 from hubquant.output.source_checks import open_reference
 from hubquant.pipeline.calibrating import SessionPool, open_calibration, open_evaluator
 from hubquant.pipeline.defaults import with_defaults
-from hubquant.pipeline.evaluator import check_max_kl, exceeded_limit
-from hubquant.pipeline.judging import measure_finished, record_verdict, request_for_finished
+from hubquant.pipeline.evaluation_request import check_max_kl, exceeded_limit
+from hubquant.pipeline.finished_evaluation import evaluate_finished, record_verdict, request_for_finished
+from hubquant.pipeline.output_checks import check_outputs
 from hubquant.pipeline.planned import PlannedConversion
-from hubquant.pipeline.restoring import restore_companions
+from hubquant.pipeline.refreshing import (
+    may_tokenize_differently,
+    refresh_folder,
+    refreshed_artifacts,
+    restore_companions,
+    with_release_defaults,
+)
 from hubquant.pipeline.sinks import Sink
-from hubquant.pipeline.verify import check_outputs
-from hubquant.pipeline.writing.input_scaling import smoothing_notes
 from hubquant.pipeline.writing.resources import Resources
-from hubquant.planning.inference_memory import projector_bytes, run_memory
-from hubquant.planning.planner import Artifact, with_recorded_groups
 from hubquant.progress import Progress
-from hubquant.records.files import CONFIG, is_vocabulary
 from hubquant.records.manifest import Manifest
 from hubquant.records.provenance import (
     Change,
     Provenance,
     Work,
-    changed_files,
     diff,
     is_same_commit,
-    runs_with_other_files,
 )
 from hubquant.records.results import Conversion, Evaluation, PlanReport, Published, VerifyReport
-from hubquant.registry import load_plugins
 
 _CHECKED_EARLIER = "An earlier run has checked and published these files."
 # Under another chat template, a calibration text counts as the same if it has this share of the old phrases.
@@ -71,7 +64,7 @@ def reuse_finished(
     places = find_finished(planned, sink)
     if not (places and (made := places[0].variant_named(planned.variant))):
         return None
-    planned = _as_made(planned, made)
+    planned = with_release_defaults(planned, made)
     if len(places := places[: len(planned.plan.artifacts)]) < len(planned.plan.artifacts):
         return None
 
@@ -94,7 +87,7 @@ def reuse_finished(
             result = _reuse_published(planned, sink, places, refreshed, sessions, progress)
             return replace(result, refreshed=bool(refreshed))
         if refreshed:
-            _refresh_folder(planned, places[0], sink.folder, refreshed, sessions.resources.max_disk, progress)
+            refresh_folder(planned, places[0], sink.folder, refreshed, sessions.resources.max_disk, progress)
     except Outdated as reason:
         progress.say(f"{planned.title} is converted again. {reason}")
         return None
@@ -140,13 +133,6 @@ def _provenance(planned: PlannedConversion) -> Provenance:
     return next(iter(planned.manifests("cpu").values())).provenance
 
 
-def _is_retokenized(made: Manifest, wanted: Provenance) -> bool:
-    """Whether the texts on which a copy was calibrated and measured may now give other tokens of its vocabulary."""
-    if any(map(is_vocabulary, changed_files(made.provenance, wanted))):
-        return False
-    return bool(made.measurements.to_dict()) and (made.is_retokenized or runs_with_other_files(made.provenance, wanted))
-
-
 def _with_calibration_text(planned: PlannedConversion, made: Manifest, sessions: SessionPool) -> PlannedConversion:
     """Return the plan with a record of its calibration text. That is the copy's own record if the text is the same."""
     if not (planned.method.calibrated and (old := made.measurements.calibration)):
@@ -155,7 +141,7 @@ def _with_calibration_text(planned: PlannedConversion, made: Manifest, sessions:
     is_bundled = not (asked.calibration or used.calibration)
     if not (is_bundled and (asked.samples, asked.seq_len) == (used.samples, used.seq_len)):
         planned, _ = open_calibration(planned, sessions)
-        if not ((new := planned.measurements.calibration) and _is_retokenized(made, _provenance(planned))):
+        if not ((new := planned.measurements.calibration) and may_tokenize_differently(made, _provenance(planned))):
             return planned
         # Another template changes the tokens of every chat, and so how many windows all of the bundled text gives.
         is_all_of_it = is_bundled and planned.method.settings.samples < asked.samples
@@ -188,15 +174,6 @@ def _check_given_beside_auto(planned: PlannedConversion, made: Manifest, session
     chosen = _with_calibration_text(replace(chosen, method=chosen.method.with_settings(**sizes)), made, sessions)
     if chosen.measurements.calibration not in (None, made.measurements.calibration):
         raise Outdated("Settings changed: calibration text.")
-
-
-def _as_made(planned: PlannedConversion, made: Manifest) -> PlannedConversion:
-    """Return the plan with the defaults of the release that made the copy, so that an upgrade does not outdate it."""
-    planned = planned.as_made(made)
-    if made.settings.recipe:  # The groups are then the recipe's, and a changed recipe calls for a conversion.
-        return planned
-    plan = with_recorded_groups(planned.inventory, planned.format, planned.plan, made.plan.modules)
-    return planned if plan is planned.plan else replace(planned, plan=plan)
 
 
 def _keep_or_refresh(planned: PlannedConversion, places: Sequence[Contents]) -> Change:
@@ -279,22 +256,6 @@ def _lacks_figures(planned: PlannedConversion, made: Manifest, sessions: Session
     return not (evaluator and evaluator.used_same_windows(made.evaluation))
 
 
-def _refresh_folder(
-    planned: PlannedConversion,
-    place: Contents,
-    folder: Path,
-    artifacts: Sequence[Wanted],
-    max_disk: str | int | None,
-    progress: Progress,
-) -> None:
-    """Write the refreshed small files and headers into the rung's folder. `place` is that of the first artifact."""
-    subfolders = [artifact.folder for artifact in planned.artifacts]
-    with with_new_headers(artifacts[0], place, folder, max_disk, progress) as first:
-        notes = install(folder, dict(zip(subfolders, [first, *artifacts[1:]], strict=True)))
-    for note in notes:
-        progress.warn(note)
-
-
 def _reuse_folder(
     planned: PlannedConversion,
     sink: Sink,
@@ -323,7 +284,7 @@ def _reuse_folder(
     planned = replace(planned, evaluation=request)
     figures: Evaluation | None = made.evaluation
     if _lacks_figures(planned, made, sessions):
-        figures = measure_finished(planned, output, sessions)
+        figures = evaluate_finished(planned, output, sessions)
     elif (limit := exceeded_limit(figures, request)) != made.held_back_by and (
         sink.destination or (request and request.max_kl)
     ):
@@ -351,106 +312,3 @@ def _reused_result(
     report = msgspec.convert(asdict(planned.report) | recorded, PlanReport)
     evaluation = msgspec.convert(asdict(manifest.evaluation), Evaluation) if manifest.evaluation else None
     return Conversion(sink.folder, report, verification, evaluation, published, 0.0, is_on_disk, reused=True)
-
-
-def refreshed_artifacts(
-    planned: PlannedConversion, side_files: Mapping[str, bytes], places: Sequence[Contents]
-) -> list[Wanted]:
-    """Return each artifact with its tensors untouched, the source's current small files, and the card now asked for.
-
-    `places` has the folder or repo of each artifact. The source's weights and the settings must be unchanged.
-    Raise `Outdated` if only a conversion can bring an artifact up to date.
-    """
-    if made := places[0].variant_named(planned.variant):
-        planned = _as_made(planned, made)
-    if planned.auto and made and made.settings.method == RTN:  # Some notes and sections depend on the method.
-        planned = replace(planned, method=load_plugins().methods[RTN])
-    drafts = planned.manifests("cpu")
-    return [
-        _refreshed_artifact(planned, artifact, drafts[artifact.folder], side_files, place)
-        for artifact, place in zip(planned.plan.artifacts, places, strict=True)
-    ]
-
-
-def _refreshed_artifact(
-    planned: PlannedConversion, artifact: Artifact, draft: Manifest, side_files: Mapping[str, bytes], place: Contents
-) -> Wanted:
-    if not (old := place.variant_named(planned.variant)):
-        raise Outdated(f"{place.title} has no copy yet.")
-    old_hashes, new_hashes = old.source_hashes, draft.source_hashes
-    has_new_files = old_hashes.files != new_hashes.files or old.chat_template != draft.chat_template
-    is_retokenized = _is_retokenized(old, draft.provenance)
-    old, headers = with_current_headers(old, draft, planned.plan, place)
-    if method := _recorded_method(old):
-        artifact = replace(artifact, config=planned.format.with_method(artifact.config, method))
-    # A calibration may have chosen other bits by measuring, and another release may have planned differently.
-    has_same_plan = method is not None and _shards_match(old, draft, artifact)
-    has_same_config = (
-        old_hashes.files.get(CONFIG) == new_hashes.files[CONFIG] or old_hashes.runtime_files == new_hashes.runtime_files
-    )
-    if not (has_same_plan or has_same_config or old.embeds_files):
-        raise Outdated(f"The shards of {place.title} do not fit the plan.")
-    layout = layout_files(artifact, planned.format)
-    kept_files = [file for file, data in layout.items() if not (has_same_plan or is_unedited(file, data, old))]
-    for file in kept_files:
-        if file not in place.files or file not in old.file_checksums or place.state(file) is FileState.DAMAGED:
-            raise Outdated(f"{file} of {place.title} cannot be written again without its conversion.")
-    if CONFIG in kept_files and place.state(CONFIG) is FileState.AS_WRITTEN:
-        # An earlier release may have left credentials in the config.
-        layout[CONFIG] = scrubbed_file(CONFIG, read_file(place.store, CONFIG))
-        kept_files.remove(CONFIG)
-
-    new = structs.replace(
-        old,
-        name=draft.name,
-        source=draft.source,
-        source_hashes=structs.replace(new_hashes, rows=old_hashes.rows),
-        card=draft.card,
-        chat_template=draft.chat_template,
-        is_retokenized=is_retokenized,
-        # The record goes on saying what was asked of these weights, which a config for `auto` may no longer say.
-        mirror=structs.replace(old.mirror, card=draft.mirror.card) if old.mirror and draft.mirror else old.mirror,
-    )
-    # A copy from a release that wrote no companions keeps its own plan, whose notes say what it lacks.
-    is_replanned = has_same_plan and has_new_files and old.plan.companions == draft.plan.companions
-    if is_replanned and old.is_calibrated:
-        of_calibration = [*smoothing_notes(old.measurements.smoothings), *_notes_on_matrices(old, planned)]
-        notes = dict.fromkeys([*draft.plan.notes, *of_calibration])
-        new = structs.replace(new, plan=structs.replace(draft.plan, notes=list(notes)))
-    elif is_replanned:
-        new = structs.replace(new, plan=draft.plan, sections=draft.sections)
-    else:
-        first = old.plan.artifacts[0]
-        loaded_bytes = first.weight_bytes + projector_bytes(old.plan.companions)
-        memory = None if first.folder else run_memory(planned.inventory, loaded_bytes, planned.context)
-        plan = structs.replace(old.plan, run_memory=memory, trust_remote_code=draft.plan.trust_remote_code)
-        new = structs.replace(new, plan=plan)
-    if old_hashes.run_config not in ("", new_hashes.run_config):
-        # The new config changes what the model computes, so the old evaluation no longer applies.
-        new = structs.replace(new.with_evaluation(None), mirror=new.mirror and new.mirror.with_evaluation(None))
-    rewritten = {file: data for file, data in layout.items() if file not in kept_files}
-    new, files = with_files(new, planned.copied_files(side_files) | rewritten)
-    sizes = {file: old.files[file] for file in kept_files}
-    checksums = {file: old.file_checksums[file] for file in kept_files}
-    new = structs.replace(new, files=new.files | sizes, file_checksums=new.file_checksums | checksums)
-    return Wanted(new, files, headers=headers)
-
-
-def _recorded_method(made: Manifest) -> Method | None:
-    """Return the method that made a copy, with its settings, or None if the method's plugin is not installed."""
-    if not (method := load_plugins().methods.get(made.settings.method)):
-        return None
-    recorded = made.settings.to_dict()
-    return method.with_settings(**{key: recorded[key] for key in method.used_settings if key in recorded})
-
-
-def _notes_on_matrices(made: Manifest, planned: PlannedConversion) -> list[str]:
-    """Return the copy's notes that list matrices. Its calibration has left those, and no plan can give them again."""
-    labels = tuple(weight.label for weight in planned.inventory.weights)
-    return [note for note in made.plan.notes if note.rpartition(": ")[2].startswith(labels)]
-
-
-def _shards_match(old: Manifest, draft: Manifest, artifact: Artifact) -> bool:
-    """Return whether the old shards have the schemes, sizes and tensors that the new plan would write."""
-    tensors = {tensor.name for placed in artifact.contents for tensor in placed.tensors}
-    return (old.schemes, old.shards, set(old.tensors)) == (draft.schemes, draft.shards, tensors)

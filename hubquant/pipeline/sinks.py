@@ -9,6 +9,7 @@ from hubquant.output.integrity import open_outputs
 from hubquant.output.output_folder import check_output, install
 from hubquant.output.reconciling.reconcile import Wanted
 from hubquant.pipeline.planned import PlannedConversion
+from hubquant.pipeline.writing.resources import Resources
 from hubquant.progress import Progress
 
 if TYPE_CHECKING:
@@ -50,3 +51,10 @@ class HubSink(Sink):
     """A repo that gets each shard on a side branch as soon as it is whole. One commit then publishes them."""
 
     is_relayed = True
+
+
+def choose_sink(folder: Path, destination: "Destination | None", force: bool, resources: Resources) -> Sink:
+    """Relay the shards of a push under `--max-disk` or `--ray`."""
+    if destination and (resources.max_disk is not None or resources.ray is not None):
+        return HubSink(folder, destination, force)
+    return Sink(folder, destination, force)

@@ -46,7 +46,7 @@ class Choices:
         return self.goal or f"--size {self.label}"
 
     @property
-    def way_around_codebooks(self) -> str:
+    def advice_without_codebooks(self) -> str:
         """The advice that leads to a plan without codebook types, for messages."""
         return f"allow more than {self.size_flag}" if self.size else "choose a preset without codebooks, such as Q2_K"
 

@@ -20,7 +20,7 @@ from hubquant.errors import CannotRunError
 from hubquant.model.binding import MlxBinding
 from hubquant.model.entries import Part
 from hubquant.model.inventory import Inventory
-from hubquant.pipeline.convert import convert
+from hubquant.pipeline.commands.convert import convert
 from hubquant.plugin_tools import loading
 from hubquant.plugin_tools.reference import (
     HALF_TOLERANCE,

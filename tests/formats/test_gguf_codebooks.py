@@ -289,7 +289,9 @@ class TestTheDefault:
     def test_keeps_to_importances_when_the_disk_makes_other_rungs_round_plainly(self, wide):
         resources = Resources()
         plans = [prepare(wide[0], None, {"preset": preset}, hubquant.Progress()) for preset in ("IQ2_M", "Q2_K")]
-        *_, last = defaults.with_less_disk([defaults.with_defaults(each, resources) for each in plans], "", resources)
+        *_, last = defaults.alternatives_with_less_disk(
+            [defaults.with_defaults(each, resources) for each in plans], "", resources
+        )
         assert [planned.method.name for planned in last] == ["imatrix", "rtn"]
 
     def test_uses_importances_if_gptq_fails(self, wide, monkeypatch):

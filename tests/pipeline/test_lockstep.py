@@ -16,7 +16,7 @@ from hubquant.calibration import session, short_texts
 from hubquant.calibration.kl_divergence import TracePair
 from hubquant.calibration.runner import Runner
 from hubquant.errors import TooLossy
-from hubquant.pipeline import defaults, evaluator
+from hubquant.pipeline import defaults, evaluation_request
 from hubquant.pipeline.writing.shard_writer import ShardWriter
 from support import tiny_dense, tiny_hybrids
 from support.outputs import weight_files
@@ -174,7 +174,7 @@ def test_a_stopped_pass_goes_on_at_its_layer_and_gives_the_same_bytes(tiny, monk
 @pytest.mark.parametrize("limits", [{}, {"max_disk": "100MB"}])
 def test_a_ruined_copy_is_not_published_and_each_remedy_works(tiny, hub, monkeypatch, limits):
     source, options = tiny(), {"push": True, "repo": "me/out", "shard_size": "120kB", "output": "out", **limits}
-    monkeypatch.setattr(evaluator, "RUINED_KL", 1e-6)
+    monkeypatch.setattr(evaluation_request, "RUINED_KL", 1e-6)
     with pytest.raises(TooLossy) as refusal:
         hubquant.convert(source, **options)
     for words in (f"{refusal.value.kl:.4f}", "--method best", "larger preset", "--max-kl", "--no-eval"):
@@ -210,7 +210,9 @@ def test_beside_the_default_method_the_sizes_of_an_evaluation_change_no_weight(t
 
 def test_the_limit_is_a_kl_of_two():
     def limit(kl, **request):
-        return evaluator.exceeded_limit(type("Figures", (), {"kl": kl}), evaluator.EvaluationRequest(**request))
+        return evaluation_request.exceeded_limit(
+            type("Figures", (), {"kl": kl}), evaluation_request.EvaluationRequest(**request)
+        )
 
     assert [limit(kl, for_push=True) for kl in (1.99, 2.0, float("nan"))] == [None, 2.0, 2.0]
     assert [limit(2.5), limit(2.5, for_push=True, max_kl=3.0)] == [None, None]
@@ -283,7 +285,7 @@ NOT_RUNNABLE = ("V4.1-Flash",)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_is_relayed_with_the_figures_of_its_finished_files_or_is_rounded_plainly(hub, monkeypatch, family):
     monkeypatch.setattr(short_texts, "_MEASURED_LENGTHS", (32,))
-    monkeypatch.setattr(evaluator, "RUINED_KL", 100)  # Some of these random models are very sensitive.
+    monkeypatch.setattr(evaluation_request, "RUINED_KL", 100)  # Some of these random models are very sensitive.
     FAMILIES[family](source := Path("source"))
     hub.add_repo("org/model", source)
     options = {"stream": True, "push": True, "repo": "me/out", "max_disk": "200MB", "accept_differences": True}

@@ -75,7 +75,7 @@ def attempt(source, output, options, faults):
 def processes():
     """Forks of a process that has done the importing."""
     context = multiprocessing.get_context("forkserver")
-    commands = ["hubquant.pipeline.convert", "hubquant.mirroring.run"]
+    commands = ["hubquant.pipeline.commands.convert", "hubquant.mirroring.run"]
     context.set_forkserver_preload(
         [*commands, "hubquant.calibration.session", "transformers.modeling_utils", "httpcore2"]
     )

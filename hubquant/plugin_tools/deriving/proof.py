@@ -31,7 +31,7 @@ from hubquant.errors import NoRoomError, UnsupportedError
 from hubquant.model.configs import with_is_causal, without_code
 from hubquant.model.entries import Shape, is_in_tower
 from hubquant.model.tensors import Tensor
-from hubquant.pipeline.convert import convert
+from hubquant.pipeline.commands.convert import convert
 from hubquant.plugin_tools import loading
 from hubquant.plugin_tools.deriving import lookup
 from hubquant.plugin_tools.deriving.description import Description, Underivable, has_tower

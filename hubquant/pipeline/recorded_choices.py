@@ -33,7 +33,7 @@ class _Record(NamedTuple):
     place: _Place
 
 
-def with_choices_on_record(
+def with_recorded_choices(
     conversions: Sequence[tuple[PlannedConversion, Sink]], progress: Progress
 ) -> list[PlannedConversion]:
     """Return each plan with the chat template on record and, in a shared folder or repo, the choices for its card.

@@ -3,7 +3,6 @@
 `hubquant push` and a ladder's kept rungs both come here. A new conversion is measured while it is written.
 """
 
-import math
 import os
 import tempfile
 from collections.abc import Callable
@@ -17,9 +16,9 @@ from hubquant import pipeline
 from hubquant.output.integrity import StoredArtifact
 from hubquant.output.output_folder import amend
 from hubquant.pipeline.calibrating import SessionPool, open_evaluator
-from hubquant.pipeline.defaults import cause_of, is_models_fault, with_default_measurement, without_measuring
-from hubquant.pipeline.evaluator import RUINED_KL
-from hubquant.pipeline.planned import EvaluationRequest, PlannedConversion
+from hubquant.pipeline.defaults import cause_of, is_model_error, with_default_evaluation, without_evaluation
+from hubquant.pipeline.evaluation_request import RUINED_KL, EvaluationRequest
+from hubquant.pipeline.planned import PlannedConversion
 from hubquant.progress import Progress
 from hubquant.records.manifest import Manifest
 from hubquant.records.results import Evaluation
@@ -39,7 +38,7 @@ def request_for_finished(
     return None if made.is_drafter or has_passed or pipeline.pushing.is_published(made, destination) else request
 
 
-def measure_finished(
+def evaluate_finished(
     planned: PlannedConversion,
     output: StoredArtifact,
     sessions: SessionPool,
@@ -50,7 +49,7 @@ def measure_finished(
     If a default measurement cannot be made, say why and return None. `before_reading` is called once the model is open.
     """
     progress, earlier_notes = sessions.progress, len(planned.machine_notes)
-    planned = with_default_measurement(replace(planned, measurements=output.manifest.measurements), sessions.resources)
+    planned = with_default_evaluation(replace(planned, measurements=output.manifest.measurements), sessions.resources)
     planned, evaluator = open_evaluator(planned, sessions)
     evaluation = None
     if evaluator:
@@ -64,9 +63,9 @@ def measure_finished(
                 evaluation = evaluator.evaluate_output(output, Path(scratch), planned.evaluation)
         except Exception as error:
             sessions.drop_unfinished_traces()
-            if not (evaluator.is_default and is_models_fault(error)):
+            if not (evaluator.is_default and is_model_error(error)):
                 raise
-            planned = without_measuring(planned, cause_of(error))
+            planned = without_evaluation(planned, cause_of(error))
     for note in (*planned.machine_notes[earlier_notes:], *(evaluation.notes if evaluation else ())):
         progress.warn(note)
     return evaluation
@@ -76,8 +75,3 @@ def record_verdict(output: StoredArtifact, limit: float | None, progress: Progre
     """Record in the output's folder the limit that holds it back, or that none does."""
     for note in amend(output, lambda manifest: structs.replace(manifest, held_back_by=limit)):
         progress.warn(note)
-
-
-def flags_that_allow(kl: float) -> list[str]:
-    """Return the flags with which `hubquant push` publishes a copy that has this KL divergence."""
-    return ["--max-kl", f"{math.floor(kl * 10 + 1) / 10:g}"] if math.isfinite(kl) else ["--no-eval"]

@@ -17,15 +17,14 @@ from hubquant.output.integrity import StoredArtifact, open_outputs
 from hubquant.output.reconciling.variants import foreign_files
 from hubquant.output.source_checks import check_source
 from hubquant.pipeline.calibrating import SessionPool
+from hubquant.pipeline.commands.entry_point import entry_point, progress_of
 from hubquant.pipeline.defaults import cause_of
-from hubquant.pipeline.entry_point import entry_point, progress_of
-from hubquant.pipeline.evaluate import open_source_of
-from hubquant.pipeline.evaluator import RUINED_KL, exceeded_limit, requested_evaluation
-from hubquant.pipeline.judging import flags_that_allow, measure_finished, record_verdict, request_for_finished
-from hubquant.pipeline.plan_report import download_if_it_fits
-from hubquant.pipeline.planned import EvaluationRequest, model_name
+from hubquant.pipeline.downloading import download_if_it_fits
+from hubquant.pipeline.evaluation_request import RUINED_KL, EvaluationRequest, exceeded_limit, requested_evaluation
+from hubquant.pipeline.finished_evaluation import evaluate_finished, record_verdict, request_for_finished
+from hubquant.pipeline.output_checks import NO_SOURCE, check_outputs, open_source_of
+from hubquant.pipeline.planned import model_name
 from hubquant.pipeline.preparing import plan_with, prepare
-from hubquant.pipeline.verify import NO_SOURCE, check_outputs
 from hubquant.pipeline.writing.resources import Resources
 from hubquant.progress import Progress
 from hubquant.records.files import CARD
@@ -70,7 +69,9 @@ def push(
 
     models = [output for output in outputs if not output.manifest.is_drafter]
     # `--force` is also given for other reasons, so it overrides an earlier `--max-kl` only for a model that is alone.
-    judge = _Judge(source, adapter, force and len(models) == 1, SessionPool.with_all_memory(Resources(), {}, progress))
+    judge = _PushGate(
+        source, adapter, force and len(models) == 1, SessionPool.with_all_memory(Resources(), {}, progress)
+    )
     verdicts = (judge.hold(each, request_for_finished(request, each.manifest, destination)) for each in models)
     holds = [hold for hold in verdicts if hold]
     command = partial(_command, repo, private, force)
@@ -86,7 +87,7 @@ def push(
     return Pushed(published)
 
 
-class _Hold(NamedTuple):
+class _HeldBack(NamedTuple):
     """A model that is not published, because its KL divergence is over a limit."""
 
     output: StoredArtifact
@@ -95,7 +96,7 @@ class _Hold(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Judge:
+class _PushGate:
     """Decides which of a folder's models may be published. `source` and `adapter` are as the user gave them."""
 
     source: Location | None
@@ -103,13 +104,13 @@ class _Judge:
     overrides_earlier_limit: bool
     sessions: SessionPool
 
-    def hold(self, output: StoredArtifact, request: EvaluationRequest | None) -> _Hold | None:
+    def hold(self, output: StoredArtifact, request: EvaluationRequest | None) -> _HeldBack | None:
         """Measure a model that has no figures, and return what holds it back, if anything."""
         made = output.manifest
         if not (figures := made.evaluation):
             measured = self._measure(output, request) if request else None
             limit = exceeded_limit(measured, request)
-            return _Hold(output, measured.kl, limit) if measured and limit else None
+            return _HeldBack(output, measured.kl, limit) if measured and limit else None
         limit = exceeded_limit(figures, request)
         # A `--max-kl` that an earlier command gave holds until another is given. None could allow a figure like NaN.
         has_earlier_limit = made.held_back_by not in (None, RUINED_KL) and math.isfinite(figures.kl)
@@ -117,7 +118,7 @@ class _Judge:
             limit = made.held_back_by
         if limit != made.held_back_by:
             record_verdict(output, limit, self.sessions.progress)
-        return _Hold(output, figures.kl, limit) if limit else None
+        return _HeldBack(output, figures.kl, limit) if limit else None
 
     def _measure(self, output: StoredArtifact, request: EvaluationRequest) -> Evaluation | None:
         """Measure a model against its source. Without the source, a default measurement only warns."""
@@ -146,10 +147,12 @@ class _Judge:
         for note in check_source(output, planned.source, planned.inventory.weights, progress):
             progress.warn(note)
         download = partial(download_if_it_fits, planned.source, planned.plan.source_tensors, origin, progress)
-        return measure_finished(planned, output, self.sessions, download)
+        return evaluate_finished(planned, output, self.sessions, download)
 
 
-def _report_holds(holds: list[_Hold], command: Callable[[_Hold], str], progress: Progress, is_any_left: bool) -> None:
+def _report_holds(
+    holds: list[_HeldBack], command: Callable[[_HeldBack], str], progress: Progress, is_any_left: bool
+) -> None:
     """Warn of each model that is held back. If no other model is left, raise `TooLossy` for the last of them."""
     for hold in holds:
         path = _path_of(hold.output)
@@ -166,14 +169,19 @@ def _report_holds(holds: list[_Hold], command: Callable[[_Hold], str], progress:
         progress.warn(message)
 
 
-def _command(repo: str | None, private: bool | None, force: bool, hold: _Hold) -> str:
+def _command(repo: str | None, private: bool | None, force: bool, hold: _HeldBack) -> str:
     """Return the command that publishes a model which is held back."""
     # A folder that cannot be written to has not kept its figures, and another limit would measure them again.
     is_recorded = open_outputs(_path_of(hold.output))[0].manifest.evaluation
-    flags = flags_that_allow(hold.kl) if is_recorded else ["--no-eval"]
+    flags = _flags_that_allow(hold.kl) if is_recorded else ["--no-eval"]
     return pipeline.pushing.push_command(_path_of(hold.output), repo, private, force, *flags)
 
 
 def _path_of(output: StoredArtifact) -> Path:
     """Return the folder of a model, or its first file where several models share the folder."""
     return output.folder.path / output.shards[0] if output.manifest.variant else output.folder.path
+
+
+def _flags_that_allow(kl: float) -> list[str]:
+    """Return the flags with which `hubquant push` publishes a copy that has this KL divergence."""
+    return ["--max-kl", f"{math.floor(kl * 10 + 1) / 10:g}"] if math.isfinite(kl) else ["--no-eval"]

@@ -4,21 +4,18 @@ import tempfile
 from pathlib import Path
 
 from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN
-from hubquant.checkpoints.source import Source
-from hubquant.checkpoints.source_hashes import hash_run_config
 from hubquant.errors import InputError
 from hubquant.options import Location
 from hubquant.output.folder_tables import link_folders
-from hubquant.output.integrity import StoredArtifact, open_outputs
-from hubquant.output.source_checks import open_reference
+from hubquant.output.integrity import open_outputs
 from hubquant.pipeline.calibrating import open_session
-from hubquant.pipeline.compare import compare_models
-from hubquant.pipeline.entry_point import entry_point, progress_of
+from hubquant.pipeline.commands.compare import compare_models
+from hubquant.pipeline.commands.entry_point import entry_point, progress_of
+from hubquant.pipeline.downloading import download_if_it_fits
+from hubquant.pipeline.evaluation_request import EvaluationRequest
 from hubquant.pipeline.evaluator import Evaluator
 from hubquant.pipeline.foreign.finding import find_models
-from hubquant.pipeline.plan_report import download_if_it_fits
-from hubquant.pipeline.planned import EvaluationRequest
-from hubquant.pipeline.verify import check_outputs, inspect_reference
+from hubquant.pipeline.output_checks import check_outputs, inspect_reference, open_source_of
 from hubquant.pipeline.writing.resources import model_threads
 from hubquant.progress import Progress
 from hubquant.records.files import MANIFEST
@@ -72,18 +69,3 @@ def evaluate(
         evaluation = evaluator.evaluate_output(output, Path(scratch))
     link_folders([output.folder.path])
     return evaluation
-
-
-def open_source_of(
-    output: StoredArtifact, source: Location | None, adapter: Location | None, progress: Progress
-) -> Source:
-    """Open the source against which an output is measured. Refuse one that has another config than it had."""
-    manifest, folder = output.manifest, output.folder.path
-    reference = open_reference(manifest.source, source, adapter, progress, is_needed=True)
-    assert reference
-    if manifest.source_hashes.run_config not in ("", hash_run_config(reference.config)):
-        raise InputError(
-            f"{reference.store.origin.title} has another config.json than the source of {folder} had: RoPE, a norm's "
-            "epsilon or the like differ. Give the source as it was, or convert it again."
-        )
-    return reference

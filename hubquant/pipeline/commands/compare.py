@@ -14,12 +14,12 @@ from hubquant.options import Location
 from hubquant.output.integrity import StoredArtifact
 from hubquant.output.source_checks import check_source, open_reference
 from hubquant.pipeline.calibrating import open_session
-from hubquant.pipeline.entry_point import entry_point, progress_of
+from hubquant.pipeline.commands.entry_point import entry_point, progress_of
+from hubquant.pipeline.downloading import download_if_it_fits
+from hubquant.pipeline.evaluation_request import EvaluationRequest
 from hubquant.pipeline.evaluator import Evaluator, Traces
 from hubquant.pipeline.foreign.finding import FoundModel, find_models
 from hubquant.pipeline.foreign.foreign_weights import open_model
-from hubquant.pipeline.plan_report import download_if_it_fits
-from hubquant.pipeline.planned import EvaluationRequest
 from hubquant.pipeline.preparing import inspect_source
 from hubquant.pipeline.writing.resources import model_threads
 from hubquant.planning.choices import parse_dtype

@@ -1,9 +1,9 @@
-"""The `verify` command, and the checks of finished outputs that other commands share with it."""
+"""Verifies finished outputs and opens their source, for `verify`, `push`, `eval` and a ladder's kept rungs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
 
 from hubquant.checkpoints.source import Source
+from hubquant.checkpoints.source_hashes import hash_run_config
 from hubquant.errors import InputError
 from hubquant.formats.format import OutputNaming
 from hubquant.model.entries import Part
@@ -13,15 +13,12 @@ from hubquant.model.tensors import Tensor
 from hubquant.model.weights import DRAFTER
 from hubquant.options import Location
 from hubquant.output.dequantizing import located_in, placed_weights
-from hubquant.output.integrity import StoredArtifact, check_checksums, check_side_files, check_structure, open_outputs
+from hubquant.output.integrity import StoredArtifact, check_checksums, check_side_files, check_structure
 from hubquant.output.source_checks import check_source, compare_with_source, open_reference
-from hubquant.pipeline.downloading import downloaded
-from hubquant.pipeline.entry_point import entry_point, progress_of
 from hubquant.pipeline.preparing import inspect_source, with_template
 from hubquant.pipeline.writing.resources import pick_threads
 from hubquant.planning.choices import parse_dtype
 from hubquant.progress import Progress
-from hubquant.records.manifest import Manifest
 from hubquant.records.results import VerifyReport
 from hubquant.registry import load_plugins
 from hubquant.text import abbreviate
@@ -29,41 +26,6 @@ from hubquant.text import abbreviate
 Reference = tuple[Source, Inventory]
 _REMOTE_WEIGHTS = 24  # How many weights are compared with a source that is not on this machine.
 NO_SOURCE = "The source is not on this machine, so no rows were compared with it. Give --source for that."
-
-
-@entry_point
-def verify(
-    folder: Location,
-    *,
-    source: Location | None = None,
-    adapter: Location | None = None,
-    progress: Progress | bool | None = None,
-    token: str | bool | None = None,
-) -> VerifyReport:
-    """Raise `VerificationError` unless the copy is sound. The source defaults to its copy in the Hub cache.
-
-    `folder` may also be one GGUF file beside its manifest, or a Hub id with or without a preset after a colon.
-    """
-    progress = progress_of(progress)
-
-    def source_of(output: StoredArtifact) -> Reference | None:
-        # Each artifact names its source, because a separate run may have added the drafter.
-        try:
-            opened = open_reference(output.manifest.source, source, adapter, progress)
-            return inspect_reference(opened, output, progress) if opened else None
-        except InputError:
-            if source is None and adapter is None:  # The cache holds only a part of the source.
-                return None
-            raise
-
-    outputs = open_outputs(path := downloaded(folder, progress))
-    return check_outputs(outputs if path.is_dir() else [*map(_as_downloaded, outputs)], source_of, None, progress)
-
-
-def _as_downloaded(output: StoredArtifact) -> StoredArtifact:
-    """Leave out the small files that are not there, because a GGUF file runs without them."""
-    absent = output.manifest.files.keys() - output.folder.files.keys() - {*output.shards}
-    return StoredArtifact(output.folder, reduce(Manifest.without_file, absent, output.manifest))
 
 
 def check_outputs(
@@ -136,3 +98,18 @@ def inspect_reference(source: Source, output: StoredArtifact, progress: Progress
     drop, dtype = tuple(settings.drop), parse_dtype(settings.dtype)
     source, _, inventory = inspect_source(source, output.format, drop, load_plugins(progress), progress, dtype)
     return source, with_template(inventory, output.manifest.chat_template)
+
+
+def open_source_of(
+    output: StoredArtifact, source: Location | None, adapter: Location | None, progress: Progress
+) -> Source:
+    """Open the source against which an output is measured. Refuse one that has another config than it had."""
+    manifest, folder = output.manifest, output.folder.path
+    reference = open_reference(manifest.source, source, adapter, progress, is_needed=True)
+    assert reference
+    if manifest.source_hashes.run_config not in ("", hash_run_config(reference.config)):
+        raise InputError(
+            f"{reference.store.origin.title} has another config.json than the source of {folder} had: RoPE, a norm's "
+            "epsilon or the like differ. Give the source as it was, or convert it again."
+        )
+    return reference

@@ -9,12 +9,13 @@ from hubquant.errors import InputError
 from hubquant.formats.recipes.dialect import Dialect, PlanOrigin
 from hubquant.options import Location, Options, PlanOptions, document_options
 from hubquant.pipeline.calibrating import SessionPool, measure_before_converting, with_costs
-from hubquant.pipeline.defaults import check_runnable, with_default_measurement, with_defaults
-from hubquant.pipeline.entry_point import entry_point
-from hubquant.pipeline.evaluator import requested_evaluation
-from hubquant.pipeline.inheriting import with_choices_on_record
+from hubquant.pipeline.commands.entry_point import entry_point
+from hubquant.pipeline.defaults import check_runnable, with_default_evaluation, with_defaults
+from hubquant.pipeline.evaluation_request import requested_evaluation
 from hubquant.pipeline.planned import PlannedConversion
-from hubquant.pipeline.preparing import OneOrMany, is_ladder, prepare, prepare_ladder
+from hubquant.pipeline.preparing import prepare
+from hubquant.pipeline.recorded_choices import with_recorded_choices
+from hubquant.pipeline.rungs import OneOrMany, is_ladder, prepare_ladder
 from hubquant.pipeline.sinks import Sink
 from hubquant.pipeline.writing.resources import Resources
 from hubquant.planning.recipe_schemes import export_recipe
@@ -62,7 +63,7 @@ def _final_plans(plans: Sequence[PlannedConversion], progress: Progress) -> Iter
     It has the choices that its usual folder has on record. Refuse to calibrate a model that cannot run.
     """
     sessions = SessionPool.with_all_memory(Resources(), {}, progress)
-    plans = with_choices_on_record([(planned, Sink(Path(planned.report.name))) for planned in plans], progress)
+    plans = with_recorded_choices([(planned, Sink(Path(planned.report.name))) for planned in plans], progress)
     plans = [with_defaults(planned, sessions.resources) for planned in plans]
     for planned in plans:
         if planned.method.settings.measure:
@@ -75,7 +76,7 @@ def _final_plans(plans: Sequence[PlannedConversion], progress: Progress) -> Iter
 
 def _report(planned: PlannedConversion) -> PlanReport:
     """Return the plan's report. Its `min_disk_bytes` are for a push, and so have room for the default measurement."""
-    pushed = with_default_measurement(
+    pushed = with_default_evaluation(
         replace(planned, evaluation=requested_evaluation(None, None, {}, True)), Resources()
     )
     return replace(planned.report, min_disk_bytes=pushed.report.min_disk_bytes)
