@@ -4,7 +4,7 @@ import glob
 import re
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from fractions import Fraction
 from math import prod
@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
 # Every control character but the line break, the marks that reverse text, and the surrogates for undecodable bytes.
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
 _MOST_REPEATS = 10_000  # Compiling a regex unrolls its counted repeats, and no timeout applies to that.
 _SPACED_REPEAT = re.compile(r"\(\?[\w-]*x.*\{", re.DOTALL)  # In verbose mode, {9 9 9} is {999}.
 _RECURSION = re.compile(r"\(\?(?:R|[+-]?\d|&|P[>&])")  # Recursion can take 500 MB before the timeout.
@@ -49,6 +47,7 @@ def split_list(value: str | Iterable[str] | None) -> list[str]:
 
 
 def format_size(size: float) -> str:
+    """Format bytes in powers of 1000, such as `75.79 MB`."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if size >= scale:
             return f"{size / scale:.2f} {unit}"
@@ -56,6 +55,7 @@ def format_size(size: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
+    """Format a duration roughly, such as `40 s`, `12 min` or `2.5 h`."""
     if seconds >= 5400:
         return f"{seconds / 3600:.1f} h"
     return f"{seconds / 60:.0f} min" if seconds >= 90 else f"{max(seconds, 1):.0f} s"
@@ -77,6 +77,16 @@ def listed(items: Iterable[object]) -> str:
     """Join the items as in a sentence: "a, b and c"."""
     *others, last = map(str, items)
     return f"{', '.join(others)} and {last}" if others else last
+
+
+def group_notes(parts: Sequence[tuple[str, Sequence[str]]]) -> Iterator[tuple[str, str]]:
+    """Merge the notes of several titled parts, such as a ladder's rungs.
+
+    Yield each note once, after the titles of the parts that have it. The titles are empty if all parts have the note.
+    """
+    for note in dict.fromkeys(note for _, notes in parts for note in notes):
+        titles = [title for title, notes in parts if note in notes]
+        yield "" if len(titles) == len(parts) else ", ".join(titles), note
 
 
 def printable(text: str) -> str:

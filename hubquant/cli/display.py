@@ -33,7 +33,7 @@ from hubquant.records.summaries import (
     rung_cells,
 )
 from hubquant.terminal_progress import make_console
-from hubquant.text import abbreviate, format_duration, format_size, printable
+from hubquant.text import abbreviate, format_duration, format_size, group_notes, printable
 
 _MAX_LISTED_FILES = 30  # `--json` lists every file.
 _BITS_STYLES = {
@@ -180,6 +180,7 @@ def _model_arguments(result: Conversion, folder: str) -> list[str]:
 
 
 def print_verification(report: VerifyReport) -> None:
+    """Print what was checked, and what was not."""
     compared = f", and samples of {report.compared:,} weight tensors match the source" if report.compared else ""
     print_line(f"Verified: all {report.tensors:,} checksums are right{compared}.")
     for note in report.notes:
@@ -187,6 +188,7 @@ def print_verification(report: VerifyReport) -> None:
 
 
 def print_evaluation(result: Evaluation) -> None:
+    """Print the KL divergence, the perplexity and the top-1 agreement."""
     print_line(f"Measured on {result.windows} × {result.seq_len} tokens of {result.text} (± one standard error):")
     print_line(f"  KL divergence    {result.kl:.4f} ± {result.kl_error:.4f} (99th percentile: {result.kl_p99:.3f})")
     for kind in result.by_kind:
@@ -254,11 +256,8 @@ def print_ladder_plan(result: LadderPlan) -> None:
     print_table(RUNG_HEADINGS, map(rung_cells, plans))
     print_line()
     _print_companions(*plans)
-    for note in dict.fromkeys(note for plan in plans for note in plan.notes):
-        rungs = [plan.title for plan in plans if note in plan.notes]
-        print_line(
-            f"warning: {note}" if len(rungs) == len(plans) else f"warning ({', '.join(rungs)}): {note}", "yellow"
-        )
+    for rungs, note in group_notes([(plan.title, plan.notes) for plan in plans]):
+        print_line(f"warning ({rungs}): {note}" if rungs else f"warning: {note}", "yellow")
     _print_figure("Method", ", ".join(dict.fromkeys(plan.method for plan in plans)))
     if memory := plans[0].run_memory:
         _print_figure("Memory to run", f'in the column "to run", with the KV cache for {memory.context:,} tokens')
@@ -318,7 +317,7 @@ def print_mirror_report(report: MirrorReport) -> None:
     by_source: dict[str, list[Mirrored]] = defaultdict(list)
     for result in report.results:
         by_source[result.source].append(result)
-    for results in sorted(by_source.values(), key=lambda rs: max(_MIRROR_URGENCY.get(r.status, 2) for r in rs)):
+    for results in sorted(by_source.values(), key=_urgency):
         commit = next((f" at {result.commit[:7]}" for result in results if result.commit), "")
         print_line(f"{results[0].source}{commit}", "bold")
         for reason in dict.fromkeys(result.reason for result in results):
@@ -334,6 +333,10 @@ def print_mirror_report(report: MirrorReport) -> None:
     counts = ", ".join(f"{count} {status}" for status, count in report.counts.items()) or "No models"
     ending = " Nothing was written." if report.dry_run else ""
     _print_wrapped(f"{counts}, in {format_duration(report.seconds)}.{ending}", "", "bold" if report.ok else "bold red")
+
+
+def _urgency(results: Iterable[Mirrored]) -> int:
+    return max(_MIRROR_URGENCY.get(result.status, 2) for result in results)
 
 
 def _print_mirrored(result: Mirrored) -> None:

@@ -1,6 +1,7 @@
 """The commands, and the path of a conversion from its options to a finished folder or repo.
 
-Start at `convert.py`. It plans with `preparing.py`, and `execute.py` then takes the plan through every step.
+Start at `commands/convert.py`. `preparing.py` turns the options into a `PlannedConversion`, and `execute.py` takes that
+through every step. `docs/architecture.md` says what each other file is for.
 """
 
 from importlib import import_module

@@ -81,12 +81,7 @@ class ActiveConversion:
     def tasks(self) -> list[ShardTask]:
         """Return a task for each shard of the plan, whether it is finished or not."""
         planned, position, tasks = self.planned, 0, []
-        method, choice = planned.method, {}
-        if planned.auto:
-            sizes = (
-                {"samples": method.settings.samples, "seq_len": method.settings.seq_len} if method.calibrated else {}
-            )
-            choice = {"key": self.key, "method": method.name, **sizes}
+        choice = self._auto_choice()
         made_with = self.key, choice, planned.measurements.calibration
         for number, artifact in enumerate(planned.plan.artifacts):
             folder = self.staging / artifact.folder
@@ -94,7 +89,7 @@ class ActiveConversion:
             for shard in self._shards_in(artifact):
                 # The weights' descriptions are hashed too, since a plugin may change them without a new version.
                 key = hash_values(made_with, shard.header, [placed.weight for placed in shard.contents])
-                task = ShardTask(shard, planned.format, position, folder, key, None, repo, planned.variant)
+                task = ShardTask(shard, planned.format, position, folder, key, repo=repo, variant=planned.variant)
                 tasks.append(replace(task, choice=choice, importances=_given_importances(planned, shard)))
                 position += sum(placed.weight.size for placed in shard.contents)
         return tasks
@@ -154,6 +149,14 @@ class ActiveConversion:
         folder, report, is_on_disk = self.sink.folder, self.planned.report, not self.sink.is_relayed
         return Conversion(folder, report, self.verification(), self.evaluation, self.published, seconds, is_on_disk)
 
+    def _auto_choice(self) -> dict[str, str | int]:
+        """Return what `auto` has chosen. Each receipt records that, so that a resumed run chooses the same."""
+        if not self.planned.auto:
+            return {}
+        method = self.planned.method
+        sizes = {"samples": method.settings.samples, "seq_len": method.settings.seq_len} if method.calibrated else {}
+        return {"key": self.key, "method": method.name, **sizes}
+
     def _imatrix_file(self) -> bytes:
         """Encode the importances for llama.cpp. A given matrix is encoded anew, which drops its local paths."""
         from hubquant.formats.gguf.imatrix_file import ImatrixText, encode_imatrix
@@ -188,6 +191,6 @@ def resume_key(planned: PlannedConversion, backend: str) -> str:
     For `auto`, the key leaves out what was chosen. So a run on another machine finds the work, and keeps the choice.
     """
     asked = replace(planned, method=planned.auto) if planned.auto else planned
-    versions = [(plugin.package, plugin.version) for plugin in asked.plugins], backend
+    versions = asked.plugin_versions, backend
     text = None if planned.auto else planned.measurements.calibration
     return hash_values(planned.source.identity, planned.format.name, planned.choices, asked.method, text, versions)

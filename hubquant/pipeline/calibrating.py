@@ -1,4 +1,4 @@
-"""Opening the model, measuring costs and calibrating. torch is imported only when one of these is needed."""
+"""Opens the model and its texts, measures costs and starts calibrations. torch is imported only on first use."""
 
 import tempfile
 from collections import defaultdict
@@ -96,7 +96,7 @@ class SessionPool:
         return self._sessions[key]
 
     def check_device(self) -> None:
-        """Refuse a `--device` that torch does not have, where a default step would take that for the model's fault."""
+        """Refuse a `--device` that torch does not have. Otherwise a default step would fall back on that error."""
         if self.resources.device:
             with suppress(ImportError, OSError):  # `open_session` has advice for these.
                 from hubquant.calibration.devices import pick_device
@@ -104,7 +104,7 @@ class SessionPool:
                 pick_device(self.resources.device, self.threads)
 
     def drop_unfinished_traces(self) -> None:
-        """Forget the source's runs that a failure has cut short, because their scratch folder may be gone."""
+        """Forget the source's traces that a failure has cut short, because their scratch folder may be gone."""
         for key in [key for key, trace in self.traces.items() if not trace.is_complete]:
             del self.traces[key]
 
@@ -114,7 +114,7 @@ def open_calibration(
 ) -> tuple[PlannedConversion, "torch.Tensor | None"]:
     """Return the plan with a record of its calibration text, and the text's windows if the plan calibrates.
 
-    A default calibration gives way to plain rounding if the model or its tokenizer does not load.
+    A default calibration falls back to plain rounding if the model or its tokenizer does not load.
     """
     if not planned.method.calibrated:
         return planned, None
@@ -141,7 +141,7 @@ def importance_windows(
 
 
 def open_evaluator(planned: PlannedConversion, sessions: SessionPool) -> tuple[PlannedConversion, Evaluator | None]:
-    """Return the plan's evaluator, if it evaluates. A default measurement is left out if the model does not load."""
+    """Return the plan's evaluator, if it evaluates. A default evaluation is left out if the model does not load."""
     if not (request := planned.evaluation):
         return planned, None
     if calibration := planned.measurements.calibration:
@@ -236,7 +236,10 @@ def with_costs(planned: PlannedConversion, table: CostTable) -> PlannedConversio
 
 
 def calibration_folder(planned: PlannedConversion, scratch: Path) -> Path:
-    """Return the folder from which a stopped calibration resumes. Other commands spare only one that was asked for."""
+    """Return the folder from which a stopped calibration resumes.
+
+    A calibration that the user asked for has its own name, because other commands must not delete it.
+    """
     return scratch / (CALIBRATION if planned.has_asked_for_calibration else DEFAULT_CALIBRATION)
 
 
@@ -252,7 +255,7 @@ def start_calibration(
     """Prepare to run the plan's method over all layers, resuming from `scratch`. See `loop.calibrate`."""
     from hubquant.calibration.loop import calibrate
 
-    key = [(plugin.package, plugin.version) for plugin in planned.plugins], planned.source.identity
+    key = planned.plugin_versions, planned.source.identity
     folder = calibration_folder(planned, scratch)
     plugin = load_plugins().owner(planned.method)
     with plugin.blamed():
@@ -282,7 +285,7 @@ def _with_measurements(planned: PlannedConversion, **measurements: Any) -> Plann
 def _beside_calibration(
     request: EvaluationRequest, calibration: CalibrationRecord, shares_flags: bool
 ) -> EvaluationRequest:
-    """Return the request with windows that are long enough to be told from the calibration text.
+    """Return the request with windows that are long enough to detect an overlap with the calibration text.
 
     If the calibration `shares_flags` with the evaluation, `--samples` and `--seq-len` can only lower the usual sizes.
     """
@@ -290,10 +293,8 @@ def _beside_calibration(
 
     samples, seq_len = request.samples, request.seq_len
     if shares_flags:
-        samples, seq_len = (
-            min(max(samples or EVALUATED_WINDOWS, 2), EVALUATED_WINDOWS),
-            min(seq_len or SEQ_LEN, SEQ_LEN),
-        )
-    return replace(
-        request, samples=samples, seq_len=seq_len and max(seq_len, shortest_window(calibration.fingerprint.to_dict()))
-    )
+        samples = min(max(samples or EVALUATED_WINDOWS, 2), EVALUATED_WINDOWS)
+        seq_len = min(seq_len or SEQ_LEN, SEQ_LEN)
+    if seq_len:
+        seq_len = max(seq_len, shortest_window(calibration.fingerprint.to_dict()))
+    return replace(request, samples=samples, seq_len=seq_len)

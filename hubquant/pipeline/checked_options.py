@@ -49,11 +49,11 @@ class CheckedOptions:
     preset_plugin: Plugin | None
     notes: list[str]
     label: str  # The name of the preset, or else of the recipe. Planning may still change it.
-    own_label: str | None  # The name that `--label` gives the output, in place of that.
+    own_label: str | None  # The value of `--label`, which replaces `label` in the output's name.
     card: CardChoices
     context: int | None
     imatrix: "GivenImatrix | None"
-    chat_template: str | None  # It is empty if the user asks for the source's own.
+    chat_template: str | None  # The text of `--chat-template`. Empty if the user asks for the source's own.
 
 
 def check_options(options: Options, registry: Registry, progress: Progress, evaluates: bool = False) -> CheckedOptions:
@@ -166,7 +166,7 @@ def _parse_label(text: str | None, usual: str, format: Format, registry: Registr
 def _load_imatrix(
     options: Options, choices: Choices, format: Format, registry: Registry, progress: Progress
 ) -> "GivenImatrix | None":
-    """Load the matrix of `--imatrix`, if that is given. Refuse it beside the options that need a calibration text."""
+    """Load the matrix of `--imatrix`, if that is given. Refuse it with the options that need a calibration text."""
     if (location := options.get("imatrix")) is None:
         return None
     from hubquant.pipeline.given_imatrix import load_imatrix  # This imports the GGUF format.
@@ -208,7 +208,7 @@ def _choose_method(
         method = methods[IMATRIX]
     given = given_settings(options)
     if isinstance(method, Auto):
-        if evaluates and not (measure or "calibration" in given):  # These two then size the evaluation alone.
+        if evaluates and not (measure or "calibration" in given):  # The sizes then apply only to the evaluation.
             given = {key: value for key, value in given.items() if key not in ("samples", "seq_len")}
         method = replace(method, given=tuple(given))
     used = (*method.used_settings, *(("samples", "seq_len") if evaluates else ()))

@@ -35,7 +35,7 @@ def _connect(address: str) -> Iterator[ModuleType]:
     if ray.is_initialized():
         yield ray
         return
-    with _undoing_rays_settings():
+    with _restoring_process_settings():
         try:
             ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, ValueError, RuntimeError) as error:
@@ -47,7 +47,7 @@ def _connect(address: str) -> Iterator[ModuleType]:
 
 
 @contextmanager
-def _undoing_rays_settings() -> Iterator[None]:
+def _restoring_process_settings() -> Iterator[None]:
     """Restore the handler of SIGTERM and the choice of a debugger, which `ray.init` sets and `ray.shutdown` leaves."""
     handler, debugger = signal.getsignal(signal.SIGTERM), os.environ.get("PYTHONBREAKPOINT")
     try:

@@ -1,8 +1,8 @@
-"""Chooses what the user has left open: the method behind `auto`, and the measurement before a push.
+"""Chooses what the user has left open: the method behind `auto`, and the short evaluation before a push.
 
-Neither default may fail where plain rounding without a measurement would work. So each gives way, with one line that
-says why. A plan whose types need importances or activation scales is refused instead.
-`calibration/short_texts.py` has the rule for how much text they use.
+Neither default may fail a conversion that plain rounding without an evaluation would finish. So each falls back, with a
+warning that says why. Only a plan whose types need importances or activation scales is refused instead.
+`calibration/short_texts.py` decides how much text the defaults read.
 """
 
 import ctypes
@@ -36,7 +36,7 @@ from hubquant.registry import load_plugins
 from hubquant.text import format_size, install_command, parse_size
 
 NEEDS_INPUT_SCALES = "NVFP4 activations need scales, which are measured by running the model."
-_PLAIN_FROM_BITS = 7  # From here on, plain rounding loses next to nothing.
+_PLAIN_FROM_BITS = 7  # From this many bits per weight, plain rounding loses almost nothing.
 _GPTQ_UNDER_BITS = 3.9
 _LIBRARIES = ("torch", "transformers", "psutil")
 # A resumed run reads the finished layers again, so it can only end if one run has the time to read them all.
@@ -46,15 +46,15 @@ _READINGS_IN_TIME_LIMIT = 2
 def with_defaults(
     planned: PlannedConversion, resources: Resources, earlier: Mapping[str, Any] | None = None
 ) -> PlannedConversion:
-    """Return the plan with a real method, and with the size of its default measurement or without one.
+    """Return the plan with a real method, and with the size of its default evaluation if it can have one.
 
-    `earlier` is the `method_choice` under which a stopped run has finished shards. That choice stays.
+    `earlier` is the `Receipt.choice` of the shards that a stopped run has finished. That choice is kept.
     """
     return with_default_evaluation(_with_method(planned, resources, earlier), resources)
 
 
 def with_default_evaluation(planned: PlannedConversion, resources: Resources) -> PlannedConversion:
-    """Choose the windows of a measurement that the user has not asked for, or leave it out if it cannot be made."""
+    """Choose the windows of an evaluation that the user has not asked for, or leave it out if it cannot be made."""
     request = planned.evaluation
     if not (request and request.is_default):
         return planned
@@ -64,10 +64,10 @@ def with_default_evaluation(planned: PlannedConversion, resources: Resources) ->
         return without_evaluation(planned, obstacle)
     if not (size := text_for_measuring(Workload(planned.inventory), _seconds_allowed(planned, resources))):
         return without_evaluation(planned, "that would take longer than the source's download. --eval measures anyway")
-    measured = replace(planned, evaluation=replace(request, samples=size.samples, seq_len=size.seq_len))
-    if obstacle := _lack_of_memory(measured.evaluation_needs.memory, resources):
+    evaluated = replace(planned, evaluation=replace(request, samples=size.samples, seq_len=size.seq_len))
+    if obstacle := _lack_of_memory(evaluated.evaluation_needs.memory, resources):
         return without_evaluation(planned, obstacle)
-    return measured
+    return evaluated
 
 
 def fall_back_to_rtn(planned: PlannedConversion, reason: str) -> PlannedConversion:
@@ -75,24 +75,21 @@ def fall_back_to_rtn(planned: PlannedConversion, reason: str) -> PlannedConversi
 
     Also refuse if the plan's types need importances or activation scales.
     """
-    reason = reason.rstrip(".")
-    end = "" if "Run: " in reason else "."
     if planned.needs_input_peaks:
         raise InputError(
-            f"{NEEDS_INPUT_SCALES} Use --preset nvfp4, which needs none. "
-            f"The model cannot run here, because {reason}{end}"
+            f"{NEEDS_INPUT_SCALES} Use --preset nvfp4, which needs none. The model cannot run here, {_because(reason)}"
         )
     if types := planned.types_needing_importances:
         raise InputError(
             f"Rounding to {' and '.join(types)} needs importances. Give --imatrix with a file or repo that has them, "
-            f"or {planned.choices.advice_without_codebooks}. They cannot be collected here, because {reason}{end}"
+            f"or {planned.choices.advice_without_codebooks}. They cannot be collected here, {_because(reason)}"
         )
     if planned.keeps_method:
         raise InputError(
             f"An earlier run has finished shards with --method {planned.method.name}, and they are kept. "
-            f"To start again without calibration, give --method {RTN}. This run cannot go on, because {reason}"
+            f"To start again without calibration, give --method {RTN}. This run cannot go on, {_because(reason)}"
         )
-    note = f"Using plain rounding (rtn), which loses about twice as much as calibrating, because {reason}"
+    note = f"Using plain rounding (rtn), which loses about twice as much as calibrating, {_because(reason)}"
     return _falling_back(planned, _method(RTN), note)
 
 
@@ -101,37 +98,35 @@ def fall_back_to_imatrix(planned: PlannedConversion, reason: str, resources: Res
     if not (planned.auto and planned.calibrates_by_default and planned.method.name == GPTQ) or planned.keeps_method:
         return planned
     *_, method = _affordable_methods(planned, planned.auto, _seconds_allowed(planned, resources))
-    return _falling_back(
-        planned, method, f"Using {IMATRIX}, which loses more than {GPTQ}, because {reason.rstrip('.')}"
-    )
+    return _falling_back(planned, method, f"Using {IMATRIX}, which loses more than {GPTQ}, {_because(reason)}")
 
 
 def without_evaluation(planned: PlannedConversion, reason: str) -> PlannedConversion:
-    """Return the plan without its default measurement."""
-    note = f"The loss is not measured, so a ruined copy would be published too, because {reason.rstrip('.')}"
+    """Return the plan without its default evaluation, and with a warning that gives the reason."""
+    note = f"The loss is not measured, so a ruined copy would be published too, {_because(reason)}"
     return replace(planned, evaluation=None).with_machine_note(note)
 
 
 def alternatives_with_less_disk(
     plans: Sequence[PlannedConversion], reason: str, resources: Resources
 ) -> Iterator[list[PlannedConversion]]:
-    """Yield alternatives that give up the default `gptq`, the default measurement and, last, all calibration."""
+    """Yield alternatives that give up the default `gptq`, then the default evaluation, and last all calibration."""
 
-    def unmeasured(calibrated: Sequence[PlannedConversion]) -> list[PlannedConversion]:
+    def unevaluated(calibrated: Sequence[PlannedConversion]) -> list[PlannedConversion]:
         return [
             without_evaluation(planned, reason) if planned.evaluation and planned.evaluation.is_default else planned
             for planned in calibrated
         ]
 
     yield (cheaper := [fall_back_to_imatrix(planned, reason, resources) for planned in plans])
-    yield unmeasured(plans)
-    yield unmeasured(cheaper)
+    yield unevaluated(plans)
+    yield unevaluated(cheaper)
     plain = [
         fall_back_to_rtn(planned, reason) if planned.may_fall_back_to_rtn else cheapest
         for planned, cheapest in zip(plans, cheaper, strict=True)
     ]
     yield plain
-    yield unmeasured(plain)
+    yield unevaluated(plain)
 
 
 def default_device(resources: Resources) -> str | None:
@@ -158,7 +153,7 @@ def check_runnable(inventory: Inventory) -> list[str]:
 
 
 def is_model_error(error: Exception) -> bool:
-    """Tell an error of the running model from one that plain rounding would meet too, such as a lost network."""
+    """Return whether running the model caused the error. A lost network, say, would stop plain rounding too."""
     if isinstance(error, NotFiniteSourceError | HubRefusedError | OSError):
         return False
     return isinstance(error, InputError) or not isinstance(error, HubquantError)
@@ -170,9 +165,15 @@ def cause_of(error: Exception) -> str:
     return sentence[0].lower() + sentence[1:] if sentence.partition(" ")[0] in ("The", "A", "An", "This") else sentence
 
 
+def _because(reason: str) -> str:
+    """End a sentence with its reason. A reason that ends in a command gets no full stop, so that it can be copied."""
+    return f"because {reason.rstrip('.')}{'' if 'Run: ' in reason else '.'}"
+
+
 def _with_method(
     planned: PlannedConversion, resources: Resources, earlier: Mapping[str, Any] | None
 ) -> PlannedConversion:
+    """Replace `auto` by the best method that is worth its time and fits this machine."""
     auto = planned.method
     if not isinstance(auto, Auto):
         return planned
@@ -183,7 +184,7 @@ def _with_method(
         return replace(planned, method=_method(RTN))
     if earlier and earlier["method"] == RTN:
         return replace(planned, method=_method(RTN)).with_machine_note(
-            "Using plain rounding (rtn), as the stopped run did"
+            "Using plain rounding (rtn), as the stopped run did."
         )
 
     if earlier:
@@ -208,7 +209,7 @@ def _falling_back(planned: PlannedConversion, method: Method, note: str) -> Plan
 
 
 def _calibration_pays(planned: PlannedConversion) -> bool:
-    """Whether the text model has few enough bits and some matrix whose codes a method can choose, or needs data."""
+    """Whether the output needs a calibration, or has few enough bits and some matrix that a calibration improves."""
     contents = (placed for placed in planned.plan.contents if placed.weight.part is Part.TEXT)
     has_search = any(
         isinstance(placed.codec, SearchingCodec) and not placed.repacked and placed.weight.layer is not None

@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,12 +11,15 @@ from hubquant.checkpoints.spool import most_spooled_bytes
 from hubquant.errors import NoRoomError
 from hubquant.model.entries import Role
 from hubquant.output.staging import leftover_bytes
-from hubquant.pipeline.writing.resources import SPARE_SHARE, free_bytes
+from hubquant.pipeline.writing.resources import SPARE_SHARE, Resources, free_bytes
 from hubquant.pipeline.writing.steps import Steps
 from hubquant.text import format_size, parse_size
 
 if TYPE_CHECKING:
     from hubquant.pipeline.planned import PlannedConversion
+
+# How many finished shards may wait for their upload. More gain nothing, and delay the end when the time is up.
+_MAX_WAITING_SHARDS = 3
 
 
 @dataclass(frozen=True)
@@ -49,11 +52,48 @@ class DiskNeeds:
 
     @property
     def when_relayed(self) -> int:
+        """The least disk for a push that keeps no local copy."""
         return self.open_shards + self.scratch + self.spool
 
 
+@dataclass(frozen=True)
+class DiskBudget:
+    """How a run uses the disk that it has."""
+
+    room: int  # The bytes of shards that may be on the disk at once.
+    waiting_room: int = 0  # The part of `room` in which whole shards may wait for their upload.
+    spools_ahead: bool = False  # Whether there is room for a second layer of a streamed source.
+    spools_peaks: bool = False  # Whether a streamed layer waits on the disk, so that its peaks cost no download.
+
+
+def budget_disk(
+    plans: Sequence["PlannedConversion"], folders: Sequence[Path], resources: Resources, is_relayed: bool
+) -> DiskBudget:
+    """Refuse plans that do not fit the disk. Give any spare disk to the spool first, and then to waiting shards.
+
+    All `folders` are on one disk. The list is empty if other machines make the shards.
+    """
+    needs = DiskNeeds.of(plans)
+    needs = needs if resources.stream else replace(needs, spool=0)
+    spare, spool = _spare_disk(plans, needs, folders, resources.max_disk, is_relayed), needs.spool
+    for_peaks = peak_spool_bytes(plans) if resources.stream else 0
+    if spools_peaks := 0 < for_peaks <= spool + spare:  # Otherwise the source is downloaded twice.
+        spare -= max(for_peaks - spool, 0)
+        spool = max(for_peaks, spool)
+    if spools_ahead := spare >= spool:
+        spare -= spool
+    if any(planned.method.chooses_codes for planned in plans):
+        spare //= 3  # A waiting shard's codes wait too.
+    one_shard_each = sum(map(largest_shard, plans))
+    if is_relayed:
+        waiting_room = min(spare, _MAX_WAITING_SHARDS * one_shard_each)
+    else:
+        waiting_room = sum(planned.report.disk_bytes for planned in plans)
+    return DiskBudget(one_shard_each + waiting_room, waiting_room, spools_ahead, spools_peaks)
+
+
 def group_by_reading(plans: Sequence["PlannedConversion"]) -> list[list["PlannedConversion"]]:
-    """Group the plans that are written together. A long calibration goes alone, after the others are finished."""
+    """Group the plans that share one reading of the source. A long calibration goes alone, after all others."""
     alone = [planned for planned in plans if planned.method.chooses_codes and planned.has_asked_for_calibration]
     together = [planned for planned in plans if not any(planned is other for other in alone)]
     return [group for group in (together, *([planned] for planned in alone)) if group]
@@ -77,20 +117,18 @@ def peak_spool_bytes(plans: Sequence["PlannedConversion"]) -> int:
 
 
 def largest_shard(planned: "PlannedConversion") -> int:
+    """Return the size of the plan's largest weight file."""
     return max(shard.nbytes for shard in planned.plan.shards)
 
 
-def spare_disk(
+def _spare_disk(
     plans: Sequence["PlannedConversion"],
     needs: DiskNeeds,
     folders: Sequence[Path],
     max_disk: str | int | None,
     is_relayed: bool,
 ) -> int:
-    """Return the bytes that may be used beyond the `needs`. Refuse plans that do not fit the disk.
-
-    All `folders` are on one disk. The list is empty if other machines make the shards.
-    """
+    """Return the bytes that may be used beyond the `needs`. Refuse plans that do not fit the disk."""
     free = free_bytes(folders[0]) + sum(map(leftover_bytes, set(folders))) if folders else sys.maxsize
     needed = (
         needs.when_relayed if is_relayed else sum(plan.output_bytes for plan in plans) + needs.scratch + needs.spool

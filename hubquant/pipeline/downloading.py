@@ -1,6 +1,6 @@
 """Finds the source's files that this machine lacks, and downloads them if the Hub cache has room."""
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 
 from hubquant.checkpoints.side_files import side_file_names
 from hubquant.checkpoints.source import Source
@@ -12,10 +12,15 @@ from hubquant.records.files import CARD, CONFIG, INDEX
 from hubquant.records.results import Origin
 
 
+def files_holding(source: Source, tensors: Iterable[str]) -> set[str]:
+    """Return the source's files that hold the tensors with these names."""
+    return {file for name in tensors for file in source.tensors[name].files}
+
+
 def files_to_download(source: Source, tensors: Set[str], origin: Origin) -> set[str]:
     """Return the files that this machine lacks, among the source's small files and those that hold these tensors."""
     store = source.store
-    needed = {file for name in tensors for file in source.tensors[name].files}
+    needed = files_holding(source, tensors)
     needed |= {CONFIG, INDEX, CARD} & store.files.keys()  # With these, the cache holds a source that opens offline.
     return {file for file in (*needed, *side_file_names(store, origin)) if not store.is_local(file)}
 

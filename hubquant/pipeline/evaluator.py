@@ -95,7 +95,7 @@ class Evaluator:
             text=self.title, windows=count, seq_len=seq_len, windows_hash=windows_hash(self.windows), **figures
         )
 
-    def measure(self, values: "Values", scratch: Path, inputs: "InputsReader | None" = None) -> Evaluation:
+    def evaluate(self, values: "Values", scratch: Path, inputs: "InputsReader | None" = None) -> Evaluation:
         """Evaluate the model whose dequantized weights `values` reads, with activations rounded as `inputs` says."""
         return self.finish(self.start(self.session.source, values, inputs, scratch, is_in_lockstep=False))
 
@@ -103,20 +103,21 @@ class Evaluator:
         self, evaluation: Evaluation, schemes: Iterable[Scheme], source: Origin
     ) -> tuple[EvaluationRecord, Evaluation]:
         """Return the figures as a manifest stores them, and with the notes that the user should see."""
-        notes, about = [*evaluation.notes], [_WITH_ACTIVATIONS] if INPUT_ROUNDINGS.keys() & schemes else []
+        notes = [*evaluation.notes]
+        about = [_WITH_ACTIVATIONS] if INPUT_ROUNDINGS.keys() & schemes else []
         if source.is_embedding_model:
             notes.append("An embedding model does not predict text, so these figures serve only to rank its copies.")
         record = EvaluationRecord(
             **vars(replace(evaluation, notes=[])), caveat=" ".join([*about, *notes]), is_default=self.is_default
         )
-        return record, replace(evaluation, notes=[*notes, *filter(None, [ruin_warning(asdict(evaluation))])])
+        return record, with_notes(evaluation, notes)
 
     def evaluate_output(
         self, output: StoredArtifact, scratch: Path, request: EvaluationRequest | None = None
     ) -> Evaluation:
         """Evaluate a finished output. Record the figures, and whether they hold it back, in its manifest and card."""
         weights = self.session.inventory.weights
-        measured = self.measure(output_reader(output, weights), scratch, output_inputs(output, weights))
+        measured = self.evaluate(output_reader(output, weights), scratch, output_inputs(output, weights))
         record, evaluation = self.record(measured, output.manifest.schemes.values(), output.manifest.source)
 
         def with_figures(manifest: Manifest) -> Manifest:
@@ -124,3 +125,8 @@ class Evaluator:
             return structs.replace(manifest.with_evaluation(record), held_back_by=limit)
 
         return replace(evaluation, notes=evaluation.notes + amend(output, with_figures))
+
+
+def with_notes(evaluation: Evaluation, notes: Iterable[str]) -> Evaluation:
+    """Return the evaluation with these notes, and with a warning if its figures show a ruined copy."""
+    return replace(evaluation, notes=[*notes, *filter(None, [ruin_warning(asdict(evaluation))])])

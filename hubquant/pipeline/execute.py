@@ -2,7 +2,6 @@
 
 import shutil
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -54,7 +53,7 @@ from hubquant.pipeline.writing.tasks import ShardTask
 from hubquant.progress import Progress
 from hubquant.records.files import MANIFEST
 from hubquant.records.results import Conversion
-from hubquant.text import format_size
+from hubquant.text import format_size, group_notes
 
 _ONE_AT_A_TIME = "Converting the presets one at a time, which reads the source once for each. Together: {error}"
 
@@ -69,7 +68,8 @@ def execute(
     """Convert several plans of one source, reading the source once. All sinks must be of one class.
 
     Return each plan's result, or the error that ended it. One plan's failure does not stop the others. An error that
-    concerns all plans is raised.
+    concerns all plans is raised. After the `deadline`, which is a `time.time`, the plans end in `Paused`. `traces` lets
+    several calls share the source's side of their evaluations.
 
     If the plans are refused as a group, they are tried one at a time. For example, `--max-disk` may fit each plan but
     not all. Sinks that keep their models get no such retry, because all their models must fit on the disk in the end.
@@ -104,11 +104,11 @@ def _run_steps(
     for_each(_choose_defaults, resources)
     if not _unfinished(runs):
         return
-    maker, model_memory = _open_maker(_unfinished(runs), resources, deadline)
-    threads = model_threads(resources.threads, resources.max_memory, maker.fixed_memory)
-    sessions = SessionPool(resources, threads, model_memory, {} if traces is None else traces, progress)
+    maker = _open_maker(_unfinished(runs), resources, deadline)
+    threads = model_threads(resources.threads, resources.max_memory, maker.memory.fixed)
+    sessions = SessionPool(resources, threads, maker.memory.for_model, {} if traces is None else traces, progress)
     with ExitStack() as locks:
-        if traces is None:  # Their files would otherwise take disk until the next garbage collection.
+        if traces is None:  # The traces' files would otherwise take disk until the next garbage collection.
             locks.callback(sessions.traces.clear)
         for_each(_check_destination, progress)
         if not _unfinished(runs):
@@ -135,7 +135,7 @@ def _run_steps(
 
 
 def _choose_defaults(run: ActiveConversion, resources: Resources) -> None:
-    """Choose the method behind `auto`, unless a stopped run has, and the size of a push's default measurement."""
+    """Choose the method behind `auto` and the size of a push's default evaluation. A stopped run's method is kept."""
     planned, sink, earlier = run.planned, run.sink, None
     run.backend = pick_backend(resources.backend)
     if planned.auto:
@@ -147,17 +147,15 @@ def _choose_defaults(run: ActiveConversion, resources: Resources) -> None:
     run.planned = with_defaults(planned, resources, earlier)
 
 
-def _open_maker(
-    runs: Sequence[ActiveConversion], resources: Resources, deadline: float | None
-) -> tuple[ShardMaker, int | None]:
-    """Call `open_shard_maker`. If the disk is too small, give up as little of the defaults as makes the plans fit."""
+def _open_maker(runs: Sequence[ActiveConversion], resources: Resources, deadline: float | None) -> ShardMaker:
+    """Call `open_shard_maker`. If the disk is too small, try cheaper defaults until the plans fit."""
 
-    def attempt(plans: Sequence[PlannedConversion]) -> tuple[ShardMaker, int | None]:
+    def attempt(plans: Sequence[PlannedConversion]) -> ShardMaker:
         conversions = [(planned, run.sink) for planned, run in zip(plans, runs, strict=True)]
-        opened = open_shard_maker(conversions, resources, deadline)
+        maker = open_shard_maker(conversions, resources, deadline)
         for planned, run in zip(plans, runs, strict=True):
             run.planned = planned
-        return opened
+        return maker
 
     wanted = [run.planned for run in runs]
     try:
@@ -209,13 +207,10 @@ def _read_calibration_texts(run: ActiveConversion, sessions: SessionPool) -> Non
 
 def _warn_of_notes(runs: Sequence[ActiveConversion], maker: ShardMaker, progress: Progress) -> None:
     """Show each of the plans' notes once. A note that applies to only some plans starts with their titles."""
-    plans = [run.planned for run in _unfinished(runs)]
-    titles_by_note = defaultdict(list)
-    for planned in plans:
-        for note in (*planned.report.notes, *resource_notes(planned, maker)):
-            titles_by_note[note].append(planned.title)
-    for note, titles in titles_by_note.items():
-        progress.warn(note if len(titles) >= len(plans) else f"{', '.join(titles)}: {note}")
+    plans = (run.planned for run in _unfinished(runs))
+    notes_by_plan = [(planned.title, [*planned.report.notes, *resource_notes(planned, maker)]) for planned in plans]
+    for titles, note in group_notes(notes_by_plan):
+        progress.warn(f"{titles}: {note}" if titles else note)
 
 
 def _claim_folder_and_repos(
@@ -310,7 +305,7 @@ def _write_group(
     maker: ShardMaker,
     progress: Progress,
 ) -> None:
-    """Write these of the `runs` together. If that fails, write each alone to find the culprit."""
+    """Write the `group`, which is some of the `runs`, in one pass. If that fails, write each conversion alone."""
     if len(group) > 1:
         try:
             return _write(group, sessions, maker, progress)
@@ -319,7 +314,7 @@ def _write_group(
                 raise
             tensors = group[0].planned.plan.source_tensors
             reads_alike = all(run.planned.plan.source_tensors == tensors for run in group)
-            if isinstance(error, NotFiniteSourceError) and reads_alike:  # Each would read the source up to that value.
+            if isinstance(error, NotFiniteSourceError) and reads_alike:  # Each alone would meet the same value.
                 for run in group:
                     with _isolated(run, runs, progress):
                         raise
@@ -363,17 +358,17 @@ def _write(runs: Sequence[ActiveConversion], sessions: SessionPool, maker: Shard
         in_lockstep = []
     elif maker.resources.ray:  # Only an evaluation gets here. It reads the shards that the cluster has written.
         _write_shards({task: run for run in runs for task in run.tasks()}, maker, progress)
-    later = {task.path for run in in_lockstep for task in run.main_tasks()}
-    _write_shards({task: run for run in runs for task in run.tasks() if task.path not in later}, maker, progress)
+    deferred = {task.path for run in in_lockstep for task in run.main_tasks()}
+    _write_shards({task: run for run in runs for task in run.tasks() if task.path not in deferred}, maker, progress)
     if in_lockstep:
         write_in_lockstep(in_lockstep, sessions, maker, progress)
 
 
 def _write_shards(run_by_task: Mapping[ShardTask, ActiveConversion], maker: ShardMaker, progress: Progress) -> None:
-    """Write those of these shards that are missing, without running the model, here or on a Ray cluster."""
+    """Write the shards that have no receipt yet, without running the model, here or on a Ray cluster."""
     if not (tasks := [task for task, run in run_by_task.items() if task.path not in run.receipts]):
         return
-    total_bytes = sum(placed.nbytes for task in tasks for placed in task.shard.contents)
+    total_bytes = sum(task.weight_bytes for task in tasks)
     with progress.stage(run_by_task[tasks[0]].stage_title("Quantizing"), total_bytes) as advance:
         if address := maker.resources.ray:
             receipts = maker.make_on_cluster(tasks, address, progress, advance)
@@ -409,10 +404,9 @@ def _install(run: ActiveConversion, progress: Progress) -> None:
 
 def _publish(run: ActiveConversion, progress: Progress) -> None:
     """Raise `TooLossy` if the model loses too much. Otherwise commit it to the repos of a push, if any."""
+    name = run.planned.title if run.sink.is_relayed else run.sink.folder
     try:
-        check_max_kl(
-            run.evaluation, run.planned.evaluation, run.planned.title if run.sink.is_relayed else run.sink.folder
-        )
+        check_max_kl(run.evaluation, run.planned.evaluation, name)
     except TooLossy:
         shutil.rmtree(run.staging)  # The model is finished, so nothing is left to resume.
         if run.sink.is_relayed:

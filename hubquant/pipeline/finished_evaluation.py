@@ -1,6 +1,6 @@
-"""Measures a finished folder before it is pushed, and decides whether its figures hold it back.
+"""Evaluates a finished folder before it is pushed, for `hubquant push` and for a ladder's kept rungs.
 
-`hubquant push` and a ladder's kept rungs both come here. A new conversion is measured while it is written.
+A new conversion is evaluated while it is written, in `lockstep.py`.
 """
 
 import os
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 def request_for_finished(
     request: EvaluationRequest | None, made: Manifest, destination: "Destination | None"
 ) -> EvaluationRequest | None:
-    """Drop a default request for a copy that it cannot apply to: a drafter, or weights that are published already."""
+    """Drop a default request if the copy is a drafter, has passed an evaluation, or is already published."""
     if not (request and request.is_default and destination):
         return request
     has_passed = made.evaluation and made.evaluation.kl < RUINED_KL
@@ -44,9 +44,9 @@ def evaluate_finished(
     sessions: SessionPool,
     before_reading: Callable[[], None] = lambda: None,
 ) -> Evaluation | None:
-    """Measure an output as its plan asks, and record the figures in its folder.
+    """Evaluate an output as its plan asks, and record the figures in its folder.
 
-    If a default measurement cannot be made, say why and return None. `before_reading` is called once the model is open.
+    If a default evaluation cannot be made, say why and return None. `before_reading` is called once the model is open.
     """
     progress, earlier_notes = sessions.progress, len(planned.machine_notes)
     planned = with_default_evaluation(replace(planned, measurements=output.manifest.measurements), sessions.resources)
@@ -71,7 +71,8 @@ def evaluate_finished(
     return evaluation
 
 
-def record_verdict(output: StoredArtifact, limit: float | None, progress: Progress) -> None:
-    """Record in the output's folder the limit that holds it back, or that none does."""
-    for note in amend(output, lambda manifest: structs.replace(manifest, held_back_by=limit)):
-        progress.warn(note)
+def record_limit(output: StoredArtifact, limit: float | None, progress: Progress) -> None:
+    """Record in the output's manifest the KL limit that holds it back, or None if no limit does."""
+    if limit != output.manifest.held_back_by:
+        for note in amend(output, lambda manifest: structs.replace(manifest, held_back_by=limit)):
+            progress.warn(note)

@@ -34,8 +34,8 @@ if TYPE_CHECKING:
 NOT_IN_MATRIX = "Rounded plainly, because the importance matrix has no data for them"
 _UNUSABLE = "Rounded plainly, because their importances are zero, negative or not finite"
 _BY_OTHER_EXPERTS = "Rounded by the other experts' importances, because their own are zero, negative or not finite"
-_KIND = "importances"
-_EXTRAS = "peaks and smoothings"
+_KIND = "importances"  # The cache's subfolder.
+_EXTRAS = "peaks and smoothings"  # The name of the array that holds these as JSON.
 _MOST_CACHED_BYTES = 2 * 10**9  # A large mixture's importances take 0.5 GB, and a mirror sees many models.
 
 
@@ -84,7 +84,7 @@ class ImportanceStore:
 
 
 def importance_key(session: "Session", windows: "torch.Tensor") -> str:
-    """Return all that importances depend on. Two formats have one key, unless they cut the modules differently."""
+    """Return all that importances depend on. Two formats share a key, unless their modules differ."""
     modules = sorted(text_modules(session.inventory))
     return repr((version("hubquant"), session.source.identity, modules, windows.tolist(), session.runner.dtype))
 

@@ -1,6 +1,6 @@
 """Writes conversions that run the model, all over one reading of their source.
 
-The source goes by in steps: the embedding, each layer, and the head. In each step:
+The source is read in steps: the embedding, each layer, and the head. In each step:
 
 1. The calibrations run the layer. One pass collects the importances for all conversions, and each method that chooses
    its own codes rounds the layer.
@@ -13,9 +13,10 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hubquant import threads
@@ -30,10 +31,11 @@ from hubquant.pipeline.calibrating import SessionPool, calibration_folder, start
 from hubquant.pipeline.defaults import cause_of, is_model_error, without_evaluation
 from hubquant.pipeline.disk_needs import needs_spool
 from hubquant.pipeline.importance_store import ImportanceStore, importance_findings, importance_key
+from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.shard_maker import ShardMaker
 from hubquant.pipeline.shard_outlet import ShardOutlet
 from hubquant.pipeline.writing.input_scaling import InputScaling
-from hubquant.pipeline.writing.shard_writer import ShardWriter
+from hubquant.pipeline.writing.shard_writer import TIME_IS_UP, ShardWriter
 from hubquant.pipeline.writing.steps import Steps
 from hubquant.pipeline.writing.tasks import ShardTask
 from hubquant.progress import Progress
@@ -44,7 +46,7 @@ if TYPE_CHECKING:
 
 
 class CannotCalibrateError(InputError):
-    """A default calibration has failed, where plain rounding may still work."""
+    """A default calibration has failed, and a simpler method may still work."""
 
 
 @dataclass(eq=False)
@@ -61,7 +63,7 @@ class _Lane:
 
     @property
     def follows_writer(self) -> bool:
-        """Whether the copy can be run as it is written. A tied embedding that is rounded last comes too late."""
+        """Whether the copy can be evaluated while it is written. That fails if its embedding is only written last."""
         return not (self.steps.tied_embedding and self.run.planned.method.calibrated)
 
 
@@ -74,9 +76,10 @@ def write_in_lockstep(
     lanes = [_open_lane(run, sessions, session, bool(maker.deadline)) for run in runs]
     with ExitStack() as stack:
         source, spool = maker.source, None
-        if maker.spools_peaks or (maker.resources.stream and needs_spool([run.planned for run in runs])):
+        if maker.disk.spools_peaks or (maker.resources.stream and needs_spool([run.planned for run in runs])):
             rows = (row for lane in lanes for row in lane.steps.source_rows(lane.run.planned.main_weights))
-            spool = stack.enter_context(closing(Spool(source, rows, leader.staging / SCRATCH, maker.spools_ahead)))
+            spool = Spool(source, rows, leader.staging / SCRATCH, maker.disk.spools_ahead)
+            stack.callback(spool.close)
             source = replace(source, store=spool)
         stack.callback(sessions.drop_unfinished_traces)
         passes = _start_calibrations(lanes, sessions, source, is_alone=len(runs) == 1 and not spool)
@@ -101,7 +104,7 @@ def write_in_lockstep(
 
 @dataclass
 class _Driver:
-    """Takes the steps. Each `next` of one of the `passes` calibrates one step."""
+    """Calibrates, writes and evaluates each step in turn. Each `next` of one of the `passes` calibrates one step."""
 
     lanes: Sequence[_Lane]
     passes: Sequence[tuple[ActiveConversion, Iterator[None]]]
@@ -112,6 +115,7 @@ class _Driver:
 
     def __post_init__(self) -> None:
         self.head = self.lanes[0].steps.head
+        # By step: the weights that it writes, and the shards that no later step needs.
         self.contents = defaultdict[int, list[tuple[ShardTask, PlacedWeight]]](list)
         self.done_after = defaultdict[int, list[ShardTask]](list)
         self.has_released = False
@@ -149,10 +153,10 @@ class _Driver:
         self.has_released |= bool(self.done_after[step])
         # The next run may start on an empty disk. It gets further only if this run has finished a shard.
         may_pause = self.has_released or any(lane.run.may_pause for lane in self.lanes)
-        is_left = any(tasks for last, tasks in self.done_after.items() if last > step)
-        if may_pause and is_left and self.maker.deadline and time.time() > self.maker.deadline:
-            raise Paused("The time is up. The next run goes on from the shards that are finished.")
-        self.writer.wait_for_released(self.maker.waiting_room)
+        has_work_left = any(tasks for last, tasks in self.done_after.items() if last > step)
+        if may_pause and has_work_left and self.maker.deadline and time.time() > self.maker.deadline:
+            raise Paused(TIME_IS_UP)
+        self.writer.wait_for_released(self.maker.disk.waiting_room)
         if step:
             self.advance(1)
 
@@ -181,12 +185,7 @@ def _start_calibrations(
                     if store.is_cached:
                         sessions.progress.say("Using the cached importances of this source and text")
                     else:
-                        folder = (
-                            scratch / "importances"
-                            if method.chooses_codes
-                            else calibration_folder(run.planned, scratch)
-                        )
-                        passes.append((run, store.collect(source, folder)))
+                        passes.append((run, store.collect(source, _importances_folder(run.planned, scratch))))
                 run.importances = stores[key].found
             if run.planned.needs_input_peaks or run.planned.smooths:
                 lane.scaling = run.input_scaling()
@@ -208,6 +207,11 @@ def _start_calibrations(
     return passes
 
 
+def _importances_folder(planned: PlannedConversion, scratch: Path) -> Path:
+    """Return the folder for the pass that collects importances. A method that chooses codes needs the usual one."""
+    return scratch / "importances" if planned.method.chooses_codes else calibration_folder(planned, scratch)
+
+
 def _start_evaluation(lane: _Lane, source: Source, progress: Progress) -> None:
     if evaluator := lane.run.evaluator:
         with _evaluating(lane, progress):
@@ -225,6 +229,7 @@ def _finish_evaluation(lane: _Lane, progress: Progress) -> None:
 
 
 def _record_findings(lane: _Lane, progress: Progress) -> None:
+    """Turn what the calibration met, such as matrices without data, into notes of the plan."""
     run, method = lane.run, lane.run.planned.method
     if method.uses_importances:
         findings = set(importance_findings(run.planned.plan.contents, run.importances))
@@ -245,6 +250,7 @@ def _title(runs: Sequence[ActiveConversion]) -> str:
 
 @contextmanager
 def _calibrating(run: ActiveConversion) -> Iterator[None]:
+    """If a default calibration fails in the block, raise `CannotCalibrateError`, so that `execute` falls back."""
     try:
         yield
     except Exception as error:
@@ -255,7 +261,7 @@ def _calibrating(run: ActiveConversion) -> Iterator[None]:
 
 @contextmanager
 def _evaluating(lane: _Lane, progress: Progress) -> Iterator[None]:
-    """If a default measurement fails in the block, let the conversion go on without it."""
+    """If a default evaluation fails in the block, let the conversion go on without it."""
     run = lane.run
     try:
         yield

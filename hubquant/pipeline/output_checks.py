@@ -78,7 +78,9 @@ def check_outputs(
     if unchecked := listed_variants - {output.manifest.variant for output in outputs}:
         notes.append(f"The card also lists {abbreviate(sorted(unchecked))}, which this check does not cover.")
     if outdated := [output.manifest.variant for output in outputs if output.manifest.outdated]:
-        notes.append(f"The source has changed since it gave {abbreviate(outdated, 8)}. Convert those presets again.")
+        notes.append(
+            f"The source has changed since these presets were made: {abbreviate(outdated, 8)}. Convert them again."
+        )
     return VerifyReport(tensor_count, total_bytes, compared, list(dict.fromkeys(notes)))
 
 
@@ -103,7 +105,7 @@ def inspect_reference(source: Source, output: StoredArtifact, progress: Progress
 def open_source_of(
     output: StoredArtifact, source: Location | None, adapter: Location | None, progress: Progress
 ) -> Source:
-    """Open the source against which an output is measured. Refuse one that has another config than it had."""
+    """Open the source against which an output is measured. Refuse a source whose config has changed since."""
     manifest, folder = output.manifest, output.folder.path
     reference = open_reference(manifest.source, source, adapter, progress, is_needed=True)
     assert reference

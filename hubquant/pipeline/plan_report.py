@@ -11,7 +11,7 @@ from hubquant.checkpoints.side_files import left_out_files, read_origin, side_fi
 from hubquant.model.binding import GgufBinding
 from hubquant.model.configs import with_config_errors
 from hubquant.model.entries import Part
-from hubquant.pipeline.downloading import files_to_download
+from hubquant.pipeline.downloading import files_holding, files_to_download
 from hubquant.pipeline.writing.resources import (
     Resources,
     large_blocks_memory,
@@ -44,8 +44,7 @@ def describe_plan(planned: "PlannedConversion") -> PlanReport:
     side_files = side_file_names(store, origin)
     copied = [file for file in side_files if format.copies(file)]
     code_files = [file for file in copied if file.endswith(".py")]
-    weight_files = {file for tensor in source.tensors.values() for file in tensor.files}
-    left_out = left_out_files(store, {*side_files, *weight_files})
+    left_out = left_out_files(store, {*side_files, *files_holding(source, source.tensors)})
     if origin.adapter:
         left_out.remove(ADAPTER_CONFIG)
 
@@ -126,4 +125,5 @@ def _notes_on_files(
 
 
 def has_tokenizer(side_files: Collection[str]) -> bool:
+    """Return whether any of these names is that of a tokenizer's file."""
     return any("token" in file or file.startswith(("vocab", "tekken")) for file in side_files)

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
@@ -29,11 +29,13 @@ from hubquant.model.inventory import Inventory
 from hubquant.model.weights import Weight
 from hubquant.output.side_file_checks import source_notes
 from hubquant.pipeline.disk_needs import DiskNeeds
+from hubquant.pipeline.downloading import files_holding
 from hubquant.pipeline.evaluation_request import EvaluationRequest
 from hubquant.pipeline.plan_report import describe_plan, has_tokenizer
 from hubquant.planning.choices import Choices
-from hubquant.planning.planner import Artifact, Plan, lay_out_plan
+from hubquant.planning.planner import Artifact, Plan
 from hubquant.progress import Progress
+from hubquant.quants.codec import Codec
 from hubquant.quants.scheme import RequestedSchemes
 from hubquant.records.files import is_shard
 from hubquant.records.manifest import (
@@ -78,7 +80,7 @@ class PlannedConversion:
     variant: str  # This output's label if several outputs share a folder, as GGUF files do. Otherwise empty.
     own_label: str | None = None  # The value of `--label`.
     chat_template: str | None = None  # As in the manifest. `inventory.side_files` has this template in place.
-    gives_template: bool = False  # Whether the options name that template, and not only an earlier copy's record.
+    gives_template: bool = False  # True if that template is from the options, and not from an earlier copy.
     measurements: Measurements = field(default_factory=Measurements)
     hashes: SourceHashes = field(default_factory=SourceHashes)  # Filled in as the source is read.
     mirror: MirrorRecord | None = None
@@ -91,42 +93,46 @@ class PlannedConversion:
     keeps_method: bool = False  # Whether a stopped run has finished shards with the calibration that `auto` chose.
     machine_notes: tuple[str, ...] = ()  # Warnings that hold only on this machine, and so stay out of the manifest.
     imatrix: "GivenImatrix | None" = field(default=None, repr=False, compare=False)  # The matrix of `--imatrix`.
-    importances: Importances = field(default_factory=dict, repr=False, compare=False)  # Those from that matrix.
-    _summaries: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)  # Shared with later versions.
+    importances: Importances = field(default_factory=dict, repr=False, compare=False)  # From `imatrix`.
+    # The cache of `_summary`. `replace` passes it on, so that a changed plan need not compute the same summary again.
+    _summaries: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def has_asked_for_calibration(self) -> bool:
-        """Whether the user, and not the default, wants this conversion calibrated."""
+        """Whether the user's options ask for a calibration."""
         return self.auto.must_calibrate if self.auto else self.method.calibrated
 
     @property
     def calibrates_by_default(self) -> bool:
+        """Whether `auto` has chosen a calibration that the user did not ask for."""
         return self.method.calibrated and not self.has_asked_for_calibration
 
     @property
     def may_fall_back_to_rtn(self) -> bool:
-        """Whether the conversion calibrates only by default, and so must not fail for that."""
+        """Whether plain rounding may replace a calibration that fails."""
         return self.calibrates_by_default and not self.needs_calibration
 
     @property
     def may_fall_back(self) -> bool:
-        """Whether a failed calibration gives way to another method."""
+        """Whether any simpler method may replace a calibration that fails."""
         return self.may_fall_back_to_rtn or (self.calibrates_by_default and self.method.name == GPTQ)
 
     @property
+    def _codecs(self) -> Iterator[Codec]:
+        return (placed.codec for placed in self.plan.contents if placed.codec)
+
+    @property
     def codebook_types(self) -> list[str]:
-        codecs = (placed.codec for placed in self.plan.contents)
-        return sorted({codec.scheme.mode for codec in codecs if codec and codec.is_codebook})
+        return sorted({codec.scheme.mode for codec in self._codecs if codec.is_codebook})
 
     @property
     def types_needing_importances(self) -> list[str]:
-        codecs = (placed.codec for placed in self.plan.contents)
-        return sorted({codec.scheme.mode for codec in codecs if codec and codec.needs_importances})
+        return sorted({codec.scheme.mode for codec in self._codecs if codec.needs_importances})
 
     @property
     def needs_input_peaks(self) -> bool:
         """Whether the output stores scales for activations, which only running the model can give."""
-        return any(placed.codec and placed.codec.needs_input_peak for placed in self.plan.contents)
+        return any(codec.needs_input_peak for codec in self._codecs)
 
     @property
     def needs_calibration(self) -> bool:
@@ -135,11 +141,11 @@ class PlannedConversion:
 
     @property
     def has_smoothed_types(self) -> bool:
-        return any(placed.codec and placed.codec.is_smoothed for placed in self.plan.contents)
+        return any(codec.is_smoothed for codec in self._codecs)
 
     @property
     def smooths(self) -> bool:
-        """Whether the pass over the source looks for smoothings. A method that chooses codes knows nothing of them."""
+        """Whether the pass for importances also looks for smoothings. Methods that choose codes cannot apply them."""
         return self.method.calibrated and self.method.uses_importances and self.has_smoothed_types
 
     @property
@@ -150,7 +156,10 @@ class PlannedConversion:
 
     @property
     def importance_text(self) -> TextSize:
-        """The text of that pass. A method that does not use it gets `auto`'s, so that a ladder's rungs share a pass."""
+        """How much text the pass for importances reads.
+
+        A method that only ships the importances reads as much as `auto` would, so that a ladder's rungs share one pass.
+        """
         settings, given = self.method.settings, self.auto.given if self.auto else ()
         if self.method.uses_importances or self.needs_input_peaks or (self.auto and self.auto.must_calibrate):
             return TextSize(settings.samples, settings.seq_len)
@@ -161,6 +170,7 @@ class PlannedConversion:
 
     @property
     def ships_imatrix(self) -> bool:
+        """Whether the output includes its importances as a file for llama.cpp."""
         return self.format.ships_imatrix and (self.method.calibrated or self.method.uses_importances)
 
     @property
@@ -176,6 +186,7 @@ class PlannedConversion:
 
     @property
     def runs_model(self) -> bool:
+        """Whether the conversion calibrates or evaluates."""
         return (self.method.calibrated or bool(self.evaluation)) and has_text_model(self.inventory)
 
     @property
@@ -193,12 +204,13 @@ class PlannedConversion:
 
     @property
     def evaluation_needs(self) -> Estimate:
+        """The memory and disk that the evaluation takes."""
         request = self.evaluation or EvaluationRequest()
         samples, seq_len = request.samples or EVALUATED_WINDOWS, request.seq_len or SEQ_LEN
         return Workload(self.inventory, samples, seq_len, bool(self._summary.download_bytes)).evaluating()
 
     def model_needs(self) -> list[Estimate]:
-        """Estimate the calibration and the evaluation, as far as the conversion has them."""
+        """Estimate the memory and disk of the calibration, if any, and of the evaluation, if any."""
         if not self.runs_model:
             return []
         needs = [self._calibration_needs(Batching(), itemsize=4)] if self.method.calibrated else []
@@ -272,6 +284,11 @@ class PlannedConversion:
         ]
 
     @property
+    def plugin_versions(self) -> list[tuple[str, str]]:
+        """The package and the version of each of the `plugins`."""
+        return [(plugin.package, plugin.version) for plugin in self.plugins]
+
+    @property
     def weight_files(self) -> list[str]:
         """The files that the hash of the source's weights covers.
 
@@ -280,38 +297,20 @@ class PlannedConversion:
         files = weight_files(self.source.store)
         if Part.TEXT not in self.choices.drop or self._is_from_the_hub:
             return files
-        needed = {file for name in self.plan.source_tensors for file in self.source.tensors[name].files}
+        needed = files_holding(self.source, self.plan.source_tensors)
         return [file for file in files if file in needed or not is_shard(file)]
 
     @property
     def _is_from_the_hub(self) -> bool:
         return all(part.commit for part in self.source.store.origin.parts)
 
-    def as_made(self, made: Manifest) -> "PlannedConversion":
-        """Return the plan without its drafter if the copy is from a release that dropped it. The copy then fits."""
-        dropped = {reason: tuple(names) for reason, names in made.plan.dropped.items()}
-        names = {name for each in dropped.values() for name in each}
-        weights, checkpoint = self.inventory.weights, self.inventory.checkpoint
-        lacking = {weight.id for weight in weights if weight.part is Part.MTP and weight.pieces[0].tensor in names}
-        if not lacking or len(lacking) == len(weights):
-            return self
-        inventory = replace(
-            self.inventory,
-            weights=tuple(weight for weight in weights if weight.id not in lacking),
-            checkpoint=replace(checkpoint, tensors=checkpoint.tensors - names),
-            dropped=dropped,
-        )
-        schemes = {id: scheme for id, scheme in self.plan.schemes.items() if id not in lacking}
-        laid_out = lay_out_plan(inventory, self.format, schemes, (), self.plan.layout)
-        plan = replace(laid_out, notes=self.plan.notes, differences=self.plan.differences)
-        return replace(self, inventory=inventory, plan=plan)
-
     def with_notes(self, notes: Sequence[str]) -> "PlannedConversion":
+        """Add warnings, which the manifest and the card will show too."""
         return replace(self, notes=(*self.notes, *notes)) if notes else self
 
     def with_machine_note(self, note: str) -> "PlannedConversion":
-        """Add a warning that ends with a full stop, unless it ends with a command that the user may copy."""
-        return replace(self, machine_notes=(*self.machine_notes, note if "Run: " in note else f"{note}."))
+        """Add a warning that holds only on this machine, and so stays out of the manifest."""
+        return replace(self, machine_notes=(*self.machine_notes, note))
 
     def with_side_files(self, files: Mapping[str, bytes]) -> "PlannedConversion":
         """Return the plan with the hashes of the source's small files, and with warnings about those files."""
@@ -336,6 +335,7 @@ class PlannedConversion:
         return {file: data for file, data in files.items() if self.format.copies(file)}
 
     def weights_in(self, artifact: Artifact) -> list[Weight]:
+        """Return the inventory's weights that go into this artifact."""
         return [weight for weight in self.inventory.weights if self.format.folder(weight.part) == artifact.folder]
 
     def manifests(self, backend: str) -> dict[str, Manifest]:
@@ -370,7 +370,7 @@ class PlannedConversion:
 
     def _versions(self, backend: str) -> dict[str, str]:
         """Return the version of each package that the output's bytes depend on."""
-        versions = {"hubquant": version("hubquant")} | {plugin.package: plugin.version for plugin in self.plugins}
+        versions = {"hubquant": version("hubquant")} | dict(self.plugin_versions)
         libraries = [] if backend == "cpu" else [backend]
         if self.method.calibrated:
             libraries += ["torch", "transformers"]

@@ -1,6 +1,6 @@
 """Plans one conversion from a source and the user's options. Only the source's config and headers are read."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from fnmatch import filter as matching
@@ -33,7 +33,13 @@ from hubquant.planning.inference_memory import longest_context, room_for_weights
 from hubquant.planning.planner import Plan, make_plan
 from hubquant.planning.recipe_schemes import apply_recipe
 from hubquant.planning.schemes import choose_schemes
-from hubquant.planning.source_fixes import with_expected_names, with_tied_head, without_dropped_tower
+from hubquant.planning.source_fixes import (
+    HEAD_TENSORS,
+    tied_config,
+    with_expected_names,
+    with_tied_head,
+    without_dropped_tower,
+)
 from hubquant.planning.take_inventory import BY_DROP, take_inventory
 from hubquant.progress import Progress
 from hubquant.quants.scheme import FLOAT, GROUP_SIZES, INT8, RequestedSchemes, Scheme
@@ -84,11 +90,7 @@ def prepare(
             plan = make_plan(inventory, format, choices, requested, naming)
 
     if plan.differences and not options.get("accept_differences"):
-        others = (other for other in registry.formats.values() if other is not format)
-        faithful = [other.name for other in others if _is_faithful(other, original, choices.drop, registry, progress)]
-        has_tower = any(weight.part is Part.VISION for weight in inventory.weights)
-        is_in_tower = has_tower and _is_faithful(format, original, (*choices.drop, Part.VISION), registry, progress)
-        raise _difference_error(plan.differences, format.name, faithful, is_in_tower)
+        raise _difference_error(plan, inventory, format, original, choices.drop, registry, progress)
     permissions = {"accept_differences": True} if plan.differences else {}
     if options.get("no_adapter") and _has_adapter_beside(source):
         permissions["no_adapter"] = True
@@ -167,7 +169,7 @@ def _check_method_suits_types(planned: PlannedConversion, method: Method) -> Non
 def _with_imatrix(
     planned: PlannedConversion, imatrix: "GivenImatrix", original: Source, registry: Registry
 ) -> PlannedConversion:
-    """Match the matrix to the plan's weights by their GGUF names. Note each matrix for which it is of no use."""
+    """Match the matrix to the plan's weights by their GGUF names. Add a note on each weight that it lacks."""
     from hubquant.formats.gguf.imatrix_names import for_other_format, to_importances
 
     gguf, inventory = registry.formats["gguf"], planned.inventory
@@ -221,6 +223,7 @@ def inspect_source(
 
 
 def output_naming(source: Source, card: CardChoices, label: str, preset: str = "") -> OutputNaming:
+    """Return what a format needs to name the output's files, and to describe the model in their headers."""
     return OutputNaming(card.name or model_name(source.store.origin), label, preset, read_origin(source.store), card)
 
 
@@ -236,7 +239,7 @@ def _side_files_with(read: Callable[..., Mapping[str, bytes]], chat_template: st
 
 
 def plan_with(planned: PlannedConversion, card: CardChoices, chat_template: str | None) -> PlannedConversion:
-    """Return the conversion with other choices for its card, and with a chat template if it had none."""
+    """Return the conversion with these choices for its card and this chat template. GGUF's headers hold both."""
     if (card, chat_template) == (planned.card, planned.chat_template):
         return planned
     inventory, naming, plan = planned.inventory, planned.naming._replace(card=card), planned.plan
@@ -304,14 +307,24 @@ def _is_faithful(format: Format, source: Source, drop: tuple[str, ...], registry
 
 
 def _difference_error(
-    differences: Sequence[str], format: str, faithful_formats: Sequence[str], is_in_tower: bool
+    plan: Plan,
+    inventory: Inventory,
+    format: Format,
+    source: Source,
+    drop: tuple[str, ...],
+    registry: Registry,
+    progress: Progress,
 ) -> DifferenceError:
     """Return the error that says what differs, and in one more sentence what would work."""
-    advice = f"Use --format {' or '.join(faithful_formats)}, or" if faithful_formats else "No format is right, so"
-    advice += " give --drop vision for the text model alone, or" if is_in_tower else ""
+    others = (other for other in registry.formats.values() if other is not format)
+    faithful = [other.name for other in others if _is_faithful(other, source, drop, registry, progress)]
+    advice = f"Use --format {' or '.join(faithful)}, or" if faithful else "No format is right, so"
+    has_tower = any(weight.part is Part.VISION for weight in inventory.weights)
+    if has_tower and _is_faithful(format, source, (*drop, Part.VISION), registry, progress):
+        advice += " give --drop vision for the text model alone, or"
     return DifferenceError(
-        f"{' '.join(differences)} {advice} give --accept-differences for {format} output that does not compute what "
-        "the source does, and whose card says so."
+        f"{' '.join(plan.differences)} {advice} give --accept-differences for {format.name} output that does not "
+        "compute what the source does, and whose card says so."
     )
 
 
@@ -337,13 +350,5 @@ def _explain_untied_head(source: Source, format: Format, drop: tuple[str, ...], 
 
 def _tie_head_again(source: Source) -> Source:
     """Return the source without its head's tensor, and with a config that ties the head to the embedding."""
-    tied = {"tie_word_embeddings": True}
-    config = {**source.config, **tied}
-    if (text_config := config.get("text_config")) and isinstance(text_config, dict):
-        config["text_config"] = {**text_config, **tied}
-    heads = ("lm_head.weight", "embed_out.weight")
-    tensors = {name: tensor for name, tensor in source.tensors.items() if not name.endswith(heads)}
-    return replace(source, config=config, tensors=tensors)
-
-
-# Ladders, which have one rung for each pair of a preset and a format.
+    tensors = {name: tensor for name, tensor in source.tensors.items() if not name.endswith(HEAD_TENSORS)}
+    return replace(source, config=tied_config(source.config), tensors=tensors)

@@ -70,7 +70,7 @@ def destination_from_flags(repo: str | None, private: bool | None, force: bool) 
 
 
 def find_published(planned: PlannedConversion, destination: Destination) -> list[Contents]:
-    """Return the contents of each artifact's repo, as far as the first repo that does not exist."""
+    """Return the contents of each artifact's repo, up to the first repo that does not exist."""
     main_repo = destination.repo_for(planned.report.name)
     names = [f"{main_repo}-{artifact.folder}" if artifact.folder else main_repo for artifact in planned.plan.artifacts]
     return [repo_contents(repo) for repo in takewhile(bool, map(find_repo, names)) if repo]
@@ -82,7 +82,7 @@ def manifest_of(repo: str) -> Manifest | None:
 
 
 def repos_beginning_with(start: str) -> list[str]:
-    """List the repos of one namespace whose ids begin so."""
+    """List the repos of one namespace whose ids begin with `start`."""
     namespace, _, name = start.partition("/")
     with suppress(HubRefusedError):  # A token may be limited to some repos.
         models = hub_calls.call(

@@ -1,4 +1,4 @@
-"""Gives a conversion the choices that a model's earlier copies have on record, where the options make none.
+"""Gives a conversion the choices that a model's earlier copies have on record, unless the options override them.
 
 A GGUF header holds the chat template and the licence. So this step comes before anything is written or compared.
 """
@@ -106,7 +106,7 @@ def _size_and_format(made: Manifest) -> str:
 
 
 def _places_beginning_with(start: _Place) -> Sequence[_Place]:
-    """List the folders, or else the repos, whose paths begin so."""
+    """List the folders, or else the repos, whose paths begin with `start`."""
     if isinstance(start, str):
         return pipeline.pushing.repos_beginning_with(start)
     return sorted(start.parent.glob(f"{escape(start.name)}*"))

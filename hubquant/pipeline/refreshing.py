@@ -14,6 +14,7 @@ from hubquant.calibration.method import RTN, Method
 from hubquant.checkpoints.file_store import read_file
 from hubquant.checkpoints.scrubbing import scrubbed_file
 from hubquant.errors import Outdated
+from hubquant.model.entries import Part
 from hubquant.output.generated_files import companion_record, layout_files, with_card, with_files
 from hubquant.output.new_headers import with_current_headers, with_new_headers
 from hubquant.output.output_folder import install
@@ -21,6 +22,7 @@ from hubquant.output.reconciling.companions import lost_companions
 from hubquant.output.reconciling.contents import Contents, FileState, is_unedited
 from hubquant.output.reconciling.reconcile import Wanted
 from hubquant.output.staging import refresh_scratch
+from hubquant.pipeline.disk_needs import DiskBudget
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.shard_maker import ShardMaker
 from hubquant.pipeline.sinks import Sink
@@ -28,7 +30,7 @@ from hubquant.pipeline.writing.input_scaling import smoothing_notes
 from hubquant.pipeline.writing.resources import Resources
 from hubquant.pipeline.writing.tasks import ShardTask
 from hubquant.planning.inference_memory import projector_bytes, run_memory
-from hubquant.planning.planner import Artifact, with_recorded_groups
+from hubquant.planning.planner import Artifact, lay_out_plan, with_recorded_groups
 from hubquant.progress import Progress
 from hubquant.records.files import CONFIG, is_vocabulary
 from hubquant.records.manifest import Manifest
@@ -52,10 +54,10 @@ def restore_companions(
     if not (made and (lost := lost_companions(made, place))):
         return False
     shards = {part: shard for part, shard in planned.plan.layout.companions.items() if part in lost}
-    if len(shards) < len(lost):
-        raise Outdated(f"{place.title} lacks {listed(lost.values())}, which this plan does not write.")
     size, names = sum(shard.nbytes for shard in shards.values()), listed(lost.values())
-    maker = ShardMaker(planned.source, replace(resources, backend="cpu"), None, 0, size, 0, spools_ahead=False)
+    if len(shards) < len(lost):
+        raise Outdated(f"{place.title} lacks {names}, which this plan does not write.")
+    maker = ShardMaker(planned.source, replace(resources, backend="cpu"), DiskBudget(room=size))
     with refresh_scratch(sink.folder, f"Writing {names} again", size, resources.max_disk, progress) as scratch:
         tasks = {part: ShardTask(shard, planned.format, 0, scratch, key="") for part, shard in shards.items()}
         with progress.stage(f"Writing {names} again", size) as advance:
@@ -112,15 +114,34 @@ def refresh_folder(
 
 def with_release_defaults(planned: PlannedConversion, made: Manifest) -> PlannedConversion:
     """Return the plan with the defaults of the release that made the copy, so that an upgrade does not outdate it."""
-    planned = planned.as_made(made)
+    planned = _without_lacking_drafter(planned, made)
     if made.settings.recipe:  # The groups are then the recipe's, and a changed recipe calls for a conversion.
         return planned
     plan = with_recorded_groups(planned.inventory, planned.format, planned.plan, made.plan.modules)
     return planned if plan is planned.plan else replace(planned, plan=plan)
 
 
+def _without_lacking_drafter(planned: PlannedConversion, made: Manifest) -> PlannedConversion:
+    """Return the plan without its drafter, if the copy is from a release that dropped this family's drafter."""
+    dropped = {reason: tuple(names) for reason, names in made.plan.dropped.items()}
+    names = {name for each in dropped.values() for name in each}
+    weights, checkpoint, plan = planned.inventory.weights, planned.inventory.checkpoint, planned.plan
+    lacking = {weight.id for weight in weights if weight.part is Part.MTP and weight.pieces[0].tensor in names}
+    if not lacking or len(lacking) == len(weights):
+        return planned
+    inventory = replace(
+        planned.inventory,
+        weights=tuple(weight for weight in weights if weight.id not in lacking),
+        checkpoint=replace(checkpoint, tensors=checkpoint.tensors - names),
+        dropped=dropped,
+    )
+    schemes = {id: scheme for id, scheme in plan.schemes.items() if id not in lacking}
+    laid_out = lay_out_plan(inventory, planned.format, schemes, (), plan.layout)
+    return replace(planned, inventory=inventory, plan=replace(laid_out, notes=plan.notes, differences=plan.differences))
+
+
 def may_tokenize_differently(made: Manifest, wanted: Provenance) -> bool:
-    """Whether the texts on which a copy was calibrated and measured may now give other tokens of its vocabulary."""
+    """Whether the copy's calibration and evaluation texts may now give other tokens, with the same vocabulary."""
     if any(map(is_vocabulary, changed_files(made.provenance, wanted))):
         return False
     return bool(made.measurements.to_dict()) and (made.is_retokenized or runs_with_other_files(made.provenance, wanted))
@@ -129,6 +150,7 @@ def may_tokenize_differently(made: Manifest, wanted: Provenance) -> bool:
 def _refreshed_artifact(
     planned: PlannedConversion, artifact: Artifact, draft: Manifest, side_files: Mapping[str, bytes], place: Contents
 ) -> Wanted:
+    """Return one artifact's new manifest and small files. `draft` is the manifest that a conversion would write."""
     if not (old := place.variant_named(planned.variant)):
         raise Outdated(f"{place.title} has no copy yet.")
     old_hashes, new_hashes = old.source_hashes, draft.source_hashes
@@ -144,15 +166,7 @@ def _refreshed_artifact(
     )
     if not (has_same_plan or has_same_config or old.embeds_files):
         raise Outdated(f"The shards of {place.title} do not fit the plan.")
-    layout = layout_files(artifact, planned.format)
-    kept_files = [file for file, data in layout.items() if not (has_same_plan or is_unedited(file, data, old))]
-    for file in kept_files:
-        if file not in place.files or file not in old.file_checksums or place.state(file) is FileState.DAMAGED:
-            raise Outdated(f"{file} of {place.title} cannot be written again without its conversion.")
-    if CONFIG in kept_files and place.state(CONFIG) is FileState.AS_WRITTEN:
-        # An earlier release may have left credentials in the config.
-        layout[CONFIG] = scrubbed_file(CONFIG, read_file(place.store, CONFIG))
-        kept_files.remove(CONFIG)
+    rewritten, kept_files = _split_layout_files(layout_files(artifact, planned.format), old, place, has_same_plan)
 
     new = structs.replace(
         old,
@@ -166,28 +180,52 @@ def _refreshed_artifact(
         mirror=structs.replace(old.mirror, card=draft.mirror.card) if old.mirror and draft.mirror else old.mirror,
     )
     # A copy from a release that wrote no companions keeps its own plan, whose notes say what it lacks.
-    is_replanned = has_same_plan and has_new_files and old.plan.companions == draft.plan.companions
-    if is_replanned and old.is_calibrated:
-        of_calibration = [*smoothing_notes(old.measurements.smoothings), *_notes_on_matrices(old, planned)]
-        notes = dict.fromkeys([*draft.plan.notes, *of_calibration])
-        new = structs.replace(new, plan=structs.replace(draft.plan, notes=list(notes)))
-    elif is_replanned:
-        new = structs.replace(new, plan=draft.plan, sections=draft.sections)
+    if has_same_plan and has_new_files and old.plan.companions == draft.plan.companions:
+        new = _with_new_plan(new, draft, planned)
     else:
-        first = old.plan.artifacts[0]
-        loaded_bytes = first.weight_bytes + projector_bytes(old.plan.companions)
-        memory = None if first.folder else run_memory(planned.inventory, loaded_bytes, planned.context)
-        plan = structs.replace(old.plan, run_memory=memory, trust_remote_code=draft.plan.trust_remote_code)
-        new = structs.replace(new, plan=plan)
+        new = _with_updated_plan(new, draft, planned)
     if old_hashes.run_config not in ("", new_hashes.run_config):
         # The new config changes what the model computes, so the old evaluation no longer applies.
         new = structs.replace(new.with_evaluation(None), mirror=new.mirror and new.mirror.with_evaluation(None))
-    rewritten = {file: data for file, data in layout.items() if file not in kept_files}
     new, files = with_files(new, planned.copied_files(side_files) | rewritten)
     sizes = {file: old.files[file] for file in kept_files}
     checksums = {file: old.file_checksums[file] for file in kept_files}
     new = structs.replace(new, files=new.files | sizes, file_checksums=new.file_checksums | checksums)
     return Wanted(new, files, headers=headers)
+
+
+def _split_layout_files(
+    layout: Mapping[str, bytes], old: Manifest, place: Contents, has_same_plan: bool
+) -> tuple[dict[str, bytes], list[str]]:
+    """Return the config and index files to write, and the names of those to keep because they describe other shards."""
+    files = dict(layout)
+    kept = [file for file, data in layout.items() if not (has_same_plan or is_unedited(file, data, old))]
+    for file in kept:
+        if file not in place.files or file not in old.file_checksums or place.state(file) is FileState.DAMAGED:
+            raise Outdated(f"{file} of {place.title} cannot be written again without its conversion.")
+    if CONFIG in kept and place.state(CONFIG) is FileState.AS_WRITTEN:
+        # An earlier release may have left credentials in the config.
+        files[CONFIG] = scrubbed_file(CONFIG, read_file(place.store, CONFIG))
+        kept.remove(CONFIG)
+    return {file: data for file, data in files.items() if file not in kept}, kept
+
+
+def _with_new_plan(made: Manifest, draft: Manifest, planned: PlannedConversion) -> Manifest:
+    """Return the manifest with the draft's record of the plan. The notes that a calibration has added stay."""
+    if not made.is_calibrated:
+        return structs.replace(made, plan=draft.plan, sections=draft.sections)
+    of_calibration = [*smoothing_notes(made.measurements.smoothings), *_notes_on_matrices(made, planned)]
+    notes = dict.fromkeys([*draft.plan.notes, *of_calibration])
+    return structs.replace(made, plan=structs.replace(draft.plan, notes=list(notes)))
+
+
+def _with_updated_plan(made: Manifest, draft: Manifest, planned: PlannedConversion) -> Manifest:
+    """Return the manifest with its own record of the plan, but with today's `run_memory` and `trust_remote_code`."""
+    first = made.plan.artifacts[0]
+    loaded_bytes = first.weight_bytes + projector_bytes(made.plan.companions)
+    memory = None if first.folder else run_memory(planned.inventory, loaded_bytes, planned.context)
+    plan = structs.replace(made.plan, run_memory=memory, trust_remote_code=draft.plan.trust_remote_code)
+    return structs.replace(made, plan=plan)
 
 
 def _recorded_method(made: Manifest) -> Method | None:
@@ -199,7 +237,7 @@ def _recorded_method(made: Manifest) -> Method | None:
 
 
 def _notes_on_matrices(made: Manifest, planned: PlannedConversion) -> list[str]:
-    """Return the copy's notes that list matrices. Its calibration has left those, and no plan can give them again."""
+    """Return the copy's notes that list matrices. They come from its calibration, so a new plan lacks them."""
     labels = tuple(weight.label for weight in planned.inventory.weights)
     return [note for note in made.plan.notes if note.rpartition(": ")[2].startswith(labels)]
 

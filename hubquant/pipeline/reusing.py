@@ -1,6 +1,6 @@
-"""Decides whether a conversion from an earlier run is kept, and brings a kept one up to date without converting.
+"""Decides whether a copy from an earlier run is kept, refreshed or converted again.
 
-The earlier conversion may be in its folder or on the Hub.
+The copy may be in its folder or on the Hub. `refreshing.py` does the refreshing.
 """
 
 from collections.abc import Collection, Sequence
@@ -22,7 +22,7 @@ from hubquant.output.source_checks import open_reference
 from hubquant.pipeline.calibrating import SessionPool, open_calibration, open_evaluator
 from hubquant.pipeline.defaults import with_defaults
 from hubquant.pipeline.evaluation_request import check_max_kl, exceeded_limit
-from hubquant.pipeline.finished_evaluation import evaluate_finished, record_verdict, request_for_finished
+from hubquant.pipeline.finished_evaluation import evaluate_finished, record_limit, request_for_finished
 from hubquant.pipeline.output_checks import check_outputs
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.refreshing import (
@@ -65,13 +65,14 @@ def reuse_finished(
     if not (places and (made := places[0].variant_named(planned.variant))):
         return None
     planned = with_release_defaults(planned, made)
-    if len(places := places[: len(planned.plan.artifacts)]) < len(planned.plan.artifacts):
+    if len(places) < len(planned.plan.artifacts):
         return None
+    places = places[: len(planned.plan.artifacts)]  # The plan may have lost its drafter.
 
     side_files = read_side_files(planned.source.store, planned.report.source)
     planned = _with_calibration_text(planned.with_side_files(side_files), made, sessions)
     try:
-        _check_given_beside_auto(planned, made, sessions)
+        _check_options_given_with_auto(planned, made, sessions)
         # Hashing a local source may mean reading it. So the cheap comparisons come first, and may raise `Outdated`.
         _keep_or_refresh(planned, places)
         planned = planned.with_weights_hash(progress)
@@ -97,9 +98,9 @@ def reuse_finished(
 def refresh_if_changed(
     planned: PlannedConversion, sink: Sink, resources: Resources, progress: Progress
 ) -> Conversion | None:
-    """Reuse the copy of a lone conversion if it is to be mended. Otherwise return None, because that always converts.
+    """Refresh the copy of a single conversion if it needs that. Otherwise return None, and the caller converts.
 
-    A copy is to be mended if its template, the source's small files or the card's choices have changed, or if a mend
+    A copy needs a refresh if its template, the source's small files or the card's choices have changed, or if a refresh
     was stopped. `--chat-template` counts even if the copy has that template, so that the command can be repeated.
     """
     try:
@@ -154,8 +155,8 @@ def _with_calibration_text(planned: PlannedConversion, made: Manifest, sessions:
     return replace(planned, measurements=structs.replace(planned.measurements, calibration=old))
 
 
-def _check_given_beside_auto(planned: PlannedConversion, made: Manifest, sessions: SessionPool) -> None:
-    """Raise `Outdated` if the copy lacks something that the user gives beside `auto`, such as another text."""
+def _check_options_given_with_auto(planned: PlannedConversion, made: Manifest, sessions: SessionPool) -> None:
+    """Raise `Outdated` if the copy does not meet an option that is given with `auto`, such as another text."""
     if not (auto := planned.auto):
         return
     if auto.must_calibrate and not made.is_calibrated:
@@ -244,7 +245,7 @@ def _reuse_published(
 
 
 def _lacks_figures(planned: PlannedConversion, made: Manifest, sessions: SessionPool) -> bool:
-    """Whether the copy lacks the figures that the plan asks for. Any figures do for the default."""
+    """Whether the copy lacks the figures that the plan asks for. A default evaluation accepts any figures."""
     if not (planned.evaluation and made.evaluation):
         return bool(planned.evaluation)
     if planned.evaluation.is_default:
@@ -285,15 +286,15 @@ def _reuse_folder(
     figures: Evaluation | None = made.evaluation
     if _lacks_figures(planned, made, sessions):
         figures = evaluate_finished(planned, output, sessions)
-    elif (limit := exceeded_limit(figures, request)) != made.held_back_by and (
-        sink.destination or (request and request.max_kl)
-    ):
-        record_verdict(output, limit, progress)
+    elif sink.destination or (request and request.max_kl):
+        record_limit(output, exceeded_limit(figures, request), progress)
     check_max_kl(figures, request, sink.folder)
     finished = open_rung()
     published = []
     if sink.destination:
-        published = pipeline.pushing.push_folder(finished, sink.folder, sink.destination, progress, True, coming)
+        published = pipeline.pushing.push_folder(
+            finished, sink.folder, sink.destination, progress, saw_source=True, coming=coming
+        )
     verification = replace(verification, notes=[])
     result = _reused_result(planned, sink, finished[0].manifest, verification, published, is_on_disk=True)
     return replace(result, refreshed=was_refreshed)

@@ -51,14 +51,15 @@ def prepare_ladder(
     evaluation: EvaluationRequest | None = None,
 ) -> Rungs:
     """Plan every rung from one opening of the source. If no rung is possible, raise the first rung's error."""
-    registry, rung_options, errors = load_plugins(progress), _options_by_rung(options, progress), {}
+    registry, rung_options = load_plugins(progress), _options_by_rung(options, progress)
+    errors: dict[int, InputError] = {}  # By the rung's number.
     for number, one_rung in enumerate(rung_options):
         try:
             check_options(one_rung, registry, Progress())
         except InputError as error:
             errors[number] = error
     rungs = Rungs()
-    if len(errors) < len(rung_options):
+    if len(errors) < len(rung_options):  # Wrong options alone are refused without opening the source.
         source = open_with_adapter(location, revision, adapter, progress, bool(options.get("no_adapter")))
         for number, one_rung in enumerate(rung_options):
             if number in errors:

@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from threading import Lock
@@ -18,7 +18,7 @@ from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.xet import LEAST_MEMORY, limit_xet
 from hubquant.errors import InputError
 from hubquant.output.source_checks import compare_with_source
-from hubquant.pipeline.disk_needs import DiskNeeds, largest_shard, peak_spool_bytes, spare_disk
+from hubquant.pipeline.disk_needs import DiskBudget, budget_disk, largest_shard, peak_spool_bytes
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.sinks import Sink
 from hubquant.pipeline.writing.peak_spool import spooling_peaks
@@ -40,8 +40,16 @@ from hubquant.records.receipt import Receipt, receipt_for
 from hubquant.text import format_size, parse_size
 
 REMOTE_WEIGHTS = 4  # How many weights of each shard are compared with a source that is not on this machine.
-# How many finished shards may wait for their upload. More gain nothing, and delay the end when the time is up.
-_MAX_WAITING_SHARDS = 3
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    """How a run shares out its memory, in bytes. The last two are None without `--max-memory`."""
+
+    fixed: int = 0  # What the plans need, regardless of the number of threads.
+    has_large_blocks: bool = False
+    for_transfers: int | None = None
+    for_model: int | None = None
 
 
 @dataclass(frozen=True)
@@ -50,14 +58,10 @@ class ShardMaker:
 
     source: Source
     resources: Resources  # With `backend` and `stream` decided.
-    kernel_device: str | None
-    fixed_memory: int  # The bytes of memory that the plans need, regardless of the number of threads.
-    room: int  # The bytes of shards that may be on the disk at once.
-    waiting_room: int  # The part of `room` in which whole shards may wait for their upload.
-    spools_ahead: bool  # Whether the disk has room for a second layer of a streamed source.
+    disk: DiskBudget
+    memory: MemoryBudget = field(default_factory=MemoryBudget)
+    kernel_device: str | None = None
     deadline: float | None = None
-    has_large_blocks: bool = False
-    spools_peaks: bool = False  # Whether a streamed layer waits on the disk, so that its peaks cost no download.
 
     @property
     def backend(self) -> str:
@@ -65,16 +69,16 @@ class ShardMaker:
 
     @property
     def threads(self) -> int:
-        return pick_threads(self.backend, self.resources.threads, self.resources.max_memory, self.fixed_memory)
+        return pick_threads(self.backend, self.resources.threads, self.resources.max_memory, self.memory.fixed)
 
     def make(
         self, tasks: Sequence[ShardTask], progress: Progress, advance: Callable[[int], None]
     ) -> dict[ShardTask, Receipt]:
         """Write the shards, compare samples of each with the source, and upload the relayed ones. Return receipts."""
         receipts: dict[ShardTask, Receipt] = {}
-        spooling = partial(spooling_peaks, folder=tasks[0].folder, looks_ahead=self.spools_ahead)
+        spooling = partial(spooling_peaks, folder=tasks[0].folder, looks_ahead=self.disk.spools_ahead)
         writer = self.writer(self.source, progress, receipts.__setitem__)
-        writer.write(tasks, self.room, self.deadline, advance, spooling if self.spools_peaks else None)
+        writer.write(tasks, self.disk.room, self.deadline, advance, spooling if self.disk.spools_peaks else None)
         return receipts
 
     def writer(self, source: Source, progress: Progress, record: Callable[[ShardTask, Receipt], None]) -> ShardWriter:
@@ -102,7 +106,7 @@ class ShardMaker:
             record(task, receipt)
 
         backend = open_backend(self.backend, self.kernel_device)
-        return ShardWriter(source, backend, self.threads, finish, self.has_large_blocks)
+        return ShardWriter(source, backend, self.threads, finish, self.memory.has_large_blocks)
 
     def make_on_cluster(
         self, tasks: Sequence[ShardTask], address: str, progress: Progress, advance: Callable[[int], None]
@@ -113,7 +117,7 @@ class ShardMaker:
         receipts = {}
         for number, receipt in spread(address, self._make_on_worker, enumerate(tasks), progress):
             receipts[tasks[number]] = receipt
-            advance(sum(placed.nbytes for placed in tasks[number].shard.contents))
+            advance(tasks[number].weight_bytes)
         return receipts
 
     def _make_on_worker(self, numbered_task: tuple[int, ShardTask]) -> tuple[int, Receipt]:
@@ -134,11 +138,8 @@ class ShardMaker:
 
 def open_shard_maker(
     conversions: Sequence[tuple[PlannedConversion, Sink]], resources: Resources, deadline: float | None
-) -> tuple[ShardMaker, int | None]:
-    """Choose the backend, decide whether to stream the source, and refuse what this machine cannot do.
-
-    Return the maker, and the bytes that `--max-memory` leaves for running the model.
-    """
+) -> ShardMaker:
+    """Choose the backend, decide whether to stream the source, and refuse what this machine cannot do."""
     plans, folders = [planned for planned, _ in conversions], [sink.folder for _, sink in conversions]
     source, reports = plans[0].source, [planned.report for planned in plans]
     is_relayed = conversions[0][1].is_relayed
@@ -158,38 +159,29 @@ def open_shard_maker(
         open_backend(resources.backend, device)  # This refuses a missing backend or device before any work.
     elif calibrated_methods:
         method = calibrated_methods[0]
-        raise InputError(f"--method {method} takes the layers one after the other, so --ray cannot help. Leave it out.")
+        raise InputError(f"--method {method} runs the layers one after the other, so --ray cannot help. Leave it out.")
 
     local_folders = [] if resources.ray and is_relayed else folders
-    needs = DiskNeeds.of(plans)
-    needs = needs if stream else replace(needs, spool=0)
-    spare = spare_disk(plans, needs, local_folders, resources.max_disk, is_relayed)
-    for_peaks = peak_spool_bytes(plans) if stream else 0
-    if spools_peaks := 0 < for_peaks <= needs.spool + spare:  # Otherwise the source is downloaded twice.
-        spare -= max(for_peaks - needs.spool, 0)
-        needs = replace(needs, spool=max(for_peaks, needs.spool))
-    spools_ahead = spare >= needs.spool
-    spare -= needs.spool if spools_ahead else 0
-    if any(planned.method.chooses_codes for planned in plans):
-        spare //= 3  # A waiting shard's codes wait too.
-    waiting_room = min(spare, _MAX_WAITING_SHARDS * sum(map(largest_shard, plans))) if is_relayed else output_bytes
-    room = sum(map(largest_shard, plans)) + waiting_room
+    disk = budget_disk(plans, local_folders, resources, is_relayed)
+    memory = _budget_memory(plans, resources, model_memory)
+    limit_xet(memory.for_transfers, max(map(largest_shard, plans)))
+    return ShardMaker(source, resources, disk, memory, device, deadline)
 
-    fixed_memory = sum(plan_memory(planned.plan, planned.format, len(source.tensors)) for planned in plans)
-    if stream:
-        fixed_memory += min(read_ahead.MEMORY, download_bytes)
-    for_blocks = 0 if model_memory else large_blocks_memory(resources, fixed_memory)
-    if for_blocks and LEAST_MEMORY <= (spare_memory(resources, fixed_memory, 0) or 0) < LEAST_MEMORY + for_blocks:
+
+def _budget_memory(plans: Sequence[PlannedConversion], resources: Resources, model_memory: int) -> MemoryBudget:
+    """Share the memory between the writer's blocks, the Hub's transfers and the running model."""
+    fixed = sum(plan_memory(planned.plan, planned.format, len(planned.source.tensors)) for planned in plans)
+    if resources.stream:
+        fixed += min(read_ahead.MEMORY, plans[0].report.download_bytes)
+    for_blocks = 0 if model_memory else large_blocks_memory(resources, fixed)
+    if for_blocks and LEAST_MEMORY <= (spare_memory(resources, fixed, 0) or 0) < LEAST_MEMORY + for_blocks:
         for_blocks = 0  # Xet saves more time than large blocks do.
-    fixed_memory += for_blocks
-    for_transfers, for_model = spare_memory(resources, fixed_memory, model_memory), None
+    fixed += for_blocks
+    for_transfers, for_model = spare_memory(resources, fixed, model_memory), None
     if for_transfers is not None and model_memory:  # The model gets most of the spare memory, for larger batches.
         for_transfers = min(for_transfers, max(for_transfers // 4, LEAST_MEMORY))
-        for_model = parse_size(resources.max_memory or 0, "--max-memory") - fixed_memory - for_transfers
-    shards = [shard for planned in plans for shard in planned.plan.shards]
-    limit_xet(for_transfers, max(shard.nbytes for shard in shards))
-    limits = fixed_memory, room, waiting_room, spools_ahead, deadline
-    return ShardMaker(source, resources, device, *limits, bool(for_blocks), spools_peaks), for_model
+        for_model = parse_size(resources.max_memory or 0, "--max-memory") - fixed - for_transfers
+    return MemoryBudget(fixed, bool(for_blocks), for_transfers, for_model)
 
 
 def resource_notes(planned: PlannedConversion, maker: ShardMaker) -> list[str]:
@@ -199,7 +191,7 @@ def resource_notes(planned: PlannedConversion, maker: ShardMaker) -> list[str]:
         return ["--device has no effect: nothing here runs the model, and plain rounding is quickest on the CPU."]
     if resources.max_memory and model_memory > parse_size(resources.max_memory, "--max-memory"):
         return [f"One layer of this model, or its head, may take {format_size(model_memory)}: more than --max-memory."]
-    if resources.stream and not maker.spools_peaks and (size := peak_spool_bytes([planned])):
+    if resources.stream and not maker.disk.spools_peaks and (size := peak_spool_bytes([planned])):
         return [f"NVFP4 downloads the source twice, because the disk has no room for a layer of {format_size(size)}."]
     return []
 

@@ -8,6 +8,7 @@ from hubquant.model.weights import DRAFTER
 from hubquant.output.integrity import open_outputs
 from hubquant.output.output_folder import check_output, install
 from hubquant.output.reconciling.reconcile import Wanted
+from hubquant.pipeline.downloading import files_holding
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.writing.resources import Resources
 from hubquant.progress import Progress
@@ -25,12 +26,12 @@ class Sink:
     force: bool = False
     spares_calibration: bool = True  # An uncalibrated run leaves another command's stopped calibration in the folder.
 
-    is_relayed = False  # Each shard is uploaded and deleted as soon as it is whole.
+    is_relayed = False  # True if each shard is uploaded and deleted as soon as it is whole.
 
     def check(self, planned: PlannedConversion, backend: str, progress: Progress) -> None:
         """Refuse a folder that holds the source or another model, and warn of what will be replaced."""
         store = planned.source.store
-        weight_files = {file for tensor in planned.source.tensors.values() for file in tensor.files}
+        weight_files = files_holding(planned.source, planned.source.tensors)
         top_files = {file for file in store.files if "/" not in file}
         source_paths = filter(None, map(store.local_path, weight_files | top_files))
         for note in check_output(self.folder, source_paths, planned.manifests(backend), self.force):
@@ -54,7 +55,7 @@ class HubSink(Sink):
 
 
 def choose_sink(folder: Path, destination: "Destination | None", force: bool, resources: Resources) -> Sink:
-    """Relay the shards of a push under `--max-disk` or `--ray`."""
+    """Return the sink for these options. A push with `--max-disk` or `--ray` keeps no local copy."""
     if destination and (resources.max_disk is not None or resources.ray is not None):
         return HubSink(folder, destination, force)
     return Sink(folder, destination, force)

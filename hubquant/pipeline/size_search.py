@@ -19,7 +19,8 @@ from hubquant.pipeline.checked_options import (
 from hubquant.pipeline.evaluator import Traces
 from hubquant.pipeline.ladder import convert_missing
 from hubquant.pipeline.planned import PlannedConversion
-from hubquant.pipeline.preparing import output_naming
+from hubquant.pipeline.preparing import output_naming, plan_with
+from hubquant.pipeline.recorded_choices import with_recorded_choices
 from hubquant.pipeline.reusing import find_finished, refresh_if_changed
 from hubquant.pipeline.sinks import Sink
 from hubquant.pipeline.writing.resources import Resources
@@ -39,31 +40,47 @@ _SAFE_AIM = 0.75  # What the last trial aims at if none has passed.
 _CLOSE_ENOUGH = 0.8  # A trial between this fraction and the limit ends the search.
 
 
+def convert_smallest(smallest: PlannedConversion, sink: Sink, resources: Resources, progress: Progress) -> Conversion:
+    """Convert to the smallest size that measures under `--max-kl`, or refresh what an earlier search has chosen.
+
+    `smallest` is the plan for the `starting_options`.
+    """
+    (draft,) = with_recorded_choices([(plan_for_max_kl(smallest), sink)], progress)
+    smallest = plan_with(smallest, draft.card, draft.chat_template)
+    return _refresh_earlier_choice(smallest, sink, resources, progress) or _search(smallest, sink, resources, progress)
+
+
 def plan_for_max_kl(smallest: PlannedConversion, size: int | None = None) -> PlannedConversion:
     """Return the plan within `size` bytes, with a label such as `kl0.1`. The size defaults to that of `smallest`."""
     assert smallest.evaluation
     limit = f"{smallest.evaluation.max_kl:g}"
     size = size or smallest.plan.artifacts[0].nbytes + _HEADER_MARGIN
-    return _plan_within_size(smallest, size, f"kl{limit}", f"--max-kl {limit}")
+    choices = replace(
+        smallest.choices, label=f"kl{limit}", size=size, goal=f"--max-kl {limit}", bpw=None, bits=None, named=""
+    )
+    label = smallest.own_label or choices.label
+    naming = output_naming(smallest.source, smallest.card, label)
+    with smallest.plugin.blamed():
+        plan = make_plan(smallest.inventory, smallest.format, choices, smallest.requested, naming)
+    return replace(smallest, choices=choices, plan=plan, naming=naming, variant=label if smallest.variant else "")
 
 
-def refresh_earlier_choice(
+def _refresh_earlier_choice(
     smallest: PlannedConversion, sink: Sink, resources: Resources, progress: Progress
 ) -> Conversion | None:
-    """Refresh the output that an earlier search has chosen, if only small things have changed since."""
+    """Refresh the output that an earlier search has chosen, if only its small files or its card have changed."""
     draft = plan_for_max_kl(smallest)
     places = find_finished(draft, sink)
     if not (places and (made := places[0].variant_named(draft.variant)) and made.settings.size):
         return None
-    return refresh_if_changed(
-        plan_for_max_kl(smallest, parse_size(made.settings.size, "--size")), sink, resources, progress
-    )
+    chosen = plan_for_max_kl(smallest, parse_size(made.settings.size, "--size"))
+    return refresh_if_changed(chosen, sink, resources, progress)
 
 
-def search_smallest(smallest: PlannedConversion, sink: Sink, resources: Resources, progress: Progress) -> Conversion:
+def _search(smallest: PlannedConversion, sink: Sink, resources: Resources, progress: Progress) -> Conversion:
     """Find the smallest output that measures under `--max-kl`, install it in the sink, and publish it if asked.
 
-    `smallest` is the plan with the format's fewest bits. The trials stay in a hidden folder until one is chosen.
+    The trials stay in a hidden folder until one is chosen.
     """
     draft = plan_for_max_kl(smallest)
     assert smallest.evaluation
@@ -132,16 +149,6 @@ def _run_trials(
             break
         kl_per_cost = kl / cost
     return trials
-
-
-def _plan_within_size(planned: PlannedConversion, size: int, label: str, goal: str) -> PlannedConversion:
-    """Plan the conversion again within `size` bytes, under another label. `goal` is the flag that set the size."""
-    choices = replace(planned.choices, label=label, size=size, goal=goal, bpw=None, bits=None, named="")
-    label = planned.own_label or label
-    naming = output_naming(planned.source, planned.card, label)
-    with planned.plugin.blamed():
-        plan = make_plan(planned.inventory, planned.format, choices, planned.requested, naming)
-    return replace(planned, choices=choices, plan=plan, naming=naming, variant=label if planned.variant else "")
 
 
 def starting_options(choices: dict[str, Any], progress: Progress) -> dict[str, Any]:

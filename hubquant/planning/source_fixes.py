@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from hubquant.checkpoints.side_files import read_origin
 from hubquant.checkpoints.source import Source
@@ -13,6 +14,7 @@ from hubquant.model.entries import DEFAULT_FORMAT, Linear, Part, Role, is_in_tow
 from hubquant.planning.take_inventory import checkpoint_of
 from hubquant.text import matches
 
+HEAD_TENSORS = ("lm_head.weight", "embed_out.weight")  # How the name of a head's tensor may end.
 _TIED = "tie_word_embeddings"
 _HEADLESS_NOTE = (
     "This embedding model has no head, so the output's config ties one to the embedding. Its logits mean nothing."
@@ -24,16 +26,21 @@ def with_tied_head(source: Source) -> Source:
 
     Such models are often saved without the head that every loader of their family builds.
     """
-    config = source.config
-    nested = {"text_config": config["text_config"]} if isinstance(config.get("text_config"), dict) else {}
-    is_tied = any(section.get(_TIED) for section in (config, *nested.values()))
-    has_head = any(
-        name.endswith(("lm_head.weight", "embed_out.weight")) for name in (*source.tensors, *source.unreadable)
-    )
+    is_tied = any(section.get(_TIED) for section in (source.config, *_nested_text_config(source.config).values()))
+    has_head = any(name.endswith(HEAD_TENSORS) for name in (*source.tensors, *source.unreadable))
     if is_tied or has_head or not read_origin(source.store).is_embedding_model:
         return source
-    tied = {**config, _TIED: True} | {key: {**section, _TIED: True} for key, section in nested.items()}
-    return replace(source, config=tied, notes=(*source.notes, _HEADLESS_NOTE))
+    return replace(source, config=tied_config(source.config), notes=(*source.notes, _HEADLESS_NOTE))
+
+
+def tied_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the config with its head tied to its embedding, both at the top and in any `text_config`."""
+    nested = {key: {**section, _TIED: True} for key, section in _nested_text_config(config).items()}
+    return {**config, _TIED: True, **nested}
+
+
+def _nested_text_config(config: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    return {"text_config": config["text_config"]} if isinstance(config.get("text_config"), dict) else {}
 
 
 def without_dropped_tower(source: Source, format: str, drop: Sequence[str]) -> Source:

@@ -200,7 +200,7 @@ def test_an_outdated_gguf_file_is_marked_and_stays_so_when_it_is_evaluated_or_pu
     for text in (card.read_text(), hub.files(GGUF)["README.md"].decode()):
         assert "| Q4_K_M (outdated) |" in text
         assert suggested(text) == "Q8_0"
-    assert "The source has changed since it gave Q4_K_M" in hubquant.verify("tiny-GGUF").notes[-1]
+    assert "The source has changed since these presets were made: Q4_K_M" in hubquant.verify("tiny-GGUF").notes[-1]
 
 
 def test_the_table_of_sizes_leaves_out_an_outdated_file(source):

@@ -3,7 +3,6 @@
 import os
 import tempfile
 from collections.abc import Iterable
-from dataclasses import asdict, replace
 from pathlib import Path
 
 from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN
@@ -17,7 +16,7 @@ from hubquant.pipeline.calibrating import open_session
 from hubquant.pipeline.commands.entry_point import entry_point, progress_of
 from hubquant.pipeline.downloading import download_if_it_fits
 from hubquant.pipeline.evaluation_request import EvaluationRequest
-from hubquant.pipeline.evaluator import Evaluator, Traces
+from hubquant.pipeline.evaluator import Evaluator, Traces, with_notes
 from hubquant.pipeline.foreign.finding import FoundModel, find_models
 from hubquant.pipeline.foreign.foreign_weights import open_model
 from hubquant.pipeline.preparing import inspect_source
@@ -26,7 +25,7 @@ from hubquant.planning.choices import parse_dtype
 from hubquant.progress import Progress
 from hubquant.records.results import Compared, Comparison
 from hubquant.registry import load_plugins
-from hubquant_cards import Point, ruin_warning, size_against_loss
+from hubquant_cards import Point, size_against_loss
 
 
 @entry_point
@@ -95,9 +94,8 @@ def compare_models(
     with tempfile.TemporaryDirectory() as scratch:
         for copy, evaluator, model in runs:
             progress.say(f"Measuring {copy.title}")
-            evaluation = evaluator.measure(model.read, Path(scratch), model.rounding_of)
-            notes = [*model.notes, *evaluation.notes]
-            evaluation = replace(evaluation, notes=[*notes, *filter(None, [ruin_warning(asdict(evaluation))])])
+            evaluation = evaluator.evaluate(model.read, Path(scratch), model.rounding_of)
+            evaluation = with_notes(evaluation, [*model.notes, *evaluation.notes])
             results.append(Compared(copy.title, copy.format, copy.weight_bytes, evaluation.kl, evaluation))
     return Comparison(reference.store.origin.full_title, results)
 

@@ -13,13 +13,15 @@ from hubquant.pipeline.commands.entry_point import entry_point
 from hubquant.pipeline.evaluation_request import requested_evaluation
 from hubquant.pipeline.execute import execute
 from hubquant.pipeline.ladder import convert_ladder, link_and_notify
-from hubquant.pipeline.preparing import plan_with, prepare
+from hubquant.pipeline.planned import PlannedConversion
+from hubquant.pipeline.preparing import prepare
 from hubquant.pipeline.recorded_choices import with_recorded_choices
 from hubquant.pipeline.reusing import refresh_if_changed
 from hubquant.pipeline.rungs import OneOrMany, is_ladder, prepare_ladder
 from hubquant.pipeline.sinks import Sink, choose_sink
-from hubquant.pipeline.size_search import plan_for_max_kl, refresh_earlier_choice, search_smallest, starting_options
+from hubquant.pipeline.size_search import convert_smallest, plan_for_max_kl, starting_options
 from hubquant.pipeline.writing.resources import Resources
+from hubquant.progress import Progress
 from hubquant.records.results import Conversion, Ladder
 
 
@@ -69,23 +71,23 @@ def convert(
     folder = Path(name if output is None else output).expanduser()
     destination = pipeline.pushing.destination_from_flags(repo, private, force) if push else None
     if is_search:
-        sink = Sink(folder, destination, force)
-        (draft,) = with_recorded_choices([(plan_for_max_kl(planned), sink)], progress)
-        planned = plan_with(planned, draft.card, draft.chat_template)
-        result = refresh_earlier_choice(planned, sink, resources, progress) or search_smallest(
-            planned, sink, resources, progress
-        )
+        result = convert_smallest(planned, Sink(folder, destination, force), resources, progress)
     else:
-        sink = choose_sink(folder, destination, force, resources)
-        (planned,) = with_recorded_choices([(planned, sink)], progress)
-        refreshed = refresh_if_changed(planned, sink, resources, progress)
-        (outcome,) = [refreshed] if refreshed else execute([(planned, sink)], resources, progress)
-        if isinstance(outcome, Exception):
-            raise outcome
-        result = outcome
+        result = _convert_one(planned, choose_sink(folder, destination, force, resources), resources, progress)
     result = replace(result, seconds=time.monotonic() - started)
     link_and_notify(planned.model_name, [result], progress, is_ladder=False)
     return result
+
+
+def _convert_one(planned: PlannedConversion, sink: Sink, resources: Resources, progress: Progress) -> Conversion:
+    """Convert one plan, unless the sink has a copy that only needs to be refreshed."""
+    (planned,) = with_recorded_choices([(planned, sink)], progress)
+    if refreshed := refresh_if_changed(planned, sink, resources, progress):
+        return refreshed
+    (outcome,) = execute([(planned, sink)], resources, progress)
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
 
 
 def _pop_resources(options: dict[str, Any]) -> Resources:

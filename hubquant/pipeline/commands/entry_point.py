@@ -14,17 +14,20 @@ from hubquant.options import F
 from hubquant.progress import Progress
 from hubquant.records.results import Comparison, Ladder, LadderPlan, Pushed, Result
 from hubquant.redaction import redact
-from hubquant.text import printable
+from hubquant.text import group_notes, printable
 
 
 def entry_point(function: F) -> F:
-    """Make a function of the Python API. It declares `token` and `progress`, and gets only a `Progress` of the two."""
+    """Wrap a function of the Python API, to handle its `token` and `progress` and to collect its warnings.
+
+    The function declares both keywords. It never receives `token`, and its `progress` is always a `Progress`.
+    """
 
     @wraps(function)
     def call(*arguments: Any, token: object = None, progress: object = None, **keywords: Any) -> Any:
         listener = _Listener(progress)
         with running(Call(_checked_token(token), listener.warn, listener.shows_bars)):
-            result = function(*_plain(arguments), progress=listener, **_plain(keywords))
+            result = function(*_without_numpy(arguments), progress=listener, **_without_numpy(keywords))
             listener.add_notes_of(result)
         if isinstance(result, Pushed):
             return Pushed(result, listener.notes)
@@ -40,13 +43,13 @@ def progress_of(given: Progress | bool | None) -> Progress:
 
 
 def notes_so_far(progress: Progress) -> list[str]:
-    """Return the warnings that the `progress` of an entry point has got."""
+    """Return the warnings that an entry point's `progress` has received so far."""
     assert isinstance(progress, _Listener)
     return list(progress.notes)
 
 
 def _checked_token(token: object) -> Token:
-    """Return the token for a call. Without one, a call that a plugin makes inside another has that call's."""
+    """Return the token for a call. A plugin's call inside another call inherits the outer token by default."""
     if token is None or token is True:
         return current_call().token
     if token is False:
@@ -60,7 +63,7 @@ def _checked_token(token: object) -> Token:
     return token
 
 
-def _plain(value: Any) -> Any:
+def _without_numpy(value: Any) -> Any:
     """Replace numpy's scalars and arrays, also in lists and dicts, with the Python values that they print as."""
     match value:
         case np.floating():
@@ -68,13 +71,13 @@ def _plain(value: Any) -> Any:
         case np.generic():
             return value.item()
         case np.ndarray():
-            return [*map(_plain, value)] if value.ndim else _plain(value[()])
+            return [*map(_without_numpy, value)] if value.ndim else _without_numpy(value[()])
         case list():
-            return [*map(_plain, value)]
+            return [*map(_without_numpy, value)]
         case tuple():
-            return (*map(_plain, value),)
+            return (*map(_without_numpy, value),)
         case Mapping():
-            return {_plain(key): _plain(item) for key, item in value.items()}
+            return {_without_numpy(key): _without_numpy(item) for key, item in value.items()}
     return value
 
 
@@ -118,7 +121,8 @@ class _Listener(Progress):
         if message in self.notes:
             return
         self.notes.append(message)
-        # Without a handler `logging` prints the warning, and a `progress` has shown it already. An outer call logs too.
+        # Without a handler, `logging` would print what a `progress` has already shown. A nested call leaves logging to
+        # the outer call.
         if not self._given or (LOGGER.hasHandlers() and not isinstance(self._given, _Listener)):
             LOGGER.warning(printable(message))
 
@@ -135,8 +139,6 @@ def _notes_in(result: Result) -> Iterator[tuple[str, str]]:
             parts = [(each.model, each.evaluation.notes) for each in result.results]
         case _:
             return
-    for note in dict.fromkeys(note for _, notes in parts for note in notes):
-        titles = [title for title, notes in parts if note in notes]
-        yield "" if len(titles) == len(parts) else ", ".join(titles), note
+    yield from group_notes(parts)
     if not isinstance(result, Comparison):
         yield from ((f"{failure.title} failed", failure.error) for failure in result.failures)

@@ -60,7 +60,8 @@ def plan(
 def _final_plans(plans: Sequence[PlannedConversion], progress: Progress) -> Iterator[PlannedConversion]:
     """Yield each plan with the method that this machine would use, and with measured bits if it has `--measure`.
 
-    It has the choices that its usual folder has on record. Refuse to calibrate a model that cannot run.
+    Each plan takes over the choices on record in its default folder. A calibration of a model that cannot run is
+    refused.
     """
     sessions = SessionPool.with_all_memory(Resources(), {}, progress)
     plans = with_recorded_choices([(planned, Sink(Path(planned.report.name))) for planned in plans], progress)
@@ -75,10 +76,9 @@ def _final_plans(plans: Sequence[PlannedConversion], progress: Progress) -> Iter
 
 
 def _report(planned: PlannedConversion) -> PlanReport:
-    """Return the plan's report. Its `min_disk_bytes` are for a push, and so have room for the default measurement."""
-    pushed = with_default_evaluation(
-        replace(planned, evaluation=requested_evaluation(None, None, {}, True)), Resources()
-    )
+    """Return the plan's report. Its `min_disk_bytes` are for a push, and so have room for the default evaluation."""
+    request = requested_evaluation(eval=None, max_kl=None, options={}, for_push=True)
+    pushed = with_default_evaluation(replace(planned, evaluation=request), Resources())
     return replace(planned.report, min_disk_bytes=pushed.report.min_disk_bytes)
 
 

@@ -21,7 +21,7 @@ from hubquant.pipeline.commands.entry_point import entry_point, progress_of
 from hubquant.pipeline.defaults import cause_of
 from hubquant.pipeline.downloading import download_if_it_fits
 from hubquant.pipeline.evaluation_request import RUINED_KL, EvaluationRequest, exceeded_limit, requested_evaluation
-from hubquant.pipeline.finished_evaluation import evaluate_finished, record_verdict, request_for_finished
+from hubquant.pipeline.finished_evaluation import evaluate_finished, record_limit, request_for_finished
 from hubquant.pipeline.output_checks import NO_SOURCE, check_outputs, open_source_of
 from hubquant.pipeline.planned import model_name
 from hubquant.pipeline.preparing import plan_with, prepare
@@ -32,7 +32,7 @@ from hubquant.records.results import Evaluation, Pushed
 from hubquant.text import abbreviate, format_size
 from hubquant_cards import sizes_in
 
-_MOST_UNASKED_BYTES = 2 * 10**9  # A push downloads more of a source only if the user asks for a measurement.
+_MOST_UNASKED_BYTES = 2 * 10**9  # A push downloads more of a source only if the user asks for an evaluation.
 
 
 @entry_point
@@ -69,15 +69,14 @@ def push(
 
     models = [output for output in outputs if not output.manifest.is_drafter]
     # `--force` is also given for other reasons, so it overrides an earlier `--max-kl` only for a model that is alone.
-    judge = _PushGate(
-        source, adapter, force and len(models) == 1, SessionPool.with_all_memory(Resources(), {}, progress)
-    )
-    verdicts = (judge.hold(each, request_for_finished(request, each.manifest, destination)) for each in models)
-    holds = [hold for hold in verdicts if hold]
+    overrides_earlier_limit = force and len(models) == 1
+    gate = _PushGate(source, adapter, overrides_earlier_limit, SessionPool.with_all_memory(Resources(), {}, progress))
+    verdicts = (gate.check(each, request_for_finished(request, each.manifest, destination)) for each in models)
+    held_back = [held for held in verdicts if held]
     command = partial(_command, repo, private, force)
-    _report_holds(holds, command, progress, is_any_left=len(holds) < len(models))
-    held_back = {hold.output.manifest.variant for hold in holds}
-    outputs = [output for output in open_outputs(path) if output.manifest.variant not in held_back]
+    _report_held_back(held_back, command, progress, is_any_left=len(held_back) < len(models))
+    held_variants = {held.output.manifest.variant for held in held_back}
+    outputs = [output for output in open_outputs(path) if output.manifest.variant not in held_variants]
 
     published = pipeline.pushing.push_folder(outputs, folder, destination, progress, saw_source=False)
     if not (manifest := outputs[0].manifest).is_drafter:
@@ -104,24 +103,23 @@ class _PushGate:
     overrides_earlier_limit: bool
     sessions: SessionPool
 
-    def hold(self, output: StoredArtifact, request: EvaluationRequest | None) -> _HeldBack | None:
-        """Measure a model that has no figures, and return what holds it back, if anything."""
+    def check(self, output: StoredArtifact, request: EvaluationRequest | None) -> _HeldBack | None:
+        """Evaluate the model if it has no figures. Return why it is held back, or None if it may be published."""
         made = output.manifest
         if not (figures := made.evaluation):
-            measured = self._measure(output, request) if request else None
+            measured = self._evaluate(output, request) if request else None
             limit = exceeded_limit(measured, request)
             return _HeldBack(output, measured.kl, limit) if measured and limit else None
         limit = exceeded_limit(figures, request)
-        # A `--max-kl` that an earlier command gave holds until another is given. None could allow a figure like NaN.
+        # An earlier command's `--max-kl` holds until another is given. NaN is exempt, as no other limit could allow it.
         has_earlier_limit = made.held_back_by not in (None, RUINED_KL) and math.isfinite(figures.kl)
         if has_earlier_limit and not (self.overrides_earlier_limit or (request and request.max_kl)):
             limit = made.held_back_by
-        if limit != made.held_back_by:
-            record_verdict(output, limit, self.sessions.progress)
+        record_limit(output, limit, self.sessions.progress)
         return _HeldBack(output, figures.kl, limit) if limit else None
 
-    def _measure(self, output: StoredArtifact, request: EvaluationRequest) -> Evaluation | None:
-        """Measure a model against its source. Without the source, a default measurement only warns."""
+    def _evaluate(self, output: StoredArtifact, request: EvaluationRequest) -> Evaluation | None:
+        """Evaluate a model against its source. Without the source, a default evaluation only warns."""
         progress, origin = self.sessions.progress, output.manifest.source
         is_asked_for = not request.is_default or self.source is not None or self.adapter is not None
         unmeasured = f"The loss of {_path_of(output)} is not measured, so it is published even if it is ruined, because"
@@ -150,31 +148,31 @@ class _PushGate:
         return evaluate_finished(planned, output, self.sessions, download)
 
 
-def _report_holds(
-    holds: list[_HeldBack], command: Callable[[_HeldBack], str], progress: Progress, is_any_left: bool
+def _report_held_back(
+    held_back: list[_HeldBack], command: Callable[[_HeldBack], str], progress: Progress, is_any_left: bool
 ) -> None:
     """Warn of each model that is held back. If no other model is left, raise `TooLossy` for the last of them."""
-    for hold in holds:
-        path = _path_of(hold.output)
-        if hold.limit == RUINED_KL:
-            fault = f"The KL divergence of {path} is {hold.kl:.4f}. At {RUINED_KL:g} or more a copy is of little use"
+    for held in held_back:
+        path = _path_of(held.output)
+        if held.limit == RUINED_KL:
+            fault = f"The KL divergence of {path} is {held.kl:.4f}. At {RUINED_KL:g} or more a copy is of little use"
         else:
-            fault = f"{path} measured over --max-kl {hold.limit:g}, at {hold.kl:.4f}"
+            fault = f"{path} measured over --max-kl {held.limit:g}, at {held.kl:.4f}"
         message = (
             f"{fault}, so it is not published. Convert with --method best or a larger preset. "
-            f"To publish it anyway, run: {command(hold)}"
+            f"To publish it anyway, run: {command(held)}"
         )
-        if hold is holds[-1] and not is_any_left:
-            raise TooLossy(message, hold.kl)
+        if held is held_back[-1] and not is_any_left:
+            raise TooLossy(message, held.kl)
         progress.warn(message)
 
 
-def _command(repo: str | None, private: bool | None, force: bool, hold: _HeldBack) -> str:
+def _command(repo: str | None, private: bool | None, force: bool, held: _HeldBack) -> str:
     """Return the command that publishes a model which is held back."""
     # A folder that cannot be written to has not kept its figures, and another limit would measure them again.
-    is_recorded = open_outputs(_path_of(hold.output))[0].manifest.evaluation
-    flags = _flags_that_allow(hold.kl) if is_recorded else ["--no-eval"]
-    return pipeline.pushing.push_command(_path_of(hold.output), repo, private, force, *flags)
+    is_recorded = open_outputs(_path_of(held.output))[0].manifest.evaluation
+    flags = _flags_that_allow(held.kl) if is_recorded else ["--no-eval"]
+    return pipeline.pushing.push_command(_path_of(held.output), repo, private, force, *flags)
 
 
 def _path_of(output: StoredArtifact) -> Path:

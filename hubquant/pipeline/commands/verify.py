@@ -1,7 +1,6 @@
 """The `verify` command, which checks a copy in a folder, or downloads a published copy and checks that."""
 
 import re
-import shutil
 from functools import reduce
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from hubquant.output.source_checks import open_reference
 from hubquant.pipeline.commands.entry_point import entry_point, progress_of
 from hubquant.pipeline.foreign.finding import open_location
 from hubquant.pipeline.output_checks import Reference, check_outputs, inspect_reference
+from hubquant.pipeline.writing.resources import free_bytes
 from hubquant.progress import Progress
 from hubquant.records.files import MANIFEST, is_gguf
 from hubquant.records.manifest import Manifest, parse_manifest
@@ -47,11 +47,12 @@ def verify(
                 return None
             raise
 
-    outputs = open_outputs(path := _local_path(folder, progress))
-    return check_outputs(outputs if path.is_dir() else [*map(_as_downloaded, outputs)], source_of, None, progress)
+    path = _local_path(folder, progress)
+    outputs = open_outputs(path) if path.is_dir() else [*map(_without_absent_files, open_outputs(path))]
+    return check_outputs(outputs, source_of, None, progress)
 
 
-def _as_downloaded(output: StoredArtifact) -> StoredArtifact:
+def _without_absent_files(output: StoredArtifact) -> StoredArtifact:
     """Leave out the small files that are not there, because a GGUF file runs without them."""
     absent = output.manifest.files.keys() - output.folder.files.keys() - {*output.shards}
     return StoredArtifact(output.folder, reduce(Manifest.without_file, absent, output.manifest))
@@ -85,10 +86,9 @@ def _local_path(location: Location, progress: Progress) -> Path:
 def _fetch(store: FileStore, files: set[str], progress: Progress) -> Path:
     """Download the files, and return their folder."""
     size = sum(store.files[file] for file in files if not store.is_local(file))
-    cache = next(folder for folder in (store.path, *store.path.absolute().parents) if folder.exists())
-    if size > (free := shutil.disk_usage(cache).free):
+    if size > (free := free_bytes(store.path)):
         raise InputError(
-            f"Verifying {store.origin.title} takes a download of {format_size(size)}, and {cache} has "
+            f"Verifying {store.origin.title} takes a download of {format_size(size)}, and the Hub cache has "
             f"{format_size(free)} free. Name one GGUF preset after a colon, or set HF_HUB_CACHE to a larger disk."
         )
     store.fetch(files, progress)

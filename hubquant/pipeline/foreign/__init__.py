@@ -1,1 +1,1 @@
-"""Reading the quantized models of any tool, to measure them against their source."""
+"""Reads the quantized models of any tool, to measure them against their source."""

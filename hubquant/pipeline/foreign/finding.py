@@ -1,4 +1,4 @@
-"""Finding the quantized models at a location that the user has typed: a folder, a file, a repo or a URL."""
+"""Finds the quantized models at a location that the user has typed: a folder, a file, a repo or a URL."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Reading the weights of any tool's quantized model as floats, under the source's names.
+"""Reads the weights of any tool's quantized model as floats, under the source's names.
 
 This module finds a module's codes, scales and zero points in the layouts of MLX, GPTQ, AWQ and compressed-tensors, and
 infers bits and group sizes from their shapes. The arithmetic of decoding is in `quants/decoding.py`.
@@ -169,7 +169,7 @@ class _SafetensorsModel:
     def input_roundings(
         self, format: Format, matrices: Mapping[str, Sequence[StoredMatrix]]
     ) -> dict[str, InputRounding] | None:
-        """Return how the weights' inputs are rounded, by id. Return None if that is in a way that hubquant lacks."""
+        """Return how the weights' inputs are rounded, by id. Return None if hubquant cannot simulate that."""
         settings, found = self._found.settings, {}
         groups = (settings.get("config_groups") or {}).values()
         if not any(group.get("input_activations") for group in groups):

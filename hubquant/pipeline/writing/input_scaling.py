@@ -66,7 +66,10 @@ class InputScaling:
         return smoothing_notes(self._smoothings)
 
     def steps(self, step_of: Mapping[str, int], importances: Importances) -> Iterator[None]:
-        """Each `next` settles one step. By then, the pass must have added that step to the `importances`."""
+        """Each `next` fixes one step's peaks and smoothings.
+
+        By then, the pass must have added that step to the `importances`.
+        """
         by_step = defaultdict(list)
         for id in self._placed:
             by_step[step_of[id]].append(id)
@@ -80,17 +83,17 @@ class InputScaling:
 
     def with_input_scale(self, weight: Weight, packed: Packed) -> Packed:
         """Add the global scale of the module's inputs to some of its rows."""
-        scale = nvfp4_global_scale(self._peaks[self._sharing(weight)])
+        scale = nvfp4_global_scale(self._peaks[self._peak_name(weight)])
         return replace(packed, input_scales=np.full((len(packed.words), 1), scale, np.float32))
 
     def with_record(self, receipt: Receipt, contents: Sequence[PlacedWeight]) -> Receipt:
         """Add to a shard's receipt the peaks and the smoothings that concern its `contents`."""
         ids = {placed.weight.id for placed in contents}
-        names = (self._sharing(placed.weight) for placed in contents if _has_scale(placed))
+        names = (self._peak_name(placed.weight) for placed in contents if _has_scale(placed))
         smoothings = [vars(smoothing) for smoothing in list(self._smoothings) if ids.intersection(smoothing.members)]
         return replace(receipt, input_peaks={name: self._peaks[name] for name in names}, smoothings=smoothings)
 
-    def _sharing(self, weight: Weight) -> str:
+    def _peak_name(self, weight: Weight) -> str:
         """Return the name under which the modules that a server fuses have one peak.
 
         A layer's experts share it too, because some kernels take only one. So an expert that saw few tokens is not
@@ -110,11 +113,14 @@ class InputScaling:
                     f"The inputs of {weight.label} are zero or not finite on the calibration text, so they give no "
                     "activation scale. Check that the source runs, or use --preset nvfp4."
                 )
-            peaks[self._sharing(weight)] = max(peaks[self._sharing(weight)], _HEADROOM * peak)
+            peaks[self._peak_name(weight)] = max(peaks[self._peak_name(weight)], _HEADROOM * peak)
         self._peaks = peaks | self._peaks
 
     def _may_apply(self, smoothing: Smoothing) -> bool:
-        """Tell whether a module with INT8 inputs gains, and no weight is in another grid, reordered or written."""
+        """Return whether the smoothing helps a module with INT8 inputs, and all its weights may still be rescaled.
+
+        A weight may not be rescaled if it has another quantized type, is reordered, or is already written.
+        """
         members = [self._placed[id] for id in smoothing.members]
         return (
             self._smooths
@@ -129,5 +135,8 @@ def _has_scale(placed: PlacedWeight) -> bool:
 
 
 def _is_in_order(weight: Weight) -> bool:
-    """Whether the output has the weight as the running model has it. That model takes the experts' axes too."""
+    """Whether the output orders the weight's rows and columns as the running model does.
+
+    The running model transposes experts as the output does, so for them only an arrangement matters.
+    """
     return weight == weight.as_stored or (weight.role is Role.ROUTED_EXPERT and not weight.arrangement)

@@ -1,4 +1,4 @@
-"""Lets NVFP4 download a streamed source once. It reads each matrix twice: for its peak, and then to round it."""
+"""Keeps a streamed layer on the disk for NVFP4, which reads each matrix twice: to find its peak, and to round it."""
 
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
@@ -7,9 +7,7 @@ from pathlib import Path
 
 from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.spool import Spool
-from hubquant.pipeline.writing.tasks import Slice
-
-Turn = list[list[Slice]]
+from hubquant.pipeline.writing.tasks import Slice, Turn
 
 
 def spooling_peaks(

@@ -24,7 +24,7 @@ SPARE_SHARE = 0.05  # The share of a disk's free space that is left to others, w
 
 @dataclass(frozen=True)
 class Resources:
-    """The user's limits on the machine. Each field holds the flag of that name, as it was given."""
+    """The user's limits on the machine. Each field holds the flag of that name, as the user gave it."""
 
     backend: str = "auto"
     device: str | None = None
@@ -113,6 +113,7 @@ def large_blocks_memory(resources: Resources, fixed_memory: int) -> int:
 
 
 def _usable_cores() -> int:
+    """Return the number of cores that this process may use, within its affinity and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with suppress(OSError, ValueError):  # A container without a quota has "max".
         quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())

@@ -16,15 +16,15 @@ from hubquant.model.dtypes import DTYPES, FLOATS
 from hubquant.model.entries import Role
 from hubquant.model.tensors import Tensor
 from hubquant.model.weights import Piece, Weight
-from hubquant.pipeline.writing.tasks import ShardTask, Slice
+from hubquant.pipeline.writing.tasks import ShardTask, Slice, Turn
 from hubquant.planning.take_inventory import untied_head_error
 from hubquant.quants.codec import Codec, SearchingCodec
 from hubquant.text import quoted_glob
 from hubquant_kernels import Backend, NotFiniteError, Packed, all_finite, largest_magnitudes
 
 BLOCK_WEIGHTS = 1 << 20  # Small enough to stay in the processor's cache between reading and rounding.
-# Each block takes about the same time with the GIL, whatever its size. With small blocks, that time would keep the
-# quick kernels from using more than about five cores. A large block has the bytes of this many small ones in 16 bits.
+# Each block holds the GIL for about the same time, whatever its size. With small blocks, that would keep the quick
+# kernels from using more than about five cores. A large block is this many small ones of a 16-bit source.
 _LARGE_BLOCK = 8
 # These two limits apply to a largest weight's magnitude, in units of the smallest step that the scales can express.
 _FEWEST_STEPS = 4  # With fewer steps, a module has lost its values.
@@ -67,7 +67,7 @@ def pieces_read_by(blocks: Iterable[RowBlock]) -> list[Piece]:
     return [piece for block in blocks for piece in block.source_pieces()]
 
 
-def cut_into_blocks(turns: Iterable[list[list[Slice]]], source: Source, are_large: bool) -> Iterator[list[RowBlock]]:
+def cut_into_blocks(turns: Iterable[Turn], source: Source, are_large: bool) -> Iterator[list[RowBlock]]:
     """Cut the slices into blocks. Each list that is yielded holds all plans' blocks of the same source rows."""
     peaks = Peaks(source)
     for turn in turns:
@@ -123,12 +123,9 @@ def encode_block(
             return codec.repack(*source.weight_codes(weight, start, stop), weight.storage)
         if codec:
             packed = task.codes.rows(weight, start, stop) if task.codes else None
-            if (
-                not packed
-                and isinstance(codec, SearchingCodec)
-                and (costs := task.column_weights(weight, start)) is not None
-            ):
-                packed = codec.search(values(), costs)
+            if not packed and isinstance(codec, SearchingCodec):
+                column_weights = task.column_weights(weight, start)
+                packed = None if column_weights is None else codec.search(values(), column_weights)
             packed = packed or codec.encode(values(), backend)
             if note := _check_range(packed, codec, weight, start, source):
                 warn(note)
@@ -222,17 +219,12 @@ def _magnitudes(values: np.ndarray) -> np.ndarray:
     return np.asarray(values.view(_UNSIGNED[values.itemsize]) & (1 << 8 * values.itemsize - 1) - 1)
 
 
-def _largest_magnitude(values: np.ndarray) -> float:
-    return float(_magnitudes(values).max(keepdims=True).view(values.dtype).item())
-
-
 def _is_under(weight: Weight, source: Source, limit: float) -> bool:
     """Return whether the weight's first matrix is not all zero, and yet has no magnitude that reaches `limit`."""
     largest, step = 0.0, max(1, _SCANNED_WEIGHTS // weight.columns)
     for start in range(0, weight.piece_rows, step):
-        largest = max(
-            largest, _largest_magnitude(source.weight_rows(weight, start, min(start + step, weight.piece_rows)))
-        )
+        rows = source.weight_rows(weight, start, min(start + step, weight.piece_rows))
+        largest = max(largest, float(largest_magnitudes(rows, weight.columns).max()))
         if largest >= limit:
             return False
     return largest > 0

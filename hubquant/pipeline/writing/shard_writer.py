@@ -1,7 +1,7 @@
 """Writes shards with many threads.
 
 Workers take blocks in the source's order and put them into the shards' files. One more thread for each shard waits
-until the file is full, has it read back, and hands it on.
+until the file is full, reads the file back to check it, and then calls `finish`.
 """
 
 import mmap
@@ -26,15 +26,15 @@ from hubquant.checkpoints.read_ahead import read_ahead
 from hubquant.checkpoints.source import Source
 from hubquant.errors import Paused, VerificationError
 from hubquant.model.tensors import Tensor
-from hubquant.pipeline.writing.peak_spool import Turn
 from hubquant.pipeline.writing.row_blocks import RowBlock, SharedRows, cut_into_blocks, encode_block, pieces_read_by
-from hubquant.pipeline.writing.tasks import ShardTask, Slice, in_reading_order, in_source_order
+from hubquant.pipeline.writing.tasks import ShardTask, Turn, in_reading_order, in_source_order
 from hubquant.records.checksum import start_checksum
 from hubquant_kernels import Backend, Packed
 from hubquant_kernels.files import suits_mapping, write_mapped
 
+TIME_IS_UP = "The time is up. The next run goes on from the shards that are finished."
 _FLUSH_SECONDS = 0.1
-_CHUNK = 1 << 21
+_CHUNK = 1 << 21  # The most bytes that are written and hashed at once.
 _READ_BACK_PER_THREAD = 1 << 24  # Fewer bytes are not worth a thread.
 _LARGEST_KEPT_BUFFER = 31 << 20
 _QUEUED_WRITES = 2  # One write has the file's lock, and one waits so that the lock is never idle.
@@ -52,7 +52,7 @@ class ShardFile:
         self.notes: list[str] = []  # Warnings about its weights.
         self.released = Event()  # Set once nothing will read the file any more, so that it may leave the disk.
         self._file = task.path.open("w+b", buffering=0)
-        self._lock, self._full, self._missing = Lock(), Event(), task.shard.nbytes
+        self._lock, self._full, self._missing_bytes = Lock(), Event(), task.shard.nbytes
         self._writes = array("Q")  # The offset, length and hash of each write.
         self._queue = [Lock() for _ in range(_QUEUED_WRITES)]  # A Semaphore would take ten times as long.
         self._mapping: mmap.mmap | None = None
@@ -97,18 +97,18 @@ class ShardFile:
             self._store(offset + start, chunk)
             with self._lock:
                 self._writes.extend(entry)
-                self._missing -= len(chunk)
-                if self._missing <= 0:
+                self._missing_bytes -= len(chunk)
+                if self._missing_bytes <= 0:
                     self._full.set()
 
     def _store(self, offset: int, data: memoryview) -> None:
         if mapping := self._mapping:
-            for place in self._queue:
-                if place.acquire(blocking=False):
+            for slot in self._queue:
+                if slot.acquire(blocking=False):
                     try:
                         return write_range(self._file.fileno(), offset, data)
                     finally:
-                        place.release()
+                        slot.release()
             if write_mapped(mapping, offset, data):
                 return None
         return write_range(self._file.fileno(), offset, data)  # If the disk is full, this raises the right error.
@@ -194,7 +194,7 @@ class ShardWriter:
             if new_tasks:
                 self._wait_for_room(room - sum(task.shard.nbytes for task in new_tasks))
             if deadline and time.time() > deadline and self._finished_one.is_set():
-                raise Paused("The time is up. The next run goes on from the shards that are finished.")
+                raise Paused(TIME_IS_UP)
 
         if self.has_large_blocks:
             # glibc keeps twice the largest buffer that was ever freed, up to this size. Otherwise it would return
@@ -239,16 +239,14 @@ class ShardWriter:
         if self._failures:
             raise self._failures[0]
 
-    def _write_turns(
-        self, turns: Iterable[list[list[Slice]]], admit: Admit | None, advance: Callable[[int], None]
-    ) -> None:
-        work = partial(self._work, self._hand_out(turns, admit), Lock(), Lock(), advance)
+    def _write_turns(self, turns: Iterable[Turn], admit: Admit | None, advance: Callable[[int], None]) -> None:
+        work = partial(self._work, self._blocks_in_order(turns, admit), Lock(), Lock(), advance)
         for worker in [self._start(work) for _ in range(self.threads)]:
             threads.result(worker)
         if self._failures:
             raise self._failures[0]
 
-    def _hand_out(self, turns: Iterable[list[list[Slice]]], admit: Admit | None) -> Work:
+    def _blocks_in_order(self, turns: Iterable[Turn], admit: Admit | None) -> Work:
         """Yield the work in reading order, and open each shard's file when its first block is due.
 
         With `admit`, which may wait for room on the disk, each shard is released as soon as it is opened.

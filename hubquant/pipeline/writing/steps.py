@@ -27,7 +27,7 @@ class Steps:
 
     @staticmethod
     def of(weights: Sequence[Weight], is_calibrated: bool, by_layer: Sequence[Sequence[Weight]] = ()) -> "Steps":
-        """Assign the weights to steps. `by_layer` has the running model's layers, which know the norms too.
+        """Assign the weights to steps. `by_layer` has the weights of the running model's layers, norms included.
 
         A calibrated tied embedding waits for the last step, because the inputs of the head decide how it is rounded.
         """

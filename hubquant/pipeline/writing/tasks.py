@@ -46,6 +46,11 @@ class ShardTask:
         return self.scaling.smoother if self.scaling else _NO_SMOOTHING
 
     @property
+    def weight_bytes(self) -> int:
+        """The shard's size without its header and padding."""
+        return sum(placed.nbytes for placed in self.shard.contents)
+
+    @property
     def path(self) -> Path:
         return self.folder / self.shard.file
 
@@ -72,12 +77,16 @@ class Slice(NamedTuple):
     start: int
 
 
-def in_reading_order(source: Source, tasks: Sequence[ShardTask], room: int) -> Iterator[list[list[Slice]]]:
+# The slices that are written together, from at most one layer. Each inner list has those that read the same rows.
+Turn = list[list[Slice]]
+
+
+def in_reading_order(source: Source, tasks: Sequence[ShardTask], room: int) -> Iterator[Turn]:
     """Yield the tasks' slices turn by turn. The tasks may be of several plans, which then share one reading."""
-    return (in_source_order(source, turn) for turn in _turns(tasks, room))
+    return (in_source_order(source, weights) for weights in _weights_by_turn(tasks, room))
 
 
-def in_source_order(source: Source, turn: Sequence[tuple[ShardTask, PlacedWeight]]) -> list[list[Slice]]:
+def in_source_order(source: Source, weights: Sequence[tuple[ShardTask, PlacedWeight]]) -> Turn:
     """Return the weights' slices in the source's order, grouped by the source rows that they read.
 
     In the source, the pieces of a stack of experts lie between those of other weights. Read weight by weight, each
@@ -87,15 +96,11 @@ def in_source_order(source: Source, turn: Sequence[tuple[ShardTask, PlacedWeight
     def source_span(part: Slice) -> Span:
         return byte_spans(source, part.placed.weight.locate(part.start)[0])[0]
 
-    slices = [
-        Slice(task, placed, number * placed.weight.piece_rows)
-        for task, placed in turn
-        for number in range(len(placed.weight.pieces))
-    ]
+    slices = [Slice(task, placed, number * placed.weight.piece_rows) for number in range(len(placed.weight.pieces))]
     return [list(group) for _, group in groupby(sorted(slices, key=source_span), source_span)]
 
 
-def _turns(tasks: Sequence[ShardTask], room: int) -> Iterator[list[tuple[ShardTask, PlacedWeight]]]:
+def _weights_by_turn(tasks: Sequence[ShardTask], room: int) -> Iterator[list[tuple[ShardTask, PlacedWeight]]]:
     """Yield the weights in turns. A turn stays within one layer, and its shards fit the `room` together."""
     entries, ends = [], {}
     for task in tasks:
