@@ -82,7 +82,7 @@ def with_card(manifest: Manifest) -> tuple[Manifest, dict[str, bytes]]:
 
 
 def sizes_files(card: str, here: str, family: Mapping[str, Manifest], collection: str = "") -> dict[str, bytes]:
-    """Return the card with the table of its siblings, and the table's plot.
+    """Return the card with the table of its siblings, and the table's plot. Return no files if the table is current.
 
     `family` maps the link of each folder or repo to its manifest, and `here` is this card's link. A model that never
     had siblings gets no table. The table recommends a size, so it leaves out outdated files.
@@ -96,10 +96,12 @@ def sizes_files(card: str, here: str, family: Mapping[str, Manifest], collection
     ]
     if len(siblings) < 2 and not sizes_in(card):
         return {}
-    section, plot = render_sizes(siblings, card, SIZES_PLOT, collection)
-    return {CARD: with_sizes(card, section).encode(errors="surrogateescape")} | (
-        {SIZES_PLOT: plot.encode()} if plot else {}
-    )
+    if not (rendered := render_sizes(siblings, card, SIZES_PLOT, collection)):
+        return {}
+    section, plot = rendered
+    # The card comes last, because a current table is taken to mean that its plot is current too.
+    files = {SIZES_PLOT: plot.encode()} if plot else {}
+    return files | {CARD: with_sizes(card, section).encode(errors="surrogateescape")}
 
 
 def _current_first(manifest: Manifest) -> list[Manifest]:

@@ -27,8 +27,7 @@ from hubquant.quants.codec import SearchingCodec
 from hubquant.records.manifest import CardChoices
 from hubquant.registry import Plugin, Registry
 from hubquant.text import flag_of, split_list
-from hubquant_cards import check_template
-from hubquant_cards.tags import is_companion
+from hubquant_cards import check_template, is_companion
 
 if TYPE_CHECKING:
     from hubquant.pipeline.given_imatrix import GivenImatrix

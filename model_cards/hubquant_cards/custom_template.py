@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from hubquant_cards.rendering import escape_markdown, format_size
-from hubquant_cards.sizes_table import preset_label
+from hubquant_cards.wording import preset_label
 
 _PLACEHOLDER_NAMES = ("card", "body", "name", "repo", "source", "preset", "format", "method", "size", "kl")
 # The Hub takes only text under these keys, so a value such as 1.10 must not be read as a number.
@@ -38,7 +38,7 @@ for _tag, _pattern in {
 def check_template(template: str) -> None:
     """Raise ValueError, with the reason, if a template has an unknown placeholder or bad metadata."""
     if unknown := [name for name in _PLACEHOLDER.findall(template) if name not in _PLACEHOLDER_NAMES]:
-        raise ValueError(f"{{{{ {unknown[0]} }}}} is no placeholder. They are {', '.join(_PLACEHOLDER_NAMES)}")
+        raise ValueError(f"{{{{ {unknown[0]} }}}} is no placeholder. Use one of {', '.join(_PLACEHOLDER_NAMES)}")
     _split_front_matter(template)
 
 
@@ -50,7 +50,7 @@ def template_metadata(template: str) -> dict[str, Any]:
 def fill_template(template: str, card: str, facts: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
     """Return the template's metadata, and its text with the placeholders filled. `card` is the default card's text."""
     metadata, text = _split_front_matter(template)
-    loss = facts["measurements"].get("evaluation")
+    loss = facts["loss"]
     values = {
         "card": card.strip(),
         "body": card.partition("\n")[2].strip(),

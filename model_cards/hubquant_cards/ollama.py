@@ -12,7 +12,7 @@ _LONGEST_NAME = 60
 
 
 def ollama_variant(by_size: Sequence[Mapping[str, Any]]) -> Mapping[str, Any] | None:
-    """Return the variant for the Modelfile, or None if Ollama is not known to run one. It cannot read a split file."""
+    """Return the variant for the Modelfile, or None if Ollama is not known to run one. Split files never qualify."""
     suggested, _ = recommend(by_size)
     usable = [
         each
@@ -28,18 +28,16 @@ def ollama_variant(by_size: Sequence[Mapping[str, Any]]) -> Mapping[str, Any] | 
 def ollama_commands(variant: Mapping[str, Any], suffix: str) -> list[str]:
     """Return the commands that run a variant. `suffix` is what follows the repo for llama.cpp.
 
-    A pull from the Hub gets our template only if the repo has a `template` file. It also brings any vision projector,
-    with which Ollama leaves the engine that was tested.
+    A pull from the Hub gets hubquant's template only if the repo has a `template` file. A pull also brings any vision
+    projector, and Ollama then switches to an engine that was not tested. In both cases the Modelfile is used instead.
     """
     repo, folder, label, (file,) = variant["model_path"], variant["name"], variant["variant"], variant["this"]["shards"]
     if variant["chat"].get("is_plain") and "vision" not in variant["companions"]:
         is_standard = re.fullmatch(r"I?Q\d_\w+|B?F16", label) and "label" not in variant["settings"]
-        return [
-            shlex.join(["ollama", "run", f"hf.co/{repo}:{label if is_standard and suffix == f':{label}' else file}"])
-        ]
-    name = (
-        "-".join(re.findall(r"[a-z0-9]+(?:\.[0-9]+)*", folder.lower().removesuffix("-gguf")))[:_LONGEST_NAME] or "model"
-    )
+        tag = label if is_standard and suffix == f":{label}" else file
+        return [shlex.join(["ollama", "run", f"hf.co/{repo}:{tag}"])]
+    words = re.findall(r"[a-z0-9]+(?:\.[0-9]+)*", folder.lower().removesuffix("-gguf"))
+    name = "-".join(words)[:_LONGEST_NAME] or "model"
     return [
         download_command(repo, [file, "Modelfile"], folder),
         shlex.join(["ollama", "create", name, "-f", f"{folder}/Modelfile"]),

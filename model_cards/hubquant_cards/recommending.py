@@ -15,14 +15,15 @@ def recommend(by_size: Sequence[Mapping[str, Any]]) -> tuple[Mapping[str, Any], 
     and only serves as the example in the card's commands.
     """
     current = [each for each in by_size if not each["outdated"]]
-    sound = [each for each in current if not each["ruin"] and not each.get("held_back_by")]
-    candidates = [each for each in sound if not each["is_float"]] or sound or current or list(by_size)
+    usable = [each for each in current if not each["ruin"] and not each.get("held_back_by")]
+    candidates = [each for each in usable if not each["is_float"]] or usable or current or list(by_size)
     measured = [each for each in candidates if each["loss"]]
+    # A file that was not measured is a better guess than the measured ones only if it is larger than all of them.
+    larger = candidates[candidates.index(measured[-1]) + 1 :] if measured else candidates
     if good := [each for each in measured if each["loss"]["kl"] < LOSS_GRADES["small"]]:
         chosen, reason = good[0], "small loss"
-    # A file that was not measured is a better guess than the measured ones only if it is larger than all of them.
-    elif larger := candidates[candidates.index(measured[-1]) + 1 :] if measured else candidates:
+    elif larger:
         chosen, reason = min(larger, key=lambda each: abs(each["this"]["bpw"] - _USUAL_BPW)), "usual size"
     else:
         chosen, reason = min(measured, key=lambda each: each["loss"]["kl"]), "least loss"
-    return chosen, reason if sound and len(by_size) > 1 else ""
+    return chosen, reason if usable and len(by_size) > 1 else ""

@@ -4,7 +4,7 @@ import re
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from hubquant_cards.wording import LOSS_GRADES, loss_grade
+from hubquant_cards.wording import LOSS_GRADES, QUANTIZING_EXPLAINED, agreement_in_100, loss_grade
 
 if TYPE_CHECKING:
     import jinja2
@@ -24,8 +24,8 @@ def _environment() -> "jinja2.Environment":
         keep_trailing_newline=True,
     )
     environment.filters |= {"text": escape_markdown, "code": _one_line, "size": format_size, "count": _format_count}
-    environment.filters |= {"grade": loss_grade, "fenced": _fenced}
-    environment.globals["loss_grades"] = LOSS_GRADES
+    environment.filters |= {"grade": loss_grade, "agreement": agreement_in_100, "fenced": _fenced}
+    environment.globals |= {"loss_grades": LOSS_GRADES, "quantizing_explained": QUANTIZING_EXPLAINED}
     return environment
 
 

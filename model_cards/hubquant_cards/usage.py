@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 _PROMPT = "Why is the sky blue?"
+# The settings that the command for repeating a conversion gives as flags with a value.
 _FLAGS = (
     *("preset", "size", "recipe", "set", "group_size", "dtype", "format", "drop", "shard_size", "backend", "label"),
     *("method", "calibration", "samples", "seq_len", "iters", "batch_size"),

@@ -1,4 +1,4 @@
-"""The phrases of a card that are not in its templates: a format's wording, and the sentences on a measured loss."""
+"""The phrases of a card that are not in its templates: a format's wording, and the words for a measured loss."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,6 +7,8 @@ from typing import Any
 _RUINOUS_KL, _RUINOUS_PERPLEXITY_RATIO = 1.0, 3.0
 # The word for a loss, and the KL divergence below which it applies.
 LOSS_GRADES = {"negligible": 0.01, "small": 0.05, "moderate": 0.15, "large": 0.5}
+WORST_GRADE = "severe"
+QUANTIZING_EXPLAINED = "Quantizing rounds a model's weights to fewer bits, so that it needs less memory."
 
 
 @dataclass(frozen=True)
@@ -21,17 +23,22 @@ class FormatWording:
     server: str = ""  # The runtime that most readers will use, if it has a command to serve a model.
 
 
-def explain_loss(evaluation: Mapping[str, Any]) -> str:
-    """Return a sentence that says what a measured loss means, for a reader who does not know the KL divergence."""
-    times = min(round(100 * evaluation["top1_agreement"]), 99)  # 100 would promise a perfect copy.
-    return f"Lower is better. This copy picks the same next token as the original {times} times in 100."
+def preset_label(manifest: Mapping[str, Any]) -> str:
+    """Return the label of a copy's size, such as "4bit". An older manifest has only its preset or its size."""
+    settings = manifest["settings"]
+    return str(manifest["plan"].get("label") or settings.get("preset") or settings.get("size"))
+
+
+def agreement_in_100(evaluation: Mapping[str, Any]) -> int:
+    """Return how many times in 100 a copy picks the same next token as its source."""
+    return min(round(100 * float(evaluation["top1_agreement"])), 99)  # 100 would promise a perfect copy.
 
 
 def loss_grade(evaluation: Mapping[str, Any]) -> str:
-    """Return the word for a measured loss."""
+    """Return the word for a measured loss, such as "small"."""
     if ruin_warning(evaluation):
         return "badly damaged"
-    return next((grade for grade, limit in LOSS_GRADES.items() if evaluation["kl"] < limit), "severe")
+    return next((grade for grade, limit in LOSS_GRADES.items() if evaluation["kl"] < limit), WORST_GRADE)
 
 
 def ruin_warning(evaluation: Mapping[str, Any]) -> str | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import hubquant
-from hubquant_cards.tags import fetch_suffix
+from hubquant_cards.llama_cpp_tags import fetch_suffix
 from support.gguf_judges import first_file, keys_in, run, types_in
 from support.outputs import read_json
 from support.plugins import install_module

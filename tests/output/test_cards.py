@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 import hubquant
+from hubquant.text import format_size
 from hubquant_cards import EMPTY_SIZES, Point, size_against_loss, with_sizes, without_sizes
 from support.tiny import rewrite
 
@@ -172,3 +173,25 @@ def test_the_card_says_what_the_copy_can_still_do(tiny):
     assert "--draft-model" in whole.text
     assert "--image" not in text_only.text
     assert "--draft-model" not in text_only.text
+
+
+def test_the_first_screen_has_the_size_the_memory_the_loss_and_the_command_without_jargon(tiny):
+    rung, _ = hubquant.convert(tiny(), preset="4bit,8bit", eval=True, samples=2, seq_len=32).conversions
+    first_screen = ModelCard.load(rung.output / "README.md").text.partition("## Which size")[0]
+    times = min(round(100 * rung.evaluation.top1_agreement), 99)
+    sizes = map(format_size, (rung.plan.weight_bytes, rung.plan.run_memory.total_bytes))
+    assert [each for each in (*sizes, f" {times} times in 100", "mlx_lm.generate") if each not in first_screen] == []
+    assert [word for word in ("KL", "per weight", "erplexity") if word in first_screen] == []
+    assert len(first_screen.splitlines()) < 30
+
+
+def test_a_card_says_which_bit_widths_differ_from_its_preset(tiny):
+    card = hubquant.convert(tiny(), preset="Q4_0", set=["blk.0.attn_q=8"]).output / "README.md"
+    assert "| Bit widths set by hand | blk.0.attn_q=8 |" in card.read_text()
+
+
+def test_the_labels_of_close_points_do_not_cover_each_other():
+    points = [Point(size, kl, "Q4_K_M", series) for series in "abc" for size, kl in ((10**8, 0.2), (2 * 10**8, 0.01))]
+    plot = ElementTree.fromstring(size_against_loss([*points, Point(10**7, 1, "", "a"), Point(10**9, 1e-3, "", "a")]))
+    places = [(text.get("x"), text.get("y")) for text in plot.findall("{*}text") if text.text == "Q4_K_M"]
+    assert len(set(places[::2])) == len(set(places[1::2])) == 3

@@ -66,7 +66,7 @@ def test_the_cards_command_names_the_method_and_gives_the_same_bytes(source, cli
     made = hubquant.convert(source, preset=preset).output
     card, settings = (made / "README.md").read_text(), read_json(made / "hubquant.json")["settings"]
     assert (settings["method"], settings["asked_method"]) == (method, "auto")
-    assert "| KL divergence from the source | Not measured |" in card
+    assert "| Loss against the original | Not measured |" in card
     (command,) = (line for line in card.splitlines() if line.startswith("hubquant convert"))
     assert f"--method {method}" in command
     words = shlex.split(command.replace("path/to/tiny", str(source)))[1:]

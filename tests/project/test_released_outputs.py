@@ -125,6 +125,15 @@ def test_a_ladder_keeps_its_rungs_and_their_edited_cards_and_gets_a_new_one():
     assert without.read_bytes() == before[without]
 
 
+def test_a_table_of_sizes_is_not_written_again_for_its_wording_alone():
+    before = cards_in(stored("ladder"))
+    hubquant.convert(RELEASED / "tiny", preset="3bit,4bit", output="ladder")
+    assert cards_in("ladder") == before
+    hubquant.evaluate("ladder/tiny-4bit-mlx", source=RELEASED / "tiny", samples=3, seq_len=32)
+    hubquant.convert(RELEASED / "tiny", preset="3bit,4bit", output="ladder")
+    assert "†" in Path("ladder/tiny-3bit-mlx/README.md").read_text()
+
+
 def test_any_rung_satisfies_the_default_method(hub, without_the_model):
     stored("ladder")
     ladder = hubquant.convert(RELEASED / "tiny", preset="3bit,4bit", output="ladder")

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 # No tag finds a file with one of these words in its name, because llama.cpp takes it for a companion of the model.
 _COMPANION = re.compile(r"mmproj|imatrix|mtp-|dflash-|eagle3-|dspark-")
+_COMPANION_IN_ALL_BUILDS = re.compile(r"(mmproj|imatrix|mtp-)[^/]*$")  # b9222 knows only these kinds.
 _LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
 _ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
 
@@ -22,11 +23,11 @@ def is_companion(file: str) -> bool:
 def fetch_suffix(file: str, label: str, files: Iterable[str]) -> str:
     """Return what must follow `-hf REPO` to fetch `file`, which is one of the repo's `files` and has this label.
 
-    That is the label as a tag, or else the file's name as a tag, or else the file's name after `-hff`.
+    The first of these that finds no other file is used: the label as a tag, the file's name as a tag, or `-hff FILE`.
     """
-    # b9222 knows fewer kinds of companion, so only the oldest kinds are no rivals in any build.
+    # A rival is another file that a tag could find in some build of llama.cpp.
     rivals = [each for each in files if each.endswith(".gguf") and each != file and not _LATER_PART.search(each)]
-    rivals = [each for each in rivals if not re.search(r"(mmproj|imatrix|mtp-)[^/]*$", each)]
+    rivals = [each for each in rivals if not _COMPANION_IN_ALL_BUILDS.search(each)]
     for tag in () if is_companion(file) else (label, _ENDING.sub("", file)):
         pattern = re.escape(tag).replace(r"\.", ".") + "[.-]"  # llama.cpp reads the tag as a regular expression.
         if not any(re.search(pattern, rival, re.IGNORECASE) for rival in rivals):
