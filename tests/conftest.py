@@ -78,7 +78,7 @@ def pytest_runtest_protocol(item):
     with pytest.MonkeyPatch.context() as patch:
         if not item.get_closest_marker("defaults"):
             patch.setattr("hubquant.pipeline.checked_options.DEFAULT_METHOD", "rtn")
-            patch.setattr("hubquant.pipeline.evaluator.DEFAULT_EVALUATION", None)
+            patch.setattr("hubquant.pipeline.evaluation_request.DEFAULT_EVALUATION", None)
         return (yield)
 
 

@@ -25,7 +25,7 @@ from hubquant.output.publishing.visibility import Access, access_to, set_private
 from hubquant.output.reconciling.contents import Contents, repo_contents
 from hubquant.output.reconciling.permission import check_mirror_owns
 from hubquant.output.reconciling.staleness import needed_work
-from hubquant.pipeline.evaluator import RUINED_KL
+from hubquant.pipeline.evaluation_request import RUINED_KL
 from hubquant.progress import Progress
 from hubquant.records.files import CONFIG, is_read_by_runtimes
 from hubquant.records.manifest import MirrorSettings

@@ -32,7 +32,7 @@ from hubquant.mirroring.wanted import Copy, hub_id, key_of, load_copies
 from hubquant.mirroring.watching import Selection, select_copies
 from hubquant.options import Location
 from hubquant.output.publishing.targets import Account
-from hubquant.pipeline.entry_point import entry_point, notes_so_far, progress_of
+from hubquant.pipeline.commands.entry_point import entry_point, notes_so_far, progress_of
 from hubquant.pipeline.writing.resources import Resources, pick_backend, pick_threads
 from hubquant.progress import Progress
 from hubquant.records.results import Mirrored, MirrorReport

@@ -38,8 +38,7 @@ from hubquant.pipeline.ladder import link_siblings
 from hubquant.pipeline.planned import PlannedConversion, model_name
 from hubquant.pipeline.preparing import prepare
 from hubquant.pipeline.pushing import push_refreshed
-from hubquant.pipeline.restoring import restore_companions
-from hubquant.pipeline.reusing import refreshed_artifacts
+from hubquant.pipeline.refreshing import refreshed_artifacts, restore_companions
 from hubquant.pipeline.sinks import Sink
 from hubquant.pipeline.writing.resources import Resources, free_bytes
 from hubquant.progress import Progress

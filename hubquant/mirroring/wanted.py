@@ -25,8 +25,7 @@ from hubquant.model.entries import Part
 from hubquant.model.weights import DRAFTER
 from hubquant.options import SWITCH, Options, options_of
 from hubquant.pipeline.checked_options import CheckedOptions, check_options
-from hubquant.pipeline.evaluator import requested_evaluation
-from hubquant.pipeline.planned import EvaluationRequest
+from hubquant.pipeline.evaluation_request import EvaluationRequest, requested_evaluation
 from hubquant.progress import Progress
 from hubquant.records.manifest import MirrorRecord, MirrorSettings
 from hubquant.registry import load_plugins

@@ -169,7 +169,7 @@ def test_a_push_without_the_source_says_why_it_does_not_measure(source, hub, cli
 
     hub.add_repo("org/large", source)
     folder = hubquant.convert("org/large", method="rtn", stream=True).output
-    monkeypatch.setattr(sys.modules["hubquant.pipeline.push"], "_MOST_UNASKED_BYTES", 1000)
+    monkeypatch.setattr(sys.modules["hubquant.pipeline.commands.push"], "_MOST_UNASKED_BYTES", 1000)
     hub.sent.clear()
     assert "give --source org/large" in cli("push", folder).err
     read = sum(size for path, size in hub.sent.items() if path.endswith(".safetensors"))

@@ -94,7 +94,7 @@ def compare_models(
     with tempfile.TemporaryDirectory() as scratch:
         for copy, evaluator, model in runs:
             progress.say(f"Measuring {copy.title}")
-            evaluation = evaluator.evaluate(model.read, Path(scratch), model.rounding_of)
+            evaluation = evaluator.measure(model.read, Path(scratch), model.rounding_of)
             evaluation = with_notes(evaluation, [*model.notes, *evaluation.notes])
             results.append(Compared(copy.title, copy.format, copy.weight_bytes, evaluation.kl, evaluation))
     return Comparison(reference.store.origin.full_title, results)

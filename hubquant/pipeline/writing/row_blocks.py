@@ -224,7 +224,7 @@ def _is_under(weight: Weight, source: Source, limit: float) -> bool:
     largest, step = 0.0, max(1, _SCANNED_WEIGHTS // weight.columns)
     for start in range(0, weight.piece_rows, step):
         rows = source.weight_rows(weight, start, min(start + step, weight.piece_rows))
-        largest = max(largest, float(largest_magnitudes(rows, weight.columns).max()))
+        largest = max(largest, float(np.abs(rows).max()))
         if largest >= limit:
             return False
     return largest > 0

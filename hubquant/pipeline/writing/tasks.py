@@ -96,7 +96,11 @@ def in_source_order(source: Source, weights: Sequence[tuple[ShardTask, PlacedWei
     def source_span(part: Slice) -> Span:
         return byte_spans(source, part.placed.weight.locate(part.start)[0])[0]
 
-    slices = [Slice(task, placed, number * placed.weight.piece_rows) for number in range(len(placed.weight.pieces))]
+    slices = [
+        Slice(task, placed, number * placed.weight.piece_rows)
+        for task, placed in weights
+        for number in range(len(placed.weight.pieces))
+    ]
     return [list(group) for _, group in groupby(sorted(slices, key=source_span), source_span)]
 
 
