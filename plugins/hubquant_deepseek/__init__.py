@@ -7,7 +7,6 @@ from hubquant_deepseek.v3 import FUSED_LATENT_PROJECTIONS, DeepSeekV3, DeepSeekV
 from hubquant_deepseek.v4 import DeepSeekV4
 from hubquant_deepseek.v41 import DeepSeekV41
 from hubquant_llama import compressed_tensors, in_gguf
-from hubquant_llama.format_bindings import COMPRESSED_TENSORS, TRANSFORMERS_AND_VLLM
 
 __all__ = ["DeepSeekV3", "DeepSeekV4", "DeepSeekV32", "DeepSeekV41"]
 
@@ -19,12 +18,8 @@ def hubquant_architectures() -> list[Architecture]:
 
 @hookimpl
 def hubquant_bindings(architecture: Architecture) -> list[Binding]:
-    bindings = in_gguf(architecture, dict.fromkeys((DeepSeekV3, KimiK2, KimiK25), DeepSeekV3Gguf))
-    if type(architecture) is KimiK25:
-        return [
-            *bindings,
-            KimiK25Binding(architecture, COMPRESSED_TENSORS, TRANSFORMERS_AND_VLLM, FUSED_LATENT_PROJECTIONS),
-        ]
-    return bindings + compressed_tensors(
-        architecture, DeepSeekV3, DeepSeekV32, KimiK2, more_fused=FUSED_LATENT_PROJECTIONS
-    )
+    return [
+        *compressed_tensors(architecture, DeepSeekV3, DeepSeekV32, KimiK2, more_fused=FUSED_LATENT_PROJECTIONS),
+        *compressed_tensors(architecture, KimiK25, more_fused=FUSED_LATENT_PROJECTIONS, binding_class=KimiK25Binding),
+        *in_gguf(architecture, dict.fromkeys((DeepSeekV3, KimiK2, KimiK25), DeepSeekV3Gguf)),
+    ]

@@ -3,8 +3,8 @@
 from typing import Any, ClassVar, cast
 
 from hubquant_deepseek.v3 import DeepSeekV3
-from hubquant_llama import Config, rope
-from hubquant_llama.llama_gguf import SIGMOID_GATING, NeoxGguf, expert_keys, ffn_names, rope_scaling
+from hubquant_llama import Config, gguf_rope, rope
+from hubquant_llama.llama_gguf import SIGMOID_GATING, NeoxGguf, expert_keys, ffn_names
 
 _LITE_LAYER_COUNTS = (26, 27)  # llama.cpp assumes that a model with this many layers has no `q_lora_rank`.
 
@@ -76,7 +76,7 @@ class DeepSeekV3Gguf(DeepSeekMoeGguf):
         }
 
     def rope_keys(self, config: Config) -> dict[str, Any]:
-        keys, scaling = super().rope_keys(config), rope_scaling(config)
+        keys, scaling = super().rope_keys(config), gguf_rope.scaling_of(config)
         if rope.rope_type(scaling) != "yarn":
             return keys
         if not scaling.get("mscale_all_dim") or scaling.get("mscale") != scaling["mscale_all_dim"]:

@@ -16,8 +16,9 @@ FUSED_LATENT_PROJECTIONS = {"fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa
 # The runtimes of these formats attend in the latent space, and need `kv_b_proj` split into two halves.
 _FORMATS_THAT_SPLIT = ("mlx", "gguf")
 _KEY_HALF, _VALUE_HALF = ".embed_q", ".unembed_out"
-_JOINING = ".eh_proj.weight"  # The drafter's matrix that joins a token's embedding and the hidden state.
-_SPARSE, _DENSE = "sparse", "dense"
+_DRAFTER_PROJECTION = ".eh_proj.weight"  # This matrix joins a token's embedding and the hidden state.
+_SPARSE, _DENSE = "sparse", "dense"  # Values in `mlp_layer_types`.
+OWN_INDEXER, SHARED_INDEXER = "full", "shared"  # Values in `indexer_types`. A shared indexer is an earlier layer's.
 # With this many experts in the chosen groups for each picked expert, mlx-lm's router agrees with transformers' unless
 # nearly all the scores in those groups are negative.
 _SAFE_CANDIDATES_PER_PICK = 16
@@ -84,7 +85,8 @@ class DeepSeekV3(DeepSeekBits, Llama):
     def mtp(self, checkpoint: Checkpoint) -> Iterator[Entry]:
         """Yield the drafter: one more layer after the model's last, for multi-token prediction (MTP)."""
         # An MTP layer is recognized by its `eh_proj`. Layer numbers would drop real layers if the config miscounted.
-        for prefix in sorted(name.removesuffix(_JOINING) for name in checkpoint.tensors if name.endswith(_JOINING)):
+        projections = (name for name in checkpoint.tensors if name.endswith(_DRAFTER_PROJECTION))
+        for prefix in sorted(name.removesuffix(_DRAFTER_PROJECTION) for name in projections):
             if reason := self._why_no_drafter(checkpoint, prefix):
                 yield Dropped(f"{prefix}.*", reason)
             else:
@@ -123,7 +125,7 @@ class DeepSeekV3(DeepSeekBits, Llama):
                 yield Kept(name, (config["vocab_size"], hidden))
 
     def torch_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        has_drafter = self.drafter_prefix(checkpoint) + _JOINING in checkpoint.tensors
+        has_drafter = self.drafter_prefix(checkpoint) + _DRAFTER_PROJECTION in checkpoint.tensors
         return {**checkpoint.config, "num_nextn_predict_layers": int(has_drafter)}
 
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -222,6 +224,18 @@ def _in_format(entries: Iterable[Entry], format: str) -> Iterator[Entry]:
         elif entry.name.endswith(_KEY_HALF):
             whole = entry.stored[0]
             yield Linear(whole.name.removesuffix(".weight"), entry.role, whole.shape)
+
+
+def indexer_types(config: Config) -> list[str]:
+    """Return each layer's type of indexer, for a descendant of V3.2 in which layers may share indexers.
+
+    A config states the types as a list, as a string of letters, or as a period.
+    """
+    if listed := config.get("indexer_types") or config.get("index_topk_pattern"):
+        return [{"F": OWN_INDEXER, "S": SHARED_INDEXER}.get(kind, kind) for kind in listed]
+    period, offset = max(config.get("index_topk_freq") or 1, 1), config.get("index_skip_topk_offset", 2)
+    numbers = range(1, config["num_hidden_layers"] + 1)
+    return [SHARED_INDEXER if max(number - offset, 0) % period else OWN_INDEXER for number in numbers]
 
 
 def router_differences(config: Config) -> Iterator[str]:

@@ -10,8 +10,8 @@ from typing import Any
 from hubquant.plugin import Checkpoint, Dropped, Entry, Kept, Linear, Role, Stored
 from hubquant_deepseek.bit_rules import DeepSeekBits
 from hubquant_llama import Config, experts, mlp, rope
+from hubquant_llama.blocks import NUMBERED_PROJECTIONS, PROJECTION_BY_NUMBER
 
-_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _INDEXED_RATIO = 4  # Layers of this compression ratio have an indexer, and their windows overlap.
 # GPTQModel skips these modules, and transformers wants some of them in float32.
 _COMPRESSOR_MODULES = ("*.compressor.*", "*.indexer.*")
@@ -32,7 +32,7 @@ _TORCH_RENAMES = {
     r"\.ape$": ".position_bias",
     r"\.w([qo]_[ab]|kv|gate)$": r".\1_proj",
     r"\.gate\.bias$": ".gate.e_score_correction_bias",
-    **{rf"\.{old}$": f".{new}" for old, new in _PROJECTIONS.items()},
+    **{rf"\.{old}$": f".{new}" for old, new in PROJECTION_BY_NUMBER.items()},
 }
 _STAGE = re.compile(r"mtp\.(\d+)\.")
 _MARKOV_NAMES = {"embed": "markov_w1", "head": "markov_w2"}  # V4.1's names, mapped to the names in V4 and in MLX.
@@ -76,15 +76,14 @@ class DeepSeekV4(DeepSeekBits):
 
     def layer(self, config: Config, prefix: str, layer: int | None) -> Iterator[Entry]:
         """Yield one layer. `layer` is None in a drafter, whose layers neither compress nor route by hash."""
-        streams, hidden = config["hc_mult"], config["hidden_size"]
         for name, block_entries in (("attn", self.attention), ("ffn", self.mixture)):
-            yield from _hyper_connection(config, f"{prefix}.hc_{name}", (2 + streams) * streams, scales=3)
-            yield Kept(f"{prefix}.{name}_norm.weight", (hidden,))
+            yield from hyper_connection(config, f"{prefix}.hc_{name}")
+            yield Kept(f"{prefix}.{name}_norm.weight", (config["hidden_size"],))
             yield from block_entries(config, f"{prefix}.{name}", layer)
 
     def ending(self, config: Config, prefix: str) -> Iterator[Kept]:
         """Yield the tensors that turn the last layer's residual streams into one normalized state."""
-        yield from _hyper_connection(config, f"{prefix}hc_head", config["hc_mult"], scales=1)
+        yield from _stream_mixer(config, f"{prefix}hc_head", config["hc_mult"], scales=1)
         yield Kept(f"{prefix}norm.weight", (config["hidden_size"],))
 
     def attention(self, config: Config, block: str, layer: int | None) -> Iterator[Entry]:
@@ -125,9 +124,9 @@ class DeepSeekV4(DeepSeekBits):
         # MLX holds the router as a bare array, which cannot be quantized.
         yield Kept(f"{block}.gate.weight", (count, hidden))
         yield from self.routing(config, f"{block}.gate", layer)
-        names, shared = tuple(_PROJECTIONS), inner * config["n_shared_experts"]
-        yield from experts(block, count, hidden, inner, names=names)
-        yield from mlp(f"{block}.shared_experts", Role.SHARED_EXPERT, hidden, shared, names=names)
+        shared = inner * config["n_shared_experts"]
+        yield from experts(block, count, hidden, inner, names=NUMBERED_PROJECTIONS)
+        yield from mlp(f"{block}.shared_experts", Role.SHARED_EXPERT, hidden, shared, names=NUMBERED_PROJECTIONS)
 
     def routing(self, config: Config, gate: str, layer: int | None) -> Iterator[Entry]:
         """Yield the router's table from token ids to experts in a hashed layer, or else the router's bias."""
@@ -173,7 +172,7 @@ class DeepSeekV4(DeepSeekBits):
             name = self.place_in_model(name)
         for old, new in self.mlx_renames.items():
             name = re.sub(old, new, name)
-        name = re.sub(r"(?<=shared_experts\.)w\d", lambda match: _PROJECTIONS[match[0]], name)
+        name = re.sub(r"(?<=shared_experts\.)w\d", lambda match: PROJECTION_BY_NUMBER[match[0]], name)
         return super().mlx_name(checkpoint, name)
 
     def place_in_model(self, name: str) -> str:
@@ -202,8 +201,13 @@ class DeepSeekV4(DeepSeekBits):
         }
 
 
-def _hyper_connection(config: Config, name: str, mixes: int, scales: int) -> Iterator[Kept]:
-    """Yield the float32 tensors that mix the residual streams."""
+def hyper_connection(config: Config, name: str) -> Iterator[Kept]:
+    """Yield the tensors that mix the `hc_mult` residual streams before and after one block."""
+    return _stream_mixer(config, name, (2 + config["hc_mult"]) * config["hc_mult"], scales=3)
+
+
+def _stream_mixer(config: Config, name: str, mixes: int, scales: int) -> Iterator[Kept]:
+    """Yield the float32 tensors that compute `mixes` weights for mixing the residual streams."""
     yield Kept(f"{name}_fn", (mixes, config["hc_mult"] * config["hidden_size"]), precise=True)
     yield Kept(f"{name}_base", (mixes,), precise=True)
     yield Kept(f"{name}_scale", (scales,), precise=True)

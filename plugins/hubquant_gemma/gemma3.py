@@ -9,8 +9,8 @@ from hubquant_llama import Config, Qwen3, multimodal, rope, towers, windows
 
 # Each part's name in the releases and in MLX, mapped to its name in transformers. Fine-tunes are saved either way.
 _TORCH_PREFIXES = {
-    "language_model.model": "model.language_model",
-    "language_model.lm_head": "lm_head",
+    multimodal.MLX_TEXT: multimodal.TORCH_TEXT,
+    multimodal.MLX_HEAD: "lm_head",
     "vision_tower.vision_model": "model.vision_tower",
     "multi_modal_projector": "model.multi_modal_projector",
 }
@@ -64,9 +64,8 @@ class Gemma3Text(Gemma, Qwen3):
 def _full_attention_interval(config: Config) -> int:
     """Return the N for which every Nth layer has full attention, or refuse a config that has no such N."""
     count, types = config["num_hidden_layers"], windows.layer_types(config)
-    full_layers = [number for number, kind in enumerate(types, 1) if kind == windows.FULL]
-    interval: int = min(full_layers, default=count + 1) if types else config["sliding_window_pattern"]
-    if interval > count or (types and full_layers != list(range(interval, len(types) + 1, interval))):
+    interval: int = windows.first_full_layer(types) if types else config["sliding_window_pattern"]
+    if (types and windows.FULL not in types) or interval > count or not windows.is_regular(types, interval):
         raise InputError("MLX needs full attention at a regular interval, and the layers in config.json have none.")
     return interval
 
@@ -83,18 +82,24 @@ class Gemma3(Gemma3Text):
     runtimes = {"mlx-lm": (), "GPTQModel": (), "transformers": (), "mlx-vlm": ()}
     mlx_vlm_head = "language_model.lm_head"
     outer_defaults: Config = {"mm_tokens_per_image": 256}  # Defaults for the top level of the config.
-    tower_defaults: Config = {"num_channels": 3}  # Defaults for `vision_config`.
+    tower_defaults: Config = {
+        "num_channels": 3,
+        "num_attention_heads": 12,
+        "layer_norm_eps": 1e-6,
+        "hidden_act": "gelu_pytorch_tanh",
+    }
 
     def prefix(self, checkpoint: Checkpoint) -> str:
-        return _as_stored(checkpoint, "language_model.model")
+        return multimodal.stored_prefix(checkpoint, multimodal.MLX_TEXT, _TORCH_PREFIXES)
 
     def head(self, checkpoint: Checkpoint) -> str:
-        return _as_stored(checkpoint, "language_model.lm_head")
+        return multimodal.stored_prefix(checkpoint, multimodal.MLX_HEAD, _TORCH_PREFIXES)
 
     def vision(self, checkpoint: Checkpoint) -> Iterator[Entry]:
         if config := checkpoint.config.get("vision_config"):
-            yield from towers.siglip({**self.tower_defaults, **config}, _stored_tower(checkpoint) or _TOWER_NAMES[0])
-            projector, width = _as_stored(checkpoint, "multi_modal_projector"), config["hidden_size"]
+            yield from towers.siglip(self.tower_settings(checkpoint), _stored_tower(checkpoint) or _TOWER_NAMES[0])
+            projector = multimodal.stored_prefix(checkpoint, "multi_modal_projector", _TORCH_PREFIXES)
+            width = config["hidden_size"]
             yield Kept(f"{projector}.mm_soft_emb_norm.weight", (width,))
             yield Kept(f"{projector}.mm_input_projection_weight", (width, self.settings(checkpoint)["hidden_size"]))
 
@@ -105,7 +110,7 @@ class Gemma3(Gemma3Text):
         return multimodal.replace_prefix(name, spellings)
 
     def torch_name(self, checkpoint: Checkpoint, name: str) -> str:
-        text_only = {} if _stored_tower(checkpoint) else {"language_model.model": "model"}
+        text_only = {} if _stored_tower(checkpoint) else {multimodal.MLX_TEXT: "model"}
         return multimodal.replace_prefix(self.mlx_name(checkpoint, name), _TORCH_PREFIXES | text_only)
 
     def torch_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -122,11 +127,6 @@ class Gemma3(Gemma3Text):
         text = super().mlx_config(checkpoint) | {"model_type": "gemma3_text"}
         text["mm_tokens_per_image"] = {**self.outer_defaults, **checkpoint.config}["mm_tokens_per_image"]
         return {**checkpoint.config, "text_config": text, "vocab_size": text["vocab_size"]}
-
-
-def _as_stored(checkpoint: Checkpoint, part: str) -> str:
-    """Return the source's name for a part, given the releases' name for it."""
-    return _TORCH_PREFIXES[part] if "model.language_model.embed_tokens.weight" in checkpoint.tensors else part
 
 
 def _stored_tower(checkpoint: Checkpoint) -> str | None:

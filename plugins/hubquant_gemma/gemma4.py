@@ -15,7 +15,7 @@ from hubquant_llama import Config, experts, linear, mlp, multimodal, rope, windo
 
 _LAYER_TYPES = (windows.SLIDING, windows.FULL)
 _FORMATS_WITHOUT_EXPERTS = ("gptq", "compressed-tensors")
-_MLX_PREFIXES = {multimodal.TORCH_TEXT: multimodal.MLX_TEXT, "lm_head": multimodal.MLX_HEAD, "model.": ""}
+_MLX_PREFIXES = {**multimodal.MLX_PREFIXES, "model.": ""}
 _OUTSIDE_LAYERS = ("*.per_layer_model_projection",)  # torch's loaders look for packed modules only in the layers.
 
 

@@ -5,14 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from hubquant.plugin import Arrangement, Checkpoint, Kept, Part, Projector
+from hubquant.plugin import Arrangement, Checkpoint, Part, Projector
 from hubquant_gemma.gemma2 import SOFTCAP_KEYS, Gemma
 from hubquant_gemma.gemma4 import reuses_keys
 from hubquant_gemma.gemma_projectors import gemma3_projector, gemma4_projector
-from hubquant_llama import Config, rope, windows
+from hubquant_llama import Config, gguf_rope, rope, windows
 from hubquant_llama.llama_gguf import NeoxGguf, ffn_names
-
-_NO_ROTATION = 1e30  # A frequency that is divided by this number rotates nothing.
 
 
 class GemmaGguf(NeoxGguf):
@@ -20,6 +18,7 @@ class GemmaGguf(NeoxGguf):
 
     assumes: ClassVar[Config] = {**NeoxGguf.assumes, **Gemma.mlx_assumes}
     follows_window = True
+    shifts_norms = True
     layers_of_27b = 0  # llama.cpp recognizes the 27B by this layer count, and scales its queries differently.
     layer_names = {
         **NeoxGguf.layer_names,
@@ -27,10 +26,6 @@ class GemmaGguf(NeoxGguf):
         "pre_feedforward_layernorm": "ffn_norm",
         "post_feedforward_layernorm": "post_ffw_norm",
     }
-
-    def transform(self, entry: Kept) -> tuple[float, tuple[int, ...]]:
-        """Add 1 to a norm's weight. transformers multiplies by 1 + weight, and llama.cpp by the weight alone."""
-        return float(entry.name.endswith("norm.weight")), ()
 
     def keys(self, config: Config) -> dict[str, Any]:
         # With "vision", only image tokens attend in both directions.
@@ -81,7 +76,7 @@ class Gemma3Gguf(GemmaGguf):
         return {"attn_q_norm": Arrangement(gain=self.query_gain(self.settings(checkpoint)))}
 
     def projector(self, checkpoint: Checkpoint, processor: Config) -> Projector:
-        return gemma3_projector(checkpoint.config)
+        return gemma3_projector(checkpoint.config, self.tower_settings(checkpoint))
 
 
 @dataclass(frozen=True)
@@ -91,6 +86,7 @@ class Gemma4Gguf(GemmaGguf):
     )
 
     llama_cpp_name = "gemma4"
+    shifts_norms = False
     needs_merges = True  # Every version of Ollama tokenizes this family by its merges.
     rotates_by_layer_type = True
     visible_tokens = (
@@ -122,10 +118,6 @@ class Gemma4Gguf(GemmaGguf):
         "post_feedforward_layernorm_2": "post_ffw_norm_2",
         **ffn_names("experts", "_exps"),
     }
-
-    def transform(self, entry: Kept) -> tuple[float, tuple[int, ...]]:
-        """Leave the norms as they are, because Gemma 4 multiplies by the weight alone."""
-        return 0.0, ()
 
     def keys(self, config: Config) -> dict[str, Any]:
         slides = [kind == windows.SLIDING for kind in config["layer_types"]]
@@ -166,16 +158,12 @@ class Gemma4Gguf(GemmaGguf):
         }
 
     def constants(self, checkpoint: Checkpoint) -> Mapping[str, Sequence[float]]:
-        """Return the frequency divisors for proportional RoPE in the layers with full attention.
-
-        Only the first pairs of a head rotate, and they keep the frequencies that they have in a whole head.
-        """
+        """Return the frequency divisors for proportional RoPE in the layers with full attention."""
         config = self.settings(checkpoint)
-        full_rope, pairs = rope.layer_type_settings(config, windows.FULL), config["global_head_dim"] // 2
+        full_rope = rope.layer_type_settings(config, windows.FULL)
         proportional = full_rope if rope.rope_type(full_rope) == "proportional" else {}
-        rotating = int(pairs * proportional.get("partial_rotary_factor", 1))
-        divisors = [proportional.get("factor", 1.0)] * rotating + [_NO_ROTATION] * (pairs - rotating)
-        return {"rope_freqs.weight": divisors}
+        share, factor = proportional.get("partial_rotary_factor", 1), proportional.get("factor", 1.0)
+        return {"rope_freqs.weight": gguf_rope.proportional_divisors(config["global_head_dim"], share, factor)}
 
     def projector(self, checkpoint: Checkpoint, processor: Config) -> Projector | None:
         config = checkpoint.config.get("vision_config")

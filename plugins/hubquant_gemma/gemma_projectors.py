@@ -6,16 +6,16 @@ from hubquant.plugin import Projector, ProjectorTensor
 from hubquant_gemma.gemma3 import Gemma3
 from hubquant_gemma.gemma4_towers import VISION_DEFAULTS
 from hubquant_llama import Config, towers
+from hubquant_llama.llama_gguf import ffn_names
 
 _GELU = "gelu_pytorch_tanh"
-_SIGLIP_DEFAULTS = {"num_attention_heads": 12, "layer_norm_eps": 1e-6, "hidden_act": _GELU}
 _GEMMA4_MATRICES = {
     **{f"self_attn.{letter}_proj": f"attn_{letter}" for letter in "qkv"},
     "self_attn.o_proj": "attn_out",
-    **{f"mlp.{name}_proj": f"ffn_{name}" for name in ("gate", "up", "down")},
+    **ffn_names("mlp"),
 }
 _GEMMA4_BLOCK = {
-    **_GEMMA4_MATRICES,  # The limits of a matrix that is clipped.
+    **_GEMMA4_MATRICES,  # These keys name the limits of a clipped matrix, and the next ones its weight.
     **{f"{name}.linear": gguf_name for name, gguf_name in _GEMMA4_MATRICES.items()},
     **{f"self_attn.{letter}_norm": f"attn_{letter}_norm" for letter in "qk"},
     "input_layernorm": "ln1",
@@ -31,9 +31,8 @@ _OLDER_BUILDS = (
 )
 
 
-def gemma3_projector(outer: Config) -> Projector:
-    """Return Gemma 3's projector. `outer` is the whole config."""
-    config = {**_SIGLIP_DEFAULTS, **outer["vision_config"]}
+def gemma3_projector(outer: Config, config: Config) -> Projector:
+    """Return Gemma 3's projector. `outer` is the whole config, and `config` has the tower's settings."""
     tokens_per_side = math.isqrt({**Gemma3.outer_defaults, **outer}["mm_tokens_per_image"])
     pooling = {"projector.scale_factor": config["image_size"] // config["patch_size"] // tokens_per_side}
     names = towers.siglip_names(config) | {

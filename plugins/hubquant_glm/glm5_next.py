@@ -6,16 +6,19 @@ from typing import Any
 
 from hubquant.plugin import Checkpoint, Entry, Kept, Linear, Role
 from hubquant_deepseek.v3 import router_differences
+from hubquant_deepseek.v4 import hyper_connection
 from hubquant_glm.glm_moe import GlmMoeDsa
 from hubquant_llama import Config, Llama, multimodal
 from hubquant_llama.blocks import PROJECTIONS, kept_with_bias
+from hubquant_llama.releases import for_mlx_vlm
+from hubquant_llama.windows import LINEAR
 
-LINEAR, _SPARSE = "linear_attention", "deepseek_sparse_attention"
+_SPARSE = "deepseek_sparse_attention"
 _TOWER = "model.visual"
-_MLX_PREFIXES = {_TOWER: "vision_tower", multimodal.TORCH_TEXT: multimodal.MLX_TEXT, "lm_head": multimodal.MLX_HEAD}
+_MLX_PREFIXES = {_TOWER: "vision_tower", **multimodal.MLX_PREFIXES}
 _IN_FORGET_GATE = re.compile(r"(?<=self_attn\.)(?=f_[ab]_proj|dt_bias|A_log)")
 _HYPER_CONNECTION = re.compile(r"hc_(attn|ffn)_(fn|base|scale)")
-# transformers' key for each key of the releases' `linear_attn_config`, which wins.
+# transformers' key for each key of the releases' `linear_attn_config`. If a config has both, the release's key wins.
 _LINEAR_KEYS = {
     "head_dim": "linear_head_dim",
     "num_heads": "linear_num_heads",
@@ -88,17 +91,10 @@ class Glm5Next(GlmMoeDsa):
         types = config.get("layer_types") or [_SPARSE if layer % 4 == 3 else LINEAR for layer in layers]
         return config | {"layer_types": [LINEAR if types[layer] == LINEAR else _SPARSE for layer in layers]}
 
-    def tower_settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """Return the `vision_config` with `tower_defaults` filled in."""
-        return {**self.tower_defaults, **(checkpoint.config.get("vision_config") or {})}
-
     def layer(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
-        streams = config["hc_mult"]
-        mixes = (2 + streams) * streams
-        for block in ("attn", "ffn") if layer < config["num_hidden_layers"] else ():  # The drafter has one stream.
-            yield Kept(f"{prefix}.hc_{block}_fn", (mixes, streams * config["hidden_size"]), precise=True)
-            yield Kept(f"{prefix}.hc_{block}_base", (mixes,), precise=True)
-            yield Kept(f"{prefix}.hc_{block}_scale", (3,), precise=True)
+        if layer < config["num_hidden_layers"]:  # The drafter has only one residual stream.
+            yield from hyper_connection(config, f"{prefix}.hc_attn")
+            yield from hyper_connection(config, f"{prefix}.hc_ffn")
         yield from super().layer(config, prefix, layer)
 
     def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
@@ -111,7 +107,7 @@ class Glm5Next(GlmMoeDsa):
         for letter in "qkv":
             yield Linear(f"{block}.{letter}_proj", Role.LINEAR_ATTENTION, (inner, hidden))
             yield Kept(f"{block}.{letter}_conv1d.weight", (inner, 1, config["linear_conv_kernel_dim"]))
-        for gate in "fg":  # The gates that forget, and that weigh the output.
+        for gate in "fg":  # The forget gate and the output gate.
             yield Linear(f"{block}.{gate}_a_proj", Role.LINEAR_ATTENTION, (head_dim, hidden))
             yield Linear(f"{block}.{gate}_b_proj", Role.LINEAR_ATTENTION, (inner, head_dim))
         yield Linear(f"{block}.b_proj", Role.LINEAR_ATTENTION, (heads, hidden))
@@ -140,7 +136,7 @@ class Glm5Next(GlmMoeDsa):
         return dict(checkpoint.config)
 
     def mlx_name(self, checkpoint: Checkpoint, name: str) -> str:
-        """Return the name that mlx-vlm takes. As it loads, it renames and joins some more, as it does in a release."""
+        """Return the name that mlx-vlm reads. While loading, mlx-vlm itself renames and joins some more tensors."""
         in_mlx = super().mlx_name(checkpoint, name)
         if not name.startswith(f"{self.drafter_prefix(checkpoint)}."):
             return multimodal.replace_prefix(in_mlx, _MLX_PREFIXES)
@@ -156,8 +152,7 @@ class Glm5Next(GlmMoeDsa):
 
     def mlx_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
         # Unlike mlx-lm, mlx-vlm never picks an expert outside the best groups.
-        notes = router_differences(self.settings(checkpoint) | {"n_group": 1})
-        return (type(note)(note.replace("mlx-lm", "mlx-vlm")) for note in notes)
+        return for_mlx_vlm(router_differences(self.settings(checkpoint) | {"n_group": 1}))
 
     def mlx_drafter_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         text = self.mlx_config(checkpoint)["text_config"] | {"num_nextn_predict_layers": 1}

@@ -5,23 +5,22 @@ from typing import Any, cast
 
 from hubquant.plugin import Arrangement, Checkpoint, Part, Projector
 from hubquant_deepseek.deepseek_gguf import DeepSeekV3Gguf
-from hubquant_glm.glm5_next import LINEAR, Glm5Next
+from hubquant_deepseek.v3 import OWN_INDEXER
+from hubquant_glm.glm5_next import Glm5Next
+from hubquant_glm.glm_gguf import INDEXER_NAMES, indexer_keys
 from hubquant_llama import Config, towers
 from hubquant_llama.llama_gguf import ffn_names
+from hubquant_llama.windows import LINEAR
 
 _HYPER_CONNECTIONS = [f"hc_{block}_{name}" for block in ("attn", "ffn") for name in ("fn", "base", "scale")]
 _INDEXER_EPSILON = 1e-6  # transformers has no key for it.
 _TOWER_BLOCK = {
-    "norm1": "ln1",
-    "attn.qkv": "attn_qkv",
-    **{f"attn.{letter}_norm": f"attn_{letter}_norm" for letter in "qk"},
-    "attn.proj": "attn_out",
-    "norm2": "ln2",
+    **towers.TWO_FRAME_BLOCK,
+    "attn.q_norm": "attn_q_norm",
+    "attn.k_norm": "attn_k_norm",
     **ffn_names("mlp"),
 }
-# transformers' defaults for the image processor.
-_IMAGE_TOKENS = {"min": 16, "max": 8000}
-_MEAN, _STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_IMAGE_TOKENS = {"min": 16, "max": 8000}  # transformers' defaults for the image processor.
 
 
 class Glm5NextGguf(DeepSeekV3Gguf):
@@ -37,10 +36,7 @@ class Glm5NextGguf(DeepSeekV3Gguf):
         "self_attn.dt_bias": "ssm_dt.bias",
         "self_attn.A_log": "ssm_a",
         "self_attn.o_norm": "ssm_norm",
-        "self_attn.indexer.wq_b": "indexer.attn_q_b",
-        "self_attn.indexer.wk": "indexer.attn_k",
-        "self_attn.indexer.k_norm": "indexer.k_norm",
-        "self_attn.indexer.weights_proj": "indexer.proj",
+        **INDEXER_NAMES,
         "self_attn.indexer.index_kpool_compress_ape": "indexer_compressor_ape.weight",
         "self_attn.indexer.index_kpool_compress_gate": "indexer_compressor_gate.weight",
     }
@@ -59,12 +55,10 @@ class Glm5NextGguf(DeepSeekV3Gguf):
             # llama.cpp takes a layer without key heads for linear attention.
             "attention.head_count_kv": [int(kind != LINEAR) for kind in config["layer_types"]],
             "attention.layer_norm_epsilon": _INDEXER_EPSILON,
-            "attention.indexer.head_count": config["index_n_heads"],
-            "attention.indexer.key_length": config["index_head_dim"],
-            "attention.indexer.top_k": config["index_topk"],
+            **indexer_keys(config),
             "attention.indexer.kpool": config["index_kpool"],
             "attention.indexer.kpool_select_tail": bool(config["index_kpool_always_select_tail"]),
-            "attention.indexer.types": [kind == "full" for kind in indexer_types],
+            "attention.indexer.types": [kind == OWN_INDEXER for kind in indexer_types],
             "ssm.conv_kernel": config["linear_conv_kernel_dim"],
             "kda.head_dim": config["linear_head_dim"],
             "kda.gate_lower_bound": float(config["linear_lower_bound"]),
@@ -81,16 +75,12 @@ class Glm5NextGguf(DeepSeekV3Gguf):
         return {**kernels, "ssm_a": Arrangement(is_decay=True)}
 
     def projector(self, checkpoint: Checkpoint, processor: Config) -> Projector:
-        config = cast(Glm5Next, self.architecture).tower_settings(checkpoint)
-        towers.require(config, in_channels=3, spatial_merge_size=2, temporal_patch_size=2, rope_theta=10000)
-        sizes = {"num_hidden_layers": config["depth"], "num_attention_heads": config["num_heads"]}
-        keys = towers.size_keys(config | sizes, config["rms_norm_eps"]) | {
-            "swiglu_clamp": float(config["swiglu_limit"])
-        }
+        config = self.tower_settings(checkpoint)
+        keys = towers.two_frame_size_keys(config, config["rms_norm_eps"])
+        keys["swiglu_clamp"] = float(config["swiglu_limit"])
+        pixels_per_token = (2 * config["patch_size"]) ** 2
         for limit, tokens in _IMAGE_TOKENS.items():
-            keys[f"image_{limit}_pixels"] = (
-                processor.get(f"{limit}_image_tokens", tokens) * (2 * config["patch_size"]) ** 2
-            )
+            keys[f"image_{limit}_pixels"] = processor.get(f"{limit}_image_tokens", tokens) * pixels_per_token
         names: towers.Names = {
             **towers.TWO_FRAME_PATCHES,
             **towers.block_names("blocks", config["depth"], _TOWER_BLOCK),
@@ -100,4 +90,4 @@ class Glm5NextGguf(DeepSeekV3Gguf):
             "merger.post_projection_norm": "mm.post_norm",
             **{f"merger.{name}_proj": f"mm.{name}" for name in ("gate", "up", "down")},
         }
-        return Projector("glm5v", keys, names, config["hidden_act"], _MEAN, _STD)
+        return Projector("glm5v", keys, names, config["hidden_act"], towers.CLIP_MEAN, towers.CLIP_STD)

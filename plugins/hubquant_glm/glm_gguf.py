@@ -8,6 +8,22 @@ from hubquant_deepseek.deepseek_gguf import DeepSeekMoeGguf, DeepSeekV3Gguf
 from hubquant_glm.glm_moe import GlmMoeDsa
 from hubquant_llama import Config
 
+INDEXER_NAMES = {
+    "self_attn.indexer.wq_b": "indexer.attn_q_b",
+    "self_attn.indexer.wk": "indexer.attn_k",
+    "self_attn.indexer.k_norm": "indexer.k_norm",
+    "self_attn.indexer.weights_proj": "indexer.proj",
+}
+
+
+def indexer_keys(config: Config) -> dict[str, Any]:
+    """Return the keys for the indexer's sizes."""
+    return {
+        "attention.indexer.head_count": config["index_n_heads"],
+        "attention.indexer.key_length": config["index_head_dim"],
+        "attention.indexer.top_k": config["index_topk"],
+    }
+
 
 class Glm4MoeGguf(DeepSeekMoeGguf):
     llama_cpp_name = "glm4moe"
@@ -21,21 +37,13 @@ class GlmMoeDsaGguf(DeepSeekV3Gguf):
 
     llama_cpp_name = "glm-dsa"
     rope_types = ()
-    layer_names = {
-        **DeepSeekV3Gguf.layer_names,
-        "self_attn.indexer.wq_b": "indexer.attn_q_b",
-        "self_attn.indexer.wk": "indexer.attn_k",
-        "self_attn.indexer.k_norm": "indexer.k_norm",
-        "self_attn.indexer.weights_proj": "indexer.proj",
-    }
+    layer_names = {**DeepSeekV3Gguf.layer_names, **INDEXER_NAMES}
 
     def keys(self, config: Config) -> dict[str, Any]:
         if cast(GlmMoeDsa, self.architecture).shares_indexers(config):
             raise self.refusal(config, "some layers to share an indexer")
         return super().keys(config) | {
-            "attention.indexer.head_count": config["index_n_heads"],
-            "attention.indexer.key_length": config["index_head_dim"],
-            "attention.indexer.top_k": config["index_topk"],
+            **indexer_keys(config),
             "attention.indexer.types": [True] * config["num_hidden_layers"],
         }
 

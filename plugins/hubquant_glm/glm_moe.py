@@ -5,11 +5,10 @@ from typing import Any
 
 from hubquant.plugin import Checkpoint, Difference, Entry
 from hubquant_deepseek import DeepSeekV3, DeepSeekV32
-from hubquant_deepseek.v3 import DeepSeekV3WithLayerTypes
+from hubquant_deepseek.v3 import SHARED_INDEXER, DeepSeekV3WithLayerTypes, indexer_types
 from hubquant_llama import Config, Llama
 
 _NEGLIGIBLE_EPSILON = 1e-5  # An `rms_norm_eps` up to this value is close enough to transformers' fixed 1e-6.
-_FULL, _SHARED = "full", "shared"  # A layer has its own indexer, or shares an earlier layer's.
 
 
 class Glm4Moe(DeepSeekV3):
@@ -40,7 +39,7 @@ class Glm4Moe(DeepSeekV3):
     def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         yield from Llama.attention(self, config, prefix, layer)
         if config["use_qk_norm"]:
-            yield from (self.norm(f"{prefix}.self_attn.{letter}_norm", config["head_dim"]) for letter in "qk")
+            yield from self.qk_norms_per_head(config, prefix)
 
     def has_bias(self, config: Config, letter: str) -> bool:
         return config["attention_bias"] and letter != "o"
@@ -91,11 +90,10 @@ class GlmMoeDsa(DeepSeekV32):
         "topk_method": "noaux_tc",
         "scoring_func": "sigmoid",
     }
-    unwritten_defaults: Config = {**DeepSeekV32.unwritten_defaults, "index_skip_topk_offset": 2}
 
     def indexer(self, config: Config, block: str, layer: int) -> Iterator[Entry]:
         is_drafter = layer == config["num_hidden_layers"]
-        if is_drafter or self.indexer_type(config, layer) != _SHARED:
+        if is_drafter or indexer_types(config)[layer] != SHARED_INDEXER:
             yield from super().indexer(config, block, layer)
 
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -120,19 +118,9 @@ class GlmMoeDsa(DeepSeekV32):
 
     def shares_indexers(self, config: Config) -> bool:
         """Return whether any layer uses an earlier layer's indexer."""
-        return _SHARED in self.indexer_types(config)
+        return SHARED_INDEXER in self.indexer_types(config)
 
     def indexer_types(self, config: Config) -> list[str]:
-        """Return "full" or "shared" for each layer."""
-        return [self.indexer_type(config, layer) for layer in range(config["num_hidden_layers"])]
-
-    def indexer_type(self, config: Config, layer: int) -> str:
-        """Return the type of the layer's indexer: "full" or "shared".
-
-        A config states the types as a list, as a string of letters, or as a period.
-        """
-        if listed := config.get("indexer_types") or config.get("index_topk_pattern"):
-            return str({"F": _FULL, "S": _SHARED}.get(listed[layer], listed[layer]))
-        position = max(layer + 1 - self.setting(config, "index_skip_topk_offset"), 0)
-        period = max(config.get("index_topk_freq") or 1, 1)
-        return _SHARED if position % period else _FULL
+        """Return "full" or "shared" for each layer. A pruned model's config may still list more layers."""
+        types = indexer_types(config)
+        return [types[layer] for layer in range(config["num_hidden_layers"])]

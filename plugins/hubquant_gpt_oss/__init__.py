@@ -56,7 +56,7 @@ class GptOss(Llama):
             context = config.get("max_position_embeddings") or self.unwritten_defaults["max_position_embeddings"]
             config["sliding_window"] = context
         elif not types and count % 2:  # mlx-lm would build the list from pairs of layers, and skip the last layer.
-            config["layer_types"] = [windows.FULL if layer % 2 else windows.SLIDING for layer in range(count)]
+            config["layer_types"] = windows.alternating_types(config, 2)
         return config
 
     def mlx_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
@@ -101,10 +101,10 @@ class GptOssGguf(NeoxGguf):
 
 
 @hookimpl
-def hubquant_bindings(architecture: Architecture) -> list[Binding]:
-    return in_gguf(architecture, {GptOss: GptOssGguf})
+def hubquant_architectures() -> list[Architecture]:
+    return [GptOss()]
 
 
 @hookimpl
-def hubquant_architectures() -> list[Architecture]:
-    return [GptOss()]
+def hubquant_bindings(architecture: Architecture) -> list[Binding]:
+    return in_gguf(architecture, {GptOss: GptOssGguf})

@@ -1,10 +1,9 @@
 """Idefics3, SmolVLM and SmolVLM2: Llama beside a SigLIP vision tower."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
-from hubquant.plugin import Architecture, Binding, Checkpoint, Dropped, Entry, InputError, Kept, Projector, hookimpl
+from hubquant.plugin import Architecture, Binding, Checkpoint, Dropped, Entry, Kept, Projector, hookimpl
 from hubquant_llama import Config, Llama, LlamaGguf, in_gguf, multimodal, rope, towers
 
 _TEXT, _TOWER, _CONNECTOR = "model.text_model", "model.vision_model", "model.connector"
@@ -38,18 +37,12 @@ class Idefics3(Llama):
         return _TEXT
 
     def settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        text = {"model_type": "llama", **checkpoint.text_config, "tie_word_embeddings": multimodal.is_tied(checkpoint)}
-        if text["model_type"] != "llama":
-            raise InputError(
-                f"This {checkpoint.config['model_type']} model nests a {text['model_type']} text model, and hubquant "
-                "knows the family only with llama. A plugin can add it: see `hubquant plugins new`."
-            )
-        return super().settings(replace(checkpoint, config=text))
+        return super().settings(multimodal.nested_text_model(checkpoint, ("llama",)))
 
     def tower_settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """Return the `vision_config` with `tower_defaults` filled in, and with the connector's `scale_factor`."""
         scale_factor = {**self.outer_defaults, **checkpoint.config}["scale_factor"]
-        return {**self.tower_defaults, **(checkpoint.config.get("vision_config") or {}), "scale_factor": scale_factor}
+        return super().tower_settings(checkpoint) | {"scale_factor": scale_factor}
 
     def vision(self, checkpoint: Checkpoint) -> Iterator[Entry]:
         config = self.tower_settings(checkpoint)
@@ -64,8 +57,7 @@ class Idefics3(Llama):
     def torch_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """Return the multimodal config, or a text-only one if the output has no tower."""
         if _has_tower(checkpoint):
-            tied = {"tie_word_embeddings": multimodal.is_tied(checkpoint)}  # The text model alone reads its own key.
-            return {**checkpoint.config, **tied, "text_config": {**checkpoint.text_config, **tied}}
+            return multimodal.with_tied_key(checkpoint)
         return multimodal.text_only_config(checkpoint, self.settings(checkpoint), "llama", "LlamaForCausalLM")
 
     def mlx_name(self, checkpoint: Checkpoint, name: str) -> str:
@@ -87,8 +79,8 @@ class Idefics3(Llama):
 
 
 class Idefics3Gguf(LlamaGguf):
-    def projector(self, checkpoint: Checkpoint, processor: Mapping[str, Any]) -> Projector:
-        config = Idefics3().tower_settings(checkpoint)
+    def projector(self, checkpoint: Checkpoint, processor: Config) -> Projector:
+        config = self.tower_settings(checkpoint)
         # An image is scaled to this edge, and then cut into tiles of the tower's size.
         is_split = processor.get("do_image_splitting", True)
         longest_edge = (processor.get("size") or {}).get("longest_edge") if is_split else None

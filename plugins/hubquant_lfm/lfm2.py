@@ -8,10 +8,11 @@ from typing import Any
 from hubquant.plugin import Checkpoint, Entry, InputError, Kept, Linear, Role
 from hubquant_deepseek.bit_rules import MixtureBits
 from hubquant_llama import Config, Llama, experts, linear, mlp
+from hubquant_llama.blocks import NUMBERED_PROJECTIONS, PROJECTION_BY_NUMBER, rename_words
+from hubquant_llama.moe import MIXTRAL_FUSED
+from hubquant_llama.windows import FULL
 
-GATE_UP_DOWN = ("w1", "w3", "w2")
-_ATTENTION, CONVOLUTION = "full_attention", "conv"
-_PROJECTION_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+CONVOLUTION = "conv"  # A value in `layer_types`.
 
 
 class Lfm2(Llama):
@@ -19,7 +20,7 @@ class Lfm2(Llama):
 
     model_types: tuple[str, ...] = ("lfm2",)
     runtimes: Mapping[str, tuple[str, ...]] = {"mlx-lm": (), "GPTQModel": (), "transformers": (), "vLLM": ()}
-    fused = {"qkv_proj": Llama.fused["qkv_proj"], "w13": ("w1", "w3")}
+    fused = {"qkv_proj": Llama.fused["qkv_proj"], **MIXTRAL_FUSED}
     defaults: Config = {
         "rope_theta": 1e6,
         "norm_eps": 1e-5,
@@ -58,8 +59,7 @@ class Lfm2(Llama):
         for entry in super().attention(config, prefix, layer):
             assert isinstance(entry, Linear)
             yield replace(entry, name=entry.name.replace(".o_proj", ".out_proj"))
-        yield self.norm(f"{prefix}.self_attn.q_layernorm", config["head_dim"])
-        yield self.norm(f"{prefix}.self_attn.k_layernorm", config["head_dim"])
+        yield from self.qk_norms_per_head(config, prefix, ("q_layernorm", "k_layernorm"))
 
     def has_bias(self, config: Config, letter: str) -> bool:
         return False
@@ -75,7 +75,7 @@ class Lfm2(Llama):
 
     def feed_forward(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         sizes = config["hidden_size"], self.intermediate_size(config)
-        return mlp(f"{prefix}.feed_forward", Role.FEED_FORWARD, *sizes, names=GATE_UP_DOWN)
+        return mlp(f"{prefix}.feed_forward", Role.FEED_FORWARD, *sizes, names=NUMBERED_PROJECTIONS)
 
     def intermediate_size(self, config: Config) -> int:
         """Return the intermediate size of a dense feed-forward block, which the config may ask to shrink and round."""
@@ -96,7 +96,7 @@ class Lfm2(Llama):
                 "Use --format auto-round."
             )
         config.pop("rope_parameters", None)  # mlx-lm would prefer this key to the `rope_theta` that is in effect.
-        types = [_ATTENTION if layer in attention_layers else CONVOLUTION for layer in layers]
+        types = [FULL if layer in attention_layers else CONVOLUTION for layer in layers]
         return config | {"layer_types": types, "full_attn_idxs": attention_layers, "block_dim": config["hidden_size"]}
 
 
@@ -134,18 +134,13 @@ class Lfm2Moe(MixtureBits, Lfm2):
         yield Linear(f"{block}.gate", Role.ROUTER, (count, hidden))
         if config["use_expert_bias"]:
             yield Kept(f"{block}.expert_bias", (count,), precise=True)
-        yield from experts(block, count, hidden, config["moe_intermediate_size"], names=GATE_UP_DOWN)
+        yield from experts(block, count, hidden, config["moe_intermediate_size"], names=NUMBERED_PROJECTIONS)
 
     def intermediate_size(self, config: Config) -> int:
         return int(config["intermediate_size"])
 
     def torch_name(self, checkpoint: Checkpoint, name: str) -> str:
-        return _with_projection_names(name) if ".experts." in name else name
+        return rename_words(name, PROJECTION_BY_NUMBER) if ".experts." in name else name
 
     def mlx_name(self, checkpoint: Checkpoint, name: str) -> str:
-        return super().mlx_name(checkpoint, _with_projection_names(name))
-
-
-def _with_projection_names(name: str) -> str:
-    """Return the name with w1, w3 and w2 replaced by gate_proj, up_proj and down_proj."""
-    return ".".join(_PROJECTION_NAMES.get(word, word) for word in name.split("."))
+        return super().mlx_name(checkpoint, rename_words(name, PROJECTION_BY_NUMBER))

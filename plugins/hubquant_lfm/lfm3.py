@@ -47,7 +47,7 @@ class Lfm3(Lfm2):
         }
 
     def rope_settings(self, config: Config) -> dict[str, Any]:
-        return {}  # Each layer type has its own, which `rotations` returns.
+        return {}  # Each layer type has its own settings, which `rope_by_layer_type` returns.
 
     def layer(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         yield from super().layer(config, prefix, layer)
@@ -58,7 +58,7 @@ class Lfm3(Lfm2):
     def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         block, shape = f"{prefix}.self_attn", (config["num_attention_heads"], config["hidden_size"])
         yield from Llama.attention(self, config, prefix, layer)
-        yield from (self.norm(f"{block}.{letter}_norm", config["head_dim"]) for letter in "qk")
+        yield from self.qk_norms_per_head(config, prefix)
         if config["use_attention_gate"]:  # The first name is the releases', and the second is transformers'.
             stored = tuple(Stored(f"{block}.{name}.weight", shape) for name in ("gate_proj", "g_proj"))
             yield Linear(f"{block}.gate_proj", Role.GATE, shape, stored)
@@ -77,13 +77,13 @@ class Lfm3(Lfm2):
 
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         config = Llama.mlx_config(self, checkpoint)
-        return config | {"rope_parameters": rotations(config, "mlx-vlm")}
+        return config | {"rope_parameters": rope_by_layer_type(config, "mlx-vlm")}
 
     def mlx_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
-        yield from ()  # mlx-vlm follows the sliding window, and `rotations` refuses what it cannot follow.
+        yield from ()  # mlx-vlm follows the sliding window, and `rope_by_layer_type` refuses what it cannot follow.
 
 
-def rotations(config: Config, runtime: str) -> dict[str, dict[str, float]]:
+def rope_by_layer_type(config: Config, runtime: str) -> dict[str, dict[str, float]]:
     """Return the `rope_theta` of each type of attention layer, and the share of a head's pairs that it rotates.
 
     mlx-vlm and llama.cpp know no other RoPE settings for this family.

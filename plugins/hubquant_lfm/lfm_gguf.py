@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from hubquant.plugin import Checkpoint
-from hubquant_lfm.lfm2 import GATE_UP_DOWN, Lfm2, has_attention
-from hubquant_lfm.lfm3 import rotations
-from hubquant_llama import Config
+from hubquant_lfm.lfm2 import Lfm2, has_attention
+from hubquant_lfm.lfm3 import rope_by_layer_type
+from hubquant_llama import Config, gguf_rope
+from hubquant_llama.blocks import NUMBERED_PROJECTIONS
 from hubquant_llama.llama_gguf import SIGMOID_GATING, NeoxGguf, expert_keys, ffn_names
 from hubquant_llama.windows import FULL, SLIDING
 
@@ -14,6 +15,7 @@ from hubquant_llama.windows import FULL, SLIDING
 class Lfm2Gguf(NeoxGguf):
     llama_cpp_name = "lfm2"
     assumes = {"conv_bias": False}
+    epsilon_key = "norm_eps"
     outer_names = {**NeoxGguf.outer_names, "embedding_norm": "token_embd_norm"}
     layer_names = {
         **NeoxGguf.layer_names,
@@ -22,14 +24,11 @@ class Lfm2Gguf(NeoxGguf):
         "self_attn.out_proj": "attn_output",
         **{f"conv.{name}": f"shortconv.{name}" for name in ("in_proj", "conv", "out_proj")},
         "ffn_norm": "ffn_norm",
-        **ffn_names("feed_forward", names=GATE_UP_DOWN),
+        **ffn_names("feed_forward", names=NUMBERED_PROJECTIONS),
         "feed_forward.gate": "ffn_gate_inp",
         "feed_forward.expert_bias": "exp_probs_b.bias",
         **ffn_names("feed_forward.experts", "_exps"),
     }
-
-    def epsilon(self, config: Config) -> float:
-        return float(config["norm_eps"])
 
     def keys(self, config: Config) -> dict[str, Any]:
         """Add the number of key heads in each layer. llama.cpp treats a layer with 0 key heads as a convolution."""
@@ -66,7 +65,7 @@ class Lfm3Gguf(Lfm2Gguf):
     }
 
     def rope_keys(self, config: Config) -> dict[str, Any]:
-        ropes = rotations(config, "llama.cpp")
+        ropes = rope_by_layer_type(config, "llama.cpp")
         if ropes.keys() != {FULL, SLIDING}:
             raise self.refusal(config, "layer_types to a list that lacks full or sliding attention")
         if ropes[SLIDING]["partial_rotary_factor"] != 1:
@@ -83,10 +82,10 @@ class Lfm3Gguf(Lfm2Gguf):
         return super().keys(config) | window
 
     def constants(self, checkpoint: Checkpoint) -> Mapping[str, Sequence[float]]:
-        """Return the divisors of the full-attention layers' frequencies. A huge one keeps its pair from rotating."""
+        """Return the frequency divisors for proportional RoPE in the layers with full attention."""
         config = self.settings(checkpoint)
-        rotated = int(rotations(config, "llama.cpp")[FULL]["partial_rotary_factor"] * config["head_dim"]) // 2
-        return {"rope_freqs.weight": [1.0 if pair < rotated else 1e30 for pair in range(config["head_dim"] // 2)]}
+        share = rope_by_layer_type(config, "llama.cpp")[FULL]["partial_rotary_factor"]
+        return {"rope_freqs.weight": gguf_rope.proportional_divisors(config["head_dim"], share)}
 
     def notes(self, checkpoint: Checkpoint) -> Iterator[str]:
-        yield from ()  # llama.cpp follows the sliding window, and `rotations` refuses what it cannot follow.
+        yield from ()  # llama.cpp follows the sliding window, and `rope_by_layer_type` refuses what it cannot follow.

@@ -1,16 +1,16 @@
 """Llama and the families that are shaped like it. The other built-in plugins build on this package.
 
-`dense` holds the class `Llama`, `moe` the mixtures of experts, and `llama_gguf` their bindings to GGUF. `relatives`
+`dense` holds the class `Llama`, `moe` the mixtures of experts, and `llama_gguf` their bindings to GGUF. `gguf_only`
 holds the families that are described for GGUF only.
 """
 
 from hubquant.plugin import Architecture, Binding, hookimpl
-from hubquant_llama import llama_gguf, relatives
+from hubquant_llama import gguf_only, llama_gguf
 from hubquant_llama.blocks import Config, experts, linear, mlp
 from hubquant_llama.dense import Granite, Llama, Olmo3, Qwen2, Qwen3, SmolLm3
-from hubquant_llama.format_bindings import COMPRESSED_TENSORS, TRANSFORMERS_AND_VLLM, compressed_tensors, in_gguf
+from hubquant_llama.format_bindings import compressed_tensors, in_gguf
 from hubquant_llama.llama_gguf import LlamaGguf
-from hubquant_llama.moe import GraniteMoe, Mixtral, Qwen2Moe, Qwen3Moe
+from hubquant_llama.moe import MIXTRAL_FUSED, GraniteMoe, Mixtral, Qwen2Moe, Qwen3Moe
 
 __all__ = [
     "Config",
@@ -36,7 +36,7 @@ _GGUF_BINDINGS: dict[type[Llama], type[LlamaGguf]] = {
     Qwen3: llama_gguf.Qwen3Gguf,
     Qwen3Moe: llama_gguf.Qwen3MoeGguf,
     SmolLm3: llama_gguf.SmolLm3Gguf,
-    **relatives.GGUF_BINDINGS,
+    **gguf_only.GGUF_BINDINGS,
 }
 
 
@@ -47,12 +47,9 @@ def hubquant_architectures() -> list[Architecture]:
 
 @hookimpl
 def hubquant_bindings(architecture: Architecture) -> list[Binding]:
-    return [*_compressed_tensors_bindings(architecture), *in_gguf(architecture, _GGUF_BINDINGS)]
-
-
-def _compressed_tensors_bindings(architecture: Architecture) -> list[Binding]:
-    if type(architecture) is Mixtral:  # In this format, transformers and vLLM expect the release's names.
-        return [Binding(architecture, COMPRESSED_TENSORS, TRANSFORMERS_AND_VLLM, {"w13": ("w1", "w3")})]
-    if type(architecture) is Qwen2Moe:  # vLLM has no code of its own for these experts.
-        return compressed_tensors(architecture, Qwen2Moe, runtimes={"transformers": ()})
-    return compressed_tensors(architecture, Llama, Granite, Qwen2, Qwen3, Qwen3Moe, SmolLm3, Olmo3)
+    return [
+        *compressed_tensors(architecture, Llama, Granite, Qwen2, Qwen3, Qwen3Moe, SmolLm3, Olmo3),
+        *compressed_tensors(architecture, Mixtral, more_fused=MIXTRAL_FUSED, binding_class=Binding),
+        *compressed_tensors(architecture, Qwen2Moe, runtimes={"transformers": ()}),  # vLLM has no code for its experts.
+        *in_gguf(architecture, _GGUF_BINDINGS),
+    ]

@@ -1,4 +1,4 @@
-"""The entries of the blocks that many families share: linear layers, gated MLPs and experts."""
+"""The entries of the blocks that many families share: linear layers, feed-forward blocks and experts."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,6 +7,13 @@ from hubquant.plugin import Entry, Kept, Linear, Role, Stored
 
 Config = Mapping[str, Any]  # The keys and values of a config.json, or of a config that is nested in it.
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+NUMBERED_PROJECTIONS = ("w1", "w3", "w2")  # The same three projections, as Mixtral, DeepSeek V4 and LFM2 name them.
+PROJECTION_BY_NUMBER = dict(zip(NUMBERED_PROJECTIONS, PROJECTIONS, strict=True))
+
+
+def rename_words(name: str, words: Mapping[str, str]) -> str:
+    """Replace each word of a dotted name that is a key of `words`."""
+    return ".".join(words.get(word, word) for word in name.split("."))
 
 
 def linear(name: str, role: Role, outputs: int, inputs: int, bias: bool = False) -> Iterator[Entry]:
@@ -28,6 +35,22 @@ def mlp(
     """Yield a gated feed-forward block. `names` names its gate, up and down projections."""
     for name, shape in zip(names, ((inner, hidden), (inner, hidden), (hidden, inner)), strict=True):
         yield from linear(f"{prefix}.{name}", role, *shape, bias)
+
+
+def fused_mlp(
+    prefix: str, role: Role, hidden: int, inner: int, *, names: tuple[str, str] = ("gate_up_proj", "down_proj")
+) -> Iterator[Entry]:
+    """Yield a gated feed-forward block whose gate and up projections are one matrix, with the gate's rows first."""
+    yield Linear(f"{prefix}.{names[0]}", role, (2 * inner, hidden))
+    yield Linear(f"{prefix}.{names[1]}", role, (hidden, inner))
+
+
+def ungated_mlp(
+    prefix: str, role: Role, hidden: int, inner: int, *, names: tuple[str, ...] = PROJECTIONS[1:], bias: bool = False
+) -> Iterator[Entry]:
+    """Yield a feed-forward block that has no gate. `names` names its up and down projections."""
+    yield from linear(f"{prefix}.{names[0]}", role, inner, hidden, bias)
+    yield from linear(f"{prefix}.{names[1]}", role, hidden, inner, bias)
 
 
 def experts(

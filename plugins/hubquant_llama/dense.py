@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hubquant.plugin import Architecture, Checkpoint, Difference, Dropped, Entry, InputError, Kept, Linear, Role
-from hubquant_llama import rope, windows
+from hubquant_llama import multimodal, rope, windows
 from hubquant_llama.blocks import Config, linear, mlp
 
 # `settings` requires a number for each of `_FLOAT_KEYS`, and an integer for the rest of `_NUMERIC_KEYS`.
@@ -45,6 +45,7 @@ class Llama(Architecture):
     defaults: Config = {"rope_theta": 10000.0, "rms_norm_eps": 1e-6, "attention_bias": False, "mlp_bias": False}
     # Defaults that hubquant reads through `setting` or in a GGUF binding, and does not write into config.json.
     unwritten_defaults: Config = {}
+    tower_defaults: Config = {}  # transformers' defaults for `vision_config`, in a family that has a vision tower.
     mlx_ignores: tuple[str, ...] = ()  # mlx-lm does not read these keys, so an unusual value is refused.
     mlx_assumes: Config = {}  # mlx-lm always computes with these values, so another value is refused.
     mlx_scales_rope = True  # Whether mlx-lm follows `rope_scaling`.
@@ -79,17 +80,20 @@ class Llama(Architecture):
             if not isinstance(stated.get(key, 0), int | float if key in _FLOAT_KEYS else int):
                 raise InputError(f"config.json has {stated[key]!r} for {key}. Write it as a plain number.")
         with_defaults = {**self.defaults, **stated}
-        has_head = any(name.endswith("lm_head.weight") for name in checkpoint.tensors)
         derived = {
             "head_dim": with_defaults["hidden_size"] // with_defaults["num_attention_heads"],
             "num_key_value_heads": with_defaults["num_attention_heads"],
-            "tie_word_embeddings": checkpoint.config.get("tie_word_embeddings", not has_head),
+            "tie_word_embeddings": checkpoint.config.get("tie_word_embeddings", not multimodal.stores_head(checkpoint)),
         }
         return {**checkpoint.text_config, **derived, **with_defaults}
 
     def setting(self, config: Config, key: str) -> Any:
         """Return the config's value for `key`, or the value in `unwritten_defaults` if the config lacks the key."""
         return config[key] if key in config else self.unwritten_defaults[key]
+
+    def tower_settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Return the `vision_config` with `tower_defaults` filled in."""
+        return {**self.tower_defaults, **(checkpoint.config.get("vision_config") or {})}
 
     def rope_settings(self, config: Config) -> dict[str, Any]:
         """Return the RoPE settings that transformers computes with."""
@@ -119,6 +123,17 @@ class Llama(Architecture):
         for letter, shape in shapes.items():
             bias = self.has_bias(config, letter)
             yield from linear(f"{prefix}.self_attn.{letter}_proj", Role.ATTENTION, *shape, bias)
+
+    def qk_norms_per_head(
+        self, config: Config, prefix: str, names: tuple[str, str] = ("q_norm", "k_norm")
+    ) -> Iterator[Entry]:
+        """Yield the norms of the queries and of the keys, for a family that normalizes each head separately."""
+        return (self.norm(f"{prefix}.self_attn.{name}", config["head_dim"]) for name in names)
+
+    def qk_norms_across_heads(self, config: Config, prefix: str) -> Iterator[Entry]:
+        """Yield the norms of the queries and of the keys, for a family that normalizes all heads together."""
+        yield self.norm(f"{prefix}.self_attn.q_norm", config["num_attention_heads"] * config["head_dim"])
+        yield self.norm(f"{prefix}.self_attn.k_norm", config["num_key_value_heads"] * config["head_dim"])
 
     def query_rows(self, inner: int) -> int:
         """Return the number of rows in `q_proj`, where `inner` is the number of heads times `head_dim`."""
@@ -205,8 +220,7 @@ class Qwen3(Llama):
 
     def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         yield from super().attention(config, prefix, layer)
-        yield self.norm(f"{prefix}.self_attn.q_norm", config["head_dim"])
-        yield self.norm(f"{prefix}.self_attn.k_norm", config["head_dim"])
+        yield from self.qk_norms_per_head(config, prefix)
 
 
 class SmolLm3(Llama):
@@ -221,7 +235,7 @@ class SmolLm3(Llama):
     }
 
     def settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """Add `layer_types` if the config lists none. With a window, the layers that have no RoPE slide."""
+        """Add `layer_types` if the config lists none. If there is a window, the layers without RoPE use it."""
         config = super().settings(checkpoint)
         if config.get("layer_types"):
             return config
@@ -237,8 +251,23 @@ class SmolLm3(Llama):
         return [bool(flag) for flag in flags]
 
 
-class Olmo3(Llama):
-    """Llama with its norms after each block, and a sliding window in three layers of four."""
+class PostNormLlama(Llama):
+    """Olmo's layout: Llama with its norms after each block, and with norms on its queries and keys."""
+
+    def layer(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
+        yield from self.attention(config, prefix, layer)
+        yield from self.qk_norms(config, prefix)
+        yield self.norm(f"{prefix}.post_attention_layernorm", config["hidden_size"])
+        yield from self.feed_forward(config, prefix, layer)
+        yield self.norm(f"{prefix}.post_feedforward_layernorm", config["hidden_size"])
+
+    def qk_norms(self, config: Config, prefix: str) -> Iterator[Entry]:
+        """Yield the norms of the queries and of the keys."""
+        return self.qk_norms_across_heads(config, prefix)
+
+
+class Olmo3(PostNormLlama):
+    """Olmo 3, which has a sliding window in three layers of four."""
 
     model_types = ("olmo3",)
     defaults: Config = {
@@ -252,14 +281,6 @@ class Olmo3(Llama):
 
     def rope_settings(self, config: Config) -> dict[str, Any]:
         return rope.full_attention_settings(config)
-
-    def layer(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
-        yield from self.attention(config, prefix, layer)
-        yield self.norm(f"{prefix}.self_attn.q_norm", config["num_attention_heads"] * config["head_dim"])
-        yield self.norm(f"{prefix}.self_attn.k_norm", config["num_key_value_heads"] * config["head_dim"])
-        yield self.norm(f"{prefix}.post_attention_layernorm", config["hidden_size"])
-        yield from self.feed_forward(config, prefix, layer)
-        yield self.norm(f"{prefix}.post_feedforward_layernorm", config["hidden_size"])
 
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         config = super().mlx_config(checkpoint)

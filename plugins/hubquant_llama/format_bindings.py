@@ -5,8 +5,7 @@ from typing import Any
 
 from hubquant.plugin import Architecture, Binding, GgufBinding, TransformersBinding
 
-COMPRESSED_TENSORS = "compressed-tensors"
-TRANSFORMERS_AND_VLLM: Mapping[str, tuple[str, ...]] = {"transformers": (), "vLLM": ()}
+_TRANSFORMERS_AND_VLLM: Mapping[str, tuple[str, ...]] = {"transformers": (), "vLLM": ()}
 
 
 def in_gguf(architecture: Architecture, bindings: Mapping[Any, type[GgufBinding]]) -> list[Binding]:
@@ -18,13 +17,15 @@ def in_gguf(architecture: Architecture, bindings: Mapping[Any, type[GgufBinding]
 def compressed_tensors(
     architecture: Architecture,
     *families: type[Architecture],
-    runtimes: Mapping[str, tuple[str, ...]] = TRANSFORMERS_AND_VLLM,
+    runtimes: Mapping[str, tuple[str, ...]] = _TRANSFORMERS_AND_VLLM,
     more_fused: Mapping[str, tuple[str, ...]] | None = None,
+    binding_class: type[Binding] = TransformersBinding,
 ) -> list[Binding]:
     """Return a list with the compressed-tensors binding, or [] if the architecture's class is not among `families`.
 
-    A subclass gets no binding, because it is another family and has not been tested in this format.
+    A subclass gets no binding, because it is another family and has not been tested in this format. Give `Binding`
+    as the `binding_class` if transformers and vLLM expect the release's own names.
     """
     if type(architecture) not in families:
         return []
-    return [TransformersBinding(architecture, COMPRESSED_TENSORS, runtimes, more_fused or {})]
+    return [binding_class(architecture, "compressed-tensors", runtimes, more_fused or {})]

@@ -1,29 +1,21 @@
-"""GGUF bindings for Llama and the families that are shaped like it, and the base classes for all other families.
+"""GGUF bindings for Llama and the families that are shaped like it, and the base classes for all other families."""
 
-A GGUF file states a linear or YaRN RoPE scaling in metadata keys. It stores Llama 3's scaling and LongRoPE as tensors
-of frequency divisors.
-"""
-
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, cast
 
-from hubquant.plugin import Arrangement, Checkpoint, GgufBinding, InputError, OllamaSupport, Part, scaled_context
-from hubquant_llama import rope, windows
+from hubquant.plugin import Arrangement, Checkpoint, GgufBinding, InputError, Kept, OllamaSupport, Part, scaled_context
+from hubquant_llama import gguf_rope, rope, windows
 from hubquant_llama.blocks import PROJECTIONS, Config
 from hubquant_llama.dense import Llama, Olmo3, SmolLm3, olmo3_theta_differences
 from hubquant_llama.ollama_support import ollama_support
-from hubquant_llama.releases import difference
 
 _GGUF_PROJECTIONS = ("gate", "up", "down")
-_ROPE_IN_KEYS = ("linear", "yarn")
 SIGMOID_GATING = 2  # The value of `expert_gating_func` for a router whose scores are sigmoids.
-# Qwen trained its rerankers on prompts that begin so.
+# Qwen trained its rerankers on prompts that begin with this text.
 QWEN_RERANK_OPENING = (
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
     'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: '
 )
-_UNSCALED_ROPE = ("default", "mrope", "dynamic")  # A dynamic scaling changes nothing within the model's own context.
 # With `attention.causal` false, llama.cpp gives transformers' logits in these families. Its sliding windows differ.
 _BIDIRECTIONAL = (
     *("llama", "mistral3", "smollm3", "granite", "granitemoe", "phi3", "deepseek2", "glm4moe", "minimax-m2"),
@@ -39,33 +31,20 @@ def ffn_names(block: str, suffix: str = "", names: Sequence[str] = PROJECTIONS) 
     }
 
 
-def interleaved(heads: int, head_dim: int) -> Arrangement:
-    """Return the row order that interleaves the two halves of each head.
-
-    transformers rotates row i of a head together with row i + head_dim / 2. llama.cpp's Llama rotates neighbours.
-    """
-    half = head_dim // 2
-    within_head = [row // 2 + row % 2 * half for row in range(head_dim)]
-    return Arrangement(rows=tuple(head * head_dim + row for head in range(heads) for row in within_head))
-
-
-def rope_scaling(config: Config) -> dict[str, Any]:
-    """Return the config's RoPE scaling, with YaRN's attention factor restated as a ratio of two mscales."""
-    return dict(rope.restated_for_mlx(config).get("rope_scaling") or {})
-
-
 class LlamaGguf(GgufBinding):
     """Llama in GGUF. In the methods of this class, `config` is what `settings` returns."""
 
     llama_cpp_name = "llama"
     rotates_neighbours = True  # Whether llama.cpp's RoPE pairs neighbouring rows, so that rows must be reordered.
     # The RoPE scalings that llama.cpp has for the family.
-    rope_types: ClassVar[tuple[str, ...]] = (*_ROPE_IN_KEYS, "llama3", "longrope")
+    rope_types: ClassVar[tuple[str, ...]] = (*gguf_rope.TYPES_IN_KEYS, "llama3", "longrope")
     assumes: ClassVar[Config] = {}  # llama.cpp always computes with these values, so another value is refused.
     follows_window = False  # Whether llama.cpp applies the family's sliding window.
     rotates_a_part = False  # Whether RoPE rotates only the `partial_rotary_factor` of each head.
     heads_span_hidden = False  # Whether llama.cpp needs the heads together to be as wide as `hidden_size`.
     rotates_by_layer_type = False  # Whether sliding layers have their own RoPE settings.
+    shifts_norms = False  # Whether transformers multiplies by 1 + weight. llama.cpp multiplies by the weight alone.
+    epsilon_key = "rms_norm_eps"  # The config's key for the epsilon of the norms.
     outer_names = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
     layer_names = {
         "input_layernorm": "attn_norm",
@@ -82,6 +61,13 @@ class LlamaGguf(GgufBinding):
         """Return the architecture's `settings`, with its `unwritten_defaults` and a `model_type` filled in."""
         llama = cast(Llama, self.architecture)
         return {"model_type": checkpoint.config["model_type"], **llama.unwritten_defaults, **llama.settings(checkpoint)}
+
+    def tower_settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Return the architecture's `tower_settings`."""
+        return cast(Llama, self.architecture).tower_settings(checkpoint)
+
+    def transform(self, entry: Kept) -> tuple[float, tuple[int, ...]]:
+        return float(self.shifts_norms and entry.name.endswith("norm.weight")), ()
 
     def family(self, checkpoint: Checkpoint) -> str:
         return self.llama_cpp_name
@@ -127,7 +113,7 @@ class LlamaGguf(GgufBinding):
 
     def epsilon(self, config: Config) -> float:
         """Return the epsilon of the norms."""
-        return float(config["rms_norm_eps"])
+        return float(config[self.epsilon_key])
 
     def rotary_dim(self, config: Config) -> int:
         """Return how many of a head's dimensions RoPE rotates."""
@@ -136,22 +122,22 @@ class LlamaGguf(GgufBinding):
     def rope_keys(self, config: Config) -> dict[str, Any]:
         """Return the `rope.*` keys, or refuse a scaling that llama.cpp lacks for this family."""
         keys = {"rope.freq_base": float(config["rope_theta"]), "rope.dimension_count": self.rotary_dim(config)}
-        scaling = rope_scaling(config)
+        scaling = gguf_rope.scaling_of(config)
         kind = rope.rope_type(scaling)
-        if kind not in (*_UNSCALED_ROPE, *self.rope_types):
+        if kind not in (*gguf_rope.UNSCALED_TYPES, *self.rope_types):
             raise InputError(
                 f"config.json sets the RoPE type {kind}, which llama.cpp cannot run for {config['model_type']}."
             )
-        return keys | {f"rope.scaling.{key}": value for key, value in _scaling_keys(config, scaling).items()}
+        return keys | {f"rope.scaling.{key}": value for key, value in gguf_rope.scaling_keys(config, scaling).items()}
 
     def constants(self, checkpoint: Checkpoint) -> Mapping[str, Sequence[float]]:
         """Return the tensors of frequency divisors for LongRoPE or for Llama 3's scaling."""
         config = self.settings(checkpoint)
-        rotary_dim, scaling = self.rotary_dim(config), rope_scaling(config)
+        rotary_dim, scaling = self.rotary_dim(config), gguf_rope.scaling_of(config)
         if rope.rope_type(scaling) == "longrope":
             return {f"rope_factors_{length}.weight": scaling[f"{length}_factor"] for length in ("long", "short")}
         if rope.rope_type(scaling) == "llama3":
-            return {"rope_freqs.weight": _llama3_divisors(scaling, config["rope_theta"], rotary_dim)}
+            return {"rope_freqs.weight": gguf_rope.llama3_divisors(scaling, config["rope_theta"], rotary_dim)}
         return {}
 
     def arrangements(self, checkpoint: Checkpoint) -> Mapping[str, Arrangement]:
@@ -159,7 +145,7 @@ class LlamaGguf(GgufBinding):
             return {}
         config = self.settings(checkpoint)
         heads = {"attn_q": config["num_attention_heads"], "attn_k": config["num_key_value_heads"]}
-        return {name: interleaved(count, config["head_dim"]) for name, count in heads.items()}
+        return {name: gguf_rope.interleaved(count, config["head_dim"]) for name, count in heads.items()}
 
     def notes(self, checkpoint: Checkpoint) -> Iterator[str]:
         config = self.settings(checkpoint)
@@ -167,7 +153,7 @@ class LlamaGguf(GgufBinding):
             config["rope_scaling"] = rope.without_truncate(config.get("rope_scaling") or {})
         else:
             yield from rope.layer_type_notes(checkpoint.text_config, "llama.cpp")
-        yield from _rope_differences(config)
+        yield from gguf_rope.differences(config)
         if not self.follows_window:
             yield from windows.ignored_window_notes(
                 "llama.cpp", {"max_position_embeddings": rope.LLAMA_CONTEXT, **config}
@@ -185,71 +171,13 @@ class LlamaGguf(GgufBinding):
         llama.cpp assumes `usual_interval` for the family, so the interval is written only if it differs.
         """
         types = windows.alternating_types(config, config.get("sliding_window_pattern") or usual_interval)
-        interval = types.index(windows.FULL) + 1 if windows.FULL in types else max(len(types) + 1, usual_interval)
+        interval = windows.first_full_layer(types) if windows.FULL in types else max(len(types) + 1, usual_interval)
         if types != windows.alternating_types({"num_hidden_layers": len(types)}, interval):
             raise self.refusal(config, "layer_types to a list without a regular interval")
         if interval == 1:
             raise self.refusal(config, "layer_types to a list without a sliding layer")
         pattern = {} if interval == usual_interval else {"attention.sliding_window_pattern": interval}
         return {"attention.sliding_window": config["sliding_window"], **pattern}
-
-
-def _scaling_keys(config: Config, scaling: Config) -> dict[str, Any]:
-    """Return the `rope.scaling.*` keys, without that prefix."""
-    kind = rope.rope_type(scaling)
-    keys: dict[str, Any] = {}
-    if kind in _ROPE_IN_KEYS:
-        keys |= {"type": kind, "factor": float(scaling["factor"])}
-    if kind in ("yarn", "longrope"):
-        keys["original_context_length"] = scaling[rope.ORIGINAL_CONTEXT]
-    if kind == "yarn":
-        keys |= {f"yarn_{key}": float(scaling[key]) for key in rope.YARN_BETAS if key in scaling}
-        factor = max(scaling["factor"], 1)
-        mscale, mscale_all_dim = scaling.get("mscale", 1), scaling.get("mscale_all_dim", 0)
-        gain = rope.yarn_gain(factor, mscale) / rope.yarn_gain(factor, mscale_all_dim)
-        keys["attn_factor"] = gain / rope.yarn_gain(factor, 1)  # llama.cpp multiplies this key by YaRN's usual gain.
-        if not scaling.get("truncate", True):
-            keys["yarn_truncate"] = False
-    if kind == "longrope":
-        factor = scaling.get("factor") or config["max_position_embeddings"] / scaling[rope.ORIGINAL_CONTEXT]
-        gain = rope.longrope_gain(factor, scaling[rope.ORIGINAL_CONTEXT])
-        keys |= {"type": kind, "attn_factor": float(scaling.get("attention_factor") or gain)}
-    return keys
-
-
-def _llama3_divisors(scaling: Config, theta: float, rotary_dim: int) -> list[float]:
-    """Return the divisor of each pair's frequency under Llama 3's scaling.
-
-    A low frequency is divided by the whole factor, and a high frequency by 1. Frequencies in between are interpolated.
-    """
-    low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
-    divisors = []
-    for pair in range(rotary_dim // 2):
-        turns = scaling[rope.ORIGINAL_CONTEXT] * theta ** (-2 * pair / rotary_dim) / math.tau
-        smooth = float(turns > low) if high == low else min(max((turns - low) / (high - low), 0), 1)
-        divisors.append(float(1 / (smooth + (1 - smooth) / scaling["factor"])))
-    return divisors
-
-
-def _rope_differences(config: Config) -> Iterator[str]:
-    """Yield a note for each RoPE setting that llama.cpp computes differently."""
-    if not rope.is_scaled(config):
-        return
-    scaling = rope_scaling(config)
-    kind = rope.rope_type(scaling)
-    if kind == "yarn" and any(scaling.get(key, default) != default for key, default in rope.YARN_BETAS.items()):
-        note = (
-            "llama.cpp may ignore YaRN's beta_fast and beta_slow. Give them as --yarn-beta-fast and --yarn-beta-slow."
-        )
-        yield difference(config, note, "beta_fast")
-    if kind == "yarn" and not scaling.get("truncate", True):
-        note = (
-            "llama.cpp b9222 ignores truncate: false in YaRN, so it rotates a little differently than the source did."
-        )
-        yield difference(config, note, "truncate")
-    if kind == "longrope" and scaling["long_factor"] != scaling["short_factor"]:
-        note = "llama.cpp picks long_factor or short_factor by its context's size, and not by the text's length."
-        yield difference(config, note, "short_factor")
 
 
 def expert_keys(config: Config, count: int, inner: int | None = None) -> dict[str, Any]:
@@ -264,7 +192,7 @@ class NeoxGguf(LlamaGguf):
     """A family for which llama.cpp uses GPT-NeoX's RoPE, which pairs the two halves of a head as transformers does."""
 
     rotates_neighbours = False
-    rope_types: ClassVar[tuple[str, ...]] = _ROPE_IN_KEYS
+    rope_types: ClassVar[tuple[str, ...]] = gguf_rope.TYPES_IN_KEYS
     assumes: ClassVar[Config] = {"attention_bias": False, "mlp_bias": False}
 
 
@@ -341,7 +269,7 @@ class Qwen2MoeGguf(Qwen3MoeGguf, Qwen2Gguf):
 
 class SmolLm3Gguf(LlamaGguf):
     llama_cpp_name = "smollm3"
-    rope_types = _ROPE_IN_KEYS
+    rope_types = gguf_rope.TYPES_IN_KEYS
     assumes = NeoxGguf.assumes
 
     def keys(self, config: Config) -> dict[str, Any]:

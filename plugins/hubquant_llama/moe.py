@@ -4,13 +4,21 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hubquant.plugin import Checkpoint, Entry, Linear, Role
-from hubquant_llama.blocks import Config, experts, gated_shared_expert
+from hubquant_llama.blocks import (
+    NUMBERED_PROJECTIONS,
+    PROJECTION_BY_NUMBER,
+    Config,
+    experts,
+    gated_shared_expert,
+    rename_words,
+)
 from hubquant_llama.dense import Granite, Llama, Qwen3
 
 # transformers renames some families' experts. The output has the new names, and vLLM looks for the release's names.
 _WITHOUT_VLLM = {name: globs for name, globs in Llama.runtimes.items() if name != "vLLM"}
 # transformers' name for each word of a tensor name in Mixtral's releases.
-_MIXTRAL_NAMES = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+MIXTRAL_WORDS = {"block_sparse_moe": "mlp", **PROJECTION_BY_NUMBER}
+MIXTRAL_FUSED = {"w13": ("w1", "w3")}  # vLLM's name for the gate and up projections, under the releases' names.
 
 
 class GraniteMoe(Granite):
@@ -44,10 +52,10 @@ class Mixtral(Llama):
     def feed_forward(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         block, count, hidden = f"{prefix}.block_sparse_moe", config["num_local_experts"], config["hidden_size"]
         yield Linear(f"{block}.gate", Role.ROUTER, (count, hidden))
-        yield from experts(block, count, hidden, config["intermediate_size"], names=("w1", "w3", "w2"))
+        yield from experts(block, count, hidden, config["intermediate_size"], names=NUMBERED_PROJECTIONS)
 
     def torch_name(self, checkpoint: Checkpoint, name: str) -> str:
-        return ".".join(_MIXTRAL_NAMES.get(word, word) for word in name.split("."))
+        return rename_words(name, MIXTRAL_WORDS)
 
 
 class Qwen3Moe(Qwen3):

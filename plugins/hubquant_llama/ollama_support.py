@@ -1,8 +1,8 @@
 """What Ollama 0.24 makes of each built-in family's GGUF file, by llama.cpp's name for the architecture.
 
 That version runs some families in an older llama.cpp, and others in an engine of its own, which reads other keys and
-has one tokenizer for each family. From 0.30, Ollama runs them all in llama.cpp's server. The tests hold each family
-that has no obstacle here against llama.cpp.
+has one tokenizer for each family. From 0.30, Ollama runs them all in llama.cpp's server. For each family that has no
+obstacle here, the tests compare Ollama with llama.cpp.
 """
 
 import math
@@ -71,7 +71,7 @@ def _in_own_engine(family: str, keys: Mapping[str, Any], pre_tokenizer: str) -> 
 
 
 def _for_mistral3(keys: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
-    """Return the engine's keys for YaRN's gain and for the scale of the queries, and the obstacle if they cannot do."""
+    """Return the engine's keys for YaRN's gain and the queries' scale, and an obstacle if no keys can express them."""
     extra = {}
     if "rope.scaling.original_context_length" in keys:  # The engine would then scale the queries by a beta of 0.1.
         extra["rope.scaling_beta"] = keys.get("attention.temperature_scale", 0.0)

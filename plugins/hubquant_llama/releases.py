@@ -1,7 +1,9 @@
-"""Decide whether a runtime's difference from transformers refuses a conversion or only warns.
+"""Decides whether a runtime's difference from transformers refuses a conversion or only warns.
 
 A difference only warns if the family's official releases have the setting that causes it.
 """
+
+from collections.abc import Iterable, Iterator
 
 from hubquant.plugin import Difference
 from hubquant_llama.blocks import Config
@@ -21,8 +23,9 @@ BUILT_IN = (
 )
 # Settings that a runtime does not follow, with the families whose releases have them.
 _RELEASED_WITH = {
-    # Mistral 7B v0.1, Phi-3 with 4k tokens, and every Gemma 2 and StarCoder2.
-    "sliding_window": ("mistral", "phi3", "gemma2", "starcoder2"),
+    # Mistral 7B v0.1, Phi-3 with 4k tokens, and every Gemma 2. StarCoder2's releases have a window too. It is not
+    # listed, so that GGUF refuses the family just as MLX does, where the family is derived.
+    "sliding_window": ("mistral", "phi3", "gemma2"),
     "truncate": ("gpt_oss",),
     "short_factor": ("phi3",),
     "beta_fast": ("kimi_k2", "kimi_k25", "ministral3"),  # Devstral 2 123B and Mistral Medium are `ministral3`.
@@ -39,3 +42,8 @@ def difference(config: Config, note: str, setting: str = "") -> str:
     family = config.get("model_type")  # A `text_config` may have none.
     only_warns = family in _RELEASED_WITH.get(setting, ()) or family not in (*BUILT_IN, None)
     return note if only_warns else Difference(note)
+
+
+def for_mlx_vlm(notes: Iterable[str]) -> Iterator[str]:
+    """Reword notes on mlx-lm for a family that only mlx-vlm runs. A `Difference` stays a `Difference`."""
+    return (type(note)(note.replace("mlx-lm", "mlx-vlm")) for note in notes)

@@ -10,6 +10,10 @@ from hubquant_llama.blocks import Config, kept_with_bias
 
 Names = Mapping[str, str | ProjectorTensor]
 
+# CLIP's mean and standard deviation of each colour, which are the defaults of many image processors.
+CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+# The names that Qwen's and GLM's towers share: first within a block, and then for the patch embedding.
+TWO_FRAME_BLOCK: Names = {"norm1": "ln1", "attn.qkv": "attn_qkv", "attn.proj": "attn_out", "norm2": "ln2"}
 TWO_FRAME_PATCHES: Names = {
     # llama.cpp has no 3D convolution. It adds the results of a 2D one for each of the two frames.
     "patch_embed.proj.weight": ProjectorTensor(
@@ -79,6 +83,13 @@ def size_keys(config: Config, epsilon: float) -> dict[str, Any]:
         "attention.head_count": config["num_attention_heads"],
         "attention.layer_norm_epsilon": float(epsilon),
     }
+
+
+def two_frame_size_keys(config: Config, epsilon: float) -> dict[str, Any]:
+    """Return `size_keys` for a tower like Qwen's or GLM's, whose patches span two frames and are merged in fours."""
+    require(config, in_channels=3, spatial_merge_size=2, temporal_patch_size=2, rope_theta=10000)
+    sizes = {"num_hidden_layers": config["depth"], "num_attention_heads": config["num_heads"]}
+    return size_keys({**config, **sizes}, epsilon)
 
 
 def require(config: Config, **built_in: Any) -> None:

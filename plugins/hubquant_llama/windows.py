@@ -1,16 +1,16 @@
-"""Sliding-window attention: when transformers applies a window, and whether a runtime follows it.
+"""Layer types and sliding windows: which layers have a window in transformers, and whether a runtime follows it.
 
 The rules are tables by `model_type`, because one class may describe several model types.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hubquant.plugin import scaled_context
 from hubquant_llama.blocks import Config
 from hubquant_llama.releases import BUILT_IN, difference
 
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"  # Values in `layer_types`.
 _SLIDES_IN_MLX = ("llama", "mistral", "smollm3")  # mlx-lm can build sliding layers for these families.
 # These families have no window unless `use_sliding_window` is true.
 _OPT_IN = ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
@@ -31,6 +31,16 @@ def alternating_types(config: Config, interval: int) -> list[str]:
     """Return the config's layer types. If it lists none, every `interval`th layer is full and the others slide."""
     numbers = range(1, config["num_hidden_layers"] + 1)
     return layer_types(config) or [SLIDING if number % interval else FULL for number in numbers]
+
+
+def first_full_layer(types: Sequence[str]) -> int:
+    """Return the number of the first layer with full attention, counted from 1. If there is none, count one more."""
+    return types.index(FULL) + 1 if FULL in types else len(types) + 1
+
+
+def is_regular(types: Sequence[str], interval: int) -> bool:
+    """Return whether every `interval`th layer has full attention, and no other layer has."""
+    return all((kind == FULL) == (number % interval == 0) for number, kind in enumerate(types, 1))
 
 
 def loadable_in_mlx(config: Config) -> dict[str, Any]:

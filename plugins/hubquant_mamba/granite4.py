@@ -6,8 +6,9 @@ from typing import Any
 from hubquant.plugin import Checkpoint, Entry, Linear, Role, Stored
 from hubquant_deepseek.bit_rules import MixtureBits
 from hubquant_llama import Config
+from hubquant_llama.blocks import fused_mlp
 from hubquant_llama.moe import GraniteMoe
-from hubquant_mamba.mamba_block import mamba2, time_step_limit
+from hubquant_mamba.mamba_block import Mamba2, time_step_limit
 
 
 class GraniteMoeHybrid(MixtureBits, GraniteMoe):
@@ -47,24 +48,14 @@ class GraniteMoeHybrid(MixtureBits, GraniteMoe):
     def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         if not is_mamba(config, layer):
             return super().attention(config, prefix, layer)
-        return mamba2(
-            f"{prefix}.mamba",
-            hidden=config["hidden_size"],
-            inner=config["mamba_expand"] * config["hidden_size"],
-            heads=config["mamba_n_heads"],
-            state=config["mamba_n_groups"] * config["mamba_d_state"],
-            kernel=config["mamba_d_conv"],
-            bias=config["mamba_proj_bias"],
-            conv_bias=config["mamba_conv_bias"],
-        )
+        return mamba_sizes(config).entries(f"{prefix}.mamba")
 
     def feed_forward(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         if config["num_local_experts"]:
             yield from super().feed_forward(config, prefix, layer)
         role = Role.SHARED_EXPERT if config["num_local_experts"] else Role.FEED_FORWARD
-        hidden, inner = config["hidden_size"], config["shared_intermediate_size"]
-        yield Linear(f"{prefix}.shared_mlp.input_linear", role, (2 * inner, hidden))
-        yield Linear(f"{prefix}.shared_mlp.output_linear", role, (hidden, inner))
+        sizes = config["hidden_size"], config["shared_intermediate_size"]
+        yield from fused_mlp(f"{prefix}.shared_mlp", role, *sizes, names=("input_linear", "output_linear"))
 
     def mlx_name(self, checkpoint: Checkpoint, name: str) -> str:
         if is_dense(checkpoint):  # mlx-lm then has Llama's feed-forward block.
@@ -98,6 +89,20 @@ def is_mamba(config: Config, layer: int) -> bool:
     """Return whether the layer has Mamba-2 in place of attention."""
     types = config.get("layers_block_type") or config.get("layer_types")
     return not types or types[layer] in ("mamba", "linear_attention")
+
+
+def mamba_sizes(config: Config) -> Mamba2:
+    """Return the sizes of the Mamba-2 blocks."""
+    return Mamba2(
+        hidden=config["hidden_size"],
+        inner=config["mamba_expand"] * config["hidden_size"],
+        heads=config["mamba_n_heads"],
+        groups=config["mamba_n_groups"],
+        state=config["mamba_d_state"],
+        kernel=config["mamba_d_conv"],
+        bias=config["mamba_proj_bias"],
+        conv_bias=config["mamba_conv_bias"],
+    )
 
 
 def has_rope(config: Config) -> bool:

@@ -11,7 +11,7 @@ from hubquant.plugin import Arrangement, Checkpoint, Difference
 from hubquant_llama import Config
 from hubquant_llama.llama_gguf import GraniteGguf, GraniteMoeGguf, NeoxGguf, expert_keys
 from hubquant_mamba import granite4, nemotron_h
-from hubquant_mamba.mamba_block import time_step_limit
+from hubquant_mamba.mamba_block import Mamba2, time_step_limit
 
 _MAMBA_NAMES = {
     "in_proj": "ssm_in",
@@ -54,11 +54,7 @@ class GraniteHybridGguf(GraniteGguf):
                 0 if granite4.is_mamba(config, layer) else config["num_key_value_heads"] for layer in layers
             ],
             "rope.scaling.finetuned": granite4.has_rope(config),  # For this family, this key turns RoPE on.
-            "ssm.conv_kernel": config["mamba_d_conv"],
-            "ssm.inner_size": config["mamba_expand"] * config["hidden_size"],
-            "ssm.state_size": config["mamba_d_state"],
-            "ssm.time_step_rank": config["mamba_n_heads"],
-            "ssm.group_count": config["mamba_n_groups"],
+            **_mamba_keys(granite4.mamba_sizes(config)),
         }
         if config["mamba_expand"] != 2:
             raise self.refusal(config, f"mamba_expand to {config['mamba_expand']}")
@@ -70,9 +66,7 @@ class GraniteHybridGguf(GraniteGguf):
     def arrangements(self, checkpoint: Checkpoint) -> Mapping[str, Arrangement]:
         config, suffix = self.settings(checkpoint), _shared_suffix(checkpoint)
         halves = tuple((f"ffn_{name}{suffix}", config["shared_intermediate_size"]) for name in ("gate", "up"))
-        mixer = _mamba_arrangements(
-            config["mamba_n_heads"], config["mamba_n_groups"], config["mamba_expand"] * config["hidden_size"]
-        )
+        mixer = _mamba_arrangements(granite4.mamba_sizes(config))
         return {**super().arrangements(checkpoint), **mixer, f"ffn_up{suffix}": Arrangement(parts=halves)}
 
     def notes(self, checkpoint: Checkpoint) -> Iterator[str]:
@@ -82,6 +76,7 @@ class GraniteHybridGguf(GraniteGguf):
 
 class NemotronHGguf(NeoxGguf):
     assumes = {"use_bias": False, "mlp_hidden_act": "relu2", "mamba_hidden_act": "silu"}
+    epsilon_key = "layer_norm_epsilon"
     outer_names = {"embeddings": "token_embd", "norm_f": "output_norm", "lm_head": "output"}
     layer_names = {
         "norm": "attn_norm",
@@ -102,9 +97,6 @@ class NemotronHGguf(NeoxGguf):
     def family(self, checkpoint: Checkpoint) -> str:
         return "nemotron_h_moe" if nemotron_h.EXPERTS in self.settings(checkpoint)[nemotron_h.PATTERN] else "nemotron_h"
 
-    def epsilon(self, config: Config) -> float:
-        return float(config["layer_norm_epsilon"])
-
     def rope_keys(self, config: Config) -> dict[str, Any]:
         return {}
 
@@ -120,11 +112,7 @@ class NemotronHGguf(NeoxGguf):
                 config["num_key_value_heads"] if kind == nemotron_h.ATTENTION else 0 for kind in pattern
             ],
             "attention.layer_norm_epsilon": self.epsilon(config),
-            "ssm.conv_kernel": config["conv_kernel"],
-            "ssm.inner_size": config["mamba_num_heads"] * config["mamba_head_dim"],
-            "ssm.state_size": config["ssm_state_size"],
-            "ssm.time_step_rank": config["mamba_num_heads"],
-            "ssm.group_count": config["n_groups"],
+            **_mamba_keys(nemotron_h.mamba_sizes(config)),
         }
         if nemotron_h.EXPERTS not in pattern:
             return keys
@@ -142,10 +130,7 @@ class NemotronHGguf(NeoxGguf):
         }
 
     def arrangements(self, checkpoint: Checkpoint) -> Mapping[str, Arrangement]:
-        config = self.settings(checkpoint)
-        return _mamba_arrangements(
-            config["mamba_num_heads"], config["n_groups"], config["mamba_num_heads"] * config["mamba_head_dim"]
-        )
+        return _mamba_arrangements(nemotron_h.mamba_sizes(self.settings(checkpoint)))
 
     def notes(self, checkpoint: Checkpoint) -> Iterator[str]:
         return _time_step_notes(self.settings(checkpoint))
@@ -156,12 +141,22 @@ def _shared_suffix(checkpoint: Checkpoint) -> str:
     return "" if granite4.is_dense(checkpoint) else "_shexp"
 
 
-def _mamba_arrangements(heads: int, groups: int, inner: int) -> dict[str, Arrangement]:
+def _mamba_keys(mamba: Mamba2) -> dict[str, int]:
+    return {
+        "ssm.conv_kernel": mamba.kernel,
+        "ssm.inner_size": mamba.inner,
+        "ssm.state_size": mamba.state,
+        "ssm.time_step_rank": mamba.heads,
+        "ssm.group_count": mamba.groups,
+    }
+
+
+def _mamba_arrangements(mamba: Mamba2) -> dict[str, Arrangement]:
     """Return the shapes in which llama.cpp holds the small tensors of a Mamba-2 block."""
     return {
-        "ssm_a": Arrangement(shape=(heads, 1), is_decay=True),
-        "ssm_d": Arrangement(shape=(heads, 1)),
-        "ssm_norm": Arrangement(shape=(groups, inner // groups)),
+        "ssm_a": Arrangement(shape=(mamba.heads, 1), is_decay=True),
+        "ssm_d": Arrangement(shape=(mamba.heads, 1)),
+        "ssm_norm": Arrangement(shape=(mamba.groups, mamba.inner // mamba.groups)),
     }
 
 

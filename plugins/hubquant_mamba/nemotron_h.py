@@ -8,7 +8,8 @@ from hubquant.plugin import Checkpoint, Dropped, Entry, InputError, Kept, Linear
 from hubquant_deepseek.bit_rules import MixtureBits
 from hubquant_deepseek.v3 import router_differences
 from hubquant_llama import Config, Llama, linear
-from hubquant_mamba.mamba_block import mamba2, time_step_limit
+from hubquant_llama.blocks import ungated_mlp
+from hubquant_mamba.mamba_block import Mamba2, time_step_limit
 
 MAMBA, ATTENTION, DENSE, EXPERTS = "M*-E"  # The letters for the layer types in `hybrid_override_pattern`.
 _LETTER_BY_TYPE = {
@@ -86,11 +87,12 @@ class NemotronH(MixtureBits, Llama):
         kind, block = config[PATTERN][layer], f"{prefix}.mixer"
         yield self.norm(f"{prefix}.norm", config["hidden_size"])
         if kind == MAMBA:
-            yield from _mamba(config, block)
+            yield from mamba_sizes(config).entries(block)
         elif kind == ATTENTION:
             yield from self.attention(config, prefix, layer)
         elif kind == DENSE:
-            yield from _ungated_mlp(config, block, Role.FEED_FORWARD, config["intermediate_size"])
+            sizes = config["hidden_size"], config["intermediate_size"]
+            yield from ungated_mlp(block, Role.FEED_FORWARD, *sizes, bias=config["mlp_bias"])
         else:
             yield from _mixture(config, block)
 
@@ -135,23 +137,18 @@ def _layer_pattern(config: Config) -> str:
     return "".join(letters)
 
 
-def _mamba(config: Config, block: str) -> Iterator[Entry]:
-    return mamba2(
-        block,
+def mamba_sizes(config: Config) -> Mamba2:
+    """Return the sizes of the Mamba-2 blocks."""
+    return Mamba2(
         hidden=config["hidden_size"],
         inner=config["mamba_num_heads"] * config["mamba_head_dim"],
         heads=config["mamba_num_heads"],
-        state=config["n_groups"] * config["ssm_state_size"],
+        groups=config["n_groups"],
+        state=config["ssm_state_size"],
         kernel=config["conv_kernel"],
         bias=config["use_bias"],
         conv_bias=config["use_conv_bias"],
     )
-
-
-def _ungated_mlp(config: Config, block: str, role: Role, inner: int) -> Iterator[Entry]:
-    """Yield a feed-forward block that has no gate projection."""
-    yield from linear(f"{block}.up_proj", role, inner, config["hidden_size"], config["mlp_bias"])
-    yield from linear(f"{block}.down_proj", role, config["hidden_size"], inner, config["mlp_bias"])
 
 
 def _mixture(config: Config, block: str) -> Iterator[Entry]:
@@ -170,4 +167,4 @@ def _mixture(config: Config, block: str) -> Iterator[Entry]:
     if latent:
         yield from linear(f"{block}.fc2_latent_proj", Role.PROJECTION, hidden, latent, config["mlp_bias"])
     shared = config["moe_shared_expert_intermediate_size"]
-    yield from _ungated_mlp(config, f"{block}.shared_experts", Role.SHARED_EXPERT, shared)
+    yield from ungated_mlp(f"{block}.shared_experts", Role.SHARED_EXPERT, hidden, shared, bias=config["mlp_bias"])

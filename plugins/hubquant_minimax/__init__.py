@@ -5,10 +5,10 @@ from typing import Any
 
 from hubquant.plugin import Architecture, Binding, Checkpoint, Dropped, Entry, Kept, hookimpl
 from hubquant_deepseek.bit_rules import DeepSeekBits
-from hubquant_llama import Config, Llama, experts
-from hubquant_llama.format_bindings import COMPRESSED_TENSORS, TRANSFORMERS_AND_VLLM
+from hubquant_llama import Config, Llama, compressed_tensors, experts, in_gguf
+from hubquant_llama.blocks import NUMBERED_PROJECTIONS, rename_words
 from hubquant_llama.llama_gguf import SIGMOID_GATING, MixtralGguf, NeoxGguf, expert_keys
-from hubquant_llama.moe import Mixtral
+from hubquant_llama.moe import MIXTRAL_FUSED, MIXTRAL_WORDS
 
 
 class MiniMaxM2(DeepSeekBits, Llama):
@@ -31,8 +31,7 @@ class MiniMaxM2(DeepSeekBits, Llama):
 
     def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         yield from super().attention(config, prefix, layer)
-        yield self.norm(f"{prefix}.self_attn.q_norm", config["num_attention_heads"] * config["head_dim"])
-        yield self.norm(f"{prefix}.self_attn.k_norm", config["num_key_value_heads"] * config["head_dim"])
+        yield from self.qk_norms_across_heads(config, prefix)
 
     def has_bias(self, config: Config, letter: str) -> bool:
         return False
@@ -42,7 +41,7 @@ class MiniMaxM2(DeepSeekBits, Llama):
         # The releases route in float32, and so does mlx-lm.
         yield Kept(f"{block}.gate.weight", (count, hidden), precise=True)
         yield Kept(f"{block}.e_score_correction_bias", (count,), precise=True)
-        yield from experts(block, count, hidden, config["intermediate_size"], names=("w1", "w3", "w2"))
+        yield from experts(block, count, hidden, config["intermediate_size"], names=NUMBERED_PROJECTIONS)
 
     def mtp(self, checkpoint: Checkpoint) -> Iterator[Entry]:
         """Drop the layers for multi-token prediction (MTP), which are numbered after the model's own layers."""
@@ -55,7 +54,7 @@ class MiniMaxM2(DeepSeekBits, Llama):
                 yield Dropped(f"model.layers.{layer}.*", "no tested loader runs MiniMax M2's MTP layers")
 
     def torch_name(self, checkpoint: Checkpoint, name: str) -> str:
-        return Mixtral().torch_name(checkpoint, name)
+        return rename_words(name, MIXTRAL_WORDS)
 
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         config = super().mlx_config(checkpoint)
@@ -91,10 +90,7 @@ def hubquant_architectures() -> list[Architecture]:
 
 @hookimpl
 def hubquant_bindings(architecture: Architecture) -> list[Binding]:
-    if type(architecture) is not MiniMaxM2:
-        return []
-    # In compressed-tensors, transformers and vLLM expect the release's names.
     return [
-        Binding(architecture, COMPRESSED_TENSORS, TRANSFORMERS_AND_VLLM, {"w13": ("w1", "w3")}),
-        MiniMaxM2Gguf(architecture),
+        *compressed_tensors(architecture, MiniMaxM2, more_fused=MIXTRAL_FUSED, binding_class=Binding),
+        *in_gguf(architecture, {MiniMaxM2: MiniMaxM2Gguf}),
     ]

@@ -14,6 +14,7 @@ def hubquant_architectures() -> list[Architecture]:
 
 @hookimpl
 def hubquant_bindings(architecture: Architecture) -> list[Binding]:
-    return compressed_tensors(architecture, Ministral3, Mistral3) + in_gguf(
-        architecture, {Ministral3: Mistral3Gguf, Mistral3: Mistral3Gguf}
-    )
+    return [
+        *compressed_tensors(architecture, Ministral3, Mistral3),
+        *in_gguf(architecture, {Ministral3: Mistral3Gguf, Mistral3: Mistral3Gguf}),
+    ]

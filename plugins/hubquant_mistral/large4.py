@@ -6,13 +6,18 @@ from typing import Any
 
 from hubquant.plugin import Checkpoint, Dropped, Entry, InputError, Kept, Linear, Role, Stored
 from hubquant_deepseek.bit_rules import DeepSeekBits
+from hubquant_deepseek.v3 import OWN_INDEXER, indexer_types
 from hubquant_llama import Config, Llama, experts, mlp, multimodal, rope
-from hubquant_llama.llama_gguf import interleaved
+from hubquant_llama.blocks import NUMBERED_PROJECTIONS, PROJECTION_BY_NUMBER, rename_words
+from hubquant_llama.gguf_rope import interleaved
 from hubquant_mistral.mistral3 import Mistral3
 
-_GATE_UP_DOWN = ("w1", "w3", "w2")
 _ROTATED = ("q_proj.weight", "k_proj.weight")
-_RELEASE_WORDS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"} | {f"{x}_proj": f"w{x}" for x in "qkvo"}
+# The release's word for each of transformers' projections.
+_RELEASE_WORDS = {
+    **{projection: number for number, projection in PROJECTION_BY_NUMBER.items()},
+    **{f"{letter}_proj": f"w{letter}" for letter in "qkvo"},
+}
 # The release's name for each part of Mistral 3's tower.
 _RELEASE_TOWER = {
     "vision_tower": "vision_encoder",
@@ -36,7 +41,7 @@ _TORCH_PREFIXES = {
     "output": "lm_head",
     **{part: f"model.{part}" for part in ("vision_tower", "multi_modal_projector")},
 }
-# The words of a text layer. Its only `wk` is the indexer's, which keeps that name.
+# transformers' word for each word in a text layer's names. The only `wk` is the indexer's, which keeps that name.
 _TORCH_WORDS = {release: word for word, release in _RELEASE_WORDS.items() if release != "wk"} | {
     "attention": "self_attn",
     "attention_norm": "input_layernorm",
@@ -56,7 +61,9 @@ _DEFAULT_ROPE = {"rope_type": "yarn", "factor": 2048.0, rope.ORIGINAL_CONTEXT: 5
 class MistralLarge4(DeepSeekBits, Mistral3):
     """Latent attention with an indexer and learned RoPE frequencies, experts, and Mistral 3's tower.
 
-    A layer may use an earlier layer's keys and values, or its indexer. Required keys: `moe_intermediate_size`.
+    A layer may use an earlier layer's keys and values, or an earlier layer's indexer.
+
+    Required keys: `moe_intermediate_size`.
     """
 
     model_types = ("mistral_large4",)
@@ -83,9 +90,6 @@ class MistralLarge4(DeepSeekBits, Mistral3):
             "tie_word_embeddings": checkpoint.config.get("tie_word_embeddings", False)
         }
         layers = range(config["num_hidden_layers"])
-        period, offset = max(config.get("index_topk_freq", 1), 1), config.get("index_skip_topk_offset", 2)
-        indexers = config.get("indexer_types") or config.get("index_topk_pattern")
-        indexers = indexers or ["shared" if max(layer + 1 - offset, 0) % period else "full" for layer in layers]
         interval = config.get("no_rope_layer_interval", 4)
         if types := config.get("mlp_layer_types"):
             config["first_k_dense_replace"] = types.count("dense")
@@ -95,7 +99,7 @@ class MistralLarge4(DeepSeekBits, Mistral3):
             "n_routed_experts": config.get("num_experts") or config["n_routed_experts"],
             "no_rope_layers": config.get("no_rope_layers") or [int((layer + 1) % interval > 0) for layer in layers],
             "kv_source_layers": config.get("kv_source_layers") or list(layers),
-            "indexer_types": [{"F": "full", "S": "shared"}.get(kind, kind) for kind in indexers],
+            "indexer_types": indexer_types(config),
         }
 
     def rope_settings(self, config: Config) -> dict[str, Any]:
@@ -125,13 +129,14 @@ class MistralLarge4(DeepSeekBits, Mistral3):
         block, hidden, heads = f"{prefix}.attention", config["hidden_size"], config["num_attention_heads"]
         latent, v_dim = config["kv_lora_rank"], config["v_head_dim"]
         qk_dim = config["qk_nope_head_dim"] + config["qk_rope_head_dim"]
-        rope_dim = config["qk_rope_head_dim"] if config["no_rope_layers"][layer] else 0  # Its 1 means RoPE.
+        # Despite its name, `no_rope_layers` has 1 for a layer with RoPE.
+        rope_dim = config["qk_rope_head_dim"] if config["no_rope_layers"][layer] else 0
         yield Linear(f"{block}.wq", Role.ATTENTION, (heads * qk_dim, hidden))
         yield from _query_scaling(block, heads)
         if config["kv_source_layers"][layer] == layer:
             yield Linear(f"{block}.wkv_a_with_mqa", Role.ATTENTION, (latent + rope_dim, hidden))
             yield self.norm(f"{block}.kv_a_norm", latent)
-        if config["indexer_types"][layer] == "full":
+        if config["indexer_types"][layer] == OWN_INDEXER:
             yield from _indexer(config, f"{block}.indexer")
         yield Linear(f"{block}.wkv_b", Role.ATTENTION, (heads * (qk_dim - rope_dim + v_dim), latent))
         yield Linear(f"{block}.wo", Role.ATTENTION, (hidden, heads * v_dim))
@@ -140,12 +145,14 @@ class MistralLarge4(DeepSeekBits, Mistral3):
         hidden, count, inner = config["hidden_size"], config["n_routed_experts"], config["moe_intermediate_size"]
         if layer < config["first_k_dense_replace"]:
             sizes = hidden, config["intermediate_size"]
-            yield from mlp(f"{prefix}.feed_forward", Role.FEED_FORWARD, *sizes, names=_GATE_UP_DOWN)
+            yield from mlp(f"{prefix}.feed_forward", Role.FEED_FORWARD, *sizes, names=NUMBERED_PROJECTIONS)
             return
         yield Kept(f"{prefix}.gate.weight", (count, hidden), precise=True)  # MLX multiplies by the bare array.
-        yield from experts(prefix, count, hidden, inner, names=_GATE_UP_DOWN)
+        yield from experts(prefix, count, hidden, inner, names=NUMBERED_PROJECTIONS)
         if shared := config["n_shared_experts"]:
-            yield from mlp(f"{prefix}.shared_experts", Role.SHARED_EXPERT, hidden, shared * inner, names=_GATE_UP_DOWN)
+            yield from mlp(
+                f"{prefix}.shared_experts", Role.SHARED_EXPERT, hidden, shared * inner, names=NUMBERED_PROJECTIONS
+            )
 
     def vision(self, checkpoint: Checkpoint) -> Iterator[Entry]:
         """Yield Mistral 3's tower, read from the release's names.
@@ -158,7 +165,8 @@ class MistralLarge4(DeepSeekBits, Mistral3):
         to_halves = tuple(sorted(range(len(to_neighbours)), key=to_neighbours.__getitem__))
         for entry in super().vision(checkpoint):
             assert isinstance(entry, Kept)
-            stored = Stored(_with_release_words(multimodal.replace_prefix(entry.name, _RELEASE_TOWER)), entry.shape)
+            released = rename_words(multimodal.replace_prefix(entry.name, _RELEASE_TOWER), _RELEASE_WORDS)
+            stored = Stored(released, entry.shape)
             yield replace(entry, stored=(stored,), rows=to_halves if entry.name.endswith(_ROTATED) else ())
 
     def mtp(self, checkpoint: Checkpoint) -> Iterator[Entry]:
@@ -168,7 +176,7 @@ class MistralLarge4(DeepSeekBits, Mistral3):
 
     def torch_name(self, checkpoint: Checkpoint, name: str) -> str:
         if name.startswith("layers."):
-            name = ".".join(_TORCH_WORDS.get(word, word) for word in name.split("."))
+            name = rename_words(name, _TORCH_WORDS)
         return multimodal.replace_prefix(name, _TORCH_PREFIXES)
 
     def torch_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -178,7 +186,7 @@ class MistralLarge4(DeepSeekBits, Mistral3):
         if name.startswith("layers."):
             _, number, rest = name.split(".", 2)
             block = "feed_forward." if rest.startswith(("gate.", "experts.", "shared_experts.")) else ""
-            name = f"layers.{number}.{block}{_with_release_words(rest)}"
+            name = f"layers.{number}.{block}{rename_words(rest, _RELEASE_WORDS)}"
         return super().mlx_name(checkpoint, multimodal.replace_prefix(name, _MLX_PREFIXES))
 
     def mlx_text_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -192,14 +200,10 @@ class MistralLarge4(DeepSeekBits, Mistral3):
         return config | {"rope_parameters": parameters | {"rope_theta": config["rope_theta"]}, "nvfp4": False}
 
     def mlx_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
-        yield from ()
+        yield from ()  # `mlx_text_config` refuses the RoPE settings that mlx-vlm cannot follow.
 
     def unfit_runtimes(self, checkpoint: Checkpoint) -> Mapping[str, str]:
         return self.unfit_for_tower(checkpoint) if "vision_encoder.ln_pre.weight" in checkpoint.tensors else {}
-
-
-def _with_release_words(name: str) -> str:
-    return ".".join(_RELEASE_WORDS.get(word, word) for word in name.split("."))
 
 
 def _query_scaling(block: str, heads: int) -> Iterator[Entry]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from hubquant.plugin import Checkpoint, Difference, Entry, InputError, Kept
+from hubquant.plugin import Checkpoint, Difference, Entry, Kept
 from hubquant_llama import Config, Llama, multimodal, rope, windows
 
 # Each part's name in the releases, mapped to its name in transformers. Fine-tunes are saved either way.
@@ -89,10 +89,6 @@ class Mistral3(Llama):
         architecture, nested = _text_model(checkpoint)
         return architecture.settings(nested)
 
-    def tower_settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """Return the `vision_config` with `tower_defaults` filled in."""
-        return {**self.tower_defaults, **(checkpoint.config.get("vision_config") or {})}
-
     def vision(self, checkpoint: Checkpoint) -> Iterator[Entry]:
         config, tower = {**self.outer_defaults, **checkpoint.config}, self.tower_settings(checkpoint)
         yield from _pixtral(tower, _as_stored(checkpoint, "vision_tower"))
@@ -119,9 +115,7 @@ class Mistral3(Llama):
         """Return the multimodal config, or a text-only one if the output has no tower."""
         text = _text_model(checkpoint)[1].config
         if _has_tower(checkpoint):
-            # Servers read from `text_config` whether the head is tied.
-            tied = {"tie_word_embeddings": text["tie_word_embeddings"]}
-            return {**checkpoint.config, **tied, "text_config": {**checkpoint.text_config, **tied}}
+            return multimodal.with_tied_key(checkpoint)
         return multimodal.text_only_config(checkpoint, text, text["model_type"], _TEXT_CLASSES[text["model_type"]])
 
     def mlx_name(self, checkpoint: Checkpoint, name: str) -> str:
@@ -171,20 +165,14 @@ class Mistral3(Llama):
 
 def _text_model(checkpoint: Checkpoint) -> tuple[Llama, Checkpoint]:
     """Return the nested text model's architecture, and a checkpoint whose config is that text model's alone."""
-    text = {"model_type": "mistral", **checkpoint.text_config, "tie_word_embeddings": multimodal.is_tied(checkpoint)}
-    if text["model_type"] not in _TEXT_CLASSES:
-        raise InputError(
-            f"This mistral3 model nests a {text['model_type']} text model, and hubquant knows the family only with "
-            f"{' or '.join(_TEXT_CLASSES)}. A plugin can add it: see `hubquant plugins new`."
-        )
+    text = dict(multimodal.nested_text_model(checkpoint, _TEXT_CLASSES).config)
     text.pop("layer_types", None)  # transformers follows the list only in a Mistral that is not nested.
     architecture = Llama() if text["model_type"] == "mistral" else Ministral3()
     return architecture, replace(checkpoint, config=text)
 
 
 def _as_stored(checkpoint: Checkpoint, part: str) -> str:
-    """Return the source's name for a part, given the releases' name for it."""
-    return _TORCH_PREFIXES[part] if f"{multimodal.TORCH_TEXT}.embed_tokens.weight" in checkpoint.tensors else part
+    return multimodal.stored_prefix(checkpoint, part, _TORCH_PREFIXES)
 
 
 def _has_tower(checkpoint: Checkpoint) -> bool:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from hubquant.plugin import Checkpoint, Difference, Projector, ProjectorTensor
-from hubquant_llama import Config, LlamaGguf, rope, towers
-from hubquant_llama.llama_gguf import interleaved, rope_scaling
+from hubquant_llama import Config, LlamaGguf, gguf_rope, rope, towers
+from hubquant_llama.llama_gguf import ffn_names
 from hubquant_mistral.mistral3 import Mistral3
 
 _PIXTRAL_BLOCK = {
@@ -13,17 +13,16 @@ _PIXTRAL_BLOCK = {
     "attention.v_proj": "attn_v",
     "attention.o_proj": "attn_out",
     "ffn_norm": "ln2",
-    **{f"feed_forward.{name}_proj": f"ffn_{name}" for name in ("gate", "up", "down")},
+    **ffn_names("feed_forward"),
 }
 _PIXTRAL_EPSILON = 1e-5  # transformers has no key for it.
-_CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
 
 class Mistral3Gguf(LlamaGguf):
     llama_cpp_name = "mistral3"
 
     def keys(self, config: Config) -> dict[str, Any]:
-        rope_config = rope.stated_settings(config) | rope_scaling(config)
+        rope_config = rope.stated_settings(config) | gguf_rope.scaling_of(config)
         if config["model_type"] != "ministral3" or not (beta := rope_config.get("llama_4_scaling_beta")):
             return super().keys(config)
         # The queries are scaled up at each multiple of the original context.
@@ -42,11 +41,11 @@ class Mistral3Gguf(LlamaGguf):
         return notes if self.settings(checkpoint)["model_type"] == "ministral3" else map(Difference, notes)
 
     def projector(self, checkpoint: Checkpoint, processor: Config) -> Projector:
-        outer, config = {**Mistral3.outer_defaults, **checkpoint.config}, Mistral3().tower_settings(checkpoint)
+        outer, config = {**Mistral3.outer_defaults, **checkpoint.config}, self.tower_settings(checkpoint)
         towers.require(outer, vision_feature_layer=-1, projector_hidden_act="gelu")
         towers.require(config, rope_theta=Mistral3.tower_rope_theta)
         heads = config["num_attention_heads"]
-        rows = interleaved(heads, config["hidden_size"] // heads).rows
+        rows = gguf_rope.interleaved(heads, config["hidden_size"] // heads).rows
         rotated = {f"attention.{letter}_proj": ProjectorTensor(f"attn_{letter}", rows=rows) for letter in "qk"}
         names: towers.Names = {
             "patch_conv": "v.patch_embd",
@@ -58,5 +57,5 @@ class Mistral3Gguf(LlamaGguf):
             "linear_2": "mm.2",
         }
         keys = towers.size_keys(config, _PIXTRAL_EPSILON) | {"spatial_merge_size": outer["spatial_merge_size"]}
-        row_ends = {"v.token_embd.img_break": "[IMG_BREAK]"}
-        return Projector("pixtral", keys, names, config["hidden_act"], _CLIP_MEAN, _CLIP_STD, row_ends)
+        token_rows = {"v.token_embd.img_break": "[IMG_BREAK]"}
+        return Projector("pixtral", keys, names, config["hidden_act"], towers.CLIP_MEAN, towers.CLIP_STD, token_rows)

@@ -5,6 +5,7 @@ from typing import Any
 
 from hubquant.plugin import Architecture, Binding, Checkpoint, Entry, Linear, Role, hookimpl
 from hubquant_llama import Config, Llama, compressed_tensors, in_gguf, rope
+from hubquant_llama.blocks import fused_mlp
 from hubquant_llama.llama_gguf import NeoxGguf
 
 
@@ -24,9 +25,7 @@ class Phi3(Llama):
         yield Linear(f"{prefix}.self_attn.o_proj", Role.ATTENTION, (config["hidden_size"], inner))
 
     def feed_forward(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
-        hidden, inner = config["hidden_size"], config["intermediate_size"]
-        yield Linear(f"{prefix}.mlp.gate_up_proj", Role.FEED_FORWARD, (2 * inner, hidden))
-        yield Linear(f"{prefix}.mlp.down_proj", Role.FEED_FORWARD, (hidden, inner))
+        return fused_mlp(f"{prefix}.mlp", Role.FEED_FORWARD, config["hidden_size"], config["intermediate_size"])
 
     def rope_settings(self, config: Config) -> dict[str, Any]:
         rotation = super().rope_settings(config)

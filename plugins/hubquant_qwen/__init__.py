@@ -25,7 +25,6 @@ def hubquant_bindings(architecture: Architecture) -> list[Binding]:
         *compressed_tensors(architecture, Qwen3Next, runtimes={"transformers": (), "vLLM": Qwen3Next.runtimes["vLLM"]}),
         *compressed_tensors(architecture, Qwen4, Qwen4Moe, Qwen4Exp, runtimes={"transformers": ()}),
         *in_gguf(architecture, {Qwen4Moe: Qwen4MoeGguf, Qwen4Exp: Qwen4MoeGguf}),
-        *in_gguf(
-            architecture, {Qwen3Next: Qwen3NextGguf, Qwen35: Qwen35Gguf, Qwen3Vl: Qwen3VlGguf, Qwen3VlMoe: Qwen3VlGguf}
-        ),
+        *in_gguf(architecture, {Qwen3Next: Qwen3NextGguf, Qwen35: Qwen35Gguf}),
+        *in_gguf(architecture, {Qwen3Vl: Qwen3VlGguf, Qwen3VlMoe: Qwen3VlGguf}),
     ]

@@ -11,9 +11,9 @@ from math import isqrt
 from hubquant.plugin import Entry, InputError, Kept, Linear, Role, Stored
 from hubquant_llama import Config
 
-_JOINS_ANY_SHARDS = "auto-round"
+_UNEVEN_SHARDS_FORMAT = "auto-round"  # Only this format's loader joins shards of different sizes.
 # The loaders of the other formats need one tensor. transformers fails on shards in compressed-tensors.
-_FORMATS_WITH_SHARDS = ("mlx", _JOINS_ANY_SHARDS)
+_FORMATS_WITH_SHARDS = ("mlx", _UNEVEN_SHARDS_FORMAT)
 _MOST_ROWS = 1 << 40  # The search for primes would hang on a config that asks for far more.
 
 
@@ -49,10 +49,10 @@ def as_stored(table: Linear, parts: int, format: str) -> Iterator[Linear]:
     """
     rows, columns = table.shape
     step = -(-rows // parts)
-    if rows % parts and format != _JOINS_ANY_SHARDS:
+    if rows % parts and format != _UNEVEN_SHARDS_FORMAT:
         raise InputError(
             f"The n-gram table's {parts} shards differ in size, which the {format} format cannot take. Use --format "
-            f"{_JOINS_ANY_SHARDS}, or save the model with a split_ngram_parts that divides {rows}."
+            f"{_UNEVEN_SHARDS_FORMAT}, or save the model with a split_ngram_parts that divides {rows}."
         )
     whole = Stored(f"{table.name}.weight", table.shape)
     if format not in _FORMATS_WITH_SHARDS:

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hubquant.plugin import Checkpoint, Dropped, Entry, InputError, Kept, Linear, Role
-from hubquant_llama import Config, Qwen3Moe, rope
+from hubquant_llama import Config, Qwen3Moe, rope, windows
 from hubquant_llama.blocks import gated_shared_expert
 
 _ATTENTION_TENSOR = re.compile(r"model\.layers\.(\d+)\.(self_attn|linear_attn)\.")
-_LAYER_TYPES = {"self_attn": "full_attention", "linear_attn": "linear_attention"}
+_LAYER_TYPES = {"self_attn": windows.FULL, "linear_attn": windows.LINEAR}
 
 
 class Qwen3Next(Qwen3Moe):
@@ -37,7 +37,7 @@ class Qwen3Next(Qwen3Moe):
         """Make `full_attention_interval`, which MLX reads, agree with `layer_types`, which transformers reads."""
         config = super().settings(checkpoint) | _stored_layer_types(checkpoint)
         if types := config.get("layer_types"):
-            interval = types.index("full_attention") + 1 if "full_attention" in types else len(types) + 1
+            interval = windows.first_full_layer(types)
         else:
             interval = self.setting(config, "full_attention_interval")
         return config | {"full_attention_interval": interval}
@@ -49,8 +49,9 @@ class Qwen3Next(Qwen3Moe):
         return self.delta_net(config, f"{prefix}.linear_attn")
 
     def has_full_attention(self, config: Config, layer: int) -> bool:
+        """Return whether the layer has full attention in place of a gated delta net."""
         if types := config.get("layer_types"):
-            return bool(types[layer] == "full_attention")
+            return bool(types[layer] == windows.FULL)
         return not (layer + 1) % config["full_attention_interval"]
 
     def query_rows(self, inner: int) -> int:
@@ -116,7 +117,7 @@ class Qwen3Next(Qwen3Moe):
     def mlx_config(self, checkpoint: Checkpoint) -> dict[str, Any]:
         config = super().mlx_config(checkpoint)
         types, interval = config.get("layer_types") or [], config["full_attention_interval"]
-        if any((kind == "full_attention") != ((layer + 1) % interval == 0) for layer, kind in enumerate(types)):
+        if not windows.is_regular(types, interval):
             raise InputError("MLX needs full attention at a regular interval, and layer_types in config.json has none.")
         if interval > config["num_hidden_layers"]:
             raise InputError("MLX needs a layer with full attention, and this model has none. Use --format auto-round.")

@@ -9,7 +9,7 @@ from hubquant_llama import Config, Qwen3, Qwen3Moe, multimodal, rope
 from hubquant_llama.blocks import kept_with_bias
 
 _TOWER = "model.visual"
-_MLX_PREFIXES = {multimodal.TORCH_TEXT: multimodal.MLX_TEXT, "lm_head": multimodal.MLX_HEAD, _TOWER: "vision_tower"}
+_MLX_PREFIXES = {**multimodal.MLX_PREFIXES, _TOWER: "vision_tower"}
 
 
 class Qwen3Vl(Qwen3):
@@ -42,10 +42,6 @@ class Qwen3Vl(Qwen3):
 
     def settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
         return super().settings(checkpoint) | {"tie_word_embeddings": multimodal.is_tied(checkpoint)}
-
-    def tower_settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """Return the `vision_config` with `tower_defaults` filled in."""
-        return {**self.tower_defaults, **(checkpoint.config.get("vision_config") or {})}
 
     def vision(self, checkpoint: Checkpoint) -> Iterator[Entry]:
         config = self.tower_settings(checkpoint)
@@ -142,7 +138,6 @@ def vision_tower(config: Config, tower: str, deepstack_layers: int = 0) -> Itera
     Required keys: `depth`, `hidden_size`, `intermediate_size`, `in_channels`, `patch_size`, `temporal_patch_size`,
     `spatial_merge_size`, `num_position_embeddings` and `out_hidden_size`.
     """
-
     hidden, inner, patch = config["hidden_size"], config["intermediate_size"], config["patch_size"]
     merged = hidden * config["spatial_merge_size"] ** 2
     kernel = (config["in_channels"], config["temporal_patch_size"], patch, patch)

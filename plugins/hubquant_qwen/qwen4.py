@@ -6,6 +6,7 @@ from typing import Any
 
 from hubquant.plugin import Checkpoint, Dropped, Entry, Kept, Linear, Role
 from hubquant_llama import Config, Llama, multimodal
+from hubquant_llama.releases import for_mlx_vlm
 from hubquant_llama.windows import FULL
 from hubquant_qwen import ngrams
 from hubquant_qwen.qwen3_5 import Qwen35
@@ -52,10 +53,6 @@ class Qwen4(Qwen35):
             "tie_word_embeddings": multimodal.is_tied(checkpoint),
         }
 
-    def tower_settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """Return the `vision_config` with `tower_defaults` filled in."""
-        return {**self.tower_defaults, **(checkpoint.config.get("vision_config") or {})}
-
     def layer(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         yield from self.hyper_connection(config, f"{prefix}.attn_hyper_connection")
         yield from self.attention(config, prefix, layer)
@@ -66,7 +63,7 @@ class Qwen4(Qwen35):
         return self.hyper_connection(config, f"{prefix}.hyper_connection_mixer", injects=False)
 
     def hyper_connection(self, config: Config, name: str, injects: bool = True) -> Iterator[Entry]:
-        """Yield what mixes the streams into one. If it `injects`, it also weighs a block's output for each stream."""
+        """Yield the tensors that mix the streams into one. With `injects`, add the gate on a block's output."""
         streams, rank = config["hc_count"] * config["hidden_size"], config["hc_lowrank"]
         yield self.norm(f"{name}.hc_norm", streams)
         yield Linear(f"{name}.input_mix_weight_down", Role.PROJECTION, (rank, streams))
@@ -119,7 +116,7 @@ class Qwen4(Qwen35):
         return {"model_type": "qwen4_exp_mtp", "text_config": text, "block_size": 2, "tie_word_embeddings": tied}
 
     def mlx_notes(self, checkpoint: Checkpoint) -> Iterator[str]:
-        return (type(note)(note.replace("mlx-lm", "mlx-vlm")) for note in self.mlx_rope_notes(checkpoint))
+        return for_mlx_vlm(self.mlx_rope_notes(checkpoint))
 
 
 class Qwen4Moe(Qwen4):

@@ -1,7 +1,7 @@
 """GGUF bindings for Qwen3-Next, Qwen3.5 and Qwen3-VL. `qwen_projector` has their vision tower."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from hubquant.plugin import Arrangement, Checkpoint, Kept, Projector
 from hubquant_llama import Config, rope, windows
@@ -37,7 +37,7 @@ class Qwen3NextGguf(Qwen3MoeGguf):
 
     def keys(self, config: Config) -> dict[str, Any]:
         interval, types = config["full_attention_interval"], windows.layer_types(config)
-        if any((kind == windows.FULL) != (number % interval == 0) for number, kind in enumerate(types, 1)):
+        if not windows.is_regular(types, interval):
             raise self.refusal(config, "layer_types to a list without a regular interval")
         if config["linear_key_head_dim"] != config["linear_value_head_dim"]:
             raise self.refusal(config, "linear_key_head_dim and linear_value_head_dim to different sizes")
@@ -124,7 +124,7 @@ class Qwen3VlGguf(Qwen3MoeGguf):
         return "qwen3vlmoe" if self.settings(checkpoint).get("num_experts") else "qwen3vl"
 
     def settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        tower = cast(Qwen3Vl, self.architecture).tower_settings(checkpoint)
+        tower = self.tower_settings(checkpoint)
         return super().settings(checkpoint) | {"deepstack_layers": len(tower["deepstack_visual_indexes"])}
 
     def keys(self, config: Config) -> dict[str, Any]:
@@ -132,7 +132,7 @@ class Qwen3VlGguf(Qwen3MoeGguf):
         return super().keys(config) | _mrope_keys(config, Qwen3Vl.default_mrope_section) | deepstack
 
     def projector(self, checkpoint: Checkpoint, processor: Config) -> Projector:
-        tower = cast(Qwen3Vl, self.architecture).tower_settings(checkpoint)
+        tower = self.tower_settings(checkpoint)
         return qwen_projector(tower, tower["deepstack_visual_indexes"])
 
 

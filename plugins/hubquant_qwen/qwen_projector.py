@@ -7,14 +7,7 @@ from hubquant.plugin import InputError, Projector
 from hubquant_llama import Config, towers
 from hubquant_qwen.qwen3_vl import Qwen3Vl
 
-_BLOCK = {
-    "norm1": "ln1",
-    "attn.qkv": "attn_qkv",
-    "attn.proj": "attn_out",
-    "norm2": "ln2",
-    "mlp.linear_fc1": "ffn_up",
-    "mlp.linear_fc2": "ffn_down",
-}
+_BLOCK = {**towers.TWO_FRAME_BLOCK, "mlp.linear_fc1": "ffn_up", "mlp.linear_fc2": "ffn_down"}
 _MERGER = {"norm": "norm", "linear_fc1": "fc1", "linear_fc2": "fc2"}
 _EPSILON = 1e-6  # transformers has no key for it.
 
@@ -22,16 +15,12 @@ _EPSILON = 1e-6  # transformers has no key for it.
 def qwen_projector(vision_config: Config, deepstack_layers: Sequence[int] = ()) -> Projector:
     """Return the projector of a tower. `deepstack_layers` are the blocks whose output has a merger of its own."""
     config = {**Qwen3Vl.tower_defaults, **vision_config}
-    towers.require(config, in_channels=3, spatial_merge_size=2, temporal_patch_size=2, rope_theta=10000)
-    taps = [block in deepstack_layers for block in range(config["depth"])]
-    if list(deepstack_layers) != [block for block, is_tapped in enumerate(taps) if is_tapped]:
+    config["image_size"] = config["patch_size"] * math.isqrt(config["num_position_embeddings"])
+    keys = towers.two_frame_size_keys(config, _EPSILON)
+    is_deepstack = [block in deepstack_layers for block in range(config["depth"])]
+    if list(deepstack_layers) != [block for block, has_merger in enumerate(is_deepstack) if has_merger]:
         raise InputError("llama.cpp's projector needs deepstack_visual_indexes that rise, and that lie in the tower.")
-    sizes = {
-        "image_size": config["patch_size"] * math.isqrt(config["num_position_embeddings"]),
-        "num_hidden_layers": config["depth"],
-        "num_attention_heads": config["num_heads"],
-    }
-    keys = towers.size_keys(config | sizes, _EPSILON) | {"spatial_merge_size": 2, "is_deepstack_layers": taps}
+    keys |= {"spatial_merge_size": 2, "is_deepstack_layers": is_deepstack}
     names: towers.Names = {
         **towers.TWO_FRAME_PATCHES,
         "pos_embed": "v.position_embd",

@@ -7,7 +7,7 @@ import torch
 from mlx.utils import tree_flatten
 
 import hubquant
-from hubquant_llama.relatives import GGUF_BINDINGS
+from hubquant_llama.gguf_only import GGUF_BINDINGS
 from support import tiny_dense
 from support.judges import dequantized_model, mlx_logits, relative_error, transformers_logits
 from support.outputs import read_json, weight_files

@@ -282,7 +282,7 @@ def test_a_derived_family_that_loses_its_window_is_refused(derived, without_advi
 def test_the_refusal_of_a_derived_family_names_formats_that_were_checked(derived, cli):
     source = derived("starcoder2", sliding_window=32)
     outcome = cli("plan", source)
-    outcome.refused("sliding_window (32)", "Use --format auto-round or compressed-tensors or gguf,")
+    outcome.refused("sliding_window (32)", "Use --format auto-round or compressed-tensors,")
 
 
 def test_a_derived_family_that_loses_a_late_rope_scaling_is_refused(derived, without_advice):

@@ -1,21 +1,22 @@
-"""Plain decoders that differ from Llama by little. They are described for GGUF only, and derived for other formats.
+"""Dense families close to Llama that are described only for GGUF. For the other formats, they are derived.
 
 Each family is an architecture, which lists its tensors, and then its binding, which has llama.cpp's names and keys.
+A binding extends `NeoxGguf` also if the source already pairs neighbouring rows, because no rows are then reordered.
 """
 
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from hubquant.plugin import Checkpoint, Entry, Kept, Linear, Role
+from hubquant.plugin import Checkpoint, Entry, Kept, Role
 from hubquant_llama import rope
-from hubquant_llama.blocks import Config, linear
-from hubquant_llama.dense import Llama
+from hubquant_llama.blocks import Config, fused_mlp, ungated_mlp
+from hubquant_llama.dense import Llama, PostNormLlama
 from hubquant_llama.llama_gguf import LlamaGguf, NeoxGguf, Olmo3Gguf
 
 _LARGE_MODEL_LAYERS = 64  # llama.cpp recognizes Command R+ and EXAONE 4 32B by their number of layers.
 
 
-class Relative(Llama):
+class GgufOnly(Llama):
     """The base class of the families in this file."""
 
     formats = ("gguf",)
@@ -27,29 +28,17 @@ class Relative(Llama):
             config["attention_bias"] = config["mlp_bias"] = config["use_bias"]
         return config
 
-    def head_norms(self, config: Config, prefix: str, names: tuple[str, ...]) -> Iterator[Entry]:
-        """Yield the norms that act on each head of the queries and of the keys."""
-        return (self.norm(f"{prefix}.self_attn.{name}", config["head_dim"]) for name in names)
 
-
-class RelativeGguf(NeoxGguf):
-    """The base class of their bindings. `rotates_neighbours` is False also where the source already pairs them."""
-
-    layer_norm_epsilon = ""  # The config's key for the epsilon, if the family has LayerNorm in place of RMSNorm.
-    shifts_norms = False  # Whether transformers multiplies by 1 + weight. llama.cpp multiplies by the weight alone.
+class LayerNormGguf(NeoxGguf):
+    """A family that has LayerNorm in place of RMSNorm. llama.cpp reads its epsilon from another key."""
 
     def keys(self, config: Config) -> dict[str, Any]:
         keys = super().keys(config)
-        if self.layer_norm_epsilon:
-            del keys["attention.layer_norm_rms_epsilon"]
-            keys["attention.layer_norm_epsilon"] = float(config[self.layer_norm_epsilon])
+        keys["attention.layer_norm_epsilon"] = keys.pop("attention.layer_norm_rms_epsilon")
         return keys
 
-    def transform(self, entry: Kept) -> tuple[float, tuple[int, ...]]:
-        return float(self.shifts_norms and entry.name.endswith("norm.weight")), ()
 
-
-class Gemma1(Relative):
+class Gemma1(GgufOnly):
     """Gemma 1 and CodeGemma."""
 
     model_types = ("gemma",)
@@ -57,17 +46,17 @@ class Gemma1(Relative):
 
     def settings(self, checkpoint: Checkpoint) -> dict[str, Any]:
         config = super().settings(checkpoint)
-        is_misnamed = config.get("hidden_act") == "gelu"  # The releases say so, and transformers corrects them.
+        is_misnamed = config.get("hidden_act") == "gelu"  # The releases state this, and transformers corrects it.
         return config | {"hidden_act": "gelu_pytorch_tanh"} if is_misnamed else config
 
 
-class Gemma1Gguf(RelativeGguf):
+class Gemma1Gguf(NeoxGguf):
     llama_cpp_name = "gemma"
     assumes = {**NeoxGguf.assumes, "hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": True}
     shifts_norms = True
 
 
-class SeedOss(Relative):
+class SeedOss(GgufOnly):
     model_types = ("seed_oss",)
     defaults = {**Llama.defaults, "attention_bias": True, "head_dim": 128, "max_position_embeddings": 524288}
 
@@ -75,36 +64,40 @@ class SeedOss(Relative):
         return bool(config.get("attention_out_bias") if letter == "o" else config["attention_bias"])
 
 
-class SeedOssGguf(RelativeGguf):
+class SeedOssGguf(NeoxGguf):
     llama_cpp_name = "seed_oss"
     assumes = {"attention_out_bias": False, "mlp_bias": False}
     layer_names = {**LlamaGguf.layer_names, "post_attention_layernorm": "post_attention_norm"}
 
 
-class Ernie45(Relative):
+class Ernie45(GgufOnly):
     model_types = ("ernie4_5",)
     defaults = {
         **Llama.defaults,
-        **{"rope_theta": 5e5, "rms_norm_eps": 1e-5, "head_dim": 128, "use_bias": False},
-        **{"max_position_embeddings": 131072, "tie_word_embeddings": True},
+        "rope_theta": 5e5,
+        "rms_norm_eps": 1e-5,
+        "head_dim": 128,
+        "use_bias": False,
+        "max_position_embeddings": 131072,
+        "tie_word_embeddings": True,
     }
 
 
-class Ernie45Gguf(RelativeGguf):
+class Ernie45Gguf(NeoxGguf):
     llama_cpp_name = "ernie4_5"
     assumes = {"use_bias": False}
 
 
-class Hunyuan(Relative):
+class Hunyuan(GgufOnly):
     model_types = ("hunyuan_v1_dense",)
     defaults = {**Llama.defaults, "rms_norm_eps": 1e-5}
 
     def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         yield from super().attention(config, prefix, layer)
-        yield from self.head_norms(config, prefix, ("query_layernorm", "key_layernorm"))
+        yield from self.qk_norms_per_head(config, prefix, ("query_layernorm", "key_layernorm"))
 
 
-class HunyuanGguf(RelativeGguf):
+class HunyuanGguf(NeoxGguf):
     llama_cpp_name = "hunyuan-dense"
     layer_names = {
         **LlamaGguf.layer_names,
@@ -120,14 +113,17 @@ class HunyuanGguf(RelativeGguf):
         return super().rope_keys(config) | {"rope.freq_base": float(base)}
 
 
-class Glm4(Relative):
+class Glm4(GgufOnly):
     """The dense GLM-4 of April 2025, and GLM-Z1: norms before and after each block, and one matrix for gate and up."""
 
     model_types = ("glm4",)
     defaults = {
         **Llama.defaults,
-        **{"rms_norm_eps": 1.5625e-7, "attention_bias": True, "head_dim": 128},
-        **{"partial_rotary_factor": 0.5, "max_position_embeddings": 131072},
+        "rms_norm_eps": 1.5625e-7,
+        "attention_bias": True,
+        "head_dim": 128,
+        "partial_rotary_factor": 0.5,
+        "max_position_embeddings": 131072,
     }
 
     def has_bias(self, config: Config, letter: str) -> bool:
@@ -138,13 +134,11 @@ class Glm4(Relative):
         yield self.norm(f"{prefix}.post_self_attn_layernorm", config["hidden_size"])
 
     def feed_forward(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
-        hidden, inner = config["hidden_size"], config["intermediate_size"]
-        yield Linear(f"{prefix}.mlp.gate_up_proj", Role.FEED_FORWARD, (2 * inner, hidden))
-        yield Linear(f"{prefix}.mlp.down_proj", Role.FEED_FORWARD, (hidden, inner))
-        yield self.norm(f"{prefix}.post_mlp_layernorm", hidden)
+        yield from fused_mlp(f"{prefix}.mlp", Role.FEED_FORWARD, config["hidden_size"], config["intermediate_size"])
+        yield self.norm(f"{prefix}.post_mlp_layernorm", config["hidden_size"])
 
 
-class Glm4Gguf(RelativeGguf):
+class Glm4Gguf(NeoxGguf):
     llama_cpp_name = "glm4"
     assumes: ClassVar[Config] = {}
     rotates_a_part = True
@@ -156,25 +150,12 @@ class Glm4Gguf(RelativeGguf):
     }
 
 
-class Olmo2(Relative):
-    """Llama with its norms after each block, and with norms on its queries and keys."""
-
+class Olmo2(GgufOnly, PostNormLlama):
     model_types: tuple[str, ...] = ("olmo2",)
     defaults: Config = {**Llama.defaults, "rms_norm_eps": 1e-5}
 
-    def layer(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
-        yield from self.attention(config, prefix, layer)
-        yield from self.query_and_key_norms(config, prefix)
-        yield self.norm(f"{prefix}.post_attention_layernorm", config["hidden_size"])
-        yield from self.feed_forward(config, prefix, layer)
-        yield self.norm(f"{prefix}.post_feedforward_layernorm", config["hidden_size"])
 
-    def query_and_key_norms(self, config: Config, prefix: str) -> Iterator[Entry]:
-        yield self.norm(f"{prefix}.self_attn.q_norm", config["num_attention_heads"] * config["head_dim"])
-        yield self.norm(f"{prefix}.self_attn.k_norm", config["num_key_value_heads"] * config["head_dim"])
-
-
-class Olmo2Gguf(RelativeGguf):
+class Olmo2Gguf(NeoxGguf):
     llama_cpp_name = "olmo2"
     assumes: ClassVar[Config] = Olmo3Gguf.assumes
     heads_span_hidden = True
@@ -184,8 +165,8 @@ class Olmo2Gguf(RelativeGguf):
 class Exaone4(Olmo2):
     model_types = ("exaone4",)
 
-    def query_and_key_norms(self, config: Config, prefix: str) -> Iterator[Entry]:
-        return self.head_norms(config, prefix, ("q_norm", "k_norm"))
+    def qk_norms(self, config: Config, prefix: str) -> Iterator[Entry]:
+        return self.qk_norms_per_head(config, prefix)
 
 
 class Exaone4Gguf(Olmo2Gguf):
@@ -201,14 +182,17 @@ class Exaone4Gguf(Olmo2Gguf):
         return super().keys(config) | (self.window_keys({**config, "sliding_window": window}, 4) if window else {})
 
 
-class Cohere(Relative):
+class Cohere(GgufOnly):
     """Command R and Aya: attention and the feed-forward block read one norm, and run side by side."""
 
     model_types: tuple[str, ...] = ("cohere",)
     defaults: Config = {
         **Llama.defaults,
-        **{"rope_theta": 5e5, "layer_norm_eps": 1e-5, "logit_scale": 0.0625},
-        **{"max_position_embeddings": 8192, "tie_word_embeddings": True},
+        "rope_theta": 5e5,
+        "layer_norm_eps": 1e-5,
+        "logit_scale": 0.0625,
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": True,
     }
 
     def layer(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
@@ -220,11 +204,11 @@ class Cohere(Relative):
         yield from self.feed_forward(config, prefix, layer)
 
 
-class CohereGguf(RelativeGguf):
+class CohereGguf(LayerNormGguf):
     llama_cpp_name = "command-r"
     assumes = {**NeoxGguf.assumes, "tie_word_embeddings": True}
     heads_span_hidden = True
-    layer_norm_epsilon = "layer_norm_eps"
+    epsilon_key = "layer_norm_eps"
 
     def keys(self, config: Config) -> dict[str, Any]:
         has_norms, layers = bool(config.get("use_qk_norm")), config["num_hidden_layers"]
@@ -252,7 +236,7 @@ class Cohere2Gguf(CohereGguf):
         return super().keys(config) | self.window_keys(config, 4)
 
 
-class Nemotron(Relative):
+class Nemotron(GgufOnly):
     """Nemotron-4 and Minitron: norms with biases, and a feed-forward block without a gate."""
 
     model_types: tuple[str, ...] = ("nemotron",)
@@ -271,33 +255,34 @@ class Nemotron(Relative):
                 yield Kept(entry.name.removesuffix("weight") + "bias", entry.shape)
 
     def feed_forward(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
-        (up, down), hidden, inner = self.up_and_down, config["hidden_size"], config["intermediate_size"]
-        yield from linear(f"{prefix}.mlp.{up}", Role.FEED_FORWARD, inner, hidden, config["mlp_bias"])
-        yield from linear(f"{prefix}.mlp.{down}", Role.FEED_FORWARD, hidden, inner, config["mlp_bias"])
+        sizes = config["hidden_size"], config["intermediate_size"]
+        return ungated_mlp(f"{prefix}.mlp", Role.FEED_FORWARD, *sizes, names=self.up_and_down, bias=config["mlp_bias"])
 
 
-class NemotronGguf(RelativeGguf):
+class NemotronGguf(LayerNormGguf):
     llama_cpp_name = "nemotron"
     assumes = {**NeoxGguf.assumes, "hidden_act": "relu2", "tie_word_embeddings": False}
     heads_span_hidden = rotates_a_part = shifts_norms = True
-    layer_norm_epsilon = "norm_eps"
+    epsilon_key = "norm_eps"
 
 
 class Starcoder2(Nemotron):
     model_types = ("starcoder2",)
     defaults = {
         **Llama.defaults,
-        **{"norm_epsilon": 1e-5, "use_bias": True},
-        **{"max_position_embeddings": 4096, "tie_word_embeddings": True},
+        "norm_epsilon": 1e-5,
+        "use_bias": True,
+        "max_position_embeddings": 4096,
+        "tie_word_embeddings": True,
     }
     up_and_down = ("c_fc", "c_proj")
 
 
-class Starcoder2Gguf(RelativeGguf):
+class Starcoder2Gguf(LayerNormGguf):
     llama_cpp_name = "starcoder2"
     assumes = {"hidden_act": "gelu_pytorch_tanh", "use_bias": True}
     heads_span_hidden = True
-    layer_norm_epsilon = "norm_epsilon"
+    epsilon_key = "norm_epsilon"
     layer_names = {**LlamaGguf.layer_names, "mlp.c_fc": "ffn_up", "mlp.c_proj": "ffn_down"}
 
 

@@ -1,4 +1,4 @@
-"""The plain decoders that are described for GGUF only, held against transformers."""
+"""The plain decoders that are described for GGUF only, compared with transformers."""
 
 from pathlib import Path
 
@@ -8,11 +8,12 @@ import transformers
 import hubquant
 from hubquant.plugin import Architecture, Checkpoint
 from hubquant.registry import load_plugins
-from hubquant_llama.relatives import GGUF_BINDINGS
+from hubquant_llama.gguf_only import GGUF_BINDINGS
 from support.any_family import write_family
+from support.differences import refused_then_accepted
 from support.gguf_judges import distance_from, first_file
 from support.judges import load_in_transformers
-from support.tiny import _write_tokenizer, edit_config
+from support.tiny import _write_tokenizer
 
 SOURCE = Path("source")
 TOLERANCE = 0.005
@@ -81,9 +82,10 @@ def test_what_llama_cpp_would_compute_wrongly_is_refused(cli, name, settings, wo
     cli("plan", write_family(SOURCE, name, **settings), "--format", "gguf").refused(words)
 
 
-def test_starcoder2s_window_gets_a_note():
-    edit_config(write_family(SOURCE, "starcoder2"), lambda config: config.update(sliding_window=6))
-    assert any("ignores sliding_window" in note for note in hubquant.plan(SOURCE, format="gguf").notes)
+def test_starcoder2s_window_is_a_difference_because_llama_cpp_ignores_it():
+    write("starcoder2", **GROUPED, sliding_window=6)
+    result = refused_then_accepted(SOURCE, "llama.cpp ignores sliding_window", format="gguf", set=["*=float"])
+    assert distance_from(load_in_transformers(SOURCE), SOURCE, first_file(result)) > 10 * TOLERANCE
 
 
 def test_other_formats_are_still_derived():
@@ -93,7 +95,7 @@ def test_other_formats_are_still_derived():
 
 
 @pytest.mark.slow
-def test_a_relative_is_calibrated_and_evaluated():
+def test_such_a_family_is_calibrated_and_evaluated():
     write("glm4")
     result = hubquant.convert(SOURCE, format="gguf", method="imatrix", samples=2, seq_len=32, eval=True)
     assert (result.output / "imatrix.gguf").exists()
