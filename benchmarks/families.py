@@ -4,7 +4,8 @@
 
 The matrices lie exactly on the 4-bit grid, so a right output has its source's logits. Each runtime that the output
 claims runs it on a text, and mlx-vlm also on an image. The logits must be transformers', or those that the same runtime
-computes from the source. A Markdown table is printed.
+computes from the source. Each type's outcome goes to standard error. The derived types are then printed as the table of
+docs/reference/families.md.
 
 With --results, each outcome is kept in that folder, and a later run tries only the types that are named or missing.
 """
@@ -74,10 +75,11 @@ def main(named: list[str], results: Path) -> None:
         print(model_type, *outcome.stock_runtimes, outcome.result, outcome.detail, file=sys.stderr)
         counts[runs := bool(outcome.stock_runtimes), outcome.result] += 1
         reason = f": {short(outcome.detail)}" if outcome.result == "refused" else ""
-        rows[not runs, outcome.result + reason, outcome.described_by].append(f"`{model_type}`")
-    print("| A stock runtime runs it | Family | Result | `model_type` |\n|---|---|---|---|")
-    for (fails, result, described_by), names in sorted(rows.items()):
-        print(f"| {'no' if fails else 'yes'} | {described_by} | {result} | {', '.join(names)} |")
+        if outcome.described_by == "derived":
+            rows[not runs, outcome.result + reason].append(f"`{model_type}`")
+    print("| A stock runtime runs the checkpoint | Result | `model_type` |\n|---|---|---|")
+    for (fails, result), names in sorted(rows.items()):
+        print(f"| {'no' if fails else 'yes'} | {result} | {', '.join(names)} |")
     running = sum(count for (runs, _), count in counts.items() if runs)
     right, others = (sum(counts[runs, result] for result in RIGHT) for runs in (True, False))
     print(f"\nOf {len(outcomes)} types, a stock runtime runs {running}. {right} of those convert, and {others} others.")

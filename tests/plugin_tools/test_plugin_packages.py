@@ -5,13 +5,18 @@ import shlex
 import shutil
 import subprocess
 import sys
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 
 import pytest
 
 import hubquant.plugin
+import hubquant.testing
+import hubquant_deepseek
+import hubquant_glm
 import hubquant_llama
-from hubquant.plugin import Architecture
+import hubquant_qwen
+from hubquant.hooks import Hooks
 from hubquant.plugin_tools import loading
 from hubquant.plugin_tools.shrinking import TOKENS
 from hubquant.testing import check
@@ -25,6 +30,8 @@ from support.tiny import edit_config, rewrite
 
 MANUAL = (ROOT / "docs/reference/plugin-api.md").read_text()
 PYTHON_BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
+HOST_ONLY = ("parts", "named", "companion_parts")  # The members of `GgufBinding` that no plugin overrides.
+RESULTS = ("Conversion", "MirrorReport", "PlanReport")  # python.md has their fields.
 EXAMPLE = ROOT / "examples/hubquant-olmoe"
 
 
@@ -233,7 +240,7 @@ def test_the_manuals_compressed_tensors_binding_loads(site):
 
 def test_every_example_of_the_manual_has_a_test():
     tested = [example(word) for word in ("import compressed_tensors", "OlmoeGguf", "PlainGguf", "hubquant_presets")]
-    assert re.findall(PYTHON_BLOCK, MANUAL[MANUAL.index("## The checks") :]) == tested
+    assert re.findall(PYTHON_BLOCK, MANUAL) == tested
 
 
 @pytest.mark.parametrize("format", ["mlx", "gguf"])
@@ -268,9 +275,16 @@ def test_the_manuals_hooks_work(tiny, cli, site):
 
 
 def test_the_manual_names_the_whole_api():
-    members = [name for family in (Architecture, hubquant_llama.Llama) for name in vars(family) if name[0] != "_"]
-    names = [*hubquant.plugin.__all__, *hubquant_llama.__all__, *members, *hubquant.plugin.Role.__members__]
-    assert [name for name in names if not re.search(rf"[`.@]{name}\b", MANUAL)] == []
+    api = hubquant.plugin
+    modules = (api, hubquant.testing, hubquant_llama, hubquant_deepseek, hubquant_glm, hubquant_qwen)
+    names = [name for module in modules for name in module.__all__]
+    names += [*api.Role.__members__, *api.Part.__members__]
+    for kind in (api.Architecture, api.GgufBinding, api.Checkpoint, api.Module, hubquant_llama.Llama, Hooks):
+        names += [name for name in vars(kind) if name[0] != "_" and name not in HOST_ONLY]
+    for kind in filter(is_dataclass, (getattr(api, name) for name in api.__all__ if name not in RESULTS)):
+        names += [field.name for field in fields(kind)]
+    code = " ".join(re.findall(r"`[^`\n]+`", re.sub(PYTHON_BLOCK, "", MANUAL)))
+    assert sorted({*names} - {*re.findall(r"\w+", code)}) == []
 
 
 @pytest.mark.slow
