@@ -7,7 +7,7 @@ DEMO := SmolLM2-135M-Instruct-4bit-mlx
 NATIVE := $(shell find kernels -name '*.c' -o -name '*.h')
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: demo test test-quick test-vllm test-cuda check
+.PHONY: demo test test-quick test-vllm test-cuda check docs reference
 
 demo: .venv/installed
 	$(BIN)/hubquant plan HuggingFaceTB/SmolLM2-135M-Instruct
@@ -26,11 +26,18 @@ test-vllm: $(VLLM)/installed
 test-cuda: .venv/installed-dev
 	HUBQUANT_TEST_CUDA=1 $(BIN)/pytest -q -n auto --maxprocesses 8 tests/calibration/test_cuda.py
 
-check: .venv/installed-dev
+check: .venv/installed-dev docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Builds the manual in site/. `.venv/bin/mkdocs serve` shows it while you write.
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build --strict
+
+reference: .venv/installed
+	$(BIN)/python scripts/generate_commands_page.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -17,10 +17,10 @@ _BLOCK = re.compile(r'^```(\w*)(?: title="(.*?)")?\n(.*?)^```', re.DOTALL | re.M
 _TIME_OR_RATE = re.compile(r"\b[\d.]+ (?:s|min|h|[kMG]?B/s)\b")
 # A terminal draws these lines over each other, and keeps only the last line of each stage.
 _PASSING_PROGRESS = re.compile(r".*: .* (?:to go|left)")
-_SPREAD = r"(?:(?<=± )|(?<=percentile: ))\d+\.\d+"
-_LOSS = r"\d+\.\d+(?=%? ±)|\d\.\d{4}\b"
-_MEASURED = re.compile(f"(?P<spread>{_SPREAD})|(?P<loss>{_LOSS})")
-_TOLERANCES = {"loss": 0.1, "spread": 0.4}
+# A loss has a standard error or four decimals. The figures that follow it on its line, such as that error, vary more.
+_LOSS = re.compile(r"\d+\.\d+(?=%? ±)|\d\.\d{4}\b")
+_LOSS_TOLERANCE, _LATER_TOLERANCE = 0.1, 0.4
+_DECIMAL = re.compile(r"\d+\.\d+")
 
 
 @dataclass(frozen=True)
@@ -68,13 +68,14 @@ def _lines_agree(shown, printed):
 
 
 def _line_agrees(shown, printed):
-    pattern, position, figures = "", 0, list(_MEASURED.finditer(shown))
-    for figure in figures:
-        pattern += re.escape(shown[position : figure.start()]) + r"(\d+\.\d+)"
-        position = figure.end()
-    pattern += re.escape(shown[position:])
+    loss = _LOSS.search(shown)
+    start = loss.start() if loss else len(shown)
+    exact, measured = shown[:start], shown[start:]
+    pattern = re.escape(exact) + f"({_DECIMAL.pattern})".join(map(re.escape, _DECIMAL.split(measured)))
     match = re.fullmatch(pattern.replace(re.escape(ELISION), ".*?"), printed)
-    return bool(match) and all(
-        math.isclose(float(figure[0]), float(found), rel_tol=_TOLERANCES[figure.lastgroup], abs_tol=0.0003)
-        for figure, found in zip(figures, match.groups(), strict=True)
+    if not match:
+        return False
+    return all(
+        math.isclose(float(a), float(b), rel_tol=_LATER_TOLERANCE if number else _LOSS_TOLERANCE, abs_tol=0.0003)
+        for number, (a, b) in enumerate(zip(_DECIMAL.findall(measured), match.groups(), strict=True))
     )
