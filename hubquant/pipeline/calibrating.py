@@ -1,4 +1,4 @@
-"""Opening the model, measuring costs and calibrating. torch is imported only when one of these is needed."""
+"""Opens the model and its texts, measures costs and starts calibrations. torch is imported only on first use."""
 
 import tempfile
 from collections import defaultdict
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
+from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN
 from hubquant.calibration.method import RTN, CostTable
 from hubquant.calibration.outlet import CALIBRATED, Finding, Outlet, as_notes
 from hubquant.calibration.resume_state import CalibrationState
@@ -21,14 +22,17 @@ from hubquant.output.staging import CALIBRATION, DEFAULT_CALIBRATION
 from hubquant.pipeline.defaults import (
     cause_of,
     default_device,
-    is_models_fault,
-    rounding_plainly,
+    fall_back_to_rtn,
+    is_model_error,
     with_defaults,
-    without_measuring,
+    without_evaluation,
 )
-from hubquant.pipeline.evaluator import Evaluator, Traces, beside_calibration
+from hubquant.pipeline.downloading import download_if_it_fits
+from hubquant.pipeline.evaluation_request import (
+    EvaluationRequest,
+)
+from hubquant.pipeline.evaluator import Evaluator, Traces
 from hubquant.pipeline.importance_store import text_modules
-from hubquant.pipeline.plan_report import download_if_it_fits
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.writing.resources import Resources, model_threads
 from hubquant.planning.allocation import Costs, list_candidate_codecs, measured_plan
@@ -92,7 +96,7 @@ class SessionPool:
         return self._sessions[key]
 
     def check_device(self) -> None:
-        """Refuse a `--device` that torch does not have, where a default step would take that for the model's fault."""
+        """Refuse a `--device` that torch does not have. Otherwise a default step would fall back on that error."""
         if self.resources.device:
             with suppress(ImportError, OSError):  # `open_session` has advice for these.
                 from hubquant.calibration.devices import pick_device
@@ -100,7 +104,7 @@ class SessionPool:
                 pick_device(self.resources.device, self.threads)
 
     def drop_unfinished_traces(self) -> None:
-        """Forget the source's runs that a failure has cut short, because their scratch folder may be gone."""
+        """Forget the source's traces that a failure has cut short, because their scratch folder may be gone."""
         for key in [key for key, trace in self.traces.items() if not trace.is_complete]:
             del self.traces[key]
 
@@ -110,7 +114,7 @@ def open_calibration(
 ) -> tuple[PlannedConversion, "torch.Tensor | None"]:
     """Return the plan with a record of its calibration text, and the text's windows if the plan calibrates.
 
-    A default calibration gives way to plain rounding if the model or its tokenizer does not load.
+    A default calibration falls back to plain rounding if the model or its tokenizer does not load.
     """
     if not planned.method.calibrated:
         return planned, None
@@ -118,9 +122,9 @@ def open_calibration(
     try:
         return read_calibration_text(sessions.session_for(planned), planned)
     except Exception as error:
-        if not (planned.may_round_plainly and is_models_fault(error)):
+        if not (planned.may_fall_back_to_rtn and is_model_error(error)):
             raise
-        return rounding_plainly(planned, cause_of(error)), None
+        return fall_back_to_rtn(planned, cause_of(error)), None
 
 
 def importance_windows(
@@ -137,18 +141,18 @@ def importance_windows(
 
 
 def open_evaluator(planned: PlannedConversion, sessions: SessionPool) -> tuple[PlannedConversion, Evaluator | None]:
-    """Return the plan's evaluator, if it evaluates. A default measurement is left out if the model does not load."""
+    """Return the plan's evaluator, if it evaluates. A default evaluation is left out if the model does not load."""
     if not (request := planned.evaluation):
         return planned, None
     if calibration := planned.measurements.calibration:
-        request = beside_calibration(request, calibration, shares_flags=planned.has_asked_for_calibration)
+        request = _beside_calibration(request, calibration, shares_flags=planned.has_asked_for_calibration)
     sessions.check_device()
     try:
         return planned, Evaluator.open(sessions.session_for(planned), request, [planned.measurements], sessions.traces)
     except Exception as error:
-        if not (request.is_default and is_models_fault(error)):
+        if not (request.is_default and is_model_error(error)):
             raise
-        return without_measuring(planned, cause_of(error)), None
+        return without_evaluation(planned, cause_of(error)), None
 
 
 def read_calibration_text(session: "Session", planned: PlannedConversion) -> tuple[PlannedConversion, "torch.Tensor"]:
@@ -232,7 +236,10 @@ def with_costs(planned: PlannedConversion, table: CostTable) -> PlannedConversio
 
 
 def calibration_folder(planned: PlannedConversion, scratch: Path) -> Path:
-    """Return the folder from which a stopped calibration resumes. Other commands spare only one that was asked for."""
+    """Return the folder from which a stopped calibration resumes.
+
+    A calibration that the user asked for has its own name, because other commands must not delete it.
+    """
     return scratch / (CALIBRATION if planned.has_asked_for_calibration else DEFAULT_CALIBRATION)
 
 
@@ -248,7 +255,7 @@ def start_calibration(
     """Prepare to run the plan's method over all layers, resuming from `scratch`. See `loop.calibrate`."""
     from hubquant.calibration.loop import calibrate
 
-    key = [(plugin.package, plugin.version) for plugin in planned.plugins], planned.source.identity
+    key = planned.plugin_versions, planned.source.identity
     folder = calibration_folder(planned, scratch)
     plugin = load_plugins().owner(planned.method)
     with plugin.blamed():
@@ -273,3 +280,21 @@ def with_findings(planned: PlannedConversion, findings: Collection[Finding]) -> 
 
 def _with_measurements(planned: PlannedConversion, **measurements: Any) -> PlannedConversion:
     return replace(planned, measurements=structs.replace(planned.measurements, **measurements))
+
+
+def _beside_calibration(
+    request: EvaluationRequest, calibration: CalibrationRecord, shares_flags: bool
+) -> EvaluationRequest:
+    """Return the request with windows that are long enough to detect an overlap with the calibration text.
+
+    If the calibration `shares_flags` with the evaluation, `--samples` and `--seq-len` can only lower the usual sizes.
+    """
+    from hubquant.calibration.tokens import shortest_window
+
+    samples, seq_len = request.samples, request.seq_len
+    if shares_flags:
+        samples = min(max(samples or EVALUATED_WINDOWS, 2), EVALUATED_WINDOWS)
+        seq_len = min(seq_len or SEQ_LEN, SEQ_LEN)
+    if seq_len:
+        seq_len = max(seq_len, shortest_window(calibration.fingerprint.to_dict()))
+    return replace(request, samples=samples, seq_len=seq_len)

@@ -1,9 +1,8 @@
-"""Measures a finished folder before it is pushed, and decides whether its figures hold it back.
+"""Evaluates a finished folder before it is pushed, for `hubquant push` and for a ladder's kept rungs.
 
-`hubquant push` and a ladder's kept rungs both come here. A new conversion is measured while it is written.
+A new conversion is evaluated while it is written, in `lockstep.py`.
 """
 
-import math
 import os
 import tempfile
 from collections.abc import Callable
@@ -17,9 +16,9 @@ from hubquant import pipeline
 from hubquant.output.integrity import StoredArtifact
 from hubquant.output.output_folder import amend
 from hubquant.pipeline.calibrating import SessionPool, open_evaluator
-from hubquant.pipeline.defaults import cause_of, is_models_fault, with_default_measurement, without_measuring
-from hubquant.pipeline.evaluator import RUINED_KL
-from hubquant.pipeline.planned import EvaluationRequest, PlannedConversion
+from hubquant.pipeline.defaults import cause_of, is_model_error, with_default_evaluation, without_evaluation
+from hubquant.pipeline.evaluation_request import RUINED_KL, EvaluationRequest
+from hubquant.pipeline.planned import PlannedConversion
 from hubquant.progress import Progress
 from hubquant.records.manifest import Manifest
 from hubquant.records.results import Evaluation
@@ -32,25 +31,25 @@ if TYPE_CHECKING:
 def request_for_finished(
     request: EvaluationRequest | None, made: Manifest, destination: "Destination | None"
 ) -> EvaluationRequest | None:
-    """Drop a default request for a copy that it cannot apply to: a drafter, or weights that are published already."""
+    """Drop a default request if the copy is a drafter, has passed an evaluation, or is already published."""
     if not (request and request.is_default and destination):
         return request
     has_passed = made.evaluation and made.evaluation.kl < RUINED_KL
     return None if made.is_drafter or has_passed or pipeline.pushing.is_published(made, destination) else request
 
 
-def measure_finished(
+def evaluate_finished(
     planned: PlannedConversion,
     output: StoredArtifact,
     sessions: SessionPool,
     before_reading: Callable[[], None] = lambda: None,
 ) -> Evaluation | None:
-    """Measure an output as its plan asks, and record the figures in its folder.
+    """Evaluate an output as its plan asks, and record the figures in its folder.
 
-    If a default measurement cannot be made, say why and return None. `before_reading` is called once the model is open.
+    If a default evaluation cannot be made, say why and return None. `before_reading` is called once the model is open.
     """
     progress, earlier_notes = sessions.progress, len(planned.machine_notes)
-    planned = with_default_measurement(replace(planned, measurements=output.manifest.measurements), sessions.resources)
+    planned = with_default_evaluation(replace(planned, measurements=output.manifest.measurements), sessions.resources)
     planned, evaluator = open_evaluator(planned, sessions)
     evaluation = None
     if evaluator:
@@ -64,20 +63,16 @@ def measure_finished(
                 evaluation = evaluator.evaluate_output(output, Path(scratch), planned.evaluation)
         except Exception as error:
             sessions.drop_unfinished_traces()
-            if not (evaluator.is_default and is_models_fault(error)):
+            if not (evaluator.is_default and is_model_error(error)):
                 raise
-            planned = without_measuring(planned, cause_of(error))
+            planned = without_evaluation(planned, cause_of(error))
     for note in (*planned.machine_notes[earlier_notes:], *(evaluation.notes if evaluation else ())):
         progress.warn(note)
     return evaluation
 
 
-def record_verdict(output: StoredArtifact, limit: float | None, progress: Progress) -> None:
-    """Record in the output's folder the limit that holds it back, or that none does."""
-    for note in amend(output, lambda manifest: structs.replace(manifest, held_back_by=limit)):
-        progress.warn(note)
-
-
-def flags_that_allow(kl: float) -> list[str]:
-    """Return the flags with which `hubquant push` publishes a copy that has this KL divergence."""
-    return ["--max-kl", f"{math.floor(kl * 10 + 1) / 10:g}"] if math.isfinite(kl) else ["--no-eval"]
+def record_limit(output: StoredArtifact, limit: float | None, progress: Progress) -> None:
+    """Record in the output's manifest the KL limit that holds it back, or None if no limit does."""
+    if limit != output.manifest.held_back_by:
+        for note in amend(output, lambda manifest: structs.replace(manifest, held_back_by=limit)):
+            progress.warn(note)
