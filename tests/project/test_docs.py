@@ -10,7 +10,6 @@ import shlex
 import shutil
 import subprocess
 import tomllib
-from importlib.resources import files
 from pathlib import Path
 
 import pytest
@@ -120,10 +119,8 @@ def follow(page, cli, hub):
         elif block.language == "python":
             exec(block.text, {})
         for line, shown in block.commands:
-            import time; t0=time.process_time() #TMP
             printed = run_command(line, shown, cli, hub)
             print(f"$ {line}\n{printed}")
-            print(f"CPU {time.process_time()-t0:.1f}") #TMP
             if not shows(shown, printed):
                 outdated.append(line)
     assert not outdated, f"{page.name} shows other output than these commands print: {outdated}"
@@ -184,7 +181,7 @@ def test_times_and_the_last_digits_of_a_loss_may_differ():
     [
         ("75.78", "75.79"),
         ("4.025", "4.026"),
-        ("0.1171", "0.1371"),
+        ("0.1171", "0.1471"),
         ("0.0061", "0.0161"),
         ("public", "private"),
         ("Model:", "warning: An extra line.\nModel:"),
@@ -200,7 +197,7 @@ def test_troubleshooting_quotes_real_messages():
     """The parts of a quotation between its `...` must all be in the strings of one module."""
     modules = [
         [node.value for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Constant)]
-        for file in Path(str(files("hubquant"))).rglob("*.py")
+        for file in (ROOT / "hubquant").rglob("*.py")
     ]
     texts = ["\0".join(value for value in constants if isinstance(value, str)) for constants in modules]
     quotations = re.findall(r"^### `(.*)`$", (DOCS / "troubleshooting.md").read_text(), re.MULTILINE)

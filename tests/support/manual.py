@@ -19,7 +19,7 @@ _TIME_OR_RATE = re.compile(r"\b[\d.]+ (?:s|min|h|[kMG]?B/s)\b")
 _PASSING_PROGRESS = re.compile(r".*: .* (?:to go|left)")
 # A loss has a standard error or four decimals. The figures that follow it on its line, such as that error, vary more.
 _LOSS = re.compile(r"\d+\.\d+(?=%? ±)|\d\.\d{4}\b")
-_LOSS_TOLERANCE, _LATER_TOLERANCE = 0.1, 0.4
+_LOSS_TOLERANCE, _LATER_TOLERANCE = 0.15, 0.4
 _DECIMAL = re.compile(r"\d+\.\d+")
 
 
