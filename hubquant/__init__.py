@@ -57,38 +57,17 @@ __all__ = [
     "verify",
 ]
 
-# The names that are imported on first use, so that `--help` and plugins do not wait for numpy and the dataclasses.
-_LAZY_NAMES = (
-    "hubquant.mirroring.run.mirror",
-    "hubquant.pipeline.commands.compare.compare",
-    "hubquant.pipeline.commands.convert.convert",
-    "hubquant.pipeline.commands.evaluate.evaluate",
-    "hubquant.pipeline.commands.plan.plan",
-    "hubquant.pipeline.commands.push.push",
-    "hubquant.pipeline.commands.verify.verify",
-    "hubquant.records.results.Compared",
-    "hubquant.records.results.Comparison",
-    "hubquant.records.results.Failure",
-    "hubquant.records.results.Ladder",
-    "hubquant.records.results.LadderPlan",
-    "hubquant.records.results.Mirrored",
-    "hubquant.records.results.MirrorReport",
-    "hubquant.records.results.Conversion",
-    "hubquant.records.results.Evaluation",
-    "hubquant.records.results.PlanReport",
-    "hubquant.records.results.Published",
-    "hubquant.records.results.Pushed",
-    "hubquant.records.results.VerifyReport",
-)
-
 if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any misspelt name.
 
     def __getattr__(name):
-        for path in _LAZY_NAMES:
-            module, _, attribute = path.rpartition(".")
-            if attribute == name:
-                return getattr(import_module(module), name)
-        raise AttributeError(f"module 'hubquant' has no attribute {name!r}")
+        """Import a function or a result class on first use, so that `--help` and plugins do not wait for numpy."""
+        if name not in __all__:
+            raise AttributeError(f"module 'hubquant' has no attribute {name!r}")
+        if name == "mirror":
+            module = "hubquant.mirroring.run"
+        else:
+            module = f"hubquant.pipeline.commands.{name}" if name.islower() else "hubquant.records.results"
+        return getattr(import_module(module), name)
 
     def __dir__():
         return sorted({*globals(), *__all__})

@@ -25,7 +25,7 @@ def cached_file(kind: str, key: object, suffix: str) -> Path:
 def write_cached(
     kind: str, key: object, suffix: str, write: Callable[[IO[bytes]], object], most_bytes: int | None = None
 ) -> None:
-    """Let `write` fill the key's file. Delete the oldest other files of this kind that go beyond `most_bytes`."""
+    """Let `write` fill the key's file. Then delete the oldest others until this kind fits `most_bytes`."""
     path = cached_file(kind, key, suffix)
     with suppress(OSError):  # The run can go on without a cache, so a failed write is ignored.
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -34,9 +34,16 @@ def write_cached(
                 write(file)
             draft.replace(path)
         if most_bytes is not None:
-            for kept in sorted(path.parent.glob(f"*{suffix}"), key=lambda kept: -kept.stat().st_mtime_ns):
-                if (most_bytes := most_bytes - kept.stat().st_size) < 0 and kept != path:
-                    kept.unlink()
+            _delete_oldest(path, most_bytes)
+
+
+def _delete_oldest(newest: Path, most_bytes: int) -> None:
+    """Delete the oldest files beside `newest`, until the files with its suffix take at most `most_bytes`."""
+    total = 0
+    for path in sorted(newest.parent.glob(f"*{newest.suffix}"), key=lambda path: -path.stat().st_mtime_ns):
+        total += path.stat().st_size
+        if total > most_bytes and path != newest:
+            path.unlink()
 
 
 def load_cached(kind: str, key: object) -> Any:

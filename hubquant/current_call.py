@@ -1,6 +1,6 @@
-"""What belongs to one call of the Python API: its token, its warnings, and the settings that it must put back.
+"""The state of one call of the Python API: its token, its warnings, and the settings that it must restore.
 
-The call is kept in a context variable, so calls in different threads do not meet. `hubquant.threads` passes it on to
+The call is kept in a context variable, so each thread sees only its own call. `hubquant.threads` passes it on to
 the threads that a call starts.
 """
 
@@ -24,7 +24,7 @@ class Call:
     token: Token = field(default=None, repr=False)
     warn: Callable[[str], None] = LOGGER.warning
     shows_bars: bool = False
-    thread_settings: set[Hashable] = field(default_factory=set)
+    thread_settings: set[Hashable] = field(default_factory=set)  # The per-thread settings that it has changed.
 
 
 _NO_CALL = Call()
@@ -36,6 +36,7 @@ _thread_restorers: dict[Hashable, Callable[[], object]] = {}
 
 
 def current_call() -> Call:
+    """Return the call that this thread works for. Outside any call, return one with the default token."""
     return _current.get()
 
 
@@ -61,9 +62,9 @@ def running(call: Call) -> Iterator[None]:
 
 
 def restore_later(setting: Hashable, restore: Callable[[], object], per_thread: bool = False) -> None:
-    """Have a setting restored once no call runs. A setting that each thread has for itself is restored with this call.
+    """Call `restore` when the last running call ends, or with `per_thread` when the current call ends.
 
-    The first `restore` of a setting is kept, because a later one would only bring back another call's value.
+    Only the first `restore` of each setting is kept, because a later one would bring back another call's value.
     """
     if (call := current_call()) is _NO_CALL:
         return

@@ -60,7 +60,7 @@ class ConfigError(InputError):
 
 
 class HubRefusedError(InputError):
-    """The Hub has refused a request, for a reason that the user can mend."""
+    """The Hub has refused a request, for a reason that the user can fix."""
 
 
 class SourceValueError(InputError):
@@ -76,7 +76,7 @@ class Paused(HubquantError):
 
 
 class Outdated(HubquantError):
-    """Shards that are already published no longer fit the plan."""
+    """A finished copy cannot be kept or refreshed, and must be converted again. The message says why."""
 
 
 class TooLossy(HubquantError):

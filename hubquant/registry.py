@@ -8,7 +8,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
@@ -79,6 +79,10 @@ class Plugin:
         """Return whether the plugin has an architecture for this model type in `format`, or in any if that is None."""
         architecture = self.architectures.get(model_type)
         return architecture is not None and (not (format and architecture.formats) or format in architecture.formats)
+
+    def failure_as_warning(self, hook: pluggy.HookCaller, warn: Callable[[str], None]) -> AbstractContextManager[None]:
+        """Enclose a call of one of this plugin's hooks, so that its failure does not end the run."""
+        return _failure_as_warning(f"{self.title} failed in {hook.name}", warn)
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -164,6 +168,7 @@ class Registry:
 
     @property
     def dialects(self) -> list[Dialect]:
+        """The recipe dialects of all formats. This imports every format."""
         return [dialect for format in self.formats.values() for dialect in format.dialects]
 
     def owner(self, provided: Format | Method) -> Plugin:
@@ -223,7 +228,7 @@ class Registry:
         bindings: dict[str, Binding] = {}
         for plugin in (*map(_load_built_in, modules), *self._load_families(families), *self.third_party):
             if hook := plugin.hooks.get("hubquant_bindings"):
-                with _failure_as_warning(f"{plugin.title} failed in {hook.name}", progress.warn):
+                with plugin.failure_as_warning(hook, progress.warn):
                     offered = _instances(hook(architecture=architecture), Binding)
                     bindings |= {binding.format: binding for binding in offered}
         wanted = {name for name, binding in bindings.items() if only in (None, name) or binding.source_layout}
@@ -233,11 +238,11 @@ class Registry:
             if name in wanted and self.formats[name].runtimes_for(bindings[name])
         }
 
-    def binder(self, binding: Binding) -> Plugin | None:
+    def plugin_of_binding(self, binding: Binding) -> Plugin | None:
         """Return the third-party plugin that a binding comes from, which need not be the architecture's plugin."""
         for plugin in reversed(self.third_party):
             if hook := plugin.hooks.get("hubquant_bindings"):
-                with _failure_as_warning("", lambda _: None):  # `bindings` has already warned of a failure.
+                with plugin.failure_as_warning(hook, lambda _: None):  # `bindings` has already warned of a failure.
                     if binding in _instances(hook(architecture=binding.architecture), Binding):
                         return plugin
         return None
@@ -247,18 +252,13 @@ class Registry:
 
         Measuring changes the plan, so a run may call the function more than once. Each warning is given only once.
         """
-        warned: set[str] = set()
-
-        def warn_once(message: str) -> None:
-            if message not in warned:
-                warned.add(message)
-                progress.warn(message)
+        warn_once = cache(progress.warn)
 
         def sections(plan: PlanReport) -> dict[str, str]:
             by_title: dict[str, str] = {}
             for plugin in self.third_party:
                 if hook := plugin.hooks.get("hubquant_card_sections"):
-                    with _failure_as_warning(f"{plugin.title} failed in {hook.name}", warn_once):
+                    with plugin.failure_as_warning(hook, warn_once):
                         pairs = (pair for result in hook(plan=plan) for pair in result.items())
                         added = {" ".join(title.split()): text.strip() for title, text in pairs}
                         for title, text in added.items():
@@ -311,9 +311,10 @@ def after_mirror(report: MirrorReport, progress: Progress) -> None:
 
 
 def _notify(name: str, progress: Progress, **arguments: object) -> None:
+    """Call the hook of this name in each third-party plugin."""
     for plugin in load_plugins().third_party:
         if hook := plugin.hooks.get(name):
-            with _failure_as_warning(f"{plugin.title} failed in {hook.name}", progress.warn):
+            with plugin.failure_as_warning(hook, progress.warn):
                 hook(progress=progress, **arguments)
 
 

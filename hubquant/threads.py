@@ -40,11 +40,11 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], count: int) -> Ite
     """Yield `function(item)` for each item, while computing the next `count` results in the background."""
     started: deque[Future[R]] = deque()
     for item in items:
-        if len(started) < count:
-            started.append(start(partial(function, item)))
-            continue
-        result(started[0])
+        is_full = len(started) >= count
+        if is_full:
+            result(started[0])  # Wait first, so that no more than `count` threads run at once.
         started.append(start(partial(function, item)))
-        yield result(started.popleft())
+        if is_full:
+            yield result(started.popleft())
     while started:
         yield result(started.popleft())

@@ -30,7 +30,7 @@ def run() -> None:
         except SystemExit as exit:
             if not output.failure:
                 raise
-            if not isinstance(output.failure, BrokenPipeError):  # A reader such as `head` has seen enough.
+            if not isinstance(output.failure, BrokenPipeError):  # A reader such as `head` may close the pipe early.
                 TerminalProgress().error(f"Standard output could not be written ({output.failure.strerror}).")
             sys.exit(exit.code or 1)
 

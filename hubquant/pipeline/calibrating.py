@@ -35,7 +35,7 @@ from hubquant.pipeline.evaluator import Evaluator, Traces
 from hubquant.pipeline.importance_store import text_modules
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.writing.resources import Resources, model_threads
-from hubquant.planning.allocation import Costs, list_candidate_codecs, measured_plan
+from hubquant.planning.allocation import Allocator, Costs, list_candidate_codecs
 from hubquant.progress import Progress
 from hubquant.records.manifest import CalibrationRecord, Measurements, TextFingerprint
 from hubquant.registry import load_plugins
@@ -219,10 +219,15 @@ def costs_by_scheme(planned: PlannedConversion, table: CostTable) -> Costs:
     }
 
 
+def allocator_for(planned: PlannedConversion, costs: Costs) -> Allocator:
+    """Return the allocator that chooses this conversion's schemes by these costs."""
+    return Allocator(planned.inventory, planned.format, planned.choices, planned.requested, planned.plan, costs)
+
+
 def with_costs(planned: PlannedConversion, table: CostTable) -> PlannedConversion:
     """Return the conversion planned again, with each module's bits chosen by the measured costs."""
     inventory, costs = planned.inventory, costs_by_scheme(planned, table)
-    plan = measured_plan(inventory, planned.format, planned.choices, planned.requested, planned.plan, costs)
+    plan = allocator_for(planned, costs).best_plan()
     if not plan:
         unmeasured = replace(planned, method=planned.method.with_settings(measure=False))
         return unmeasured.with_notes(["Measuring found no other plan that fits these bytes."])

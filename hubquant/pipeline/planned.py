@@ -278,7 +278,7 @@ class PlannedConversion:
         """The plugins whose code decides the output's bytes."""
         registry = load_plugins()
         return [
-            *filter(None, (self.plugin, registry.binder(self.inventory.binding), self.preset_plugin)),
+            *filter(None, (self.plugin, registry.plugin_of_binding(self.inventory.binding), self.preset_plugin)),
             registry.owner(self.format),
             registry.owner(self.method),
         ]

@@ -11,7 +11,7 @@ from hubquant.errors import InputError, TooLossy
 from hubquant.model.entries import DEFAULT_FORMAT
 from hubquant.options import Options
 from hubquant.output.staging import claim_folder
-from hubquant.pipeline.calibrating import SessionPool, costs_by_scheme, measure_before_converting
+from hubquant.pipeline.calibrating import SessionPool, allocator_for, costs_by_scheme, measure_before_converting
 from hubquant.pipeline.checked_options import (
     check_options,
     format_named,
@@ -24,7 +24,6 @@ from hubquant.pipeline.recorded_choices import with_recorded_choices
 from hubquant.pipeline.reusing import find_finished, refresh_if_changed
 from hubquant.pipeline.sinks import Sink
 from hubquant.pipeline.writing.resources import Resources
-from hubquant.planning.allocation import size_for_cost
 from hubquant.planning.planner import make_plan
 from hubquant.progress import Progress
 from hubquant.records.results import Conversion
@@ -129,9 +128,7 @@ def _run_trials(
     for number in range(1, _MAX_TRIALS + 1):
         is_last_chance = number == _MAX_TRIALS and all(kl > limit for kl, _ in trials.values())
         max_cost = (_SAFE_AIM if is_last_chance else _AIM) * limit / kl_per_cost
-        size, cost = size_for_cost(
-            draft.inventory, draft.format, draft.choices, draft.requested, draft.plan, costs, max_cost
-        )
+        size, cost = allocator_for(draft, costs).size_for_cost(max_cost)
         size = max(size + _HEADER_MARGIN, draft.choices.size or 0)
         if size in trials:
             break

@@ -4,7 +4,7 @@ This is a multiple-choice knapsack problem. It is solved greedily along the conv
 """
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple, cast
 
@@ -41,95 +41,120 @@ def list_candidate_codecs(inventory: Inventory, format: Format) -> dict[str, lis
 
 
 def find_measurable_groups(
-    inventory: Inventory, format: Format, choices: Choices, recipe: RequestedSchemes, rule_plan: Plan
+    inventory: Inventory, format: Format, choices: Choices, requested: RequestedSchemes, rule_plan: Plan
 ) -> list[list[Weight]]:
     """Return the fused groups of modules for which `--measure` may choose a scheme.
 
-    `rule_plan` is the plan that the bit rule gave. A recipe and `--set` pin schemes. So does a named preset of one
-    scheme, or of codebooks.
+    `rule_plan` is the plan that the bit rule gave. A recipe, a plugin's preset and `--set` fix a module's scheme. A
+    named preset fixes all schemes if it has only one, or if it has codebooks.
     """
     packed = [weight for weight in inventory.weights if weight.id in rule_plan.schemes]
     if choices.named:
         base = format.presets[choices.named]
         if not format.mix(choices.named, inventory, packed) or (base and format.codec(base, "F16").is_codebook):
             return []
-    fixed = {*recipe, *overridden_ids(inventory, choices)}
+    fixed = {*requested, *overridden_ids(inventory, choices)}
     fused_groups = format.fused_groups(inventory, [weight for weight in packed if weight.part is Part.TEXT]).values()
     return [members for members in fused_groups if not any(weight.id in fixed for weight in members)]
 
 
-def measured_plan(
-    inventory: Inventory, format: Format, choices: Choices, recipe: RequestedSchemes, rule_plan: Plan, costs: Costs
-) -> Plan | None:
-    """Return a plan of low measured cost that fits `--size`. Without a size, the plan is no larger than `rule_plan`.
+@dataclass(frozen=True)
+class Allocator:
+    """Plans one conversion again from measured `costs`. `rule_plan` is the plan that the bit rule gave."""
 
-    Return None if there is nothing to choose within that size, if no runtime could load the result, or if a runtime
-    would misread the result but not `rule_plan`.
-    """
-    costs = _keeping_the_split(inventory, rule_plan, costs)
-    plan_for = partial(_allocated_plan, inventory, format, choices, recipe, rule_plan, costs)
-    fused_groups = _measured_groups(inventory, format, choices, recipe, rule_plan, costs)
-    plan = plan_for(fused_groups)
-    if not (plan and plan.differences):
-        return plan
-    # A runtime may misread experts of several schemes, so try giving all routed experts one scheme.
-    experts = [weight for members in fused_groups if members[0].expert_name for weight in members]
-    others = [members for members in fused_groups if not members[0].expert_name]
-    if experts and (uniform := plan_for([experts, *others])) and len(uniform.differences) < len(plan.differences):
-        plan = uniform
-    return plan if set(plan.differences) <= set(rule_plan.differences) else None
+    inventory: Inventory
+    format: Format
+    choices: Choices
+    requested: RequestedSchemes
+    rule_plan: Plan
+    costs: Costs
 
+    def best_plan(self) -> Plan | None:
+        """Return a plan of low cost that fits `--size`. Without a size, the plan is no larger than `rule_plan`.
 
-def _allocated_plan(
-    inventory: Inventory,
-    format: Format,
-    choices: Choices,
-    recipe: RequestedSchemes,
-    rule_plan: Plan,
-    costs: Costs,
-    fused_groups: Sequence[Sequence[Weight]],
-) -> Plan | None:
-    """Return the plan of least cost in which each of these groups has one scheme, or None if no plan fits."""
-    candidates_by_group = [_list_candidates(format, choices, members, costs) for members in fused_groups]
-    ceiling = choices.size or rule_plan.artifacts[0].nbytes
-    budget = ceiling - rule_plan.artifacts[0].nbytes + _bytes_of(fused_groups, format, rule_plan)
-    _, notes = resolve_choices(inventory, format, choices, recipe, rule_plan.layout)
-    notes = [note for note in notes if not note.about_groups]
-    least_bytes = sum(min(candidate.nbytes for candidate in candidates) for candidates in candidates_by_group)
-    while fused_groups and budget >= least_bytes:
-        chosen = zip(fused_groups, allocate(candidates_by_group, budget), strict=True)
-        measured = {weight.id: scheme for members, scheme in chosen for weight in members}
-        try:
-            plan = lay_out_plan(inventory, format, {**rule_plan.schemes, **measured}, notes, rule_plan.layout)
-        except NoRuntimeError:  # Some runtime loads `rule_plan`, so the conversion goes on with that plan.
-            return None
-        if plan.artifacts[0].nbytes <= ceiling:
+        Return None if there is nothing to choose within that size, if no runtime could load the result, or if a runtime
+        would misread the result but not `rule_plan`.
+        """
+        fused_groups = self._measured_groups()
+        plan = self._plan_for(fused_groups)
+        if not (plan and plan.differences):
             return plan
-        budget -= plan.artifacts[0].nbytes - ceiling  # Headers change a little with the plan.
-    return None
+        # A runtime may misread experts of several schemes, so try giving all routed experts one scheme.
+        experts = [weight for members in fused_groups if members[0].expert_name for weight in members]
+        others = [members for members in fused_groups if not members[0].expert_name]
+        uniform = self._plan_for([experts, *others]) if experts else None
+        if uniform and len(uniform.differences) < len(plan.differences):
+            plan = uniform
+        return plan if set(plan.differences) <= set(self.rule_plan.differences) else None
 
+    def size_for_cost(self, max_cost: float) -> tuple[int, float]:
+        """Estimate the smallest size whose best plan costs at most `max_cost`. Return the size and its cost."""
+        fused_groups = self._measured_groups()
+        hulls = [_convex_hull(self._candidates(members)) for members in fused_groups]
+        size = self._bytes_outside(fused_groups) + sum(hull[0].nbytes for hull in hulls)
+        cost = sum(hull[0].cost for hull in hulls)
+        for low, high in sorted((step for hull in hulls for step in pairwise(hull)), key=lambda step: _slope(*step)):
+            if cost <= max_cost:
+                break
+            size, cost = size + high.nbytes - low.nbytes, cost + high.cost - low.cost
+        return size, cost
 
-def size_for_cost(
-    inventory: Inventory,
-    format: Format,
-    choices: Choices,
-    recipe: RequestedSchemes,
-    rule_plan: Plan,
-    costs: Costs,
-    max_cost: float,
-) -> tuple[int, float]:
-    """Estimate the smallest size whose measured plan costs at most `max_cost`. Return the size and its cost."""
-    costs = _keeping_the_split(inventory, rule_plan, costs)
-    fused_groups = _measured_groups(inventory, format, choices, recipe, rule_plan, costs)
-    hulls = [_convex_hull(_list_candidates(format, choices, members, costs)) for members in fused_groups]
-    fixed_bytes = rule_plan.artifacts[0].nbytes - _bytes_of(fused_groups, format, rule_plan)
-    size = fixed_bytes + sum(hull[0].nbytes for hull in hulls)
-    cost = sum(hull[0].cost for hull in hulls)
-    for low, high in sorted((step for hull in hulls for step in pairwise(hull)), key=lambda step: _slope(*step)):
-        if cost <= max_cost:
-            break
-        size, cost = size + high.nbytes - low.nbytes, cost + high.cost - low.cost
-    return size, cost
+    def _measured_groups(self) -> list[list[Weight]]:
+        """Return the measurable fused groups that have a cost for every member."""
+        fused_groups = find_measurable_groups(self.inventory, self.format, self.choices, self.requested, self.rule_plan)
+        return [members for members in fused_groups if all(weight.id in self.costs for weight in members)]
+
+    def _plan_for(self, fused_groups: Sequence[Sequence[Weight]]) -> Plan | None:
+        """Return the plan of least cost in which each of these groups has one scheme, or None if no plan fits."""
+        inventory, format, rule_plan = self.inventory, self.format, self.rule_plan
+        candidates_by_group = [self._candidates(members) for members in fused_groups]
+        ceiling = self.choices.size or rule_plan.artifacts[0].nbytes
+        budget = ceiling - self._bytes_outside(fused_groups)
+        _, notes = resolve_choices(inventory, format, self.choices, self.requested, rule_plan.layout)
+        notes = [note for note in notes if not note.about_groups]
+        least_bytes = sum(min(candidate.nbytes for candidate in candidates) for candidates in candidates_by_group)
+        while fused_groups and budget >= least_bytes:
+            chosen = zip(fused_groups, allocate(candidates_by_group, budget), strict=True)
+            measured = {weight.id: scheme for members, scheme in chosen for weight in members}
+            try:
+                plan = lay_out_plan(inventory, format, {**rule_plan.schemes, **measured}, notes, rule_plan.layout)
+            except NoRuntimeError:  # Some runtime loads `rule_plan`, so the conversion goes on with that plan.
+                return None
+            if plan.artifacts[0].nbytes <= ceiling:
+                return plan
+            budget -= plan.artifacts[0].nbytes - ceiling  # Headers change a little with the plan.
+        return None
+
+    def _bytes_outside(self, fused_groups: Sequence[Sequence[Weight]]) -> int:
+        """Return the bytes that the main model takes in `rule_plan` without these groups."""
+        weights = (weight for members in fused_groups for weight in members)
+        return self.rule_plan.artifacts[0].nbytes - sum(
+            data_bytes(self.format, self.format.split(weight), self.rule_plan.schemes[weight.id]) for weight in weights
+        )
+
+    def _candidates(self, members: Sequence[Weight]) -> list[Candidate]:
+        """Return the candidates for one fused group, among the schemes that all its members may have."""
+        format, group_size, costs = self.format, self.choices.group_size, self.costs
+        schemes = [scheme for scheme in costs[members[0].id] if all(self._allows(each, scheme) for each in members)]
+        if members[0].module and members[0].module.role in PRECISE_ROLES:
+            # Gradients do not show the cost of a router picking another expert. Routers are tiny, so they stay precise.
+            schemes = [scheme for scheme in schemes if scheme.bits == format.supported_bits[-1]]
+        if group_size:
+            largest = max(scheme.group_size for scheme in schemes if scheme.group_size <= group_size)
+            schemes = [scheme for scheme in schemes if scheme.group_size == largest]
+        split = [format.split(weight) for weight in members]
+        priced = [(scheme, sum(costs[weight.id][scheme] for weight in members)) for scheme in schemes]
+        if lossless := format.lossless_scheme(members[0]):
+            priced.append((lossless, 0.0))
+        return [
+            Candidate(sum(data_bytes(format, modules, scheme) for modules in split), cost, scheme)
+            for scheme, cost in priced
+        ]
+
+    def _allows(self, weight: Weight, scheme: Scheme) -> bool:
+        """Return whether the scheme was measured, and lets a server use as many GPUs as `rule_plan` does."""
+        gpus = max(self.rule_plan.artifacts[0].splits.values(), default=1)
+        return scheme in self.costs[weight.id] and module_split(self.inventory.checkpoint, weight, scheme) >= gpus
 
 
 def allocate(candidates_by_group: Sequence[Sequence[Candidate]], budget: int) -> list[Scheme]:
@@ -147,36 +172,6 @@ def allocate(candidates_by_group: Sequence[Sequence[Candidate]], budget: int) ->
     return [candidate.scheme for candidate in chosen]
 
 
-def _keeping_the_split(inventory: Inventory, rule_plan: Plan, costs: Costs) -> Costs:
-    """Leave out the schemes with which a server could split the model over fewer GPUs than `rule_plan`."""
-    split = max(rule_plan.artifacts[0].splits.values(), default=1)
-    return {
-        weight.id: {
-            scheme: cost
-            for scheme, cost in costs[weight.id].items()
-            if module_split(inventory.checkpoint, weight, scheme) >= split
-        }
-        for weight in inventory.weights
-        if weight.id in costs
-    }
-
-
-def _measured_groups(
-    inventory: Inventory, format: Format, choices: Choices, recipe: RequestedSchemes, rule_plan: Plan, costs: Costs
-) -> list[list[Weight]]:
-    """Return the measurable fused groups that have a cost for every member."""
-    fused_groups = find_measurable_groups(inventory, format, choices, recipe, rule_plan)
-    return [members for members in fused_groups if all(weight.id in costs for weight in members)]
-
-
-def _bytes_of(fused_groups: Sequence[Sequence[Weight]], format: Format, plan: Plan) -> int:
-    return sum(
-        data_bytes(format, format.split(weight), plan.schemes[weight.id])
-        for members in fused_groups
-        for weight in members
-    )
-
-
 def _convex_hull(candidates: Sequence[Candidate]) -> list[Candidate]:
     """Return the lower convex hull of cost against bytes. Each step saves less per byte than the one before."""
     hull: list[Candidate] = []
@@ -190,22 +185,3 @@ def _convex_hull(candidates: Sequence[Candidate]) -> list[Candidate]:
 
 def _slope(low: Candidate, high: Candidate) -> float:
     return (high.cost - low.cost) / (high.nbytes - low.nbytes)
-
-
-def _list_candidates(format: Format, choices: Choices, members: Sequence[Weight], costs: Costs) -> list[Candidate]:
-    """Return the candidates for one fused group, among the schemes that were measured for all its members."""
-    schemes = [scheme for scheme in costs[members[0].id] if all(scheme in costs[weight.id] for weight in members)]
-    if members[0].module and members[0].module.role in PRECISE_ROLES:
-        # Gradients do not show the cost of a router picking another expert. Routers are tiny, so they stay precise.
-        schemes = [scheme for scheme in schemes if scheme.bits == format.supported_bits[-1]]
-    if choices.group_size:
-        largest = max(scheme.group_size for scheme in schemes if scheme.group_size <= choices.group_size)
-        schemes = [scheme for scheme in schemes if scheme.group_size == largest]
-    split = [format.split(weight) for weight in members]
-    candidates = []
-    for scheme in schemes:
-        nbytes = sum(data_bytes(format, modules, scheme) for modules in split)
-        candidates.append(Candidate(nbytes, sum(costs[weight.id][scheme] for weight in members), scheme))
-    if lossless := format.lossless_scheme(members[0]):
-        candidates.append(Candidate(sum(data_bytes(format, modules, lossless) for modules in split), 0.0, lossless))
-    return candidates

@@ -68,7 +68,7 @@ class Choices:
 
 
 def parse_choices(options: Options, named: Iterable[str] = NAMED_PRESETS, others: Iterable[str] = ()) -> Choices:
-    """Parse and check the options. `named` are the formats' presets. `others` are only listed in errors."""
+    """Parse and check the options. `named` are the formats' presets. An error also lists the `others`."""
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     group_size, shard_size, overrides = options.get("group_size"), options.get("shard_size"), options.get("set")
@@ -102,6 +102,7 @@ def parse_dtype(name: object) -> str | None:
 
 
 def _as_tuple(values: Iterable[str] | None) -> tuple[str, ...]:
+    """Return a repeatable option's values. Python callers may give a single string."""
     return (values,) if isinstance(values, str) else tuple(values or ())
 
 

@@ -21,9 +21,9 @@ from hubquant.records.results import CompanionReport, RunMemory
 from hubquant.text import format_size, parse_size
 
 HEADROOM = 0.2  # The share of a machine's memory that is left to the runtime's buffers and to the system.
-_USUAL_CONTEXT = 8192
+_DEFAULT_CONTEXT = 8192
 _STATE_BYTES = 4  # Recurrent states are kept in float32.
-_ALIASES = {
+_ALIASES = {  # What some families call these keys of a config.
     "num_attention_heads": "n_head",
     "hidden_size": "n_embd",
     "max_position_embeddings": "n_positions",
@@ -54,8 +54,8 @@ def longest_context(inventory: Inventory) -> int | None:
 
 
 def run_memory(inventory: Inventory, weight_bytes: int, context: int | None) -> RunMemory:
-    """Estimate the memory for running weights of this size with `context` tokens, or with a usual context."""
-    context = context or min(_USUAL_CONTEXT, longest_context(inventory) or _USUAL_CONTEXT)
+    """Estimate the memory for running weights of this size with `context` tokens, or with the default context."""
+    context = context or min(_DEFAULT_CONTEXT, longest_context(inventory) or _DEFAULT_CONTEXT)
     cache = cache_bytes(inventory, context)
     total = math.ceil((weight_bytes + cache) / (1 - HEADROOM))
     return RunMemory(context, weight_bytes, cache, total - weight_bytes - cache, total)

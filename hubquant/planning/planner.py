@@ -30,8 +30,8 @@ _UNNAMED = OutputNaming("model", "")
 class Layout:
     """The file format and the shard size with which a plan's weights are put into files.
 
-    `companions` are the files that all presets share, which no scheme changes. `dropped` has the tensors that they
-    lack, and `notes` say why.
+    `companions` are the files that all presets share, which no scheme changes. `dropped` has the tensors that the
+    companions leave out, and `notes` say why.
     """
 
     container: Container
@@ -71,7 +71,7 @@ class Plan:
     """Where every byte of the output comes from, and where it goes.
 
     `dropped` lists the source's dropped tensors by reason. `copies` maps a dropped tensor to the tensor that it must
-    equal. `differences` are the `notes` that were given as a `Difference`.
+    equal. `differences` are the `notes` that say that a runtime would compute something else than the source does.
     """
 
     format: str
@@ -101,25 +101,28 @@ class Plan:
 
 
 def make_plan(
-    inventory: Inventory, format: Format, choices: Choices, recipe: RequestedSchemes, naming: OutputNaming = _UNNAMED
+    inventory: Inventory, format: Format, choices: Choices, requested: RequestedSchemes, naming: OutputNaming = _UNNAMED
 ) -> Plan:
-    """Choose the schemes of an inventory's modules, and lay the weights out in the format's files."""
+    """Choose the schemes of an inventory's modules, and lay the weights out in the format's files.
+
+    `requested` has the schemes that a recipe or a plugin's preset asks for.
+    """
     container = with_config_errors(partial(format.container_for, inventory, naming))
     layout = _with_companions(Layout(container, choices.shard_size or format.shard_size), inventory, format, naming)
-    schemes, notes = resolve_choices(inventory, format, choices, recipe, layout)
+    schemes, notes = resolve_choices(inventory, format, choices, requested, layout)
     return lay_out_plan(inventory, format, schemes, notes, layout)
 
 
 def resolve_choices(
-    inventory: Inventory, format: Format, choices: Choices, recipe: RequestedSchemes, layout: Layout
+    inventory: Inventory, format: Format, choices: Choices, requested: RequestedSchemes, layout: Layout
 ) -> tuple[Schemes, list[Note]]:
     """Return the schemes and the plan's notes. If `choices` has a size, use the largest bpw that fits the size."""
     notes = []
     if choices.size:
-        choices = replace(choices, bpw=_largest_bpw(inventory, format, choices, recipe, layout, choices.size))
+        choices = replace(choices, bpw=_largest_bpw(inventory, format, choices, requested, layout, choices.size))
         if choices.bpw == format.supported_bits[-1] and not choices.goal:
             notes.append(f"{choices.size_flag} is more than the widest plan needs, so that plan is used.")
-    schemes, changes = choose_schemes(inventory, format, choices, recipe)
+    schemes, changes = choose_schemes(inventory, format, choices, requested)
     about_model = with_config_errors(partial(_model_notes, inventory, format, schemes))
     return schemes, [*map(Note, (*about_model, *layout.container.notes, *layout.notes, *notes)), *changes]
 
@@ -162,9 +165,9 @@ def lay_out_plan(inventory: Inventory, format: Format, schemes: Schemes, notes: 
 
 
 def with_recorded_groups(inventory: Inventory, format: Format, plan: Plan, recorded: Mapping[str, Packing]) -> Plan:
-    """Return the plan with a copy's schemes, by label, if the copy is from a release whose default groups were larger.
+    """Return the plan with a copy's `recorded` schemes, if the copy is from a release with larger default groups.
 
-    Only plans for servers have had their default groups changed.
+    That keeps the copy current after an upgrade. The default groups have only changed in the formats for servers.
     """
     ids = {placed.weight.label: placed.weight.id for placed in plan.contents if placed.scheme}
     if not plan.artifacts[0].splits or ids.keys() != recorded.keys():
@@ -198,6 +201,7 @@ def _with_companions(layout: Layout, inventory: Inventory, format: Format, namin
 
 
 def _model_notes(inventory: Inventory, format: Format, schemes: Schemes) -> list[str]:
+    """Return the notes on the model's config, on what the format does with it, and on integers rounded twice."""
     # transformers' config is checked for every format, because it includes the architecture's corrections.
     return [
         *stale_list_notes(inventory.in_transformers.config(inventory.checkpoint)),
@@ -235,6 +239,7 @@ def _by_folder(inventory: Inventory, format: Format) -> dict[str, list[Weight]]:
 def _lay_out_shards(
     format: Format, binding: Binding, weights: Sequence[Weight], schemes: Schemes, layout: Layout
 ) -> tuple[Shard, ...]:
+    """Place one artifact's weights in shards."""
     contents = [format.place(module, schemes.get(weight.id)) for weight in weights for module in format.split(weight)]
     # A server keeps one global scale for the matrices that it fuses, so that scale comes from their joint maximum.
     fused: dict[tuple[str, str], list[int]] = defaultdict(list)
@@ -249,7 +254,7 @@ def _lay_out_shards(
 
 
 def _largest_bpw(
-    inventory: Inventory, format: Format, choices: Choices, recipe: RequestedSchemes, layout: Layout, ceiling: int
+    inventory: Inventory, format: Format, choices: Choices, requested: RequestedSchemes, layout: Layout, ceiling: int
 ) -> float:
     """Return the largest bpw at which the main artifact takes at most `ceiling` bytes."""
     weights = next(iter(_by_folder(inventory, format).values()))
@@ -258,7 +263,7 @@ def _largest_bpw(
     header_bound = container.shared_bytes + sum(len(split) * container.header_bound(split[-1]) for split in modules)
 
     def schemes_at(bpw: float) -> Schemes:
-        return choose_schemes(inventory, format, replace(choices, bpw=bpw), recipe)[0]
+        return choose_schemes(inventory, format, replace(choices, bpw=bpw), requested)[0]
 
     @cache
     def weight_bytes(index: int, scheme: Scheme | None) -> int:
@@ -276,18 +281,18 @@ def _largest_bpw(
             without_headers <= ceiling and file_bytes(*schemes.items()) <= ceiling
         )
 
-    widths = sorted({format.least_bpw, *format.supported_bits})
-    if fits(widths[-1]):
-        return widths[-1]
+    bits = sorted({format.least_bpw, *format.supported_bits})
+    if fits(bits[-1]):
+        return bits[-1]
     # Bisect between neighbouring bit widths, from the top. Size rises with bpw within such an interval, but a mix
     # just below 4 bits, for example, can be larger than 4 bits throughout.
-    for low, high in reversed(list(pairwise(map(float, widths)))):
+    for low, high in reversed(list(pairwise(map(float, bits)))):
         if fits(low):
             for _ in range(20):
                 middle = (low + high) / 2
                 low, high = (middle, high) if fits(middle) else (low, middle)
             return low
-    smallest, largest = (file_bytes(*schemes_at(bpw).items()) for bpw in (widths[0], widths[-1]))
+    smallest, largest = (file_bytes(*schemes_at(bpw).items()) for bpw in (bits[0], bits[-1]))
     if smallest == largest:
         raise InputError(f"{choices.size_flag} cannot be reached: the recipe and --set fix {format_size(largest)}.")
     has_larger_groups = (choices.group_size or format.group_size) < max(format.group_sizes, default=0)

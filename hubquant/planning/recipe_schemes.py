@@ -1,7 +1,7 @@
 """Turns a recipe into schemes for one model, warns of the recipe's mistakes, and exports schemes as a recipe."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -52,7 +52,11 @@ def apply_recipe(recipe: Recipe, inventory: Inventory) -> tuple[RequestedSchemes
         # Take the most precise scheme that is asked for. Float (None) is the most precise of all.
         requested[weight.id] = max(asked, key=lambda scheme: (scheme.bits, -scheme.group_size) if scheme else (99, 0))
 
-    notes = [*recipe.notes, *_review(recipe, names, matches, owners), *_notes_on_conflicts(winners, matches, owners)]
+    notes = [
+        *recipe.notes,
+        *_notes_on_rules(recipe, names, matches, owners),
+        *_notes_on_conflicts(winners, matches, owners),
+    ]
     if uneven:
         notes.append(
             f"The experts of a stack share one scheme, so these get the widest asked for: {abbreviate(uneven, 2)}."
@@ -69,6 +73,7 @@ def apply_recipe(recipe: Recipe, inventory: Inventory) -> tuple[RequestedSchemes
 
 
 def _is_packed_by_name(names: ModuleNames, rules: Mapping[str, Rule]) -> bool:
+    """Return whether one of a weight's rules names it exactly, and asks to quantize it."""
     return any(rule.scheme and names.is_exact(rule) for rule in rules.values())
 
 
@@ -88,7 +93,7 @@ def export_recipe(
         read_back, _ = apply_recipe(read_recipe(dialect, content), inventory)
     except InputError as error:
         remedy = "Export it in its own format's dialect, or choose another preset"
-        raise InputError(f"The {dialect.name} dialect has no words for this plan's number types. {remedy}.") from error
+        raise InputError(f"The {dialect.name} dialect cannot express this plan's number types. {remedy}.") from error
     lost = [
         weight.label
         for weight in modules
@@ -108,7 +113,7 @@ def _refuse_another_model(recipe: Recipe, matches: Matches, owners: Mapping[str,
     ]
     missed = [rule.key for rule in entries if not matches[rule]]
     count = f"{len(entries) - len(missed)} of its {len(entries)} entries matched"
-    # One or two unmatched entries are probably typos, which `_review` reports.
+    # One or two unmatched entries are probably typos, which `_notes_on_rules` reports.
     misses_many = len(missed) >= max(3, len(entries) / 20)
     misses_all = len(missed) == len(entries)
     if missed and (strict or misses_many or (misses_all and entries[0].match is Match.EXACT)):
@@ -117,7 +122,7 @@ def _refuse_another_model(recipe: Recipe, matches: Matches, owners: Mapping[str,
             "Use a recipe that was made for this model, or a preset."
         )
 
-    # The recipe of a model with fewer layers matches in full, but covers only the first layers.
+    # A recipe for a model with fewer layers matches in full, but covers only the first layers.
     modules = {
         weight.id: weight.module
         for weight in owners.values()
@@ -127,20 +132,17 @@ def _refuse_another_model(recipe: Recipe, matches: Matches, owners: Mapping[str,
     layers, depth = {module.layer for module in named}, len({module.layer for module in modules.values()})
     names_most_modules = 2 * len(named) > sum(module.layer in layers for module in modules.values())
     lists_all = (recipe.dialect.lists_every_module or len(entries) >= 100) and not _is_from_hubquant(recipe)
-    if (
-        lists_all
-        and not strict
-        and names_most_modules
-        and 2 <= len(layers) < depth
-        and layers == set(range(len(layers)))
-    ):
+    covers_only_first_layers = 2 <= len(layers) < depth and layers == set(range(len(layers)))
+    if lists_all and not strict and names_most_modules and covers_only_first_layers:
         raise InputError(
             f"The recipe {recipe.title} is for another model: {count}, but they cover {len(layers)} layers and "
             f"the source has {depth}. Use a recipe that was made for this model, or --set."
         )
 
 
-def _review(recipe: Recipe, names: ModuleNames, matches: Matches, owners: Mapping[str, Weight]) -> Iterator[str]:
+def _notes_on_rules(
+    recipe: Recipe, names: ModuleNames, matches: Matches, owners: Mapping[str, Weight]
+) -> Iterator[str]:
     """Yield notes on the rules that match nothing, or that match less than they seem to."""
     # A rule that keeps a tied head float matches no tensor, but loaders need that rule.
     unmatched = [rule for rule in recipe.rules if not matches[rule] and (rule.scheme or "lm_head" not in rule.key)]
@@ -191,7 +193,7 @@ def _notes_on_conflicts(winners: Mapping[str, Rule], matches: Matches, owners: M
             # A rule for a text layer may also match the drafter's layer of that number, which is kept float on purpose.
             if winners[name].scheme != rule.scheme and (winners[name].scheme or owners[name].part is Part.TEXT):
                 lost[winners[name], rule].append(name)
-    for (winner, loser), _ in Counter({pair: len(matched) for pair, matched in lost.items()}).most_common(_MOST_NOTES):
+    for winner, loser in sorted(lost, key=lambda pair: -len(lost[pair]))[:_MOST_NOTES]:
         yield (
             f"Rules in conflict: {winner.key} wins over {loser.key} for {abbreviate(lost[winner, loser], 1)}. "
             "Other loaders may choose otherwise."

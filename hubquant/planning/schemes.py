@@ -18,31 +18,32 @@ from hubquant.quants.scheme import FLOAT, RequestedSchemes, Scheme, Schemes, fit
 from hubquant.text import abbreviate, format_size, matches, quoted_glob
 
 PRECISE_ROLES = (Role.ROUTER, Role.GATE)  # These modules are tiny and sensitive, so they get 8 bits.
-# Under 2 bpw, at least this much of the bpw raises the modules that matter most, to this many bits.
-_LEFT_FOR_RAISING, _RAISED_BITS = 0.1, 4
+# In a plan under 2 bpw, the modules that matter most are raised to `_RAISED_BITS`.
+_RAISED_BITS = 4
+_LEFT_FOR_RAISING = 0.1  # The least part of the bpw that is kept for raising them.
 
 
 class Note(NamedTuple):
     """A remark on a plan, for the terminal and the card."""
 
     text: str
-    about_groups: bool = False  # Such a note is removed after measuring, which chooses the group sizes again.
+    about_groups: bool = False  # A note about group sizes is removed by `--measure`, which chooses them again.
 
 
 def check_choices(choices: Choices, format: Format, others: Iterable[Format] = ()) -> None:
     """Refuse choices that the format cannot hold for any model. The message may suggest one of the `others`."""
-    widths = format.supported_bits
+    supported = format.supported_bits
     if choices.named and choices.named not in format.presets:
         remedy = " or ".join(other.name for other in others if choices.named in other.presets)
         raise InputError(
             f"--preset {choices.label} is not possible. {format.offer} Use one of them, or --format {remedy}."
         )
-    if choices.bits not in (None, *widths):
+    if choices.bits not in (None, *supported):
         raise InputError(f"--preset {choices.label} is not possible. {format.offer}")
-    if choices.bpw is not None and not format.least_bpw <= choices.bpw <= widths[-1]:
-        able = " or ".join(other.name for other in others if other.least_bpw <= choices.bpw < widths[0])
+    if choices.bpw is not None and not format.least_bpw <= choices.bpw <= supported[-1]:
+        able = " or ".join(other.name for other in others if other.least_bpw <= choices.bpw < supported[0])
         raise InputError(
-            f"--preset {choices.label} cannot be reached. Choose from {format.least_bpw:g}bpw to {widths[-1]}bpw"
+            f"--preset {choices.label} cannot be reached. Choose from {format.least_bpw:g}bpw to {supported[-1]}bpw"
             + (f", or use --format {able}." if able else ".")
         )
     if choices.group_size not in (None, *format.group_sizes):
@@ -51,14 +52,14 @@ def check_choices(choices: Choices, format: Format, others: Iterable[Format] = (
         )
     types = f" Its types are {', '.join(format.types)}." if format.types else ""
     for pattern, bits in choices.overrides:
-        if bits not in (*widths, FLOAT, *format.types):
+        if bits not in (*supported, FLOAT, *format.types):
             raise InputError(
                 f"--set '{pattern}={bits}' is not possible. {format.offer}{types} Use 16 or float to keep floats."
             )
 
 
 def choose_schemes(
-    inventory: Inventory, format: Format, choices: Choices, recipe: RequestedSchemes
+    inventory: Inventory, format: Format, choices: Choices, requested: RequestedSchemes
 ) -> tuple[Schemes, list[Note]]:
     """Return each module's scheme, and notes on where the schemes differ from what was asked for.
 
@@ -73,25 +74,30 @@ def choose_schemes(
         raise InputError(f"The {format.name} format can pack no module of this model: their shapes do not allow it.")
 
     group_size = choices.group_size or format.default_group(inventory, packable, choices.bpw or choices.bits)
-    # A scheme is requested even for a module that no group size fits, so that the module gets a note below.
-    requested: dict[str, Scheme | None] = {
+    # Even a module that no group size fits gets a scheme here, so that `_nearest_possible` writes a note on it.
+    wanted: dict[str, Scheme | None] = {
         weight.id: Scheme(8, group_size) for weight in candidates if not fitting_group(weight.columns, group_size)
     }
-    requested |= _preset_schemes(inventory, format, choices, packable, group_size)
-    requested |= recipe
+    wanted |= _preset_schemes(inventory, format, choices, packable, group_size)
+    wanted |= requested
     for pattern, bits in choices.overrides:
         for weight in _modules_to_override(inventory, pattern, bits, float_reasons):
-            recipe_scheme = recipe.get(weight.id)
-            override_group = recipe_scheme.group_size if recipe_scheme and not recipe_scheme.mode else group_size
+            of_recipe = requested.get(weight.id)
+            override_group = of_recipe.group_size if of_recipe and not of_recipe.mode else group_size
             if isinstance(bits, str):
-                requested[weight.id] = format.types[bits]
+                wanted[weight.id] = format.types[bits]
             else:
-                requested[weight.id] = None if bits == FLOAT else Scheme(bits, override_group)
+                wanted[weight.id] = None if bits == FLOAT else Scheme(bits, override_group)
+    return _nearest_possible(inventory, format, wanted, float_reasons)
 
-    # Replace each request with the nearest scheme that the format and its runtimes can take.
+
+def _nearest_possible(
+    inventory: Inventory, format: Format, wanted: RequestedSchemes, float_reasons: Mapping[str, str | None]
+) -> tuple[Schemes, list[Note]]:
+    """Replace each wanted scheme with the nearest that the format and its runtimes can take. Note each change."""
     schemes, changes = {}, defaultdict(list)
     for weight in inventory.weights:
-        if not (asked := requested.get(weight.id)):
+        if not (asked := wanted.get(weight.id)):
             continue
         if reason := float_reasons[weight.id]:
             changes[SchemeChange(f"These modules stay float, because {reason}")].append(weight)

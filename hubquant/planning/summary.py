@@ -101,6 +101,7 @@ def _bits_by_layer(contents: Sequence[PlacedWeight]) -> list[float]:
 
 
 def _disk_bpw(contents: Sequence[PlacedWeight]) -> float:
+    """Return the bits per weight that these weights take with their scales and biases."""
     return 8 * sum(placed.nbytes for placed in contents) / sum(placed.weight.size for placed in contents)
 
 

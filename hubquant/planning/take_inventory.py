@@ -60,21 +60,7 @@ def take_inventory(
 
     # Decide which entries to convert.
     unwanted = _match_drop_globs(drop, checkpoint.tensors)
-    wanted: list[tuple[Linear | Kept, Part]] = []
-    claimed: set[str] = set()  # The tensors that a wanted entry may be read from.
-    drop_reasons: dict[str, str] = {}  # By tensor.
-    for part, table in tables.items():
-        listed = [entry for entry in table if not isinstance(entry, Dropped)]
-        present = {name for entry in listed for name in finder.names(entry) if name in checkpoint.tensors}
-        if part in dropped_parts or (present and present <= unwanted):
-            drop_reasons |= dict.fromkeys(present, dropped_parts.get(part, BY_DROP))
-        elif needed := sorted(present & unwanted):
-            raise InputError(
-                f"--drop matches {abbreviate(needed)}, which the model cannot load without. Narrow the pattern."
-            )
-        elif present or part is Part.TEXT:
-            wanted += [(entry, part) for entry in listed]
-            claimed |= present
+    wanted, claimed, drop_reasons = _choose_entries(tables, finder, dropped_parts, unwanted)
     drop_rules = _drop_rules(entries, dropped_parts)
     stray = checkpoint.tensors - claimed - drop_reasons.keys() - unwanted
     stray -= {name for rule in drop_rules for name in fnmatch.filter(stray, rule.pattern)}
@@ -110,14 +96,49 @@ def take_inventory(
                 f"The adapter changes {name}, which this family leaves out ({reason}). If the model works without "
                 f"that change, give --drop {quoted_glob(name)}."
             )
+    return _build_inventory(source, finder, weights, drop_reasons, copies)
 
+
+def _choose_entries(
+    tables: Mapping[Part, Sequence[Entry]], finder: WeightFinder, dropped_parts: Mapping[Part, str], unwanted: Set[str]
+) -> tuple[list[tuple[Linear | Kept, Part]], set[str], dict[str, str]]:
+    """Return the entries to convert, the tensors that may hold them, and why each other listed tensor is dropped.
+
+    `unwanted` are the tensors that the globs of --drop match. They may cover a whole part, but not some of a part.
+    """
+    wanted: list[tuple[Linear | Kept, Part]] = []
+    claimed: set[str] = set()
+    drop_reasons: dict[str, str] = {}
+    for part, table in tables.items():
+        listed = [entry for entry in table if not isinstance(entry, Dropped)]
+        present = {name for entry in listed for name in finder.names(entry) if name in finder.checkpoint.tensors}
+        if part in dropped_parts or (present and present <= unwanted):
+            drop_reasons |= dict.fromkeys(present, dropped_parts.get(part, BY_DROP))
+        elif needed := sorted(present & unwanted):
+            raise InputError(
+                f"--drop matches {abbreviate(needed)}, which the model cannot load without. Narrow the pattern."
+            )
+        elif present or part is Part.TEXT:
+            wanted += [(entry, part) for entry in listed]
+            claimed |= present
+    return wanted, claimed, drop_reasons
+
+
+def _build_inventory(
+    source: Source,
+    finder: WeightFinder,
+    weights: list[Weight],
+    drop_reasons: Mapping[str, str],
+    copies: dict[str, str],
+) -> Inventory:
+    """Set apart the weights that go into a companion or into the header, and give the others the format's names."""
+    binding, checkpoint, tensors = finder.binding, finder.checkpoint, source.tensors
     dropped = {
         reason: tuple(sorted(name for name in drop_reasons if drop_reasons[name] == reason))
         for reason in sorted(set(drop_reasons.values()))
     }
-    companions = {
-        part: found for part in binding.companion_parts if (found := tuple(w for w in weights if w.part is part))
-    }
+    by_part = {part: tuple(weight for weight in weights if weight.part is part) for part in binding.companion_parts}
+    companions = {part: found for part, found in by_part.items() if found}
     as_keys = (weight for weight in weights if binding.header_key(weight.id))
     in_header = {weight.id: tuple(map(int, source.weight_rows(weight, 0, 1)[0])) for weight in as_keys}
     weights = [weight for weight in weights if weight.part not in companions and weight.id not in in_header]

@@ -15,7 +15,7 @@ from hubquant.model.tensors import Scaled, SourceQuantization, SourceTensor
 from hubquant.model.weights import Arrangement, Piece, Stride, Weight
 
 _DECODABLE = (*FLOATS, "FP8", "FP4", "INT8", "INT4")
-_MOST_COMPARED = 2000
+_MOST_COMPARED = 2000  # The most names that are searched for one that resembles a missing name.
 
 
 class MissingTensor(Exception):
@@ -94,6 +94,7 @@ class WeightFinder:
     def _linear_weight(
         self, entry: Linear, part: Part, stored: Stored, tensors: Sequence[SourceTensor], stride: Stride
     ) -> Weight:
+        """Return a linear module's weight, with one piece of the source's rows for each matrix of its stack."""
         outputs, columns = entry.shape[-2:]
         if stored.transposed and stored.step == 1 and stored.shape[-1] > outputs:
             stride = Stride(stored.first_row, stop=stored.first_row + outputs)
@@ -137,14 +138,10 @@ class WeightFinder:
         return SourceQuantization(tensor.bits, tensor.tile, tensor.exact, spans_rows, integer_scales, is_aligned)
 
     def _stored_forms(self, entry: Linear | Kept) -> tuple[Stored, ...]:
+        """Return the forms in which the source may store the entry, in the order in which they are tried."""
         suffix = ".weight" if isinstance(entry, Linear) else ""
-        if self.source_binding:
-            return (
-                Stored(
-                    self.source_binding.name(self.checkpoint, entry.name) + suffix,
-                    _shape_in(self.source_binding, entry),
-                ),
-            )
+        if layout := self.source_binding:
+            return (Stored(layout.name(self.checkpoint, entry.name) + suffix, _shape_in(layout, entry)),)
         return entry.stored or (Stored(entry.name + suffix, entry.shape),)
 
     def _tensor(self, name: str, shape: Shape, may_be_integers: bool) -> SourceTensor:
@@ -188,11 +185,11 @@ def _undecodable(tensor: SourceTensor) -> InputError:
     stored = f"{tensor.name} in {tensor.file} is stored as {tensor.dtype}"
     if tensor.dtype in ("F8_E4M3", "I8") or tensor.name.endswith("_blocks"):
         return InputError(f"{stored}, and its scale is missing. Download the model again.")
-    return InputError(f"{stored}, a storage that hubquant does not know. Use the model's bf16, FP8 or MXFP4 release.")
+    return InputError(f"{stored}, a type that hubquant does not know. Use the model's bf16, FP8 or MXFP4 release.")
 
 
 def _nearest_name(wanted: str, names: Collection[str]) -> str | None:
-    """Return the most similar name. Search the same layer and expert if possible, as all names take a minute."""
+    """Return the most similar name. Search only the same layer and expert if possible, to save a minute."""
     numbers = re.findall(r"\.\d+\.", wanted)
     candidates = sorted([name for name in names if re.findall(r"\.\d+\.", name) == numbers] or names)
     return next(iter(get_close_matches(wanted, candidates[:_MOST_COMPARED], 1, cutoff=0)), None)

@@ -5,6 +5,7 @@
 
 import os
 import shutil
+from fnmatch import fnmatch
 from itertools import product
 
 import pytest
@@ -42,6 +43,24 @@ _SAMPLE = [
     ("nemotron_h-moe", "compressed 4.5bpw"),
 ]
 _IS_SWEEP = os.environ.get("HUBQUANT_TEST_VLLM") == "all"
+# The choices that hubquant refuses, or writes without naming vLLM, as a glob and the kinds of source that it holds for.
+# The sweep checks this table both ways, so a new refusal cannot pass for a success.
+_NOT_CLAIMED = [
+    # The head is tied to the embedding.
+    ("*head", "granite granitemoe smollm3 mistral3-ministral qwen3_5 qwen3_5_text qwen3_vl lfm2 lfm2_moe"),
+    ("*head", "gemma2 gemma3_text gemma4_text gemma4-small gemma4-large gemma4-moe"),
+    # vLLM cannot load the packed head.
+    ("*head", "qwen3_next"),
+    ("gptq 4bit head", "olmo3 ministral3 mistral3 qwen3_vl_moe"),
+    ("auto-round 4bit head", "olmo3 ministral3 mistral3 qwen3_vl_moe"),
+    # vLLM misreads experts of several bit widths.
+    ("gptq 6bpw", "qwen3_moe qwen3_next qwen3_5_moe qwen3_5_moe_text qwen3_vl_moe"),
+    # The family does not have this format, or not for vLLM.
+    ("gptq *", "mixtral deepseek_v3 deepseek_v32 kimi_k2 kimi_k25 glm_moe_dsa glm4_moe_lite minimax_m2 lfm2_moe"),
+    ("gptq *", "glm4_moe gemma4-moe nemotron_h nemotron_h-moe"),
+    ("auto-round *", "mixtral deepseek_v3 deepseek_v32 kimi_k2 kimi_k25 glm_moe_dsa glm4_moe_lite minimax_m2 lfm2_moe"),
+    ("compressed *", "granitemoe qwen3_vl_moe gemma4-moe"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -58,21 +77,26 @@ def convert(source, choice, **more):
     return hubquant.convert(source, output="output", format=_FORMATS[format], preset=preset, **more)
 
 
+def names_vllm(source, choice):
+    try:
+        return "vLLM" in convert(source, choice).plan.artifacts[0].runtimes
+    except hubquant.InputError:
+        return False
+
+
 def stated_split(result):
     return result.plan.artifacts[0].largest_splits["vLLM"]
 
 
 @pytest.mark.parametrize(("kind", "choice"), list(product(SOURCES, _CHOICES)) if _IS_SWEEP else _SAMPLE)
 def test_an_output_that_names_vllm_is_right_on_every_split_that_it_states(vllm, source, kind, choice):
-    not_claimed = pytest.skip if _IS_SWEEP else pytest.fail
-    if choice.endswith("text") and "vision_config" not in read_json(source(kind) / "config.json"):
-        not_claimed("The model has no tower to drop.")
-    try:
-        result = convert(source(kind), choice)
-    except hubquant.InputError as error:
-        not_claimed(f"hubquant refuses these choices: {error}")
-    if "vLLM" not in result.plan.artifacts[0].runtimes:
-        not_claimed("The card does not name vLLM.")
+    if _IS_SWEEP and choice.endswith("text") and "vision_config" not in read_json(source(kind) / "config.json"):
+        pytest.skip("The model has no tower to drop.")
+    if _IS_SWEEP and any(fnmatch(choice, glob) and kind in kinds.split() for glob, kinds in _NOT_CLAIMED):
+        assert not names_vllm(source(kind), choice)
+        return
+    result = convert(source(kind), choice)
+    assert "vLLM" in result.plan.artifacts[0].runtimes
     for ranks in (ranks for ranks in (1, 2, 4, 8) if ranks <= stated_split(result)):
         assert vllm.faults(result.output, source(kind), ranks) == [], ranks
         if kind in WITH_DRAFTERS and ranks in (1, stated_split(result)):

@@ -27,7 +27,8 @@ class Vllm:
 
     def __init__(self, home):
         if not (_ENVIRONMENT / "installed").exists():
-            (pytest.fail if os.environ.get("CI") else pytest.skip)("vLLM is not installed. `make test` installs it.")
+            is_required = os.environ.get("CI") or os.environ.get("HUBQUANT_TEST_VLLM")
+            (pytest.fail if is_required else pytest.skip)("vLLM is not installed. `make test` installs it.")
         self._log = Path(home, "log")
         with self._log.open("w") as log:
             self._child = subprocess.Popen(
