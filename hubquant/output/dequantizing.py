@@ -1,4 +1,4 @@
-"""Reading an output's weights back, with the values that a loader would get."""
+"""Reads an output's weights back, with the values that a loader would get."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -27,9 +27,8 @@ def placed_weights(
 ) -> list[PlacedWeight]:
     """Find the tensors of each of the source's weights in the output. Fail if any is missing, extra or misshapen."""
     format, schemes = output.format, output.manifest.schemes
-    dropped = {
-        name for names in output.manifest.plan.dropped.values() for name in names
-    }  # Perhaps by an older release.
+    # An older release may have dropped tensors that today's plan would keep.
+    dropped = {name for names in output.manifest.plan.dropped.values() for name in names}
     contents = [
         format.place(module, schemes.get(module.name))
         for weight in weights
@@ -158,6 +157,7 @@ class CopyReader:
         return None
 
     def _locate(self, weight: Weight, start: int, stop: int) -> tuple[StoredMatrix, range]:
+        """Return the stored matrix that holds these rows of a weight, and the rows' range within that matrix."""
         parts = self.matrices[weight.id]
         # The format may have split a stack into its matrices.
         index, first = divmod(start, parts[0].weight.piece_rows) if len(parts) > 1 else (0, start)

@@ -15,10 +15,6 @@ from hubquant.records.manifest import Manifest
 from hubquant_cards import sizes_in
 
 
-def _is_backup(folder: Path) -> bool:
-    return bool(re.search(r"\.old\d*$", folder.name))
-
-
 def link_folders(made: Collection[Path], is_ladder: bool = False) -> None:
     """Update the table of sizes on the cards in the `made` folders, which all have one parent folder.
 
@@ -27,25 +23,29 @@ def link_folders(made: Collection[Path], is_ladder: bool = False) -> None:
     """
     folders = {folder.resolve() for folder in made}
     with suppress(OSError, InputError):  # The table is optional, so a failure must not end the run.
-        latest = manifest_in(min(folders))
-        family = {}
-        for folder in (file.parent for file in sorted(min(folders).parent.glob(f"*/{MANIFEST}"))):
-            if (folder / MANIFEST).is_symlink() or _is_backup(folder) or not (folder / CARD).is_file():
-                continue
-            is_linked = folder in folders or sizes_in(_card_in(folder))
-            manifest = manifest_in(folder) if is_linked or is_ladder else None
-            if (
-                latest
-                and manifest
-                and manifest.source.title == latest.source.title
-                and (is_linked or folder.name == manifest.name)
-            ):
-                family[folder] = manifest
+        family = _find_family(folders, is_ladder)
         for folder in family if len(family) > 1 or is_ladder else ():
-            _renew(folder, family)
+            _renew_table(folder, family)
 
 
-def _renew(folder: Path, family: dict[Path, Manifest]) -> None:
+def _find_family(made: Collection[Path], is_ladder: bool) -> dict[Path, Manifest]:
+    """Return the manifest of each folder that belongs in the table, as `link_folders` describes."""
+    if not (first := manifest_in(min(made))):
+        return {}
+    family = {}
+    for file in sorted(min(made).parent.glob(f"*/{MANIFEST}")):
+        folder = file.parent
+        is_backup = re.search(r"\.old\d*$", folder.name)
+        if is_backup or file.is_symlink() or not (folder / CARD).is_file():
+            continue
+        is_linked = folder in made or sizes_in(_card_in(folder))
+        manifest = manifest_in(folder) if is_linked or is_ladder else None
+        if manifest and manifest.source.title == first.source.title and (is_linked or folder.name == manifest.name):
+            family[folder] = manifest
+    return family
+
+
+def _renew_table(folder: Path, family: dict[Path, Manifest]) -> None:
     # A locked folder is skipped, because the run that holds the lock updates the table when it ends.
     with suppress(InputError), lock_folder(folder):
         card = _card_in(folder)

@@ -57,17 +57,17 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 def card_files(manifest: Manifest) -> dict[str, bytes]:
-    """Render a manifest's card, and its plot if anything was measured, and Ollama's files if the card needs them."""
+    """Render a manifest's card, with its plot if anything was measured, or with Ollama's files if it needs those."""
     wording = load_plugins().formats[manifest.settings.format].wording
     if manifest.variant:
         variants = _current_first(manifest)
         shared = {"name": manifest.name, "card": shared_card([each.card for each in variants]).to_dict()}
-        records = [(_record(each) | shared, _method_title(each)) for each in variants]
+        records = [(_template_data(each) | shared, _method_title(each)) for each in variants]
         card, for_ollama = render_shared_card(records, manifest.other_files, wording)
-        named = next((each for each in variants if each.variant == for_ollama), None)
-        files = ollama_files(next(iter(named.shards)), named.plan.chat) if named and named.plan.chat else {}
+        ollama = next((each for each in variants if each.variant == for_ollama), None)
+        files = ollama_files(next(iter(ollama.shards)), ollama.plan.chat) if ollama and ollama.plan.chat else {}
         return {CARD: card.encode(), **files}
-    plot = render_plot(record := _record(manifest))
+    plot = render_plot(record := _template_data(manifest))
     card = render_card(record, wording, _method_title(manifest), PLOT if plot else None)
     return {CARD: card.encode()} | ({PLOT: plot.encode()} if plot else {})
 
@@ -89,7 +89,7 @@ def sizes_files(card: str, here: str, family: Mapping[str, Manifest], collection
     """
     own = _current_first(family[here])[0]
     siblings = [
-        Sibling(_record(each), link, link == here)
+        Sibling(_template_data(each), link, link == here)
         for link, manifest in family.items()
         for each in manifest.variants
         if not each.outdated and computes_the_same(each.provenance, own.provenance)
@@ -108,7 +108,7 @@ def _current_first(manifest: Manifest) -> list[Manifest]:
     return sorted(manifest.variants, key=lambda each: each.outdated)
 
 
-def _record(manifest: Manifest) -> dict[str, Any]:
+def _template_data(manifest: Manifest) -> dict[str, Any]:
     """Return the manifest as plain data for the card's templates, without the large tables that they do not use."""
     tensors = {name: checksum for name, checksum in manifest.tensors.items() if name == SCORING_HEAD}
     return replace(manifest, tensors=tensors, siblings=[], plan=replace(manifest.plan, modules={})).to_dict()

@@ -75,7 +75,7 @@ def open_outputs(path: Path) -> list[StoredArtifact]:
             )
         raise InputError(f"{path} is not among the files in the {MANIFEST} beside it. Give one that hubquant made.")
     outputs = [
-        each for folder in (path, path / DRAFTER) if (folder / MANIFEST).is_file() for each in _in_folder(folder)
+        each for folder in (path, path / DRAFTER) if (folder / MANIFEST).is_file() for each in _open_manifest(folder)
     ]
     if not outputs or ((path / CONFIG).exists() and not (path / MANIFEST).is_file()):
         fault = f"has no {MANIFEST}" if path.is_dir() else "is not a folder"
@@ -89,13 +89,13 @@ def open_outputs(path: Path) -> list[StoredArtifact]:
     return outputs
 
 
-def _in_folder(path: Path) -> list[StoredArtifact]:
+def _open_manifest(path: Path) -> list[StoredArtifact]:
     """Open the artifacts of one manifest. A variant may be missing, because people download only the one they want."""
     folder, manifest = Folder(path), parse_manifest((path / MANIFEST).read_bytes(), str(path / MANIFEST))
-    if IMATRIX_FILE not in folder.files:  # No model needs it in order to run.
+    if IMATRIX_FILE not in folder.files:  # A model runs without the importance matrix.
         manifest = manifest.without_file(IMATRIX_FILE)
     present = {part: companion for part, companion in manifest.companions.items() if companion.file in folder.files}
-    manifest = replace(manifest, companions=present)  # Nor does a model need a companion in order to read text.
+    manifest = replace(manifest, companions=present)  # A model can read text without its companions.
     outputs = [StoredArtifact(folder, each) for each in (manifest.variants if manifest.variant else [manifest])]
     return [each for each in outputs if not folder.files.keys().isdisjoint(each.shards)] or outputs[:1]
 
@@ -196,9 +196,12 @@ def raise_for_faults(folder: FileStore, faults: Iterable[str]) -> None:
 
 
 def _file_faults(output: StoredArtifact) -> list[str]:
+    """List the files that are missing, and the weight files that are extra or have the wrong size."""
     present: Mapping[str, int] = output.folder.files
     faults = [f"{file} is missing" for file in output.manifest.files if file not in present]
-    for file in filter(output.shards.__contains__ if output.manifest.variant else is_shard, present):
+    # A shared folder also has other variants' files, which a loader of this variant ignores.
+    loaded = output.shards if output.manifest.variant else filter(is_shard, present)
+    for file in (file for file in loaded if file in present):
         if file not in output.manifest.files:
             faults.append(f"{file} is not part of the model, and a loader would read it")
         elif present[file] != (size := output.manifest.files[file]):

@@ -30,7 +30,7 @@ _CHUNK_BYTES = 32 << 20  # From a repo, each chunk is one request.
 def with_current_headers(
     old: Manifest, draft: Manifest, plan: Plan, place: Contents
 ) -> tuple[Manifest, dict[str, NewHeader]]:
-    """Return the headers that must change for a copy to become the `draft`, and the copy's manifest with those.
+    """Return a copy's new manifest, and the headers that must change for that copy to match the `draft`.
 
     A new header means uploading its whole file again. So the headers stay unless a file that runtimes read, the
     template or the `terms` have changed, even if this release would write more keys.
@@ -39,9 +39,8 @@ def with_current_headers(
     # If the source has changed back, an outdated variant is current again, but the companions are the other version's.
     if not (old.embeds_files and (is_stale or place.interrupted or (old.outdated and old.plan.companions))):
         return old, {}
-    if SCORING_HEAD in old.tensors and (
-        files := [*filter(_names_answers, changed_files(old.provenance, draft.provenance))]
-    ):
+    files = [file for file in changed_files(old.provenance, draft.provenance) if _chooses_scoring_rows(file)]
+    if files and SCORING_HEAD in old.tensors:
         raise Outdated(f"The source changed {abbreviate(files)}, by which the scoring head's rows were chosen.")
 
     def header_in_place(file: str) -> bytes:
@@ -73,7 +72,8 @@ def with_current_headers(
     return new, changed
 
 
-def _names_answers(file: str) -> bool:
+def _chooses_scoring_rows(file: str) -> bool:
+    """Whether a reranker's file decides the tokens of its two answers, whose rows become the scoring head."""
     return is_vocabulary(file) or (is_embedding_file(file) and file.endswith(f"/{CONFIG}"))
 
 
@@ -89,13 +89,15 @@ def with_new_headers(
     with refresh_scratch(folder, purpose, wanted.rewritten_bytes, max_disk, progress) as scratch:
         for file, header in wanted.headers.items():
             with progress.stage(f"Giving {file} a new header", place.files[file] - header.old_length) as advance:
-                _copy(place, file, header, scratch / file, advance)
+                _copy_with_header(place, file, header, scratch / file, advance)
             if not has_checksums(Folder(scratch), file, wanted.manifest.record_of(file)):
                 raise Outdated(f"{file} of {place.title} has changed since it was written.")
         yield replace(wanted, files={**wanted.files, **{file: scratch / file for file in wanted.headers}})
 
 
-def _copy(place: Contents, file: str, header: NewHeader, target: Path, advance: Callable[[int], None]) -> None:
+def _copy_with_header(
+    place: Contents, file: str, header: NewHeader, target: Path, advance: Callable[[int], None]
+) -> None:
     size = place.files[file]
     with target.open("wb") as copy:
         copy.write(header.data)

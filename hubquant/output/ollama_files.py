@@ -11,8 +11,13 @@ from hubquant.json_text import dump_object
 from hubquant.records.chat import DATE_LETTERS, DATE_MARK, ChatRecord, Role, Turns
 from hubquant.records.files import MODELFILE, OLLAMA_PARAMS, OLLAMA_TEMPLATE
 
-_PARAMETERS = {key: key for key in ("temperature", "top_k", "top_p", "min_p")} | {
-    "repetition_penalty": "repeat_penalty"
+# Ollama's name for each sampling key of generation_config.json.
+_PARAMETERS = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repeat_penalty",
 }
 _MONTHS = (
     *("January", "February", "March", "April", "May", "June", "July", "August", "September", "October", "November"),
@@ -43,7 +48,11 @@ _THINKING_TAGS = "{{- if false }}<think>{{ .Thinking }}</think>{{ end }}"
 
 
 def ollama_files(model_file: str, chat: ChatRecord) -> dict[str, bytes]:
-    """Return the files by name. The Hub's own translation of a template may keep tool calls, so it mostly stays."""
+    """Return Ollama's files by name.
+
+    `template` and `params` are written only for a plain chat template. For any other, the Hub's own translation of the
+    template stays in use, because that may keep tool calls.
+    """
     template = _go_template(chat.turns) if chat.turns else "{{ .Prompt }}"
     parameters = {
         name: int(value) if name == "top_k" else value
@@ -78,25 +87,25 @@ def _go_template(turns: Turns) -> str:
     system = _text(turns.before_system) + content("system", "$.System") + _text(turns.after_system)
     ending = _text(turns.ending)
     if turns.drops_thinking and turns.ending_without_thinking is not None:
-        ending = _either("and .IsThinkSet (not .Think)", _text(turns.ending_without_thinking), ending)
+        ending = _go_if("and .IsThinkSet (not .Think)", _text(turns.ending_without_thinking), ending)
     opening = _text(turns.opening)
     lines = [
         '{{- $previous := "none" }}',
-        _either(".System", system, opening) if not turns.system_is_last else opening,
+        _go_if(".System", system, opening) if not turns.system_is_last else opening,
         "{{- range $i, $_ := .Messages }}",
         f"  {_THINKING_TAGS}" if turns.drops_thinking else "",
         '  {{- if eq .Role "assistant" }}',
         "    " + _text(turns.before_answer) + content("assistant", ".Content"),
         '    {{- $previous = "assistant" }}',
         '  {{- else if ne .Role "system" }}',
-        "    " + _either('eq $previous "assistant"', _text(turns.after_answer)),
-        "    " + _either('eq $previous "user"', _text("\n\n")),  # As Ollama joins messages of one role.
-        "    " + _either("and $.System (eq $i $last)", system) if turns.system_is_last else "",
+        "    " + _go_if('eq $previous "assistant"', _text(turns.after_answer)),
+        "    " + _go_if('eq $previous "user"', _text("\n\n")),  # As Ollama joins messages of one role.
+        "    " + _go_if("and $.System (eq $i $last)", system) if turns.system_is_last else "",
         "    " + content("user", ".Content"),
         '    {{- $previous = "user" }}',
         "  {{- end }}",
         "{{- end }}",
-        _either('ne $previous "assistant"', ending),  # After an assistant's message, the model continues that message.
+        _go_if('ne $previous "assistant"', ending),  # After an assistant's message, the model continues that message.
     ]
     if turns.system_is_last:
         lines.insert(0, _FIND_LAST)
@@ -105,7 +114,7 @@ def _go_template(turns: Turns) -> str:
     return "\n".join(filter(None, [_TRIM if turns.trimmed else "", *lines]))
 
 
-def _either(condition: str, then: str, otherwise: str = "") -> str:
+def _go_if(condition: str, then: str, otherwise: str = "") -> str:
     return f"{{{{- if {condition} }}}}{then}{'{{ else }}' + otherwise if otherwise else ''}{{{{ end }}}}"
 
 

@@ -13,9 +13,10 @@ from hubquant.model.weights import DRAFTER
 from hubquant.output.generated_files import write_files
 from hubquant.output.integrity import StoredArtifact
 from hubquant.output.reconciling.contents import JOURNAL, Contents, folder_contents, manifest_in
+from hubquant.output.reconciling.file_rules import Action
 from hubquant.output.reconciling.permission import Intent
-from hubquant.output.reconciling.reconcile import Action, Reconciliation, Wanted, reconcile, removal
-from hubquant.output.reconciling.variants import outdated_notes
+from hubquant.output.reconciling.reconcile import Reconciliation, Wanted, reconcile, removal
+from hubquant.output.reconciling.variants import label_advice, outdated_notes
 from hubquant.output.staging import lock_folder
 from hubquant.records.files import CARD, CONFIG, MANIFEST, OLD_CARD, REPLACED, is_gguf, is_weight_file
 from hubquant.records.manifest import Manifest
@@ -45,7 +46,6 @@ def check_output(output: Path, sources: Iterable[Path], drafts: Mapping[str, Man
         if folder.resolve() in source_folders:
             raise InputError(f"{folder} is the source itself, or holds its files. Choose another folder with -o.")
         forecast = reconcile(Wanted(draft, {}), folder_contents(folder), Intent.of(force))
-        _check_other_artifact(output, drafts, force)
         for old in forecast.displaced:
             place = folder / next(iter(old.shards)) if old.variant else folder
             if old in forecast.lost:
@@ -54,11 +54,11 @@ def check_output(output: Path, sources: Iterable[Path], drafts: Mapping[str, Man
             elif old.variant and not is_same_model(old.source, draft.source):
                 notes.append(f"{place} was made from another source, and cannot stay.")
             elif (old.variant or not notes) and (changes := draft.changed_settings(old)):
-                advice = " To keep both, name the new mix with --label." if old.variant and "set" in changes else ""
                 notes.append(
                     f"{place} holds a conversion with other settings ({abbreviate(changes)}), which is replaced."
-                    + advice
+                    + label_advice(old, changes)
                 )
+    _check_other_artifact(output, drafts, force)
     return notes
 
 
@@ -98,7 +98,7 @@ def _apply(folder: Path, existing: Contents, plan: Reconciliation) -> list[str]:
     """Carry out one folder's reconciliation, and return warnings.
 
     The order of the steps makes a kill safe at any point. The manifest never lists a weight file that is gone, and the
-    journal lists the files that the manifest lacks. In a refresh, it also has the record of each new header.
+    journal lists the files that the manifest lacks. In a refresh, the journal also records each new header.
     """
     outgoing, incoming, notes = plan.files(Action.REMOVE, Action.REPLACE, Action.SET_ASIDE), folder / _INCOMING, []
     shutil.rmtree(incoming, ignore_errors=True)
@@ -132,8 +132,8 @@ def _apply(folder: Path, existing: Contents, plan: Reconciliation) -> list[str]:
 def _write_incoming(incoming: Path, existing: Contents, plan: Reconciliation) -> None:
     """Write the new small files, the manifest and the journal into a hidden folder."""
     files = {file: data for file, data in plan.writes.items() if isinstance(data, bytes)}
-    is_refresh = CARD in files and (plan.is_refresh or not any(map(is_weight_file, plan.writes)))
-    if is_refresh and (sizes := sizes_in(existing.card())):  # The weights stay, so the table is still valid.
+    keeps_tensors = plan.is_refresh or not any(map(is_weight_file, plan.writes))
+    if CARD in files and keeps_tensors and (sizes := sizes_in(existing.card())):  # The table is then still valid.
         files[CARD] = with_sizes(files[CARD].decode(), sizes).encode()
     if plan.manifest:
         files[MANIFEST] = plan.manifest.to_bytes()
@@ -158,10 +158,10 @@ def _set_aside(folder: Path, files: list[str]) -> list[str]:
     """Move the files to `replaced/`, or a card to `README.old.md`. Return notes that say where they are."""
     notes = []
     if CARD in files:
-        place = _unused(folder / OLD_CARD.format(number or "") for number in count())
+        place = _first_unused(folder / OLD_CARD.format(number or "") for number in count())
         notes.append(f"The earlier card is kept as {(folder / CARD).rename(place)}.")
     if others := [file for file in files if file != CARD]:
-        place = _unused(folder / f"{REPLACED}{number or ''}" for number in count())
+        place = _first_unused(folder / f"{REPLACED}{number or ''}" for number in count())
         for file in others:
             (place / file).parent.mkdir(parents=True, exist_ok=True)
             if (folder / file).is_symlink():  # A relative link would point elsewhere from its new place.
@@ -194,10 +194,11 @@ def _back_up(output: Path, steps: Mapping[str, tuple[Contents, Reconciliation]])
 
 
 def _backup_folder(output: Path) -> Path:
+    """Return an unused path for a backup: beside the output folder if that is possible, and else inside it."""
     named = output if output.name not in ("", "..") else output.resolve()
     if not os.access(named.parent, os.W_OK) or output.is_mount():  # A container's volume is such a mount.
         named = output / REPLACED
-    return _unused(named.with_name(f"{named.name}.old{number or ''}") for number in count())
+    return _first_unused(named.with_name(f"{named.name}.old{number or ''}") for number in count())
 
 
 def _check_other_artifact(output: Path, drafts: Mapping[str, Manifest], force: bool) -> None:
@@ -220,5 +221,5 @@ def _folders_on_the_way(file: Path) -> Iterator[Path]:
         file = file.parent / file.readlink()
 
 
-def _unused(paths: Iterable[Path]) -> Path:
+def _first_unused(paths: Iterable[Path]) -> Path:
     return next(path for path in paths if not os.path.lexists(path))

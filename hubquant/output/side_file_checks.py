@@ -48,7 +48,7 @@ class _Tokenizer(msgspec.Struct):
 def fault_in(file: str, data: bytes) -> str | None:
     """Return why a loader would fail on this file, if that can be told from the file alone."""
     try:
-        content = _content(file, data)
+        content = _parse_side_file(file, data)
     except InputError as error:
         return str(error)
     if not data.strip() or (file == "tokenizer.json" and not content.get("model")):
@@ -77,8 +77,8 @@ def source_notes(files: Mapping[str, bytes], embedding_rows: int | None) -> list
     return notes
 
 
-def _content(file: str, data: bytes) -> dict[str, Any]:
-    """Return the object in a JSON file, or an empty object for any other file that can be read."""
+def _parse_side_file(file: str, data: bytes) -> dict[str, Any]:
+    """Return the object in a JSON file, or an empty object for any other file. Refuse a file that cannot be read."""
     refuse_lfs_pointer(data, file)
     if file == IMATRIX_FILE:
         from hubquant.formats.gguf.imatrix_file import parse_imatrix  # This imports the GGUF format.
@@ -98,6 +98,7 @@ def _content(file: str, data: bytes) -> dict[str, Any]:
 
 
 def _templates(file: str, data: bytes, content: Mapping[str, Any]) -> list[str]:
+    """List the chat templates in a Jinja file, or in the parsed `content` of a config."""
     given = data.decode(errors="replace") if file.endswith(".jinja") else content.get("chat_template")
     listed = [each.get("template") for each in given if isinstance(each, dict)] if isinstance(given, list) else [given]
     return [template for template in listed if isinstance(template, str)]
@@ -197,7 +198,7 @@ def _last_tokens(files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dic
         vocabulary = memoryview(tokenizer.model.vocab)
         if bytes(vocabulary[:1]) == b"[":
             tokens[len(msgspec.json.decode(vocabulary, type=list[msgspec.Raw])) - 1] = ""
-        else:  # A tokenizer is saved in the order of its ids.
+        else:  # A vocabulary is saved in the order of its ids, so its end has the largest.
             tokens |= dict.fromkeys(map(int, _TOKEN_ID.findall(vocabulary[-1000:])), "")
         tokens |= {token.id: token.content for token in tokenizer.added_tokens}
     with suppress(KeyError, TypeError, ValueError, AttributeError):

@@ -46,16 +46,16 @@ def open_reference(
     Only the Hub cache is searched, unless `is_needed` is set or the user gives `source` or `adapter`.
     """
     is_needed = is_needed or source is not None or adapter is not None
-    base, own = _open_given(source, origin), _open_given(adapter, origin)
-    if base and not own and is_adapter(base):
-        base, own = None if origin.repo else open_named_base(base, progress), base
-    if own and not origin.adapter:
-        raise InputError(f"{own.origin.title} is given as an adapter, and the output was made without one.")
+    base, adapter_store = _open_given(source, origin), _open_given(adapter, origin)
+    if base and not adapter_store and is_adapter(base):
+        base, adapter_store = None if origin.repo else open_named_base(base, progress), base
+    if adapter_store and not origin.adapter:
+        raise InputError(f"{adapter_store.origin.title} is given as an adapter, and the output was made without one.")
     base = base or _open_recorded(origin, "--source", is_needed)
     if not origin.adapter:
         return read_source(base, whole=False) if base else None
-    own = own or _open_recorded(origin.adapter, "--adapter", is_needed)
-    return with_adapter(base, own) if base and own else None
+    adapter_store = adapter_store or _open_recorded(origin.adapter, "--adapter", is_needed)
+    return with_adapter(base, adapter_store) if base and adapter_store else None
 
 
 def _open_given(location: Location | None, origin: Origin) -> FileStore | None:
@@ -175,6 +175,7 @@ def _row_faults(
     calibrated: bool,
     rng: random.Random,
 ) -> Iterator[str]:
+    """Compare a weight's first, last and one random row with the source's, and yield what is wrong."""
     weight = placed.weight
     count = weight.piece_rows * len(weight.pieces)
     rows = sorted({0, rng.randrange(count), count - 1})
@@ -186,17 +187,18 @@ def _row_faults(
         if placed.repacked:  # float16 rounds the scales that are under the smallest step.
             bound = np.full_like(bound, placed.codec.smallest_step)
         if placed.codec.bounds_mean_error:
-            sound = np.linalg.norm(values - original, axis=1) <= np.linalg.norm(bound, axis=1)
+            is_close = np.linalg.norm(values - original, axis=1) <= np.linalg.norm(bound, axis=1)
         else:
-            sound = (np.abs(values - original) <= bound).all(axis=1)
+            is_close = (np.abs(values - original) <= bound).all(axis=1)
         if calibrated and isinstance(placed.codec, SearchingCodec):
-            sound |= _are_alike(values.astype(np.float64), original.astype(np.float64))
+            is_close |= _are_alike(values.astype(np.float64), original.astype(np.float64))
         if stored.input_scales is not None and not 0 < stored.input_scales[0, 0] < np.inf:
             yield f"{weight.label} has an activation scale of {stored.input_scales[0, 0]:g}"
     else:
-        sound = (np.asarray(stored).view(np.uint8) == original.astype(DTYPES[weight.dtype]).view(np.uint8)).all(axis=1)
-    if not sound.all():
-        yield f"{weight.label} differs from the source's {weight.locate(rows[sound.argmin()])[0].tensor}"
+        expected = original.astype(DTYPES[weight.dtype])
+        is_close = (np.asarray(stored).view(np.uint8) == expected.view(np.uint8)).all(axis=1)
+    if not is_close.all():
+        yield f"{weight.label} differs from the source's {weight.locate(rows[is_close.argmin()])[0].tensor}"
 
 
 def _are_alike(stored: np.ndarray, original: np.ndarray) -> np.ndarray:

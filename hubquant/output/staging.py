@@ -15,7 +15,7 @@ from hubquant.text import format_size, parse_size
 STAGING = ".hubquant-partial"
 SCRATCH = ".scratch"
 CALIBRATION = "calibration"  # The subfolder of SCRATCH that holds the calibrated layers.
-DEFAULT_CALIBRATION = "default-calibration"  # The same for `auto`, whose work is too short to spare.
+DEFAULT_CALIBRATION = "default-calibration"  # `auto` uses this subfolder, which `claim_folder` never spares.
 _REFRESH = "refresh"
 
 

@@ -15,7 +15,7 @@ from hubquant import pipeline
 from hubquant.checkpoints.chat_templates import OF_THE_SOURCE
 from hubquant.errors import InputError
 from hubquant.output.reconciling.contents import folder_contents
-from hubquant.output.reconciling.variants import has_later_template, inherited_card
+from hubquant.output.reconciling.variants import has_later_template, has_unknown_template, inherited_card
 from hubquant.pipeline.planned import PlannedConversion, model_name
 from hubquant.pipeline.preparing import plan_with
 from hubquant.pipeline.sinks import Sink
@@ -65,8 +65,10 @@ def with_recorded_choices(
 
     def record_for(planned: PlannedConversion, places: Sequence[_Place]) -> _Record | None:
         if any(map(variants_at, places)):
-            is_behind = has_later_template(variants_at(places[-1]), variants_at(places[0]))
-            own = records_at(places[-1:] if is_behind else places)
+            in_folder, in_repo = variants_at(places[0]), variants_at(places[-1])
+            own = records_at(places[-1:] if has_later_template(in_repo, in_folder) else places)
+            if has_unknown_template(in_repo, in_folder):  # Nothing tells which of two templates is the later one.
+                return _sole_record(own)
             for other in (each for each in own if each.template != own[0].template):
                 progress.warn(f"{other.place} has another chat template on record, which this push replaces.")
             return next(iter(own), None)

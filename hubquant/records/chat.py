@@ -38,5 +38,5 @@ class ChatRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stops: list[str] = []
     sampling: dict[str, float] = {}  # By the keys of generation_config.json.
     ollama_obstacle: str = ""  # Why Ollama cannot be relied on to run the file, or empty if it can.
-    needs_later_ollama: bool = False  # Whether that is a fault of the engines that Ollama has since given up.
-    ollama_caveat: str = ""  # What needs a later Ollama, although the file runs.
+    needs_later_ollama: bool = False  # Whether the obstacle is only in the engines of Ollama's older versions.
+    ollama_caveat: str = ""  # What an older Ollama gets wrong, although it runs the file.

@@ -1,4 +1,4 @@
-"""The files of a model folder, by name."""
+"""Names the files of a model folder, and tells their kinds apart by name."""
 
 import re
 
@@ -38,7 +38,7 @@ _SETTINGS = re.compile(
     r"|special_tokens_map\.json|chat_template\.json"
 )
 _LOADED_TEMPLATE = re.compile(r"chat_template\.jinja|additional_chat_templates/[^/]+\.jinja")
-# Users pass these to a server with a flag. Some releases have their only one in the subfolder, where mlx-vlm looks.
+# Users pass these templates to a server with a flag. Some releases have theirs only in the subfolder, for mlx-vlm.
 _OTHER_TEMPLATE = re.compile(r"(tokenizer-compat/)?[\w.-]*chat_template[\w.-]*\.jinja")
 _EMBEDDING_FILES = re.compile(
     r"modules\.json|config_sentence_transformers\.json|sentence_([a-z-]*berta?|xlnet)_config\.json"
@@ -68,14 +68,14 @@ _LICENCE_WORD = re.compile("|".join(sorted((*_LEGAL_WORDS, *MODEL_NAMES, "ai"), 
 _LICENCE_KEY = re.compile(r"\b(keys?|lic|serials?|secrets?|tokens?|csv|jsonl?|dat|bak|py|zip)\b", re.IGNORECASE)
 
 
-def _is_runtime_file(path: str) -> bool:
+def _is_tokenizer_or_settings(path: str) -> bool:
     kinds = _VOCABULARY, _SETTINGS, _LOADED_TEMPLATE, _OTHER_TEMPLATE
     return any(kind.fullmatch(path.lower()) for kind in kinds)
 
 
 def is_side_file(path: str) -> bool:
     """Whether a source's file is one that is copied along with the weights."""
-    return printable(path) == path and (_is_runtime_file(path) or is_legal_file(path))
+    return printable(path) == path and (_is_tokenizer_or_settings(path) or is_legal_file(path))
 
 
 def is_vocabulary(path: str) -> bool:
@@ -116,6 +116,7 @@ def is_legal_file(path: str) -> bool:
 
 
 def _words(path: str) -> str:
+    """Return the words of a document's name, in lower case and without its extension."""
     return " ".join(re.findall(r"[^\W\d_]+", _DOCUMENT_TYPE.sub("", path.lower())))
 
 
@@ -140,7 +141,7 @@ def is_weight_file(path: str) -> bool:
 
 def is_read_by_runtimes(path: str) -> bool:
     """Whether a side file is one that a model needs in order to run, and not a licence or the like."""
-    return _is_runtime_file(path) or is_embedding_file(path) or path.endswith(".py")
+    return _is_tokenizer_or_settings(path) or is_embedding_file(path) or path.endswith(".py")
 
 
 def is_model_file(path: str) -> bool:

@@ -32,13 +32,14 @@ _METHOD_SETTINGS = (
     "imatrix_hash",
     *("accumulation", "damping", "damping_step", "group_aware", "fewest_tokens", "steps", "method_package"),
 )
+# The keys of a card's metadata that a GGUF header repeats. The manifest calls them its "terms".
 _TERMS = ("license", "license_name", "license_link", "base_model", "pipeline_tag")
 # The fields of a manifest that describe what all variants share.
 _SHARED_FIELDS = ("file_checksums", "card_checksums", "pushed_edits", "other_files", "companions")
 
 
 class _Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A part of the manifest. A field that has its default is left out of the file."""
+    """A part of the manifest. A field that has its default value is left out of the file."""
 
     def to_dict(self) -> dict[str, Any]:
         return dict(msgspec.to_builtins(self))
@@ -129,7 +130,7 @@ class MirrorRecord(_Record, frozen=True, kw_only=True):
 
     settings: MirrorSettings
     card: str = ""  # A hash of the choices for the card.
-    may_lack_method: bool = False  # Format 1 recorded rtn alone for a config without a method, whatever else that gave.
+    may_lack_method: bool = False  # Format 1 recorded `rtn` for a config without a method too.
 
     def provenance(self, source: Origin, hashes: SourceHashes, is_calibrated: bool) -> Provenance:
         return Provenance(source, hashes, self.settings.to_dict(), self.card, is_calibrated, is_mirrored=True)
@@ -199,7 +200,7 @@ class EvaluationRecord(Evaluation):
     """An evaluation as a manifest stores it."""
 
     caveat: str = ""  # What the figures include or leave out.
-    is_default: bool = False  # Whether a push made it without being asked.
+    is_default: bool = False  # Whether a push made this evaluation without being asked.
 
 
 class Measurements(_Record, frozen=True, kw_only=True):
@@ -254,12 +255,12 @@ class Manifest(_Record, frozen=True, kw_only=True):
     held_back_by: float | None = None  # The limit that the KL divergence is over. A push leaves such a copy out.
     uploaded: dict[str, str] = {}  # In a repo: the SHA-256 of each weight file, which the Hub's file tree also gives.
     pushed_edits: dict[str, str] = {}  # In a repo: the checksums of edited files that came from a folder.
-    earlier_templates: list[str] = []  # In a repo: the hash of each `chat_template` that it had before this one.
+    earlier_templates: list[str] = []  # The hash of each `chat_template` that the folder or repo had before.
     variant: str = ""
     outdated: bool = False  # Whether a later conversion to this folder or repo found that the source had changed.
     siblings: list["Manifest"] = []
     other_files: dict[str, int] = {}  # The sizes of the GGUF files that other tools have added.
-    companions: dict[str, CompanionRecord] = {}  # By the part that each holds. `files` and `tensors` leave them out.
+    companions: dict[str, CompanionRecord] = {}  # By part, such as `vision`. `files` and `tensors` leave them out.
 
     @property
     def is_drafter(self) -> bool:
@@ -307,7 +308,7 @@ class Manifest(_Record, frozen=True, kw_only=True):
 
     @property
     def has_old_terms(self) -> bool:
-        """Whether the header states other `terms` than this record has now."""
+        """Whether a GGUF header states another licence, base model, task or name than the manifest now has."""
         return self.header_terms not in ("", self.terms)
 
     @property
@@ -364,12 +365,13 @@ class Manifest(_Record, frozen=True, kw_only=True):
 
     @property
     def asked_measurements(self) -> Measurements:
-        """The calibration and the figures that the user asked for. What the defaults made is quick to make again."""
+        """The calibration and the evaluation that the user asked for. The default ones are quick to make again."""
         asked = Measurements() if self.settings.is_default_method else self.measurements
         return replace(asked, evaluation=None if self.evaluation and self.evaluation.is_default else self.evaluation)
 
     @property
     def description(self) -> str:
+        """How the model was made, for a message such as "The folder holds a model that was evaluated"."""
         steps = [f"calibrated with {self.settings.method}"] if self.is_calibrated else []
         if self.evaluation:
             steps.append("evaluated")
@@ -395,7 +397,7 @@ class Manifest(_Record, frozen=True, kw_only=True):
         return replace(self, settings=settings, measurements=made.measurements)
 
     def with_header(self, file: str, checksum: str, growth: int) -> "Manifest":
-        """Return the manifest with another header for one weight file, which that makes `growth` bytes larger."""
+        """Return the manifest with a new header for one weight file. The header makes it `growth` bytes larger."""
         plan = replace(self.plan, weight_bytes=self.plan.weight_bytes + growth)
         for part, old in self.companions.items():
             if old.file == file:

@@ -28,7 +28,7 @@ class _Format1(msgspec.Struct):
 
 
 def from_format_1(record: dict[str, Any]) -> dict[str, Any]:
-    """Gather the hashes of the source under `source_hashes`, and mark the variants that the card had marked."""
+    """Gather the hashes of the source under `source_hashes`, and mark the outdated variants as the card did."""
     latest = msgspec.convert(record, _Format1)
 
     def migrated(variant: dict[str, Any]) -> dict[str, Any]:
@@ -49,8 +49,8 @@ def _hashes(old: _Format1) -> SourceHashes:
     if old.mirror:
         files = {file: value for file, value in old.mirror.files.items() if not file.endswith(CARD)}
     else:  # A file that is no longer copied, such as training data, stays listed so that a refresh removes it.
-        is_made_by_us = {file for file in old.file_checksums if is_model_file(file) and not is_read_by_runtimes(file)}
-        files = {file: value for file, value in old.file_checksums.items() if file not in is_made_by_us}
+        generated = {file for file in old.file_checksums if is_model_file(file) and not is_read_by_runtimes(file)}
+        files = {file: value for file, value in old.file_checksums.items() if file not in generated}
         files[CONFIG] = old.source_config_file
     return SourceHashes(
         weights=old.mirror.weights if old.mirror else "",

@@ -120,10 +120,9 @@ def computes_the_same(one: Provenance, other: Provenance) -> bool:
 
 
 def is_same_model(one: Origin, other: Origin) -> bool:
-    """Whether both name one model, in any version of it. A model's copy may replace only that model's copies."""
-    return [(p.title.lower(), p.fingerprint) for p in one.parts] == [
-        (p.title.lower(), p.fingerprint) for p in other.parts
-    ]
+    """Whether both origins name one model, in any version. A copy may replace only copies of the same model."""
+    first, second = ([(part.title.lower(), part.fingerprint) for part in each.parts] for each in (one, other))
+    return first == second
 
 
 def is_same_commit(one: Origin, other: Origin) -> bool:
@@ -142,6 +141,7 @@ def side_files_hash(checksums: Mapping[str, str]) -> str:
 
 
 def hash_values(*values: object) -> str:
+    """Hash the values by their `repr`. Manifests store these hashes, so the method must never change."""
     return xxhash.xxh3_64_hexdigest(repr(values).encode())
 
 

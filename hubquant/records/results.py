@@ -9,7 +9,7 @@ from typing import Any, Literal
 from hubquant.quants.scheme import Packing
 
 EMBEDDING_TASKS = ("feature-extraction", "sentence-similarity")  # The Hub's `pipeline_tag`s for embedding models.
-RANKING_TASK = "text-ranking"  # That for rerankers.
+RANKING_TASK = "text-ranking"  # The Hub's `pipeline_tag` for rerankers.
 Status = Literal[
     "converted",
     "refreshed",

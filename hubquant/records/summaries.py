@@ -1,6 +1,6 @@
-"""Results in short: one line for `repr`, and a table for a notebook. The command line shares the tables' cells.
+"""Summarises a result: as one line for `repr`, and as a table for a notebook.
 
-In headings, as in `cli/terminal.py`, a final `>` aligns a column to the right.
+The command line shares the tables' cells. In both, a heading that ends in `>` aligns its column to the right.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,6 +13,7 @@ from hubquant.records.results import (
     Comparison,
     Conversion,
     Evaluation,
+    KindOfText,
     Ladder,
     LadderPlan,
     MirrorReport,
@@ -26,7 +27,7 @@ from hubquant.text import abbreviate, format_size, printable
 RUNG_HEADINGS = ("preset", "format", "bpw>", "on disk>", "size>", "to run>")
 ROLE_HEADINGS = ("role", "weights>", "bits/group × tensors", "size>")
 COMPARED_HEADINGS = ("size>", "KL>", "99th percentile>", "perplexity>", "top-1>")
-_MOST_ROWS = 60  # A mirror's report may have thousands.
+_MOST_ROWS = 60  # A mirror's report may have thousands of rows.
 
 
 class _Table(NamedTuple):
@@ -51,13 +52,13 @@ def compared_cells(model: Compared) -> tuple[str, ...]:
     return format_size(model.weight_bytes), *_loss_cells(model.evaluation)
 
 
-def format_kl(evaluation: Evaluation | None) -> str:
+def format_kl(evaluation: Evaluation | KindOfText | None) -> str:
     return f"{evaluation.kl:.4f} ± {evaluation.kl_error:.4f}" if evaluation else ""
 
 
 def _loss_cells(metrics: Evaluation) -> tuple[str, ...]:
-    worst = "" if metrics.kl_p99 is None else f"{metrics.kl_p99:.3f}"
-    return format_kl(metrics), worst, f"{metrics.perplexity:.2f}", f"{metrics.top1_agreement:.1%}"
+    kl_p99 = "" if metrics.kl_p99 is None else f"{metrics.kl_p99:.3f}"
+    return format_kl(metrics), kl_p99, f"{metrics.perplexity:.2f}", f"{metrics.top1_agreement:.1%}"
 
 
 def _format_schemes(schemes: Mapping[str, int]) -> str:
@@ -117,10 +118,7 @@ def _tables(result: Result) -> list[_Table]:
             cells = f"{result.tensors:,}", format_size(result.weight_bytes), f"{result.compared:,}"
             return [_Table(("checksums>", "size>", "weights compared with the source>"), [cells])]
         case Evaluation():
-            kinds = [
-                (each.kind, f"{each.kl:.4f} ± {each.kl_error:.4f}", f"{each.kl_p99:.3f}", "", "")
-                for each in result.by_kind
-            ]
+            kinds = [(each.kind, format_kl(each), f"{each.kl_p99:.3f}", "", "") for each in result.by_kind]
             source = ("(the source)", "", "", f"{result.source_perplexity:.2f}", "")
             return [_Table(("text", *COMPARED_HEADINGS[1:]), [(result.text, *_loss_cells(result)), *kinds, source])]
         case Comparison():

@@ -199,3 +199,10 @@ def test_a_mirror_leaves_another_tools_file(hub):
     hub.add_repo(REPO, hub.files(REPO) | {Q4: b"theirs"})
     assert mirror() == {"Q4_K_M": "failed", "Q8_0": "up-to-date"}
     assert models(hub)[Q4] == b"theirs"
+
+
+def test_a_push_of_a_mix_over_its_preset_says_how_to_keep_both(hub, tiny, cli):
+    command = ("convert", tiny(), "--preset", "Q4_0", "--push")
+    cli(*command, "-o", "plain")
+    assert "To keep both, name the new mix with --label" in cli(*command, "-o", "mix", "--set", "*.attn_q=8").err
+    assert len(hub.repos["me/tiny-GGUF"].tags) == 1

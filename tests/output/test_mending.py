@@ -231,6 +231,27 @@ def test_a_folder_from_before_the_mend_does_not_undo_it(hub, source, cli, format
     assert templates_in("older") == templates_in(download(hub, repo)) == [MENDED]
 
 
+@pytest.mark.parametrize("format", ["mlx", "gguf"])
+def test_a_template_that_the_folder_has_never_had_is_replaced_only_on_request(hub, source, cli, format):
+    hubquant.convert("org/tiny", format=format, output="mine", chat_template="other.jinja")
+    repo = hubquant.convert("org/tiny", format=format, chat_template="mended.jinja", push=True).published[0].repo
+    cli("push", "mine").refused("another chat template", "--force")
+    cli("convert", "org/tiny", "--format", format, "-o", "mine", "--push").refused("different chat templates")
+    assert templates_in(download(hub, repo)) == [MENDED]
+    hubquant.push("mine", force=True)
+    assert templates_in(download(hub, repo)) == [OTHER]
+
+
+@pytest.mark.parametrize("format", ["mlx", "gguf"])
+@pytest.mark.parametrize("command", ["push", "convert"])
+def test_a_folder_that_is_mended_after_its_push_is_known_to_be_the_later_one(hub, source, format, command):
+    options = {"format": format, "output": "mine"}
+    repo = hubquant.convert("org/tiny", chat_template="other.jinja", push=True, **options).published[0].repo
+    hubquant.convert("org/tiny", chat_template="mended.jinja", **options)
+    hubquant.push("mine") if command == "push" else hubquant.convert("org/tiny", push=True, **options)
+    assert templates_in(download(hub, repo)) == [MENDED]
+
+
 def test_a_push_of_outdated_presets_does_not_undo_their_mend(hub, source, cli):
     hubquant.convert("org/tiny", preset="Q4_0", push=True)
     hubquant.convert("org/tiny", preset="Q4_0", push=True, output="elsewhere", chat_template="mended.jinja")
@@ -242,7 +263,7 @@ def test_a_push_of_outdated_presets_does_not_undo_their_mend(hub, source, cli):
 def test_an_older_folder_follows_its_mended_repo_and_uploads_nothing(hub, source, cli):
     command = ("convert", "org/tiny", "--preset", "Q4_0,Q8_0", "--push", "-o")
     cli(*command, "older")
-    assert "refreshed 2" in cli(*command, "elsewhere", "--chat-template", "mended.jinja").out
+    assert "2 refreshed" in cli(*command, "elsewhere", "--chat-template", "mended.jinja").out
     assert "Uploading" not in cli(*command, "older").err
     assert templates_in("older/tiny-GGUF") == templates_in(download(hub, GGUF)) == [MENDED, MENDED]
 

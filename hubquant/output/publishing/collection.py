@@ -22,7 +22,7 @@ from hubquant.records.manifest import Manifest
 from hubquant_cards import sizes_in
 
 _LONGEST_TITLE = 60  # The Hub's limit.
-_ENDING = ", quantized"
+_TITLE_ENDING = ", quantized"
 _WEBSITE = "https://huggingface.co"  # HF_ENDPOINT may be a proxy, which a card's readers cannot reach.
 
 
@@ -33,16 +33,16 @@ def link_published(model: str, repos: Sequence[str], creates_collection: bool, p
     already published.
     """
     api, namespace = hub_calls.api(), repos[0].partition("/")[0]
-    title, collection = model[: _LONGEST_TITLE - len(_ENDING)] + _ENDING, None
+    title, collection = model[: _LONGEST_TITLE - len(_TITLE_ENDING)] + _TITLE_ENDING, None
     try:
-        collection = hub_calls.call(lambda: _find(api, namespace, title), namespace)
+        collection = hub_calls.call(lambda: _find_collection(api, namespace, title), namespace)
         if creates_collection and not collection:
             is_private = all(access_to(repo) is Access.PRIVATE for repo in repos)
             create = partial(api.create_collection, title, namespace=namespace, private=is_private, exists_ok=True)
             collection = hub_calls.call(create, namespace)
         members = [item.item_id for item in collection.items if item.item_type == "model"] if collection else []
-        for repo in (repo for repo in repos if repo not in members):
-            if collection:
+        for repo in repos:
+            if collection and repo not in members:
                 hub_calls.call(partial(api.add_collection_item, collection.slug, repo, "model", exists_ok=True), repo)
     except HubquantError as error:
         members = []
@@ -54,7 +54,7 @@ def link_published(model: str, repos: Sequence[str], creates_collection: bool, p
     return collection.url if collection else None
 
 
-def _find(api: HfApi, namespace: str, title: str) -> Collection | None:
+def _find_collection(api: HfApi, namespace: str, title: str) -> Collection | None:
     """Find a collection by its title. The collection is then fetched, because a listing has only its first items."""
     slug = next((each.slug for each in api.list_collections(owner=namespace) if each.title == title), None)
     return api.get_collection(slug) if slug else None
@@ -88,9 +88,8 @@ def _renew_card(
         progress.say(f"The card of {repo.repo} was edited and has no marks for a table of sizes, so it gets none")
         return
     files = sizes_files(card, _link(repo), family, collection)
-    if changed := {
-        file: data for file, data in files.items() if file not in repo.files or read_file(repo, file) != data
-    }:
+    changed = {file: data for file, data in files.items() if file not in repo.files or read_file(repo, file) != data}
+    if changed:
         # `parent_commit` keeps this commit from overwriting an edit that the user has made in the meantime.
         commit = partial(api.create_commit, repo.repo, commit_message="List all sizes", parent_commit=repo.commit)
         hub_calls.call(lambda: commit([CommitOperationAdd(file, data) for file, data in changed.items()]), repo.repo)

@@ -14,8 +14,9 @@ from hubquant.json_text import decode_text
 from hubquant.output.publishing.targets import Target, guard_access
 from hubquant.output.publishing.visibility import set_private
 from hubquant.output.reconciling.contents import Contents, repo_contents
+from hubquant.output.reconciling.file_rules import Action
 from hubquant.output.reconciling.permission import is_own_place
-from hubquant.output.reconciling.reconcile import Action, Content, Reconciliation, Wanted, reconcile
+from hubquant.output.reconciling.reconcile import Content, Reconciliation, Wanted, reconcile
 from hubquant.output.reconciling.variants import outdated_notes
 from hubquant.progress import Progress
 from hubquant.records.files import CARD, MANIFEST, is_weight_file
@@ -36,6 +37,7 @@ def publish(target: Target, wanted: Wanted, progress: Progress) -> Published:
     weights: dict[str, tuple[_Addition, str]] = {}
 
     def commit() -> tuple[str, bool]:
+        """Make one attempt. Return the repo's latest commit, and whether the repo is private."""
         # Each attempt reads the repo's head again, because a commit that timed out may still have succeeded.
         head = HubRepo(repo, None)
         existing = repo_contents(head)
@@ -60,7 +62,7 @@ def publish(target: Target, wanted: Wanted, progress: Progress) -> Published:
             *(CommitOperationAdd(file, data) for file, data in {**small, MANIFEST: manifest.to_bytes()}.items()),
             *map(CommitOperationDelete, removed),
         ]
-        if _is_worth_a_tag(wanted.manifest, existing, plan):
+        if _needs_backup_tag(wanted.manifest, existing, plan):
             tag = f"replaced-{head.commit[:7]}"
             hub_calls.call(lambda: api.create_tag(repo, tag=tag, revision=head.commit, exist_ok=True), repo)
             aside = plan.files(Action.SET_ASIDE)
@@ -68,7 +70,7 @@ def publish(target: Target, wanted: Wanted, progress: Progress) -> Published:
                 f"What {repo} held{f', with {abbreviate(aside)},' if aside else ''} is kept under the tag {tag}"
             )
         message = target.message or f"Quantize {wanted.manifest.source.title} with hubquant"
-        # Only the client's own bars can tell how far an upload through Xet is.
+        # Only the client's own progress bars can show how far an upload through Xet has come.
         with nullcontext() if current_call().shows_bars else hub_calls.without_bars():
             made = api.create_commit(repo, operations, commit_message=message, parent_commit=head.commit)
         for note in _notes(repo, manifest, plan, small.get(CARD)):
@@ -116,7 +118,7 @@ def _published_card(card: bytes, manifest: Manifest, target: Target, existing: C
     return text.encode()
 
 
-def _is_worth_a_tag(new: Manifest, existing: Contents, plan: Reconciliation) -> bool:
+def _needs_backup_tag(new: Manifest, existing: Contents, plan: Reconciliation) -> bool:
     """Whether the old commit needs a tag: the push replaces another model, other settings, measurements or edits."""
     is_another_model = existing.files and not is_own_place(new, existing)
     has_other_settings = any(new.changed_choices(old) for old in plan.displaced)

@@ -29,7 +29,7 @@ class UploadedShards(FileStore):
     """Reads the shards on the branch in large blocks, because a layer has many tensors and the Hub limits requests."""
 
     def __init__(self, repo: str, variant: str) -> None:
-        self._branch = HubRepo(repo, _branch(variant))
+        self._branch = HubRepo(repo, _branch_name(variant))
         self.path, self.files, self.origin = self._branch.path, self._branch.files, self._branch.origin
         self._block = lru_cache(_KEPT_BLOCKS)(self._fetch)
 
@@ -48,7 +48,7 @@ class UploadedShards(FileStore):
         return self._branch.read(path, start, min(_BLOCK, self.files[path] - start))
 
 
-def _branch(variant: str) -> str:
+def _branch_name(variant: str) -> str:
     """Return the side branch's name. Each variant of a shared repo has its own, and is published by itself."""
     return f"{BRANCH}-{variant}" if variant else BRANCH
 
@@ -66,9 +66,7 @@ def uploaded_shards(repo: str, variant: str, keys: Mapping[str, str]) -> dict[st
 
 def receipts_on_branch(repo: str, variant: str) -> Iterator[Receipt]:
     """Yield the receipts on the branch, whatever run has left them. The repo and the branch may be missing."""
-    try:
-        branch = HubRepo(repo, _branch(variant))
-    except InputError:
+    if not (branch := _find_branch(repo, variant)):
         return
     paths = (path for path in branch.files if path.startswith(f"{_FOLDER}/") and path.endswith(SUFFIX))
     yield from filter(None, (parse_receipt(read_file(branch, path)) for path in paths))
@@ -77,8 +75,8 @@ def receipts_on_branch(repo: str, variant: str) -> Iterator[Receipt]:
 def upload_shard(repo: str, variant: str, file: Path, receipt: Receipt) -> None:
     """Commit a shard and its receipt to the branch."""
     shard = CommitOperationAdd(f"{_FOLDER}/{file.name}", file)
-    signed = replace(receipt, sha256=shard.upload_info.sha256.hex())
-    _commit(repo, variant, file.name, shard, CommitOperationAdd(shard.path_in_repo + SUFFIX, signed.to_bytes()))
+    receipt = replace(receipt, sha256=shard.upload_info.sha256.hex())
+    _commit(repo, variant, file.name, shard, CommitOperationAdd(shard.path_in_repo + SUFFIX, receipt.to_bytes()))
 
 
 def read_or_create_on_branch(repo: str, variant: str, file: str, make: Callable[[], bytes]) -> bytes:
@@ -91,27 +89,33 @@ def read_or_create_on_branch(repo: str, variant: str, file: str, make: Callable[
 
 
 def put_on_branch(repo: str, variant: str, file: str, data: bytes) -> None:
-    """Write a small file to the branch, in the place of any earlier one."""
+    """Write a small file to the branch, and replace any earlier file of that name."""
     _open_branch(repo, variant)
     _commit(repo, variant, file, CommitOperationAdd(f"{_FOLDER}/{file}", data))
 
 
 def read_from_branch(repo: str, variant: str, file: str) -> bytes | None:
     """Return a small file of the branch, or None if the repo, the branch or the file is missing."""
+    branch, path = _find_branch(repo, variant), f"{_FOLDER}/{file}"
+    return read_file(branch, path) if branch and path in branch.files else None
+
+
+def _find_branch(repo: str, variant: str) -> HubRepo | None:
+    """Open the side branch, or return None if the repo or the branch is missing."""
     try:
-        branch, path = HubRepo(repo, _branch(variant)), f"{_FOLDER}/{file}"
+        return HubRepo(repo, _branch_name(variant))
     except InputError:
         return None
-    return read_file(branch, path) if path in branch.files else None
 
 
 def _open_branch(repo: str, variant: str) -> HubRepo:
-    hub_calls.call(lambda: hub_calls.api().create_branch(repo, branch=_branch(variant), exist_ok=True), repo)
-    return HubRepo(repo, _branch(variant))
+    """Open the side branch, and create it if it is missing."""
+    hub_calls.call(lambda: hub_calls.api().create_branch(repo, branch=_branch_name(variant), exist_ok=True), repo)
+    return HubRepo(repo, _branch_name(variant))
 
 
 def _commit(repo: str, variant: str, file: str, *additions: CommitOperationAdd) -> None:
-    commit = partial(hub_calls.api().create_commit, repo, commit_message=f"Add {file}", revision=_branch(variant))
+    commit = partial(hub_calls.api().create_commit, repo, commit_message=f"Add {file}", revision=_branch_name(variant))
     try:
         with hub_calls.without_bars():  # The client's progress bars would garble the conversion's bar.
             hub_calls.call(lambda: commit([copy(addition) for addition in additions]), repo)
@@ -123,8 +127,8 @@ def _commit(repo: str, variant: str, file: str, *additions: CommitOperationAdd) 
 
 def missing_shard_error(repo: str, variant: str, file: str) -> HubquantError:
     return HubquantError(
-        f"The branch {_branch(variant)} of {repo} was changed by someone else, and has no {file}. Make sure that no "
-        "other run pushes to that repo, and run the command again."
+        f"The branch {_branch_name(variant)} of {repo} was changed by someone else, and has no {file}. Make sure "
+        "that no other run pushes to that repo, and run the command again."
     )
 
 
@@ -133,12 +137,12 @@ def branches(repo: str) -> list[str]:
 
 
 def has_branch(repo: str, variant: str) -> bool:
-    return _branch(variant) in branches(repo)
+    return _branch_name(variant) in branches(repo)
 
 
 def remove_branch(repo: str, variant: str) -> bool:
     """Delete the side branch, and return whether that has worked."""
     with suppress(HubquantError):  # The model is already published, and a mirror's next run tries again.
-        hub_calls.call(lambda: hub_calls.api().delete_branch(repo, branch=_branch(variant)), repo)
+        hub_calls.call(lambda: hub_calls.api().delete_branch(repo, branch=_branch_name(variant)), repo)
         return True
     return False

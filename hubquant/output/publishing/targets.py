@@ -19,8 +19,10 @@ from hubquant.json_text import decode_text
 from hubquant.model.weights import DRAFTER
 from hubquant.output.publishing.visibility import Access, access_of, access_to, access_to_source, set_private, unhide
 from hubquant.output.reconciling.contents import Contents, repo_contents
+from hubquant.output.reconciling.file_rules import Action
 from hubquant.output.reconciling.permission import Intent
-from hubquant.output.reconciling.reconcile import Action, Wanted, reconcile
+from hubquant.output.reconciling.reconcile import Wanted, reconcile
+from hubquant.output.reconciling.variants import label_advice
 from hubquant.progress import Progress
 from hubquant.records.files import CARD, is_weight_file
 from hubquant.records.manifest import Manifest
@@ -56,18 +58,18 @@ class Account:
 
 @dataclass(frozen=True)
 class Destination:
-    """Where the user wants a push to go. `repo` and `private` are the flags of those names."""
+    """Where the user wants a push to go. `repo` and `private` are the values of --repo and --private."""
 
     repo: str | None = None
     private: bool | None = None
     intent: Intent = Intent.CAREFUL
     account: Account = field(default_factory=Account)
-    message: str = ""  # For the commits, in the place of the usual one.
+    message: str = ""  # The commit message, if it is not the usual one.
 
     def repo_for(self, name: str) -> str:
         """Return the repo's id for an output of this name. A `repo` that ends in a slash is only a namespace."""
         repo = f"{self.repo or ''}{name}" if self.repo is None or self.repo.endswith("/") else self.repo
-        _check_name(repo)
+        _check_repo_name(repo)
         return self.account.full_name(repo)
 
 
@@ -103,7 +105,7 @@ def prepare_targets(artifacts: Sequence[Wanted], destination: Destination, progr
     allowed = _allowed_access(targets[0])
     found: dict[str, HubRepo] = {}
     for target, wanted in zip(targets, artifacts, strict=True):
-        _check_name(target.repo)
+        _check_repo_name(target.repo)
         _check_no_credentials(wanted)
         _check_card(target, _card_of(wanted))
         if target.repo.lower() in (str(part.repo).lower() for part in first.source.parts):
@@ -152,7 +154,7 @@ def _check_not_too_open(repo: HubRepo, allowed: Access) -> None:
 
 def _check_metadata_was_read(manifest: Manifest) -> None:
     """Refuse a source whose card could not be read."""
-    for part in (part for part in manifest.source.parts if part.card_fault):
+    if part := next((part for part in manifest.source.parts if part.card_fault), None):
         raise InputError(
             f"The card of {part.title} cannot be read, so its licence is unknown, and the model may be gated. "
             f"{part.card_fault} Mend that card and convert again, or give --private or --public."
@@ -186,7 +188,7 @@ def _handle_earlier_drafter(target: Target, allowed: Access, progress: Progress)
     progress.warn(f"This push has no drafter, so the files of {target.drafter_repo} are left as they are.")
 
 
-def _check_name(repo: str) -> None:
+def _check_repo_name(repo: str) -> None:
     try:
         validate_repo_id(repo)
     except HFValidationError as error:
@@ -217,17 +219,18 @@ def _warn_of_replacing(wanted: Wanted, existing: Contents, intent: Intent, progr
     """Say what the push will replace. If `reconcile` would refuse the push, raise its error now, before long work."""
     forecast = reconcile(wanted, existing, intent)
     for old in forecast.displaced:
-        place = f"{existing.title}:{old.variant}" if old.variant else existing.title
+        place = existing.title_of(old)
         if old in forecast.lost:
             progress.warn(f"{place} holds {old.description}. If this push replaces it, its commit gets a tag.")
         elif changes := wanted.manifest.changed_choices(old):
             progress.warn(
                 f"{place} holds a conversion with other settings ({abbreviate(changes)}). Its commit gets a tag."
+                + label_advice(old, changes)
             )
     aside = forecast.files(Action.SET_ASIDE)
-    if theirs := [file for file in aside if is_weight_file(file)]:
-        progress.warn(f"This push replaces {abbreviate(theirs)}, which hubquant did not make. Its commit gets a tag.")
-    if existing.manifest and (edited := [file for file in aside if file not in theirs]):
+    if foreign := [file for file in aside if is_weight_file(file)]:
+        progress.warn(f"This push replaces {abbreviate(foreign)}, which hubquant did not make. Its commit gets a tag.")
+    if existing.manifest and (edited := [file for file in aside if file not in foreign]):
         progress.warn(
             f"This push replaces edited or added files of {existing.title} ({abbreviate(edited)}). A tag keeps them."
         )

@@ -42,17 +42,17 @@ def access_to(repo: str) -> Access | None:
 
 def access_to_source(manifest: Manifest) -> Access:
     """Return the access to the least open part of the source. A Hub source that cannot be found counts as private."""
-    found = []
+    levels = []
     for part in manifest.source.parts:
         if part.repo:
-            found.append(Access.PRIVATE if (access := access_to(part.repo)) is None else access)
+            levels.append(Access.PRIVATE if (access := access_to(part.repo)) is None else access)
         else:  # A folder has no Hub settings, but a downloaded card still shows that the model is gated.
-            found.append(Access.GATED if part.restricted else Access.PUBLIC)
+            levels.append(Access.GATED if part.restricted else Access.PUBLIC)
     base, source = manifest.card.base_model, manifest.source
     # A local folder that is named after the card's base model is taken for a download of that repo.
     if base and not source.repo and base.rpartition("/")[2].lower() == source.name.lower():
-        found.append(access_to(base) or Access.PUBLIC)
-    return max(found)
+        levels.append(access_to(base) or Access.PUBLIC)
+    return max(levels)
 
 
 def set_private(repo: str, is_private: bool = True) -> None:

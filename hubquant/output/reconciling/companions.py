@@ -1,7 +1,7 @@
 """Decides which companions a shared folder or repo holds after a write.
 
-A companion is a weight file that all variants share, such as the vision projector. It comes with every conversion
-that has its part, and it stays as long as one such conversion does.
+A companion is a weight file that all variants share, such as the vision projector. Every conversion that includes
+that part of the model brings the file, and the file stays as long as one of those conversions does.
 """
 
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ def shared_companions(
     existing: Contents,
     intent: Intent,
 ) -> SharedCompanions:
-    """Choose between the companions that are `brought` with `new`, and those that the place has."""
+    """Choose between the companions that are `brought` with `new` and the ones that the place already has."""
     earlier = existing.manifest.companions if existing.manifest and is_own_place(new, existing) else {}
     records = {
         part: old
@@ -61,7 +61,7 @@ def recorded_companions(existing: Contents) -> list[Manifest]:
 def lost_companions(made: Manifest, existing: Contents) -> dict[str, str]:
     """Return the files, by part, that a variant was converted with and that its place no longer has.
 
-    Such a file is missing, has been changed, or was replaced by that of another version of the source.
+    A lost file is missing, has been changed, or was replaced by a companion from another version of the source.
     """
 
     def is_lost(part: str, file: str) -> bool:

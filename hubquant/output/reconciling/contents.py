@@ -54,6 +54,7 @@ class Contents:
 
     `files` maps each file to its size. For a repo, `hub_hashes` maps each file to the hash that the Hub lists.
     `interrupted` has the manifests from the journal of a killed run, with that run's new manifest first.
+    `reads_tensors` makes `is_intact` read the weight files.
     """
 
     title: str
@@ -77,6 +78,10 @@ class Contents:
     def variant_named(self, name: str) -> Manifest | None:
         """Return the manifest of the named variant, if any. In a format without variants, the name is empty."""
         return self.manifest.variant_named(name) if self.manifest else None
+
+    def title_of(self, made: Manifest) -> str:
+        """Return the name of one of this place's conversions for a message, such as `org/model-GGUF:Q4_0`."""
+        return f"{self.title}:{made.variant}" if made.variant else self.title
 
     def seems_intact(self, file: str, made: Manifest) -> bool:
         """Whether a weight file has its recorded size, and in a repo its recorded hash. The file is not read."""
@@ -122,6 +127,11 @@ class Contents:
         # `verify` rejects a folder whose config or index was changed. In a repo, such a change counts as an edit.
         fails_verify = file in (CONFIG, INDEX, *SETTINGS_FILES) and not self.is_repo
         return FileState.DAMAGED if fails_verify or fault_in(file, data) else FileState.EDITED
+
+    def seems_damaged(self, file: str, made: Manifest) -> bool:
+        """Whether a small file is damaged. A repo's file is downloaded only if it lacks its recorded size."""
+        is_worth_reading = not (self.is_repo and self.files[file] == made.files[file])
+        return is_worth_reading and self.state(file) is FileState.DAMAGED
 
     def edited_files(self) -> list[str]:
         """List the small files that the user has changed, and the added files that a loader would read."""
@@ -198,13 +208,12 @@ def _with_replaced_headers(manifest: Manifest, journal: Sequence[Manifest], fold
         for part, new in each.companions.items()
         if (old := manifest.companions.get(part)) and has_replaced(*map(manifest.of_companion, (new, old)))
     }
-    return msgspec.structs.replace(manifest, companions=manifest.companions | companions).with_variants(
-        latest, siblings
-    )
+    manifest = msgspec.structs.replace(manifest, companions=manifest.companions | companions)
+    return manifest.with_variants(latest, siblings)
 
 
 def recorded_header(store: FileStore, file: str, made: Manifest) -> bytes | None:
-    """Return a GGUF file's header, or None if that is not the header on record."""
+    """Return a GGUF file's header, or None if it differs from the header that `made` records."""
     with suppress(InputError):
         header = header_bytes(store, file, _tensors_in(store, file))
         return header if file_checksum(file, header) == made.header_checksums.get(file) else None
@@ -212,7 +221,7 @@ def recorded_header(store: FileStore, file: str, made: Manifest) -> bytes | None
 
 
 def has_checksums(store: FileStore, file: str, made: Manifest) -> bool:
-    """Read a weight file, and return whether its header and its tensors are those on record."""
+    """Read a weight file, and return whether its header and its tensors have the checksums that `made` records."""
     if file in made.header_checksums and not recorded_header(store, file, made):
         return False
     try:

@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from hubquant.errors import InputError
 from hubquant.output.reconciling.contents import Contents
+from hubquant.output.reconciling.variants import has_unknown_template
 from hubquant.records.manifest import Manifest
 from hubquant.records.provenance import is_same_model
 from hubquant.records.results import Origin
@@ -48,6 +49,15 @@ def check_permission(new: Manifest, existing: Contents, displaced: Sequence[Mani
             _check_keeps_calibration(new, existing, displaced)
 
 
+def check_keeps_template(new: Manifest, existing: Contents) -> None:
+    """Refuse to push a folder over a `--chat-template` that the repo was given elsewhere."""
+    if existing.is_repo and has_unknown_template(existing.variants, new.variants):
+        raise InputError(
+            f"{existing.title} has another chat template on record than this folder, and it may be the later one. "
+            "Convert with --push and the --chat-template that you want, or add --force to publish the folder's."
+        )
+
+
 def check_mirror_owns(existing: Contents, source: Origin, variant: str) -> None:
     """Refuse a repo unless it is empty or a mirror made it from the same source. A mirror has no `--force`."""
     if not existing.files:
@@ -89,9 +99,9 @@ def _check_keeps_calibration(new: Manifest, existing: Contents, displaced: Seque
     for old in displaced:
         is_protected = old.is_calibrated and not old.settings.is_default_method
         if is_protected and new.tensors != old.tensors and any(file in existing.files for file in old.shards):
-            place = f"{existing.title}:{old.variant}" if old.variant else existing.title
             method = "the default method" if new.settings.is_default_method else "plain rounding"
             raise InputError(
-                f"{place} holds {old.description}, and {method} would replace it with a worse one. Convert with "
-                f"--method {old.settings.method}, choose another repo with --repo, or add --force to replace it."
+                f"{existing.title_of(old)} holds {old.description}, and {method} would replace it with a worse one. "
+                f"Convert with --method {old.settings.method}, choose another repo with --repo, or add --force to "
+                "replace it."
             )

@@ -4,15 +4,12 @@ A "place" is such a folder or repo. `existing` is what the place contains now, a
 A "small file" is any file other than a weight file. An "edit" is a small file that the user has changed or added.
 
 An edit never blocks a conversion: the edited file is kept or set aside. `permission.py` has the checks that do block a
-conversion. docs/reference/replacing.md states the rules for users.
+conversion, and `file_rules.py` chooses each file's action. docs/reference/replacing.md states the rules for users.
 """
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from enum import Enum, auto
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,9 +19,10 @@ from hubquant.checkpoints.file_store import read_file
 from hubquant.errors import InputError, Outdated
 from hubquant.output.generated_files import with_card
 from hubquant.output.integrity import StoredArtifact
-from hubquant.output.reconciling.companions import recorded_companions, shared_companions
-from hubquant.output.reconciling.contents import Contents, FileState, is_unedited
-from hubquant.output.reconciling.permission import Intent, check_permission, is_own_place
+from hubquant.output.reconciling.companions import shared_companions
+from hubquant.output.reconciling.contents import Contents, is_unedited
+from hubquant.output.reconciling.file_rules import Action, FileRules
+from hubquant.output.reconciling.permission import Intent, check_keeps_template, check_permission, is_own_place
 from hubquant.output.reconciling.staleness import is_behind
 from hubquant.output.reconciling.variants import (
     current_variant,
@@ -37,13 +35,10 @@ from hubquant.output.reconciling.variants import (
 from hubquant.records.files import (
     CARD,
     IMATRIX_FILE,
-    MANIFEST,
     MODELFILE,
     OLLAMA_TEMPLATE,
     TEMPLATE_CONFIGS,
     TEMPLATE_FILE,
-    is_model_file,
-    is_shard,
     is_weight_file,
 )
 from hubquant.records.manifest import CompanionRecord, Manifest, recorded_template
@@ -74,7 +69,7 @@ class Wanted:
     saw_source: bool = True  # Whether this run has confirmed that the artifact is up to date with its source.
     source_now: Provenance | None = None  # The source's current version on the Hub. Unused with `saw_source`.
     pushed_edits: Collection[str] = ()  # The files that an earlier push of this folder published with edits.
-    is_published: bool = False  # Whether the repo has this artifact as it should be, so that no commit is needed.
+    is_published: bool = False  # Whether the repo already holds this artifact, so that no commit is needed.
     # In a refresh: the place's weight files that get a new header. `with_new_headers` adds their copies to `files`.
     headers: Mapping[str, NewHeader] = field(default_factory=dict)
     coming: Collection[str] = ()  # The variants that this run will bring up to date after this one.
@@ -118,17 +113,6 @@ class Wanted:
         return sum(self.manifest.record_of(file).files[file] for file in self.headers)
 
 
-class Action(Enum):
-    """What happens to one file."""
-
-    KEEP = auto()
-    KEEP_EDIT = auto()  # The user's edited or added file stays, and hubquant's version is not written.
-    ADD = auto()
-    REPLACE = auto()
-    REMOVE = auto()
-    SET_ASIDE = auto()  # Like REPLACE or REMOVE, but the file is first moved to a subfolder, or its commit is tagged.
-
-
 @dataclass(frozen=True)
 class Reconciliation:
     """The changes to make to a place.
@@ -137,7 +121,7 @@ class Reconciliation:
     `displaced` lists the old conversions that leave the manifest. `lost` lists the displaced conversions that need a
     backup, because the new conversion does not repeat a calibration or an evaluation that the user had asked for.
     `not_updated` lists the files that have a new version, but keep the user's edit instead. `is_refresh` and
-    `coming` are those of `Wanted`.
+    `coming` are copied from `Wanted`.
     """
 
     manifest: Manifest | None
@@ -170,15 +154,18 @@ def reconcile(wanted: Wanted, existing: Contents, intent: Intent) -> Reconciliat
         (siblings if is_sibling else displaced).append(old)
     check_permission(new, existing, displaced, intent)
     current = new if wanted.saw_source else current_variant([*new.variants, *existing.variants])
-    if is_own and not (force or wanted.saw_source) and is_behind(new, existing, wanted.source_now):
-        wanted, current = _without_older_files(wanted, existing, displaced), current_variant(existing.variants)
-        new = wanted.manifest
+    if is_own and not (force or wanted.saw_source):
+        if is_behind(new, existing, wanted.source_now):
+            wanted, current = _without_older_files(wanted, existing, displaced), current_variant(existing.variants)
+            new = wanted.manifest
+        else:
+            check_keeps_template(new, existing)
 
     # A "twin" is a displaced conversion with identical tensors. Its weight files, evaluation and edits are still valid.
     twin = next((old for old in displaced if is_own and _has_same_tensors(wanted, old, existing)), None)
     if wanted.is_refresh and not twin:
         raise Outdated(f"The weight files of {existing.title} have changed.")
-    if twin and existing.is_repo and _has_better_figures(twin, new):
+    if twin and existing.is_repo and _has_better_evaluation(twin, new):
         new = new.with_evaluation(twin.evaluation)  # The weights are the same, so the card keeps its figures.
     lost = [] if wanted.is_refresh else [old for old in displaced if _loses_measurements(old, new)]
     is_backed_up = bool(lost) and not existing.is_repo  # In a folder, the backup takes the whole model with its edits.
@@ -190,18 +177,12 @@ def reconcile(wanted: Wanted, existing: Contents, intent: Intent) -> Reconciliat
     # Build the place's new manifest and small files.
     companions = shared_companions(new, wanted.companions, staying, existing, intent)
     new = replace(new, uploaded=twin.uploaded if twin and keeps_weights else {}, companions=companions.records)
-    earlier_templates = templates_so_far(existing.variants) if is_own and existing.is_repo else set()
+    earlier_templates = templates_so_far(existing.variants) if is_own else set()
     new = replace(new, earlier_templates=sorted(earlier_templates - {hash_values(new.chat_template)}))
     if new.variant:
         if is_own and intent is Intent.CAREFUL:  # A mirror takes its card choices from its config alone.
             new = replace(new, card=inherited_card(new.card, existing.variants))
-        # The default's matrix is from a short text, and must not take the place of one that the user asked for.
-        defers = new.settings.is_default_method and any(each.settings.has_asked_for_calibration for each in staying)
-        if IMATRIX_FILE not in wanted.files or defers:
-            earlier = with_earlier_imatrix(new, staying, existing)
-            if IMATRIX_FILE in earlier.files or IMATRIX_FILE not in wanted.files:
-                new, files = earlier, {file: data for file, data in wanted.files.items() if file != IMATRIX_FILE}
-                wanted = dataclasses.replace(wanted, files=files)
+        new, wanted = _with_better_imatrix(new, wanted, staying, existing)
         new = shared_manifest(new, staying, existing, current)
     edits = wanted.edits
     manifest, small_files = _with_small_files(new, wanted, edits, existing)
@@ -211,7 +192,7 @@ def reconcile(wanted: Wanted, existing: Contents, intent: Intent) -> Reconciliat
     old_weights_stay = twin is not None or bool(staying) or only_adds_a_preset
     template = recorded_template(manifest.variants)
     has_new_template = template is not None and template != (recorded_template(existing.variants) or "")
-    rules = _Rules(
+    rules = FileRules(
         existing,
         displaced,
         weights=wanted.manifest.shards,
@@ -223,7 +204,7 @@ def reconcile(wanted: Wanted, existing: Contents, intent: Intent) -> Reconciliat
         undone_edits={*wanted.pushed_edits} - edits,
         is_shared=bool(new.variant),
         kept_weights=kept_weights,
-        overruled_edits=_hiding_template(manifest) if has_new_template else (),
+        overruled_edits=_files_that_could_hide_template(manifest) if has_new_template else (),
         keeps_edits=is_own and not force and old_weights_stay,
         keeps_unlisted_shards=bool(new.variant) or wanted.is_refresh,
         is_backed_up=is_backed_up,
@@ -245,86 +226,11 @@ def reconcile(wanted: Wanted, existing: Contents, intent: Intent) -> Reconciliat
 
 def removal(existing: Contents) -> Reconciliation:
     """Choose an action for each file when the artifact is removed without a replacement."""
-    return Reconciliation(None, _Rules(existing, existing.variants).actions(), {}, existing.variants)
+    return Reconciliation(None, FileRules(existing, existing.variants).actions(), {}, existing.variants)
 
 
-@dataclass(frozen=True)
-class _Rules:
-    """Chooses each file's action, after `reconcile` has decided which old conversions stay."""
-
-    existing: Contents
-    displaced: Sequence[Manifest]
-    weights: Collection[str] = ()  # The wanted weight files.
-    new_companions: Collection[str] = ()  # The wanted companions that the place does not have yet.
-    kept_companions: Collection[str] = ()
-    checksums: Mapping[str, str] = field(default_factory=dict)  # The checksum of each wanted small file.
-    inherited: Collection[str] = ()  # Listed files that come without content, so that their existing copies stay.
-    edits: Collection[str] = ()  # The wanted small files that the user has edited in the folder being pushed.
-    undone_edits: Collection[str] = ()  # The files that were pushed with an edit, which the user has since reverted.
-    is_shared: bool = False  # Whether the place holds GGUF variants, whose loaders ignore separate config files.
-    kept_weights: Collection[str] = ()  # The wanted weight files that the place has already.
-    overruled_edits: Collection[str] = ()  # The files whose edits must give way to a new `--chat-template`.
-    keeps_edits: bool = False  # Whether the user's edits in the place stay, because their weights stay.
-    keeps_unlisted_shards: bool = False  # Whether safetensors shards that no manifest lists may stay.
-    is_backed_up: bool = False  # Whether the displaced files get a backup, so that none need be set aside.
-    replaces_another_model: bool = False  # Whether --force allows deleting another model's shards.
-
-    @property
-    def last_pushed(self) -> Mapping[str, str]:
-        """The checksum of each edited file as it was last pushed from a folder."""
-        return self.existing.manifest.pushed_edits if self.existing.manifest else {}
-
-    def actions(self) -> dict[str, Action]:
-        actions = dict.fromkeys([*self.weights, *self.new_companions, *self.checksums], Action.ADD)
-        for file in self.existing.files.keys() - {MANIFEST}:
-            actions[file] = self._weight_file(file) if is_weight_file(file) else self._small_file(file)
-        return dict(sorted(actions.items()))
-
-    @cached_property
-    def _owners(self) -> dict[str, list[Manifest]]:
-        """The displaced or interrupted conversions that list each weight file. Files that stay are left out."""
-        owners = defaultdict(list)
-        for old in (*self.displaced, *self.existing.interrupted):
-            for file in old.shards:
-                owners[file].append(old)
-        for companion in recorded_companions(self.existing):
-            for file in companion.files:
-                owners[file].append(companion)
-        staying = {file for each in self.existing.variants if each not in self.displaced for file in each.shards}
-        return {file: listing for file, listing in owners.items() if file not in staying}
-
-    def _weight_file(self, file: str) -> Action:
-        is_wanted, owners = file in self.weights or file in self.new_companions, self._owners.get(file, [])
-        if file in self.kept_weights or file in self.kept_companions:
-            return Action.KEEP
-        if not (is_wanted or owners) and (self.keeps_unlisted_shards or not is_shard(file)):
-            return Action.KEEP  # The file belongs to another variant, or another tool made it.
-        is_disposable = (owners and self.is_backed_up) or (is_shard(file) and self.replaces_another_model)
-        if is_disposable or any(self.existing.is_intact(file, old) for old in owners):
-            return Action.REPLACE if is_wanted else Action.REMOVE
-        return Action.SET_ASIDE
-
-    def _small_file(self, file: str) -> Action:
-        existing, wanted_checksum = self.existing, self.checksums.get(file)
-        is_listed = any(file in each.files for each in (*existing.variants[:1], *existing.interrupted))
-        # A file that hubquant does not manage and that no loader reads, such as the user's notes, is left alone.
-        is_unrelated = not (wanted_checksum or is_listed) and (self.is_shared or not is_model_file(file))
-        if is_unrelated or file in self.inherited or existing.checksum(file) == wanted_checksum:
-            return Action.KEEP
-        state, overwrite = existing.state(file), Action.REPLACE if wanted_checksum else Action.REMOVE
-        last_pushed = self.last_pushed.get(file)
-        if state is FileState.AS_WRITTEN or (file in self.edits and existing.checksum(file) == last_pushed):
-            return overwrite
-        is_newly_edited = file in self.edits and wanted_checksum != last_pushed
-        is_undone = file in self.undone_edits and existing.checksum(file) == last_pushed
-        is_overruled = is_newly_edited or is_undone or file in self.overruled_edits
-        if state is FileState.EDITED and self.keeps_edits and not is_overruled:
-            return Action.KEEP_EDIT
-        return overwrite if is_listed and self.is_backed_up else Action.SET_ASIDE
-
-
-def _hiding_template(made: Manifest) -> list[str]:
-    """List the files in which an edit would hide the wanted template. Loaders prefer its own file to the configs."""
+def _files_that_could_hide_template(made: Manifest) -> list[str]:
+    """List the files in which an edit would hide the wanted template. Loaders read TEMPLATE_FILE before any config."""
     if made.embeds_files:
         return [MODELFILE, OLLAMA_TEMPLATE]
     return [TEMPLATE_FILE, "chat_template.json"] if TEMPLATE_FILE in made.files else [TEMPLATE_FILE, *TEMPLATE_CONFIGS]
@@ -347,6 +253,24 @@ def _without_older_files(wanted: Wanted, existing: Contents, displaced: Sequence
         )
     weights = {file: content for file, content in wanted.files.items() if file in new.shards}
     return Wanted(existing.manifest.with_variants(new, []), weights, saw_source=False)
+
+
+def _with_better_imatrix(
+    new: Manifest, wanted: Wanted, staying: Sequence[Manifest], existing: Contents
+) -> tuple[Manifest, Wanted]:
+    """Keep the place's importance matrix if the new variant brings none, or brings a worse one.
+
+    The default method's matrix is from a short text, and must not replace one that the user has asked for.
+    """
+    brings_one = IMATRIX_FILE in wanted.files
+    is_worse = new.settings.is_default_method and any(each.settings.has_asked_for_calibration for each in staying)
+    if brings_one and not is_worse:
+        return new, wanted
+    with_earlier = with_earlier_imatrix(new, staying, existing)
+    if brings_one and IMATRIX_FILE not in with_earlier.files:
+        return new, wanted
+    files = {file: data for file, data in wanted.files.items() if file != IMATRIX_FILE}
+    return with_earlier, dataclasses.replace(wanted, files=files)
 
 
 def _with_small_files(
@@ -389,8 +313,8 @@ def _has_same_files(new: Manifest, old: Manifest, existing: Contents) -> bool:
     return is_verifiable and (new.shards, new.header_checksums) == (old.shards, old.header_checksums)
 
 
-def _has_better_figures(twin: Manifest, new: Manifest) -> bool:
-    """Whether the twin's figures hold for `new`, which has none, or only the default's where the twin has more."""
+def _has_better_evaluation(twin: Manifest, new: Manifest) -> bool:
+    """Whether the twin's evaluation holds for `new`, and `new` has either none or only the shorter default one."""
     is_better = not new.evaluation or (new.evaluation.is_default and twin.asked_measurements.evaluation)
     return bool(is_better) and computes_the_same(twin.provenance, new.provenance)
 

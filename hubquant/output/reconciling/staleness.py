@@ -30,10 +30,7 @@ def needed_work(existing: Contents, variant: str, wanted: Provenance) -> Change:
         return Change(Work.REFRESH, "The licence, the base model or the task changed.")
 
     def is_lost(file: str) -> bool:
-        if file not in existing.files:
-            return True
-        is_worth_reading = file != CARD and not (existing.is_repo and existing.files[file] == made.files[file])
-        return is_worth_reading and existing.state(file) is FileState.DAMAGED
+        return file not in existing.files or (file != CARD and existing.seems_damaged(file, made))
 
     if lost := [file for file in made.files if not is_weight_file(file) and is_lost(file)]:
         return Change(Work.REFRESH, f"Missing or damaged in {existing.title}: {abbreviate(lost)}.")
@@ -49,9 +46,12 @@ def needed_work(existing: Contents, variant: str, wanted: Provenance) -> Change:
 def is_behind(incoming: Manifest, existing: Contents, source_now: Provenance | None) -> bool:
     """Whether the `incoming` manifest was made from an older version of the source than the existing copy was.
 
-    Manifests have no timestamps. So the side that matches `source_now` is the newer one. If neither side matches, the
-    newer side is the one that marks the other side's version as outdated. A side from before the other's
-    `--chat-template` is older in any case. So is an outdated variant whose namesake has been brought up to date.
+    Manifests have no timestamps, so the first of these rules that applies decides:
+
+    1. An outdated variant is older than an existing variant of the same name that has been brought up to date.
+    2. A copy from before the existing copy's `--chat-template` is older.
+    3. The copy that matches `source_now` is newer.
+    4. The copy that marks the other's version as outdated is newer.
     """
     ours, theirs = current_variant(incoming.variants), current_variant(existing.variants)
     namesake = existing.variant_named(incoming.variant) if incoming.outdated else None

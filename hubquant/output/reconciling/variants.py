@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from hubquant.output.reconciling.contents import Contents, FileState
+from hubquant.output.reconciling.contents import Contents
 from hubquant.records.files import IMATRIX_FILE, is_gguf, is_set_aside
 from hubquant.records.manifest import CardChoices, Manifest, recorded_template, shared_card
 from hubquant.records.provenance import hash_values, is_outdated_by
@@ -21,7 +21,7 @@ def shared_manifest(
     The shared small files come from `new`. `current` is a variant that was made from the newest version of the source.
     """
     previous = existing.variant_named(new.variant)
-    own, *others = (_compared_with(each, current) if current else each for each in (new, *staying))
+    own, *others = (_marked_if_outdated(each, current) if current else each for each in (new, *staying))
     # Evaluating a variant or pushing it again does not make it the latest variant.
     is_new = not previous or (previous.tensors, previous.card) != (own.tensors, own.card)
     was_latest = existing.manifest and existing.manifest.variant
@@ -32,17 +32,16 @@ def shared_manifest(
 
 
 def with_earlier_imatrix(new: Manifest, staying: Sequence[Manifest], existing: Contents) -> Manifest:
-    """Return the manifest of a variant that brings no importance matrix, with the place's matrix if that stays.
+    """Return the manifest of a variant that brings no importance matrix, with the existing matrix if there is one.
 
-    It stays as long as some calibrated variant does. Only a calibration can make it again, so a lost or damaged one
-    just leaves the manifest.
+    That matrix stays as long as some calibrated variant does. Only a calibration can make a matrix again, so a lost or
+    damaged one is just dropped from the manifest.
     """
     old, new = existing.manifest, new.without_file(IMATRIX_FILE)
     is_there = old and IMATRIX_FILE in old.file_checksums and IMATRIX_FILE in existing.files
     if not (old and is_there and any(each.is_calibrated for each in (new, *staying))):
         return new
-    is_worth_reading = not (existing.is_repo and existing.files[IMATRIX_FILE] == old.files[IMATRIX_FILE])
-    if is_worth_reading and existing.state(IMATRIX_FILE) is FileState.DAMAGED:
+    if existing.seems_damaged(IMATRIX_FILE, old):
         return new
     sizes, checksums = ({IMATRIX_FILE: old.files[IMATRIX_FILE]}, {IMATRIX_FILE: old.file_checksums[IMATRIX_FILE]})
     return replace(new, files=new.files | sizes, file_checksums=new.file_checksums | checksums)
@@ -54,15 +53,21 @@ def inherited_card(choices: CardChoices, existing: Iterable[Manifest]) -> CardCh
 
 
 def templates_so_far(variants: Sequence[Manifest]) -> set[str]:
-    """Return the hash of each `--chat-template` that a repo with these variants has or has had."""
+    """Return the hash of each `--chat-template` that a folder or a repo with these variants has or has had."""
     given = {hash_values(each.chat_template) for each in variants if each.chat_template is not None}
     return given.union(*(each.earlier_templates for each in variants))
 
 
 def has_later_template(repo: Sequence[Manifest], folder: Sequence[Manifest]) -> bool:
-    """Whether the repo's variants have been mended since they had the template of the folder's variants."""
+    """Whether the repo has been given a `--chat-template` since it had the folder's template."""
     theirs, ours = recorded_template(repo), recorded_template(folder)
     return bool(theirs) if ours is None else ours != theirs and hash_values(ours) in templates_so_far(repo)
+
+
+def has_unknown_template(repo: Sequence[Manifest], folder: Sequence[Manifest]) -> bool:
+    """Whether the repo has a `--chat-template` that the folder has never had, which may thus be the later one."""
+    theirs = recorded_template(repo)
+    return bool(theirs) and hash_values(theirs) not in templates_so_far(folder)
 
 
 def current_variant(variants: Iterable[Manifest]) -> Manifest | None:
@@ -70,7 +75,7 @@ def current_variant(variants: Iterable[Manifest]) -> Manifest | None:
     return next((each for each in variants if not each.outdated), None)
 
 
-def _compared_with(variant: Manifest, current: Manifest) -> Manifest:
+def _marked_if_outdated(variant: Manifest, current: Manifest) -> Manifest:
     """Mark the variant as outdated if the source has changed. Copy the source's card metadata from `current`."""
     is_outdated = is_outdated_by(variant.provenance, current.provenance)
     hashes = variant.source_hashes
@@ -81,6 +86,7 @@ def _compared_with(variant: Manifest, current: Manifest) -> Manifest:
 
 
 def _with_card_of(origin: Origin, current: Origin) -> Origin:
+    """Return the origin with the facts that the current source's card states, such as its licence."""
     adapter = origin.adapter and current.adapter and _with_card_of(origin.adapter, current.adapter)
     return dataclasses.replace(
         origin, metadata=current.metadata, restricted=current.restricted, card_fault=current.card_fault, adapter=adapter
@@ -97,6 +103,11 @@ def foreign_files(files: Iterable[str], ours: Collection[Manifest]) -> list[str]
     """List the GGUF files that none of these manifests lists."""
     known = {file for each in ours for file in (*each.shards, *each.companion_files)}
     return [file for file in files if is_gguf(file) and file not in known and not is_set_aside(file)]
+
+
+def label_advice(old: Manifest, changed_settings: Collection[str]) -> str:
+    """Return a sentence to follow the warning that `--set` replaces a variant, or "" for any other change."""
+    return " To keep both, name the new mix with --label." if old.variant and "set" in changed_settings else ""
 
 
 def outdated_notes(manifest: Manifest, place: str, coming: Collection[str]) -> list[str]:
