@@ -2,6 +2,7 @@
 
 import codecs
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from hubquant.errors import InputError
@@ -69,6 +70,11 @@ def parse_object(data: bytes, file: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"{file} does not hold a JSON object. Mend it, or download it again.")
     return value
+
+
+def read_object(files: Mapping[str, bytes], file: str) -> dict[str, Any]:
+    """Parse one of `files` as a JSON object. Return an empty object if the file is missing."""
+    return parse_object(files[file], file) if file in files else {}
 
 
 def check_nesting(value: Any) -> Any:

@@ -3,16 +3,18 @@
 Each row is packed independently. So rows can be moved after packing, and a method sees them in the source's order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
 
 from hubquant.checkpoints.container import PlacedWeight
-from hubquant.formats.format import RowReader, Write
 from hubquant.model.dtypes import BLOCKS, DTYPES
 from hubquant.model.tensors import Tensor
 from hubquant.model.weights import Arrangement, Weight
+
+Write = tuple[Tensor, int, np.ndarray]  # A tensor, the first row that is written, and the rows.
+RowReader = Callable[[Tensor, Sequence[int]], np.ndarray]  # Reads these rows of a stored tensor.
 
 
 def stored_tensors(weight: Weight, dtype: str) -> tuple[Tensor, ...]:

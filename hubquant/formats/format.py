@@ -10,6 +10,8 @@ import numpy as np
 from hubquant.calibration.method import Method
 from hubquant.checkpoints.container import Container, PlacedWeight, Shard
 from hubquant.checkpoints.source import Source
+from hubquant.formats import arranging
+from hubquant.formats.arranging import RowReader, Write
 from hubquant.formats.recipes.dialect import Dialect
 from hubquant.formats.runtimes import Runtime
 from hubquant.model.binding import Binding
@@ -25,9 +27,7 @@ from hubquant.records.results import Origin
 from hubquant_cards import FormatWording
 from hubquant_kernels import Packed
 
-Write = tuple[Tensor, int, np.ndarray]  # A tensor, the first row that is written, and the rows.
 Assembler = Callable[[PlacedWeight, int, Packed], list[Write]]  # Takes a module, a first row, and packed rows.
-RowReader = Callable[[Tensor, Sequence[int]], np.ndarray]  # Reads these rows of a stored tensor.
 
 
 class SchemeChange(NamedTuple):
@@ -86,11 +86,11 @@ class Format(ABC):
     shard_size = 5 << 30
     group_sizes: tuple[int, ...] = GROUP_SIZES  # The values that --group-size may have.
     types: Mapping[str, Scheme] = {}  # The schemes that --set can name.
-    # The types for a bpw under `supported_bits`, by the bpw that each counts as.
+    # The types that are smaller than the least of `supported_bits`, by their bits per weight.
     small_types: Mapping[float, Scheme] = {}
     preset_dtypes: Mapping[str, str] = {}  # The dtype of each preset that leaves all weights float.
     ships_imatrix = False  # Whether a calibrated output includes llama.cpp's importance matrix.
-    shared_name = ""  # The name of the folder and repo that all sizes share, if they do, as in "{model}-GGUF".
+    shared_name = ""  # If all sizes share one folder and repo, this is its name, such as "{model}-GGUF".
 
     # Choosing schemes.
 
@@ -172,7 +172,7 @@ class Format(ABC):
         return Additions()
 
     def container_for(self, inventory: Inventory, naming: OutputNaming) -> Container:
-        """Return the container for this model, with all that its files hold apart from the weights."""
+        """Return the container for this model, with the metadata that its files hold beside the weights."""
         return self.container
 
     def companion(self, inventory: Inventory, part: Part, naming: OutputNaming) -> Companion:
@@ -213,11 +213,11 @@ class Format(ABC):
 
     def float_writes(self, placed: PlacedWeight, start: int, rows: np.ndarray) -> list[Write]:
         """Return the writes that store a float module's rows from `start` on."""
-        return [(placed.tensors[0], start, rows)]
+        return arranging.row_writes(placed, start, arranging.in_file_order(placed.weight, rows))
 
     def read_floats(self, read: RowReader, placed: PlacedWeight, rows: Sequence[int]) -> np.ndarray:
         """Read rows of a float module back, as they were given to `float_writes`."""
-        return read(placed.tensors[0], rows)
+        return arranging.in_source_order(placed.weight, arranging.read_stored(read, placed, rows))
 
     def buffered_bytes(self, placed: PlacedWeight) -> int:
         """Return how many bytes of a module the assembler holds before it can write them."""

@@ -14,11 +14,12 @@ import numpy as np
 
 from hubquant.calibration.method import Method
 from hubquant.checkpoints.container import PlacedWeight
-from hubquant.formats.format import Assembler, Format, RowReader, Write
+from hubquant.formats.arranging import RowReader, Write
+from hubquant.formats.format import Assembler, Format
 from hubquant.formats.gptq_configs import AutoRoundDialect, GptqDialect, expert_schemes, record_method
-from hubquant.formats.recipes.dialect import Dialect
+from hubquant.formats.recipes.dialect import NOT_LINEAR, Dialect
 from hubquant.formats.runtimes import Runtime
-from hubquant.formats.served import NOT_LINEAR, VLLM, ServedFormat
+from hubquant.formats.served import VLLM, ServedFormat
 from hubquant.hooks import hookimpl
 from hubquant.model.architecture import Architecture
 from hubquant.model.binding import Binding, Difference, TransformersBinding

@@ -1,22 +1,18 @@
-"""The format of mlx-lm and mlx-vlm, and the recipes that name MLX's modules.
+"""The format of mlx-lm and mlx-vlm. `mlx_recipes.py` has its recipe dialects.
 
 A packed module has its codes in uint32 words in `weight`, beside `scales` and, on the affine grid, `biases`.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
-
-import numpy as np
 
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.safetensors_container import Safetensors
-from hubquant.formats import arranging
-from hubquant.formats.format import Assembler, Format, RowReader, Write
-from hubquant.formats.recipes.dialect import Dialect, EntryReader, PlanOrigin, defaults_in, object_at
-from hubquant.formats.recipes.recipe import Content, Recipe, commonest
+from hubquant.formats.arranging import RowReader, Write
+from hubquant.formats.format import Assembler, Format
+from hubquant.formats.mlx_recipes import MlxConfigDialect, ModulesDialect, OptiqDialect
+from hubquant.formats.recipes.recipe import commonest
 from hubquant.formats.runtimes import Runtime
 from hubquant.hooks import hookimpl
 from hubquant.model.architecture import Architecture
@@ -28,7 +24,7 @@ from hubquant.model.tensors import SourceQuantization, Tensor
 from hubquant.model.weights import DRAFTER, Weight, group_fused_modules
 from hubquant.quants.codec import Codec
 from hubquant.quants.integers import Affine
-from hubquant.quants.scheme import FLOAT, LOSSLESS, MXFP4, MXFP8, Scheme, Schemes
+from hubquant.quants.scheme import LOSSLESS, MXFP4, MXFP8, Scheme, Schemes
 from hubquant.quants.small_floats import Microscaled
 from hubquant.records.files import GENERATION_CONFIG
 from hubquant_cards import FormatWording
@@ -37,120 +33,6 @@ from hubquant_kernels import Packed
 _MLX_LM = Runtime("mlx-lm", package="mlx_lm", check="mlx-lm")
 _MLX_VLM = Runtime("mlx-vlm", package="mlx_vlm", check="mlx-vlm")
 _AFFINE = "affine"  # MLX's name for its integer grid.
-
-
-class OptiqDialect(Dialect):
-    """OptiQ's recipe, which lists every module under `per_layer`."""
-
-    name = "optiq"
-    format = "mlx"
-    key = '"per_layer" (OptiQ)'
-    lists_every_module = True
-
-    def recognises(self, content: Content) -> bool:
-        return "per_layer" in content
-
-    def read(self, content: Content, entries: EntryReader) -> Recipe:
-        rules = entries.exact_rules(object_at(content, "per_layer"), {"group_size": 64})
-        return Recipe(self, self.format, rules, _embedding_scheme(rule.scheme for rule in rules))
-
-    def write(self, inventory: Inventory, schemes: Schemes, about: PlanOrigin) -> dict[str, Any]:
-        mlx_name = partial(MlxBinding(inventory.architecture, self.format, {}).name, inventory.checkpoint)
-        modules = self.exported_modules(inventory)
-        counted = [weight for weight in reversed(modules) if weight.module and weight.module.counted]
-        per_layer = {
-            mlx_name(weight.id): _recipe_entry(schemes.get(weight.id)) for weight in counted if weight.columns % 32 == 0
-        }
-        packed = [(schemes[weight.id], weight.size) for weight in counted if weight.id in schemes]
-        # OptiQ's readers give an embedding the most bits, so an embedding is listed only if its scheme differs.
-        implied = _embedding_scheme(scheme for scheme, _ in packed)
-        for weight in modules:
-            if weight.module and not weight.module.counted and schemes.get(weight.id) != implied:
-                per_layer[mlx_name(weight.id)] = _recipe_entry(schemes.get(weight.id))
-        if about.recipe and about.recipe.content.get("per_layer") == per_layer:
-            return dict(about.recipe.content)  # The given recipe's order and description still hold.
-
-        achieved = sum(scheme.bits * size for scheme, size in packed) / max(1, sum(size for _, size in packed))
-        count_by_bits = Counter(scheme.bits for scheme, _ in packed)
-        low_count = count_by_bits[min(count_by_bits)] if len(count_by_bits) > 1 else 0
-        return {
-            "method": "static_mixed_precision",
-            "base_model": about.source,
-            "reference": "structural_rules" if about.is_by_rule else "given_widths",
-            "target_bpw": about.bpw if about.is_by_rule and about.bpw else achieved,
-            "achieved_bpw": achieved,
-            "n_high_bits": len(packed) - low_count,
-            "n_low_bits": low_count,
-            "threshold": 0.0,
-            "per_layer": per_layer,
-        }
-
-
-class ModulesDialect(Dialect):
-    """A recipe that lists packed modules under `modules`, as drafters' recipes do."""
-
-    name = "modules"
-    format = "mlx"
-    key = '"modules"'
-    is_loose = is_strict = True
-
-    def recognises(self, content: Content) -> bool:
-        return "modules" in content
-
-    def read(self, content: Content, entries: EntryReader) -> Recipe:
-        return Recipe(self, self.format, entries.exact_rules(object_at(content, "modules"), defaults_in(content, 64)))
-
-    def exported_modules(self, inventory: Inventory) -> list[Weight]:
-        """Return the drafter's modules if the model has a drafter, and otherwise the text model's."""
-        drafter = [weight for weight in inventory.weights if weight.module and weight.part is Part.MTP]
-        return drafter or super().exported_modules(inventory)
-
-    def write(self, inventory: Inventory, schemes: Schemes, about: PlanOrigin) -> dict[str, Any]:
-        packed = [weight for weight in self.exported_modules(inventory) if weight.id in schemes]
-        routed = [weight for weight in packed if weight.role is Role.ROUTED_EXPERT]
-        others = [weight for weight in packed if weight.role is not Role.ROUTED_EXPERT]
-        base = commonest(schemes[weight.id] for weight in others or packed)
-        return {
-            "group_size": base.group_size,
-            "bits": base.bits,
-            "expert_bits": commonest(schemes[weight.id] for weight in routed or packed).bits,
-            "modules": {weight.id: _recipe_entry(schemes[weight.id]) for weight in packed},
-        }
-
-
-class MlxConfigDialect(Dialect):
-    """The `quantization` entry of an MLX model's config, read as a recipe."""
-
-    name = format = "mlx"
-    key = '"quantization" (MLX)'
-    is_loose = True
-    is_exported = False
-
-    def recognises(self, content: Content) -> bool:
-        return "bits" in content and "group_size" in content
-
-    def read(self, content: Content, entries: EntryReader) -> Recipe:
-        base = entries.scheme("the top level", content, {})
-        # An entry without a mode is affine, whatever the top level says.
-        listed = {
-            name: content if entry is True else entry
-            for name, entry in content.items()
-            if isinstance(entry, dict | bool)
-        }
-        return Recipe(self, self.format, entries.exact_rules(listed, defaults_in(content, 64)), base)
-
-    def base(self, recipe: Recipe, ruled: int, modules: int) -> Scheme | None:
-        """Return the scheme of unlisted modules. A config that lists most modules leaves the others float."""
-        return None if 2 * ruled > modules else recipe.base
-
-
-def _embedding_scheme(schemes: Iterable[Scheme | None]) -> Scheme | None:
-    """Return the scheme that OptiQ gives the unlisted embedding: the one with the most bits."""
-    return max(filter(None, schemes), key=lambda scheme: (scheme.bits, scheme.group_size), default=None)
-
-
-def _recipe_entry(scheme: Scheme | None) -> dict[str, Any]:
-    return dict(scheme.packing) if scheme else {"bits": FLOAT}
 
 
 class Mlx(Format):
@@ -179,13 +61,14 @@ class Mlx(Format):
         has_head_copy = len({weight.id for weight in weights}) < len(weights)
         if runtime is _MLX_VLM and isinstance(binding, MlxBinding) and binding.head_copy and not has_head_copy:
             obstacles.append("it runs this family only with its vision tower and a tied head")
-        for name, members in _joined(binding, weights).items():
+        for name, members in _fused_by_mlx(binding, weights).items():
             if len({schemes.get(member.id) for member in members}) > 1:
                 return [*obstacles, f"it fuses {name}, whose parts must share one scheme"]
         return obstacles
 
     def fused_groups(self, inventory: Inventory, packable: Sequence[Weight]) -> dict[Module, list[Weight]]:
-        group_of = {weight.id: group for group in _joined(inventory.binding, packable).values() for weight in group}
+        fused = _fused_by_mlx(inventory.binding, packable)
+        group_of = {weight.id: group for group in fused.values() for weight in group}
         groups = (group_of.get(weight.id, [weight]) for weight in packable)
         return {
             replace(group[0].module, size=sum(weight.size for weight in group)): group
@@ -214,12 +97,6 @@ class Mlx(Format):
     def read_rows(self, read: RowReader, placed: PlacedWeight, rows: Sequence[int]) -> Packed:
         return Packed(*(read(tensor, rows) for tensor in placed.tensors))
 
-    def float_writes(self, placed: PlacedWeight, start: int, rows: np.ndarray) -> list[Write]:
-        return arranging.row_writes(placed, start, rows)
-
-    def read_floats(self, read: RowReader, placed: PlacedWeight, rows: Sequence[int]) -> np.ndarray:
-        return arranging.read_stored(read, placed, rows)
-
     def config(self, inventory: Inventory, weights: Sequence[Weight], schemes: Schemes) -> dict[str, Any]:
         checkpoint, part = inventory.checkpoint, weights[0].part
         config = cleaned_config(inventory.binding.config(checkpoint, part), weights)
@@ -229,11 +106,11 @@ class Mlx(Format):
         # Every module gets an entry: only the newest mlx-lm infers a missing one from its shapes.
         if scheme_by_name := {weight.name: schemes[weight.id] for weight in weights if weight.id in schemes}:
             entries = {name: _config_entry(scheme) for name, scheme in scheme_by_name.items()}
-            joined = _joined(inventory.binding, weights).items()  # MLX looks these up after it has joined their parts.
+            # MLX looks a fused module up under its own name, after joining its parts.
+            joined = _fused_by_mlx(inventory.binding, weights).items()
             entries |= {name: entries[members[0].name] for name, members in joined if members[0].name in entries}
-            config["quantization"] = config["quantization_config"] = (
-                _config_entry(commonest(scheme_by_name.values())) | entries
-            )
+            base = _config_entry(commonest(scheme_by_name.values()))
+            config["quantization"] = config["quantization_config"] = base | entries
         return config
 
     def declared(self, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Mapping[str, Scheme | None]:
@@ -253,7 +130,7 @@ class Mlx(Format):
         }
 
 
-def _joined(binding: Binding, weights: Sequence[Weight]) -> dict[str, list[Weight]]:
+def _fused_by_mlx(binding: Binding, weights: Sequence[Weight]) -> dict[str, list[Weight]]:
     """Return the modules that MLX joins as it loads them, by the name of the joined module."""
     if not (fused := binding.architecture.mlx_fused):
         return {}

@@ -9,14 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-import numpy as np
-
-from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.safetensors_container import Safetensors
 from hubquant.errors import InputError
-from hubquant.formats import arranging
-from hubquant.formats.format import Format, RowReader, Write
-from hubquant.formats.recipes.dialect import ConfigDialect, Fused
+from hubquant.formats.format import Format
+from hubquant.formats.recipes.dialect import NOT_LINEAR, ConfigDialect, Fused
 from hubquant.formats.runtimes import Runtime
 from hubquant.formats.splitting import splitting_group
 from hubquant.model.binding import Binding
@@ -28,8 +24,6 @@ from hubquant.model.tensors import Tensor
 from hubquant.model.weights import Weight, group_fused_modules
 from hubquant.quants.scheme import Scheme, Schemes, fitting_group
 
-# In transformers, embeddings and routers are not linear modules, and only linear modules can be packed.
-NOT_LINEAR = (Role.EMBEDDING, Role.TABLE, Role.ROUTER, Role.GATE)
 VLLM = Runtime("vLLM", is_loader_tested=True, multiple=32, float_roles=NOT_LINEAR, fuses=True, splits=True)
 
 
@@ -47,19 +41,11 @@ class ServedFormat(Format):
             return f"the {self.name} format packs no stack of matrices but experts"
         return super().must_stay_float(binding, weight)
 
-    def float_writes(self, placed: PlacedWeight, start: int, rows: np.ndarray) -> list[Write]:
-        write = arranging.row_writes if placed.weight.arrangement else super().float_writes
-        return write(placed, start, rows)
-
-    def read_floats(self, read: RowReader, placed: PlacedWeight, rows: Sequence[int]) -> np.ndarray:
-        read_back = arranging.read_stored if placed.weight.arrangement else super().read_floats
-        return read_back(read, placed, rows)
-
     def default_group(self, inventory: Inventory, packable: Sequence[Weight], bits: float | None) -> int:
         """Return a group size that fits every module, because some loaders take only one for the whole model.
 
         If a server can load the output, the groups are also small enough to split the model over its GPUs. But a
-        source whose codes are kept also keeps its groups, and those decide the split.
+        source whose codes are kept also keeps its groups, which then decide the split.
         """
         lossless = [scheme for scheme in map(self.lossless_scheme, packable) if scheme]
         fitting = [fitting_group(weight.columns, self.group_size) or self.group_size for weight in packable]

@@ -20,19 +20,19 @@ _HEAD_COUNT = re.compile(r"(.*_)?num_(.*_)?heads|n_groups")  # Mamba's groups of
 def largest_split(checkpoint: Checkpoint, weights: Sequence[Weight], schemes: Schemes) -> int:
     """Return the most GPUs, up to eight, that can share these weights. Every smaller power of two works too."""
     splits = (module_split(checkpoint, weight, schemes.get(weight.id)) for weight in _modules(weights))
-    return min([_split_of_heads(checkpoint), *splits])
+    return min([_head_split(checkpoint), *splits])
 
 
 def module_split(checkpoint: Checkpoint, weight: Weight, scheme: Scheme | None) -> int:
     """Return the most GPUs that can share one module."""
     if weight.name.endswith(_SPLIT_BY_INPUT):
-        split = _split_of(weight.columns, max(scheme.group_size, _ROW_MULTIPLE) if scheme else 1)
+        split = _split_in_multiples(weight.columns, max(scheme.group_size, _ROW_MULTIPLE) if scheme else 1)
         # vLLM refuses more GPUs than experts.
         return min(split, 1 << weight.shape[0].bit_length() - 1) if weight.expert_name else split
     # Each GPU gets the whole of latent attention's first projections, and of an indexer.
     if scheme != FP8_BLOCK or "_a_proj" in weight.name or ".indexer." in weight.name:
         return _SPLITS[0]
-    split = _split_of(weight.shape[-2], scheme.group_size)
+    split = _split_in_multiples(weight.shape[-2], scheme.group_size)
     is_copied_by_head = weight.name.endswith((".k_proj", ".v_proj")) and not weight.shape[-2] % scheme.group_size
     return _SPLITS[0] if is_copied_by_head and split == checkpoint.text_config.get("num_key_value_heads") else split
 
@@ -42,7 +42,7 @@ def splitting_group(checkpoint: Checkpoint, packable: Sequence[Weight], limit: i
 
     Smaller groups cost bytes. So a model keeps `limit` if it has too few heads for eight GPUs anyway.
     """
-    return _best_group(checkpoint, packable, limit)[1] if _split_of_heads(checkpoint) == _SPLITS[0] else limit
+    return _best_group(checkpoint, packable, limit)[1] if _head_split(checkpoint) == _SPLITS[0] else limit
 
 
 def splitting_notes(runtime: str, checkpoint: Checkpoint, weights: Sequence[Weight], schemes: Schemes) -> Iterator[str]:
@@ -86,16 +86,17 @@ def _modules(weights: Sequence[Weight]) -> Iterator[Weight]:
     return (weight for weight in weights if weight.module and weight.layer is not None and weight.part is Part.TEXT)
 
 
-def _split_of(size: int, multiple: int) -> int:
+def _split_in_multiples(size: int, multiple: int) -> int:
+    """Return the most GPUs that can share `size` so that each share is a multiple of `multiple`."""
     return next((split for split in _SPLITS if not size % (split * multiple)), 1)
 
 
-def _split_of_heads(checkpoint: Checkpoint) -> int:
+def _head_split(checkpoint: Checkpoint) -> int:
     """Return the most GPUs that can share the heads. Key-value heads are copied if there are more GPUs than heads."""
     sections = (checkpoint.text_config, checkpoint.config.get("vision_config") or {})
     counts = [(key, count) for each in sections for key, count in each.items() if _HEAD_COUNT.fullmatch(key)]
     splits = (
-        _split_of(count, 1)
+        _split_in_multiples(count, 1)
         for key, count in counts
         if isinstance(count, int) and not (count in _SPLITS and "key_value" in key)
     )

@@ -32,7 +32,7 @@ class OllamaSupport:
     """What Ollama makes of a GGUF file. The card gives a command for Ollama only if `obstacle` is empty.
 
     `keys` are added to the family's keys, for Ollama's own engine. `obstacle` and `caveat` are clauses about Ollama
-    0.24. `needs_later_version` says that the obstacle goes with 0.30, from which Ollama runs llama.cpp's server.
+    0.24. `needs_later_version` says that Ollama 0.30, which runs llama.cpp's server, no longer has the obstacle.
     """
 
     keys: Mapping[str, Any] = field(default_factory=dict)
@@ -60,7 +60,7 @@ class Binding:
 
     @property
     def companion_parts(self) -> tuple[Part, ...]:
-        """The parts beside `parts` that each get a companion: a file of their own, which all presets share."""
+        """The parts that are not in `parts`, and that each get a companion: a file that all presets share."""
         return ()
 
     @property
@@ -200,7 +200,8 @@ class GgufBinding(Binding):
     @property
     def companion_parts(self) -> tuple[Part, ...]:
         has_projector = type(self).projector is not GgufBinding.projector
-        return (Part.VISION,) * has_projector + (Part.MTP,) * bool(self.drafter_names)
+        is_described = {Part.VISION: has_projector, Part.MTP: bool(self.drafter_names)}
+        return tuple(part for part in is_described if is_described[part])
 
     def name(self, checkpoint: Checkpoint, name: str) -> str:
         stem = _SUFFIX.sub("", name)

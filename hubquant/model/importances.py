@@ -10,7 +10,7 @@ from hubquant.model.smoothing import Smoothing
 from hubquant.model.weights import Piece
 
 _LAYER_TOKENS = 16  # An expert's importances are mixed with its layer's, which count as this many tokens.
-# In units of the median column. Other text uses channels that a short text leaves unused, so none may count as nothing.
+# In units of the median column. A short text leaves channels unused that other texts need, so no weight is 0.
 _FLOOR = 0.2
 _CEILING = 2.0**20  # Beyond this, a search could no longer see a group's other columns in its float32 sums.
 
@@ -28,19 +28,19 @@ class Importance:
     sums: np.ndarray
     tokens: np.ndarray
     peak: float = 0.0
-    smoothing: Smoothing | None = None  # Only if the pass looked for any, and only in a smoothing's first consumer.
+    smoothing: Smoothing | None = None  # Set in a smoothing's first consumer, if the pass searched for smoothings.
 
     def column_weights(self, piece: Piece) -> np.ndarray | None:
-        """Return a finite, positive weight for each column of a matrix. Return None if the data are of no use.
+        """Return a finite, positive weight for each column of a matrix. Return None if the sums are unusable.
 
-        An expert that saw few tokens, or whose own sums are of no use, leans on the other experts of its layer.
+        An expert that saw few tokens, or whose own sums are unusable, borrows from the other experts of its layer.
         """
         number = self._numbers[piece]
         profile = _profile(self.sums[number])
-        if (of_layer := self._layer_profile) is not None:
+        if (layer_profile := self._layer_profile) is not None:
             tokens = self.tokens[number]
             own_share = 1 - _LAYER_TOKENS / (tokens + _LAYER_TOKENS) if tokens > 0 else 0
-            profile = of_layer if profile is None else own_share * profile + (1 - own_share) * of_layer
+            profile = layer_profile if profile is None else own_share * profile + (1 - own_share) * layer_profile
         if profile is None:
             return None
         typical = _median(profile[profile > 0])
@@ -80,5 +80,5 @@ Importances = Mapping[str, Importance]  # By weight id. A tied embedding has the
 
 
 def usable_rows(sums: np.ndarray) -> np.ndarray:
-    """Tell for each matrix whether its sums are finite, never negative, and not all zero."""
+    """Return for each matrix whether its sums are finite, never negative, and not all zero."""
     return np.asarray((np.isfinite(sums) & (sums >= 0)).all(axis=1) & sums.any(axis=1))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from hubquant.model.architecture import Architecture
 from hubquant.model.binding import Binding, TransformersBinding
-from hubquant.model.entries import Checkpoint, Part
+from hubquant.model.entries import Checkpoint, Part, Role
 from hubquant.model.tensors import SourceTensor
 from hubquant.model.weights import Weight
 
@@ -19,7 +19,7 @@ class Inventory:
     folder does. `side_files` reads the tokenizer and similar files, for a format that embeds them. It takes globs, to
     read only some.
 
-    `companions` has the weights of the binding's `companion_parts`, under the architecture's names. They are no part of
+    `companions` has the weights of the binding's `companion_parts`, under the architecture's names. They are not in
     the model that is planned, calibrated and evaluated, so `weights` and `checkpoint` lack them.
 
     `in_header` has the values of the entries that the binding gives a `header_key`, by id. `weights` lacks these too.
@@ -39,6 +39,11 @@ class Inventory:
     @property
     def architecture(self) -> Architecture:
         return self.binding.architecture
+
+    @property
+    def embedding(self) -> Weight:
+        """The text model's token embedding."""
+        return next(weight for weight in self.weights if weight.role is Role.EMBEDDING)
 
     @property
     def in_transformers(self) -> Binding:

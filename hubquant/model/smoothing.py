@@ -2,7 +2,7 @@
 
 INT8 activations have one scale for each token, so a few large channels leave few levels for all others. Smoothing
 divides such a channel in the weight that produces it, and multiplies that column of the matrices that read it. The
-model computes what it did before.
+model's output stays the same.
 """
 
 import base64
@@ -37,6 +37,7 @@ class Smoothing:
         return self.producer, *self.consumers
 
     def factors(self, channels: int) -> np.ndarray:
+        """Decode the factor of each channel."""
         try:
             steps = zlib.decompressobj().decompress(base64.b64decode(self.steps), channels + 1)
             return _FACTORS[np.frombuffer(steps, np.uint8).reshape(channels)]
@@ -52,8 +53,8 @@ def choose_steps(squares: np.ndarray, limits: np.ndarray | float = np.inf) -> st
     """
     typical = np.median(squares[squares > 0])
     steps = np.rint(np.log2(np.maximum(squares / typical, 1)) / 2)
-    most = np.floor(2 * np.log2(np.clip(limits, 1, _FACTORS[-1])))
-    return base64.b64encode(zlib.compress(np.minimum(steps, most).astype(np.uint8).tobytes(), 9)).decode()
+    max_steps = np.floor(2 * np.log2(np.clip(limits, 1, _FACTORS[-1])))
+    return base64.b64encode(zlib.compress(np.minimum(steps, max_steps).astype(np.uint8).tobytes(), 9)).decode()
 
 
 class Smoother:
@@ -67,6 +68,7 @@ class Smoother:
             self.add(smoothing)
 
     def add(self, smoothing: Smoothing) -> None:
+        """Apply this smoothing too from now on."""
         factors = smoothing.factors(next((self._columns[id] for id in smoothing.consumers if id in self._columns), 0))
         self._multipliers |= dict.fromkeys(smoothing.consumers, factors)
         self._divisors[smoothing.producer] = factors, smoothing.offset
@@ -84,7 +86,7 @@ class Smoother:
         by_row = np.pad(factors, (weight.piece_rows - len(factors), 0), constant_values=1)
         return np.asarray(rows.astype(np.float32, copy=False) / by_row[start : start + len(rows), None])
 
-    def column_weights(self, weight: Weight, of_source: np.ndarray) -> np.ndarray:
+    def column_weights(self, weight: Weight, source_weights: np.ndarray) -> np.ndarray:
         """Turn the importances of the source's columns into those of the smoothed columns."""
         factors = self._multipliers.get(weight.id)
-        return of_source if factors is None else np.asarray(of_source / np.square(factors))
+        return source_weights if factors is None else np.asarray(source_weights / np.square(factors))

@@ -57,6 +57,8 @@ class Gemma1Gguf(NeoxGguf):
 
 
 class SeedOss(GgufOnly):
+    """Seed-OSS, which has a separate key for the bias of `o_proj`."""
+
     model_types = ("seed_oss",)
     defaults = {**Llama.defaults, "attention_bias": True, "head_dim": 128, "max_position_embeddings": 524288}
 
@@ -71,6 +73,8 @@ class SeedOssGguf(NeoxGguf):
 
 
 class Ernie45(GgufOnly):
+    """The dense ERNIE 4.5."""
+
     model_types = ("ernie4_5",)
     defaults = {
         **Llama.defaults,
@@ -89,6 +93,8 @@ class Ernie45Gguf(NeoxGguf):
 
 
 class Hunyuan(GgufOnly):
+    """The dense Hunyuan, with a norm on each head's queries and keys."""
+
     model_types = ("hunyuan_v1_dense",)
     defaults = {**Llama.defaults, "rms_norm_eps": 1e-5}
 
@@ -151,6 +157,8 @@ class Glm4Gguf(NeoxGguf):
 
 
 class Olmo2(GgufOnly, PostNormLlama):
+    """OLMo 2, which is Olmo 3 without a sliding window."""
+
     model_types: tuple[str, ...] = ("olmo2",)
     defaults: Config = {**Llama.defaults, "rms_norm_eps": 1e-5}
 
@@ -163,6 +171,8 @@ class Olmo2Gguf(NeoxGguf):
 
 
 class Exaone4(Olmo2):
+    """EXAONE 4: OLMo 2 with a norm on each head's queries and keys."""
+
     model_types = ("exaone4",)
 
     def qk_norms(self, config: Config, prefix: str) -> Iterator[Entry]:
@@ -267,6 +277,8 @@ class NemotronGguf(LayerNormGguf):
 
 
 class Starcoder2(Nemotron):
+    """StarCoder2, which has Nemotron's layout under other names."""
+
     model_types = ("starcoder2",)
     defaults = {
         **Llama.defaults,

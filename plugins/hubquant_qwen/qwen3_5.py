@@ -11,9 +11,8 @@ from hubquant_qwen.qwen3_vl import vision_tower
 _MLX_PREFIXES = {
     "model.language_model.visual.": "vision_tower.",
     "model.visual.": "vision_tower.",
-    "model.language_model.": "language_model.model.",
-    "model.": "language_model.model.",
-    "lm_head": "language_model.lm_head",
+    **multimodal.MLX_PREFIXES,
+    "model.": f"{multimodal.MLX_TEXT}.",
 }
 # A multimodal config may have these keys, or keys that end in them, at its top level.
 _SHARED_KEYS = ("dtype", "bos_token_id", "eos_token_id", "pad_token_id")
@@ -35,7 +34,7 @@ class Qwen35(Qwen3Next):
     default_mrope_section = (11, 11, 10)  # transformers' default. mlx-vlm has none, so it is written out.
 
     def prefix(self, checkpoint: Checkpoint) -> str:
-        return "model" if "model.embed_tokens.weight" in checkpoint.tensors else "model.language_model"
+        return "model" if "model.embed_tokens.weight" in checkpoint.tensors else multimodal.TORCH_TEXT
 
     def delta_inputs(self, qkv: int, values: int, heads: int) -> dict[str, int]:
         return {"qkv": qkv, "z": values, "b": heads, "a": heads}

@@ -15,7 +15,8 @@ _HASH_KEYS = {
     "ngram_heads_offsets": "ple.head_offsets",
     "ngram_heads_vocab_sizes": "ple.head_vocab_sizes",
 }
-_CENTRED_NORM = re.compile(r"\.(hc_norm|[qk]_norm|[qk]_layernorm|norm_(key|query|conv))\.weight$")
+# transformers multiplies by 1 + weight in these norms.
+_SHIFTED_NORM = re.compile(r"\.(hc_norm|[qk]_norm|[qk]_layernorm|norm_(key|query|conv))\.weight$")
 
 
 class Qwen4MoeGguf(Qwen35Gguf):
@@ -50,7 +51,7 @@ class Qwen4MoeGguf(Qwen35Gguf):
         return _HASH_KEYS.get(name.rpartition(".")[2])
 
     def transform(self, entry: Kept) -> tuple[float, tuple[int, ...]]:
-        return float(bool(_CENTRED_NORM.search(entry.name))), ()  # llama.cpp multiplies by a norm's weight alone.
+        return float(bool(_SHIFTED_NORM.search(entry.name))), ()  # llama.cpp multiplies by a norm's weight alone.
 
     def keys(self, config: Config) -> dict[str, Any]:
         ratio, interval = config["indexer_compress_ratio"], config["full_attention_interval"]

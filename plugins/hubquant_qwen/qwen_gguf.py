@@ -89,7 +89,7 @@ class Qwen35Gguf(Qwen3NextGguf):
         return super().keys(config) | _mrope_keys(config, Qwen35.default_mrope_section)
 
     def projector(self, checkpoint: Checkpoint, processor: Config) -> Projector:
-        return qwen_projector(checkpoint.config["vision_config"])
+        return qwen_projector(self.tower_settings(checkpoint))
 
     def arrangements(self, checkpoint: Checkpoint) -> Mapping[str, Arrangement]:
         """Reorder the value heads of a delta net.

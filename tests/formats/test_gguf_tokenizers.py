@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import hubquant
-from hubquant.formats.gguf.header_keys import BUILT_IN_STOP_TOKENS
+from hubquant.formats.gguf.tokenizer_keys import BUILT_IN_STOP_TOKENS
 from hubquant.formats.gguf.tokenizer_reading import PRE_TOKENIZERS
 from support.gguf_judges import first_file, keys_in, require_llama_cpp, run, token_ids
 from support.outputs import edit_json

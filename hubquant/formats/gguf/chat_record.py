@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hubquant.formats.gguf.header_keys import CONTROL
+from hubquant.formats.gguf.tokenizer_keys import CONTROL
 from hubquant.model.binding import OllamaSupport
 from hubquant.records.chat import ChatRecord
 
-# A template with one of these words may do more than plain turns. A false alarm only leaves it to the Hub to translate.
+# A template with one of these words may do more than plain turns. After a false alarm, the Hub translates it.
 _FEATURES = re.compile(r"tool|function|document|think|reason|image|audio|video", re.IGNORECASE)
 
 
@@ -48,6 +48,7 @@ def chat_recorder(
 def _with_turns(
     record: ChatRecord, template: str, tokens: Mapping[str, str], start: str, special: Sequence[str]
 ) -> ChatRecord:
+    """Add the template's turns to the record. `start` is the token that runtimes put before a prompt, if any."""
     from hubquant.formats.gguf.chat_turns import learn_turns, without_start  # `plan` does not need this.
 
     if not template:

@@ -1,7 +1,7 @@
 """Learns a chat template's turns for Ollama, which cannot read Jinja.
 
 The template is not translated. It is rendered with markers for messages, and the texts between the markers are taken.
-Those texts count only if they then give the template's own prompts for other chats.
+These texts are accepted only if they reproduce the template's own prompts for other chats.
 """
 
 import re
@@ -38,7 +38,7 @@ _LONGEST_EXAMPLE = 3000
 
 
 def learn_turns(template: str, tokens: Mapping[str, str]) -> tuple[str, Turns | None]:
-    """Return an example of the prompt, and the turns if they are proved. `tokens` has `bos_token` and the like."""
+    """Return an example prompt, and the turns if they reproduce the template. `tokens` has the special tokens."""
     marked = [_chat(texts, tokens) for texts in (*_PROBES.values(), *_EXAMPLES)]
     marked.append(_chat(_PROBES["one turn"], {**tokens, "enable_thinking": False}))
     chats = [chat._replace(date_mark=DATE_MARK) for chat in marked] + [_chat(texts, tokens) for texts in _SAMPLES]
@@ -46,7 +46,7 @@ def learn_turns(template: str, tokens: Mapping[str, str]) -> tuple[str, Turns | 
     probes = {name: next(prompts) or "" for name in _PROBES}
     examples = [next(prompts) or "" for _ in _EXAMPLES]
     without_thinking, expected = next(prompts) or "", list(prompts)
-    # A template that takes a message only as a list of parts may print no text for ours.
+    # A template that takes a message only as a list of parts may print nothing for a plain string.
     usable = (each for each in examples if "{prompt}" in each and len(each) <= _LONGEST_EXAMPLE)
     example = _DATE.sub("{date}", next(usable, ""))
     samples = list(zip(_SAMPLES, expected, strict=True))
@@ -54,8 +54,8 @@ def learn_turns(template: str, tokens: Mapping[str, str]) -> tuple[str, Turns | 
         probes["system"] = probes["one turn"].replace(_MARK, f"{_MARK}\n\n{_MARK}")
         samples = [(texts, prompt) for texts, prompt in samples if prompt is not None or not texts[0]]
     candidates = _candidates(probes, without_thinking)
-    proved = (turns for turns in candidates if all(_prompt(turns, texts) == prompt for texts, prompt in samples))
-    return example, next(proved, None)
+    verified = (turns for turns in candidates if all(_prompt(turns, texts) == prompt for texts, prompt in samples))
+    return example, next(verified, None)
 
 
 def without_start(turns: Turns, token: str) -> Turns | None:
@@ -98,7 +98,7 @@ def _candidates(probes: Mapping[str, str], without_thinking: str) -> Iterator[Tu
 
 
 def _prompt(turns: Turns, texts: _Texts) -> str:
-    """Return the prompt that Ollama will make with these turns. It keeps thoughts apart if the turns drop them."""
+    """Return the prompt that Ollama will make with these turns. Ollama removes thoughts if the turns drop them."""
     texts = tuple(text.removeprefix(_THOUGHT) if turns.drops_thinking else text for text in texts)
     system, *messages = (text.strip() if role in turns.trimmed else text for role, text in _with_roles(texts))
     system, opening = system and turns.before_system + system + turns.after_system, turns.opening

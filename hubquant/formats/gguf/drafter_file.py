@@ -13,6 +13,7 @@ from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.gguf_container import GgufFiles, GgufMetadata
 from hubquant.errors import CannotRunError
 from hubquant.formats.format import Companion, Format
+from hubquant.formats.gguf.general_keys import identity_keys
 from hubquant.model.binding import GgufBinding
 from hubquant.model.entries import Part
 from hubquant.model.inventory import Inventory
@@ -21,8 +22,9 @@ from hubquant.quants.scheme import Scheme
 
 # llama.cpp finds the file by `mtp-`. The name holds no type, by which the Hub and Ollama would take it for a preset.
 _STEM = f"{DRAFTER}-drafter"
-_FROM_THE_MODEL = ("token_embd", "output_norm.weight", "output")  # llama.cpp loads the file as a model of its own.
-_MODEL_BITS = 4  # The drafter gets the bits that its family's rule gives it beside a model of this many.
+# llama.cpp loads the file as a model of its own, so the file repeats these tensors of the main model.
+_COPIED_FROM_MODEL = ("token_embd", "output_norm.weight", "output")
+_MODEL_BITS = 4  # The drafter's bits are those that its family's rule chooses beside a model of this many bits.
 
 
 def lay_out_drafter(inventory: Inventory, format: Format, file_types: Mapping[str, int]) -> Companion:
@@ -31,23 +33,21 @@ def lay_out_drafter(inventory: Inventory, format: Format, file_types: Mapping[st
     own = binding.named(inventory.companions[Part.MTP], checkpoint, checkpoint)
     if len({weight.name for weight in own}) < len(own):
         raise CannotRunError("The drafter is left out, because llama.cpp runs only drafters of one layer.")
-    copied = [_as_the_drafters(weight) for weight in inventory.weights if weight.name in _FROM_THE_MODEL]
+    copied = [_copy_for_drafter(weight) for weight in inventory.weights if weight.name in _COPIED_FROM_MODEL]
     family, family_keys = binding.family(checkpoint), binding.config(checkpoint, Part.MTP)
     layers = binding.config(checkpoint, Part.TEXT)["block_count"]
     family_keys |= {"vocab_size": copied[0].shape[0], "block_count": layers + 1, "nextn_predict_layers": 1}
     keys = {
-        "general.architecture": family,
-        "general.type": "model",
-        "general.quantization_version": 2,
+        **identity_keys(family),
         **{f"{family}.{key}": value for key, value in family_keys.items()},
         "tokenizer.ggml.model": "none",  # A drafter sees only token ids, so a mended tokenizer never changes this file.
     }
     container = GgufFiles(_STEM, GgufMetadata.of(keys), binding.constants(checkpoint), file_types=file_types)
-    (shard,) = container.lay_out(_placed(inventory, format, [*copied, *own]), sys.maxsize)
+    (shard,) = container.lay_out(_place_weights(inventory, format, [*copied, *own]), sys.maxsize)
     return Companion(shard)
 
 
-def _as_the_drafters(weight: Weight) -> Weight:
+def _copy_for_drafter(weight: Weight) -> Weight:
     """Return a copy of one of the model's weights. Its id differs, because its bytes do."""
     id = f"{DRAFTER}.{weight.id}"
     return replace(
@@ -55,7 +55,7 @@ def _as_the_drafters(weight: Weight) -> Weight:
     )
 
 
-def _placed(inventory: Inventory, format: Format, weights: Sequence[Weight]) -> list[PlacedWeight]:
+def _place_weights(inventory: Inventory, format: Format, weights: Sequence[Weight]) -> list[PlacedWeight]:
     """Give each weight its type. What stays float is float32, so that no preset's dtype changes the file."""
     bits = inventory.architecture.own_bits([weight.module for weight in weights if weight.module], _MODEL_BITS)
 
@@ -63,10 +63,8 @@ def _placed(inventory: Inventory, format: Format, weights: Sequence[Weight]) -> 
         if not weight.module or format.must_stay_float(inventory.binding, weight):
             return None
         wanted = bits[weight.module.name]
-        return (
-            format.nearest(weight, Scheme(wanted, format.group_size))[0]
-            if wanted <= max(format.supported_bits)
-            else None
-        )
+        if wanted > max(format.supported_bits):
+            return None
+        return format.nearest(weight, Scheme(wanted, format.group_size))[0]
 
     return [format.place(replace(weight, dtype="F32"), scheme(weight)) for weight in weights]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hubquant.formats.gguf.tokenizer_reading import read_object
+from hubquant.json_text import read_object
 from hubquant.records.files import GENERATION_CONFIG
 from hubquant.records.manifest import CardChoices
 from hubquant.records.results import Origin
@@ -23,6 +23,11 @@ _SAMPLING = {
 _LICENCE_KEYS = {"license": "license", "license_name": "license.name", "license_link": "license.link"}
 
 
+def identity_keys(architecture: str, file_kind: str = "model") -> dict[str, Any]:
+    """Return the keys with which the header of every weight file begins."""
+    return {"general.architecture": architecture, "general.type": file_kind, "general.quantization_version": 2}
+
+
 def sampling_settings(files: Mapping[str, bytes]) -> dict[str, float]:
     """Return the sampling settings of the source. With `do_sample: false`, transformers applies only the penalty."""
     config = read_object(files, GENERATION_CONFIG)
@@ -36,7 +41,10 @@ def sampling_settings(files: Mapping[str, bytes]) -> dict[str, float]:
 def general_keys(
     source: Origin | None, card: CardChoices, parameters: int, sampling: Mapping[str, float]
 ) -> dict[str, Any]:
-    """Return the keys. The licence and the base models are the card's, so the header reveals no more than the card."""
+    """Return the keys that describe the model.
+
+    The licence and the base models are the card's, so the header reveals no more than the card.
+    """
     keys: dict[str, Any] = {"size_label": _size_label(parameters), "quantized_by": "hubquant"}
     metadata = source_metadata(asdict(source), card.to_dict()) if source else {}
     metadata |= template_metadata(card.template or "")

@@ -10,20 +10,12 @@ from typing import cast
 import numpy as np
 
 from hubquant.checkpoints.container import Container, PlacedWeight
-from hubquant.checkpoints.gguf_container import GgufFiles, GgufMetadata
+from hubquant.checkpoints.gguf_container import GgufFiles
 from hubquant.checkpoints.source import Source
-from hubquant.errors import CannotRunError, InputError
+from hubquant.errors import CannotRunError
 from hubquant.formats import arranging
-from hubquant.formats.format import (
-    Additions,
-    Assembler,
-    Companion,
-    Format,
-    OutputNaming,
-    RowReader,
-    SchemeChange,
-    Write,
-)
+from hubquant.formats.arranging import RowReader, Write
+from hubquant.formats.format import Additions, Assembler, Companion, Format, OutputNaming, SchemeChange
 from hubquant.formats.gguf.mixes import MIXES, mixed_types
 from hubquant.formats.runtimes import Runtime
 from hubquant.model.binding import Binding, GgufBinding
@@ -139,9 +131,8 @@ class Gguf(Format):
     def lossless_scheme(self, weight: Weight) -> Scheme | None:
         if not weight.storage or arranging.column_order(weight):
             return None
-        return next(
-            (scheme for scheme in (_MXFP4, _SCHEMES_BY_TYPE["Q4_0"]) if self.place(weight, scheme).repacked), None
-        )
+        schemes = _MXFP4, _SCHEMES_BY_TYPE["Q4_0"]
+        return next((scheme for scheme in schemes if self.place(weight, scheme).repacked), None)
 
     def notes(self, inventory: Inventory, schemes: Schemes) -> list[str]:
         notes = super().notes(inventory, schemes)
@@ -159,41 +150,9 @@ class Gguf(Format):
 
     def container_for(self, inventory: Inventory, naming: OutputNaming) -> Container:
         # Imported here, so that registering the format does not load the tokenizer code.
-        from hubquant.formats.gguf.chat_record import chat_recorder, pre_tokenizer_of
-        from hubquant.formats.gguf.general_keys import general_keys, sampling_settings
-        from hubquant.formats.gguf.header_keys import pooling_keys, pooling_notes, template_tokens, tokenizer_keys
-        from hubquant.formats.gguf.reranking import ranking_keys
+        from hubquant.formats.gguf.model_file import model_container
 
-        binding, checkpoint = cast(GgufBinding, inventory.binding), inventory.checkpoint
-        try:
-            family, family_keys = binding.family(checkpoint), binding.config(checkpoint, Part.TEXT)
-            constants = binding.constants(checkpoint)
-        except InputError as error:
-            raise CannotRunError(str(error)) from None
-        for id, values in inventory.in_header.items():
-            family_keys[cast(str, binding.header_key(id))] = list(np.array(values).astype(np.ulonglong))
-        files = inventory.side_files()
-        rows = next(weight.shape[0] for weight in inventory.weights if weight.role is Role.EMBEDDING)
-        tokenizer, notes = tokenizer_keys(files, checkpoint, rows, naming.model, binding)
-        ranking, prompt = ranking_keys(inventory, files, tokenizer)
-        family_keys, tokenizer = family_keys | pooling_keys(files) | ranking, tokenizer | prompt
-        notes = (*notes, *pooling_notes(family_keys))
-        sampling, ollama = sampling_settings(files), binding.in_ollama(checkpoint, pre_tokenizer_of(tokenizer))
-        parameters = sum(weight.size for weight in inventory.weights if weight.part is Part.TEXT)
-        task = naming.source and naming.source.metadata.get("pipeline_tag")  # Only embedders and rerankers have one.
-        generates = "pooling_type" not in family_keys and not task
-        record_chat = chat_recorder(tokenizer, template_tokens(files), sampling, ollama) if generates else None
-        keys = {
-            "general.architecture": family,
-            "general.type": "model",
-            "general.quantization_version": 2,
-            **general_keys(naming.source, naming.card, parameters, sampling),
-            **{f"{family}.{key}": value for key, value in {**family_keys, **ollama.keys}.items()},
-            **tokenizer,
-        }
-        file_type = MIXES[naming.preset].file_type if naming.preset in MIXES else None
-        stem = f"{naming.model}-{naming.label}"
-        return GgufFiles(stem, GgufMetadata.of(keys), constants, file_type, _FILE_TYPES, notes, record_chat)
+        return model_container(inventory, naming, _FILE_TYPES)
 
     def companion(self, inventory: Inventory, part: Part, naming: OutputNaming) -> Companion:
         from hubquant.formats.gguf.drafter_file import lay_out_drafter
@@ -224,12 +183,6 @@ class Gguf(Format):
     def read_rows(self, read: RowReader, placed: PlacedWeight, rows: Sequence[int]) -> Packed:
         blocks = arranging.read_stored(read, placed, rows)
         return Packed(blocks.view(np.uint8), np.empty((len(blocks), 0)))
-
-    def float_writes(self, placed: PlacedWeight, start: int, rows: np.ndarray) -> list[Write]:
-        return arranging.row_writes(placed, start, arranging.in_file_order(placed.weight, rows))
-
-    def read_floats(self, read: RowReader, placed: PlacedWeight, rows: Sequence[int]) -> np.ndarray:
-        return arranging.in_source_order(placed.weight, arranging.read_stored(read, placed, rows))
 
 
 def _make_codec(scheme: Scheme, dtype: str, column_order: tuple[int, ...] = (), layer: int | None = None) -> Codec:

@@ -18,9 +18,9 @@ from hubquant.model.weights import Piece, Weight
 from hubquant.text import abbreviate, printable
 
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
-_LOOKED_UP = (Role.EMBEDDING, Role.TABLE)
-# llama.cpp does not quantize or does not run these, so a matrix need not have them.
-_OPTIONAL = (*_LOOKED_UP, Role.ROUTER, Role.GATE, Role.INDEXER)
+_LOOKUP_ROLES = (Role.EMBEDDING, Role.TABLE)
+# llama.cpp either does not quantize or does not run modules of these roles, so they need no entry.
+_OPTIONAL_ROLES = (*_LOOKUP_ROLES, Role.ROUTER, Role.GATE, Role.INDEXER)
 # llama.cpp's converter can join tensors that have the same input.
 _JOINED = ((r"\.ffn_(gate|up)_exps\.", ".ffn_gate_up_exps."), (r"\.attn_[qkv]\.", ".attn_qkv."))
 _MOST_TOKENS = 2.0**53
@@ -37,7 +37,7 @@ def to_entries(weights: Sequence[Weight], importances: Importances) -> dict[str,
     for weight in weights:
         if importance := importances.get(weight.id):
             sums, tokens = arranging.in_file_order(weight, importance.sums), importance.tokens
-        elif weight.module and weight.role not in (*_LOOKED_UP, Role.HEAD):
+        elif weight.module and weight.role not in (*_LOOKUP_ROLES, Role.HEAD):
             sums, tokens = np.zeros((len(weight.pieces), weight.columns), np.float32), np.zeros(len(weight.pieces))
         else:
             continue
@@ -55,18 +55,18 @@ def to_importances(weights: Sequence[Weight], matrix: ImatrixFile, file: str) ->
         names += [re.sub(parts, joined, names[0]) for parts, joined in _JOINED]
         if name := next((name for name in names if name in matrix.entries), None):
             entry = matrix.entries[name]
-            if fault := _size_fault(weight, entry):
-                raise InputError(f"{file} is the importance matrix of another model: {name} has {fault}. {_REMEDY}")
+            if mismatch := _size_mismatch(weight, entry):
+                raise InputError(f"{file} is the importance matrix of another model: {name} has {mismatch}. {_REMEDY}")
             importance = _as_importance(weight, entry, matrix.is_dat)
             if importance.tokens.any():
                 importances[weight.id] = importance
-        elif weight.layer is not None and weight.role not in _OPTIONAL and not _is_by_head(weight):
+        elif weight.layer is not None and weight.role not in _OPTIONAL_ROLES and not _is_per_head(weight):
             missing.append(names[0])
     if missing:
         raise InputError(
             f"{file} has no entry for {abbreviate(missing)}, so it is of another model or incomplete. {_REMEDY}"
         )
-    if extra := list(_in_further_layers(weights, matrix.entries)):
+    if extra := list(_names_beyond_last_layer(weights, matrix.entries)):
         raise InputError(
             f"{file} is the importance matrix of a model with more layers: it has {printable(extra[0])}. {_REMEDY}"
         )
@@ -82,7 +82,7 @@ def for_other_format(
     """
     by_id, by_tensor = {weight.id: weight for weight in weights}, defaultdict(list)
     for weight in weights:
-        if weight.id in importances and not _is_by_head(weight):
+        if weight.id in importances and not _is_per_head(weight):
             for number, piece in enumerate(weight.pieces):
                 by_tensor[piece.tensor, weight.columns].append((piece, importances[weight.id], number))
 
@@ -100,7 +100,7 @@ def for_other_format(
             continue
         rows = [row for piece in weight.pieces if (row := overlapping(weight, piece))]
         if len(rows) == len(weight.pieces):
-            sums, tokens = zip(*((of.sums[number], of.tokens[number]) for of, number in rows), strict=True)
+            sums, tokens = zip(*((each.sums[number], each.tokens[number]) for each, number in rows), strict=True)
             found[weight.id] = Importance(weight.pieces, np.stack(sums), np.array(tokens))
     return found
 
@@ -109,12 +109,13 @@ def _tensor_names(weight: Weight) -> list[str]:
     return [tensor.name for tensor in arranging.stored_tensors(weight, "F32")]
 
 
-def _is_by_head(weight: Weight) -> bool:
-    """Whether the weight has a matrix for each attention head, like `attn_k_b`. Older matrices lack those."""
+def _is_per_head(weight: Weight) -> bool:
+    """Whether the weight has a matrix for each attention head, like `attn_k_b`. Older files have no such entry."""
     return len(weight.pieces) > 1 and weight.role is not Role.ROUTED_EXPERT
 
 
-def _size_fault(weight: Weight, entry: Entry) -> str | None:
+def _size_mismatch(weight: Weight, entry: Entry) -> str | None:
+    """Describe how the entry's size differs from what the weight needs, or return None if it fits."""
     matrices, counts, values = len(weight.pieces), entry.counts.size, entry.sums.size
     if values == matrices * weight.columns and counts in (1, matrices):
         return None
@@ -135,7 +136,7 @@ def _as_importance(weight: Weight, entry: Entry, is_dat: bool) -> Importance:
     return Importance(weight.pieces, arranging.in_source_order(weight, sums), np.array(tokens))
 
 
-def _in_further_layers(weights: Sequence[Weight], names: Collection[str]) -> Iterator[str]:
+def _names_beyond_last_layer(weights: Sequence[Weight], names: Collection[str]) -> Iterator[str]:
     """Yield the names in blocks that the model lacks. A drafter's block, which follows the last layer, is left out."""
 
     def block(name: str) -> int:

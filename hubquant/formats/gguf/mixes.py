@@ -89,15 +89,15 @@ def mixed_types(label: str, weights: Sequence[Weight], keys: Mapping[str, Any]) 
     downs = sorted((weight.layer or 0, weight.name, weight.id) for weight in weights if "ffn_down" in kinds[weight.id])
     first_downs = {weight_id for _, _, weight_id in downs[: keys["block_count"] // 8]}
 
-    def raised_in_smallest(weight: Weight, kind: str) -> str | None:
-        sensitive, of_outputs = _SMALLEST_MIXES[label]
+    def raised_in_smallest_mix(weight: Weight, kind: str) -> str | None:
+        sensitive_type, output_type = _SMALLEST_MIXES[label]
         if kind in _VALUE_KINDS:
-            return "Q4_K" if max(queries_per_kv, keys.get("expert_count", 0)) >= 4 else sensitive
+            return "Q4_K" if max(queries_per_kv, keys.get("expert_count", 0)) >= 4 else sensitive_type
         if kind == "attn_output":
-            return "Q5_K" if has_eight_experts else of_outputs
+            return "Q5_K" if has_eight_experts else output_type
         if kind == "attn_k" and has_eight_experts:
             return "Q4_K"
-        return sensitive if kind in _EMBEDDING_KINDS or weight.id in first_downs else None
+        return sensitive_type if kind in _EMBEDDING_KINDS or weight.id in first_downs else None
 
     def raised_type(weight: Weight, kind: str) -> str | None:
         if weight.role is head and label in (*_SMALLEST_MIXES, "IQ3_XXS"):
@@ -105,7 +105,7 @@ def mixed_types(label: str, weights: Sequence[Weight], keys: Mapping[str, Any]) 
         if weight.role is head:
             return "Q8_0" if base == "Q8_0" else "Q6_K"
         if label in _SMALLEST_MIXES:
-            return raised_in_smallest(weight, kind)
+            return raised_in_smallest_mix(weight, kind)
         # These tensors are tiny compared with the experts, so more bits cost almost nothing.
         if has_eight_experts and kind in (*_VALUE_KINDS, "attn_k"):
             return "Q8_0"

@@ -15,14 +15,16 @@ from hubquant.checkpoints.gguf_container import GgufFiles, GgufMetadata
 from hubquant.errors import CannotRunError, InputError
 from hubquant.formats import arranging
 from hubquant.formats.format import Companion
-from hubquant.formats.gguf.tokenizer_reading import read_object, read_vocabulary
+from hubquant.formats.gguf.general_keys import identity_keys
+from hubquant.formats.gguf.tokenizer_reading import read_vocabulary
+from hubquant.json_text import read_object
 from hubquant.model.binding import GgufBinding
 from hubquant.model.configs import with_config_errors
 from hubquant.model.dtypes import FLOATS
-from hubquant.model.entries import Part, Role
+from hubquant.model.entries import Part
 from hubquant.model.inventory import Inventory
 from hubquant.model.projector import Projector, ProjectorTensor
-from hubquant.model.weights import Arrangement, Piece, Weight
+from hubquant.model.weights import Arrangement, Weight
 from hubquant.text import matches
 
 _ACTIVATION_KEYS = {
@@ -47,18 +49,14 @@ def lay_out_projector(inventory: Inventory, file_types: Mapping[str, int]) -> Co
     dtype = _source_dtype(inventory, tower)
     weights = [_as_stored(weight, _tensor_for(weight.id, projector), dtype) for weight in tower]
     weights += [_token_row(inventory, name, token) for name, token in projector.token_rows.items()]
+    vision_keys = {**normalization_keys(processor, projector), **projector.keys}
     keys = {
-        "general.architecture": "clip",
-        "general.type": "mmproj",
-        "general.quantization_version": 2,
+        **identity_keys("clip", "mmproj"),
         "clip.has_vision_encoder": True,
         projector.type_key: projector.type,
         _ACTIVATION_KEYS[projector.activation]: True,
-        "clip.vision.projection_dim": _embedding(inventory).columns,
-        **{
-            f"clip.vision.{key}": value
-            for key, value in (normalization_keys(processor, projector) | {**projector.keys}).items()
-        },
+        "clip.vision.projection_dim": inventory.embedding.columns,
+        **{f"clip.vision.{key}": value for key, value in vision_keys.items()},
     }
     container = GgufFiles(f"mmproj-{dtype}", GgufMetadata.of(keys), file_types=dict.fromkeys(FLOATS, file_types[dtype]))
     contents = [PlacedWeight(weight, None, arranging.stored_tensors(weight, weight.dtype)) for weight in weights]
@@ -92,8 +90,8 @@ def normalization_keys(processor: Mapping[str, Any], projector: Projector) -> di
     for key, default in (("image_mean", projector.image_mean), ("image_std", projector.image_std)):
         stated = list(default) if processor.get(key) is None else processor[key]
         values = stated if isinstance(stated, list) else [stated] * _CHANNELS
-        is_sound = all(type(value) in (int, float) and abs(value) < _LARGEST for value in values)
-        if len(values) != _CHANNELS or not is_sound or (key == "image_std" and min(values) < 1 / _LARGEST):
+        is_valid = all(type(value) in (int, float) and abs(value) < _LARGEST for value in values)
+        if len(values) != _CHANNELS or not is_valid or (key == "image_std" and min(values) < 1 / _LARGEST):
             raise InputError(
                 f"The image processor's config has {stated!r:.80} for {key}, which must be a number for each colour. "
                 "Restore that file from the model's repo, or give --drop vision."
@@ -112,7 +110,7 @@ def _source_dtype(inventory: Inventory, tower: Sequence[Weight]) -> str:
 
 
 def _tensor_for(name: str, projector: Projector) -> ProjectorTensor:
-    """Look an entry up by the longest ending of its name, and otherwise by that of its name without the last word."""
+    """Find an entry's tensor by the longest ending of the entry's name. Failing that, leave out the last word."""
     stem, dot, last_word = name.rpartition(".")
     for words, suffix in ((name.split("."), ""), (stem.split("."), dot + last_word)):
         for first in range(len(words)):
@@ -133,21 +131,15 @@ def _as_stored(weight: Weight, tensor: ProjectorTensor, matrix_dtype: str) -> We
     # llama.cpp adds, interpolates and convolves only float32.
     is_matrix = len(shape) == 2 and not tensor.is_float32 and not tensor.name.startswith("v.position_embd")
     dtype = matrix_dtype if is_matrix else "F32"
-    changes = {"shift": tensor.shift, "axes": tensor.axes, "arrangement": arrangement}
-    return replace(weight, name=tensor.name, shape=shape, dtype=dtype, module=None, **changes)  # type: ignore[arg-type]
-
-
-def _embedding(inventory: Inventory) -> Weight:
-    return next(weight for weight in inventory.weights if weight.role is Role.EMBEDDING)
+    reshaped = replace(weight, shape=shape, shift=tensor.shift, axes=tensor.axes, arrangement=arrangement)
+    return replace(reshaped, name=tensor.name, dtype=dtype, module=None)
 
 
 def _token_row(inventory: Inventory, name: str, token: str) -> Weight:
     """Return the text embedding's row for a token, as a tensor of its own."""
-    files = inventory.side_files()
-    settings, embedding = read_object(files, "tokenizer_config.json"), _embedding(inventory)
-    vocabulary = read_vocabulary(files, settings, str(inventory.checkpoint.config["model_type"]))
-    row = next((added.id for added in vocabulary.added if added.content == token), vocabulary.ids.get(token, -1))
-    if not 0 <= row < embedding.shape[0]:
+    embedding = inventory.embedding
+    ids = read_vocabulary(inventory.side_files(), inventory.checkpoint).ids_below(embedding.shape[0])
+    if token not in ids:
         raise CannotRunError(f"llama.cpp's projector needs the token {token}, which the tokenizer lacks.")
-    tensor, first, _ = embedding.pieces[0]
-    return Weight(name, name, Part.VISION, (embedding.columns,), "F32", (Piece(tensor, first + row, first + row + 1),))
+    piece = embedding.source_rows(ids[token], ids[token] + 1)
+    return Weight(name, name, Part.VISION, (embedding.columns,), "F32", (piece,))

@@ -12,15 +12,16 @@ from hubquant.checkpoints.side_files import read_origin
 from hubquant.checkpoints.source import Source
 from hubquant.errors import CannotRunError, InputError
 from hubquant.formats.format import Additions
-from hubquant.formats.gguf.tokenizer_reading import read_object, read_vocabulary
+from hubquant.formats.gguf.pooling import RANK_POOLING
+from hubquant.formats.gguf.tokenizer_reading import read_vocabulary
+from hubquant.json_text import read_object
 from hubquant.model.binding import GgufBinding
 from hubquant.model.entries import Part, Role
 from hubquant.model.inventory import Inventory
-from hubquant.model.weights import SCORING_HEAD, Piece, Weight
+from hubquant.model.weights import SCORING_HEAD, Weight
 from hubquant.records.results import RANKING_TASK
 from hubquant.text import matches
 
-_RANK_POOLING = 4
 _ANSWERS = ("yes", "no")
 _ANSWER_KEYS = ("true_token_id", "false_token_id")  # In the config of sentence-transformers' `LogitScore`.
 _ROLES = ("query", "document")  # llama.cpp replaces these words in braces, and sentence-transformers has them as roles.
@@ -44,17 +45,18 @@ def scoring_head(inventory: Inventory, source: Source) -> Additions:
     head, files = roles.get(Role.HEAD) or roles[Role.EMBEDDING], inventory.side_files()
     configs = (file for file in files if matches(file, "*_*/config.json"))
     stated = next((file for file in configs if _ANSWER_KEYS[0] in read_object(files, file)), None)
+    count = head.shape[0]
     try:
-        rows = _stated_rows(files, stated, head.shape[0]) if stated else _usual_rows(inventory, files, head.shape[0])
+        rows = _stated_rows(files, stated, count) if stated else _yes_and_no_rows(inventory, files, count)
     except CannotRunError as error:
         return Additions(notes=(f"{_NO_HEAD} {error}",))
-    tensor, first, _ = head.pieces[0]
-    pieces = tuple(Piece(tensor, first + row, first + row + 1) for row in rows)
+    pieces = tuple(head.source_rows(row, row + 1) for row in rows)
     weight = Weight(SCORING_HEAD, SCORING_HEAD, Part.TEXT, (len(rows), head.columns), "F32", pieces)
     return Additions((weight,), () if stated else (_ASSUMED_ANSWERS,))
 
 
 def _stated_rows(files: Mapping[str, bytes], file: str, count: int) -> list[int]:
+    """Return the head's rows for the two answers that `file` names. The head has `count` rows."""
     rows = [read_object(files, file).get(key) for key in _ANSWER_KEYS]
     if rows[1] is None:
         raise CannotRunError(f"It compares two answers, and {file} names only one.")
@@ -63,11 +65,10 @@ def _stated_rows(files: Mapping[str, bytes], file: str, count: int) -> list[int]
     return cast(list[int], rows)
 
 
-def _usual_rows(inventory: Inventory, files: Mapping[str, bytes], count: int) -> list[int]:
-    settings = read_object(files, "tokenizer_config.json")
-    vocabulary = read_vocabulary(files, settings, str(inventory.checkpoint.config["model_type"]))
-    ids = {**vocabulary.ids, **{token.content: token.id for token in vocabulary.added}}
-    if not all(0 <= ids.get(answer, -1) < count for answer in _ANSWERS):
+def _yes_and_no_rows(inventory: Inventory, files: Mapping[str, bytes], count: int) -> list[int]:
+    """Return the head's rows for "yes" and "no". The head has `count` rows."""
+    ids = read_vocabulary(files, inventory.checkpoint).ids_below(count)
+    if not all(answer in ids for answer in _ANSWERS):
         raise CannotRunError("The source does not say how it scores documents, and has no tokens for yes and no.")
     return [ids[answer] for answer in _ANSWERS]
 
@@ -80,12 +81,12 @@ def ranking_keys(
         return {}, {}
     prompt = _own_prompt(files, tokenizer) or cast(GgufBinding, inventory.binding).rerank_prompt
     names = list(dict.fromkeys([*tokenizer.get(f"{_TEMPLATE}s", ()), "rerank"]))
-    family_keys = {"pooling_type": _RANK_POOLING, "classifier.output_labels": list(_ANSWERS)}
+    family_keys = {"pooling_type": RANK_POOLING, "classifier.output_labels": list(_ANSWERS)}
     return family_keys, {f"{_TEMPLATE}.rerank": prompt, f"{_TEMPLATE}s": names}
 
 
 def _own_prompt(files: Mapping[str, bytes], tokenizer: Mapping[str, Any]) -> str | None:
-    """Return the prompt that sentence-transformers makes with the source's template, if that knows the two roles."""
+    """Return the prompt that sentence-transformers makes with the source's template, if the template has both roles."""
     settings = read_object(files, "config_sentence_transformers.json")
     prompts, default = settings.get("prompts"), settings.get("default_prompt_name")
     instruction = prompts.get(default) if isinstance(prompts, dict) and isinstance(default, str) else None

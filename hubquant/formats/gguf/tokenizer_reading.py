@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 
 from hubquant.errors import CannotRunError, InputError
-from hubquant.json_text import parse_object
+from hubquant.json_text import read_object
+from hubquant.model.entries import Checkpoint
 
 TOKENIZER, _TIKTOKEN = "tokenizer.json", "tiktoken.model"
 SPACE = "\u2581"  # SentencePiece's symbol for a space.
@@ -60,11 +61,23 @@ class Vocabulary:
     # The special tokens that are put around a text, with None for the text. Empty if the tokenizer does not say.
     template: Sequence[str | None] = field(default_factory=list)
     spaces_only_start: bool = False  # True if a space is put before the whole text, and none after a special token.
-    merges: Sequence[str | tuple[str, str]] = ()  # Only of a SentencePiece tokenizer. llama.cpp follows its scores.
+    merges: Sequence[str | tuple[str, str]] = ()  # A SentencePiece tokenizer's merges, for Ollama.
+
+    def ids_below(self, rows: int) -> dict[str, int]:
+        """Return the id of each token, ordinary or added, that has a row in an embedding of this size."""
+        ids = {**self.ids, **{token.content: token.id for token in self.added}}
+        return {text: id for text, id in ids.items() if 0 <= id < rows}
 
 
-def read_vocabulary(files: Mapping[str, bytes], settings: Mapping[str, Any], model_type: str) -> Vocabulary:
-    """Read the tokenizer from the source's files. `settings` is the content of tokenizer_config.json."""
+def read_settings(files: Mapping[str, bytes]) -> dict[str, Any]:
+    """Return the tokenizer's settings. tokenizer_config.json wins over special_tokens_map.json."""
+    given = {key: value for key, value in read_object(files, "tokenizer_config.json").items() if value is not None}
+    return read_object(files, "special_tokens_map.json") | given
+
+
+def read_vocabulary(files: Mapping[str, bytes], checkpoint: Checkpoint) -> Vocabulary:
+    """Read the tokenizer from the source's files."""
+    settings, model_type = read_settings(files), str(checkpoint.config["model_type"])
     if TOKENIZER not in files and _TIKTOKEN not in files:
         raise CannotRunError(
             f"A GGUF file holds its tokenizer, and the source has no {TOKENIZER}. Copy that from the base model, or "
@@ -122,6 +135,7 @@ def _from_json(
 
 
 def spelled_merges(merges: Sequence[str | tuple[str, str]]) -> list[str]:
+    """Return each merge as its two tokens with a space between them, which is how GGUF stores it."""
     return [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
 
 
@@ -173,11 +187,6 @@ def _from_tiktoken(files: Mapping[str, bytes], added: Sequence[AddedToken]) -> V
     return Vocabulary(ids, added, {"model": "gpt2", "pre": rule, "merges": merges})
 
 
-def read_object(files: Mapping[str, bytes], file: str) -> dict[str, Any]:
-    """Parse one of the files as a JSON object. A missing file gives an empty one."""
-    return parse_object(files[file], file) if file in files else {}
-
-
 # Recognising the pre-tokenizer: the regexes by which a byte-level tokenizer splits text into words. llama.cpp has
 # these built in, by name. hubquant compares the regexes themselves, so it also recognises a fine-tune that adds tokens.
 
@@ -223,11 +232,9 @@ def _flatten_steps(stage: Any, key: str) -> list[dict[str, Any]]:
     """Return a stage of tokenizer.json as a flat list of steps. A sequence has its steps under `key`."""
     if not stage:
         return []
-    return (
-        [step for inner in stage[key] for step in _flatten_steps(inner, key)]
-        if stage["type"] == "Sequence"
-        else [stage]
-    )
+    if stage["type"] != "Sequence":
+        return [stage]
+    return [step for inner in stage[key] for step in _flatten_steps(inner, key)]
 
 
 def _pre_tokenizer_name(normalizer: Any, pre_tokenizer: Any, ignores_merges: bool) -> str:

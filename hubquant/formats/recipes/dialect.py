@@ -15,14 +15,15 @@ from typing import Any
 from hubquant.calibration.method import Method, MethodSettings
 from hubquant.errors import InputError
 from hubquant.formats.recipes.recipe import Content, Match, ModuleNames, Recipe, Rule, winning_rules
-from hubquant.model.binding import GgufBinding, MlxBinding
+from hubquant.model.binding import GgufBinding
 from hubquant.model.entries import Part, Role
 from hubquant.model.inventory import Inventory
 from hubquant.model.weights import DRAFTER, Weight
 from hubquant.quants.scheme import GROUP_SIZES, MXFP4, MXFP8, Scheme, Schemes
 
 Fused = Mapping[str, tuple[str, ...]]  # The matrices that servers fuse, as in `Architecture.fused`.
-_NOT_LINEAR = (Role.EMBEDDING, Role.TABLE, Role.ROUTER, Role.GATE)
+# In transformers, embeddings and routers are not linear modules, and only linear modules can be packed.
+NOT_LINEAR = (Role.EMBEDDING, Role.TABLE, Role.ROUTER, Role.GATE)
 _USUAL_BITS = (2, 3, 4, 5, 6, 8)
 # Group sizes that other tools allow, each with the nearest that hubquant has. -1 means one group for a whole row.
 _NEAREST_GROUP = {-1: 128, 16: 32, 256: 128, 512: 128, 1024: 128}
@@ -69,16 +70,15 @@ class Dialect(ABC):
 
     def spellings(self, inventory: Inventory, weight: Weight) -> list[set[str]]:
         """Return the names by which a recipe may call a weight: one set for the whole, and one for each matrix."""
-        mlx = MlxBinding(inventory.architecture, "", {})
-        mlx_name = mlx.name(inventory.checkpoint, weight.id).removesuffix(".weight")
+        mlx_name = inventory.architecture.mlx_name(inventory.checkpoint, weight.id).removesuffix(".weight")
         whole = {weight.id.removesuffix(".weight"), mlx_name}
         if isinstance(inventory.binding, GgufBinding):
             whole.add(weight.name)
         if weight.part is Part.MTP:
             whole.add(f"{DRAFTER}.{mlx_name}")
-        return (
-            [whole] if weight.expert_name and not self.names_experts else [whole, *_matrix_spellings(inventory, weight)]
-        )
+        if weight.expert_name and not self.names_experts:
+            return [whole]
+        return [whole, *_matrix_spellings(inventory, weight)]
 
     def parts(self, recipe: Recipe, matched: Sequence[tuple[Rule, Weight]]) -> set[Part]:
         """Return the parts of the model that the recipe covers. The preset decides the other parts."""
@@ -128,14 +128,14 @@ class ConfigDialect(Dialect):
         for names in spellings:
             # Prefer the spelling that a rule names, and then a spelling that the base scheme applies to.
             name = max(sorted(names), key=lambda name: (name in rules, self.reaches(recipe, name)))
-            if weight.role in _NOT_LINEAR or not self.packs(recipe, inventory, weight, name, rules.get(name)):
+            if weight.role in NOT_LINEAR or not self.packs(recipe, inventory, weight, name, rules.get(name)):
                 schemes.add(None)
             else:
                 schemes.add(rules[name].scheme if name in rules else recipe.base)
         return schemes
 
     def read_as_loader(self, content: Content) -> Recipe:
-        """Read the config of a finished model. It may say things that a recipe's reader leaves out."""
+        """Read the config of a finished model. Unlike `read`, this also takes over activation schemes."""
         return self.read(content, EntryReader())
 
     def declared(self, settings: Content, modules: Sequence[str]) -> dict[str, Scheme | None]:

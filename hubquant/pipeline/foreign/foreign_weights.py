@@ -18,7 +18,8 @@ from hubquant.checkpoints.file_store import FileStore, read_rows
 from hubquant.checkpoints.gguf_container import TensorRecord, read_records
 from hubquant.checkpoints.source import Source, read_tensors
 from hubquant.errors import InputError
-from hubquant.formats.compressed_tensors import CompressedTensors, knows_activations
+from hubquant.formats.compressed_tensors import CompressedTensors
+from hubquant.formats.compressed_tensors_config import knows_activations
 from hubquant.formats.format import Format
 from hubquant.model.dtypes import FLOATS
 from hubquant.model.entries import Part

@@ -1,7 +1,4 @@
-"""The keys of a GGUF header that come from the source's small files.
-
-These are the tokens, the special and stop tokens among them, the chat templates, and an embedding model's pooling.
-"""
+"""The tokenizer's keys in a GGUF header: the tokens, the special and stop tokens, and the chat templates."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -9,12 +6,12 @@ from typing import Any
 
 from hubquant.checkpoints.side_files import TOKEN_IDS, parse_numbers
 from hubquant.errors import CannotRunError
-from hubquant.formats.gguf.tokenizer_reading import SPACE, Vocabulary, read_object, read_vocabulary, spelled_merges
-from hubquant.json_text import decode_text, parse_object
+from hubquant.formats.gguf.tokenizer_reading import SPACE, Vocabulary, read_settings, read_vocabulary, spelled_merges
+from hubquant.json_text import decode_text, read_object
 from hubquant.model.binding import Difference, GgufBinding
 from hubquant.model.entries import Checkpoint
 from hubquant.records.files import CONFIG, GENERATION_CONFIG
-from hubquant.text import abbreviate, matches
+from hubquant.text import abbreviate
 
 # The values of `tokenizer.ggml.token_type`.
 _NORMAL, _UNKNOWN, CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
@@ -42,16 +39,15 @@ def tokenizer_keys(
 
     The list of tokens is cut or padded to `rows`, the number of the embedding's rows. `name` is the model's name.
     """
-    settings = _tokenizer_settings(files)
-    vocabulary = read_vocabulary(files, settings, str(checkpoint.config["model_type"]))
+    settings = read_settings(files)
+    vocabulary = read_vocabulary(files, checkpoint)
     texts, types = _token_list(vocabulary, rows, binding.visible_tokens)
     keys = {**vocabulary.keys, "tokens": texts, "token_type": types}
     if vocabulary.scores:
         keys["scores"] = [vocabulary.scores.get(text, 0.0) for text in texts]
     if vocabulary.merges and binding.needs_merges:
         keys["merges"] = spelled_merges(vocabulary.merges)
-    ids = {**vocabulary.ids, **{token.content: token.id for token in vocabulary.added}}
-    ids = {text: id for text, id in ids.items() if id < rows}
+    ids = vocabulary.ids_below(rows)
     configs = [parse_numbers(config, CONFIG, TOKEN_IDS) for config in (checkpoint.config, checkpoint.text_config)]
     configs.insert(0, read_object(files, GENERATION_CONFIG))
     special, missed_stops = _special_keys(vocabulary, ids, settings, configs, rows)
@@ -75,23 +71,18 @@ def tokenizer_keys(
 
 def template_tokens(files: Mapping[str, bytes]) -> dict[str, str]:
     """Return the special tokens that a chat template gets as variables, such as `bos_token`."""
-    settings = _tokenizer_settings(files)
+    settings = read_settings(files)
     kinds = (key.removesuffix("_token") for key in settings if key.endswith("_token"))
     return {f"{kind}_token": text for kind in kinds if (text := _named_token(settings, kind))}
 
 
-def _tokenizer_settings(files: Mapping[str, bytes]) -> dict[str, Any]:
-    given = {key: value for key, value in read_object(files, "tokenizer_config.json").items() if value is not None}
-    return read_object(files, "special_tokens_map.json") | given
-
-
 def _notes_on_token_flags(
-    vocabulary: Vocabulary, settings: Mapping[str, Any], strips: bool, is_usual: bool
+    vocabulary: Vocabulary, settings: Mapping[str, Any], strips: bool, only_warns: bool
 ) -> Iterator[str]:
     """Yield notes on the flags lstrip, rstrip and single_word of added tokens, which GGUF cannot store.
 
-    `strips` says that llama.cpp will drop the spaces after added tokens. `is_usual` says that the family's own releases
-    have such flags. A note then only warns, and is not a `Difference`.
+    `strips` says that llama.cpp will drop the spaces after added tokens. Give `only_warns` if the family's own releases
+    have these flags, so that a note is not a `Difference`.
     """
     not_in_text = {_named_token(settings, kind) for kind in ("pad", "mask")}
     not_in_text -= {_named_token(settings, kind) for kind in ("bos", "eos")}
@@ -107,10 +98,10 @@ def _notes_on_token_flags(
             f"GGUF cannot mark tokens as lstrip, rstrip or single_word ({abbreviate(marked)}), so llama.cpp may "
             "cut the text next to them into other tokens than transformers does."
         )
-        yield note if is_usual else Difference(note)
+        yield note if only_warns else Difference(note)
     if unmarked := [token.content for token in added if token.content in stripped and not token.rstrip]:
         note = f"llama.cpp drops the spaces after all added tokens or none, so also after {abbreviate(unmarked)}."
-        yield note if is_usual and _STRIPPING_TOKENS.issuperset(unmarked) else Difference(note)
+        yield note if only_warns and _STRIPPING_TOKENS.issuperset(unmarked) else Difference(note)
 
 
 def _named_token(settings: Mapping[str, Any], kind: str) -> str | None:
@@ -130,7 +121,7 @@ def _token_list(vocabulary: Vocabulary, rows: int, visible: Collection[str]) -> 
         id_and_type.pop(token.content, None)
         if token.special and token.content not in visible:
             id_and_type[token.content] = token.id, _UNKNOWN if token.content == vocabulary.unknown else CONTROL
-        else:  # llama.cpp looks for such a token in the text as the user has typed it, with real spaces.
+        else:  # llama.cpp looks for a user-defined token in the text as the user has typed it, with real spaces.
             text = token.content.replace(SPACE, " ") if is_sentencepiece else token.content
             id_and_type[text] = token.id, _USER_DEFINED
     texts, types = [f"[PAD{id}]" for id in range(rows)], [_UNUSED] * rows
@@ -241,37 +232,3 @@ def _stop_keys(stops: Sequence[int], ids: Mapping[str, int]) -> tuple[dict[str, 
     names = {id: text for text, id in ids.items() if id in missed}
     tokens = abbreviate(names.get(id, id) for id in dict.fromkeys(missed))
     return keys, [Difference(f"llama.cpp would not end an answer at {tokens}, which the source lists as an end token.")]
-
-
-# Pooling: how an embedding model makes one vector of a text's hidden states.
-
-# llama.cpp's numbers, by what sentence-transformers calls each kind of pooling.
-_POOLINGS = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}
-
-
-def pooling_keys(files: Mapping[str, bytes]) -> dict[str, int]:
-    """Return the pooling key of a sentence-transformers model, or refuse what llama.cpp cannot compute."""
-    if projections := [file for file in files if matches(file, "*_Dense/config.json")]:
-        raise CannotRunError(
-            f"This embedding model projects its vectors ({projections[0]}), which GGUF output lacks. Use another "
-            "--format."
-        )
-    if not (file := next((file for file in files if matches(file, "*_Pooling/config.json")), None)):
-        return {}
-    config = parse_object(files[file], file)
-    switched_on = [
-        key.removeprefix("pooling_mode_") for key in config if key.startswith("pooling_mode_") and config[key]
-    ]
-    mode = "+".join(switched_on) or str(config.get("pooling_mode"))
-    if mode not in _POOLINGS:
-        raise CannotRunError(f"{file} pools by {mode}, which llama.cpp cannot. Use another --format.")
-    return {"pooling_type": _POOLINGS[mode]}
-
-
-def pooling_notes(keys: Mapping[str, Any]) -> Iterator[str]:
-    """Yield a difference if llama-server would pool wrongly. `keys` are the family's, without their prefix."""
-    if keys.get("attention.causal") is False and keys.get("pooling_type") == _POOLINGS["lasttoken"]:
-        yield Difference(
-            "This model attends in both directions and pools by lasttoken. With that pooling, llama-server reads a "
-            "text in parts and reuses the beginning of an earlier one, so those tokens do not see the rest."
-        )
