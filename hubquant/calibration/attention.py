@@ -13,11 +13,11 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-NAME = "hubquant"
+NAME = "hubquant"  # The name under which transformers knows `attend`.
 _BLOCK = 64  # Queries go in blocks of this many tokens, and each block skips the keys that come after it.
 _LONGEST = 1024  # The gradient needs all scores, which would take too much memory for longer windows.
 _SDPA = AttentionInterface()["sdpa"]
-_EXTRAS = ("softcap", "position_bias", "s_aux")
+_EXTRAS = ("softcap", "position_bias", "s_aux")  # Options that change the scores, and that `attend` leaves to sdpa.
 
 
 def attend(

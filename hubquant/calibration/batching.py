@@ -1,4 +1,4 @@
-"""The default sizes of texts and batches."""
+"""The default sizes of calibration and evaluation texts, and `Batching`, which says how much is run at once."""
 
 from dataclasses import dataclass, replace
 
@@ -6,7 +6,7 @@ CPU_TOKENS = 2048  # Larger batches are no faster on a CPU.
 LOGIT_TOKENS = 128  # How many tokens go through the head at once.
 MEASURED_SAMPLES, MEASURED_SEQ_LEN = 8, 256  # More tokens hardly change what --measure chooses.
 SAMPLES, SEQ_LEN = 128, 512  # The default size of the calibration text.
-EVALUATED_WINDOWS = 32
+EVALUATED_WINDOWS = 32  # The default size of an evaluation that the user asks for.
 
 
 def gradient_tokens(hidden_size: int) -> int:
@@ -23,7 +23,7 @@ class Batching:
     - `holds_states`: whether hidden states stay on the device. Otherwise they are kept in files.
     - `holds_layers`: whether a whole layer is read while the previous one runs. Otherwise its experts are read batch by
       batch.
-    - `uploads_layers`: whether that layer is read straight into the device's own memory.
+    - `uploads_layers`: whether that whole layer is read straight into the device's own memory.
     """
 
     samples: int = 1

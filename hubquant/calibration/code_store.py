@@ -50,23 +50,23 @@ class CodeStore:
 
         All rows of a matrix must be added in order, before any of the next matrix. They can be read after `wait`.
         """
-        self.wait(but_for=_MOST_WAITING - 1)
+        self.wait(except_last=_MOST_WAITING - 1)
         file, earlier = self._files[-1], list(self._adding)
         stream = file.path.open("ab")
 
         def append() -> None:
             with stream:
                 matrices = fetch()
-                for future in earlier:
+                for future in earlier:  # Packing may overlap, but the writes must keep their order.
                     future.result()
                 for piece, packed in zip(pieces, matrices, strict=True):
                     self._append(file, stream, (weight.id, weight.pieces[piece]), packed)
 
         self._adding.append(threads.start(append))
 
-    def wait(self, but_for: int = 0) -> None:
-        """Wait until what was added is stored, except for the last `but_for` additions. Raise any error of theirs."""
-        while len(self._adding) > but_for:
+    def wait(self, except_last: int = 0) -> None:
+        """Wait until all additions are stored, or all but the `except_last` newest. Raise an error if one failed."""
+        while len(self._adding) > except_last:
             threads.result(self._adding.popleft())
 
     def has(self, weight: Weight, start: int) -> bool:
@@ -127,6 +127,7 @@ class CodeStore:
 
 
 def file_hash(path: Path) -> str:
+    """Hash a file's content, to detect damage."""
     with path.open("rb") as file:
         return file_digest(file, xxhash.xxh3_128).hexdigest()
 

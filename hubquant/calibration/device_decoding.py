@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hubquant.calibration.transfers import as_tensor, staged, upload
+from hubquant.calibration.transfers import staged, upload
 from hubquant.quants.block_codecs import BlockCodec
 from hubquant.quants.codec import Codec
 from hubquant.quants.decoding import decode_scales, unpack_floats
@@ -19,6 +19,7 @@ from hubquant.quants.int8 import Int8
 from hubquant.quants.integers import Affine, Symmetric
 from hubquant.quants.small_floats import Fp8, Microscaled, Nvfp4, Nvfp4W4a4
 from hubquant_kernels import Packed, all_finite, pack_codes
+from hubquant_kernels.torch_backend import as_tensor
 
 _WEIGHTS_AT_ONCE = 1 << 24  # Unpacking takes about 20 bytes for each weight.
 _SIGNED_BYTES = (*range(128), *range(-128, 0))
@@ -26,7 +27,7 @@ _SIGNED_BYTES = (*range(128), *range(-128, 0))
 
 @dataclass(frozen=True)
 class CodedMatrix:
-    """A matrix in host memory, in which a weight is levels[code] x scale + bias.
+    """A matrix in host memory, in which a weight is levels[code] × scale + bias.
 
     `stream` is uint8, with a little-endian bit stream of codes for each row. `scales` and `biases` are (rows, groups).
     The last group of a row may be short.
@@ -49,7 +50,7 @@ class CodedMatrix:
         return replace(self, stream=staged(self.stream, device), scales=staged(self.scales, device), biases=biases)
 
     def decode_into(self, values: Tensor) -> None:
-        """Fill a float32 matrix on a device. The host waits for none of this."""
+        """Decode into a float32 matrix on a device, without making the host wait."""
         (rows, columns), device = self.shape, values.device
         lower, upper, shifts, levels = _tables(self.bits, self.levels, device)
 
@@ -59,6 +60,7 @@ class CodedMatrix:
 
         step = max(1, _WEIGHTS_AT_ONCE // columns)
         for span in (slice(first, first + step) for first in range(0, rows, step)):
+            # Eight codes fill `bits` bytes, and each code lies within a pair of bytes.
             eights = self.stream[span].to(device, non_blocking=True).view(-1, self.bits).int()
             pairs = eights.index_select(1, lower) + 256 * eights.index_select(1, upper)
             codes = pairs.bitwise_right_shift_(shifts).bitwise_and_((1 << self.bits) - 1)
@@ -67,9 +69,10 @@ class CodedMatrix:
 
 
 def coded_matrix(codec: Codec, packed: Packed) -> CodedMatrix | None:
-    """Describe packed rows to a device. Return None if the host must decode them, or must say what is wrong with them.
+    """Convert packed rows to the form that a device decodes. Return None for an unknown codec or for damaged scales.
 
-    Types are compared exactly, because a subclass may lay its bytes out differently.
+    The host then decodes the rows, or reports the damage. Types are compared exactly, because a subclass may lay its
+    bytes out differently.
     """
     kind, bits, group_size = type(codec), codec.scheme.bits, codec.scheme.group_size
     words, scales, biases = packed.words, packed.scales, packed.biases

@@ -3,12 +3,9 @@
 import ctypes
 import resource
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from typing import TypeVar
+from functools import partial
 
 import psutil
 import torch
@@ -19,8 +16,6 @@ from hubquant.calibration.memory_estimates import Estimate, Workload, free_host_
 from hubquant.current_call import restore_later
 from hubquant.errors import InputError
 
-T = TypeVar("T")
-R = TypeVar("R")
 _OUT_OF_MEMORY_TEXTS = (
     "out of memory",
     "can't allocate memory",
@@ -34,7 +29,7 @@ _GROWTH_BEFORE_RELEASE = 128 << 20
 # The fractions of the free memory to use. The host's is lower, because running out there kills the process.
 _HOST_SHARE, _DEVICE_SHARE = 0.5, 0.8
 _MOST_ELEMENTS = 1 << 30  # The limit for a batch's largest tensor. Some kernels count elements in 32 bits.
-_FEW_EXPERTS = 8
+_FEW_EXPERTS = 8  # Batches of more experts gain less than keeping the hidden states in memory does.
 
 
 def pick_device(name: str | None, threads: int) -> torch.device:
@@ -48,22 +43,13 @@ def pick_device(name: str | None, threads: int) -> torch.device:
     if name in (None, "gpu"):
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
-        return torch.empty(1, device=name).add(1).cpu().new_empty(1, device=name).device
+        tried = torch.empty(1, device=name)
+        tried.add(1).cpu()  # Some devices, such as meta, allocate tensors and cannot compute.
+        return tried.device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(
             f"--device {name} is not available to torch. Use cpu, or one that it has, such as cuda:0."
         ) from error
-
-
-@contextmanager
-def using_threads(threads: int) -> Iterator[None]:
-    """Give torch this many threads for a while. Its threads spin as they wait, so they must not share cores."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:
@@ -106,17 +92,6 @@ def is_out_of_memory(error: Exception) -> bool:
     return has_known_text or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
-def on_all_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """Map a function over the items on as many threads as torch has. The function should release the GIL."""
-    threads = torch.get_num_threads()
-    return list(map(function, items) if 1 in (threads, len(items)) else _pool(threads).map(function, items))
-
-
-@cache
-def _pool(threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads)
-
-
 def _keep_freed_memory() -> None:
     """Stop glibc from returning each freed tensor's pages. Faulting them in again costs a tenth of a run."""
     if configure := getattr(ctypes.CDLL(None), "mallopt", None):
@@ -130,7 +105,7 @@ _resident_after_release = 0
 def release_memory() -> None:
     """Make glibc return freed pages to the system. Otherwise the process grows with every layer.
 
-    That waits until the process has grown, because the next layer would fault the same pages in again.
+    Nothing is returned until the process has grown, because the next layer would fault the same pages in again.
     """
     global _resident_after_release
     trim, process = getattr(ctypes.CDLL(None), "malloc_trim", None), psutil.Process()
@@ -152,20 +127,20 @@ class Budget:
         host_limit = _HOST_SHARE * free if self.max_memory is None else min(self.max_memory, free)
         host_limit = max(host_limit, estimate(Batching()).host)  # A small host must not keep a large device idle.
         device_limit = _DEVICE_SHARE * free_memory(self.device) if has_own_memory(self.device) else None
-        max_tokens, max_experts = _MOST_ELEMENTS // workload.widest, _MOST_ELEMENTS // workload.widest_in_experts**2
+        max_tokens = _MOST_ELEMENTS // workload.longest_side
+        max_experts = _MOST_ELEMENTS // workload.longest_side_in_experts**2
         if self.device.type == "cpu":  # Small batches suit a CPU's caches, so long as each thread has work.
             max_tokens, max_experts = CPU_TOKENS, torch.get_num_threads()
         max_experts = min(max_experts, workload.experts)
 
         def fits(batching: Batching) -> bool:
             needs = estimate(batching)
-            return (
-                needs.memory <= host_limit
-                if device_limit is None
-                else needs.device <= device_limit and needs.host <= host_limit
-            )
+            if device_limit is None:
+                return needs.memory <= host_limit
+            return needs.device <= device_limit and needs.host <= host_limit
 
-        def doubled(batching: Batching, samples: int, experts: int) -> Batching:
+        def grown(batching: Batching, samples: int, experts: int) -> Batching:
+            """Double the experts and then the samples, up to these limits, for as long as they fit."""
             while batching.experts < experts and fits(larger := batching.with_twice_the_experts(experts)):
                 batching = larger
             while batching.samples < samples and fits(larger := batching.with_twice_the_samples(samples)):
@@ -173,10 +148,10 @@ class Budget:
             return batching
 
         samples = min(workload.samples, max_tokens // workload.seq_len)
-        batching = doubled(Batching(), min(samples, CPU_TOKENS // workload.seq_len), min(max_experts, _FEW_EXPERTS))
+        batching = grown(Batching(), min(samples, CPU_TOKENS // workload.seq_len), min(max_experts, _FEW_EXPERTS))
         if fits(larger := replace(batching, holds_states=True)):
             batching = larger
-        batching = doubled(batching, samples, max_experts)
+        batching = grown(batching, samples, max_experts)
         if not fits(batching := replace(batching, holds_layers=True)):
             return replace(batching, holds_layers=False)
         # The two layers that the estimate counts for the host may lie on the device instead.

@@ -1,6 +1,6 @@
-"""Our replacement for transformers' routed experts, whose projections are modules that hooks can watch.
+"""Replaces transformers' routed experts by experts whose projections are modules, so that hooks can watch them.
 
-This is the only model code of our own.
+All other parts of a model run on transformers' own code.
 """
 
 from collections.abc import Callable, Sequence
@@ -54,24 +54,25 @@ class Routes:
         # On CUDA, bincount would wait for the device once more.
         firsts = torch.searchsorted(experts, torch.arange(count + 1, dtype=experts.dtype, device=experts.device))
         counts = (firsts[1:] - firsts[:-1]).tolist()
-        sizes = [_padded(max(tokens, is_grouped)) for tokens in counts]
+        sizes = [_padded(max(tokens, 1) if is_grouped else tokens) for tokens in counts]
         # `shifts` is the padding that comes before each expert's rows.
         padding = accumulate((size - tokens for size, tokens in zip(sizes, counts, strict=True)), initial=0)
         ends, shifts = upload([[*accumulate(sizes)], [*padding][:-1]], slots.dtype, slots.device)
         rows = torch.arange(sum(sizes), device=slots.device)
-        filled = rows[: len(slots)] + shifts[experts]
+        filled = rows[: len(slots)] + shifts[experts]  # The rows that are not padding.
         tokens = torch.zeros_like(rows).index_copy_(0, filled, slots // chosen.shape[-1])
-        row_weights = router_weights.new_zeros(len(rows)).index_copy(
-            0, filled, router_weights.flatten().index_select(0, slots)
-        )
+        sorted_weights = router_weights.flatten().index_select(0, slots)
+        row_weights = router_weights.new_zeros(len(rows)).index_copy(0, filled, sorted_weights)
         rows_by_token = torch.empty_like(slots).index_copy_(0, slots, filled).view(chosen.shape)
         expert_of_row = torch.bucketize(rows, ends, right=True)
         return Routes(tokens, expert_of_row, row_weights[:, None], counts, sizes, ends.int(), rows_by_token)
 
     def sum_by_token(self, rows: torch.Tensor) -> torch.Tensor:
+        """Add up the rows of each token, in a fixed order."""
         return nn.functional.embedding_bag(self.rows_by_token, rows, mode="sum")
 
     def sum_by_expert(self, rows: torch.Tensor) -> torch.Tensor:
+        """Add up the rows of each expert, in a fixed order."""
         numbers = torch.arange(len(rows), dtype=self.ends.dtype, device=rows.device)
         starts = nn.functional.pad(self.ends[:-1], (1, 0))
         return nn.functional.embedding_bag(numbers, rows, starts, mode="sum")
@@ -121,7 +122,7 @@ class StackedLinear(nn.Module):
     def forward(
         self, rows: torch.Tensor, routes: Routes, *, router_weights: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """Return the outputs, times any router weights. The inputs are scaled, because they are narrower."""
+        """Return the outputs, times any router weights. The inputs are scaled instead, as they have fewer columns."""
         rows = _scaled(rows, router_weights)
         if self.is_grouped:
             outputs = nn.functional.grouped_mm(rows, self.weight.mT, offs=routes.ends)
@@ -159,6 +160,11 @@ class Experts(nn.Module):
     def input_projections(self) -> list[StackedLinear]:
         """The projections that read the hidden state: gate, if there is one, and up."""
         return [self.gate_proj, self.up_proj] if self.gate_proj else [self.up_proj]
+
+    @property
+    def projections(self) -> list[StackedLinear]:
+        """All projections, in calling order."""
+        return [*self.input_projections, self.down_proj]
 
     def forward(self, hidden: torch.Tensor, chosen: torch.Tensor, router_weights: torch.Tensor) -> torch.Tensor:
         routes = Routes.of(chosen, router_weights.to(hidden.dtype), self.count, self.down_proj.is_grouped)
@@ -208,7 +214,8 @@ def _scaled(rows: torch.Tensor, router_weights: torch.Tensor | None) -> torch.Te
 
 def _padded(tokens: int) -> int:
     """Round a row count up to one of few sizes. The CPU's matrix library caches a megabyte per matrix shape."""
-    return tokens + -tokens % min(max(_ALIGNMENT, 1 << max(0, tokens.bit_length() - 5)), 128)
+    step = min(max(_ALIGNMENT, 1 << max(0, tokens.bit_length() - 5)), 128)  # About a sixteenth of the count.
+    return -(-tokens // step) * step
 
 
 @cache

@@ -44,7 +44,7 @@ class Backpropagation:
 
     def forward(self, embedded: Sequence[Activations], report: Callable[[int], None]) -> list[Activations]:
         """Return the inputs of every layer, followed by the last layer's outputs. `embedded` has the tables' rows."""
-        inputs = [self.work.retry_on_oom(partial(self._enter, embedded))]
+        inputs = [self.work.retry_on_oom(partial(self._first_inputs, embedded))]
         for index in range(len(self.runner.layers)):
             inputs.append(self.work.retry_on_oom(partial(self._through_layer, index, inputs[-1])))
             report(1)
@@ -57,29 +57,23 @@ class Backpropagation:
     def through_head(self, states: Activations, values: Values, watch: HeadWatcher | None = None) -> Activations:
         """Compute the loss from the last layer's outputs, and return its gradients with respect to these outputs."""
         head, gradients = self.runner.load_head(Reader(values)), self._new_states()
-        head_io: list[torch.Tensor] = []
-        with self.runner.recorder.head.register_forward_hook(
-            lambda _, inputs, output: head_io.extend((inputs[0], output))
-        ):
+        head_call: list[torch.Tensor] = []  # The inputs and the outputs of the head's latest call.
+
+        def record(_: nn.Module, arguments: tuple[torch.Tensor, ...], outputs: torch.Tensor) -> None:
+            head_call.extend((arguments[0], outputs))
+
+        with self.runner.recorder.head.register_forward_hook(record):
             for sample in range(states.count):
                 window = states[[sample]]
                 for part in window.split(LOGIT_TOKENS, dim=1):
                     hidden = part.clone().requires_grad_(True)
                     logits = head(hidden)[0]
-                    # The cross-entropy's gradient is the softmax, minus 1 at the label.
-                    logit_gradients = logits.detach().softmax(-1)
-                    uniform = torch.rand(len(logit_gradients), 1, generator=self.rng).to(logit_gradients.device)
-                    labels = torch.searchsorted(logit_gradients.cumsum(-1), uniform).clamp_(
-                        max=logit_gradients.shape[1] - 1
-                    )
-                    logit_gradients.scatter_add_(1, labels, torch.full_like(uniform, -1))
-                    hidden_gradients, output_gradients = torch.autograd.grad(
-                        logits, (hidden, head_io[1]), logit_gradients
-                    )
+                    gradient = _loss_gradient(logits.detach(), self.rng)
+                    hidden_gradients, output_gradients = torch.autograd.grad(logits, (hidden, head_call[1]), gradient)
                     if watch:
-                        watch(head_io[0][0].detach(), output_gradients[0])
-                    part.copy_(hidden_gradients)
-                    head_io.clear()
+                        watch(head_call[0][0].detach(), output_gradients[0])
+                    part.copy_(hidden_gradients)  # The window's states are replaced by their gradients.
+                    head_call.clear()
                 gradients[range(sample, sample + 1)] = window
         return gradients
 
@@ -93,11 +87,8 @@ class Backpropagation:
             gradients[batch] = hidden.grad
         return gradients
 
-    def _enter(self, embedded: Sequence[Activations]) -> Activations:
-        enter, states = self.runner.load_entry(self.reader), self._new_states()
-        for batch in self.work.batches():
-            states[batch] = enter([rows[batch] for rows in embedded], self.work.tokens[batch])
-        return states
+    def _first_inputs(self, embedded: Sequence[Activations]) -> Activations:
+        return self.runner.inputs_from(embedded, self.work, self.reader, self._new_states())
 
     def _through_layer(self, index: int, states: Activations) -> Activations:
         with self.runner.layer(index, self.reader, self.work) as layer:
@@ -105,6 +96,14 @@ class Backpropagation:
 
     def _new_states(self) -> Activations:
         return self.work.new_activations(self.runner.layout.width)
+
+
+def _loss_gradient(logits: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
+    """Sample a label for each token, and return the cross-entropy's gradient: the softmax, minus 1 at the label."""
+    probabilities = logits.softmax(-1)
+    uniform = torch.rand(len(logits), 1, generator=rng).to(logits.device)
+    labels = torch.searchsorted(probabilities.cumsum(-1), uniform).clamp_(max=logits.shape[1] - 1)
+    return probabilities.scatter_add_(1, labels, torch.full_like(uniform, -1))
 
 
 class OutputHessians:
@@ -119,10 +118,13 @@ class OutputHessians:
         self._locations: dict[str, tuple[int, int, int]] = {}  # Each Hessian's offset, rows and tokens.
 
     def add(self, id: str, moments: Moments) -> None:
-        self._locations[id] = offset, _, _ = os.fstat(self._file).st_size, len(moments.sums), moments.tokens
+        """Append a weight's Hessian to the file."""
+        offset = os.fstat(self._file).st_size
+        self._locations[id] = offset, len(moments.sums), moments.tokens
         write_range(self._file, offset, moments.sums.flatten().cpu().numpy().view(np.uint8).data)
 
     def get(self, id: str, device: torch.device) -> Moments | None:
+        """Read a weight's Hessian onto the device. Return None if the weight has none."""
         if id not in self._locations:
             return None
         offset, rows, tokens = self._locations[id]
@@ -137,9 +139,8 @@ def find_output_hessians(passes: Backpropagation, first_layer: int, report: Call
     inputs = passes.forward(passes.look_up(), report)
     gradients = work.retry_on_oom(partial(passes.through_head, inputs.pop(), passes.head_values()))
     for index in reversed(range(first_layer, len(runner.layers))):
-        gradients = work.retry_on_oom(
-            partial(_backward_with_hessians, passes, index, inputs.pop(), gradients, hessians)
-        )
+        backward = partial(_backward_with_hessians, passes, index)
+        gradients = work.retry_on_oom(partial(backward, inputs.pop(), gradients, hessians))
         report(1)
     return hessians
 
@@ -165,19 +166,19 @@ def _backward_with_hessians(
     return gradients
 
 
-def _watched_modules(layer: Layer, hidden: int) -> dict[str, nn.Module]:
+def _watched_modules(layer: Layer, hidden_size: int) -> dict[str, nn.Module]:
     """Return the modules that get an output Hessian, by weight id.
 
-    These are the modules that write to the hidden state, and the attention projections that are narrower than the
-    hidden state. Modules that feed an activation function are skipped: their rows are many, and nearly independent.
+    These are the modules that write to the hidden state, and the attention projections with fewer rows than the
+    hidden size. Modules that feed an activation function are skipped, because their many rows are nearly independent.
     """
     experts = {module.down_proj: module for module in layer.module.modules() if isinstance(module, Experts)}
     modules: dict[str, nn.Module] = {}
     for id, module in layer.linears.items():
         weight = layer.matrices[id].weight
-        is_narrow_attention = weight.role is Role.ATTENTION and weight.piece_rows < hidden
+        is_narrow_attention = weight.role is Role.ATTENTION and weight.piece_rows < hidden_size
         if module in experts:
             modules[id] = experts[module]
-        elif len(weight.pieces) == 1 and (weight.piece_rows == hidden or is_narrow_attention):
+        elif len(weight.pieces) == 1 and (weight.piece_rows == hidden_size or is_narrow_attention):
             modules[id] = module
     return modules

@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hubquant.calibration.devices import on_all_threads
-from hubquant.calibration.transfers import start_download
+from hubquant.calibration.threads import on_all_threads
+from hubquant.calibration.transfers import start_download, upload
 from hubquant.current_call import current_call
 from hubquant.model.dtypes import DTYPES
 from hubquant.quants.codec import GridArrays, GridCodec
@@ -34,7 +34,7 @@ from hubquant_kernels.torch_backend import TorchLibrary
 _WEIGHTS_PER_THREAD = 1 << 16  # Fewer weights are not worth a thread.
 
 _TINY = 2.0**-100
-_FLOATS = {
+_SCALE_FORMATS = {  # By the dtype in which a scale is stored.
     "F32": ScaleFormat(23, _TINY),
     "BF16": ScaleFormat(7, _TINY),
     "F16": ScaleFormat(10, 2.0**-24),
@@ -75,7 +75,7 @@ class ColumnGroup:
     - `updated` (matrices, rows, group size): the weights that the scales are fitted to.
     - `importance` (matrices, group size): what a squared error costs in each column.
     - `weights` (matrices, group size, rows): the original weights, transposed.
-    - `carried` (matrices, group size, rows): the corrections for the errors of all earlier groups.
+    - `lazy_update` (matrices, group size, rows): the corrections for the errors of all earlier groups.
     - `feedback` (matrices, group size, group size): how much each column takes of each earlier column's error.
     """
 
@@ -83,7 +83,7 @@ class ColumnGroup:
     updated: Tensor
     importance: Tensor
     weights: Tensor
-    carried: Tensor
+    lazy_update: Tensor
     feedback: Tensor
 
 
@@ -117,13 +117,9 @@ class Grids:
         if self.device.type == "cpu" or importance is None:
             rows = _as_array(weights)
             importances = [None] * len(weights) if importance is None else _as_array(importance)
-            return self._with(
-                on_all_threads(lambda n: self.codecs[n].fit_super_scales(rows[n], importances[n]), range(len(rows)))
-            )
+            return self._with_each(lambda n: self.codecs[n].fit_super_scales(rows[n], importances[n]))
         scales, biases = _as_array(torch.stack(self._search_ranges(weights, importance))[..., 0])
-        return self._with(
-            on_all_threads(lambda n: self.codecs[n].fix_super_scales(scales[n], biases[n]), range(len(scales)))
-        )
+        return self._with_each(lambda n: self.codecs[n].fix_super_scales(scales[n], biases[n]))
 
     def for_rows(self, rows: np.ndarray) -> "Grids":
         """Return the grids of the rows with these numbers, in each matrix."""
@@ -150,11 +146,9 @@ class Grids:
         rows, importances = _as_array(weights), _as_array(importance)
 
         def search_part(part: tuple[int, slice]) -> GridArrays:
-            return (
-                self.codecs[part[0]]
-                .slice_super_scales(part[1], slice(None))
-                .search_grid(rows[part], importances[part[0]])
-            )
+            matrix, span = part
+            codec = self.codecs[matrix].slice_super_scales(span, slice(None))
+            return codec.search_grid(rows[matrix, span], importances[matrix])
 
         return self._rounded(on_all_threads(search_part, _split_for_threads(weights)), weights)
 
@@ -175,14 +169,14 @@ class Grids:
             )
         ranges = kernels.search(group.updated[:, :, None], group.importance[:, None], grid)
         scales, biases = (tensor.flatten(1) for tensor in ranges)
-        codes, errors = kernels.sweep_group(group.weights, group.carried, group.feedback, scales, biases, grid)
+        codes, errors = kernels.sweep_group(group.weights, group.lazy_update, group.feedback, scales, biases, grid)
         return codes, errors, scales, biases
 
     def start_packing(self, rounded: Rounded) -> Callable[[], list[Packed]]:
         """Start to pack each matrix's codes, scales and biases as its codec stores them.
 
-        The device's part is not waited for. The function that is returned does the host's part.
-        Codes leave a device as a bit stream, in which a code of an uneven grid is the number of its level.
+        This does not wait for the device. The returned function waits, and finishes the packing on the host.
+        Codes leave a device as a bit stream. On a grid with uneven levels, the stream has each level's index.
         """
         codec, is_on_host = self.codecs[0], self.device.type == "cpu"
         codes = rounded.codes.flatten(2).to(torch.uint8).contiguous()
@@ -192,9 +186,8 @@ class Grids:
                 levels = _constant(codec.levels, rounded.codes.device)
                 codes = torch.bucketize(codes, ((levels[1:] + levels[:-1]) / 2).byte(), out_int32=True).byte()
             codes = pack_eights(TorchLibrary(), codes, codec.code_bits).view(*codes.shape[:2], -1)
-        download = start_download(
-            highest, codes, torch.stack([rounded.scales, rounded.biases])[..., 0].float().contiguous()
-        )
+        scales_and_biases = torch.stack([rounded.scales, rounded.biases])[..., 0].float().contiguous()
+        download = start_download(highest, codes, scales_and_biases)
         codecs = self.codecs  # The function below must not keep any tensor of the device alive.
 
         def finish() -> list[Packed]:
@@ -221,11 +214,11 @@ class Grids:
 
     def _sweep_on_cpu(self, group: ColumnGroup) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Sweep one matrix on this thread. `indices` may have a row of several groups, each of which gets a range."""
-        tensors = group.indices, group.updated, group.importance, group.weights, group.carried, group.feedback
-        indices, updated, importance, weights, carried, feedback = (tensor.numpy().squeeze(0) for tensor in tensors)
+        tensors = group.indices, group.updated, group.importance, group.weights, group.lazy_update, group.feedback
+        indices, updated, importance, weights, lazy_update, feedback = (tensor.numpy().squeeze(0) for tensor in tensors)
         codec = self.codecs[0].slice_super_scales(slice(None), indices)  # type: ignore[arg-type]
         _, scales, biases = codec.search_grid(updated, importance)
-        swept = sweep_group(codec.scheme.bits, weights, carried, feedback, scales.T, biases.T, codec.levels)
+        swept = sweep_group(codec.scheme.bits, weights, lazy_update, feedback, scales.T, biases.T, codec.levels)
         codes, errors, *ranges = (torch.from_numpy(array[None]) for array in (*swept, scales.T, biases.T))
         return codes, errors, ranges[0], ranges[1]
 
@@ -235,11 +228,16 @@ class Grids:
         return scales, biases
 
     def _rounded(self, parts: Sequence[GridArrays], weights: Tensor) -> Rounded:
+        """Join the results for consecutive rows of the `weights`, and put them on the device."""
         joined = (torch.from_numpy(np.concatenate(arrays)).to(self.device) for arrays in zip(*parts, strict=True))
         return Rounded(*(tensor.view(*weights.shape[:2], weights.shape[2] // self.group, -1) for tensor in joined))
 
     def _with(self, codecs: Sequence[GridCodec]) -> Self:
         return replace(self, codecs=codecs)
+
+    def _with_each(self, new_codec: Callable[[int], GridCodec]) -> Self:
+        """Replace the codec of each matrix, on all threads. `new_codec` gets the matrix's index."""
+        return self._with(on_all_threads(new_codec, range(len(self.codecs))))
 
 
 @dataclass(frozen=True)
@@ -278,26 +276,23 @@ def device_grid(codecs: Sequence[GridCodec], device: torch.device) -> StackGrid:
     steps = len(codec.levels) - 1 if codec.levels else codec.top
     trials = [(place, place) for place in codec.peak_places] or stacks.usual_trials(codec.top, zero, steps)
     levels = _constant(codec.levels, device) if codec.levels else None
-    float_format = _FLOATS["F32" if codec.has_super_scales else codec.scale_storage[0]]
-    scales = float_format._replace(
-        floor=float_format.gap if codec.has_super_scales else max(float_format.gap, codec.smallest_step)
-    )
-    biases = float_format._replace(most=0) if codec.has_super_scales else float_format
-    grid = StackGrid(codec.top, zero, levels, _constant(tuple(trials), device), scales, biases, one, one)
-    if codec.multiples:
+    scale_format = bias_format = _SCALE_FORMATS["F32" if codec.has_super_scales else codec.scale_storage[0]]
+    smallest_scale, super_scales, super_biases = scale_format.gap, one, one
+    if codec.has_super_scales:
+        bias_format = bias_format._replace(most=0)
+    else:
+        smallest_scale = max(smallest_scale, codec.smallest_step)
+    scale_format = scale_format._replace(floor=smallest_scale)
+    if codec.multiples:  # The super-scales are fixed, so scales and biases are integer multiples of them.
         least, most = codec.multiples[1]
-        supers = np.stack([matrix_codec.multiples[0] for matrix_codec in codecs if matrix_codec.multiples], 1)
-        super_scales, super_biases = torch.from_numpy(supers[..., None]).to(device)
-        grid = replace(grid, super_scales=super_scales, super_biases=super_biases)
-        return replace(
-            grid, scale_format=ScaleFormat(23, 1, 1, least, most), bias_format=ScaleFormat(23, 1, 0, -most, 0)
-        )
-    if codec.needs_peak:
-        return replace(
-            grid,
-            super_scales=one.new_tensor([matrix_codec.scale_storage[1] for matrix_codec in codecs]).view(-1, 1, 1, 1),
-        )
-    return grid
+        scale_format, bias_format = ScaleFormat(23, 1, 1, least, most), ScaleFormat(23, 1, 0, -most, 0)
+        fixed = np.stack([matrix_codec.multiples[0] for matrix_codec in codecs if matrix_codec.multiples], 1)
+        super_scales, super_biases = upload(fixed[..., None], torch.float32, device)
+    elif codec.needs_peak:  # NVFP4's global scale acts as one super-scale for a whole matrix.
+        factors = [matrix_codec.scale_storage[1] for matrix_codec in codecs]
+        super_scales = upload(factors, torch.float32, device).view(-1, 1, 1, 1)
+    trial_table = _constant(tuple(trials), device)
+    return StackGrid(codec.top, zero, levels, trial_table, scale_format, bias_format, super_scales, super_biases)
 
 
 @cache
@@ -326,11 +321,11 @@ def device_kernels(device: torch.device) -> ModuleType:
     return stacks_triton
 
 
-def corrected_weights(weights: Tensor, carried: Tensor, feedback: Tensor) -> Tensor:
+def corrected_weights(weights: Tensor, lazy_update: Tensor, feedback: Tensor) -> Tensor:
     """Return the weights that GPTQ would give a `ColumnGroup` if rounding were exact, as (matrices, rows, columns)."""
     # Both operands are copied, because older torch misreads a strided view here on MPS.
     moves: Tensor = torch.linalg.solve_triangular(
-        feedback.mT.contiguous(), carried.mT.contiguous(), upper=True, left=False, unitriangular=True
+        feedback.mT.contiguous(), lazy_update.mT.contiguous(), upper=True, left=False, unitriangular=True
     )
     return moves.add_(weights.mT)
 
@@ -341,7 +336,7 @@ def stacked(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _from_bit_stream(codec: GridCodec, words: np.ndarray, scales: np.ndarray, biases: np.ndarray) -> Packed:
-    if isinstance(codec, IntegerGrid):  # These store the stream as it is, so only the scales and biases are left.
+    if isinstance(codec, IntegerGrid):  # These codecs store the stream as it is, and need only pack the scales.
         return replace(codec.from_grid(np.empty((len(words), 0), np.uint8), scales, biases), words=words)
     codes = unpack_codes(words, codec.code_bits)
     return codec.from_grid(np.array(codec.levels, np.uint8).take(codes) if codec.levels else codes, scales, biases)

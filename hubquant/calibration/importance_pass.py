@@ -30,25 +30,21 @@ def collect_importances(
 ) -> Iterator[dict[str, Importance]]:
     """Yield the importances of each step, by weight id. The steps are the embedding, each layer, and the head.
 
-    The embedding has no inputs, so it yields nothing, and nor do the layers that `state` has done. A layer counts as
-    done once the caller asks for the next. No step reads a later layer, unless `work.batching.holds_layers` is set.
+    The embedding has no inputs, so it yields an empty dict. So does each layer that `state` has done. A layer counts as
+    done once the caller asks for the next step. Layers are read ahead only with `work.batching.holds_layers`.
     With `smooths`, the importances also say how each layer can be smoothed.
     """
-    width = runner.layout.width
-    states = (
-        work.new_activations(width, *state.states)
-        if state.done
-        else work.retry_on_oom(partial(runner.inputs, work, reader))
-    )
+    (states,) = runner.resumed_states(work, reader, state.states)
     yield from repeat({}, 1 + state.done)
     for index in range(state.done, len(runner.layers)):
-        outputs = work.new_activations(width, state.next_states("source"))
+        outputs = work.new_activations(runner.layout.width, state.next_states("source"))
         yield work.retry_on_oom(partial(_through_layer, runner, work, reader, index, states, outputs, smooths))
-        state.finish_step([states := outputs], set())
+        states = outputs
+        state.finish_step([states], set())
     yield {runner.head.id: work.retry_on_oom(partial(_head_importance, runner, work, reader, states))}
 
 
-class _Sums:
+class _InputSquares:
     """The sums of squares of one weight's inputs, while they are collected."""
 
     def __init__(self, weight: Weight, work: Workspace) -> None:
@@ -68,15 +64,17 @@ class _Sums:
             self.sums.add_(squares[::seq_len].sum(0), alpha=first_token_weight(self._work) - 1)
 
     def add_expert(self, expert: int, routed: ExpertInputs) -> None:
+        """Add all inputs of one routed expert, each weighted by the square of its Hessian factor."""
         self.tokens[expert] += routed.tokens
         if routed.tokens:
             for rows, factors in zip(routed.rows(), routed.hessian_factors.split(routed.chunk_size), strict=True):
-                squares, shares = _squares(rows), _squares(factors).flatten()
-                self.sums[expert].addmv_(squares.T, shares)
-                of_tokens = squares.amax(1).where(shares > 0, 0)  # The other rows are padding.
-                self._largest_square = self._largest_square.maximum(of_tokens.amax())
+                squares, token_weights = _squares(rows), _squares(factors).flatten()
+                self.sums[expert].addmv_(squares.T, token_weights)
+                largest_by_token = squares.amax(1).where(token_weights > 0, 0)  # Rows without weight are padding.
+                self._largest_square = self._largest_square.maximum(largest_by_token.amax())
 
     def importance(self, weight: Weight) -> Importance:
+        """Bring the sums and the largest input to the host."""
         values = torch.cat([self.sums.flatten(), self._largest_square]).cpu().numpy()  # One transfer for both.
         return Importance(weight.pieces, values[:-1].reshape(self.sums.shape), self.tokens, float(values[-1]) ** 0.5)
 
@@ -95,19 +93,21 @@ def _through_layer(
     smooths: bool,
 ) -> dict[str, Importance]:
     """Run one layer into `outputs`, and return the importances of the matrices that it calls."""
-    found: dict[str, _Sums] = {}
+    sums_by_id: dict[str, _InputSquares] = {}
 
     def observe_module(weight: Weight, _: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
         if arguments and arguments[0].shape[-1] == weight.columns:
-            if weight.id not in found:
-                found[weight.id] = _Sums(weight, work)
-            found[weight.id].add(arguments[0])
+            if weight.id not in sums_by_id:
+                sums_by_id[weight.id] = _InputSquares(weight, work)
+            sums_by_id[weight.id].add(arguments[0])
 
     def observe_experts(stacks: Sequence[Matrices], inputs: Sequence[ExpertInputs]) -> None:
-        if stacks[0].weight.id not in found:  # These projections have the same inputs.
-            found.update(dict.fromkeys((stack.weight.id for stack in stacks), _Sums(stacks[0].weight, work)))
+        if stacks[0].weight.id not in sums_by_id:  # These projections have the same inputs.
+            sums_by_id.update(
+                dict.fromkeys((stack.weight.id for stack in stacks), _InputSquares(stacks[0].weight, work))
+            )
         for expert, routed in zip(stacks[0].pieces, inputs, strict=True):
-            found[stacks[0].weight.id].add_expert(expert, routed)
+            sums_by_id[stacks[0].weight.id].add_expert(expert, routed)
 
     weights = runner.by_layer[index]
     with runner.layer(index, reader, work, experts_apart=True) as layer:
@@ -115,7 +115,9 @@ def _through_layer(
             for weight in (weight for weight in weights if weight.id in layer.linears):
                 hooks.enter_context(layer.linears[weight.id].register_forward_pre_hook(partial(observe_module, weight)))
             layer_outputs(layer, work, states, outputs)
-        importances = {weight.id: found[weight.id].importance(weight) for weight in weights if weight.id in found}
+        importances = {
+            weight.id: sums_by_id[weight.id].importance(weight) for weight in weights if weight.id in sums_by_id
+        }
         for smoothing in find_smoothings(layer, runner.norms(index), states.probe(), importances) if smooths else ():
             importances[smoothing.consumers[0]] = replace(importances[smoothing.consumers[0]], smoothing=smoothing)
     return importances
@@ -123,7 +125,7 @@ def _through_layer(
 
 @torch.no_grad()
 def _head_importance(runner: Runner, work: Workspace, reader: Reader, states: Activations) -> Importance:
-    head_inputs, sums = runner.load_head_inputs(reader), _Sums(runner.head, work)
+    head_inputs, sums = runner.load_head_inputs(reader), _InputSquares(runner.head, work)
     for batch in work.batches():
         sums.add(head_inputs(states[batch]))
     return sums.importance(runner.head)

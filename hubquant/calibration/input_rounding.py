@@ -47,14 +47,14 @@ def _round_mantissa(values: torch.Tensor, bits: int, least_normal: float) -> tor
 
 @contextmanager
 def rounding_inputs_of(
-    module: nn.Module, rounding: InputRounding, done: Callable[[], None] = lambda: None
+    module: nn.Module, rounding: InputRounding, on_call: Callable[[], None] = lambda: None
 ) -> Iterator[None]:
-    """Round a module's inputs within the context, and call `done` each time."""
+    """Round a module's inputs within the context, and call `on_call` each time."""
 
     def hook(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         if not arguments:
             return arguments
-        done()
+        on_call()
         return round_inputs(arguments[0], rounding), *arguments[1:]
 
     with module.register_forward_pre_hook(hook):
@@ -63,12 +63,12 @@ def rounding_inputs_of(
 
 @contextmanager
 def rounding_layer(layer: Layer, roundings: Mapping[str, InputRounding], missed: set[str]) -> Iterator[None]:
-    """Round these weights' inputs within the context. Add to `missed` the ids that the layer calls as no module."""
+    """Round these weights' inputs within the context. `missed` gets the ids whose modules the layer never calls."""
     missed |= roundings.keys()
     with ExitStack() as hooks:
         for id in roundings.keys() & layer.linears.keys():
             hooks.enter_context(rounding_inputs_of(layer.linears[id], roundings[id], partial(missed.discard, id)))
-        stacks = [*layer.experts.input_projections, layer.experts.down_proj] if layer.experts else []
+        stacks = layer.experts.projections if layer.experts else []
         for weight, stack in zip(layer.stacks, stacks, strict=True):
             if weight.id in roundings:
                 stack.round_inputs = partial(round_inputs, rounding=roundings[weight.id])

@@ -24,7 +24,7 @@ class Trace:
 
     `states` are the hidden states after the last step that was taken. A source's trace keeps a few windows after each
     layer in `by_layer`. A copy's trace is given the `source`'s, and keeps only its `drift` from those windows.
-    A copy's activations are rounded as `inputs` says. `unrounded` gets the ids of the weights for which that failed.
+    A copy's activations are rounded as `inputs` says. `unrounded` gets the ids of the weights that no hook reached.
     """
 
     states: Activations
@@ -47,6 +47,7 @@ class Trace:
 
     @property
     def is_complete(self) -> bool:
+        """Whether the last layer has been run."""
         return self.steps_taken > len(self._runner.layers)
 
     @torch.no_grad()
@@ -56,23 +57,26 @@ class Trace:
         while self.steps_taken <= step and not self.is_complete:
             if self.steps_taken:
                 self.states = work.retry_on_oom(partial(self._through_layer, self.steps_taken - 1))
-                self._note_hidden_states(runner.hidden(self.states[range(min(DRIFT_WINDOWS, self.states.count))]).cpu())
+                self._record_hidden_states(
+                    runner.hidden(self.states[range(min(DRIFT_WINDOWS, self.states.count))]).cpu()
+                )
             else:
                 self.states = work.retry_on_oom(partial(runner.inputs, work, self._reader))
             self.steps_taken += 1
         if self.is_complete:
-            self.states.spill()  # A trace in files can be kept for later copies, and takes no memory.
+            self.states.spill()  # In files, the trace takes no memory while it is kept for later copies.
 
     def _through_layer(self, index: int) -> Activations:
-        work, apart = self._work, not self._work.batching.holds_layers
+        work, experts_apart = self._work, not self._work.batching.holds_layers
         roundings = {weight.id: each for weight in self._runner.by_layer[index] if (each := self.inputs(weight))}
         with (
-            self._runner.layer(index, self._reader, work, apart, self._prefetch_step) as layer,
+            self._runner.layer(index, self._reader, work, experts_apart, self._prefetch_step) as layer,
             rounding_layer(layer, roundings, self.unrounded),
         ):
             return run_layer(layer, work, self.states, work.new_activations(self._runner.layout.width))
 
-    def _note_hidden_states(self, hidden: torch.Tensor) -> None:
+    def _record_hidden_states(self, hidden: torch.Tensor) -> None:
+        """Keep the source's hidden states after a layer, or record how far a copy's differ from them."""
         windows = range(len(hidden))
         if self._source:
             self.drift.append(_drift(self._source.by_layer[len(self.drift)][windows], hidden))
@@ -140,8 +144,8 @@ def _token_metrics(runner: Runner, work: Workspace, readers: Sequence[Reader], t
     The shape is (4, windows, positions). A window's last position has no next token, and is left out.
     """
     load_head = runner.load_head if holds_heads(runner.head.size, work.batching) else runner.load_head_in_blocks
-    heads, windows = [load_head(reader) for reader in readers], []
-    if rounding := traces[1].inputs(runner.head):
+    heads, windows = [load_head(reader) for reader in readers], []  # The source's head comes first.
+    if rounding := traces[1].inputs(runner.head):  # The context manager serves as a decorator here.
         heads[1] = rounding_inputs_of(runner.recorder.head, rounding)(heads[1])
     for sample, window in enumerate(work.tokens.to(runner.device)):
         parts = (trace.states[[sample]][:, :-1].split(LOGIT_TOKENS, dim=1) for trace in traces)

@@ -1,7 +1,7 @@
 """A decoder layer whose weights are in memory, and the loader that moves the weights to the device."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -48,7 +48,7 @@ class Layer:
 
     - `linears`, `matrices`: by weight id, each linear module that the layer calls, and its weights.
     - `experts`: the routed experts if they run separately from the layer (see `routing`), and otherwise None.
-    - `stacks`: the stacked weights of `experts`, one per projection, in calling order. They are not in `linears`.
+    - `stacks`: the weights of `experts.projections`. They are not in `linears`.
     - `expert_batches`: loads `experts` one batch at a time, as one `Matrices` for each stack.
     - `hidden`: how many values at the start of a token's state are its hidden state.
     """
@@ -80,6 +80,11 @@ def replace_forward(module: nn.Module | None, forward: Callable[..., Any]) -> It
         del module.forward
 
 
+def without_experts(layer: Layer) -> AbstractContextManager[None]:
+    """Return a context in which experts that run separately just copy their inputs, so that a probe can be run."""
+    return replace_forward(layer.experts, lambda hidden, *_: hidden.clone())
+
+
 class LayerLoader:
     """Loads one layer's weights. `Runner.layer` builds a `Layer` from the public attributes."""
 
@@ -95,15 +100,15 @@ class LayerLoader:
     ) -> None:
         self._places, self._reader, self._batching, self._device = places, reader, batching, device
         self.linears = {
-            place.weight.id: skeleton.model.get_submodule(place.tensors[0].removesuffix(".weight"))
+            place.weight.id: skeleton.owner_of(place.tensors[0])
             for place in places
-            if place.weight.module and place.is_whole and place.tensors[0].endswith(".weight")
+            if place.weight.module and place.is_module_weight
         }
         self.matrices: dict[str, Matrices] = {}
         modules = skeleton.layers[index].modules() if experts_apart else ()
         self.experts = next((module for module in modules if isinstance(module, Experts)), None)
         by_module = {self.linears.get(place.weight.id): place.weight for place in places}
-        stacks = [*self.experts.input_projections, self.experts.down_proj] if self.experts else []
+        stacks = self.experts.projections if self.experts else []
         self.stacks, self._dtypes = [by_module[stack] for stack in stacks], [stack.weight.dtype for stack in stacks]
         self._stored_stacks: list[torch.Tensor] = []
         for stack in self.stacks:
@@ -119,7 +124,7 @@ class LayerLoader:
         device = self._device if self._batching.uploads_layers else None
         read = self._reader.read([place.portion for place in wanted], device)
         stored = {place.weight.id: tensor for place, tensor in zip(wanted, read, strict=True)}
-        del read
+        del read  # Each tensor must be freed as soon as it is popped from `stored`.
         if self._batching.holds_layers:
             self._reader.prefetch([place.portion for place in next_layer], device)
             self._stored_stacks = [stored.pop(stack.id) for stack in self.stacks]
@@ -167,8 +172,8 @@ def live_tensors(
 ) -> dict[str, torch.Tensor]:
     """Turn the places' `stored` portions into the model's live tensors, by name."""
     pairs = list(zip(places, stored, strict=True))
-    filled = {name: portion.device for place, portion in pairs if not place.is_whole for name in place.tensors}
-    tensors = {name: torch.empty_like(empty[name], device=where) for name, where in filled.items()}
+    to_fill = {name: portion.device for place, portion in pairs if not place.is_whole for name in place.tensors}
+    tensors = {name: torch.empty_like(empty[name], device=where) for name, where in to_fill.items()}
     for place, portion in pairs:
         if place.is_whole:
             tensors[place.tensors[0]] = portion.view(empty[place.tensors[0]].shape)

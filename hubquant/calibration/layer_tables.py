@@ -1,6 +1,6 @@
 """Lookup tables inside a layer, such as one of n-grams. Such a table can be larger than the rest of the model.
 
-The table is never loaded. Its rows are chosen by the tokens alone, so those that the text needs are read beforehand.
+The table is never loaded. The tokens alone choose its rows, so the rows that the text needs are read beforehand.
 """
 
 from collections import defaultdict
@@ -15,13 +15,10 @@ from hubquant.calibration.experts import StopForward
 from hubquant.calibration.layer import Layer, replace_forward
 from hubquant.calibration.skeleton import NotRunnable, Place, Skeleton
 from hubquant.calibration.tracing import StateLayout
-from hubquant.calibration.transfers import as_tensor
-from hubquant.calibration.weight_reader import Reader
+from hubquant.calibration.weight_reader import Reader, finite_tensor
 from hubquant.calibration.workspace import Activations, Workspace
-from hubquant.errors import not_finite
 from hubquant.model.entries import Role
 from hubquant.model.weights import Weight
-from hubquant_kernels import all_finite
 
 
 @dataclass(frozen=True)
@@ -33,7 +30,7 @@ class LayerTable:
 
     @contextmanager
     def for_text(self, layer: Layer, layout: StateLayout, work: Workspace, reader: Reader) -> Iterator[None]:
-        """Copy the rows that the workspace's tokens need to a file, where the module finds them in the context."""
+        """Copy the rows that the text needs to a file. Within the context, the module looks its rows up there."""
         numbers = self._needed_rows(layer, layout, work)
         rows = self._read(numbers, work, reader)
 
@@ -52,26 +49,27 @@ class LayerTable:
         """Run the layer as far as the table, and return the numbers of the rows that it asks for, in order."""
         asked = []
 
-        def note(ids: torch.Tensor) -> None:
+        def record(ids: torch.Tensor) -> None:
             asked.append(ids.unique().cpu())
             raise StopForward
 
-        with replace_forward(self.module, note):
+        with replace_forward(self.module, record):
             for batch in work.batches():
                 with suppress(StopForward):
                     layer(layout.blank_states(work.tokens[batch]).to(work.device, work.dtype))
         return torch.cat(asked).unique()  # type: ignore[no-any-return]
 
     def _read(self, numbers: torch.Tensor, work: Workspace, reader: Reader) -> Activations:
-        rows = Activations(work.folder, (len(numbers), 1, self.module.embedding_dim), work.dtype, work.device, False)
+        """Copy the rows with these ascending numbers to a temporary file."""
+        shape = len(numbers), 1, self.module.embedding_dim
+        rows = Activations(work.folder, shape, work.dtype, work.device, on_device=False)
         remaining, done = numbers.numpy(), 0
         for shard in self.shards:
             length = shard.size // shard.columns
             in_shard = remaining.searchsorted(length)
             for block in reader.chosen_rows(shard, remaining[:in_shard]):
-                if not all_finite(block):
-                    raise not_finite(shard.pieces[0].tensor)
-                rows[range(done, done := done + len(block))] = as_tensor(block)
+                rows[range(done, done + len(block))] = finite_tensor(block, shard)
+                done += len(block)
             remaining = remaining[in_shard:] - length
         if len(remaining):
             raise NotRunnable(f"it reads rows beyond the end of {self.shards[-1].id}")
@@ -82,7 +80,7 @@ def split_off_tables(skeleton: Skeleton, places: Sequence[Place]) -> tuple[list[
     """Divide a layer's places into those that are loaded, and the layer's tables."""
     loaded, shards = [], defaultdict(list)
     for place in places:
-        module = skeleton.model.get_submodule(place.tensors[0].rpartition(".")[0])
+        module = skeleton.owner_of(place.tensors[0])
         if place.weight.role is Role.TABLE and isinstance(module, nn.Embedding):
             shards[module].append(place.weight)
         else:

@@ -1,6 +1,6 @@
 """The calibration loop: round each layer in turn and then the head.
 
-`calibrate` is the loop, and `Calibration.step` is one turn of it. Each layer is rounded on the outputs of the quantized
+`calibrate` is the loop, and `Calibration.step` is one iteration. Each layer is rounded on the outputs of the quantized
 layers before it. A step calls `Method.round_layer`, which by default comes back to `Calibration.round_each_matrix`.
 `pipeline/lockstep.py` drives the loop, and writes each layer as soon as it is rounded.
 
@@ -35,21 +35,18 @@ from hubquant.calibration.routing import run_layer
 from hubquant.calibration.runner import Runner
 from hubquant.calibration.sequential import SequentialRounder
 from hubquant.calibration.session import Session
-from hubquant.calibration.transfers import as_tensor
-from hubquant.calibration.weight_reader import Reader
+from hubquant.calibration.weight_reader import Reader, finite_tensor
 from hubquant.calibration.workspace import Activations, Workspace
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.peaks import Peaks
 from hubquant.checkpoints.source import Source
-from hubquant.errors import not_finite
 from hubquant.model.weights import Key, Weight
 from hubquant.progress import Progress
 from hubquant.quants.codec import GridCodec
 from hubquant.text import format_duration, format_size
-from hubquant_kernels import all_finite
 
 _HEAD_BLOCK = 1 << 23  # The head's rows are independent, so it is rounded in blocks of this many weights.
-_SECONDS_WORTH_A_FORECAST = 60
+_SECONDS_WORTH_A_FORECAST = 60  # If less time than this is left, no forecast is printed.
 
 
 def calibrate(
@@ -65,7 +62,7 @@ def calibrate(
     """Prepare to round the model with the method, resuming any earlier run of this `key` in the folder.
 
     Each `next` of the returned iterator takes one step: the embedding, a layer, or the head. The returned state then
-    has that step's codes. Unless the calibration `is_alone` on the source, it reads no layer before that layer's step.
+    has that step's codes. `is_alone` says that no other pass reads the source. Only then are layers read ahead.
     """
     runner = session.runner
     layers, schedule = len(runner.layers), _Schedule.of(runner, outlet)
@@ -76,8 +73,8 @@ def calibrate(
     if state.done >= schedule.end:
         return state, repeat(None)
 
-    def estimate(work: Workload) -> Estimate:
-        return method.estimate(work.reading_codes() if schedule.written else work)
+    def estimate(workload: Workload) -> Estimate:
+        return method.estimate(workload.reading_codes() if schedule.written else workload)
 
     title, end_layer = f"Calibrating ({method.name})", min(schedule.end, layers)
     output_hessians = None
@@ -88,9 +85,8 @@ def calibrate(
     calibration = Calibration(runner, work, Reader(source, schedule.written), rounder, state, output_hessians)
 
     def take_steps() -> Iterator[None]:
-        states = [work.new_activations(runner.layout.width, file) for file in state.states]
-        states = states or [work.retry_on_oom(partial(runner.inputs, work, calibration.reader))]
-        yield from repeat(None, 1 + state.done)
+        states = runner.resumed_states(work, calibration.reader, state.states)
+        yield from repeat(None, 1 + state.done)  # The embedding, and the steps of an earlier run.
         is_pace_reported = False
         for step in range(state.done, schedule.end):
             state.discard_written_codes()
@@ -190,9 +186,7 @@ class Calibration:
             moments.add(head_inputs(states[batch]))
         prepared: Prepared | None = None
         for _, block in self.reader.blocks(weight, _HEAD_BLOCK):
-            if not all_finite(block):
-                raise not_finite(weight.pieces[0].tensor)
-            rows = Matrices.of(weight, range(1), as_tensor(block)[None].to(device), torch.float32)
+            rows = Matrices.of(weight, range(1), finite_tensor(block, weight)[None].to(device), torch.float32)
             prepared = self.rounder.prepare(rows, [moments]) if prepared is None else prepared
             self.rounder.round_prepared(rows, prepared)
 
@@ -202,7 +196,7 @@ class _Schedule:
     """What is left to do. The steps are the layers, and then the head.
 
     - `to_round`: the steps that round a matrix of an unfinished shard.
-    - `ready_after`: for each unfinished shard, the last step that it waits for.
+    - `ready_after`: for each unfinished shard, the last step that rounds one of its matrices, or -1.
     - `written`: a reader for each matrix of a layer that is already in a finished shard.
     - `already_rounded`: the layers that are wholly in finished shards, and so are run but not rounded.
     """
@@ -239,9 +233,8 @@ class _Schedule:
 
 def _written_values(outlet: Outlet, shard: str, placed: PlacedWeight, piece: int) -> np.ndarray:
     """Dequantize a finished matrix exactly as calibration does. A codec's `decode` can differ in the last bit."""
-    codes, scales, biases = map(
-        torch.from_numpy, cast(GridCodec, placed.codec).to_grid(outlet.read(shard, placed, piece))
-    )
+    packed = outlet.read(shard, placed, piece)
+    codes, scales, biases = map(torch.from_numpy, cast(GridCodec, placed.codec).to_grid(packed))
     return Rounded(codes.view(*scales.shape, -1), scales[..., None], biases[..., None]).values().numpy()
 
 
@@ -265,10 +258,10 @@ def _announce(progress: Progress, schedule: _Schedule, done: int, layers: int, o
         place = f"layer {done + 1} of {layers}" if done < layers else "the head"
         progress.say(f"An earlier calibration was stopped: resuming at {place}")
     if rerun := sum(step >= done for step in schedule.already_rounded):
-        progress.say(f"Finished shards hold {rerun} of {layers} layers, which are run but not solved again")
-    first_shard = min(step for step in schedule.ready_after.values() if step >= 0)
-    if outlet.has_deadline and not outlet.finished and first_shard >= layers - 1:
+        progress.say(f"Finished shards hold {rerun} of {layers} layers, which are run but not rounded again")
+    first_shard_step = min(step for step in schedule.ready_after.values() if step >= 0)
+    if outlet.has_deadline and not outlet.finished and first_shard_step >= layers - 1:
         progress.warn(
             "This calibration cannot pause, because no shard is finished before its last layer. If it may take longer "
-            "than a run has, give the model a smaller `shard_size`."
+            "than `max_time`, give the model a smaller `shard_size`."
         )

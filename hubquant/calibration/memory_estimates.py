@@ -27,7 +27,7 @@ _LIBRARIES = 750 * 10**6  # torch and transformers, and the freed memory that is
 _SOLVER_BYTES = 18  # Per weight being rounded: its float32 copies, its code and its value.
 _HESSIAN_COPIES = 5  # How many copies of a Hessian exist while it is factored.
 _OUTPUT_HESSIANS = 4  # About how many Hessians of the hidden size a layer has.
-_LIVE_VECTORS = 8  # About how many of its widest vectors a layer keeps per token. Gradients triple that.
+_LIVE_VECTORS = 8  # About how many of its longest vectors a layer keeps per token. Gradients triple that.
 _EXPERTS_PER_TOKEN_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 _SMALL_HEAD = 1 << 26  # In weights. Two such heads take half a gigabyte.
 DRIFT_WINDOWS = 4  # The windows on which an evaluation compares the hidden states after each layer.
@@ -74,6 +74,7 @@ def is_expert_stack(weight: Weight) -> bool:
 
 
 def _largest_layer(weights: Iterable[Weight]) -> int:
+    """Return the greatest total size of the weights that belong to one layer."""
     sizes: Counter[int | None] = Counter()
     for weight in weights:
         sizes[weight.layer] += weight.size
@@ -83,8 +84,8 @@ def _largest_layer(weights: Iterable[Weight]) -> int:
 class Workload:
     """A model and the size of the text that it is run on. It estimates the needs of each kind of pass.
 
-    Activations have `itemsize` bytes each. Sizes count weights, and `width` counts the values in a token's state. If
-    `experts_run_apart`, a layer's experts are loaded in batches. Otherwise a whole layer is loaded at once.
+    Activations have `itemsize` bytes each. `state_size` counts the values in a token's state, and other sizes count
+    weights. If `experts_run_apart`, a layer's experts are loaded in batches. Otherwise a whole layer is loaded at once.
     """
 
     def __init__(
@@ -102,13 +103,13 @@ class Workload:
         # A token's state may have several streams, and carries the token's rows of per-layer embedding tables.
         config, hidden = inventory.checkpoint.text_config, self.embedding.columns
         tables = [weight for weight in modules if weight.role is Role.TABLE and weight.layer is None]
-        self.width = hidden * (config.get("hc_mult") or config.get("hc_count") or 1)
-        self.width += sum(table.columns for table in tables if table.shape[0] == self.embedding.shape[0])
+        self.state_size = hidden * (config.get("hc_mult") or config.get("hc_count") or 1)
+        self.state_size += sum(table.columns for table in tables if table.shape[0] == self.embedding.shape[0])
 
-        # Only the modules inside layers. Of a table there, only the text's rows are read, and they go to the disk.
+        # `modules` has only the modules inside layers. A layer's table is left out, because it is never loaded.
         in_layers = [weight for weight in modules if weight.layer is not None]
         self.modules = [weight for weight in in_layers if weight.role is not Role.TABLE]
-        self._looked_up = hidden if len(self.modules) < len(in_layers) else 0
+        self._table_values = hidden if len(self.modules) < len(in_layers) else 0  # Per token, on the disk.
         stacks, dense = list(filter(is_expert_stack, self.modules)), list(filterfalse(is_expert_stack, self.modules))
         self.layers = len({weight.layer for weight in self.modules})
         self.experts = max((len(stack.pieces) for stack in stacks), default=0)
@@ -117,8 +118,8 @@ class Workload:
         self.layer_size = _largest_layer(self.modules)
         self.dense_size = _largest_layer(dense if experts_run_apart else self.modules)
         self.expert_size = _largest_layer(stacks) // max(self.experts, 1)
-        self.widest = max(max(weight.shape[-2:]) for weight in self.modules)
-        self.widest_in_experts = max((max(stack.shape[-2:]) for stack in stacks), default=1)
+        self.longest_side = max(max(weight.shape[-2:]) for weight in self.modules)
+        self.longest_side_in_experts = max((max(stack.shape[-2:]) for stack in stacks), default=1)
         self.stored_itemsize = max(4 if weight.storage else DTYPES[weight.dtype].itemsize for weight in self.modules)
         self._shapes = {
             (is_expert_stack(weight), len(weight.pieces), weight.piece_rows, weight.columns) for weight in self.modules
@@ -142,7 +143,7 @@ class Workload:
         """Estimate the pass that collects importances. They stay in memory, and go into the cache."""
         batch_weights = self.batching.experts * self.expert_size
         memory = (self.dense_size + batch_weights) * self._weight_bytes + self._pass_memory()
-        values_per_token = 2 * self.width + (2 * self.embedding.columns if self.experts else 0)
+        values_per_token = 2 * self.state_size + (2 * self.embedding.columns if self.experts else 0)
         estimate = self._estimate(memory, self.dense_size + 2 * batch_weights, values_per_token)
         importances = 4 * sum(len(weight.pieces) * weight.columns for weight in self.modules)
         return Estimate(estimate.device, estimate.host + importances, estimate.disk + importances)
@@ -150,7 +151,7 @@ class Workload:
     def rounding(self, with_hessians: bool) -> Estimate:
         """Estimate a method that rounds one matrix after another, such as GPTQ."""
         hidden, is_sequential = self.embedding.columns, with_hessians or self.experts
-        values_per_token = 2 * self.width  # A layer's inputs are kept until its outputs are complete.
+        values_per_token = 2 * self.state_size  # A layer's inputs are kept until its outputs are complete.
         # The recorded inputs and results of sublayers.
         values_per_token += hidden + self._projection_inputs if is_sequential else 0
         values_per_token += 2 * hidden if self.experts else 0
@@ -160,7 +161,6 @@ class Workload:
         inner_bytes = tokens * (batch_weights // 3 // hidden) * self.itemsize
         working = max(self._pass_memory(), self._solver_memory(with_hessians) + inner_bytes)
         memory = (self.dense_size + batch_weights) * self._weight_bytes + working
-
         return self._estimate(memory, self.dense_size + 2 * batch_weights, values_per_token)
 
     def tuning(self, samples_per_step: int) -> Estimate:
@@ -169,12 +169,12 @@ class Workload:
         backward = 3 * forward * min(samples_per_step, self.batching.samples) // self.batching.samples
         working = max(forward, backward, self._solver_memory(with_hessians=False))
         memory = self.layer_size * (8 + self.itemsize + self._weight_bytes) + working
-        return self._estimate(memory, self.layer_size, 4 * self.width)
+        return self._estimate(memory, self.layer_size, 4 * self.state_size)
 
     def fitting(self) -> Estimate:
         """Estimate `best`, which is GPTQ plus the source's inputs or outputs at each module of a layer."""
         gptq, hidden = self.rounding(with_hessians=True), self.embedding.columns
-        states = self.tokens * (2 * self.width + 6 * hidden) * self.itemsize
+        states = self.tokens * (2 * self.state_size + 6 * hidden) * self.itemsize
         source = self.batching.experts * self.expert_size * self.itemsize
         device = gptq.device + source + self._solver_memory(True) + (states if self.batching.holds_states else 0)
         disk = gptq.disk + states + _OUTPUT_HESSIANS * self.layers * 4 * hidden**2
@@ -193,9 +193,9 @@ class Workload:
         tokens, head = min(self.tokens, tokens), self.embedding.size
         shortened = copy(self)
         shortened.seq_len, shortened.tokens = min(self.seq_len, seq_len), tokens
-        gathered = self.layer_size if weight_gradients else _OUTPUT_HESSIANS * self.embedding.columns**2
-        in_layer = self.layer_size * self._weight_bytes + 4 * gathered + 3 * shortened._pass_memory(together=True)
-        memory, values_per_token = max(in_layer, self._head_memory(1)), (self.layers + 3) * self.width
+        collected = self.layer_size if weight_gradients else _OUTPUT_HESSIANS * self.embedding.columns**2
+        in_layer = self.layer_size * self._weight_bytes + 4 * collected + 3 * shortened._pass_memory(together=True)
+        memory, values_per_token = max(in_layer, self._head_memory(1)), (self.layers + 3) * self.state_size
         return shortened._estimate(memory, max(self.layer_size, head), values_per_token)
 
     def evaluating(self) -> Estimate:
@@ -203,9 +203,9 @@ class Workload:
         together = self.batching.holds_layers
         weights = self.layer_size if together else self.dense_size + self.batching.experts * self.expert_size
         heads = self._head_memory(2 if holds_heads(self.embedding.size, self.batching) else 0)
-        estimate = self._estimate(max(4 * weights + self._pass_memory(together), heads), weights, 5 * self.width)
+        estimate = self._estimate(max(4 * weights + self._pass_memory(together), heads), weights, 5 * self.state_size)
         decoded_weights = 4 * weights * (1 + together)
-        kept_for_drift = 4 * self.layers * min(self.samples, DRIFT_WINDOWS) * self.seq_len * self.width
+        kept_for_drift = 4 * self.layers * min(self.samples, DRIFT_WINDOWS) * self.seq_len * self.state_size
         return Estimate(estimate.device, estimate.host + decoded_weights, estimate.disk + kept_for_drift)
 
     def _estimate(self, device: int, weights_read: int, values_per_token: int) -> Estimate:
@@ -217,7 +217,7 @@ class Workload:
         stored = (2 * self.layer_size if self.batching.holds_layers else weights_read) * self.stored_itemsize
         host = _LIBRARIES + stored + (max(stored // 2, read_ahead.MEMORY) if self.streamed else 0)
         device += states if self.batching.holds_states else 0
-        return Estimate(device, host, states + self.tokens * self._looked_up * self.itemsize)
+        return Estimate(device, host, states + self.tokens * self._table_values * self.itemsize)
 
     @property
     def _weight_bytes(self) -> int:
@@ -226,10 +226,13 @@ class Workload:
 
     def _pass_memory(self, together: bool = False) -> int:
         """Return the bytes for one batch's activations. Experts that run `together` need a row per routed token."""
-        widest = max(self.widest, self.width, self.experts_per_token * self.embedding.columns // 2 if together else 0)
-        return 4 * _LIVE_VECTORS * widest * self.batching.samples * self.seq_len
+        longest_side = max(
+            self.longest_side, self.state_size, self.experts_per_token * self.embedding.columns // 2 if together else 0
+        )
+        return 4 * _LIVE_VECTORS * longest_side * self.batching.samples * self.seq_len
 
     def _solver_memory(self, with_hessians: bool) -> int:
+        """Return the bytes for rounding the largest matrix, or the largest batch of experts."""
         needs = []
         for is_experts, count, rows, columns in self._shapes:
             per_matrix = _SOLVER_BYTES * rows * columns + (4 * _HESSIAN_COPIES * columns**2 if with_hessians else 0)
@@ -237,4 +240,5 @@ class Workload:
         return max(needs)
 
     def _head_memory(self, heads: int) -> int:
+        """Return the bytes for this many heads, and for the logits of one chunk of tokens."""
         return heads * self.itemsize * self.embedding.size + 32 * LOGIT_TOKENS * self.embedding.shape[0]

@@ -1,4 +1,4 @@
-"""`Method`, the base class of all quantization methods, and its settings. Importing this must not import torch."""
+"""`Method`, the base class of all quantization methods, and its settings. This module must not import torch."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class MethodSettings:
 
     - `calibration`: the name of a file or dataset, or the documents themselves. None means the bundled text.
     - `iters`, `batch_size`, `accumulation`: AutoRound takes `iters` steps of `batch_size` × `accumulation` samples.
-    - `damping`: what GPTQ adds to a Hessian's diagonal, as a fraction of the diagonal's mean. It rises by
+    - `damping`: what GPTQ adds to a Hessian's diagonal, as a fraction of the diagonal's mean. The damping rises by
       `damping_step` until the Hessian can be factored.
     - `group_aware`: whether GPTQ rounds the most active groups and columns first.
     - `fewest_tokens`: an expert that sees less than this fraction of the tokens uses its layer's statistics.
@@ -67,7 +67,7 @@ def given_settings(options: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Method:
-    """A way to choose the codes.
+    """A quantization method, which chooses the code of each weight.
 
     A subclass needs `name` and `round_matrix`. The built-in methods override `round_stack`, which takes many experts at
     once, and some override `round_layer`.
@@ -78,7 +78,7 @@ class Method:
     name: ClassVar[str]
     own_settings: ClassVar[tuple[str, ...]] = ()  # The `settings` that the method reads, besides the common ones.
     calibrated: ClassVar[bool] = True  # Whether the model is run on a calibration text.
-    uses_importances: ClassVar[bool] = False  # If True, the writer rounds by importances, and nothing below is called.
+    uses_importances: ClassVar[bool] = False  # If True, the shard writer does the rounding, by importances.
     needs_hessian: ClassVar[bool] = False  # If False, only the Hessian's diagonal is collected.
     survives_overflow: ClassVar[bool] = False  # Whether `prepare` gives None for moments that are not finite.
     rounds_codebooks: ClassVar[bool] = False  # Whether the method can work on all of GGUF's codebook types.
@@ -86,9 +86,9 @@ class Method:
     always_measures: ClassVar[bool] = False  # Whether the method implies --measure.
 
     def __init_subclass__(cls) -> None:
-        own = vars(cls).keys()
-        # A subclass that rounds in its own way may break codewords, so it does not inherit the claim.
-        if own & {"round_matrix", "round_stack", "round_layer"} and "rounds_codebooks" not in own:
+        defined = vars(cls).keys()
+        # A subclass that rounds in its own way may break codewords, so it does not inherit `rounds_codebooks`.
+        if defined & {"round_matrix", "round_stack", "round_layer"} and "rounds_codebooks" not in defined:
             cls.rounds_codebooks = False
 
     @property
@@ -137,10 +137,12 @@ class Method:
         return workload.rounding(self.needs_hessian)
 
     def with_settings(self, **changes: Any) -> Self:
+        """Return a copy of the method with some settings changed."""
         return replace(self, settings=replace(self.settings, **changes))
 
     @property
     def used_settings(self) -> tuple[str, ...]:
+        """The names of the settings that affect this method's result."""
         return ("calibration", "samples", "seq_len", *self.own_settings, "fewest_tokens") if self.calibrated else ()
 
     def record(self) -> dict[str, Any]:

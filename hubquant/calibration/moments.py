@@ -15,7 +15,7 @@ from hubquant.calibration.routing import ExpertInputs
 from hubquant.calibration.workspace import Activations, Workspace
 from hubquant.model.weights import Weight
 
-_STRIP, _FEWEST_TOKENS_FOR_STRIPS = 128, 512  # On smaller products, strips cost more time than they save.
+_STRIP, _FEWEST_TOKENS_FOR_STRIPS = 128, 512  # See `Moments.add`. With fewer tokens, strips save no time.
 _DRAWN_PER_COLUMN = 4  # At least this many tokens are drawn for each column of an expert's matrix.
 _FIXED_POINT = 2.0**32  # Leaves room in 64 bits for two billion tokens of weight 1.
 
@@ -25,7 +25,7 @@ class Moments:
     """Sums over the `tokens` that reached a module: of x xᵀ (the Hessian), or only of its diagonal.
 
     Only the lower triangle of a Hessian's `sums` is sure to be filled. Read `hessian` for the whole matrix.
-    `experts_per_token` is above 1 only for a routed expert, whose output is averaged with those of the others.
+    `experts_per_token` is above 1 only for a routed expert. It says how many experts' outputs a token averages.
     """
 
     sums: torch.Tensor
@@ -83,7 +83,7 @@ class Moments:
 class SharedMoments(Moments):
     """Moments that stand in for those of a layer's experts with too few tokens.
 
-    `prepared` keeps what the method has made of them, by group size, so that the layer factors them only once.
+    `prepared` caches the result of `Method.prepare` by group size, so that a layer factors this Hessian only once.
     """
 
     prepared: dict[int, Any] = field(default_factory=dict)
@@ -137,18 +137,18 @@ def group_by_input(layer: Layer, weights: Sequence[Weight], probe: torch.Tensor)
     # Keep a reference to each input, so that no other tensor can reuse its address.
     inputs: dict[object, tuple[torch.Tensor, list[Weight]]] = {}
 
-    def note(weight: Weight, _: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
+    def record_input(weight: Weight, _: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
         if weight.id not in seen and arguments and arguments[0].shape[-1] == weight.columns:
             seen.add(weight.id)
             inputs.setdefault((arguments[0].data_ptr(), weight.columns), (arguments[0], []))[1].append(weight)
 
-    def note_experts(hidden: torch.Tensor, *_: Any) -> torch.Tensor:
+    def record_experts(hidden: torch.Tensor, *_: Any) -> torch.Tensor:
         inputs["experts"] = hidden, []
         return hidden.clone()
 
-    with ExitStack() as hooks, torch.no_grad(), replace_forward(layer.experts, note_experts):
+    with ExitStack() as hooks, torch.no_grad(), replace_forward(layer.experts, record_experts):
         for weight in weights:
-            hooks.enter_context(layer.linears[weight.id].register_forward_pre_hook(partial(note, weight)))
+            hooks.enter_context(layer.linears[weight.id].register_forward_pre_hook(partial(record_input, weight)))
         layer(probe)
     return [members or None for _, members in inputs.values()]
 
@@ -175,8 +175,8 @@ def observe(
         if isinstance(arguments[-1], Routes):
             _add_routed(moments, *arguments)
         elif len(moments) == 1:
-            rows = arguments[0].flatten(0, -2)[: max_tokens - moments[0].tokens if max_tokens else None]
-            if len(rows):
+            tokens_left = max_tokens - moments[0].tokens if max_tokens else None
+            if len(rows := arguments[0].flatten(0, -2)[:tokens_left]):
                 moments[0].add(rows)
         else:  # In a block-diagonal module, the second-to-last axis says which matrix gets a vector.
             for block_moments, inputs in zip(moments, arguments[0].unbind(-2), strict=True):

@@ -22,7 +22,7 @@ UNSAVED_SECONDS = 60  # How much of an accelerator's work a stopped run may lose
 class CalibrationState:
     """The finished steps of a calibration, with their hidden states, codes and findings.
 
-    Each step writes to new files, so the last record stays valid until the next one replaces it. Hashes detect damaged
+    Each step writes to new files, so the last record stays valid until it is replaced. Hashes detect damaged
     files, so nothing needs to be synced to disk.
     """
 
@@ -30,7 +30,7 @@ class CalibrationState:
         """Resume from the folder if its files are intact and match `key`, a summary of all of the run's inputs."""
         self.folder, self._key, self._outlet = folder, repr(key).encode(), outlet
         self.done = 0  # The number of finished steps. The steps are the layers, and then the head.
-        self.states: list[Path] = []  # The files of the hidden states that enter the next step. Some are not saved.
+        self.states: list[Path] = []  # The files for the next step's hidden states, which may not be saved yet.
         self.store = CodeStore(folder)
         self.findings: set[Finding] = set()
         folder.mkdir(exist_ok=True)
@@ -56,14 +56,15 @@ class CalibrationState:
     def finish_step(self, states: Sequence["Activations"], findings: set[Finding]) -> None:
         """Wait for this step's codes, count the step as done, and delete the states that are no longer needed.
 
-        `states` enter the next step. Fetching them from an accelerator can take as long as a step. So there they are
-        saved, and the steps recorded, only if the next step would end over `UNSAVED_SECONDS` after the last record.
+        `states` enter the next step. Fetching them from an accelerator can take as long as a step. So a run on an
+        accelerator saves them only if the next step would end over `UNSAVED_SECONDS` after the last save.
         """
         self.store.wait()
         stale, now = {*self.states, *self._recorded}, time.monotonic()
         self.states, self.done = [activations.path for activations in states], self.done + 1
         self.findings |= findings
-        is_due = (now - self._recorded_at) + (now - self._step_started) >= UNSAVED_SECONDS
+        step_seconds = now - self._step_started
+        is_due = now + step_seconds - self._recorded_at >= UNSAVED_SECONDS
         if is_due or not any(activations.is_on_accelerator for activations in states):
             for activations in states:
                 activations.save()
@@ -91,11 +92,10 @@ class CalibrationState:
             return
         record = json.loads(body)
         # The codes of a finished shard are gone. If the shard is gone too, its layers must be rounded again.
-        is_usable = set(record["finished"]) <= set(self._outlet.finished)
-        is_usable = is_usable and all(
-            file_hash(self.folder / name) == digest for name, digest in record["states"].items()
-        )
-        if is_usable and self.store.restore(record["codes"], self._outlet.unwritten()):
+        if not set(record["finished"]) <= set(self._outlet.finished):
+            return
+        has_intact_states = all(file_hash(self.folder / name) == digest for name, digest in record["states"].items())
+        if has_intact_states and self.store.restore(record["codes"], self._outlet.unwritten()):
             self.done, self.states = record["done"], [self.folder / name for name in record["states"]]
             self.findings = set(map(tuple, record["findings"]))
 

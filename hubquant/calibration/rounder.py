@@ -14,7 +14,7 @@ from hubquant.calibration.grids import Grids, Rounded, stacked
 from hubquant.calibration.layer import Matrices
 from hubquant.calibration.method import Method
 from hubquant.calibration.moments import Moments, SharedMoments, importance_of
-from hubquant.calibration.outlet import CALIBRATED, Finding
+from hubquant.calibration.outlet import CALIBRATED, Finding, matrix_name
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.peaks import Peaks
 from hubquant.model.weights import Key, Weight
@@ -88,14 +88,16 @@ class Rounder:
     def prepare(self, matrices: Matrices, moments: Sequence[Moments]) -> Prepared:
         """Let the method prepare each wanted piece. Pieces that must fall back to RTN are left out."""
         if self.method.survives_overflow and matrices.live.device.type != "cpu":
-            # Looking for overflows means waiting for the device, so it is left until the method has failed.
-            findings, usable = set(self.findings), self.usable_moments(matrices, moments, may_overflow=False)
+            # Checking for overflows would wait for the device, so check only after the method has failed.
+            findings_before = set(self.findings)
+            usable = self.usable_moments(matrices, moments, checks_overflow=False)
             if len(prepared := self._prepare_usable(matrices, usable)) == len(usable):
                 return prepared
-            self.findings.intersection_update(findings)
+            self.findings.intersection_update(findings_before)
         return self._prepare_usable(matrices, self.usable_moments(matrices, moments))
 
     def _prepare_usable(self, matrices: Matrices, usable: Mapping[int, Moments]) -> Prepared:
+        """Call the method's `prepare_stack`. Shared moments are prepared only once for each group size."""
         if not usable:
             return {}
         group_size, weight = self.grids(Selection(matrices, [min(usable)])).group, matrices.weight
@@ -130,19 +132,19 @@ class Rounder:
             self.keep(selection, grids, grids.rtn(weights))
 
     def usable_moments(
-        self, matrices: Matrices, moments: Sequence[Moments], may_overflow: bool = True
+        self, matrices: Matrices, moments: Sequence[Moments], checks_overflow: bool = True
     ) -> dict[int, Moments]:
         """Return the moments of the wanted pieces that can be calibrated, and note why the others cannot."""
         weight, wanted, fraction = matrices.weight, self.wanted_pieces(matrices), self.method.settings.fewest_tokens
         # The diagonal is enough to check: no product of two inputs overflows unless the square of one does.
-        finite = importance_of(moments).isfinite().all(1).tolist() if may_overflow else [True] * len(moments)
+        finite = importance_of(moments).isfinite().all(1).tolist() if checks_overflow else [True] * len(moments)
         usable = {}
         for piece, piece_moments, is_finite in zip(matrices.pieces, moments, finite, strict=True):
             if piece not in wanted:
                 continue
-            name = f"{weight.label} (expert {piece})" if len(weight.shape) == 3 else None
+            name = matrix_name(weight, piece)
             if piece_moments.tokens < self.fewest_tokens:
-                self.note(weight, f"Rounded plainly, for seeing under {fraction:.1%} of the tokens", name)
+                self.note(weight, f"Rounded plainly, because they saw under {fraction:.1%} of the tokens", name)
             elif not is_finite:
                 self.note(weight, "Rounded plainly, because their inputs overflowed", name)
             else:
@@ -152,9 +154,8 @@ class Rounder:
 
     def wanted_pieces(self, matrices: Matrices) -> list[int]:
         """Return the numbers of the pieces that are still to be rounded."""
-        return [
-            number for number in matrices.pieces if (matrices.weight.id, matrices.weight.pieces[number]) in self.wanted
-        ]
+        weight = matrices.weight
+        return [number for number in matrices.pieces if (weight.id, weight.pieces[number]) in self.wanted]
 
     def grids(self, selection: Selection) -> Grids:
         """Return the grids on which the output stores these matrices."""
@@ -165,7 +166,7 @@ class Rounder:
     def keep(self, selection: Selection, grids: Grids, rounded: Rounded) -> None:
         """Store the codes, and replace the running layer's weights by the dequantized values."""
         self.store.add(selection.matrices.weight, selection.pieces, grids.start_packing(rounded))
-        if grids.device.type == "cpu":  # No core is idle here, and codes that wait would take memory.
+        if grids.device.type == "cpu":  # No core is free to pack in the background, and waiting codes take memory.
             self.store.wait()
         selection.set_live(rounded.values())
 

@@ -45,9 +45,13 @@ class ExpertInputs:
 RoundExperts = Callable[[Sequence[Matrices], Sequence[ExpertInputs]], None]
 
 
+def round_nothing(stacks: Sequence[Matrices], inputs: Sequence[ExpertInputs]) -> None:
+    """Leave the experts' weights as they are. This is the `RoundExperts` of a pass that only runs the layer."""
+
+
 def run_layer(layer: Layer, work: Workspace, states: Activations, into: Activations) -> Activations:
     """Run every sample through the layer, including experts that run separately. Fill and return `into`."""
-    with experts_in_batches(layer, work, states, lambda *_: None):
+    with experts_in_batches(layer, work, states, round_nothing):
         return layer_outputs(layer, work, states, into)
 
 
@@ -77,7 +81,7 @@ def precomputed_experts(
 def experts_in_batches(
     layer: Layer, work: Workspace, states: Activations, round_experts: RoundExperts
 ) -> AbstractContextManager[object]:
-    """Return a context in which the text can go through the layer once, though its experts are loaded in batches.
+    """Return a context in which the text can go through the layer once, while the experts are loaded in batches.
 
     A text of a single batch needs no routing beforehand, which would run the layer's attention a second time.
     """

@@ -4,23 +4,23 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 
-from hubquant.calibration.devices import is_out_of_memory, release_memory, using_threads
+from hubquant.calibration.devices import is_out_of_memory, release_memory
 from hubquant.calibration.layer import Layer, LayerLoader, live_tensors, replace_forward
 from hubquant.calibration.layer_tables import LayerTable, split_off_tables
 from hubquant.calibration.skeleton import NotRunnable, Place, build_skeleton, find_places
+from hubquant.calibration.threads import using_threads
 from hubquant.calibration.tracing import LayerCall, trace_layers
-from hubquant.calibration.transfers import as_tensor
-from hubquant.calibration.weight_reader import Reader
+from hubquant.calibration.weight_reader import Reader, finite_tensor
 from hubquant.calibration.workspace import PROBE_TOKENS, Activations, Workspace
-from hubquant.errors import InputError, not_finite
+from hubquant.errors import InputError
 from hubquant.model.entries import Role
 from hubquant.model.inventory import Inventory
 from hubquant.model.weights import Weight
-from hubquant_kernels import all_finite
 
 ModelPart = Callable[[torch.Tensor], torch.Tensor]
 
@@ -42,7 +42,7 @@ class Runner:
         except Exception as error:  # transformers' configs and models can raise any exception.
             if is_out_of_memory(error):
                 raise InputError(
-                    f"{device} ran out of memory before any weight was read. Free some, or use another --device."
+                    f"{device} ran out of memory before any weight was read. Free memory, or use another --device."
                 ) from error
             reason = error if isinstance(error, NotRunnable) else f"it fails with {type(error).__name__}: {error}"
             raise InputError(
@@ -63,7 +63,8 @@ class Runner:
         names = [head, *(name for places in self._places.values() for place in places for name in place.tensors)]
         self._empty = {name: live[name] for name in names}
         self.recorder, self.layout = trace_layers(skeleton, self._empty, self.device)
-        self._blank_calls: dict[bool, tuple[torch.Size, list[LayerCall]]] = {}  # The latest probe's and batch's.
+        # The shape and the calls of the latest probe (under True) and of the latest batch (under False).
+        self._blank_calls: dict[bool, tuple[torch.Size, list[LayerCall]]] = {}
         self._layer_tables: dict[int, list[LayerTable]] = defaultdict(list)
         for index in range(len(self.layers)) if self.layout.ids else ():
             self._places[index], self._layer_tables[index] = split_off_tables(skeleton, self._places[index])
@@ -72,7 +73,7 @@ class Runner:
         whole = {place.tensors[0]: place.weight for place in self._places[None] if place.is_whole}
         self.tables = [whole[f"{name}.weight"] for name in self.recorder.tables]
         if not (embeddings := [table for table in self.tables if table.role is Role.EMBEDDING]):
-            raise NotRunnable("the architecture has no embedding in which it looks tokens up")
+            raise NotRunnable("the architecture has no token embedding")
         self.embedding = embeddings[0]
         is_tied = all(head not in place.tensors for place in self._places[None])
         self.head = self.embedding if is_tied else whole[head]
@@ -82,7 +83,7 @@ class Runner:
         self.outside = [place.weight for place in self._outside]
 
     def hidden(self, states: torch.Tensor) -> torch.Tensor:
-        """Return the part of the states that is the hidden state."""
+        """Return the part of the states that is the hidden state, as one vector per token."""
         return states[..., : self.layout.hidden].contiguous()
 
     def look_up(self, table: Weight, work: Workspace, reader: Reader) -> Activations:
@@ -93,18 +94,28 @@ class Runner:
             in_block = np.flatnonzero((first <= ids) & (ids < first + len(block)))
             for start in range(0, len(in_block), step):
                 positions = in_block[start : start + step]
-                if not all_finite(rows := block[ids[positions] - first]):
-                    raise not_finite(table.pieces[0].tensor)
-                embedded.set_tokens(positions.tolist(), as_tensor(rows))
+                embedded.set_tokens(positions.tolist(), finite_tensor(block[ids[positions] - first], table))
         return embedded
 
     def inputs(self, work: Workspace, reader: Reader) -> Activations:
         """Compute the states that enter the first layer."""
-        rows, enter = [self.look_up(table, work, reader) for table in self.tables], self.load_entry(reader)
-        states = rows[0] if self.tables[0].columns == self.layout.width else work.new_activations(self.layout.width)
+        embedded, size = [self.look_up(table, work, reader) for table in self.tables], self.layout.width
+        into = embedded[0] if self.tables[0].columns == size else work.new_activations(size)
+        return self.inputs_from(embedded, work, reader, into)
+
+    def inputs_from(
+        self, embedded: Sequence[Activations], work: Workspace, reader: Reader, into: Activations
+    ) -> Activations:
+        """Compute the first layer's states from the text's rows of each table. Fill and return `into`."""
+        enter = self.load_entry(reader)
         for batch in work.batches():
-            states[batch] = enter([table_rows[batch] for table_rows in rows], work.tokens[batch])
-        return states
+            into[batch] = enter([rows[batch] for rows in embedded], work.tokens[batch])
+        return into
+
+    def resumed_states(self, work: Workspace, reader: Reader, files: Sequence[Path]) -> list[Activations]:
+        """Open the states that a stopped run has saved in `files`. Without files, compute the first layer's states."""
+        saved = [work.new_activations(self.layout.width, file) for file in files]
+        return saved or [work.retry_on_oom(partial(self.inputs, work, reader))]
 
     def load_entry(self, reader: Reader) -> Callable[[Sequence[torch.Tensor], torch.Tensor], torch.Tensor]:
         """Load what precedes the layers. Return a function from table rows and tokens to the first layer's states."""
@@ -138,9 +149,9 @@ class Runner:
     def norms(self, index: int) -> dict[str, torch.nn.Module]:
         """Return the layer's modules whose weight is a vector, by the id of that weight."""
         return {
-            place.weight.id: self._skeleton.model.get_submodule(place.tensors[0].removesuffix(".weight"))
+            place.weight.id: self._skeleton.owner_of(place.tensors[0])
             for place in self._places[index]
-            if place.is_whole and place.tensors[0].endswith(".weight") and self._empty[place.tensors[0]].ndim == 1
+            if place.is_module_weight and self._empty[place.tensors[0]].ndim == 1
         }
 
     def load_head_inputs(self, reader: Reader) -> ModelPart:
@@ -161,9 +172,7 @@ class Runner:
         def head(inputs: torch.Tensor) -> torch.Tensor:
             logits = inputs.new_empty(*inputs.shape[:-1], self.head.shape[0])
             for first, block in reader.blocks(self.head):
-                if not all_finite(block):
-                    raise not_finite(self.head.pieces[0].tensor)
-                logits[..., first : first + len(block)] = inputs @ as_tensor(block).to(inputs).T
+                logits[..., first : first + len(block)] = inputs @ finite_tensor(block, self.head).to(inputs).T
             return logits if (bias := getattr(module, "bias", None)) is None else logits.add_(bias)
 
         def logits(states: torch.Tensor) -> torch.Tensor:
@@ -177,9 +186,7 @@ class Runner:
             return decoded.to(self.dtype)
         head = torch.empty(self.head.shape, device=self.device, dtype=self.dtype)
         for first, block in reader.blocks(self.head):
-            if not all_finite(block):
-                raise not_finite(self.head.pieces[0].tensor)
-            head[first : first + len(block)] = as_tensor(block)
+            head[first : first + len(block)] = finite_tensor(block, self.head)
         return head
 
     def _run_layer(self, index: int, states: torch.Tensor) -> torch.Tensor:

@@ -16,14 +16,14 @@ from hubquant.calibration.gradients import Backpropagation
 from hubquant.calibration.grids import Grid
 from hubquant.calibration.method import CostTable
 from hubquant.calibration.runner import Runner
-from hubquant.calibration.transfers import as_tensor
 from hubquant.calibration.weight_reader import Reader, Values
 from hubquant.calibration.workspace import Activations, Workspace
 from hubquant.model.weights import Weight
 from hubquant.quants.codec import GridCodec
+from hubquant_kernels.torch_backend import as_tensor
 
 Candidates = Mapping[str, Sequence[GridCodec]]  # The codecs to measure, by weight id.
-_SAMPLED_ROWS = 128
+_SAMPLED_ROWS = 128  # For each weight. A stack of experts divides them among its matrices.
 
 
 @dataclass(frozen=True)
@@ -63,11 +63,11 @@ class _RowSample:
         """Draw the rows. `read` returns the weight's rows by number, counting through all of its matrices."""
         rows, columns = fisher.rows.cpu(), fisher.columns.cpu()
         totals = rows.sum(1, keepdim=True)
-        matters = (totals > 0) & totals.isfinite()
+        is_usable = (totals > 0) & totals.isfinite()
         count = max(8, _SAMPLED_ROWS // len(rows))
-        drawn = torch.multinomial(torch.where(matters, rows, 1.0), count, True, generator=rng)
+        drawn = torch.multinomial(torch.where(is_usable, rows, 1.0), count, replacement=True, generator=rng)
         numbers = drawn + weight.piece_rows * torch.arange(len(rows))[:, None]
-        importance = torch.where(matters, totals * (columns / columns.sum(1, keepdim=True)), 0.0)
+        importance = torch.where(is_usable, totals * (columns / columns.sum(1, keepdim=True)), 0.0)
         return _RowSample(weight, read(numbers.T.flatten()).cpu().float().view(count, -1), importance.flatten())
 
     def cost(self, codec: GridCodec) -> float:
@@ -77,14 +77,14 @@ class _RowSample:
 
 
 def measure_costs(
-    runner: Runner, work: Workspace, reader: Reader, choices: Sequence[Candidates], report: Callable[[int], None]
+    runner: Runner, work: Workspace, reader: Reader, by_format: Sequence[Candidates], report: Callable[[int], None]
 ) -> list[CostTable]:
-    """Estimate the KL divergence per token that each candidate codec adds. Return one table for each of `choices`."""
-    tables: list[CostTable] = [{} for _ in choices]
+    """Estimate the KL divergence per token that each candidate codec adds. Return one table for each format."""
+    tables: list[CostTable] = [{} for _ in by_format]
     for sample in _Measurement(runner, work, reader, torch.Generator().manual_seed(0)).samples(report):
-        for options, costs in zip(choices, tables, strict=True):
-            if (id := sample.weight.id) in options:
-                kl = np.array([sample.cost(codec) for codec in options[id]]) / (2 * work.tokens.numel())
+        for candidates, costs in zip(by_format, tables, strict=True):
+            if (id := sample.weight.id) in candidates:
+                kl = np.array([sample.cost(codec) for codec in candidates[id]]) / (2 * work.tokens.numel())
                 # A tied embedding is sampled twice, as the head and as the embedding, so add the two costs.
                 costs[id] = (np.asarray(costs.get(id, 0.0)) + kl).tolist()
     return tables
@@ -127,13 +127,11 @@ class _Measurement(Backpropagation):
             }
             gradients, samples = self.backward(layer, states, output_gradients), []
             for id, parameter in parameters.items():
-                # A module that only selects, such as an indexer, gets no gradient. Leave it out, or it would seem free
-                # to round.
+                # A module that only selects, such as an indexer, gets no gradient. A cost of 0 would be wrong for it.
                 if parameter.grad is not None:
                     weight, rows = layer.matrices[id].weight, layer.matrices[id].exact.flatten(0, 1)
-                    samples.append(
-                        _RowSample.draw(weight, _Fisher.of(weight, parameter.grad), rows.__getitem__, self.rng)
-                    )
+                    fisher = _Fisher.of(weight, parameter.grad)
+                    samples.append(_RowSample.draw(weight, fisher, rows.__getitem__, self.rng))
         return gradients, samples
 
     def _sample_tables(self, embedded: Sequence[Activations], gradients: Activations) -> list[_RowSample]:

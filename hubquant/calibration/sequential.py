@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hubquant.calibration.layer import Layer, Matrices, replace_forward
+from hubquant.calibration.layer import Layer, Matrices, replace_forward, without_experts
 from hubquant.calibration.moments import Moments, SharedMoments, observe
 from hubquant.calibration.rounder import Rounder
 from hubquant.calibration.routing import ExpertInputs, layer_outputs, precomputed_experts
@@ -80,7 +80,7 @@ def find_sublayers(layer: Layer, probe: torch.Tensor) -> dict[nn.Module, Sublaye
         if isinstance(output, torch.Tensor):
             calls.append((linear, output, output.clone()))
 
-    with ExitStack() as hooks, torch.no_grad(), replace_forward(layer.experts, lambda hidden, *_: hidden.clone()):
+    with ExitStack() as hooks, torch.no_grad(), without_experts(layer):
         for linear in layer.linears.values():
             hooks.enter_context(linear.register_forward_hook(record_output))
         for child in layer.module.children():
@@ -91,7 +91,7 @@ def find_sublayers(layer: Layer, probe: torch.Tensor) -> dict[nn.Module, Sublaye
 
 @dataclass
 class SequentialRounder:
-    """Rounds one layer, whose inputs are `states`. `best` extends it."""
+    """Rounds one layer, whose inputs are `states`. The `best` method has a subclass."""
 
     layer: Layer
     work: Workspace
@@ -107,7 +107,7 @@ class SequentialRounder:
             for group in groups:
                 if group is None:
                     assert layer.experts
-                    with layer.experts.register_forward_pre_hook(self._count_choices):
+                    with layer.experts.register_forward_pre_hook(self._record_experts_per_token):
                         experts = precomputed_experts(layer, work, self.states, self.round_experts)
                         results = replays.enter_context(experts)
                     self.after_sublayer(layer.experts, results)
@@ -126,18 +126,12 @@ class SequentialRounder:
 
     def round_group(self, group: Sequence[Weight], is_recorded: bool) -> None:
         """Round weights that share their input. If that input `is_recorded`, the pass must cover the whole text."""
-        layer, method, tokens, max_tokens = self.layer, self.rounder.method, self.work.tokens.numel(), None
+        layer, full, max_tokens = self.layer, self.rounder.method.needs_hessian, None
         if layer.experts:  # The experts have nearly all weights, so the other matrices can use less text.
             min_tokens = max(_TOKENS_PER_COLUMN * group[0].columns, self.rounder.fewest_tokens)
-            max_tokens = max(tokens // 4, min_tokens)
+            max_tokens = max(self.work.tokens.numel() // 4, min_tokens)
         (moments,) = observe(
-            layer,
-            self.work,
-            group[:1],
-            self.states,
-            method.needs_hessian,
-            max_tokens=max_tokens,
-            may_stop=not is_recorded,
+            layer, self.work, group[:1], self.states, full, max_tokens=max_tokens, may_stop=not is_recorded
         )
         self.rounder.round([layer.matrices[weight.id] for weight in group], moments)
 
@@ -145,6 +139,7 @@ class SequentialRounder:
         """Round the projections that share their inputs, for one batch of experts."""
         if any(map(self.rounder.wanted_pieces, stacks)):
             weight = stacks[0].weight
+            # The last stack is the down projection, whose inputs differ from expert to expert.
             may_share = self.rounder.method.needs_hessian and weight is not self.layer.stacks[-1]
             fewest = math.ceil(_OWN_TOKENS_PER_COLUMN * weight.columns) if may_share else 1
             self.rounder.round(stacks, self.moments_of_experts(stacks, inputs, fewest))
@@ -172,7 +167,7 @@ class SequentialRounder:
 
         return one_thread_each(moments_of, inputs) if device.type == "cpu" else list(map(moments_of, inputs))
 
-    def _count_choices(self, _: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
+    def _record_experts_per_token(self, _: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
         _hidden, chosen, _router_weights = arguments
         self._experts_per_token = chosen.shape[-1]
 
@@ -187,6 +182,6 @@ class SequentialRounder:
             count = min(self.work.tokens.numel(), _TOKENS_PER_COLUMN * columns)
             for positions in torch.arange(count, device=device).split(inputs.chunk_size):
                 moments.add(inputs.take(positions))
-        # However long the text, they tell about as much of one expert as a token for each column would.
+        # Shared moments say about as much of one expert as one of its own tokens per column would. Count them as that.
         tokens = max(columns, self.rounder.fewest_tokens)
         return SharedMoments(moments.sums.mul_(tokens / moments.tokens), tokens)

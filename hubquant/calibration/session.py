@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from hubquant.calibration.batching import (
     Batching,
     gradient_tokens,
 )
-from hubquant.calibration.devices import Budget, fastest_dtype, has_own_memory, pick_device, using_threads
+from hubquant.calibration.devices import Budget, fastest_dtype, has_own_memory, pick_device
 from hubquant.calibration.experts import Experts
 from hubquant.calibration.gradients import Backpropagation, OutputHessians, find_output_hessians
 from hubquant.calibration.importance_pass import collect_importances
@@ -32,6 +32,7 @@ from hubquant.calibration.method import CostTable
 from hubquant.calibration.resume_state import CalibrationState
 from hubquant.calibration.runner import Runner
 from hubquant.calibration.sensitivity import Candidates, measure_costs
+from hubquant.calibration.threads import using_threads
 from hubquant.calibration.tokens import load_tokenizer, read_windows, shortest_window, unseen_windows, windows_hash
 from hubquant.calibration.weight_reader import Reader, Values
 from hubquant.calibration.workspace import Workspace
@@ -65,11 +66,11 @@ class Session:
         self.device = pick_device(device, threads)
         self.budget = Budget(self.device, max_memory)
         self.runner = Runner(inventory, self.device, fastest_dtype(self.device))
-        known = source.config["model_type"] in transformers.CONFIG_MAPPING
-        model_type = source.config["model_type"] if known else self.runner.config.model_type
+        is_known_type = source.config["model_type"] in transformers.CONFIG_MAPPING
+        model_type = source.config["model_type"] if is_known_type else self.runner.config.model_type
         self.tokenizer = load_tokenizer(inventory.side_files(), model_type)
-        # The rungs of a ladder that have one format share a session.
-        self._has_costs, self._announced = False, set[str]()
+        # A ladder's rungs share a session if they have one format. These attributes keep messages from repeating.
+        self._has_measured, self._announced = False, set[str]()
         self._output_hessians: dict[tuple[str, int], OutputHessians] = {}
 
     def calibration_windows(self, text: Text, samples: int, seq_len: int) -> tuple[torch.Tensor, list[str]]:
@@ -88,15 +89,15 @@ class Session:
         return windows, notes
 
     def evaluation_windows(
-        self, text: Text, count: int, length: int, seen: Sequence[Mapping[str, Any]]
+        self, text: Text, count: int, length: int, calibrations: Sequence[Mapping[str, Any]]
     ) -> tuple[torch.Tensor, list[str]]:
         """Return the first windows that no calibration has used, and each window's kind of text if that is known.
 
-        `seen` has each manifest's record of its calibration text.
+        `calibrations` has each manifest's record of its calibration text. The bundled text's kinds take turns.
         """
         if text.bundled:
             kinds = bundled_evaluation_by_kind()
-            by_kind = {kind: self._unseen_windows(part, count, length, seen)[0] for kind, part in kinds.items()}
+            by_kind = {kind: self._unseen_windows(part, count, length, calibrations)[0] for kind, part in kinds.items()}
             in_turn = [
                 (kind, windows[number])
                 for number in range(count)
@@ -106,37 +107,37 @@ class Session:
             names = [kind for kind, _ in in_turn]
             if all(names.count(kind) >= 2 for kind in kinds):
                 return torch.stack([window for _, window in in_turn]), names
-        fresh, is_seen = self._unseen_windows(text, count, length, seen)
-        if len(fresh) < 2:  # A standard error needs two windows.
-            fault = "has calibrated this model" if is_seen else "is too short"
+        unseen, has_overlap = self._unseen_windows(text, count, length, calibrations)
+        if len(unseen) < 2:  # A standard error needs two windows.
+            fault = "has calibrated this model" if has_overlap else "is too short"
             raise InputError(
-                f"{text.title} {fault}: evaluation needs at least {2 * fresh.shape[1]:,} tokens that calibration "
+                f"{text.title} {fault}: evaluation needs at least {2 * unseen.shape[1]:,} tokens that calibration "
                 "has not seen. Give other text, or none for the bundled one."
             )
-        return fresh, []
+        return unseen, []
 
-    def measure(self, windows: torch.Tensor, folder: Path, options: Candidates, *others: Candidates) -> CostTable:
-        """Estimate the loss that each candidate codec in `options` would add, by weight id.
+    def measure(self, windows: torch.Tensor, folder: Path, candidates: Candidates, *others: Candidates) -> CostTable:
+        """Estimate the loss that each of the `candidates` would add, by weight id.
 
         `others` are the candidates of further formats for the same weights. They are measured in the same pass, and
         only cached.
         """
         windows = _subsample(windows, MEASURED_SEQ_LEN, MEASURED_SAMPLES * MEASURED_SEQ_LEN)
 
-        def key(candidates: Candidates) -> object:
-            return version("hubquant"), self.source.identity, windows.tolist(), candidates, self.runner.dtype
+        def key(codecs: Candidates) -> object:
+            return version("hubquant"), self.source.identity, windows.tolist(), codecs, self.runner.dtype
 
-        is_first, self._has_costs = not self._has_costs, True
-        if cached := _cached_costs(key(options)):
+        is_first, self._has_measured = not self._has_measured, True
+        if cached := _cached_costs(key(candidates)):
             if is_first:
                 self.progress.say("Using the cached measurement of this source and text")
             return cached
-        wanted = [options, *(candidates for candidates in others if not _cached_costs(key(candidates)))]
+        wanted = [candidates, *(codecs for codecs in others if not _cached_costs(key(codecs)))]
         work = self.workspace("Measuring", Workload.measuring, self.runner, windows, folder)
         with self.stage("Measuring", 2 * len(self.runner.layers)) as advance:
             tables = measure_costs(self.runner, work, Reader(self.source), wanted, advance)
-        for candidates, table in zip(wanted, tables, strict=True):
-            save_cached("costs", key(candidates), table)
+        for codecs, table in zip(wanted, tables, strict=True):
+            save_cached("costs", key(codecs), table)
         return tables[0]
 
     def output_hessians(self, windows: torch.Tensor, first_layer: int, folder: Path) -> OutputHessians:
@@ -154,17 +155,25 @@ class Session:
     def importances(
         self, source: Source, windows: torch.Tensor, state: CalibrationState, smooths: bool
     ) -> Iterator[dict[str, Importance]]:
-        """Start the pass that collects importances. `source` is this session's, or a spool of it."""
-        estimate, may_hold_layers = Workload.collecting_importances, source is self.source and self.device.type != "cpu"
-        # Without a spool, the writer searches the last layer meanwhile. On a short text, that is as much work.
-        shares_cores = source is self.source and windows.numel() <= 2 * CPU_TOKENS
+        """Start the pass that collects importances. `source` is this session's source, or a spool of that source."""
+        title, estimate, is_spooled = (
+            "Calibrating (imatrix)",
+            Workload.collecting_importances,
+            source is not self.source,
+        )
+        may_hold_layers = not is_spooled and self.device.type != "cpu"
+        # Without a spool, the shard writer rounds the previous layer meanwhile. On a short text, both are as much work.
+        shares_cores = not is_spooled and windows.numel() <= 2 * CPU_TOKENS
         threads = max(1, torch.get_num_threads() // 2) if shares_cores else torch.get_num_threads()
         with using_threads(threads):
-            work = self.workspace(
-                "Calibrating (imatrix)", estimate, self.runner, windows, state.folder, may_hold_layers
-            )
+            work = self.workspace(title, estimate, self.runner, windows, state.folder, may_hold_layers)
         steps = collect_importances(self.runner, work, Reader(source), state, smooths)
-        return iter(using_threads(threads)(partial(next, steps, None)), None)
+
+        def next_step() -> dict[str, Importance] | None:
+            with using_threads(threads):  # The caller's own work between the steps keeps all threads.
+                return next(steps, None)
+
+        return iter(next_step, None)
 
     def start_evaluation(
         self,
@@ -182,15 +191,16 @@ class Session:
         `traces` has the source's runs by the hash of their windows, so that several quantized copies share one run.
         """
         decoding_device = self.device if has_own_memory(self.device) else None
-        runner, readers = self._exact_runner, (Reader(source), Reader(quantized, decoding_device=decoding_device))
+        source_reader, copy_reader = Reader(source), Reader(quantized, decoding_device=decoding_device)
+        runner = self._float32_runner
         work = self.workspace("Evaluating", Workload.evaluating, runner, windows, folder, may_hold_layers)
         if (key := windows_hash(windows)) not in traces:
-            traces[key] = Trace(runner, work, readers[0], reads_ahead)
-        copy = Trace(runner, work, readers[1], reads_ahead, traces[key], inputs)
-        return TracePair(runner, work, readers, traces[key], copy)
+            traces[key] = Trace(runner, work, source_reader, reads_ahead)
+        copy = Trace(runner, work, copy_reader, reads_ahead, traces[key], inputs)
+        return TracePair(runner, work, (source_reader, copy_reader), traces[key], copy)
 
     @cached_property
-    def _exact_runner(self) -> Runner:
+    def _float32_runner(self) -> Runner:
         """The model in float32. In bf16, the source's own rounding errors would hide those of a good copy."""
         return self.runner if self.runner.dtype == torch.float32 else Runner(self.inventory, self.device, torch.float32)
 
@@ -206,8 +216,8 @@ class Session:
         """Choose the batch sizes for a pass, say how much memory it needs, and return its workspace."""
         files = (self.source.tensors[piece.tensor].file for weight in self.inventory.weights for piece in weight.pieces)
         is_streamed = not all(map(self.source.store.is_local, files))
-        has_our_experts = any(isinstance(module, Experts) for layer in runner.layers for module in layer.modules())
-        workload = Workload(self.inventory, len(windows), windows.shape[1], is_streamed, has_our_experts)
+        experts_run_apart = any(isinstance(module, Experts) for layer in runner.layers for module in layer.modules())
+        workload = Workload(self.inventory, len(windows), windows.shape[1], is_streamed, experts_run_apart)
 
         def needs(batching: Batching) -> Estimate:
             return estimate(workload.run_with(batching, runner.dtype.itemsize))
@@ -222,8 +232,8 @@ class Session:
         if message not in self._announced:
             self._announced.add(message)
             self.progress.say(message)
-        least = budget.memory(needs(Batching()))
-        return Workspace(windows, folder, runner.dtype, self.device, batching, least, self.progress)
+        least_memory = budget.memory(needs(Batching()))
+        return Workspace(windows, folder, runner.dtype, self.device, batching, least_memory, self.progress)
 
     @contextmanager
     def stage(self, title: str, layers: int) -> Iterator[Callable[[int], None]]:
@@ -235,18 +245,20 @@ class Session:
                 raise InputError("A weight is too large for this format's 16-bit scales. Use --format mlx.") from error
 
     def _unseen_windows(
-        self, text: Text, count: int, length: int, seen: Sequence[Mapping[str, Any]]
+        self, text: Text, count: int, length: int, calibrations: Sequence[Mapping[str, Any]]
     ) -> tuple[torch.Tensor, bool]:
         """Return the windows that are in no calibration text, and whether any were left out."""
-        windows, _ = self._windows(text, count + sum(record["tokens"] // length + 2 for record in seen), length)
-        fresh = windows
-        for fingerprint in (record["fingerprint"] for record in seen):
-            if windows.shape[1] < (least := shortest_window(fingerprint)):
+        spare = sum(record["tokens"] // length + 2 for record in calibrations)  # So many windows may be left out.
+        windows, _ = self._windows(text, count + spare, length)
+        unseen = windows
+        for fingerprint in (record["fingerprint"] for record in calibrations):
+            if windows.shape[1] < (shortest := shortest_window(fingerprint)):
                 raise InputError(
-                    f"Shorter windows cannot be told from the calibration text. Use --seq-len {least} or more."
+                    f"Windows of {windows.shape[1]} tokens are too short to check that calibration has not seen them. "
+                    f"Use --seq-len {shortest} or more."
                 )
-            fresh = unseen_windows(fresh, fingerprint) if len(fresh) else fresh
-        return fresh[:count], len(fresh) < len(windows)
+            unseen = unseen_windows(unseen, fingerprint) if len(unseen) else unseen
+        return unseen[:count], len(unseen) < len(windows)
 
     def _windows(self, text: Text, count: int, length: int, spread: bool = False) -> tuple[torch.Tensor, list[str]]:
         """Read windows that fit the model's context length and vocabulary. Add a note if they were shortened."""
@@ -255,7 +267,7 @@ class Session:
         windows = read_windows(text, self.tokenizer, count, min(length, longest), spread)
         if windows.numel() and windows.max() >= (vocabulary := min(table.shape[0] for table in self.runner.tables)):
             raise InputError(
-                f"The tokenizer has tokens beyond the model's {vocabulary}. Check that both are of one model."
+                f"The tokenizer has tokens beyond the model's {vocabulary}. Check that it belongs to this model."
             )
         return windows, [f"Samples have {longest} tokens, which is the model's limit."] if longest < length else []
 
@@ -268,5 +280,5 @@ def _cached_costs(key: object) -> CostTable | None:
 
 def _subsample(windows: torch.Tensor, length: int, tokens: int) -> torch.Tensor:
     """Cut the windows to `length`, and keep evenly spaced ones that have about `tokens` tokens in all."""
-    starts = windows[:, :length]
-    return starts[:: math.ceil(starts.numel() / tokens)]
+    shortened = windows[:, :length]
+    return shortened[:: math.ceil(shortened.numel() / tokens)]

@@ -1,7 +1,7 @@
-"""How much text the defaults run through a model: enough to pay, and on a CPU no more than its time is worth.
+"""Chooses how much text the default calibration and the default evaluation use.
 
-The limit is the time that the source takes to download at 1 Gbit/s. Times are estimated from the model's shapes for a
-modest CPU, and never from a clock. So every machine without a GPU makes the same choice.
+On a CPU, each may take as long as the source takes to download at 1 Gbit/s. Times are estimated from the model's shapes
+for a modest CPU, and never from a clock. So every machine without a GPU makes the same choice.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ class TextSize(NamedTuple):
 
 
 _BYTES_PER_SECOND = 125e6
-_SECONDS_ALWAYS_ALLOWED = 60  # Nobody minds a minute, however small the download.
+_SECONDS_ALWAYS_ALLOWED = 60  # However small the download is.
 
 # Seconds on the modest CPU, which is about two cores of a recent server.
 _PER_PRODUCT = 1e-11  # One weight times one token.
@@ -40,26 +40,27 @@ def seconds_allowed(source_bytes: int, has_gpu: bool) -> float:
 
 
 def download_seconds(source_bytes: int) -> float:
+    """Return the time that the source takes to download at 1 Gbit/s."""
     return source_bytes / _BYTES_PER_SECOND
 
 
 def text_for_importances(model: Workload, seconds: float) -> TextSize | None:
     """Return the text from which to collect importances, or None if even the shortest would take too long."""
     searching = _PER_SEARCHED_WEIGHT * sum(weight.size for weight in model.modules)
-    wanted = _text_for(model, _FOR_IMPORTANCES, _EXPERT_TOKENS_FOR_IMPORTANCES)
-    return _within(seconds, wanted, _FEWEST_SAMPLES, lambda tokens: searching + _pass_seconds(model, tokens))
+    wanted = _wanted_text(model, _FOR_IMPORTANCES, _EXPERT_TOKENS_FOR_IMPORTANCES)
+    return _longest_text(seconds, wanted, _FEWEST_SAMPLES, lambda tokens: searching + _pass_seconds(model, tokens))
 
 
 def text_for_gptq(model: Workload, seconds: float) -> TextSize | None:
     """Return the text for GPTQ, or None if even half of it would take too long."""
-    hessians = {(weight.layer, len(weight.pieces), weight.columns) for weight in model.modules}  # Most are shared.
+    # Within a layer, most matrices with equal columns share their input, and so their Hessian.
+    hessians = {(weight.layer, len(weight.pieces), weight.columns) for weight in model.modules}
     solving = sum(count * n**2 * (_PER_HESSIAN_ENTRY + _PER_HESSIAN_ENTRY_AND_COLUMN * n) for _, count, n in hessians)
-    solving += sum(
-        each.size * (_PER_SWEPT_WEIGHT + _PER_SWEPT_WEIGHT_AND_COLUMN * each.columns) for each in model.modules
-    )
-    wanted = _text_for(model, _FOR_GPTQ, _EXPERT_TOKENS_FOR_GPTQ)
+    for weight in model.modules:
+        solving += weight.size * (_PER_SWEPT_WEIGHT + _PER_SWEPT_WEIGHT_AND_COLUMN * weight.columns)
+    wanted = _wanted_text(model, _FOR_GPTQ, _EXPERT_TOKENS_FOR_GPTQ)
     fewest = wanted.samples // 2
-    return _within(seconds, wanted, fewest, lambda tokens: solving + _GPTQ_PASSES * _pass_seconds(model, tokens))
+    return _longest_text(seconds, wanted, fewest, lambda tokens: solving + _GPTQ_PASSES * _pass_seconds(model, tokens))
 
 
 def text_for_measuring(model: Workload, seconds: float) -> TextSize | None:
@@ -73,19 +74,20 @@ def text_for_measuring(model: Workload, seconds: float) -> TextSize | None:
     return None
 
 
-def _text_for(model: Workload, if_dense: TextSize, tokens_per_expert: int) -> TextSize:
+def _wanted_text(model: Workload, for_dense: TextSize, tokens_per_expert: int) -> TextSize:
     """Return the text that a model should get. Each expert of a mixture sees only some of the tokens."""
     tokens = tokens_per_expert * model.experts // max(model.experts_per_token, 1)
-    return TextSize(min(max(if_dense.samples, tokens // if_dense.seq_len), _MOST_SAMPLES), if_dense.seq_len)
+    return TextSize(min(max(for_dense.samples, tokens // for_dense.seq_len), _MOST_SAMPLES), for_dense.seq_len)
 
 
-def _within(seconds: float, wanted: TextSize, fewest: int, cost: Callable[[int], float]) -> TextSize | None:
+def _longest_text(seconds: float, wanted: TextSize, fewest: int, cost: Callable[[int], float]) -> TextSize | None:
+    """Return the longest text that takes at most `seconds`. `cost` gives the seconds for a number of tokens."""
     sizes = (TextSize(samples, wanted.seq_len) for samples in range(wanted.samples, fewest - 1, -1))
     return next((size for size in sizes if cost(size.samples * size.seq_len) <= seconds), None)
 
 
 def _pass_seconds(model: Workload, tokens: int) -> float:
-    """Estimate one pass through the layers. A token meets only its own experts."""
+    """Estimate one pass through the layers. Each token goes through only the experts that it is routed to."""
     share = model.experts_per_token / max(model.experts, 1)
     active = sum(weight.size * (share if is_expert_stack(weight) else 1) for weight in model.modules)
     return _PER_PRODUCT * active * tokens

@@ -28,7 +28,7 @@ from hubquant.model.inventory import Inventory
 from hubquant.model.weights import SCORING_HEAD, Weight
 from hubquant.text import abbreviate
 
-# transformers changes torch's default dtype and initializers as it builds a model. Two threads would leave them so.
+# transformers changes torch's default dtype and initializers as it builds a model. Only one thread may do that.
 _BUILDING = Lock()
 
 
@@ -61,11 +61,14 @@ class Skeleton:
         within = name.removeprefix(f"{self.layers_name}.")
         return None if within == name else int(within.partition(".")[0])
 
+    def owner_of(self, name: str) -> nn.Module:
+        """Return the module that has the tensor of this name."""
+        return self.model.get_submodule(name.rpartition(".")[0])  # type: ignore[no-any-return]
+
     def assign(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Replace the parameters or buffers of these names by the given tensors."""
         for name, tensor in tensors.items():
-            owner, _, leaf = name.rpartition(".")
-            module = self.model.get_submodule(owner)
+            module, leaf = self.owner_of(name), name.rpartition(".")[2]
             is_parameter = isinstance(getattr(module, leaf), nn.Parameter)
             setattr(module, leaf, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
 
@@ -78,22 +81,19 @@ def build_skeleton(inventory: Inventory, device: torch.device, dtype: torch.dtyp
     config = transformers.AutoConfig.for_model(**json.loads(json.dumps(settings), object_hook=_special_float))
     text_config = config.get_text_config()
     is_text_only = text_config is config or type(text_config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    auto: Any = transformers.AutoModelForCausalLM if is_text_only else transformers.AutoModelForImageTextToText
+    auto_class: Any = transformers.AutoModelForCausalLM if is_text_only else transformers.AutoModelForImageTextToText
+    model_config = text_config if is_text_only else config
     with _BUILDING, torch.device("meta"):
-        model = auto.from_config(
-            text_config if is_text_only else config, dtype=dtype, experts_implementation="eager"
-        ).eval()
+        model = auto_class.from_config(model_config, dtype=dtype, experts_implementation="eager").eval()
     if getattr(text_config, "attn_logit_softcapping", None):  # sdpa would leave the cap out.
         model.set_attn_implementation("eager")
     elif text_config._attn_implementation == "sdpa":
         model.set_attn_implementation(attention.NAME)
 
     names = {module: name for name, module in model.named_modules()}
-    lists = [
-        module
-        for module in (model if is_text_only else model.get_decoder()).modules()
-        if isinstance(module, nn.ModuleList)
-    ]
+    # The decoder layers are the decoder's largest list of modules.
+    decoder = model if is_text_only else model.get_decoder()
+    lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
     layers = max(lists, key=lambda module: sum(parameter.numel() for parameter in module.parameters()))
     skeleton = Skeleton(model, names[layers], names[model.get_output_embeddings()])
     _compute_constants(skeleton, device)
@@ -119,7 +119,7 @@ def _compute_constants(skeleton: Skeleton, device: torch.device) -> None:
     constants = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name not in stored}
     skeleton.assign({name: torch.zeros_like(buffer, device="cpu") for name, buffer in constants.items()})
     for tensor in stored.values():
-        tensor._is_hf_initialized = True
+        tensor._is_hf_initialized = True  # `initialize_weights` then skips the tensor.
     with _BUILDING:
         model.initialize_weights()
     skeleton.assign({name: model.get_buffer(name).to(device) for name in constants})
@@ -139,6 +139,11 @@ class Place:
     first_row: int = 0
 
     @property
+    def is_module_weight(self) -> bool:
+        """Whether the weight is exactly the `weight` of one module, as opposed to a bias or a part of a tensor."""
+        return self.is_whole and self.tensors[0].endswith(".weight")
+
+    @property
     def portion(self) -> Portion:
         """What must be read from the source to fill this place."""
         return Portion.whole(self.weight if self.weight.module else self.weight.as_stored)
@@ -155,8 +160,8 @@ class Place:
 def find_places(inventory: Inventory, skeleton: Skeleton, device: torch.device) -> list[Place]:
     """Find the place of each weight of the text model. Together they must fill the model, except for a tied head.
 
-    This also replaces stacked experts by `Experts`, and GPT-2's transposed `Conv1D` by `nn.Linear`. It fills in the
-    integers that the format keeps in its header.
+    This also replaces stacked experts by `Experts`, and GPT-2's transposed `Conv1D` by `nn.Linear`. Last, it fills in
+    the integers that the format keeps in its header.
     """
     _refuse_transformed(inventory)
     weights = [weight for weight in inventory.weights if weight.part is Part.TEXT and weight.id != SCORING_HEAD]
@@ -211,7 +216,7 @@ class _PlaceFinder:
         conversions: list[Any] = get_model_conversion_mapping(self.model)
         self.renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
         self.converters = [conversion for conversion in conversions if not isinstance(conversion, WeightRenaming)]
-        # The source's tensors that transformers concatenates into one live tensor.
+        # For each source tensor that transformers concatenates with others: the live tensor, and the position in it.
         self.joined = {
             tensor: target
             for tensor in {piece.tensor for weight in weights if weight.id not in stacks for piece in weight.pieces}
@@ -219,16 +224,18 @@ class _PlaceFinder:
         }
 
     def find(self, weight: Weight) -> Place:
+        """Return the weight's place, or raise `NotRunnable` if the model has none."""
         if stack := self.stacks.get(weight.id):
             return Place(weight, (f"{stack}.weight",))
         if stack := self.stacks.get(weight.id.removesuffix(".bias")):
             return Place(weight, (f"{stack}.bias",))
         if joined := self.joined.get(weight.pieces[0].tensor):
-            before = (tensor for tensor, other in self.joined.items() if other[0] == joined[0] and other < joined)
+            live, position = joined
+            before = (tensor for tensor, (other, at) in self.joined.items() if other == live and at < position)
             first_row = sum(self.inventory.tensors[tensor].rows for tensor in before)
-            return Place(weight, (joined[0],) * len(weight.pieces), is_whole=False, first_row=first_row)
+            return Place(weight, (live,) * len(weight.pieces), is_whole=False, first_row=first_row)
         name = self.live_name(weight.id, ".weight" if weight.module else "")
-        if name and self._takes_whole(name, weight):
+        if name and self._is_whole(name, weight):
             return Place(weight, (name,))
         names = []
         for piece in weight.pieces:
@@ -238,7 +245,7 @@ class _PlaceFinder:
             names.append(name)
         return Place(weight, tuple(names), is_whole=False)
 
-    def _takes_whole(self, name: str, weight: Weight) -> bool:
+    def _is_whole(self, name: str, weight: Weight) -> bool:
         """Tell whether the live tensor is exactly the weight. A `Conv1D` that is its transpose becomes `nn.Linear`."""
         shape, owner = self.live[name].shape, name.rpartition(".")[0]
         module = self.model.get_submodule(owner)
@@ -272,7 +279,7 @@ class _PlaceFinder:
         return name
 
     def _joined(self, tensor: str) -> tuple[str, int] | None:
-        """Return the live tensor that transformers concatenates this one into, and its rank among the parts, if any."""
+        """Return the live tensor that transformers concatenates this one into, and its position among the parts."""
         renamed = self._renamed(tensor)
         for converter in self.converters:
             target, pattern = converter.rename_source_key(renamed)

@@ -1,14 +1,15 @@
 """Finds where a layer can be smoothed, and by how much. `model/smoothing.py` says what smoothing is.
 
-No family has to declare its pairs. Each guess is tried on a few tokens with powers of two, which floats multiply
-exactly. A guess holds only if the layer's outputs keep every bit. So a bias, a clamp or an unknown reader rules it out.
+No family has to declare which weights can be rescaled together. Each candidate is tried on a few tokens with powers of
+two, which floats multiply exactly. A candidate passes only if the layer's outputs keep every bit. So a bias, a clamp or
+an unknown consumer rules a candidate out.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,8 +33,11 @@ def find_smoothings(
     trial, found = _Trial(layer, tokens), []
     trial.record(norms)
     for producer, consumers, offset, limits in (*_after_norms(trial, norms), *_inside_feed_forwards(trial)):
-        if consumers[0] in importances and usable_rows(sums := importances[consumers[0]].sums.sum(0)[None])[0]:
-            found.append(Smoothing(producer, tuple(consumers), offset, choose_steps(sums[0], limits)))
+        if consumers[0] not in importances:
+            continue
+        sums = importances[consumers[0]].sums.sum(0)  # The sum is over the experts.
+        if usable_rows(sums[None])[0]:
+            found.append(Smoothing(producer, tuple(consumers), offset, choose_steps(sums, limits)))
     return found
 
 
@@ -53,23 +57,27 @@ class _Trial:
         return self.layer.stacks[:-1]
 
     def record(self, norms: Mapping[str, nn.Module]) -> None:
-        def note_input(id: str, _: nn.Module, arguments: tuple[Any, ...]) -> None:
+        """Run the unchanged layer, and fill `inputs`, `calls` and `expected`."""
+
+        def record_input(id: str, _: nn.Module, arguments: tuple[Any, ...]) -> None:
             if arguments and arguments[0].shape[-1] == self.layer.matrices[id].weight.columns:
                 self.inputs[id] = arguments[0].clone()
 
-        def note_call(id: str, _: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
+        def record_call(
+            id: str, _: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], output: Any
+        ) -> None:
             if isinstance(output, torch.Tensor):
                 self.calls[id] = arguments, keywords, output.clone()
 
         with ExitStack() as hooks:
             for id, module in self.layer.linears.items():
-                hooks.enter_context(module.register_forward_pre_hook(partial(note_input, id)))
+                hooks.enter_context(module.register_forward_pre_hook(partial(record_input, id)))
             for id, module in norms.items():
-                hooks.enter_context(module.register_forward_hook(partial(note_call, id), with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(partial(record_call, id), with_kwargs=True))
             self.expected = self._run(None)
 
     def columns_of_untried_matrices(self) -> set[int]:
-        """Return the input widths of the matrices that may read a norm without showing it on a few tokens.
+        """Return the column counts of the matrices that may read a norm's output, though the trial cannot show it.
 
         Such a matrix was not called as a module, or belongs to an indexer, which picks all tokens of a short text.
         """
@@ -87,7 +95,7 @@ class _Trial:
             return torch.equal(self._run(1 / factors if is_routed else 1), self.expected)
 
     def _run(self, expert_factors: torch.Tensor | int | None) -> torch.Tensor:
-        """Run the layer. In place of the experts stands a product that shows any change in what they are given."""
+        """Run the layer. The experts are replaced by a product that shows any change in their inputs or routing."""
 
         def experts(hidden: torch.Tensor, chosen: torch.Tensor, router_weights: torch.Tensor) -> torch.Tensor:
             if expert_factors is None:
@@ -99,27 +107,37 @@ class _Trial:
             return self.layer(self.tokens.clone())
 
 
-_Guess = tuple[str, list[str], int, np.ndarray | float]  # A producer, its consumers and offset, and factors' limits.
+class _Candidate(NamedTuple):
+    """Weights that can be rescaled together, as in `Smoothing`. `limits` has the largest factor of each channel."""
+
+    producer: str
+    consumers: list[str]
+    offset: int = 0
+    limits: np.ndarray | float = np.inf
 
 
-def _after_norms(trial: _Trial, norms: Mapping[str, nn.Module]) -> Iterator[_Guess]:
+def _after_norms(trial: _Trial, norms: Mapping[str, nn.Module]) -> Iterator[_Candidate]:
     """Yield each norm whose output goes to matrices, and nowhere else."""
-    doubtful = trial.columns_of_untried_matrices()
+    untried_columns = trial.columns_of_untried_matrices()
     for id, (arguments, keywords, output) in trial.calls.items():
         norm, gains = norms[id], norms[id].get_parameter("weight")
         readers = (reader for reader, inputs in trial.inputs.items() if inputs.shape[-1] == len(gains))
         consumers = [reader for reader in readers if _are_equal(trial.inputs[reader], output)]
-        if not consumers or len(gains) in doubtful or (offset := _gain_offset(norm, arguments, keywords)) is None:
+        if (
+            not consumers
+            or len(gains) in untried_columns
+            or (offset := _gain_offset(norm, arguments, keywords)) is None
+        ):
             continue
         factors = _trial_factors(len(gains), output)
         with norm.register_forward_hook(lambda _, __, output, factors=factors: output * factors):
-            holds = trial.cancels(consumers, factors)
-        if holds:
+            cancels = trial.cancels(consumers, factors)
+        if cancels:
             limits = (gains.float() + 1).abs().cpu().numpy() / _LEAST_OFFSET_GAIN if offset else np.inf
-            yield id, consumers, offset, limits
+            yield _Candidate(id, consumers, offset, limits)
 
 
-def _inside_feed_forwards(trial: _Trial) -> Iterator[_Guess]:
+def _inside_feed_forwards(trial: _Trial) -> Iterator[_Candidate]:
     """Yield each up projection with its down projection. A fused matrix has the gate's rows first."""
     roles = Role.FEED_FORWARD, Role.SHARED_EXPERT
     called = (trial.layer.matrices[id] for id in trial.inputs if id in trial.layer.matrices)
@@ -130,14 +148,14 @@ def _inside_feed_forwards(trial: _Trial) -> Iterator[_Guess]:
         for up in reversed(matrices[max(0, position - 2) : position]):
             if up.weight.shape[0] in (channels, 2 * channels):
                 with _multiplied(up.live[0, -channels:], factors[:, None]):
-                    holds = trial.cancels([down.weight.id], factors)
-                if holds:
-                    yield up.weight.id, [down.weight.id], 0, np.inf
+                    cancels = trial.cancels([down.weight.id], factors)
+                if cancels:
+                    yield _Candidate(up.weight.id, [down.weight.id])
                     break
 
 
 def _gain_offset(norm: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> int | None:
-    """Return what the norm adds to its weight to get each channel's gain. Return None if it is no such product."""
+    """Return what the norm adds to its weight to get each channel's gain. Return None for another kind of norm."""
     weight = norm.get_parameter("weight")
     factors = _trial_factors(len(weight), weight)
 
@@ -145,14 +163,14 @@ def _gain_offset(norm: nn.Module, arguments: tuple[Any, ...], keywords: dict[str
         return torch.func.functional_call(norm, {"weight": values}, arguments, keywords)
 
     for offset in (0, 1):
-        unit = output(torch.ones_like(factors) - offset)
-        if unit.any() and torch.equal(output(factors - offset), unit * factors):
+        normalized = output(torch.ones_like(factors) - offset)  # The output with a gain of 1.
+        if normalized.any() and torch.equal(output(factors - offset), normalized * factors):
             return offset
     return None
 
 
 def _trial_factors(channels: int, like: torch.Tensor) -> torch.Tensor:
-    """Return powers of two in no order, so that channels which change places are noticed too."""
+    """Return powers of two in a random order, so that the trial also notices channels that change places."""
     return like.new_tensor(2.0 ** np.random.default_rng(0).integers(0, 7, channels))
 
 

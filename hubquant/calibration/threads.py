@@ -1,15 +1,38 @@
-"""Runs independent pieces of torch work side by side on a CPU."""
+"""Controls torch's threads, and runs independent pieces of work side by side on a CPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
 from threading import get_ident
 from typing import TypeVar
 
 import torch
 
-from hubquant.calibration.devices import on_all_threads
-
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+@contextmanager
+def using_threads(threads: int) -> Iterator[None]:
+    """Give torch this many threads for a while. Its threads spin as they wait, so they must not share cores."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def on_all_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Map a function over the items on as many threads as torch has. The function should release the GIL."""
+    threads = torch.get_num_threads()
+    return list(map(function, items) if 1 in (threads, len(items)) else _pool(threads).map(function, items))
+
+
+@cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads)
 
 
 def one_thread_each(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
@@ -20,7 +43,7 @@ def one_thread_each(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     caller, threads, new_workers = get_ident(), torch.get_num_threads(), []
 
     def call(item: T) -> R:
-        if get_ident() != caller and torch.get_num_threads() > 1:  # Each thread has its own number.
+        if get_ident() != caller and torch.get_num_threads() > 1:  # torch keeps this setting for each thread.
             new_workers.append(get_ident())
             torch.set_num_threads(1)
         with torch.no_grad():
@@ -29,5 +52,5 @@ def one_thread_each(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     try:
         return on_all_threads(call, items)
     finally:
-        if new_workers:  # The last number that any thread has set is also the one that new threads begin with.
+        if new_workers:  # New threads begin with the last value that any thread has set, so restore that value.
             torch.set_num_threads(threads)

@@ -21,7 +21,7 @@ _CHARACTERS_PER_TOKEN = 6  # A first guess of how much text to read.
 _SPARE_CHARACTERS, _SPARE_TOKENS = 1 << 16, 1024
 _SPREAD_TOKENS = 4096  # This much of the bundled text has prose, code, a chat, a manual and a second language.
 _PHRASE_TOKENS = 16  # The length of the phrases that a fingerprint hashes.
-_MOST_HASHES = 4096
+_MOST_HASHES = 4096  # A fingerprint keeps about this many hashes, or one in 64 for a very long text.
 # Some templates print today's date, which would change the calibration text every day.
 _FIXED_DATE = "{% macro strftime_now(format) %}1 January 2025{% endmacro %}"
 
@@ -38,8 +38,9 @@ def load_tokenizer(side_files: Mapping[str, bytes], model_type: str) -> Any:
             if not tokenizer("a", add_special_tokens=False)["input_ids"]:  # Some classes load without their files.
                 raise ValueError("it has no vocabulary")
         except Exception as error:  # The tokenizers library raises nothing more specific.
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
             raise InputError(
-                f"The source's tokenizer did not load ({str(error).splitlines()[0]}), and running the model needs it. "
+                f"The source's tokenizer did not load ({cause}), and running the model needs it. "
                 "Add tokenizer.json to the source, or use --method rtn."
             ) from error
     return tokenizer
@@ -48,14 +49,13 @@ def load_tokenizer(side_files: Mapping[str, bytes], model_type: str) -> Any:
 def read_windows(text: Text, tokenizer: Any, count: int, length: int, spread: bool = False) -> torch.Tensor:
     """Return up to `count` windows from the start of the text, each with BOS if the tokenizer adds it.
 
-    The windows are consecutive. With `spread`, few and short windows have gaps, so that they come from many documents.
+    The windows are consecutive. With `spread`, few and short windows get gaps, and so sample many documents.
     """
     bos = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
     text_tokens = length - len(bos)
     stride = (max(length, _SPREAD_TOKENS // count) if spread else length) - len(bos)
-    tokens = _first_tokens(
-        (_render(each, tokenizer, text.bundled) for each in text.documents), tokenizer, count * stride
-    )
+    documents = (_render(document, tokenizer, text.bundled) for document in text.documents)
+    tokens = _first_tokens(documents, tokenizer, count * stride)
     count = min(count, len(tokens) // stride)
     windows = torch.tensor(tokens[: count * stride], dtype=torch.long).view(count, stride)[:, :text_tokens]
     return torch.cat([torch.tensor(bos, dtype=torch.long).expand(count, -1), windows], dim=1)
@@ -64,8 +64,8 @@ def read_windows(text: Text, tokenizer: Any, count: int, length: int, spread: bo
 def fingerprint(windows: torch.Tensor) -> dict[str, Any]:
     """Hash a sample of the text's phrases. The hashes identify the text under any file name, but do not reveal it."""
     every = min(64, windows.numel() // _MOST_HASHES + 1)
-    marks = np.unique(_phrase_hashes(windows.flatten(), every))
-    return {"every": every, "marks": base64.b64encode(marks.astype("<u4").tobytes()).decode()}
+    hashes = np.unique(_phrase_hashes(windows.flatten(), every))
+    return {"every": every, "marks": base64.b64encode(hashes.astype("<u4").tobytes()).decode()}
 
 
 def windows_hash(windows: torch.Tensor) -> str:
@@ -73,20 +73,20 @@ def windows_hash(windows: torch.Tensor) -> str:
     return xxhash.xxh3_64_hexdigest(repr(windows.tolist()).encode())
 
 
-def shortest_window(seen: Mapping[str, Any]) -> int:
+def shortest_window(fingerprint: Mapping[str, Any]) -> int:
     """Return the length from which a window of the fingerprinted text almost surely contains a hashed phrase."""
-    return _PHRASE_TOKENS + 7 * int(seen["every"])
+    return _PHRASE_TOKENS + 7 * int(fingerprint["every"])
 
 
-def unseen_windows(windows: torch.Tensor, seen: Mapping[str, Any]) -> torch.Tensor:
+def unseen_windows(windows: torch.Tensor, fingerprint: Mapping[str, Any]) -> torch.Tensor:
     """Return the windows that are not from the fingerprinted text.
 
     A window counts as unseen if under a quarter of its hashes match. A few may match, because a chat template repeats
     fixed phrases.
     """
-    known = np.frombuffer(base64.b64decode(seen["marks"]), "<u4")
-    shared = (np.isin(_phrase_hashes(window, seen["every"]), known) for window in windows)
-    is_unseen = [not matches.any() or matches.mean() < 0.25 for matches in shared]
+    seen_hashes = np.frombuffer(base64.b64decode(fingerprint["marks"]), "<u4")
+    by_window = (np.isin(_phrase_hashes(window, fingerprint["every"]), seen_hashes) for window in windows)
+    is_unseen = [not matches.any() or matches.mean() < 0.25 for matches in by_window]
     return windows[torch.tensor(is_unseen, dtype=torch.bool)]
 
 
@@ -96,8 +96,8 @@ def _phrase_hashes(window: torch.Tensor, every: int) -> np.ndarray:
     hashes = np.zeros(max(0, len(tokens) - _PHRASE_TOKENS + 1), np.uint64)
     for position in range(_PHRASE_TOKENS):
         hashes = (hashes + tokens[position : position + len(hashes)]) * np.uint64(0x9E3779B97F4A7C15)
-    marks = (hashes >> np.uint64(32)).astype(np.uint32)
-    return marks[marks % every == 0]  # type: ignore[no-any-return]
+    high_halves = (hashes >> np.uint64(32)).astype(np.uint32)
+    return high_halves[high_halves % every == 0]  # type: ignore[no-any-return]
 
 
 def _first_tokens(documents: Iterable[str], tokenizer: Any, needed: int) -> list[int]:
@@ -142,7 +142,7 @@ def _render(document: Document, tokenizer: Any, is_bundled: bool) -> str:
                 return str(tokenizer.apply_chat_template(document, tokenize=False, chat_template=template))
         return str(tokenizer.apply_chat_template(plain, tokenize=False, chat_template=template))
     except Exception as error:  # A template can raise any exception.
-        if is_bundled:  # The user could not mend our chats.
+        if is_bundled:  # The user cannot edit the bundled chats.
             return without_template
         raise InputError(
             f"The chat template refuses the chat that begins {document[0]['content'][:40]!r}: {error}."

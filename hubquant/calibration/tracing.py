@@ -25,9 +25,9 @@ Tensors = Mapping[str, torch.Tensor]
 
 _ID_BYTE_VALUES = (1, 1 << 8, 1 << 16)  # A token's id is cut into bytes, which bf16 holds exactly.
 
-_PROBE_TOKENS = ((5, 17, 11, 29, 8), (23, 7, 13, 19, 31))
+_PROBE_IDS = ((5, 17, 11, 29, 8), (23, 7, 13, 19, 31))
 _TOLERANCE = 1e-4  # Both runs do the same arithmetic.
-_SHARED_STATE = "its layers depend on more than each other's outputs"
+_SHARED_STATE = "its layers depend on more than each other's outputs"  # A reason for `NotRunnable`.
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class LayerCall:
 class LayerCallRecorder:
     """Runs the model's forward pass with each layer replaced by a stub that records its arguments.
 
-    `tables` are the embedding modules. They are never loaded: each pass is given the rows of its tokens. The other
+    `tables` are the embedding modules, which are never loaded. Each pass is given the rows of its own tokens. The other
     tensors outside the layers are passed by name, as `weights`.
 
     `extra_outputs` says for each layer how many values follow the hidden states in its output tuple. It has None for a
@@ -133,11 +133,11 @@ def _ids_to_positions(_: nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Ten
 class StateLayout:
     """The parts of a token's state, which is the one vector that goes from layer to layer.
 
-    In most models the state is just the hidden state. Some need more, and packing it all into one vector lets storing,
-    resuming and gradients treat every model alike.
+    In most models the state is just the hidden state. Some models pass more between layers. With everything in one
+    vector, storing, resuming and gradients treat every model alike.
 
     - `streams`: the shape of a token's hidden state, which may be several streams.
-    - `inputs`: the width of each argument that depends on the tokens, by layer and argument. Gemma 4 has these.
+    - `inputs`: the size of each argument that depends on the tokens, by layer and argument. Gemma 4 has these.
     - `shared`: the (heads, head_dim) of the keys and values that layers leave in a dict for later layers, by argument
       and key. Gemma 4 has these too.
     - `ids`: the arguments that are the token ids, from which some families choose experts.
@@ -156,15 +156,15 @@ class StateLayout:
     @property
     def width(self) -> int:
         """How many values a state has."""
-        return sum(self._widths)
+        return sum(self._part_sizes)
 
     @property
-    def _widths(self) -> list[int]:
-        return [self.hidden, len(_ID_BYTE_VALUES) if self.ids else 0, *self.inputs.values(), *self._shared_widths]
+    def _part_sizes(self) -> list[int]:
+        return [self.hidden, len(_ID_BYTE_VALUES) if self.ids else 0, *self.inputs.values(), *self._shared_sizes]
 
     @property
-    def _shared_widths(self) -> list[int]:
-        return [heads * width for shapes in self.shared.values() for heads, width in shapes]
+    def _shared_sizes(self) -> list[int]:
+        return [heads * head_dim for shapes in self.shared.values() for heads, head_dim in shapes]
 
     def hidden_states(self, states: torch.Tensor) -> torch.Tensor:
         """Extract the hidden states, in the shape that the model uses."""
@@ -175,9 +175,8 @@ class StateLayout:
         hidden = calls[0].hidden.flatten(2)
         id_bytes = [_id_bytes(tokens).to(hidden)] if self.ids else []
         inputs = [calls[layer].arguments[key] for layer, key in self.inputs]
-        return torch.cat(
-            [hidden, *id_bytes, *inputs, hidden.new_zeros(*hidden.shape[:2], sum(self._shared_widths))], -1
-        )
+        shared = hidden.new_zeros(*hidden.shape[:2], sum(self._shared_sizes))
+        return torch.cat([hidden, *id_bytes, *inputs, shared], -1)
 
     def blank_states(self, tokens: torch.Tensor) -> torch.Tensor:
         """Return states that hold the ids of these tokens, and zeros otherwise. The layout must have `ids`."""
@@ -189,13 +188,11 @@ class StateLayout:
         """Unpack the states into the `blank` call of a layer, `run` that call, and pack the results."""
         if self.width == self.hidden:
             return run(LayerCall(self.hidden_states(states), blank.arguments)).flatten(2)
-        parts = iter(states.split(self._widths, -1)[1:])
+        parts = iter(states.split(self._part_sizes, -1)[1:])
         id_bytes, inputs = next(parts), {slot: next(parts) for slot in self.inputs}
         arguments = blank.arguments | {key: part for (layer, key), part in inputs.items() if layer == index}
         for key in self.ids:
-            arguments[key] = sum(
-                byte * value for byte, value in zip(id_bytes.long().unbind(-1), _ID_BYTE_VALUES, strict=True)
-            )
+            arguments[key] = _ids_from_bytes(id_bytes)
         arguments |= {name: copy(arguments[name]) for name, _ in self.shared}
         for (name, key), shapes in self.shared.items():
             arguments[name][key] = tuple(next(parts).unflatten(-1, shape).transpose(1, 2) for shape in shapes)
@@ -206,6 +203,11 @@ class StateLayout:
 
 def _id_bytes(tokens: torch.Tensor) -> torch.Tensor:
     return tokens[..., None] // tokens.new_tensor(_ID_BYTE_VALUES) % _ID_BYTE_VALUES[1]
+
+
+def _ids_from_bytes(id_bytes: torch.Tensor) -> torch.Tensor:
+    low, middle, high = id_bytes.long().unbind(-1)
+    return low + middle * _ID_BYTE_VALUES[1] + high * _ID_BYTE_VALUES[2]
 
 
 @dataclass
@@ -228,7 +230,7 @@ def trace_layers(skeleton: Skeleton, tensors: Tensors, device: torch.device) -> 
     """
     dummies = {name: _dummy_like(tensor, device) for name, tensor in tensors.items()}
     outside = {name: tensor for name, tensor in dummies.items() if skeleton.layer_of(name) is None}
-    tokens = torch.tensor(_PROBE_TOKENS, device=device)
+    tokens = torch.tensor(_PROBE_IDS, device=device)
     skeleton.assign(dummies)
     with torch.no_grad(), _WithoutMatmuls(), _with_one_expert(skeleton):
         whole, expected = _run_whole(skeleton, tokens)
@@ -263,20 +265,20 @@ def _run_whole(skeleton: Skeleton, tokens: torch.Tensor) -> tuple[_WholeRun, tor
     """Run the unmodified model, and return what the hooks saw and the logits."""
     seen = _WholeRun()
 
-    def note_table(name: str, _: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
+    def record_table(name: str, _: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
         if torch.equal(args[0], tokens) and skeleton.layer_of(name) is None:
             seen.tables.append(name)
 
-    def note_layer(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    def record_layer(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         seen.calls.append(LayerCall.of(*args, **kwargs))
         seen.extra_outputs.append(None if isinstance(output, torch.Tensor) else len(output) - 1)
 
     with ExitStack() as hooks:
         for name, module in skeleton.model.named_modules():
             if isinstance(module, nn.Embedding):
-                hooks.enter_context(module.register_forward_pre_hook(partial(note_table, name)))
+                hooks.enter_context(module.register_forward_pre_hook(partial(record_table, name)))
         for layer in skeleton.layers:
-            hooks.enter_context(layer.register_forward_hook(note_layer, with_kwargs=True))
+            hooks.enter_context(layer.register_forward_hook(record_layer, with_kwargs=True))
         return seen, skeleton.model(input_ids=tokens, use_cache=False).logits.float()
 
 
@@ -287,6 +289,7 @@ def _run_by_layer(
     outside: Tensors,
     blanks: Sequence[LayerCall],
 ) -> torch.Tensor:
+    """Run the layers one at a time, as a calibration does, and return the logits."""
     rows = [nn.functional.embedding(tokens, outside[f"{name}.weight"]) for name in recorder.tables]
     states = layout.initial_states(recorder.calls(rows, outside), tokens)
     for index, blank in enumerate(blanks):
@@ -299,7 +302,7 @@ def _run_by_layer(
 def _per_token_arguments(
     calls: Sequence[LayerCall], blanks: Sequence[LayerCall]
 ) -> Iterator[tuple[tuple[int, int | str], int]]:
-    """Yield the (layer, argument) and width of each argument that holds a different vector for each token."""
+    """Yield the (layer, argument) and size of each argument that holds a different vector for each token."""
     for index, (call, blank) in enumerate(zip(calls, blanks, strict=True)):
         for key, value in call.arguments.items():
             if not _is_float(value) or value.shape[:-1] != call.hidden.shape[:2]:

@@ -1,8 +1,7 @@
-"""Copies between the host and a device, for which the host need not wait.
+"""Copies between the host and a device, which do not make the host wait.
 
-On CUDA that takes pinned host memory. torch's allocator reuses pinned memory, and knows when a copy has finished with
-it. All copies go on the model's own stream, which keeps them in order with its work. On other devices these are
-ordinary copies.
+On CUDA, an asynchronous copy needs pinned host memory. torch's allocator reuses that memory once the copy has finished.
+All copies go on the model's own stream, which keeps them in order with its work. Other devices get ordinary copies.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,13 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hubquant.model.dtypes import DTYPES
-
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def start_download(*tensors: Tensor) -> Callable[[], list[Tensor]]:
-    """Start copying contiguous tensors to the host. The function that is returned waits for them, in any thread."""
+    """Start copying contiguous tensors to the host. Any thread may call the returned function to wait for them."""
     device = tensors[0].device
     if device.type != "cuda":
         copies = [tensor.cpu() for tensor in tensors]
@@ -39,24 +36,16 @@ def staged(tensor: Tensor, device: torch.device) -> Tensor:
     """Return a host tensor in memory from which the device can copy it without the host's help."""
     if device.type != "cuda":
         return tensor
-    with torch.cuda.device(device):  # Or a new thread would take memory on the first GPU, for a context.
+    with torch.cuda.device(device):  # Otherwise a new thread would create a CUDA context on the first GPU.
         pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
     copy_on_host(pinned, tensor)
     return pinned
 
 
-def upload(values: Sequence[object], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Put some numbers on the device. `torch.tensor` would first wait until the device has finished all its work."""
+def upload(values: Sequence[object] | np.ndarray, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Put numbers on the device. `torch.tensor` would first wait until the device has finished all its work."""
     on_host = staged(torch.tensor(values, dtype=dtype, device="cpu"), device)
     return on_host.to(device, non_blocking=device.type != "mps")  # MPS might read the numbers after they are freed.
-
-
-def as_tensor(rows: np.ndarray) -> torch.Tensor:
-    """Convert an array to a tensor. `torch.from_numpy` takes neither read-only memory nor bfloat16."""
-    rows = np.require(rows, requirements=["A", "W"])
-    if rows.dtype == DTYPES["BF16"]:
-        return torch.from_numpy(rows.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(rows)
 
 
 def copy_on_host(target: Tensor, source: Tensor) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from hubquant.calibration.device_decoding import CodedMatrix, coded_matrix
-from hubquant.calibration.transfers import as_tensor, copy_on_host, staged
+from hubquant.calibration.transfers import copy_on_host, staged
 from hubquant.checkpoints.read_ahead import prefetch_rows, read_ahead
 from hubquant.checkpoints.source import Source
 from hubquant.errors import not_finite
@@ -18,19 +18,20 @@ from hubquant.model.weights import Key, Piece, Weight
 from hubquant.quants.codec import Codec
 from hubquant.threads import map_ahead, result, start
 from hubquant_kernels import Packed, all_finite
+from hubquant_kernels.torch_backend import as_tensor
 
 Values = Callable[[Weight, int, int], np.ndarray]  # Returns a range of a weight's rows, as `Source.weight_rows` does.
-_MOST_THREADS = 6  # More would take the interpreter's lock from the thread that feeds the device.
+_MOST_THREADS = 6  # More would compete for the GIL with the thread that feeds the device.
 _LOCAL_BLOCK = 1 << 14  # Reading this many weights from a disk takes about as long as starting another read.
 _REMOTE_BLOCK = 1 << 23
 
 
 @runtime_checkable
 class PackedValues(Protocol):
-    """`Values` of a quantized copy that can also give a matrix as it is stored."""
+    """The `Values` of a quantized copy, if they can also give a matrix in its packed form."""
 
     def packed(self, weight: Weight, number: int) -> tuple[Codec, Packed] | None:
-        """Return the piece with this number, unless it is float or needs more than decoding."""
+        """Return the piece with this number. Return None if it is not packed, or if decoding alone is not enough."""
 
 
 class Portion(NamedTuple):
@@ -60,7 +61,7 @@ class Reader:
     def read(self, portions: Sequence[Portion], device: torch.device | None = None) -> list[torch.Tensor]:
         """Read each portion, as (pieces, rows, columns).
 
-        What comes from a source goes to the `device`, if one is given. Everything else is in host memory.
+        A source's weights go to the `device`, if one is given. All other weights are returned in host memory.
         """
         if self._prefetched and self._prefetched[0] == (portions, device):
             reading, self._prefetched = self._prefetched[1], None
@@ -68,7 +69,7 @@ class Reader:
         return self._start_reading(portions, device)()
 
     def prefetch(self, portions: Sequence[Portion], device: torch.device | None = None) -> None:
-        """Start in the background what `read` will be asked for next."""
+        """Start reading in the background, for a later call of `read` with the same arguments."""
         if not self._prefetched or self._prefetched[0] != (portions, device):
             self._prefetched = (portions, device), start(partial(self._start_reading, portions, device))
 
@@ -90,7 +91,7 @@ class Reader:
     def chosen_rows(self, weight: Weight, numbers: np.ndarray) -> Iterator[np.ndarray]:
         """Yield the rows with these ascending numbers, a few at a time.
 
-        What may lie on the Hub is read in large blocks, because the Hub would not answer a request for each row.
+        Rows that may be on the Hub are read in large blocks, because a request for each row would hit its rate limit.
         """
         origin = self.origin
         is_local = isinstance(origin, Source) and all(
@@ -116,7 +117,8 @@ class Reader:
     ) -> Callable[[], list[torch.Tensor]]:
         """Do the host's part of `read`, and return a function for the rest. A copy stays packed until then."""
         if (target := self.decoding_device) is None:
-            return self._read(portions, device).copy
+            tensors = self._read(portions, device)
+            return lambda: tensors
         matrices = [(weight, number) for weight, numbers in portions for number in numbers]
         ready = map_ahead(lambda matrix: self._read_coded(*matrix, target), matrices, _read_threads())
         stored = [[next(ready) for _ in numbers] for _, numbers in portions]
@@ -146,13 +148,18 @@ class Reader:
         piece, first = weight.pieces[number], number * weight.piece_rows
         replacement = self.replaced.get((weight.id, piece))
         rows = replacement() if replacement else values(weight, first, first + weight.piece_rows)
-        if rows.dtype.kind != "i" and not all_finite(rows):
-            raise not_finite(piece.tensor)
-        return as_tensor(rows)
+        return finite_tensor(rows, weight, number)
+
+
+def finite_tensor(rows: np.ndarray, weight: Weight, piece: int = 0) -> torch.Tensor:
+    """Convert rows of a weight's piece to a tensor. Raise `InputError` if they hold NaN or infinity."""
+    if rows.dtype.kind != "i" and not all_finite(rows):
+        raise not_finite(weight.pieces[piece].tensor)
+    return as_tensor(rows)
 
 
 def _read_threads() -> int:
-    """Return how many threads read for a device. One reads a layer more slowly than a GPU rounds it."""
+    """Return how many threads read for a device. A single thread would read a layer more slowly than a GPU rounds."""
     return min(torch.get_num_threads(), _MOST_THREADS)
 
 

@@ -21,14 +21,14 @@ from hubquant.errors import InputError
 from hubquant.progress import Progress
 from hubquant.text import format_size
 
-PROBE_TOKENS = 16
+PROBE_TOKENS = 16  # How many tokens are run through a layer to see how the layer calls its modules.
 _SAVE_CHUNK_BYTES = 1 << 26  # How much is copied off the device at once.
 
 T = TypeVar("T")
 
 
 class Activations:
-    """A tensor of the shape (samples, tokens, width), kept in device memory if `on_device`, and otherwise in a file.
+    """A tensor of the shape (samples, tokens, columns), in device memory if `on_device`, and otherwise in a file.
 
     The file is `path`, or a temporary file if `path` is a folder. The system caches the file while memory allows.
     Indexing takes sample numbers. A token's position is its index in all samples laid end to end.
@@ -65,7 +65,7 @@ class Activations:
             self._on_device[samples.start : samples.stop] = states
 
     def probe(self) -> torch.Tensor:
-        """Return the vectors of a few tokens, which are enough to see how a layer calls its modules."""
+        """Return the vectors of the first `PROBE_TOKENS` tokens, as a batch of one sample."""
         return self[[0]][:, :PROBE_TOKENS]
 
     def set_tokens(self, positions: Sequence[int], rows: torch.Tensor) -> None:
@@ -73,9 +73,7 @@ class Activations:
         if self._on_device is None:
             self._write((position * self._token_bytes for position in positions), rows)
         else:
-            self._on_device.flatten(0, 1)[torch.tensor(positions, device=self.device)] = rows.to(
-                self.device, self.dtype
-            )
+            self._rows()[torch.tensor(positions, device=self.device)] = rows.to(self.device, self.dtype)
 
     def tokens(self, positions: torch.Tensor) -> torch.Tensor:
         """Return the vectors of the tokens at these positions."""
@@ -145,19 +143,19 @@ class Workspace:
             self.batch = batch
             yield batch
 
-    def new_activations(self, width: int, file: Path | None = None) -> Activations:
-        """Allocate a vector of `width` values for each token. An existing `file` is read in place."""
-        shape, is_saved = (len(self.tokens), self.tokens.shape[1], width), bool(file and file.exists())
-        on_device = self.batching.holds_states and not is_saved
+    def new_activations(self, columns: int, file: Path | None = None) -> Activations:
+        """Allocate a row of `columns` values for each token. An existing `file` is read in place."""
+        shape = len(self.tokens), self.tokens.shape[1], columns
+        on_device = self.batching.holds_states and not (file and file.exists())
         states = Activations(file or self.folder, shape, self.dtype, self.device, on_device)
         self._in_use.add(states)
         return states
 
-    def buffer(self, purpose: object, width: int) -> Activations:
+    def buffer(self, purpose: object, columns: int) -> Activations:
         """Return activations that all layers reuse for this purpose. Overwriting is much faster than allocating."""
-        if (purpose, width) not in self._buffers:
-            self._buffers[purpose, width] = self.new_activations(width)
-        return self._buffers[purpose, width]
+        if (purpose, columns) not in self._buffers:
+            self._buffers[purpose, columns] = self.new_activations(columns)
+        return self._buffers[purpose, columns]
 
     def retry_on_oom(self, step: Callable[[], T]) -> T:
         """Run a step, and repeat it with smaller batches while memory runs out. The step must not change its inputs."""
@@ -170,10 +168,11 @@ class Workspace:
             self._shrink()  # This is outside `except`, where the traceback would still hold the step's tensors.
 
     def _shrink(self) -> None:
+        """Switch to a smaller batching and free what it no longer holds. Raise `InputError` if none is smaller."""
         if (smaller := self.batching.halved()) == self.batching:
             raise InputError(
                 f"{self.device} ran out of memory for one sample and one matrix at a time. That needs about "
-                f"{format_size(self.least_memory)}. Free some, lower --seq-len, or use another --device."
+                f"{format_size(self.least_memory)}. Free some memory, lower --seq-len, or use another --device."
             )
         self.batching = smaller
         self.progress.say(f"{self.device} ran out of memory, so this step starts again with smaller batches")

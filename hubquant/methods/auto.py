@@ -1,4 +1,4 @@
-"""`auto`, the default method. It stands in a plan until `pipeline/defaults.py` has chosen the method to use."""
+"""`auto`, the default method. A plan has it until `pipeline/defaults.py` has chosen the method to use."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from hubquant.hooks import hookimpl
 
 @dataclass(frozen=True)
 class Auto(Method):
-    """`given` names the settings that the user gave. The others are chosen with the method."""
+    """A placeholder for the default method. `given` names the settings that the user gave, and the rest are chosen."""
 
     given: tuple[str, ...] = ()
 

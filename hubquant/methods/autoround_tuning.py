@@ -75,10 +75,9 @@ class Tunable:
         nearest = (self._in_steps(positions) + self.V).round_()
         clamped = nearest.clamp(0, self.steps)
         unclipped_gradient, codes = nearest.eq_(clamped).mul_(gradient), self._code_at(clamped)
-        # Each `by_x` is the loss's derivative by x, summed over a group. `by_scale` is per unit of high - low.
-        by_scale = (
-            codes.mul_(gradient).addcmul_(unclipped_gradient, positions, value=-1).sum(-1, keepdim=True) / self.grid.top
-        )
+        # Each `by_x` is the loss's derivative by x, summed over a group. For `by_scale`, x is high - low.
+        terms = codes.mul_(gradient).addcmul_(unclipped_gradient, positions, value=-1)
+        by_scale = terms.sum(-1, keepdim=True) / self.grid.top
         by_bias = gradient.sum(-1, keepdim=True) - unclipped_gradient.sum(-1, keepdim=True)
         by_beta_alpha = torch.stack([by_bias - by_scale, by_scale]) * self.low_high
         # On a finer grid, the same change of range would move a weight by more codes.
@@ -120,9 +119,8 @@ def tune_layer(
             run_layer(layer, work, source_inputs, targets)
     with runner.layer(index, calibration.reader, work) as layer:
         tunables: list[tuple[Selection, Tunable]] = []
-        for all_pieces, moments in calibration.observe_diagonals(
-            layer, source_inputs, into=None if is_partly_finished else targets
-        ):
+        observed = calibration.observe_diagonals(layer, source_inputs, into=None if is_partly_finished else targets)
+        for all_pieces, moments in observed:
             parameter = layer.linears[all_pieces.weight.id].get_parameter("weight")
             for pieces in chunk_ranges(len(moments), work.batching.experts):
                 matrices = all_pieces.part(pieces)
@@ -167,7 +165,7 @@ def tune(
             # This is the gradient of the squared error relative to each token's size, as the next norm sees it.
             # Otherwise only the few tokens with very large activations would count.
             gradient = (output.detach() - target).div_(target.square().mean(-1, keepdim=True).add_(1e-12))
-            if output.requires_grad:  # It is False if only modules that select, such as indexers, are left to tune.
+            if output.requires_grad:  # Modules that only select, such as indexers, give no gradient.
                 output.backward(gradient.to(output.dtype))
         # The rates sum to 0.5 at most, which keeps V within [-0.5, 0.5] without clipping.
         learning_rate = (1 - step / settings.iters) * min(1 / (settings.iters + 1), _MAX_LEARNING_RATE)

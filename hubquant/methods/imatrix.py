@@ -18,7 +18,7 @@ from hubquant.hooks import hookimpl
 
 @dataclass(frozen=True)
 class Imatrix(Method):
-    """`file` and `file_hash` identify the matrix of `--imatrix`. With one, the model is not run."""
+    """Rounds by importances. If `--imatrix` gives them, `file` and `file_hash` identify it, and no model is run."""
 
     file: str = ""
     file_hash: str = ""

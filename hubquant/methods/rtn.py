@@ -1,11 +1,13 @@
 """Round to nearest (RTN): each weight gets its nearest code. It needs no data, so the shard writer does it."""
 
-from hubquant.calibration.method import Method
+from hubquant.calibration.method import RTN, Method
 from hubquant.hooks import hookimpl
 
 
 class Rtn(Method):
-    name = "rtn"
+    """Plain rounding, without a calibration."""
+
+    name = RTN
     calibrated = False
     title = "Plain rounding (RTN)"
 

@@ -29,8 +29,8 @@ class _SearchEffort:
     emphasis: float  # How much more the error of a large weight counts. See `GroupSearch`.
 
 
-# By bits. Without calibration data, a model loses less if the search favours large weights than if all count equally.
-_WITHOUT_DATA = {
+# By bits. Without importances, a model loses less if the search favours large weights than if all count equally.
+_WITHOUT_IMPORTANCES = {
     2: _SearchEffort(11, 3, 0.5),
     3: _SearchEffort(9, 2, 0.5),
     4: _SearchEffort(7, 2, 0.5),
@@ -38,16 +38,16 @@ _WITHOUT_DATA = {
     6: _SearchEffort(7, 2, 0.5),
     8: _SearchEffort(0, 0, 0.0),
 }
-_WITH_DATA = _SearchEffort(17, 8, 0.0)
+_WITH_IMPORTANCES = _SearchEffort(17, 8, 0.0)
 # Least squares shrinks a matrix, by about 7% at 2 bits. If no error feedback follows, the model may then fail to form
 # its attention sink. Favouring large weights undoes half of that shrinking.
 _TWO_BITS_WITHOUT_FEEDBACK = _SearchEffort(17, 8, 0.3)
-_HEADROOM = 1.1  # A method moves the weights after the super-scales are fixed, and may then need a larger scale.
+HEADROOM = 1.1  # A method moves the weights after the super-scales are fixed, and may then need a larger scale.
 
 
 @dataclass(frozen=True)
 class BlockCodec(GridCodec):
-    """What the codecs of GGUF's grids and of its codebooks share.
+    """The base class of GGUF's codecs, for both scalar grids and codebooks.
 
     If llama.cpp reorders the matrix's columns, `columns` has the source's column for each column in the file. The
     order must move whole groups.
@@ -66,13 +66,15 @@ class BlockCodec(GridCodec):
         return replace(self, super_scales=(d[rows, groups], dmin[rows, groups]))
 
     def _in_file_order(self, array: np.ndarray) -> np.ndarray:
-        """Put an array's columns in the file's order. The array has a column for each weight or for each group."""
+        """Put an array's columns in the file's order."""
         return array.take(self._file_order(array), axis=-1) if self.columns else array
 
     def _from_file_order(self, array: np.ndarray) -> np.ndarray:
+        """Put an array's columns back in the source's order."""
         return array.take(self._file_order(array).argsort(), axis=-1) if self.columns else array
 
     def _file_order(self, array: np.ndarray) -> np.ndarray:
+        """Return the order for an array that has a column for each weight or for each group."""
         step = len(self.columns) // array.shape[-1]
         return np.array([column // step for column in self.columns[::step]])
 
@@ -114,11 +116,11 @@ class Blocks(BlockCodec):
         return self._pack(*self._round(rows, None, self._effort(None)))
 
     def search(self, rows: np.ndarray, importance: np.ndarray) -> Packed:
-        effort = _TWO_BITS_WITHOUT_FEEDBACK if self.type.bits == 2 else _WITH_DATA
+        effort = _TWO_BITS_WITHOUT_FEEDBACK if self.type.bits == 2 else _WITH_IMPORTANCES
         return self._pack(*self._round(rows, importance, effort))
 
     def search_grid(self, rows: np.ndarray, importance: np.ndarray) -> GridArrays:
-        return self._round(rows, importance, _WITH_DATA)[0]
+        return self._round(rows, importance, _WITH_IMPORTANCES)[0]
 
     def fit_super_scales(self, rows: np.ndarray, importance: np.ndarray | None) -> Self:
         if not self.has_super_scales:
@@ -130,7 +132,7 @@ class Blocks(BlockCodec):
         return self.fix_super_scales(scales, biases)
 
     def fix_super_scales(self, scales: np.ndarray, biases: np.ndarray) -> Self:
-        return replace(self, super_scales=self._choose_super_scales(_HEADROOM * scales, _HEADROOM * biases))
+        return replace(self, super_scales=self._choose_super_scales(HEADROOM * scales, HEADROOM * biases))
 
     def from_grid(self, codes: np.ndarray, scales: np.ndarray, biases: np.ndarray) -> Packed:
         return self._pack((codes, scales, biases), self.super_scales)
@@ -175,7 +177,7 @@ class Blocks(BlockCodec):
         return self._pack((unpack_unsigned(codes, 4), scales, scales), None)
 
     def _effort(self, importance: np.ndarray | None) -> _SearchEffort:
-        return _WITHOUT_DATA[self.type.bits] if importance is None else _WITH_DATA
+        return _WITHOUT_IMPORTANCES[self.type.bits] if importance is None else _WITH_IMPORTANCES
 
     def _round(
         self, rows: np.ndarray, importance: np.ndarray | None, effort: _SearchEffort
@@ -226,7 +228,9 @@ class Blocks(BlockCodec):
         numbers = {CODES: np.ascontiguousarray(codes)}
         if limits := block_type.grid.multiples:
             if not super_scales or super_scales[0].shape != arrays[1].shape:
-                raise ValueError(f"the scales of {block_type.name} must come from the grid of these very rows")
+                raise ValueError(
+                    f"the scales of {block_type.name} must come from the grid that was fitted to these rows"
+                )
             d, dmin = (self._in_file_order(array).reshape(-1, groups)[:, :1] for array in super_scales)
             multiples = scales / d if self.is_symmetric else np.hstack([scales / d, -biases / dmin])
             stored = np.rint(multiples) + _multiple_offset(limits)

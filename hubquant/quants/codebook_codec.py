@@ -10,31 +10,30 @@ from typing import Self
 import numpy as np
 
 from hubquant.model.dtypes import BLOCKS
-from hubquant.quants.block_codecs import BlockCodec, to_nonzero_float16
+from hubquant.quants.block_codecs import HEADROOM, BlockCodec, to_nonzero_float16
 from hubquant.quants.codebook_types import BLOCK_SIZE, CODEBOOK_TYPES, INDICES, MULTIPLES, SIGNS, CodebookType, D
 from hubquant.quants.codec import GridArrays
 from hubquant_kernels import Backend, CodewordGrid, CodewordSearch, Packed, Signs
 
-# The trials for a group's scale: factors of a first guess, and then moves from the multiple nearest to the best one.
-# Three times as many trials would lower the error by less than 1%.
+# A group's scale is found in two rounds. First, a guess is multiplied by each of the `_FACTORS`. Then the multiple that
+# is nearest to the best result is changed by each of the `_MOVES`. Three times the trials would gain less than 1%.
 _FACTORS, _MOVES = (0.6, 0.67, 0.75, 0.85, 0.95, 1.06, 1.19, 1.34, 1.5), (-1, 0, 1)
 _ROUGH_FACTORS = _FACTORS[3:6]  # These suffice to fix a block's `d`.
 # Least squares shrinks a matrix, by about 8% at 2 bits. Most layers do best if only half of that is undone. But a model
-# forms its attention sink in its first layers, and often fails to if those are shrunk at all.
+# forms its attention sink in its first layers, and often fails to if those layers shrink at all.
 _SINK_LAYERS = 8
 _MOST_RESTORED = 0.35  # A sparse block shrinks far more, and restoring that would only amplify its errors.
 # By bits, the largest error of a row, relative to its length. The worst rows are sparse, because no level is zero.
 _LARGEST_ERROR = {3: 0.55, 2: 0.85, 1: 0.85}
-_HEADROOM = 1.1  # A method moves the weights after each block's `d` is fixed, and may then need a larger scale.
-_ZERO = 64  # As a method sees a codebook, a weight's code is this plus the signed value of its codeword.
+_ZERO = 64  # For methods, a weight's code is this number plus the weight's signed value in its codeword.
 
 
 @dataclass(frozen=True)
 class CodebookBlocks(BlockCodec):
     """The codec of any type in `CODEBOOK_TYPES`.
 
-    `layer` is the number of the matrix's layer, which affects only the encoding. Of the `super_scales`, the first is
-    each group's unit, which is its block's `d` / the type's divisor.
+    `layer` is the number of the matrix's layer, which affects only the encoding. A group's super-scale is its block's
+    `d` divided by the type's divisor. No codebook has a `dmin`, so both arrays of `super_scales` are the same.
     """
 
     layer: int | None = None
@@ -65,15 +64,15 @@ class CodebookBlocks(BlockCodec):
 
     @property
     def grid(self) -> CodewordGrid:
-        """The codebook, with the trials that the kernels of a method make on it."""
+        """The codebook and the trials of its search, in the form that the methods' kernels take."""
         return CodewordGrid(self.type.codebook, self.type.group_size, _ZERO, self.type.most_multiple, _FACTORS, _MOVES)
 
     def encode(self, rows: np.ndarray, backend: Backend) -> Packed:
         return self.search(rows, np.ones(rows.shape[1], np.float32))
 
     def search(self, rows: np.ndarray, importance: np.ndarray) -> Packed:
-        # Under flatter importances, one input cannot decide a whole codeword. Unlike a power, a root is rounded alike
-        # on every machine.
+        # The power 3/4 flattens the importances, so that one input cannot decide a whole codeword. It is computed from
+        # square roots, which are rounded alike on every machine.
         root = np.sqrt(importance)
         return self._round(rows, root * np.sqrt(root), restored=1 if self.may_form_sink else 0.5)
 
@@ -86,9 +85,10 @@ class CodebookBlocks(BlockCodec):
         return self.fix_super_scales(scales, scales)
 
     def fix_super_scales(self, scales: np.ndarray, biases: np.ndarray) -> Self:
-        d = self._block_scales(_HEADROOM * self._in_file_order(scales))
-        units = self._from_file_order((d / self.type.divisor).repeat(self.type.counts[MULTIPLES]).reshape(scales.shape))
-        return replace(self, super_scales=(units, units))
+        d = self._block_scales(HEADROOM * self._in_file_order(scales))
+        by_group = (d / self.type.divisor).repeat(self.type.counts[MULTIPLES]).reshape(scales.shape)
+        super_scales = self._from_file_order(by_group)
+        return replace(self, super_scales=(super_scales, super_scales))
 
     def to_grid(self, packed: Packed) -> GridArrays:
         values, scales = self._unpack(packed)
@@ -96,10 +96,10 @@ class CodebookBlocks(BlockCodec):
 
     def from_grid(self, codes: np.ndarray, scales: np.ndarray, biases: np.ndarray) -> Packed:
         if not self.super_scales or self.super_scales[0].shape != scales.shape:
-            raise ValueError(f"the scales of {self.type.name} must come from the grid of these very rows")
-        codes, scales, units = map(self._in_file_order, (codes, scales, self.super_scales[0]))
-        odd_multiples = np.divide(scales, units, out=np.ones_like(scales), where=units > 0)
-        d = units[:, :: self.type.counts[MULTIPLES]] * self.type.divisor
+            raise ValueError(f"the scales of {self.type.name} must come from the grid that was fitted to these rows")
+        codes, scales, super_scales = map(self._in_file_order, (codes, scales, self.super_scales[0]))
+        odd_multiples = np.divide(scales, super_scales, out=np.ones_like(scales), where=super_scales > 0)
+        d = super_scales[:, :: self.type.counts[MULTIPLES]] * self.type.divisor
         signs = np.packbits(codes < _ZERO, axis=1, bitorder="little")
         return self._pack(d, (odd_multiples / 2).astype(np.uint8), _indices(self.type, codes), signs)
 
@@ -111,7 +111,7 @@ class CodebookBlocks(BlockCodec):
         return np.asarray(_LARGEST_ERROR[self.type.bits] * np.abs(rows))
 
     def _round(self, rows: np.ndarray, importance: np.ndarray, restored: float) -> Packed:
-        """Search the rows' codewords. Unless each `d` is fixed, refit it, and undo this share of the shrinking."""
+        """Search the rows' codewords. Unless `d` is fixed, refit it, and undo the `restored` share of the shrinking."""
         type, importance = self.type, self._in_file_order(importance)
         groups = type.counts[MULTIPLES]
         search = CodewordSearch(type.codebook, type.group_size, self._in_file_order(rows), importance)
@@ -120,23 +120,27 @@ class CodebookBlocks(BlockCodec):
             d = self._in_file_order(self.super_scales[0])[:, ::groups].ravel() * type.divisor
         else:
             d = self._block_scales(scales)
-        units = np.maximum(d, self.smallest_step) / type.divisor
-        rounded = search.on_multiples(scales, units.repeat(groups), type.most_multiple, _MOVES)
+        super_scales = np.maximum(d, self.smallest_step) / type.divisor
+        rounded = search.on_multiples(scales, super_scales.repeat(groups), type.most_multiple, _MOVES)
         if not self.super_scales:
             d = np.where(d > 0, to_nonzero_float16(d * self._gains(rounded.sums, importance, restored)), 0)
         return self._pack(d, rounded.multiples, rounded.indices, rounded.signs)
 
     def _block_scales(self, scales: np.ndarray) -> np.ndarray:
-        """Return each block's `d`, which makes its largest scale the largest multiple. No level is 0, so `d` may be."""
+        """Return each block's `d`, which makes its largest scale the largest multiple.
+
+        No codeword has the value 0, so a block of zeros gets a `d` of 0.
+        """
         type = self.type
         largest = scales.reshape(-1, type.counts[MULTIPLES]).T.copy().max(axis=0)  # [groups, blocks] reduces faster.
         with np.errstate(over="ignore"):  # A huge weight raises NotFiniteError.
             return np.where(largest > 0, to_nonzero_float16(largest * (type.divisor / (2 * type.most_multiple + 1))), 0)
 
     def _gains(self, sums: np.ndarray, importance: np.ndarray, restored: float) -> np.ndarray:
-        """Return the factor that fits each block's `d` to the chosen codewords, given the `sums` of `Rounded`."""
-        of_groups = importance.reshape(-1, self.type.group_size).max(axis=1).astype(np.float64)
-        by_group = (sums * of_groups).reshape(3, -1, self.type.counts[MULTIPLES]).transpose(2, 0, 1)
+        """Return the factor that fits each block's `d` to the chosen codewords, given `CodewordRows.sums`."""
+        group_importance = importance.reshape(-1, self.type.group_size).max(axis=1).astype(np.float64)
+        by_group = (sums * group_importance).reshape(3, -1, self.type.counts[MULTIPLES]).transpose(2, 0, 1)
+        # These are each block's Σwx², Σwxq and Σwq².
         energy, cross, square = np.ascontiguousarray(by_group).sum(axis=0)
         with np.errstate(divide="ignore", invalid="ignore"):
             least_squares = cross / square
@@ -162,6 +166,7 @@ class CodebookBlocks(BlockCodec):
 
 @cache
 def _levels(type: CodebookType) -> tuple[int, ...]:
+    """Return the codes of all values that occur in a codeword, with either sign."""
     values = np.unique(type.codebook.codewords).tolist()
     return tuple(sorted({_ZERO + sign * value for value in values for sign in (1, -1)}))
 
@@ -178,7 +183,11 @@ def _indices(type: CodebookType, codes: np.ndarray) -> np.ndarray:
 
 @cache
 def _lookup(type: CodebookType) -> tuple[bytes, np.ndarray, np.ndarray]:
-    """Return a digit for each code, the powers that make a number of a vector's digits, and each number's index."""
+    """Return the tables that find a codeword's index from its codes.
+
+    The first table gives each code a digit. The second has the powers that turn a codeword's digits into one number.
+    The third has the index of the codeword with each number, or -1.
+    """
     codewords, values = type.codebook.codewords, np.arange(256) - _ZERO
     distinct = np.unique(codewords)
     digits = distinct.searchsorted(values if type.signs is Signs.NONE else np.abs(values)).astype(np.uint8)

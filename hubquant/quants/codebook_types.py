@@ -7,6 +7,7 @@ weight is ± d x (2 x its group's multiple + 1) x a value of that codeword / `di
 from dataclasses import astuple, dataclass
 from functools import cache
 from threading import Lock
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,15 +18,17 @@ from hubquant_kernels import Codebook, Signs
 BLOCK_SIZE = 256
 # The kinds of numbers in a block. `D` is the bit pattern of a float16, and `SIGNS` are the bits of eight weights.
 D, MULTIPLES, INDICES, SIGNS = "d", "multiples", "indices", "signs"
-_SHIFT_BIT = 11  # IQ1 adds 1/8 to its 2,048 codewords, or subtracts it. Here an index with this bit subtracts.
+_SHIFT_BIT = 11  # IQ1 adds 1/8 to its 2,048 codewords, or subtracts it. An index with this bit set subtracts.
 
 
 @dataclass(frozen=True)
 class Bits:
-    """Where a block has `count` bits, from bit `low` up, of every `every`th number of one kind.
+    """A bit field that a block repeats for the numbers of one `kind`. Positions count bits from the block's start.
 
-    The first number's are at bit `start` of the block, and each further number's `count` bits later. After every `run`
-    numbers, they begin again `stride` bits after the start of the run before.
+    - `start`: the position of the first number's field.
+    - `count`, `low`: the field has `count` bits of the number, from bit `low` up.
+    - `run`, `stride`: the fields of `run` numbers lie side by side. The runs' starts are `stride` bits apart.
+    - `every`: this many neighbouring numbers share one field.
     """
 
     kind: str
@@ -61,10 +64,12 @@ class CodebookType:
 
     @property
     def most_multiple(self) -> int:
+        """The largest multiple that a group can store."""
         return next((1 << bits.count) - 1 for bits in self.layout if bits.kind == MULTIPLES)
 
     @property
     def codebook(self) -> Codebook:
+        """The codewords and their shortlists, which are built on first use."""
         with _CODEBOOK_LOCK:  # The writer's threads all ask at once.
             return _codebook(self)
 
@@ -72,8 +77,8 @@ class CodebookType:
         """Return the bytes of each block, given unsigned integers [blocks, count] for each kind of number."""
         by_number = {kind: array.T.astype(np.uint16, order="C") for kind, array in numbers.items()}
         by_byte = np.zeros((BLOCKS[self.name].nbytes, len(numbers[D])), np.uint8)
-        for kind, places, low, mask, where, shift in _moves(self):
-            by_byte[where] |= ((by_number[kind][places] >> low & mask) << shift).astype(np.uint8)
+        for kind, places, low, mask, offsets, shift in _bit_copies(self):
+            by_byte[offsets] |= ((by_number[kind][places] >> low & mask) << shift).astype(np.uint8)
         return by_byte.T.copy()
 
     def unpack(self, blocks: np.ndarray) -> dict[str, np.ndarray]:
@@ -82,12 +87,12 @@ class CodebookType:
         by_number: dict[str, np.ndarray] = {
             kind: np.zeros((count, len(blocks)), np.uint16) for kind, count in self.counts.items()
         }
-        for kind, places, low, mask, where, shift in _moves(self):
-            by_number[kind][places] |= (by_byte[where] >> shift & mask) << low
+        for kind, places, low, mask, offsets, shift in _bit_copies(self):
+            by_number[kind][places] |= (by_byte[offsets] >> shift & mask) << low
         if self.signs is Signs.EVEN:
             by_number[SIGNS] |= (np.bitwise_count(by_number[SIGNS]) & 1) << 7
         for bits in self.layout:
-            if bits.every > 1:  # The numbers between share these bits.
+            if bits.every > 1:  # Copy the shared bits to the numbers that have no field of their own.
                 shared = by_number[bits.kind][:: bits.every] & (((1 << bits.count) - 1) << bits.low)
                 by_number[bits.kind] |= shared.repeat(bits.every, axis=0)
         return {kind: array.T.copy() for kind, array in by_number.items()}
@@ -98,12 +103,20 @@ class CodebookType:
         return {D: 1, MULTIPLES: BLOCK_SIZE // self.group_size, INDICES: BLOCK_SIZE // self.length, SIGNS: 32}
 
 
-@cache
-def _moves(type: CodebookType) -> list[tuple[str, np.ndarray, int, int, np.ndarray, int]]:
-    """Cut the layout into moves that numpy can do at once, as (kind, places, low, mask, bytes, shift).
+class _BitCopy(NamedTuple):
+    """A copy that numpy can do at once. `(numbers[places] >> low) & mask` goes to bit `shift` of `block[offsets]`."""
 
-    A move takes the bits under `mask`, from bit `low` up, of the numbers at `places` to bit `shift` of one byte each.
-    """
+    kind: str
+    places: np.ndarray
+    low: int
+    mask: int
+    offsets: np.ndarray
+    shift: int
+
+
+@cache
+def _bit_copies(type: CodebookType) -> list[_BitCopy]:
+    """Cut a type's layout at byte boundaries, and gather the parts that need the same shifts and mask."""
     pairs: dict[tuple[str, int, int, int], list[tuple[int, int]]] = {}
     for kind, start, count, low, run, stride, every in map(astuple, type.layout):
         for number, place in enumerate(range(0, type.counts[kind], every)):
@@ -114,8 +127,8 @@ def _moves(type: CodebookType) -> list[tuple[str, np.ndarray, int, int, np.ndarr
                 pairs.setdefault((kind, low + done, (1 << taken) - 1, shift), []).append((place, byte))
                 done += taken
     return [
-        (kind, np.array(moved)[:, 0], low, mask, np.array(moved)[:, 1], shift)
-        for (kind, low, mask, shift), moved in pairs.items()
+        _BitCopy(kind, np.array(copied)[:, 0], low, mask, np.array(copied)[:, 1], shift)
+        for (kind, low, mask, shift), copied in pairs.items()
     ]
 
 
@@ -138,6 +151,7 @@ def _codebook(type: CodebookType) -> Codebook:
 
 
 def _at(byte: int, bit: int = 0) -> int:
+    """Return a position in a block, counted in bits."""
     return 8 * byte + bit
 
 

@@ -1,12 +1,13 @@
 """`Codec` is the interface of a number type.
 
-A `SearchingCodec` can also round by importances. A `GridCodec` is one on whose codes methods can work.
+A `SearchingCodec` can also round by importances. A `GridCodec` also lets methods such as GPTQ choose its codes.
 """
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Self
 
+import ml_dtypes
 import numpy as np
 
 from hubquant.model.tensors import SourceQuantization
@@ -36,7 +37,7 @@ class Codec(ABC):
     smallest_step = 0.0  # The smallest scale, if the type has one. Weights of about this size lose their values.
     bounds_mean_error = False  # True if `encode` may clip, so that `error_bound` limits only a row's root mean square.
     is_codebook = False  # True if neighbouring codes must form a codeword, so that they cannot be chosen one by one.
-    needs_importances = False  # True if the type has too few bits for a whole model to be rounded without any.
+    needs_importances = False  # True if the type has too few bits for a model to be rounded without importances.
 
     @property
     def bpw(self) -> float:
@@ -55,7 +56,7 @@ class Codec(ABC):
     def error_bound(self, rows: np.ndarray, packed: Packed) -> np.ndarray:
         """Return how far `encode` may move each weight.
 
-        The bound serves to detect faulty output, whose packed scales may be wrong. So it is computed from `rows`.
+        The bound detects faulty output, whose packed scales may be wrong. So it is computed from `rows`.
         """
 
     def overflows(self, packed: Packed) -> bool:
@@ -103,7 +104,7 @@ class GridCodec(SearchingCodec):
 
     @property
     def code_bits(self) -> int:
-        """The bits that a code needs, or that the number of its level needs if the codec has `levels`."""
+        """The bits that a code needs. If the codec has `levels`, these are the bits of a level's index."""
         return (len(self.levels) - 1 if self.levels else self.top).bit_length()
 
     @property
@@ -134,7 +135,7 @@ class GridCodec(SearchingCodec):
         return self
 
     def search_grid(self, rows: np.ndarray, importance: np.ndarray) -> GridArrays:
-        """Search as `search` does, for a method that goes on to correct the errors. Return codes, scales and biases."""
+        """Search as `search` does, for a method that then corrects the errors. Return codes, scales and biases."""
         return self.to_grid(self.search(rows, importance))
 
     @abstractmethod
@@ -144,6 +145,16 @@ class GridCodec(SearchingCodec):
     @abstractmethod
     def from_grid(self, codes: np.ndarray, scales: np.ndarray, biases: np.ndarray) -> Packed:
         """Pack codes, scales and biases. This is the inverse of `to_grid`."""
+
+
+def smallest_scale(dtype: np.dtype) -> float:
+    """Return the smallest scale to store in this dtype. Weights are divided by scales, so no scale may be 0."""
+    return max(float(ml_dtypes.finfo(dtype).smallest_subnormal), 1e-30)
+
+
+def largest_finite(dtype: np.dtype) -> float:
+    """Return the largest number of a float dtype."""
+    return float(ml_dtypes.finfo(dtype).max)
 
 
 def group_range(rows: np.ndarray, group_size: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,14 +1,13 @@
-"""The codec of INT8 weights for INT8 activations, whose kernels take only one scale for each row."""
+"""The codec of INT8 weights for INT8 activations. Servers' kernels for these take only one scale for each row."""
 
-import ml_dtypes
 import numpy as np
 
 from hubquant.model.dtypes import DTYPES
-from hubquant.quants.codec import SearchingCodec
+from hubquant.quants.codec import SearchingCodec, largest_finite, smallest_scale
 from hubquant_kernels import Backend, Packed, largest_magnitudes
 
-_TOP = 127
-# The search tries these multiples of the scale that fits a row's peak. Those under 1 clip the peak.
+_LARGEST_CODE = 127
+# The search tries these multiples of the scale that fits a row's peak. A ratio under 1 clips the peak.
 _SCALE_RATIOS = (1.0, 1.02, 0.97, 0.9)
 
 
@@ -36,23 +35,22 @@ class Int8(SearchingCodec):
         return np.asarray(packed.words.view(np.int8) * packed.scales.astype(np.float32))
 
     def error_bound(self, rows: np.ndarray, packed: Packed) -> np.ndarray:
-        # A step is enough, although a scale that was rounded down clips the peak.
-        return np.broadcast_to(np.abs(rows).max(1, keepdims=True) / _TOP, rows.shape)
+        # One step also covers a peak that is clipped because its scale was rounded down.
+        return np.broadcast_to(np.abs(rows).max(1, keepdims=True) / _LARGEST_CODE, rows.shape)
 
     def overflows(self, packed: Packed) -> bool:
-        return float(packed.scales.max()) * _TOP > float(ml_dtypes.finfo(packed.scales.dtype).max)
+        return float(packed.scales.max()) * _LARGEST_CODE > largest_finite(packed.scales.dtype)
 
     def _scales(self, peaks: np.ndarray) -> np.ndarray:
-        """Return scales that are never 0, because weights are divided by them."""
+        """Return the scales that put these peaks on the largest code."""
         dtype = DTYPES[self.dtype]
-        smallest = max(float(ml_dtypes.finfo(dtype).smallest_subnormal), 1e-30)
         with np.errstate(over="ignore"):
-            return np.asarray(np.maximum(peaks / _TOP, smallest), dtype)
+            return np.asarray(np.maximum(peaks / _LARGEST_CODE, smallest_scale(dtype)), dtype)
 
 
 def _codes(steps: np.ndarray) -> np.ndarray:
-    """Round weights that are given in units of their scale, in place."""
-    return np.asarray(np.clip(np.rint(steps, out=steps), -_TOP, _TOP, out=steps))
+    """Round weights that have been divided by their scale, in place."""
+    return np.asarray(np.clip(np.rint(steps, out=steps), -_LARGEST_CODE, _LARGEST_CODE, out=steps))
 
 
 def _pack(rows: np.ndarray, scales: np.ndarray) -> Packed:

@@ -8,7 +8,7 @@ import numpy as np
 
 from hubquant.model.dtypes import DTYPES
 from hubquant.model.tensors import SourceQuantization
-from hubquant.quants.codec import GridArrays, GridCodec, group_peak, group_range
+from hubquant.quants.codec import GridArrays, GridCodec, group_peak, group_range, largest_finite
 from hubquant.quants.decoding import apply_scales, unpack_signed, unpack_unsigned
 from hubquant_kernels import (
     Backend,
@@ -27,7 +27,7 @@ _EXACT_SOURCE_DTYPES = {"BF16": ("BF16",), "F16": ("F16", "BF16"), "F32": ("F32"
 
 
 class IntegerGrid(GridCodec):
-    """A grid of evenly spaced values. Both subclasses can keep the codes of a source in symmetric integers."""
+    """A grid of evenly spaced values. Both subclasses can keep the codes of a source that has symmetric integers."""
 
     def holds(self, storage: SourceQuantization) -> bool:
         has_grid = storage.bits == self.scheme.bits and storage.tile[1] % self.scheme.group_size == 0
@@ -66,7 +66,7 @@ class Affine(IntegerGrid):
     def overflows(self, packed: Packed) -> bool:
         # A loader multiplies in the dtype of the scales, so neither code x scale nor the sum may overflow that dtype.
         assert packed.biases is not None
-        limit = float(ml_dtypes.finfo(packed.scales.dtype).max)
+        limit = largest_finite(packed.scales.dtype)
         span = _peak(packed.scales) * self.top
         if span + _peak(packed.biases) <= limit:
             return False
@@ -104,7 +104,7 @@ class Symmetric(IntegerGrid):
         return np.asarray(group_peak(rows, self.scheme.group_size) * (1.01 / self.zero + rounding))
 
     def overflows(self, packed: Packed) -> bool:
-        return _peak(packed.scales) * self.zero > float(ml_dtypes.finfo(packed.scales.dtype).max)
+        return _peak(packed.scales) * self.zero > largest_finite(packed.scales.dtype)
 
     def to_grid(self, packed: Packed) -> GridArrays:
         scales = packed.scales.astype(np.float32)

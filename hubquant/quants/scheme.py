@@ -27,6 +27,7 @@ class Scheme:
 
     @property
     def packing(self) -> Packing:
+        """The scheme as it is written in JSON."""
         packing = Packing(bits=self.bits, group_size=self.group_size)
         if self.mode:
             packing["mode"] = self.mode
@@ -38,7 +39,7 @@ RequestedSchemes = Mapping[str, Scheme | None]  # By weight id. None asks for fl
 
 MXFP4, MXFP8 = Scheme(4, 32, "mxfp4"), Scheme(8, 32, "mxfp8")
 NVFP4, NVFP4_W4A4 = Scheme(4, 16, "nvfp4"), Scheme(4, 16, "nvfp4-w4a4")
-FP8, FP8_BLOCK = Scheme(8, -1, "fp8"), Scheme(8, 128, "fp8-block")  # A group size of -1 is a whole row.
+FP8, FP8_BLOCK = Scheme(8, -1, "fp8"), Scheme(8, 128, "fp8-block")  # A group size of -1 means a whole row.
 INT8 = Scheme(8, -1, "int8")
 LOSSLESS = "lossless"  # The preset that keeps the source's own values.
 NAMED_PRESETS = (*(scheme.mode for scheme in (MXFP4, MXFP8, NVFP4, NVFP4_W4A4, FP8, FP8_BLOCK, INT8)), LOSSLESS)
@@ -46,9 +47,9 @@ NAMED_PRESETS = (*(scheme.mode for scheme in (MXFP4, MXFP8, NVFP4, NVFP4_W4A4, F
 
 @dataclass(frozen=True)
 class InputRounding:
-    """How a runtime rounds a module's inputs. It finds a scale for each group of each token as it runs.
+    """How a runtime rounds a module's inputs. The runtime computes a scale for each group of each token.
 
-    A `group_size` of None is the whole token. NVFP4 also multiplies those scales by the stored `global_scale`.
+    A `group_size` of None means the whole token. NVFP4 also multiplies those scales by the stored `global_scale`.
     """
 
     type: str  # "int" or "float".

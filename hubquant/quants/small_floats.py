@@ -8,12 +8,11 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-import ml_dtypes
 import numpy as np
 
 from hubquant.model.dtypes import DTYPES, MX_GROUP
 from hubquant.model.tensors import SourceQuantization
-from hubquant.quants.codec import Codec, GridArrays, GridCodec, group_peak
+from hubquant.quants.codec import Codec, GridArrays, GridCodec, group_peak, largest_finite, smallest_scale
 from hubquant.quants.decoding import apply_scales, decode_finite_floats, decode_scales, unpack_floats, unpack_unsigned
 from hubquant_kernels import Backend, Packed, encode, largest_magnitudes, pack_codes
 
@@ -23,7 +22,8 @@ LARGEST_FP4 = 6.0
 _NVFP4_GROUP = 16
 # FP4's numbers are multiples of a half. So methods see them as some of the integers from 0 to 24, with 12 for zero.
 _FP4_IN_HALVES = np.array([0, 1, 2, 3, 4, 6, 8, 12])
-_CODE_TO_LEVEL = np.concatenate([12 + _FP4_IN_HALVES, 12 - _FP4_IN_HALVES]).astype(np.uint8)
+_ZERO_LEVEL = 12
+_CODE_TO_LEVEL = np.concatenate([_ZERO_LEVEL + _FP4_IN_HALVES, _ZERO_LEVEL - _FP4_IN_HALVES]).astype(np.uint8)
 _LEVEL_TO_CODE = np.array([np.argmin(np.abs(_CODE_TO_LEVEL.astype(int) - level)) for level in range(25)], np.uint8)
 # The search tries the FP8 scales that lie this many codes from the scale of round-to-nearest.
 # The largest of these scales put a group's peak on FP4's 4 instead of its 6.
@@ -43,9 +43,7 @@ class Fp8(Codec):
     def encode(self, rows: np.ndarray, backend: Backend) -> Packed:
         tile_columns, dtype = self._tile_columns(rows.shape[1]), DTYPES[self.dtype]
         peaks = np.maximum.reduceat(largest_magnitudes(rows, tile_columns), range(0, len(rows), self.block_rows))
-        # A tile of zeros gets a scale too, or its codes would be 0 / 0.
-        smallest = max(float(ml_dtypes.finfo(dtype).smallest_subnormal), 1e-30)
-        tile_scales = np.maximum(peaks / LARGEST_FP8, smallest).astype(dtype)
+        tile_scales = np.maximum(peaks / LARGEST_FP8, smallest_scale(dtype)).astype(dtype)
         scales = tile_scales.repeat(self.block_rows, axis=0)[: len(rows)]
         return Packed(encode(rows, 8, scales, tile_columns).view(np.uint32), scales)
 
@@ -59,7 +57,7 @@ class Fp8(Codec):
         return np.asarray(group_peak(rows, self._tile_columns(rows.shape[1])) / 15 + subnormal_error)
 
     def overflows(self, packed: Packed) -> bool:
-        return float(packed.scales.max()) * LARGEST_FP8 > float(ml_dtypes.finfo(packed.scales.dtype).max)
+        return float(packed.scales.max()) * LARGEST_FP8 > largest_finite(packed.scales.dtype)
 
     def holds(self, storage: SourceQuantization) -> bool:
         if storage.bits != 8 or storage.integer_scales:
@@ -109,7 +107,7 @@ class Nvfp4(GridCodec):
     is_symmetric = True
     levels = tuple(sorted(set(_CODE_TO_LEVEL.tolist())))
     # FP8 has eight numbers in each power of two, so each offset changes the scale by about 2^(1/8).
-    peak_places = tuple(12 + 12 * 2 ** (-offset / 8) for offset in (0, *_SCALE_OFFSETS))
+    peak_places = tuple(_ZERO_LEVEL + _ZERO_LEVEL * 2 ** (-offset / 8) for offset in (0, *_SCALE_OFFSETS))
 
     @property
     def top(self) -> int:
@@ -131,9 +129,8 @@ class Nvfp4(GridCodec):
         importance = np.where(importance.any(axis=1, keepdims=True), importance, 1)
 
         def squared_error(scale_codes: np.ndarray) -> np.ndarray:
-            errors = (self.decode(self._encode_with_scales(rows, scale_codes)) - rows).reshape(
-                len(rows), -1, _NVFP4_GROUP
-            )
+            decoded = self.decode(self._encode_with_scales(rows, scale_codes))
+            errors = (decoded - rows).reshape(len(rows), -1, _NVFP4_GROUP)
             return np.asarray(np.einsum("rgc,rgc,gc->rg", errors, errors, importance))
 
         rtn = self._rtn_scale_codes(rows)
@@ -156,7 +153,7 @@ class Nvfp4(GridCodec):
     def to_grid(self, packed: Packed) -> GridArrays:
         assert packed.global_scales is not None
         scales = _nvfp4_scales(packed.scales) * (np.float32(0.5) / packed.global_scales)
-        return _CODE_TO_LEVEL[unpack_unsigned(packed.words, 4)], scales, -12 * scales
+        return _CODE_TO_LEVEL[unpack_unsigned(packed.words, 4)], scales, -_ZERO_LEVEL * scales
 
     def from_grid(self, codes: np.ndarray, scales: np.ndarray, biases: np.ndarray) -> Packed:
         return self._with_global_scale(pack_codes(_LEVEL_TO_CODE[codes], 4), self._scale_codes(2 * scales))

@@ -1,12 +1,12 @@
 """Round-to-nearest in the array operations that torch and mlx share, by the rules of native/grids.h."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any, Protocol
 
 import numpy as np
 
 from .cpu import all_finite, overflow_error, require_finite
-from .interface import FLOAT16, FLOATS, MICROSCALED_GROUP_SIZE, GridKind, Packed, check_arguments, check_float
+from .interface import FLOATS, Backend, GridKind, Packed, check_arguments
 
 Array = Any
 """A torch.Tensor or an mlx.core.array."""
@@ -15,25 +15,14 @@ Array = Any
 _ELEMENT_FORMATS = {4: (1, 1, 6.0), 8: (3, 7, 448.0)}
 
 
-class ArrayBackend(ABC):
+class ArrayBackend(Backend):
     """The part of a `Backend` that torch and mlx share: checking the arguments and shaping the results."""
 
     @abstractmethod
     def compute(self, groups: np.ndarray, grid: GridKind, bits: int, scale_dtype: np.dtype) -> list[np.ndarray]:
-        """Move `groups` to the device, quantize them as `run_grid` does, and return the results as numpy arrays."""
+        """Move `groups` to the device, quantize them as `round_and_pack` does, and return numpy arrays."""
 
-    def affine(self, weights: np.ndarray, bits: int, group_size: int, scale_dtype: np.dtype) -> Packed:
-        check_float(scale_dtype)
-        return self._quantize(weights, GridKind.AFFINE, bits, group_size, np.dtype(scale_dtype))
-
-    def microscaled(self, weights: np.ndarray, bits: int) -> Packed:
-        return self._quantize(weights, GridKind.MICROSCALED, bits, MICROSCALED_GROUP_SIZE, np.dtype(np.uint8))
-
-    def symmetric(self, weights: np.ndarray, bits: int, group_size: int, scale_dtype: np.dtype = FLOAT16) -> Packed:
-        check_float(scale_dtype)
-        return self._quantize(weights, GridKind.SYMMETRIC, bits, group_size, np.dtype(scale_dtype))
-
-    def _quantize(
+    def quantize(
         self, weights: np.ndarray, grid: GridKind, bits: int, group_size: int, scale_dtype: np.dtype
     ) -> Packed:
         check_arguments(weights, grid, bits, group_size)
@@ -128,7 +117,9 @@ def pack_eights(library: ArrayLibrary, codes: Array, bits: int) -> Array:
     return eights if bits == 8 else library.xp.stack([byte(index) for index in range(bits)], 1)
 
 
-def run_grid(library: ArrayLibrary, weights: Array, grid: GridKind, bits: int, scale_dtype: str) -> tuple[Array, ...]:
+def round_and_pack(
+    library: ArrayLibrary, weights: Array, grid: GridKind, bits: int, scale_dtype: str
+) -> tuple[Array, ...]:
     """Quantize weights [groups, group_size], computing in float32.
 
     Return the packed bytes, a column of scales and, for the affine grid, a column of biases.
@@ -140,7 +131,7 @@ def run_grid(library: ArrayLibrary, weights: Array, grid: GridKind, bits: int, s
 def round_to_grid(
     library: ArrayLibrary, weights: Array, grid: GridKind, bits: int, scale_dtype: str
 ) -> tuple[Array, ...]:
-    """Do what `run_grid` does, but leave the codes unpacked."""
+    """Quantize weights [groups, group_size]. Return the unpacked codes, the scales and any biases."""
     if grid is GridKind.SYMMETRIC:  # Only this grid chooses its codes against the scale as it is stored.
         return _symmetric(library, weights, bits, scale_dtype)
     return _affine(library, weights, bits) if grid is GridKind.AFFINE else _microscaled(library, weights, bits)

@@ -1,4 +1,4 @@
-"""The search for codewords of codebooks.py for a stack of matrices, in plain torch on any device.
+"""Searches codewords as codebooks.py does, but for a stack of matrices, in plain torch on any device.
 
 Weights and importances have a last axis of one group, and their other axes broadcast. No function here synchronizes
 with the device.
@@ -13,12 +13,12 @@ from torch import Tensor
 
 from .codebooks import Codebook, CodewordGrid, Signs
 
-_SIGN_RUN = 8
-_TRIALS_PER_LIST = 3
+_SIGN_RUN = 8  # With `Signs.EVEN`, each run of this many weights has an even number of minus signs.
+_TRIALS_PER_LIST = 3  # This many neighbouring trials share the shortlists of the middle one.
 
 
 class _Choice(NamedTuple):
-    """Each group's codewords, as `values` without their signs. Less `cost` is better."""
+    """Each group's codewords, as `values` without their signs. A lower `cost` is better."""
 
     cost: Tensor
     scale: Tensor
@@ -31,14 +31,14 @@ def fit(grid: CodewordGrid, weights: Tensor, importance: Tensor) -> Tensor:
     return scale * peak
 
 
-def search(grid: CodewordGrid, weights: Tensor, importance: Tensor, units: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the signed values of each group's codewords, and its scale, which is an odd multiple of its unit."""
-    peak, sizes, signs, fitted = _fitted(grid, weights, importance)
-    unit = (units / peak).clamp_(1e-9, 1e9)
-    nearest = fitted / (2 * unit) - 0.5
-    scales = [unit * (2 * (nearest + move).round_().clamp_(0, grid.most_multiple) + 1) for move in grid.moves]
-    best = _best_choice(grid.codebook, sizes, importance, scales, refits=False)
-    return best.values * signs, units * (best.scale / unit).round_()
+def search(grid: CodewordGrid, weights: Tensor, importance: Tensor, super_scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the signed values of each group's codewords, and its scale: an odd multiple of its super-scale."""
+    peak, magnitudes, signs, fitted = _fitted(grid, weights, importance)
+    relative = (super_scales / peak).clamp_(1e-9, 1e9)  # The search works on weights divided by their peak.
+    nearest = fitted / (2 * relative) - 0.5
+    scales = [relative * (2 * (nearest + move).round_().clamp_(0, grid.most_multiple) + 1) for move in grid.moves]
+    best = _best_choice(grid.codebook, magnitudes, importance, scales, refits=False)
+    return best.values * signs, super_scales * (best.scale / relative).round_()
 
 
 def _fitted(grid: CodewordGrid, weights: Tensor, importance: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -47,9 +47,9 @@ def _fitted(grid: CodewordGrid, weights: Tensor, importance: Tensor) -> tuple[Te
     weights = weights / peak
     guess = weights.square().mean(-1, keepdim=True).sqrt_().mul_(book.guess[0]).add_(book.guess[1])
     signs = _signs(book, weights, importance, guess * book.levels[0])
-    sizes = weights * signs
-    best = _best_choice(book, sizes, importance, [guess * factor for factor in grid.factors], refits=True)
-    return peak, sizes, signs, best.scale
+    magnitudes = weights * signs
+    best = _best_choice(book, magnitudes, importance, [guess * factor for factor in grid.factors], refits=True)
+    return peak, magnitudes, signs, best.scale
 
 
 def _signs(book: Codebook, weights: Tensor, importance: Tensor, lowest: Tensor) -> Tensor:
@@ -59,16 +59,18 @@ def _signs(book: Codebook, weights: Tensor, importance: Tensor, lowest: Tensor) 
     signs = torch.where(weights < 0, -1.0, 1.0)
     if book.signs is Signs.ANY:
         return signs
-    sizes, runs = weights.abs(), torch.unflatten(signs, -1, (-1, _SIGN_RUN))
-    costs = torch.where(sizes < lowest, 4 * sizes * lowest, (sizes + lowest).square()) * importance
+    magnitudes, runs = weights.abs(), torch.unflatten(signs, -1, (-1, _SIGN_RUN))
+    costs = torch.where(magnitudes < lowest, 4 * magnitudes * lowest, (magnitudes + lowest).square()) * importance
     cheapest = costs.unflatten(-1, (-1, _SIGN_RUN)).argmin(-1, keepdim=True)
     return runs.scatter(-1, cheapest, runs.gather(-1, cheapest) * runs.prod(-1, keepdim=True)).flatten(-2)
 
 
-def _best_choice(book: Codebook, sizes: Tensor, importance: Tensor, scales: Sequence[Tensor], refits: bool) -> _Choice:
-    """Try each scale. If the search `refits`, a trial is judged at its least-squares scale."""
-    shortlists, powers = _tables(book, sizes.device)
-    vectors, importance = (tensor.unflatten(-1, (-1, len(powers))) for tensor in (sizes, importance))
+def _best_choice(
+    book: Codebook, magnitudes: Tensor, importance: Tensor, scales: Sequence[Tensor], refits: bool
+) -> _Choice:
+    """Try each scale, and return the best codewords. With `refits`, a trial is judged at its least-squares scale."""
+    shortlists, powers = _tables(book, magnitudes.device)
+    vectors, importance = (tensor.unflatten(-1, (-1, len(powers))) for tensor in (magnitudes, importance))
     weighted, best = (vectors * importance)[..., None], None
     for first in range(0, len(scales), _TRIALS_PER_LIST):
         trials = torch.stack(list(scales[first : first + _TRIALS_PER_LIST]))

@@ -3,6 +3,8 @@
 A codeword stands for 4 or 8 neighbouring weights, and is multiplied by its group's scale. The codewords are a subset of
 a small lattice. So the search rounds the weights to the nearest lattice point, and compares only that point's shortlist
 of the codewords nearest to it. The comparison is exact, and weighted by the importances.
+
+A group's scale is an odd multiple of its block's super-scale: super-scale x (2 x multiple + 1).
 """
 
 from collections.abc import Sequence
@@ -14,10 +16,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from . import _native
-from .cpu import FASTEST, as_bytes, check_importance, importance_table, require_finite
+from .cpu import FASTEST, NO_BUFFER, as_bytes, check_importance, importance_table, require_finite
 from .interface import FLOAT32, FLOATS
 
-_EMPTY = np.empty(0, FLOAT32)
 _POINTS_AT_ONCE = 256
 _Arguments = tuple[int, int, int, int, int, float, float, float, float, int, np.ndarray, np.ndarray]
 
@@ -25,7 +26,7 @@ _Arguments = tuple[int, int, int, int, int, float, float, float, float, int, np.
 class Signs(IntEnum):
     """Which signs are stored beside the codewords, numbered as in native/kernels.h."""
 
-    NONE = 0  # The codewords have their own.
+    NONE = 0  # The codewords include their signs.
     ANY = 1
     EVEN = 2  # Every eight weights have an even number of minus signs.
 
@@ -46,15 +47,15 @@ class Codebook:
 
     @classmethod
     def of(cls, codewords: np.ndarray, levels: Sequence[int], signs: Signs, shortlist: int, books: int = 1) -> Self:
-        """List the nearest 16 or 32 codewords for each point of the lattice with these, about evenly spaced, levels."""
+        """List the nearest 16 or 32 codewords for each lattice point. The `levels` must be about evenly spaced."""
         count, length = codewords.shape
         points = np.array(levels, FLOAT32)[np.indices((len(levels),) * length).reshape(length, -1).T]
         lists = []
         for numbers in np.split(np.arange(count, dtype=np.int32), books):
             book = codewords[numbers].astype(FLOAT32)
-            for some in np.array_split(points, len(points) // _POINTS_AT_ONCE + 1):
-                # These are small integers, and a number breaks each tie. So every machine makes the same lists.
-                distances = ((book * book).sum(axis=1) - 2 * some @ book.T).astype(np.int32)
+            for chunk in np.array_split(points, len(points) // _POINTS_AT_ONCE + 1):
+                # Distances are small integers, and a codeword's number breaks ties. So all machines make equal lists.
+                distances = ((book * book).sum(axis=1) - 2 * chunk @ book.T).astype(np.int32)
                 nearest = np.partition(distances * count + numbers, shortlist)[:, :shortlist]
                 lists.append(np.sort(nearest) % count)
         table = np.concatenate(lists).astype(np.uint16).reshape(books, -1, shortlist)
@@ -73,17 +74,17 @@ class Codebook:
         """
         return 0.5 / float(np.sqrt(np.square(self.codewords, dtype=np.int64).mean())), 0.5 / self.levels[-1]
 
-    def _arguments(self, group_size: int, most: int, moves: Sequence[float]) -> _Arguments:
+    def kernel_arguments(self, group_size: int, most: int, moves: Sequence[float]) -> _Arguments:
         """Return the arguments with which both C kernels begin, after the instruction set."""
         sizes = group_size, self.codewords.shape[1], len(self.levels), self.numbers.shape[2]
         return self.signs, *sizes, self.levels[0], self.step, *self.guess, most, self.values, np.array(moves, FLOAT32)
 
 
-class Rounded(NamedTuple):
-    """Rows as codewords. A weight is ± its group's unit x (2 x multiple + 1) x a value of its codeword.
+class CodewordRows(NamedTuple):
+    """Rows as codewords. A weight is ± its group's scale x a value of its codeword.
 
-    `sums` is float32 [3, rows, groups], with each group's Σwx², Σwxq and Σwq² in squared units. There x is a weight, q
-    its rounded value, and w its importance relative to the greatest in the group.
+    `sums` is float32 [3, rows, groups], with each group's Σwx², Σwxq and Σwq², divided by its super-scale squared.
+    Here x is a weight, q is its rounded value, and w is its importance relative to the greatest in the group.
     """
 
     multiples: np.ndarray  # uint8 [rows, groups]
@@ -110,11 +111,13 @@ class CodewordSearch:
         require_finite(self.weights)
         rows, columns = self.weights.shape
         scales = np.empty((rows, columns // self.group_size), FLOAT32)
-        self._run(factors, 0, _EMPTY, scales, _EMPTY, _EMPTY, _EMPTY)
+        self._run(factors, 0, NO_BUFFER, scales, NO_BUFFER, NO_BUFFER, NO_BUFFER)
         return scales
 
-    def on_multiples(self, scales: np.ndarray, units: np.ndarray, most: int, moves: Sequence[int]) -> Rounded:
-        """Round the rows, with scales that are a positive unit x (2 x multiple + 1), for a multiple from 0 to `most`.
+    def on_multiples(
+        self, scales: np.ndarray, super_scales: np.ndarray, most: int, moves: Sequence[int]
+    ) -> CodewordRows:
+        """Round the rows, with multiples from 0 to `most`. The `super_scales` must be positive.
 
         The multiples that are tried differ by `moves` from the one that is nearest to the fitted scale.
         """
@@ -122,22 +125,24 @@ class CodewordSearch:
         indices = np.empty((rows, columns // self.codebook.codewords.shape[1]), np.uint16)
         signs, sums = np.empty((rows, columns // 8), np.uint8), np.empty((3, *scales.shape), FLOAT32)
         odd_multiples = np.array(scales, FLOAT32, order="C")
-        self._run(moves, most, np.ascontiguousarray(units, FLOAT32), odd_multiples, indices, signs, sums)
-        return Rounded((odd_multiples / 2).astype(np.uint8), indices, signs, sums)
+        super_scales = np.ascontiguousarray(super_scales, FLOAT32)
+        self._run(moves, most, super_scales, odd_multiples, indices, signs, sums)
+        return CodewordRows((odd_multiples / 2).astype(np.uint8), indices, signs, sums)
 
     def _run(self, moves: Sequence[float], most: int, *buffers: np.ndarray) -> None:
-        """Call the C kernel. `buffers` are the units, scales, indices, signs and sums. An unused one is `_EMPTY`."""
+        """Call the C kernel. `buffers` are the super-scales, scales, indices, signs and sums."""
         book, size, columns = self.codebook, self.group_size, self.weights.shape[1]
         if columns % size:
             raise ValueError(f"rows of {columns} do not divide into groups of {size}")
         check_importance(self.importance, columns)
-        weights = FLOATS.index(self.weights.dtype), as_bytes(self.weights), importance_table(self.importance, size)
-        _native.codewords(self.instruction_set, *book._arguments(size, most, moves), *weights, book.numbers, *buffers)
+        settings = book.kernel_arguments(size, most, moves)
+        inputs = FLOATS.index(self.weights.dtype), as_bytes(self.weights), importance_table(self.importance, size)
+        _native.codewords(self.instruction_set, *settings, *inputs, book.numbers, *buffers)
 
 
 @dataclass(frozen=True)
 class CodewordGrid:
-    """A codebook as GPTQ sees it: a weight is (code - `zero`) x scale, and a scale is a unit x (2 x multiple + 1).
+    """A codebook as GPTQ sees it: a weight is (code - `zero`) x scale.
 
     A group's scale is fitted with `factors`, as in `CodewordSearch.fit`. Then `moves` are tried, as in `on_multiples`.
     """
@@ -158,7 +163,7 @@ class CodewordBlock(NamedTuple):
     feedback: np.ndarray
     places: np.ndarray  # [columns]: each column's place in its group.
     importance: np.ndarray  # [columns], at most 1.
-    units: np.ndarray  # [groups, rows]
+    super_scales: np.ndarray  # [groups, rows]
 
 
 def sweep_codewords(
@@ -169,13 +174,11 @@ def sweep_codewords(
     The corrected weights are multiplied by `gain` before they are rounded. Return the codes and the errors, both
     [columns, rows], and the scales [groups, rows].
     """
-    importance, units, feedback, weights, lazy_update = (
-        np.ascontiguousarray(array, FLOAT32)
-        for array in (block.importance, block.units, block.feedback, block.weights, block.lazy_update)
-    )
-    scales, errors, codes = np.empty_like(units), np.empty_like(weights), np.empty(weights.shape, np.uint8)
-    codebook = grid.codebook._arguments(grid.group_size, grid.most_multiple, grid.moves)
+    arrays = block.importance, block.super_scales, block.feedback, block.weights, block.lazy_update
+    importance, super_scales, feedback, weights, lazy_update = (np.ascontiguousarray(each, FLOAT32) for each in arrays)
+    scales, errors, codes = np.empty_like(super_scales), np.empty_like(weights), np.empty(weights.shape, np.uint8)
+    codebook = grid.codebook.kernel_arguments(grid.group_size, grid.most_multiple, grid.moves)
     settings = grid.zero, gain, np.array(grid.factors, FLOAT32), block.places.astype(np.uint8)
-    buffers = importance, units, feedback, weights, lazy_update, scales, errors, codes
+    buffers = importance, super_scales, feedback, weights, lazy_update, scales, errors, codes
     _native.sweep_codewords(instruction_set, *codebook, *settings, *buffers)
     return codes, errors, scales

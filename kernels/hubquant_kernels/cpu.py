@@ -7,10 +7,11 @@ import numpy as np
 
 from . import _native
 from .interface import (
+    E8M0,
     FLOAT16,
     FLOAT32,
     FLOATS,
-    MICROSCALED_GROUP_SIZE,
+    Backend,
     GridKind,
     NotFiniteError,
     Packed,
@@ -22,29 +23,19 @@ INSTRUCTION_SETS = _native.instruction_sets()
 """The instruction sets that this processor has, fastest first. Every set gives the same results, bit for bit."""
 FASTEST = INSTRUCTION_SETS[0]
 
-_E8M0 = np.dtype(np.uint8)
-_DTYPES = (*FLOATS, _E8M0)  # In the order of native/kernels.h.
+NO_BUFFER = np.empty(0, FLOAT32)  # Stands in for a buffer that a call does not use.
+
+_DTYPES = (*FLOATS, E8M0)  # In the order of native/kernels.h.
 _MAX_LANES = 16  # As in native/kernels.h.
 
 
 @dataclass(frozen=True)
-class CpuBackend:
+class CpuBackend(Backend):
     """The `Backend` that runs the C kernels."""
 
     instruction_set: str = FASTEST
 
-    def affine(self, weights: np.ndarray, bits: int, group_size: int, scale_dtype: np.dtype) -> Packed:
-        check_float(scale_dtype)
-        return self._quantize(weights, GridKind.AFFINE, bits, group_size, np.dtype(scale_dtype))
-
-    def microscaled(self, weights: np.ndarray, bits: int) -> Packed:
-        return self._quantize(weights, GridKind.MICROSCALED, bits, MICROSCALED_GROUP_SIZE, _E8M0)
-
-    def symmetric(self, weights: np.ndarray, bits: int, group_size: int, scale_dtype: np.dtype = FLOAT16) -> Packed:
-        check_float(scale_dtype)
-        return self._quantize(weights, GridKind.SYMMETRIC, bits, group_size, np.dtype(scale_dtype))
-
-    def _quantize(
+    def quantize(
         self,
         weights: np.ndarray,
         grid: GridKind,
@@ -53,6 +44,7 @@ class CpuBackend:
         scale_dtype: np.dtype,
         importance: np.ndarray | None = None,
     ) -> Packed:
+        """Round to nearest. With an `importance`, search each group's range instead, as `search_affine` describes."""
         check_arguments(weights, grid, bits, group_size)
         rows, columns = weights.shape
         words = np.empty((rows, columns * bits // 32), np.uint32)
@@ -86,7 +78,7 @@ def search_affine(
     """
     check_float(scale_dtype)
     backend = CpuBackend(instruction_set)
-    return backend._quantize(weights, GridKind.AFFINE, bits, group_size, np.dtype(scale_dtype), importance)
+    return backend.quantize(weights, GridKind.AFFINE, bits, group_size, np.dtype(scale_dtype), importance)
 
 
 def search_symmetric(
@@ -104,7 +96,7 @@ def search_symmetric(
     """
     check_float(scale_dtype)
     backend = CpuBackend(instruction_set)
-    return backend._quantize(weights, GridKind.SYMMETRIC, bits, group_size, np.dtype(scale_dtype), importance)
+    return backend.quantize(weights, GridKind.SYMMETRIC, bits, group_size, np.dtype(scale_dtype), importance)
 
 
 def sweep_group(

@@ -1,4 +1,4 @@
-"""The steps of reading and writing files that would otherwise let only one thread work at a time."""
+"""Hashes and writes parts of files without holding the GIL or a file's lock, so that threads can work in parallel."""
 
 import mmap
 

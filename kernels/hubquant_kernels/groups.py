@@ -10,10 +10,8 @@ from enum import IntEnum
 import numpy as np
 
 from . import _native
-from .cpu import FASTEST, as_bytes, check_importance, importance_table, require_finite
+from .cpu import FASTEST, NO_BUFFER, as_bytes, check_importance, importance_table, require_finite
 from .interface import FLOAT32, FLOATS
-
-_EMPTY = np.empty(0, FLOAT32)
 
 
 class Bias(IntEnum):
@@ -62,13 +60,13 @@ class GroupSearch:
         require_finite(self.weights)
         rows, columns = self.weights.shape
         scales, biases = np.empty((2, rows, columns // self.grid.size), FLOAT32)
-        self._run(trials, _EMPTY, _EMPTY, scales, biases, _EMPTY)
+        self._run(trials, NO_BUFFER, NO_BUFFER, scales, biases, NO_BUFFER)
         return scales, biases
 
     def codes(self, scales: np.ndarray, biases: np.ndarray) -> np.ndarray:
         """Return each weight's nearest level minus `grid.least`, as uint8. No scale may be 0."""
         codes = np.empty(self.weights.shape, np.uint8)
-        self._run(0, _EMPTY, _EMPTY, np.array(scales, FLOAT32), np.array(biases, FLOAT32), codes)
+        self._run(0, NO_BUFFER, NO_BUFFER, np.array(scales, FLOAT32), np.array(biases, FLOAT32), codes)
         return codes
 
     def on_multiples(
@@ -88,9 +86,9 @@ class GroupSearch:
     def _run(self, trials: int, *buffers: np.ndarray) -> None:
         """Call the C kernel.
 
-        `buffers` are the super-scales, super-biases, scales, biases and codes. An unused buffer is `_EMPTY`.
+        `buffers` are the super-scales, super-biases, scales, biases and codes. An unused buffer is `NO_BUFFER`.
         """
-        grid, table = self.grid, _EMPTY
+        grid, table = self.grid, NO_BUFFER
         if self.weights.shape[1] % grid.size:
             raise ValueError(f"rows of {self.weights.shape[1]} do not divide into groups of {grid.size}")
         if self.importance is not None:

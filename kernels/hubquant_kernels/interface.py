@@ -1,14 +1,15 @@
 """The interface of a backend: its methods, its packed result, and the checks of its arguments."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Protocol
 
 import ml_dtypes
 import numpy as np
 
 BFLOAT16, FLOAT16, FLOAT32 = FLOATS = (np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16), np.dtype(np.float32))
 GROUP_SIZES = (32, 64, 128)
+E8M0 = np.dtype(np.uint8)  # The dtype of microscaled scales, each of which is an exponent.
 MICROSCALED_GROUP_SIZE = 32
 
 
@@ -46,20 +47,31 @@ class Packed:
     """[rows, 1]. With NVFP4 activations, the global scale of the module's inputs."""
 
 
-class Backend(Protocol):
+class Backend(ABC):
     """Rounds a float matrix to the nearest codes (RTN), in groups along its rows. Threads may share a backend."""
 
     def affine(self, weights: np.ndarray, bits: int, group_size: int, scale_dtype: np.dtype) -> Packed:
         """Quantize to MLX's affine grid, where a weight is code * scale + bias."""
+        check_float(scale_dtype)
+        return self.quantize(weights, GridKind.AFFINE, bits, group_size, np.dtype(scale_dtype))
 
     def microscaled(self, weights: np.ndarray, bits: int) -> Packed:
         """Quantize to mxfp4 or mxfp8, where a weight is an E2M1 or E4M3 number * 2^(scale - 127).
 
         Each group of 32 weights has one uint8 scale.
         """
+        return self.quantize(weights, GridKind.MICROSCALED, bits, MICROSCALED_GROUP_SIZE, E8M0)
 
     def symmetric(self, weights: np.ndarray, bits: int, group_size: int, scale_dtype: np.dtype = FLOAT16) -> Packed:
         """Quantize to AutoRound's full-range grid, where a weight is (code - 2^(bits - 1)) * scale."""
+        check_float(scale_dtype)
+        return self.quantize(weights, GridKind.SYMMETRIC, bits, group_size, np.dtype(scale_dtype))
+
+    @abstractmethod
+    def quantize(
+        self, weights: np.ndarray, grid: GridKind, bits: int, group_size: int, scale_dtype: np.dtype
+    ) -> Packed:
+        """Quantize to any kind of grid. Raise `NotFiniteError` if a weight is not finite, or if a scale overflows."""
 
 
 def check_float(dtype: np.dtype) -> None:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import mlx.core as mx
 import numpy as np
 
-from .array_backend import ArrayBackend, run_grid
+from .array_backend import ArrayBackend, round_and_pack
 from .interface import BFLOAT16, GridKind
 
 # MLX starts a worker for each calling thread, and never ends a worker. So all calls share one long-lived pool.
@@ -13,7 +13,7 @@ _THREADS = ThreadPoolExecutor(thread_name_prefix="mlx")
 
 
 class MlxBackend(ArrayBackend):
-    """The `Backend` for one MLX device. It is also the `ArrayLibrary` that `run_grid` computes with."""
+    """The `Backend` for one MLX device. It is also the `ArrayLibrary` that `round_and_pack` computes with."""
 
     xp = mx
 
@@ -32,7 +32,7 @@ class MlxBackend(ArrayBackend):
                 results = tuple(mx.quantize(array.astype(mx.float32), groups.shape[1], bits))
             else:
                 # mx.quantize has no symmetric grid. In mxfp4 and mxfp8, it wraps a scale below 2^-127 to a huge one.
-                results = run_grid(self, array, grid, bits, scale_dtype.name)
+                results = round_and_pack(self, array, grid, bits, scale_dtype.name)
             mx.eval(*results)
             return [np.array(result) for result in results]
 

@@ -41,9 +41,8 @@ class ScaleFormat(NamedTuple):
         multiples = values / super_scales
         if self.floor:
             multiples = multiples.abs().clamp_(min=self.floor).copysign_(multiples)
-        gaps = ((multiples.view(torch.int32) & _EXPONENT_MASK).view(torch.float32) * 2.0**-self.mantissa_bits).clamp_(
-            min=self.gap
-        )
+        powers_of_two = (multiples.view(torch.int32) & _EXPONENT_MASK).view(torch.float32)
+        gaps = (powers_of_two * 2.0**-self.mantissa_bits).clamp_(min=self.gap)
         return (multiples / gaps).round_().mul_(gaps).clamp_(self.least, self.most).mul_(super_scales)
 
 
@@ -107,6 +106,7 @@ def search(weights: Tensor, importance: Tensor, grid: StackGrid) -> tuple[Tensor
     weighted_deviations = shares * (weights - mean)
 
     def trial_grid(trial: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the scales and biases that put each group's extremes at the trial's positions."""
         if grid.zero is None:
             scales = (high - low) / (trial[1] - trial[0])
             return scales, low - trial[0] * scales
@@ -120,12 +120,12 @@ def search(weights: Tensor, importance: Tensor, grid: StackGrid) -> tuple[Tensor
         return torch.stack([scales, biases, residuals.square_().mul_(shares).sum(-1, keepdim=True)])
 
     def refit(scales: Tensor, biases: Tensor) -> Tensor:
+        """Round on this grid, and fit the scales and biases to the codes by least squares."""
         codes = grid.nearest((weights - biases) / scales)
         centre = (shares * codes).sum(-1, keepdim=True) if grid.zero is None else grid.zero
         codes -= centre
-        fitted = (weighted_deviations * codes).sum(-1, keepdim=True) / codes.square_().mul_(shares).sum(
-            -1, keepdim=True
-        )
+        covariance = (weighted_deviations * codes).sum(-1, keepdim=True)
+        fitted = covariance / codes.square_().mul_(shares).sum(-1, keepdim=True)
         # A fit far from its trial has seen too few distinct codes to be trusted. This also rejects NaN.
         scales = grid.stored_scales(torch.where((fitted / scales - 1).abs() < 0.5, fitted, scales))
         return with_error(scales, grid.stored_biases(mean - scales * centre, scales))

@@ -16,7 +16,7 @@ _INFINITY = 3e38  # Triton has no constant for infinity.
 
 
 def search(weights: Tensor, importance: Tensor, grid: StackGrid) -> tuple[Tensor, Tensor]:
-    """Do what `stacks.search` does, on a CUDA device."""
+    """Search each group's scale and bias on a CUDA device. See `stacks.search`."""
     *shape, size = weights.shape
     scales, biases = weights.new_empty((2, *shape, 1))
     super_block = [tensor.expand_as(scales).contiguous() for tensor in (grid.super_scales, grid.super_biases)]
@@ -32,7 +32,7 @@ def search(weights: Tensor, importance: Tensor, grid: StackGrid) -> tuple[Tensor
 def sweep_group(
     weights: Tensor, lazy_update: Tensor, feedback: Tensor, scales: Tensor, biases: Tensor, grid: StackGrid
 ) -> tuple[Tensor, Tensor]:
-    """Do what `stacks.sweep_group` does, on a CUDA device."""
+    """Run GPTQ's inner loop on a CUDA device. See `stacks.sweep_group`."""
     matrices, size, rows = weights.shape
     inputs = [tensor.contiguous() for tensor in (weights, lazy_update, feedback.mT, scales, biases)]
     codes, errors = torch.empty_like(inputs[0], dtype=torch.uint8), torch.empty_like(inputs[0])

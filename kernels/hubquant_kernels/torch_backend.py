@@ -1,11 +1,11 @@
-"""The backend that runs round-to-nearest in torch."""
+"""The backend that runs round-to-nearest in torch, and the conversion of numpy's arrays to tensors."""
 
 import re
 
 import numpy as np
 import torch
 
-from .array_backend import ArrayBackend, run_grid
+from .array_backend import ArrayBackend, round_and_pack
 from .interface import BFLOAT16, GridKind
 
 
@@ -28,14 +28,17 @@ class TorchBackend(ArrayBackend):
         self.device = _find_device(device)
 
     def compute(self, groups: np.ndarray, grid: GridKind, bits: int, scale_dtype: np.dtype) -> list[np.ndarray]:
-        # torch takes neither read-only memory nor numpy's bfloat16.
-        groups = np.require(groups, requirements=["C", "A", "W"])
-        if groups.dtype == BFLOAT16:
-            tensor = torch.from_numpy(groups.view(np.int16)).view(torch.bfloat16)
-        else:
-            tensor = torch.from_numpy(groups)
-        results = run_grid(TorchLibrary(), tensor.to(self.device), grid, bits, scale_dtype.name)
+        on_device = as_tensor(np.ascontiguousarray(groups)).to(self.device)
+        results = round_and_pack(TorchLibrary(), on_device, grid, bits, scale_dtype.name)
         return [result.cpu().numpy() for result in results]
+
+
+def as_tensor(array: np.ndarray) -> torch.Tensor:
+    """Convert an array to a tensor. `torch.from_numpy` takes neither read-only memory nor bfloat16."""
+    array = np.require(array, requirements=["A", "W"])
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def _find_device(name: str | None) -> torch.device:

@@ -16,12 +16,12 @@ from support.outputs import weight_files
 
 @pytest.mark.parametrize(("tokens", "key_heads", "scaling"), [(1, 6, None), (64, 1, None), (150, 2, 0.1)])
 def test_attention_in_blocks_has_torchs_result_and_gradients(tokens, key_heads, scaling):
-    chance = torch.Generator().manual_seed(0)
+    rng = torch.Generator().manual_seed(0)
     shapes = (6, tokens, 16), (key_heads, tokens, 16), (key_heads, tokens, 8)
-    inputs = [torch.randn(2, *shape, generator=chance, requires_grad=True) for shape in shapes]
+    inputs = [torch.randn(2, *shape, generator=rng, requires_grad=True) for shape in shapes]
     ours, _ = attend(SimpleNamespace(is_causal=True), *inputs, None, scaling=scaling)
     usual = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True, scale=scaling, enable_gqa=True)
-    slope = torch.randn(ours.shape, generator=chance)
+    slope = torch.randn(ours.shape, generator=rng)
     results = [(each, *torch.autograd.grad(each, inputs, slope)) for each in (ours, usual.transpose(1, 2))]
     torch.testing.assert_close(*results)
 

@@ -8,11 +8,12 @@ import torch
 
 from hubquant.calibration import device_decoding
 from hubquant.calibration.device_decoding import coded_matrix
-from hubquant.calibration.transfers import as_tensor, copy_on_host
+from hubquant.calibration.transfers import copy_on_host
 from hubquant.model.dtypes import DTYPES
 from hubquant.quants.integers import Affine
 from hubquant.quants.scheme import Scheme
 from hubquant_kernels import load_backend
+from hubquant_kernels.torch_backend import as_tensor
 from support.device_kernels import DECODED_CODECS, check_decoding
 
 

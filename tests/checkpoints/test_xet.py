@@ -73,8 +73,8 @@ def session_settings(monkeypatch):
 
 
 def test_the_hub_rebuilds_chunks_of_every_compression_and_repeated_ones(hub):
-    chance = np.random.default_rng(0)
-    noise, floats = chance.bytes(400_001), chance.normal(size=100_001).astype(np.float32).tobytes()
+    rng = np.random.default_rng(0)
+    noise, floats = rng.bytes(400_001), rng.normal(size=100_001).astype(np.float32).tobytes()
     for number, content in enumerate([noise, floats + b"odd", b"some text " * 50_000, floats + noise + noise]):
         upload(REPO, {f"{number}.bin": content})
         assert hub.files(REPO)[f"{number}.bin"] == content

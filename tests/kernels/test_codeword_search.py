@@ -44,10 +44,10 @@ def block_for(type, rng, rows=21, columns=64):
     weights, lazy_update = rng.normal(size=(2, columns, rows)).astype(np.float32)
     feedback = np.tril(rng.normal(size=(columns, columns)), -1).astype(np.float32) / 20
     places = np.concatenate([rng.permutation(type.group_size) for _ in range(columns // type.group_size)])
-    unit = 4 / type.codebook.codewords.max() / (2 * type.most_multiple + 1)
-    units = np.full((columns // type.group_size, rows), unit, np.float32)
+    super_scale = 4 / type.codebook.codewords.max() / (2 * type.most_multiple + 1)
+    super_scales = np.full((columns // type.group_size, rows), super_scale, np.float32)
     grid = CodewordGrid(type.codebook, type.group_size, 64, type.most_multiple, FACTORS, MOVES)
-    return grid, CodewordBlock(weights, lazy_update / 4, feedback, places, rng.uniform(0.1, 1, columns), units)
+    return grid, CodewordBlock(weights, lazy_update / 4, feedback, places, rng.uniform(0.1, 1, columns), super_scales)
 
 
 @settings(max_examples=30)
@@ -67,13 +67,17 @@ def test_a_sweep_is_the_same_on_every_instruction_set_and_a_group_passes_on_its_
 
     carried = block.lazy_update[32:] + block.feedback[32:, :32] @ errors[:32]
     later = block.weights[32:], carried, block.feedback[32:, 32:], block.places[32:], block.importance[32:]
-    alone, _, _ = sweep_codewords(grid, CodewordBlock(*later, block.units[32 // type.group_size :]), 1.0)
+    alone, _, _ = sweep_codewords(grid, CodewordBlock(*later, block.super_scales[32 // type.group_size :]), 1.0)
     assert (alone == codes[32:]).mean() > 0.97  # The sums were taken in another order.
 
 
 def test_a_sweep_refuses_arguments_that_do_not_fit():
     grid, block = block_for(CODEBOOK_TYPES["IQ2_S"], np.random.default_rng(0))
-    for wrong in ({"places": block.places + 1}, {"units": block.units[1:]}, {"importance": block.importance[1:]}):
+    for wrong in (
+        {"places": block.places + 1},
+        {"super_scales": block.super_scales[1:]},
+        {"importance": block.importance[1:]},
+    ):
         with pytest.raises(ValueError, match=r"buffer sizes|outside its group"):
             sweep_codewords(grid, block._replace(**wrong), 1.0)
 

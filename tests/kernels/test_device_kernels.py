@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hubquant.calibration.grids import _FLOATS
+from hubquant.calibration.grids import _SCALE_FORMATS
 from hubquant_kernels import stacks
 from support import device_kernels
 
@@ -24,7 +24,7 @@ def test_plain_torch_loses_about_as_little_as_the_compiled_kernels_and_its_grid_
 @given(st.sampled_from(["BF16", "F16", "F32"]), st.floats(-60000, 60000, width=32).filter(lambda x: abs(x) > 1e-20))
 def test_a_number_is_stored_as_torch_casts_it(name, number):
     dtype, number = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}[name], torch.tensor([number])
-    assert _FLOATS[name](number, torch.ones(())) == number.to(dtype).float()
+    assert _SCALE_FORMATS[name](number, torch.ones(())) == number.to(dtype).float()
 
 
 @pytest.mark.parametrize("name", device_kernels.CODECS)

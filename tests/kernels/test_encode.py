@@ -16,9 +16,9 @@ tiles = st.sampled_from([2, 16, 32, 128, 1000])
 
 
 def weights_of(shape, dtype, seed):
-    chance = np.random.default_rng(seed)
-    ties = chance.integers(-50, 50, shape) / 4
-    return np.where(chance.random(shape) < 0.3, ties, chance.standard_cauchy(shape).clip(-6e4, 6e4)).astype(dtype)
+    rng = np.random.default_rng(seed)
+    ties = rng.integers(-50, 50, shape) / 4
+    return np.where(rng.random(shape) < 0.3, ties, rng.standard_cauchy(shape).clip(-6e4, 6e4)).astype(dtype)
 
 
 @given(shapes, tiles, st.sampled_from(FLOATS), st.sampled_from([4, 8]), st.integers(0, 99))

@@ -8,10 +8,10 @@ from hubquant_kernels.cpu import INSTRUCTION_SETS
 
 
 def arrays(group, rows):
-    chance = np.random.default_rng(0)
-    weights, carried = chance.normal(0, 1, (group, rows)), chance.normal(0, 0.1, (group, rows))
-    feedback = chance.normal(0, 0.05, (group, group))
-    scales = chance.uniform(0.3, 0.6, rows) * chance.choice([-1, 1], rows)
+    rng = np.random.default_rng(0)
+    weights, carried = rng.normal(0, 1, (group, rows)), rng.normal(0, 0.1, (group, rows))
+    feedback = rng.normal(0, 0.05, (group, group))
+    scales = rng.uniform(0.3, 0.6, rows) * rng.choice([-1, 1], rows)
     return [each.astype(np.float32) for each in (weights, carried, feedback, scales, -4 * scales)]
 
 

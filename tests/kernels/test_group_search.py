@@ -30,8 +30,8 @@ def test_every_instruction_set_gives_the_same_bytes(grid, seed, has_importance):
     def searched(instruction_set):
         search = GroupSearch(grid, weights_of(seed), importance, 0.5, instruction_set)
         scales, biases = search.fit(9)
-        units = np.full_like(scales, np.abs(scales).max() / 31), np.full_like(scales, 0.1)
-        rounded = search.on_multiples(scales, biases, *units, 3) if grid.multiples else ()
+        super_scales = np.full_like(scales, np.abs(scales).max() / 31), np.full_like(scales, 0.1)
+        rounded = search.on_multiples(scales, biases, *super_scales, 3) if grid.multiples else ()
         return [array.tobytes() for array in (scales, biases, search.codes(scales, biases), *rounded)]
 
     first, *others = map(searched, INSTRUCTION_SETS)

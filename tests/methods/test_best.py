@@ -24,9 +24,9 @@ QUICK = {"samples": 16, "seq_len": 64}
 
 def correlated(tokens, width, seed):
     """A few directions have most of the variance."""
-    chance = torch.Generator().manual_seed(seed)
-    common = torch.randn(tokens, 4, generator=chance) @ torch.randn(4, width, generator=chance)
-    return common + torch.randn(tokens, width, generator=chance)
+    rng = torch.Generator().manual_seed(seed)
+    common = torch.randn(tokens, 4, generator=rng) @ torch.randn(4, width, generator=rng)
+    return common + torch.randn(tokens, width, generator=rng)
 
 
 def moments_of(vectors):

@@ -58,9 +58,9 @@ def test_every_method_beats_plain_rounding_in_the_same_bytes_and_says_that_it_ra
 def test_the_sweep_is_textbook_gptq(monkeypatch, dtype, agreement):
     """Against the usual form with the inverse Hessian, given the same ranges. The last block is a short one."""
     monkeypatch.setattr("hubquant.methods.gptq_solver.fastest_dtype", lambda _: dtype)
-    chance = torch.Generator().manual_seed(0)
-    inputs = torch.randn(1200, 288, generator=chance) @ torch.randn(288, 288, generator=chance)
-    weights, hessian = torch.randn(16, 288, generator=chance), inputs.T @ inputs
+    rng = torch.Generator().manual_seed(0)
+    inputs = torch.randn(1200, 288, generator=rng) @ torch.randn(288, 288, generator=rng)
+    weights, hessian = torch.randn(16, 288, generator=rng), inputs.T @ inputs
     (factor,) = factorize([Moments(hessian, 10**9)], 32, MethodSettings())
     ours = sweep(weights[None], [factor], Grids([Affine(Scheme(3, 32), "F32")], CPU))[0]
 
@@ -179,11 +179,11 @@ def test_a_ladder_of_presets_costs_one_measurement(tiny, cli):
     st.lists(st.lists(st.tuples(st.integers(1, 99), st.floats(0, 9)), min_size=1, max_size=5), max_size=5),
     st.integers(0, 300),
 )
-def test_allocation_keeps_to_its_budget_and_takes_the_best_when_it_can(units, spare):
-    options = [[Candidate(*pair, scheme=pair) for pair in unit] for unit in units]
-    budget = sum(min(unit)[0] for unit in units) + spare
+def test_allocation_keeps_to_its_budget_and_takes_the_best_when_it_can(fused_groups, spare):
+    options = [[Candidate(*pair, scheme=pair) for pair in group] for group in fused_groups]
+    budget = sum(min(group)[0] for group in fused_groups) + spare
     assert sum(size for size, _ in allocate(options, budget)) <= budget
-    assert [cost for _, cost in allocate(options, 999)] == [min(cost for _, cost in unit) for unit in units]
+    assert [cost for _, cost in allocate(options, 999)] == [min(cost for _, cost in group) for group in fused_groups]
 
 
 @pytest.mark.slow

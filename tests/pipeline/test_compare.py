@@ -107,9 +107,9 @@ def test_compressed_tensors_zero_points_and_awqs_order_of_codes(tiny, whole_mode
     from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
     tensors, name = read_tensors(tiny()), "model.layers.0.mlp.down_proj"
-    (rows, columns), chance = tensors.pop(f"{name}.weight").shape, torch.Generator().manual_seed(0)
-    codes, zeros = (torch.randint(-8, 8, (rows, n), generator=chance).char() for n in (columns, columns // 32))
-    scales = torch.rand(rows, columns // 32, generator=chance).half() / 100
+    (rows, columns), rng = tensors.pop(f"{name}.weight").shape, torch.Generator().manual_seed(0)
+    codes, zeros = (torch.randint(-8, 8, (rows, n), generator=rng).char() for n in (columns, columns // 32))
+    scales = torch.rand(rows, columns // 32, generator=rng).half() / 100
     packed = {"packed": pack_to_int32(codes, 4), "zero_point": pack_to_int32(zeros, 4, 0), "scale": scales}
     saved_as(
         tensors | {f"{name}.weight_{key}": each for key, each in packed.items()}, {"quant_method": "compressed-tensors"}
@@ -119,7 +119,7 @@ def test_compressed_tensors_zero_points_and_awqs_order_of_codes(tiny, whole_mode
 
     shutil.rmtree("theirs")
     words, zeros = (
-        torch.randint(-(2**31), 2**31, (n, rows // 8), generator=chance).int() for n in (columns, columns // 32)
+        torch.randint(-(2**31), 2**31, (n, rows // 8), generator=rng).int() for n in (columns, columns // 32)
     )
     packed = {"qweight": words, "qzeros": zeros, "scales": scales.T}
     saved_as(tensors | {f"{name}.{key}": each for key, each in packed.items()}, {"quant_method": "awq"})

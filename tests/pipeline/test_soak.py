@@ -43,20 +43,20 @@ def model(tmp_path_factory):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("HUBQUANT_SOAK", 10))))
 def test_reruns_end_with_the_right_bytes_and_main_is_never_half_written(hub, model, seed):
-    (source, expected), chance = model, random.Random(seed)
+    (source, expected), rng = model, random.Random(seed)
     hub.add_repo("org/model", source)
     options = {"method": "rtn", "eval": False, "shard_size": SHARD_SIZE, **MODES[seed % len(MODES)]}
     # A calibration's last bits depend on the number of threads.
     options["threads"], expected = (
-        chance.randint(1, 3) if options["method"] == "rtn" else 1,
+        rng.randint(1, 3) if options["method"] == "rtn" else 1,
         expected[options["method"]],
     )
-    forgetful, faulty = options.pop("forgetful", False), chance.randint(1, 3)
+    forgetful, faulty = options.pop("forgetful", False), rng.randint(1, 3)
 
     for number in range(faulty + 1):
-        names = chance.sample([*HUB_FAULTS, *LOCAL_FAULTS], 2) if number < faulty else []
-        struck = inject(hub, [name for name in names if name in HUB_FAULTS], chance)
-        local = {name: LOCAL_FAULTS[name](chance) for name in names if name in LOCAL_FAULTS}
+        names = rng.sample([*HUB_FAULTS, *LOCAL_FAULTS], 2) if number < faulty else []
+        struck = inject(hub, [name for name in names if name in HUB_FAULTS], rng)
+        local = {name: LOCAL_FAULTS[name](rng) for name in names if name in LOCAL_FAULTS}
         output = Path(f"machine-{number * forgetful}").absolute()
         process = processes().Process(target=attempt, args=("org/model", output, options, local))
         process.start()
@@ -86,10 +86,10 @@ def test_reruns_end_with_the_right_bytes_and_main_is_never_half_written(hub, mod
     assert weight_files(output) == ({} if "max_disk" in options else expected)
 
 
-def inject(hub, names, chance):
+def inject(hub, names, rng):
     """Arms each fault at some request of its kind. Returns the list in which it notes those that strike."""
-    pending, struck = {name: chance.randrange(HUB_FAULTS[name].within) for name in names}, []
-    times = chance.choice([1, 2, 50])  # More than any retrying outlasts.
+    pending, struck = {name: rng.randrange(HUB_FAULTS[name].within) for name in names}, []
+    times = rng.choice([1, 2, 50])  # More than any retrying outlasts.
 
     def before(method, path):
         for name in list(pending):

@@ -27,9 +27,9 @@ FLOOR = 2e-5  # Integer grids have a smallest step.
 @st.composite
 def matrices(draw):
     """Heavy tails, rows of very different sizes, and a row and a group of zeros."""
-    chance, count = np.random.default_rng(draw(st.integers(0, 2**16))), draw(st.sampled_from([2, 7, 130]))
-    rows = chance.standard_t(3, (count, 256)) * 10.0 ** draw(st.integers(-4, 1))
-    rows *= 10 ** chance.uniform(-draw(st.integers(0, 4)), 0, (count, 1))
+    rng, count = np.random.default_rng(draw(st.integers(0, 2**16))), draw(st.sampled_from([2, 7, 130]))
+    rows = rng.standard_t(3, (count, 256)) * 10.0 ** draw(st.integers(-4, 1))
+    rows *= 10 ** rng.uniform(-draw(st.integers(0, 4)), 0, (count, 1))
     rows[0], rows[1, :64] = 0, 0
     return rows.astype(draw(st.sampled_from([np.float32, ml_dtypes.bfloat16])))
 

@@ -24,9 +24,9 @@ each_codec = pytest.mark.parametrize("codec", CODECS, ids=BLOCK_TYPES)
 @st.composite
 def matrices(draw):
     """Heavy tails and rows of very different sizes; zeros, a row of one sign, a constant row and a lone weight."""
-    chance = np.random.default_rng(draw(st.integers(0, 2**16)))
-    rows = chance.standard_t(3, (draw(st.sampled_from([5, 19])), COLUMNS)) * 10.0 ** draw(st.integers(-4, 1))
-    rows *= 10 ** chance.uniform(-draw(st.integers(0, 4)), 0, (len(rows), 1))
+    rng = np.random.default_rng(draw(st.integers(0, 2**16)))
+    rows = rng.standard_t(3, (draw(st.sampled_from([5, 19])), COLUMNS)) * 10.0 ** draw(st.integers(-4, 1))
+    rows *= 10 ** rng.uniform(-draw(st.integers(0, 4)), 0, (len(rows), 1))
     rows[0], rows[1, :64], rows[2], rows[3], rows[4, 1:] = 0, 0, np.abs(rows[2]), rows[3, 0], 0
     return rows.astype(draw(st.sampled_from([np.float32, np.float16, ml_dtypes.bfloat16])))
 

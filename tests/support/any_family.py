@@ -143,15 +143,15 @@ def write_family(folder, model_type, dtype=torch.float32, **settings):
         model = model_class.from_config(read)
     assert (size := model.num_parameters()) < MOST_WEIGHTS, f"it still has {size:,} weights"
     model = model_class.from_config(read)
-    chance = torch.Generator().manual_seed(1)
+    rng = torch.Generator().manual_seed(1)
     for name, parameter in model.named_parameters():
         if parameter.ndim < 2:
-            values = 0.25 + torch.rand(parameter.shape, generator=chance) / 2
+            values = 0.25 + torch.rand(parameter.shape, generator=rng) / 2
             parameter.data = values if name.endswith("weight") else values - 0.5
         else:
             inputs = parameter[0].numel() if parameter.ndim > 3 else parameter.shape[-1]
             step = 2.0 ** -round(torch.tensor(2.0 * inputs).log2().item() / 2)
-            parameter.data = torch.where(torch.rand(parameter.shape, generator=chance) < 2 / 3, step, -2 * step)
+            parameter.data = torch.where(torch.rand(parameter.shape, generator=rng) < 2 / 3, step, -2 * step)
     model.generation_config = transformers.GenerationConfig()
     model.to(dtype).save_pretrained(folder)
     write_tokenizer(Path(folder))

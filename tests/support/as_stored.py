@@ -30,10 +30,10 @@ def write_family(folder, model_type, **settings):
     """Returns the whole model, with the random weights that the folder has."""
     config = transformers.AutoConfig.for_model(model_type, **settings)
     auto = transformers.AutoModelForImageTextToText if "text_config" in settings else transformers.AutoModelForCausalLM
-    model, chance = auto.from_config(config, attn_implementation="eager").eval(), torch.Generator().manual_seed(0)
+    model, rng = auto.from_config(config, attn_implementation="eager").eval(), torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
         if tensor.is_floating_point():
-            noise = torch.randn(tensor.shape, generator=chance)
+            noise = torch.randn(tensor.shape, generator=rng)
             is_matrix = tensor.ndim > 1
             tensor.copy_(noise * tensor.shape[-1] ** -0.5 if is_matrix else noise / 4 + int(not name.endswith("bias")))
     model.save_pretrained(folder)

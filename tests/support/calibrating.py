@@ -12,8 +12,8 @@ TUNING = {"iters": 12, "batch_size": 4}
 
 
 def prose(seed, words=900):
-    chance = np.random.default_rng(seed)
-    return " ".join(chance.choice(WORDS.split(), words))
+    rng = np.random.default_rng(seed)
+    return " ".join(rng.choice(WORDS.split(), words))
 
 
 def write_texts():

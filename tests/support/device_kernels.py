@@ -78,12 +78,12 @@ def grids_on(codecs, device):
 
 def check(name, kernels, rows, device=CPU):
     """Two matrices of different sizes of weight, one with a dead group and a group of zeros."""
-    chance = torch.Generator().manual_seed(0)
+    rng = torch.Generator().manual_seed(0)
     columns = 256 if name in BLOCK_TYPES | CODEBOOK_TYPES else max(64, 2 * CODECS[name].scheme.group_size)
-    weights = torch.randn(2, rows, columns, generator=chance) * torch.tensor([0.02, 3.0]).view(2, 1, 1)
+    weights = torch.randn(2, rows, columns, generator=rng) * torch.tensor([0.02, 3.0]).view(2, 1, 1)
     weights[0, 0, : columns // 2] = 0
-    inputs = torch.randn(2, 1024, columns, generator=chance) @ torch.randn(2, columns, columns, generator=chance)
-    inputs *= torch.rand(2, 1, columns, generator=chance) + 0.2
+    inputs = torch.randn(2, 1024, columns, generator=rng) @ torch.randn(2, columns, columns, generator=rng)
+    inputs *= torch.rand(2, 1, columns, generator=rng) + 0.2
     inputs[0, :, 32:64] = 0
     codecs = [CODECS[name].with_peak(float(each.abs().max())) for each in weights]
 

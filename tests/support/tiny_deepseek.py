@@ -19,19 +19,19 @@ def write_deepseek(folder, release, *, decoded=None, **overrides):
     """Write a checkpoint and return its folder. With a `decoded` dtype, it holds the same values without scales."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    config, chance = tiny_config(release, **overrides), np.random.default_rng(0)
+    config, rng = tiny_config(release, **overrides), np.random.default_rng(0)
     tensors = {}
     for name, (storage, shape) in layout(config).items():
         if storage == "I64":
-            order = chance.random((shape[0], config["n_routed_experts"])).argsort()
+            order = rng.random((shape[0], config["n_routed_experts"])).argsort()
             tensors[name] = torch.from_numpy(order[:, : shape[1]].copy())
         elif not storage.startswith("FP"):
-            tensors[name] = torch.from_numpy(_random(name, shape, chance))
+            tensors[name] = torch.from_numpy(_random(name, shape, rng))
             tensors[name] = tensors[name].bfloat16() if storage == "BF16" else tensors[name]
         else:
             _, (scale_name, (scale_dtype, _)) = stored_as(config, name, storage, shape).items()
             tile = config["quantization_config"]["weight_block_size"] if storage == "FP8" else (1, 32)
-            codes, scales, values = encode(_random(name, shape, chance), int(storage[2]), tile, scale_dtype)
+            codes, scales, values = encode(_random(name, shape, rng), int(storage[2]), tile, scale_dtype)
             tensors |= {name: values.to(decoded)} if decoded else {name: codes, scale_name: scales}
     if decoded:
         del config["quantization_config"]
@@ -73,8 +73,8 @@ def encode(weights, bits, tile, scale_dtype):
     return codes.view(torch.float8_e4m3fn if bits == 8 else torch.int8), stored, values
 
 
-def _random(name, shape, chance):
-    values = chance.standard_normal(shape, dtype=np.float32)
+def _random(name, shape, rng):
+    values = rng.standard_normal(shape, dtype=np.float32)
     if len(shape) == 1:
         return 0.1 * values + ("norm" in name or name.endswith("_scale"))
     if name.endswith(("embed.weight", "embed_tokens.weight", "_weight")):

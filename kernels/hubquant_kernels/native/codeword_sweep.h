@@ -1,5 +1,5 @@
-/* GPTQ's inner loop on a codebook. It is that of sweep.h, but a whole group of columns is rounded at once, and then
-   corrects the later groups. Each lane has a row. */
+/* GPTQ's inner loop on a codebook. Unlike in sweep.h, a whole group of columns is rounded at once. Its errors then
+   correct the later groups. Each lane has a row. */
 #pragma once
 
 #include "codewords.h"
@@ -40,22 +40,24 @@ INLINE void sweep_codeword_rows(CodewordSweep job, size_t first, size_t count, i
     size_t size = search.groups.size;
     if (size < MAX_LANES) __builtin_unreachable(); /* GCC would warn that the tile may stay empty. */
     Floats updates[MAX_GROUP_SIZE];
-    for (size_t j = 0; j < block.columns; j++) updates[j] = load_lanes(block.lazy_update + j * block.rows + first, count);
+    for (size_t j = 0; j < block.columns; j++)
+        updates[j] = load_lanes(block.lazy_update + j * block.rows + first, count);
 
     for (size_t start = 0; start < block.columns; start += size) {
         size_t group = start / size * block.rows + first;
         GroupTile tile;
         Floats weights[MAX_BLOCK_GROUP], errors[MAX_BLOCK_GROUP];
         Ints signs[MAX_BLOCK_GROUP / SIGN_RUN] = {0};
-        for (size_t j = 0; j < size; j++) weights[j] = load_lanes(block.weights + (start + j) * block.rows + first, count);
+        for (size_t j = 0; j < size; j++)
+            weights[j] = load_lanes(block.weights + (start + j) * block.rows + first, count);
         load_corrected(&tile, job, weights, updates, start);
 
-        Floats unit = load_lanes(search.groups.super_scales + group, count), guess = guess_scale(&tile, search);
-        Floats relative_unit = minimum(maximum(unit / tile.peak, splat(1e-9f)), splat(1e9f));
+        Floats super_scale = load_lanes(search.groups.super_scales + group, count), guess = guess_scale(&tile, search);
+        Floats relative_super_scale = minimum(maximum(super_scale / tile.peak, splat(1e-9f)), splat(1e9f));
         if (search.signs != NO_SIGNS) take_signs(&tile, guess, search, signs);
         Floats fitted = best_choice(&tile, guess, NULL, fit, length).scale;
-        Choice best = best_choice(&tile, fitted, &relative_unit, search, length);
-        Floats scale = unit * nearest_code(best.scale / relative_unit, splat(1), splat(255));
+        Choice best = best_choice(&tile, fitted, &relative_super_scale, search, length);
+        Floats scale = super_scale * nearest_code(best.scale / relative_super_scale, splat(1), splat(255));
         store_lanes(search.groups.scales + group, scale, count);
 
         for (size_t j = 0; j < size; j++) {

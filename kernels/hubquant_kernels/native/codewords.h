@@ -14,7 +14,7 @@ typedef struct {
     Ints start;
 } Shortlist;
 
-/* A group's codewords, as positions in the tables, with their sums. Less `cost` is better. */
+/* A group's codewords, as positions in the tables, with their sums. A lower `cost` is better. */
 typedef struct {
     Floats cost, scale, cross, square;
     Ints positions[MAX_VECTORS];
@@ -38,8 +38,8 @@ INLINE Floats guess_scale(const GroupTile *tile, Codewords job) {
     return root * job.scale_per_rms + job.scale_per_peak;
 }
 
-/* Divides the weights by their signs, and returns each run's sign bits. If a run must have an even number of minus
-   signs and has not, the weight that costs least gets the wrong sign. That weight stays negative. */
+/* Divides the weights by their signs, and returns each run's sign bits. If a run needs an even number of minus
+   signs and has an odd number, the weight that costs least gets the wrong sign, and is negative afterwards. */
 INLINE void take_signs(GroupTile *tile, Floats scale, Codewords job, Ints *signs) {
     Floats lowest = scale * job.lowest;
     for (size_t run = 0; run < job.groups.size / SIGN_RUN; run++) {
@@ -119,9 +119,9 @@ INLINE void keep_cheaper(Choice *best, const Choice *trial, size_t vectors) {
         best->positions[i] = (better & trial->positions[i]) | (~better & best->positions[i]);
 }
 
-/* Tries each of the job's `moves`. Without a `unit`, a move is a factor of `centre`, and a trial is judged at its
-   least-squares scale. With one, a move counts odd multiples of the unit, from the one nearest to `centre`. */
-INLINE Choice best_choice(const GroupTile *tile, Floats centre, const Floats *unit, Codewords job, int length) {
+/* Tries each of the job's `moves`. Without a `super_scale`, a move is a factor of `centre`, and a trial is judged at
+   its least-squares scale. Otherwise a move counts odd multiples of `super_scale`, from the nearest to `centre`. */
+INLINE Choice best_choice(const GroupTile *tile, Floats centre, const Floats *super_scale, Codewords job, int length) {
     size_t vectors = job.groups.size / length;
     Choice best = {splat(__builtin_inff()), centre, splat(0), splat(1)};
     for (size_t first = 0; first < job.move_count; first += SCALES_PER_LIST)
@@ -130,8 +130,8 @@ INLINE Choice best_choice(const GroupTile *tile, Floats centre, const Floats *un
             for (int t = 0; t < SCALES_PER_LIST; t++) {
                 float move = job.moves[first + t], most = job.groups.most_multiple;
                 trials[t].cross = trials[t].square = splat(0);
-                trials[t].scale = !unit ? centre * move
-                    : *unit * (2 * nearest_code(centre / (2 * *unit) - 0.5f + move, splat(0), splat(most)) + 1);
+                trials[t].scale = !super_scale ? centre * move : *super_scale *
+                    (2 * nearest_code(centre / (2 * *super_scale) - 0.5f + move, splat(0), splat(most)) + 1);
             }
             for (size_t vector = 0; vector < vectors; vector++) {
                 Shortlist list;
@@ -140,7 +140,7 @@ INLINE Choice best_choice(const GroupTile *tile, Floats centre, const Floats *un
                 add_best_codewords(trials, &list, vector, job.shortlist);
             }
             for (Choice *trial = trials; trial < trials + SCALES_PER_LIST; trial++) {
-                if (!unit) trial->scale = maximum(trial->cross / trial->square, splat(0));
+                if (!super_scale) trial->scale = maximum(trial->cross / trial->square, splat(0));
                 trial->cost = trial->scale * (trial->scale / 2 * trial->square - trial->cross);
                 keep_cheaper(&best, trial, vectors);
             }
@@ -157,21 +157,22 @@ INLINE void run_codewords(Codewords job, int length) {
         GroupTile tile;
         Ints signs[MAX_BLOCK_GROUP / SIGN_RUN] = {0};
         load_groups(&tile, groups, first, count);
-        Floats centre = guess_scale(&tile, job), unit = {0}, energy = {0};
+        Floats centre = guess_scale(&tile, job), super_scale = {0}, energy = {0};
         if (groups.super_scales) {
             centre = load_lanes(groups.scales + first, count) / tile.peak;
-            /* A group of zeros has a tiny peak. The limit keeps its unit's square finite. */
-            unit = minimum(load_lanes(groups.super_scales + first, count) / tile.peak, splat(1e9f));
+            /* A group of zeros has a tiny peak. The limit keeps the square of its super-scale finite. */
+            super_scale = minimum(load_lanes(groups.super_scales + first, count) / tile.peak, splat(1e9f));
         }
         if (job.signs != NO_SIGNS) take_signs(&tile, centre, job, signs);
-        Choice best = best_choice(&tile, centre, groups.super_scales ? &unit : NULL, job, length);
-        store_lanes(groups.scales + first, groups.super_scales ? best.scale / unit : best.scale * tile.peak, count);
+        Choice best = best_choice(&tile, centre, groups.super_scales ? &super_scale : NULL, job, length);
+        store_lanes(groups.scales + first, groups.super_scales ? best.scale / super_scale : best.scale * tile.peak,
+                    count);
         if (!groups.super_scales) continue;
 
         for (size_t i = 0; i < groups.size; i++) energy += tile.importance[i] * tile.weights[i] * tile.weights[i];
-        Floats per_unit = 1 / unit, multiple = best.scale / unit;
-        store_lanes(job.sums + first, energy * per_unit * per_unit, count);
-        store_lanes(job.sums + groups.groups + first, best.cross * multiple * per_unit, count);
+        Floats inverse = 1 / super_scale, multiple = best.scale / super_scale;
+        store_lanes(job.sums + first, energy * inverse * inverse, count);
+        store_lanes(job.sums + groups.groups + first, best.cross * multiple * inverse, count);
         store_lanes(job.sums + 2 * groups.groups + first, best.square * multiple * multiple, count);
         for (size_t lane = 0; lane < count; lane++) {
             for (size_t i = 0; i < vectors; i++)

@@ -100,8 +100,9 @@ typedef struct {
     float *sums; /* [3, groups] */
 } Codewords;
 
-/* One block of GPTQ on a codebook. `search` has the codebook, the moves among multiples, and in `groups` the units
-   [groups, rows], the importances [columns] and room for the scales [groups, rows]. A code is a value + `zero`. */
+/* One block of GPTQ on a codebook. `search` has the codebook, the moves among multiples, and in `groups` the
+   super-scales [groups, rows], the importances [columns] and room for the scales [groups, rows]. A code is a
+   codeword's value + `zero`. */
 typedef struct {
     Sweep block;
     Codewords search;

@@ -289,7 +289,7 @@ static bool holds_trials(const Py_buffer *moves) {
     return moves->len && moves->len % (SCALES_PER_LIST * sizeof(float)) == 0;
 }
 
-/* Checks those arguments, and puts the ones that were not parsed straight into the job there. */
+/* Checks the CODEBOOK_ARGUMENTS, and fills the job's fields that parsing has not set. */
 static bool take_codebook(Codewords *job, int signs, int size, Py_buffer *values, Py_buffer *moves) {
     if (!require((size == 16 || size == MAX_BLOCK_GROUP) && (job->length == 4 || job->length == 8) &&
                  job->levels >= 2 && job->levels <= (job->length == 4 ? 8 : 3) &&
@@ -307,60 +307,63 @@ static PyObject *codewords(PyObject *Py_UNUSED(module), PyObject *args) {
     const Kernels *kernels;
     Codewords job = {0};
     int dtype, signs, size;
-    Py_buffer values, moves, weights, importance, numbers, units, scales, indices, sign_bits, sums;
+    Py_buffer values, moves, weights, importance, numbers, super_scales, scales, indices, sign_bits, sums;
     if (!PyArg_ParseTuple(args, "O&" CODEBOOK_FORMAT "iy*y*y*y*w*w*w*w*", to_kernels, &kernels, CODEBOOK_ARGUMENTS(job),
-                          &dtype, &weights, &importance, &numbers, &units, &scales, &indices, &sign_bits, &sums))
+                          &dtype, &weights, &importance, &numbers, &super_scales, &scales, &indices, &sign_bits,
+                          &sums))
         return NULL;
 
     bool valid = take_codebook(&job, signs, size, &values, &moves) && require(is_float(dtype), "unsupported scheme");
-    size_t count = scales.len / sizeof(float), rounded = units.len ? count : 0;
+    size_t count = scales.len / sizeof(float), rounded = super_scales.len ? count : 0;
     size_t table_columns = valid ? importance.len / sizeof(float) / size : 0;
     valid = valid && require(holds(&numbers, values.len / job.length, sizeof(uint16_t)) &&
                              holds(&weights, count, size * size_of(dtype)) && table_columns > MAX_LANES &&
-                             holds(&units, rounded, sizeof(float)) && holds(&sign_bits, rounded, size / 8) &&
+                             holds(&super_scales, rounded, sizeof(float)) && holds(&sign_bits, rounded, size / 8) &&
                              holds(&indices, rounded, size / job.length * sizeof(uint16_t)) &&
                              holds(&sums, rounded, 3 * sizeof(float)), "buffer sizes do not match");
     if (valid) {
         job.groups.dtype = dtype, job.groups.groups = count, job.groups.weights = weights.buf;
         job.groups.importance = importance.buf, job.groups.row_groups = table_columns - MAX_LANES;
-        job.groups.super_scales = unless_empty(&units), job.groups.scales = scales.buf;
+        job.groups.super_scales = unless_empty(&super_scales), job.groups.scales = scales.buf;
         job.numbers = numbers.buf, job.indices = indices.buf, job.sign_bits = sign_bits.buf, job.sums = sums.buf;
         Py_BEGIN_ALLOW_THREADS
         kernels->codewords(job);
         Py_END_ALLOW_THREADS
     }
-    return finish(valid, true, (Py_buffer *[]){&values, &moves, &weights, &importance, &numbers, &units, &scales,
-                                               &indices, &sign_bits, &sums, NULL});
+    return finish(valid, true, (Py_buffer *[]){&values, &moves, &weights, &importance, &numbers, &super_scales,
+                                               &scales, &indices, &sign_bits, &sums, NULL});
 }
 
 static PyObject *sweep_codewords(PyObject *Py_UNUSED(module), PyObject *args) {
     const Kernels *kernels;
     CodewordSweep job = {0};
     int signs, size;
-    Py_buffer values, moves, factors, places, importance, units, feedback, weights, lazy_update, scales, errors, codes;
+    Py_buffer values, moves, factors, places, importance, super_scales, feedback, weights, lazy_update;
+    Py_buffer scales, errors, codes;
     if (!PyArg_ParseTuple(args, "O&" CODEBOOK_FORMAT "ify*y*y*y*y*y*y*w*w*w*", to_kernels, &kernels,
-                          CODEBOOK_ARGUMENTS(job.search), &job.zero, &job.gain, &factors, &places, &importance, &units,
-                          &feedback, &weights, &lazy_update, &scales, &errors, &codes))
+                          CODEBOOK_ARGUMENTS(job.search), &job.zero, &job.gain, &factors, &places, &importance,
+                          &super_scales, &feedback, &weights, &lazy_update, &scales, &errors, &codes))
         return NULL;
 
     size_t columns = job.block.columns = places.len;
     bool valid = take_codebook(&job.search, signs, size, &values, &moves) &&
                  take_block(&job.block, &feedback, &weights, &lazy_update, &errors) &&
                  require(columns % size == 0 && holds_trials(&factors) && holds(&importance, columns, sizeof(float)) &&
-                         holds(&units, job.block.rows, columns / size * sizeof(float)) && scales.len == units.len &&
-                         holds(&codes, job.block.rows, columns), "buffer sizes do not match");
+                         holds(&super_scales, job.block.rows, columns / size * sizeof(float)) &&
+                         scales.len == super_scales.len && holds(&codes, job.block.rows, columns),
+                         "buffer sizes do not match");
     job.places = places.buf;
     for (size_t j = 0; valid && j < columns; j++) valid = require(job.places[j] < size, "a place is outside its group");
     if (valid) {
         job.factors = factors.buf, job.factor_count = factors.len / sizeof(float), job.block.codes = codes.buf;
         job.search.groups.importance = importance.buf;
-        job.search.groups.super_scales = units.buf, job.search.groups.scales = scales.buf;
+        job.search.groups.super_scales = super_scales.buf, job.search.groups.scales = scales.buf;
         Py_BEGIN_ALLOW_THREADS
         kernels->sweep_codewords(job);
         Py_END_ALLOW_THREADS
     }
-    return finish(valid, true, (Py_buffer *[]){&values, &moves, &factors, &places, &importance, &units, &feedback,
-                                               &weights, &lazy_update, &scales, &errors, &codes, NULL});
+    return finish(valid, true, (Py_buffer *[]){&values, &moves, &factors, &places, &importance, &super_scales,
+                                               &feedback, &weights, &lazy_update, &scales, &errors, &codes, NULL});
 }
 
 static bool require_stream(const Py_buffer *words, const Py_buffer *codes, int bits) {
