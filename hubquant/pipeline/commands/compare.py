@@ -3,7 +3,6 @@
 import os
 import tempfile
 from collections.abc import Iterable
-from dataclasses import asdict, replace
 from pathlib import Path
 
 from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN
@@ -14,19 +13,19 @@ from hubquant.options import Location
 from hubquant.output.integrity import StoredArtifact
 from hubquant.output.source_checks import check_source, open_reference
 from hubquant.pipeline.calibrating import open_session
-from hubquant.pipeline.entry_point import entry_point, progress_of
-from hubquant.pipeline.evaluator import Evaluator, Traces
+from hubquant.pipeline.commands.entry_point import entry_point, progress_of
+from hubquant.pipeline.downloading import download_if_it_fits
+from hubquant.pipeline.evaluation_request import EvaluationRequest
+from hubquant.pipeline.evaluator import Evaluator, Traces, with_notes
 from hubquant.pipeline.foreign.finding import FoundModel, find_models
 from hubquant.pipeline.foreign.foreign_weights import open_model
-from hubquant.pipeline.plan_report import download_if_it_fits
-from hubquant.pipeline.planned import EvaluationRequest
 from hubquant.pipeline.preparing import inspect_source
 from hubquant.pipeline.writing.resources import model_threads
 from hubquant.planning.choices import parse_dtype
 from hubquant.progress import Progress
 from hubquant.records.results import Compared, Comparison
 from hubquant.registry import load_plugins
-from hubquant_cards import Point, ruin_warning, size_against_loss
+from hubquant_cards import Point, size_against_loss
 
 
 @entry_point
@@ -96,8 +95,7 @@ def compare_models(
         for copy, evaluator, model in runs:
             progress.say(f"Measuring {copy.title}")
             evaluation = evaluator.measure(model.read, Path(scratch), model.rounding_of)
-            notes = [*model.notes, *evaluation.notes]
-            evaluation = replace(evaluation, notes=[*notes, *filter(None, [ruin_warning(asdict(evaluation))])])
+            evaluation = with_notes(evaluation, [*model.notes, *evaluation.notes])
             results.append(Compared(copy.title, copy.format, copy.weight_bytes, evaluation.kl, evaluation))
     return Comparison(reference.store.origin.full_title, results)
 
