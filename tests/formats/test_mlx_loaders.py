@@ -34,7 +34,7 @@ def test_every_family_loads_strictly_and_matches_transformers(tiny, kind):
 
 def test_every_claimed_model_type_has_a_tiny_checkpoint(cli):
     plugins = {plugin["name"]: plugin["model_types"] for plugin in cli("plugins", "list", "--json").json["plugins"]}
-    # test_llamas_relatives.py runs each family of `GGUF_BINDINGS`, and test_qwen4.py each of these types.
+    # test_gguf_only_families.py runs each family of `GGUF_BINDINGS`, and test_qwen4.py each of these types.
     relatives = {family.model_types[0] for family in GGUF_BINDINGS}
     qwen4 = {f"{kind}{part}" for kind in ("qwen4", "qwen4_moe", "qwen4_exp") for part in ("", "_text")}
     assert {*plugins["llama"], *plugins["qwen"]} <= {*KINDS, *tiny_dense.CONFIGS, *relatives, *qwen4}
