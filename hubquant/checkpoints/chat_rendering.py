@@ -16,18 +16,22 @@ from typing import Any, NamedTuple, NoReturn
 
 TODAY = datetime(2031, 2, 3)  # A fixed date keeps the renderings the same on every day.
 GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")  # A tag that only transformers knows.
-_CPU_SECONDS, _WALL_SECONDS, _MEMORY_BYTES, _LONGEST_PROMPT = 3, 60, 1 << 30, 100_000
+_CPU_SECONDS, _WALL_SECONDS = 3, 60
+_MEMORY_BYTES, _LONGEST_PROMPT = 1 << 30, 100_000
 
 
 class Chat(NamedTuple):
-    """A template's variables, such as `messages`. With a `date_mark`, a date is its format, with that mark for %."""
+    """A template's variables, such as `messages`.
+
+    With a `date_mark`, the template's `strftime_now` returns its format string, with that mark in the place of each %.
+    """
 
     variables: Mapping[str, Any]
     date_mark: str = ""
 
 
 class Rendering(NamedTuple):
-    """A prompt, or None and why the template failed. The error is the template's own text."""
+    """A rendered prompt, or None and an error. The error's text comes from the template, so it cannot be trusted."""
 
     prompt: str | None
     error: str = ""
@@ -39,7 +43,7 @@ def render_chats(template: str, chats: Sequence[Chat]) -> list[Rendering]:
     return list(results or [Rendering(None, "it takes too much time or memory")] * len(chats))
 
 
-@lru_cache(maxsize=8)  # All rungs of a ladder ask for the same.
+@lru_cache(maxsize=8)  # All rungs of a ladder render the same chats.
 def _render_in_process(request: str) -> tuple[Rendering, ...]:
     with suppress(subprocess.TimeoutExpired):
         command = [sys.executable, "-P", __file__]
@@ -78,7 +82,7 @@ def _render(template: str, chats: Sequence[Chat]) -> list[Rendering]:
 
 
 if __name__ == "__main__":
-    with suppress(ImportError, ValueError, OSError):  # Windows has no such limits, and macOS refuses the second.
+    with suppress(ImportError, ValueError, OSError):  # Windows has no such limits, and macOS refuses RLIMIT_AS.
         import resource
 
         resource.setrlimit(resource.RLIMIT_CPU, (_CPU_SECONDS, _CPU_SECONDS))

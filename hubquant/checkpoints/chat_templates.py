@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
+from hubquant.checkpoints.folder import expand_home
 from hubquant.checkpoints.scrubbing import credentials_in
 from hubquant.errors import InputError
 from hubquant.json_text import as_utf8, dump_object, parse_object, refuse_lfs_pointer
@@ -28,7 +28,7 @@ def read_chat_template(location: Location) -> str:
     """
     if location == OF_THE_SOURCE:
         return ""
-    file = Path(location).expanduser()
+    file = expand_home(location)
     title = f"--chat-template {file}"
     if not file.is_file() or file.stat().st_size > _MAX_FILE_BYTES:
         raise InputError(f"{title} is not a template's file. Give the path of a .jinja file.")
@@ -47,7 +47,7 @@ def read_chat_template(location: Location) -> str:
 
 
 def _in_json(data: bytes, title: str) -> object:
-    """Return the template of a config or of a manifest. A manifest's top-level variant may be one without the mend."""
+    """Return the template in a config or a manifest. In a shared manifest, any variant may hold the template."""
     content = parse_object(data, title)
     if "siblings" in content:
         return recorded_template(parse_manifest(data, title).variants)
@@ -55,7 +55,7 @@ def _in_json(data: bytes, title: str) -> object:
 
 
 def _unquoted(text: str) -> object:
-    """Return the template in a text, which may be a config under another name, or the string copied out of one."""
+    """Return the template in a text. The text may be the template, a whole JSON config, or a quoted JSON string."""
     with suppress(ValueError, RecursionError):
         value = json.loads(text.strip().removesuffix(","))
         return value.get("chat_template", text) if isinstance(value, dict) else value
@@ -63,7 +63,7 @@ def _unquoted(text: str) -> object:
 
 
 def _rendering_fault(template: str) -> str | None:
-    """Return why the template fails on a question or on a chat of three turns, or None if it does not."""
+    """Return why the template fails on a question or on a chat of three turns, or None if it renders both."""
     from hubquant.checkpoints.chat_rendering import Chat, render_chats  # Most runs need no subprocess.
 
     def chat(turns: int, in_parts: bool) -> Chat:
@@ -86,13 +86,12 @@ def _rendering_fault(template: str) -> str | None:
 
 
 def _stray_character(template: str) -> str | None:
-    """Name a character that Jinja accepts and llama.cpp does not: a NUL, or an unusual space between a tag's words."""
+    """Describe a character that Jinja accepts and llama.cpp does not: a NUL, or an unusual space inside a tag."""
     from jinja2 import Environment
 
     for line, kind, text in Environment().lex(template):
-        if stray := re.search(
-            r"[^\S \t\n]" if kind == "whitespace" or kind.endswith(("_begin", "_end")) else "\0", text
-        ):
+        is_space_in_tag = kind == "whitespace" or kind.endswith(("_begin", "_end"))
+        if stray := re.search(r"[^\S \t\n]" if is_space_in_tag else "\0", text):
             return f"has the character U+{ord(stray[0]):04X} in line {line}, which llama.cpp cannot read there"
     return None
 
@@ -116,6 +115,7 @@ def with_chat_template(files: Mapping[str, bytes], template: str | None) -> dict
 
 
 def _with_default(templates: Any, default: str) -> Any:
+    """Replace the default in a config's `chat_template`, which is one template or a list of named templates."""
     if not isinstance(templates, list):
         return default
     others = [each for each in templates if isinstance(each, dict) and each.get("name") != "default"]

@@ -4,13 +4,14 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 from urllib.parse import unquote
 
 import numpy as np
 
-from hubquant.checkpoints.folder import Folder
+from hubquant.checkpoints.folder import Folder, expand_home
 from hubquant.errors import InputError
+from hubquant.json_text import parse_object
 from hubquant.model.dtypes import DTYPES
 from hubquant.model.tensors import Tensor
 from hubquant.progress import Progress
@@ -55,6 +56,11 @@ def read_file(store: FileStore, file: str) -> bytes:
     return store.read(file, 0, store.files[file]).tobytes()
 
 
+def read_object(store: FileStore, file: str) -> dict[str, Any]:
+    """Parse a file that holds a JSON object. Return {} if the store has no such file."""
+    return parse_object(read_file(store, file), file) if file in store.files else {}
+
+
 def read_rows(store: FileStore, tensor: Tensor, start: int, stop: int) -> np.ndarray:
     """Return the rows `start:stop` of a tensor, in the dtype in which they are stored."""
     first, last = tensor.span(start, stop)
@@ -79,7 +85,7 @@ def header_bytes(store: FileStore, file: str, tensors: Iterable[Tensor]) -> byte
 def open_store(location: str | os.PathLike[str], revision: str | None = None) -> FileStore:
     """Open a local folder, a Hub id or a Hub URL."""
     text = os.fspath(location)
-    path = Path(os.path.expanduser(text))  # noqa: PTH111  (pathlib raises for an unknown user)
+    path = expand_home(text)
     if text and path.is_dir():
         folder = Folder(path)
         if revision not in (None, folder.origin.commit):

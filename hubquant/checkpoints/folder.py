@@ -24,10 +24,10 @@ _HUB_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _MIN_CACHED_BYTES = 1 << 16  # Hashing a smaller file is so quick that its hash is not cached.
 _MAX_DEPTH = 3  # Deep enough for chat templates and licences, but quick if the user gives a wrong, huge folder.
 _CHUNKS_PER_READ = 64
-_LONG_READ = 8 * HASHED_CHUNK
+_LONG_READ = 8 * HASHED_CHUNK  # A read of this length is extended to the end of its last chunk, for hashing.
 
 
-class Stamp(NamedTuple):
+class FileStamp(NamedTuple):
     """The fields of a file's `stat` that reveal a change."""
 
     inode: int
@@ -36,10 +36,10 @@ class Stamp(NamedTuple):
     changed: int
 
     @staticmethod
-    def of(status: os.stat_result) -> "Stamp":
-        return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    def of(status: os.stat_result) -> "FileStamp":
+        return FileStamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
-    def is_same_file(self, later: "Stamp") -> bool:
+    def is_same_file(self, later: "FileStamp") -> bool:
         """Return whether a later stamp shows the file unchanged."""
         # A new inode or ctime alone is harmless: network file systems renumber inodes, and chmod changes the ctime.
         is_replaced = later.inode != self.inode and later.changed != self.changed
@@ -57,7 +57,7 @@ class Folder:
         """With `listed=False` the folder is not scanned. `files` is then empty, but any file can still be read."""
         self.path = path
         self.files = _list_files(path) if listed else {}
-        self.stamps: dict[str, Stamp] = {}
+        self.stamps: dict[str, FileStamp] = {}
         self._hashers: dict[str, FileHasher] = {}
         if cached := _HUB_CACHE_PATH.fullmatch(path.resolve().as_posix()):
             self.origin = Origin(cached[2], f"{cached[1]}/{cached[2]}", cached[3], restricted=None)
@@ -110,12 +110,12 @@ class Folder:
     def _cache_key(self, file: str) -> object:
         return str((self.path / file).resolve()), self._stamp(file)
 
-    def _stamp(self, file: str) -> Stamp:
+    def _stamp(self, file: str) -> FileStamp:
         """Return the file's current stamp. Raises InputError if the file has changed since it was first read."""
         return self._check_unchanged(file, (self.path / file).stat())
 
-    def _check_unchanged(self, file: str, status: os.stat_result) -> Stamp:
-        stamp = Stamp.of(status)
+    def _check_unchanged(self, file: str, status: os.stat_result) -> FileStamp:
+        stamp = FileStamp.of(status)
         if not self.stamps.setdefault(file, stamp).is_same_file(stamp):
             raise _changed(self.path / file)
         return stamp
@@ -130,6 +130,11 @@ class Folder:
         """Do nothing, because all files are already local."""
 
 
+def expand_home(location: str | os.PathLike[str]) -> Path:
+    """Expand a leading ~ in a path. Unlike `Path.expanduser`, this does not raise for an unknown user."""
+    return Path(os.path.expanduser(location))  # noqa: PTH111
+
+
 def read_range(path: Path, offset: int, length: int) -> np.ndarray:
     """Read `length` bytes of a local file, starting at `offset`."""
     return _read(path, offset, length)[0]
@@ -140,16 +145,21 @@ def _read(path: str | Path, offset: int, length: int) -> tuple[np.ndarray, os.st
 
     Memory mapping would count the source's pages as the process's memory. A file object would hold the GIL longer.
     """
-    data, done = np.empty(length, np.uint8), 0
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        while done < length:
-            if not (count := os.preadv(descriptor, [data.data[done:]], offset + done)):
-                raise _changed(path)
-            done += count
-        return data, os.fstat(descriptor)
+        return read_open_file(descriptor, offset, length, path), os.fstat(descriptor)
     finally:
         os.close(descriptor)
+
+
+def read_open_file(descriptor: int, offset: int, length: int, name: object) -> np.ndarray:
+    """Read `length` bytes of an open file, starting at `offset`. `name` is for the error if the file ends early."""
+    data, done = np.empty(length, np.uint8), 0
+    while done < length:  # One read gives at most 2 GiB.
+        if not (count := os.preadv(descriptor, [data.data[done:]], offset + done)):
+            raise _changed(name)
+        done += count
+    return data
 
 
 def _changed(path: object) -> InputError:
@@ -207,7 +217,7 @@ class FileHasher:
             value = sum_of_hashes(run[:whole], first)
             value += xxhash.xxh3_64_intdigest(run[whole:], stop - 1) if whole < len(run) else 0
             with self._lock:
-                if self._is_hashed.find(1, first, stop) < 0:  # Otherwise another thread was quicker with some.
+                if self._is_hashed.find(1, first, stop) < 0:  # Otherwise another thread has hashed some of them.
                     self._is_hashed[first:stop] = b"\1" * (stop - first)
                     self._sum += value
 
@@ -217,8 +227,6 @@ class FileHasher:
         while (first := self._is_hashed.find(0, stop)) >= 0:
             stop = self._is_hashed.find(1, first, first + _CHUNKS_PER_READ)
             stop = first + _CHUNKS_PER_READ if stop < 0 else stop
-            self.add(
-                first * HASHED_CHUNK,
-                read(first * HASHED_CHUNK, min(stop * HASHED_CHUNK, self._size) - first * HASHED_CHUNK),
-            )
+            offset = first * HASHED_CHUNK
+            self.add(offset, read(offset, min(stop * HASHED_CHUNK, self._size) - offset))
         return f"{self._sum % 2**64:016x}"

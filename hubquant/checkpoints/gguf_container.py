@@ -141,8 +141,8 @@ class GgufFiles(Container):
         old = read_metadata(file, size, read, (_FILE_TYPE, _SPLIT_COUNT, _SPLIT_TENSORS))
         keys = self.keys + GgufMetadata.of({_FILE_TYPE: old[_FILE_TYPE]})
         if _SPLIT_COUNT in old:
-            elsewhere = old[_SPLIT_TENSORS] - len(read_records(file, size, read, _BLOCK_SIZES))
-            keys += _split_keys(0, old[_SPLIT_COUNT], len(self.constants) + len(tensors) + elsewhere)
+            in_other_files = old[_SPLIT_TENSORS] - len(read_records(file, size, read, _BLOCK_SIZES))
+            keys += _split_keys(0, old[_SPLIT_COUNT], len(self.constants) + len(tensors) + in_other_files)
         records, _ = _encode_header(keys, [*_constant_tensors(self.constants), *tensors])
         return records + _encode_constants(self.constants)
 
@@ -242,7 +242,7 @@ def read_records(
 
 
 def read_metadata(file: str, size: int, read: Callable[[int, int], bytes], keys: Collection[str]) -> dict[str, Any]:
-    """Return the values of those of these keys that a GGUF file has. An array of numbers is left out."""
+    """Return a GGUF file's values for these keys. Missing keys and arrays of numbers are left out."""
     with _parsing(file):
         return _HeaderParser(size, read, file).metadata(keys)[0]
 

@@ -39,7 +39,6 @@ _STATED_WAIT = re.compile(r"retry this action in \D*(\d+) (second|minute|hour|da
 _JITTER = random.SystemRandom()  # Jitter keeps two machines from colliding again, even if their programs set one seed.
 _last_reply: ContextVar[httpx2.Response | None] = ContextVar("last_reply", default=None)
 
-
 LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN"
 _TRANSIENT_STATUSES = (408, 409, 412, 429, *range(500, 600))  # 409 and 412 mean that another commit came first.
 _STORAGE_FULL = re.compile(r"storage (limit|space|quota|patterns)", re.IGNORECASE)
@@ -113,7 +112,7 @@ def call(action: Callable[[], T], repo: str) -> T:
 
 @contextmanager
 def without_bars() -> Iterator[None]:
-    """Turn the client's progress bars off for a while, unless the user's environment has settled that."""
+    """Turn the client's progress bars off inside the block, unless HF_HUB_DISABLE_PROGRESS_BARS is set."""
     if constants.HF_HUB_DISABLE_PROGRESS_BARS is not None:
         yield
         return
@@ -244,7 +243,7 @@ def _xet_refusal(error: Exception, status: int, url: str) -> _FailedRequest:
         except errors.HfHubHTTPError as refusal:
             return _FailedRequest(refusal, refusal.response)
         except httpx2.HTTPError:
-            pass  # The status alone will have to do.
+            pass  # The error is then explained by its status alone.
     return _FailedRequest(error, httpx2.Response(status, request=httpx2.Request("GET", url)), from_xet=True)
 
 
@@ -270,6 +269,7 @@ def _explain(failure: _FailedRequest, repo: str) -> HubquantError:
 
 
 def _explain_status(failure: _FailedRequest, response: httpx2.Response, repo: str) -> HubquantError:
+    """Return the error for a refusal that only its HTTP status and its message explain."""
     status = response.status_code
     server = "The Hub's Xet storage" if failure.from_xet else "The Hub"
     answer = f"{server} answered {status} ({failure.reason or response.reason_phrase}) for {repo}."

@@ -11,13 +11,7 @@ from threading import Lock
 from typing import Any
 
 import numpy as np
-from huggingface_hub import (
-    RepoFile,
-    constants,
-    hf_hub_url,
-    is_offline_mode,
-    try_to_load_from_cache,
-)
+from huggingface_hub import RepoFile, constants, hf_hub_url, is_offline_mode, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import get_session, hf_raise_for_status, tqdm, validate_repo_id
@@ -109,21 +103,21 @@ class HubRepo:
         return self.__dict__ | {"_cached": {}}
 
     def _download(self, file: str, advance: Callable[[int], None]) -> Path:
-        """Download a file, and advance by its size in all, however many tries it takes."""
+        """Download a file. The amounts passed to `advance` add up to the file's size, however many tries it takes."""
         size, reported, lock = self.files[file], 0, Lock()
 
-        def reach(count: int) -> None:
+        def report_total(count: int) -> None:
             nonlocal reported
             with lock:
                 if (count := min(count, size)) > reported:
                     advance(count - reported)
                     reported = count
 
-        options = {"tqdm_class": partial(_HiddenBar, reach), **self._repo_args}
+        options = {"tqdm_class": partial(_HiddenBar, report_total), **self._repo_args}
         # Forced, because a damaged copy may be in the cache.
         download = partial(hub_calls.api().hf_hub_download, self.repo, file, force_download=True, **options)
         path = Path(hub_calls.call(download, self.repo))
-        reach(size)
+        report_total(size)
         return path
 
     def _chunks(self, file: str, start: int, stop: int) -> Iterator[bytes]:
@@ -155,18 +149,18 @@ class HubRepo:
 
 
 class _HiddenBar(tqdm):
-    """Takes the place of the client's bar for a download, and passes its count on.
+    """Replaces the client's progress bar for a download, and reports its count to a callback.
 
-    Xet has two bars for a file, for the bytes that have arrived and for those that are written.
+    The count is a total and not an increment, because Xet has two bars for a file: bytes received and bytes written.
     """
 
-    def __init__(self, reach: Callable[[int], None], **settings: Any) -> None:
+    def __init__(self, report_total: Callable[[int], None], **settings: Any) -> None:
         super().__init__(**settings | {"disable": True})  # type: ignore[no-untyped-call]
-        self._reach = reach
+        self._report_total = report_total
 
     def update(self, n: float | None = 1) -> None:
         self.n += n or 0
-        self._reach(int(self.n))
+        self._report_total(int(self.n))
 
 
 def open_hub_repo(repo: str, revision: str | None, kind: str) -> HubRepo | Folder:

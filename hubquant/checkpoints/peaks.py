@@ -23,7 +23,7 @@ class Peaks:
     def scan(self, pieces: Iterable[Piece]) -> None:
         """Find the peaks of the pieces. They are read in file order, which takes fewer requests than one at a time."""
         new = sorted(set(pieces) - self._known.keys(), key=lambda piece: byte_spans(self._source, piece)[0])
-        blocks = ((piece, rows) for piece in new for rows in _row_ranges(self._source, piece, _BLOCK_WEIGHTS))
+        blocks = ((piece, rows) for piece in new for rows in _row_blocks(self._source, piece))
         for (piece, rows), prefetched in read_ahead(self._source, blocks, lambda block: [block[1]]):
             values = prefetched.rows(*rows).reshape(1, -1)
             try:
@@ -40,7 +40,7 @@ class Peaks:
         return placed.codec.with_peak(max(self._known[piece] for piece in placed.peak_of))
 
 
-def _row_ranges(source: Source, piece: Piece, size: int) -> Iterator[Piece]:
-    """Split a piece into ranges of rows that have about `size` weights each."""
-    step = max(1, size // max(1, source.tensors[piece.tensor].columns))
+def _row_blocks(source: Source, piece: Piece) -> Iterator[Piece]:
+    """Split a piece into ranges of rows that have about `_BLOCK_WEIGHTS` weights each."""
+    step = max(1, _BLOCK_WEIGHTS // max(1, source.tensors[piece.tensor].columns))
     return (Piece(piece.tensor, row, min(row + step, piece.stop)) for row in range(piece.start, piece.stop, step))

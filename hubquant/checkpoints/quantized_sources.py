@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from hubquant.checkpoints.config_sections import quantization_section, text_section
 from hubquant.checkpoints.file_store import FileStore, read_rows
 from hubquant.errors import InputError, UnsupportedError, not_finite
 from hubquant.model.dtypes import FLOATS, MX_GROUP
@@ -74,16 +75,15 @@ def _find_scale_name(codes_name: str, names: Container[str]) -> str | None:
 
 
 def _declared_tile(config: Mapping[str, Any]) -> list[tuple[int, int]]:
-    """Return the tile that the config declares, as a list of one or none."""
-    settings = config.get("quantization_config")
-    match settings.get("weight_block_size") if isinstance(settings, dict) else None:
+    """Return the tile that the config declares, in a list that is empty if it declares none."""
+    match quantization_section(config).get("weight_block_size"):
         case [int(rows), int(columns)] if rows > 0 and columns > 0:
             return [(rows, columns)]
     return []
 
 
 def _pair_floats(codes: Tensor, scale: Tensor, tiles: tuple[tuple[int, int], ...]) -> Scaled:
-    """Join FP8 or FP4 codes with their scales, whose shape tells the tile. Earlier `tiles` are preferred."""
+    """Join FP8 or FP4 codes with their scales, whose shape gives the tile. Earlier `tiles` are preferred."""
     bits = 8 if codes.dtype == "F8_E4M3" else 4
     # MXFP4 codes have E8M0 scales. Bytes with any other scales are int8 or NVFP4, which cannot be read.
     if scale.dtype not in (*_EXPONENT_DTYPES, *(FLOATS if bits == 8 else ())):
@@ -134,10 +134,8 @@ def join_integers(
 
 
 def integer_grids(config: Mapping[str, Any]) -> set[tuple[int, int]]:
-    """Return the bits and group size of each integer scheme in the config, or none if any is unsupported."""
-    text_config = config.get("text_config")
-    nested = isinstance(text_config, dict) and text_config.get("quantization_config")
-    match config.get("quantization_config") or nested:
+    """Return the bits and group size of each integer scheme in the config, or nothing if any is unsupported."""
+    match quantization_section(config) or quantization_section(text_section(config)):
         case {"transform_config": dict(rotations)} if rotations:
             return set()
         case {"quant_method": "compressed-tensors", "config_groups": dict(groups)}:

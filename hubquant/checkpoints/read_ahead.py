@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -54,22 +55,20 @@ def read_ahead(source: Source, items: Iterable[T], needs: Callable[[T], Iterable
     Later items are fetched in the background. A source whose files are all local is yielded unchanged.
     """
 
-    def fetch(batch: tuple[list[T], list[Span]]) -> tuple[list[T], Source]:
+    def fetch_batch(batch: tuple[list[T], list[Span]]) -> tuple[list[T], Source]:
         batch_items, requests = batch
-        return batch_items, _with_prefetched(source, [(request, _read(source, request)) for request in requests])
+        return batch_items, _with_prefetched(source, [_fetch(source, request) for request in requests])
 
     if all(map(source.store.is_local, {file for tensor in source.tensors.values() for file in tensor.files})):
         return ((item, source) for item in items)
-    fetched = map_ahead(fetch, batch_requests(source, items, needs), CONNECTIONS)
+    fetched = map_ahead(fetch_batch, batch_requests(source, items, needs), CONNECTIONS)
     return ((item, prefetched) for batch, prefetched in fetched for item in batch)
 
 
 def prefetch_rows(source: Source, rows: Iterable[Piece]) -> Source:
     """Fetch the rows that are not on this machine, and return a source that serves them from memory."""
     requests = merge_spans(span for piece in rows for span in _remote_spans(source, piece))
-    return _with_prefetched(
-        source, list(map_ahead(lambda request: (request, _read(source, request)), requests, CONNECTIONS))
-    )
+    return _with_prefetched(source, list(map_ahead(partial(_fetch, source), requests, CONNECTIONS)))
 
 
 def batch_requests(
@@ -95,13 +94,13 @@ def _remote_spans(source: Source, rows: Piece) -> list[Span]:
     return [span for span in byte_spans(source, rows) if not source.store.is_local(span.file)]
 
 
-def merge_spans(wanted: Iterable[Span]) -> list[Span]:
-    """Merge byte ranges that overlap or lie close together, so that they take fewer requests."""
+def merge_spans(wanted: Iterable[Span], max_gap: int = _GAP) -> list[Span]:
+    """Merge byte ranges that overlap or lie at most `max_gap` bytes apart, so that they take fewer requests."""
     ordered, requests = sorted(wanted), list[Span]()
     gap_budget = sum(span.stop - span.start for span in ordered) // 8 + _GAP  # Limits the total size of the gaps.
     for span in ordered:
         gap = span.start - requests[-1].stop if requests and requests[-1].file == span.file else None
-        if gap is not None and gap <= min(_GAP, gap_budget):
+        if gap is not None and gap <= min(max_gap, gap_budget):
             gap_budget -= max(gap, 0)
             requests[-1] = requests[-1]._replace(stop=max(span.stop, requests[-1].stop))
         else:
@@ -109,8 +108,8 @@ def merge_spans(wanted: Iterable[Span]) -> list[Span]:
     return requests
 
 
-def _read(source: Source, span: Span) -> np.ndarray:
-    return source.store.read(span.file, span.start, span.stop - span.start)
+def _fetch(source: Source, span: Span) -> tuple[Span, np.ndarray]:
+    return span, source.store.read(span.file, span.start, span.stop - span.start)
 
 
 def _with_prefetched(source: Source, prefetched: Sequence[tuple[Span, np.ndarray]]) -> Source:

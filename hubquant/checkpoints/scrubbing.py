@@ -79,6 +79,7 @@ def _json_in(file: str, data: bytes) -> Any:
 
 
 def _scrubbed_value(value: Any, is_text: bool = False) -> Any:
+    """Return a JSON value without private data. With `is_text`, a list keeps the items that look like paths."""
     if isinstance(value, Mapping):
         return scrubbed_config(value)
     if isinstance(value, list):

@@ -13,11 +13,10 @@ import xxhash
 
 from hubquant.checkpoints.adapters.lora_merge import merged_rows
 from hubquant.checkpoints.adapters.overlay import Overlay
-from hubquant.checkpoints.file_store import FileStore, download_advice, open_store, read_file, read_rows
+from hubquant.checkpoints.file_store import FileStore, download_advice, open_store, read_file, read_object, read_rows
 from hubquant.checkpoints.quantized_sources import decode_rows, join_integers, pair_scales, stored_codes
 from hubquant.checkpoints.safetensors_container import read_header, weight_map
 from hubquant.errors import InputError, UnsupportedError, already_quantized
-from hubquant.json_text import parse_object
 from hubquant.model.dtypes import DTYPES
 from hubquant.model.tensors import Adapted, Scaled, SourceTensor, Tensor
 from hubquant.model.weights import Weight, apply_recoding, is_recoded
@@ -25,8 +24,6 @@ from hubquant.records.files import ADAPTER_CONFIG, CONFIG, INDEX, SINGLE_SHARD, 
 from hubquant.text import abbreviate, matches
 
 _PACKED_SUFFIXES = (".qweight", ".scales", ".weight_packed")
-
-
 _WEIGHTS_KEY = "transformers_weights"  # With this key, config.json names the weights' file or their index.
 _UNSUPPORTED_LAYOUTS = (  # Each entry has globs, a description of the matching files, and the remedy.
     ((ADAPTER_CONFIG,), "only an adapter", "Give its base as SOURCE, and it as --adapter."),
@@ -143,7 +140,7 @@ def read_source(store: FileStore, whole: bool) -> Source:
     shards, indexed = find_shards(store)
     if CONFIG not in store.files:
         raise InputError(f"{store.origin.title} has no {CONFIG}. Copy it from the model's repo.")
-    config = parse_object(read_file(store, CONFIG), CONFIG)
+    config = read_object(store, CONFIG)
     named = config.pop(_WEIGHTS_KEY, None)  # Drop the key, because an output's files have the usual names.
     missing = [file for file in shards if file not in store.files]
     faults = dict.fromkeys(
@@ -212,7 +209,7 @@ def find_shards(store: FileStore) -> tuple[list[str], dict[str, str]]:
 
 def _named_by_config(store: FileStore) -> str | None:
     """Return the weight file or index that config.json names, or None if it names none."""
-    named = parse_object(read_file(store, CONFIG), CONFIG).get(_WEIGHTS_KEY) if CONFIG in store.files else None
+    named = read_object(store, CONFIG).get(_WEIGHTS_KEY)
     if named is None:
         return None
     if not isinstance(named, str) or not named.endswith((".safetensors", ".index.json")) or named not in store.files:
@@ -254,7 +251,7 @@ def read_tensors(
             return []
 
     tensors: dict[str, Tensor] = {}
-    context = copy_context()  # It has the call's token.
+    context = copy_context()  # The threads need the call's token.
     with ThreadPoolExecutor(1 if all(map(store.is_local, shards)) else 8) as pool:
         for shard_tensors in pool.map(lambda shard: context.copy().run(header, shard), shards):
             for tensor in shard_tensors:
@@ -271,10 +268,10 @@ def _complete_shard_set(store: FileStore) -> list[str]:
 
     Saving a model again into its folder removes the old shards, but can leave the old index.
     """
-    others = [file for file in store.files if is_shard(file)]
-    if SINGLE_SHARD in others:
+    shards = [file for file in store.files if is_shard(file)]
+    if SINGLE_SHARD in shards:
         return [SINGLE_SHARD]
-    return others if all(file.endswith(f"-of-{len(others):05}.safetensors") for file in others) else []
+    return shards if all(file.endswith(f"-of-{len(shards):05}.safetensors") for file in shards) else []
 
 
 def _unindexed_shards(store: FileStore) -> list[str]:
@@ -284,8 +281,8 @@ def _unindexed_shards(store: FileStore) -> list[str]:
     if shards := [file for file in store.files if is_shard(file)]:
         return shards
     weights = [file for file in store.files if file.endswith(".safetensors") and "/" not in file]
-    is_only = len(weights) == 1 and store.files[weights[0]] == max(store.files.values())
-    if is_only and not weights[0].startswith(("adapter", "consolidated")):
+    is_only_large_file = len(weights) == 1 and store.files[weights[0]] == max(store.files.values())
+    if is_only_large_file and not weights[0].startswith(("adapter", "consolidated")):
         return weights
     for globs, fault, remedy in _UNSUPPORTED_LAYOUTS:
         if matching := [file for file in store.files if matches(file, *globs)]:

@@ -15,11 +15,12 @@ from msgspec.structs import replace
 
 from hubquant.checkpoints.adapters.adapter_config import adapter_weights_file
 from hubquant.checkpoints.adapters.overlay import Overlay
-from hubquant.checkpoints.file_store import FileStore, read_file
+from hubquant.checkpoints.config_sections import text_section
+from hubquant.checkpoints.file_store import FileStore, read_object
 from hubquant.checkpoints.folder import Folder
 from hubquant.checkpoints.side_files import side_file_names
 from hubquant.checkpoints.source import Source, find_shards
-from hubquant.json_text import dump_object, parse_object
+from hubquant.json_text import dump_object
 from hubquant.progress import Progress
 from hubquant.records.checksum import file_checksum
 from hubquant.records.files import ADAPTER_CONFIG, CONFIG
@@ -46,7 +47,7 @@ def hash_tree(store: FileStore, origin: Origin) -> SourceHashes:
 
 def _hash_files(store: FileStore, side_files: Collection[str]) -> SourceHashes:
     """Hash the named side files, and config.json as it is stored."""
-    config = parse_object(read_file(_base_store(store), CONFIG), CONFIG)
+    config = read_object(_base_store(store), CONFIG)
     files = {name: _content_hash(store, name) for name in sorted(side_files)}
     return SourceHashes(
         files=files | {CONFIG: hash_json(_sorted_keys(config))},
@@ -65,7 +66,7 @@ def hash_all_but_weights(source: Source, side_files: Mapping[str, bytes]) -> Sou
 
 def hash_run_config(config: Mapping[str, Any]) -> str:
     """Hash the config's settings that change what a model computes from unchanged weights, such as RoPE's."""
-    text = nested if isinstance(nested := config.get("text_config"), Mapping) and nested else config
+    text = text_section(config)
     settings = {
         key: value for key, value in text.items() if _KEYS_AFFECTING_INFERENCE.search(key) and value is not None
     }

@@ -1,10 +1,9 @@
 """Keeps the current layer of a streamed source on the disk, so that several passes share one download of it."""
 
-import os
 import tempfile
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -15,8 +14,8 @@ import numpy as np
 
 from hubquant import threads
 from hubquant.checkpoints.file_store import FileStore
-from hubquant.checkpoints.folder import write_range
-from hubquant.checkpoints.read_ahead import BATCH_BYTES, CONNECTIONS, Span, byte_spans
+from hubquant.checkpoints.folder import read_open_file, write_range
+from hubquant.checkpoints.read_ahead import BATCH_BYTES, CONNECTIONS, Span, byte_spans, merge_spans
 from hubquant.checkpoints.source import Source
 from hubquant.model.weights import Piece
 
@@ -24,7 +23,7 @@ NeededRows = Iterable[tuple[Piece, int, int]]  # Rows of the source, with the fi
 
 
 @dataclass(frozen=True)
-class _Held:
+class _SpooledSpan:
     """A range of a source's file, and where it lies in a temporary file."""
 
     span: Span
@@ -43,12 +42,12 @@ class Spool(FileStore):
         self._store, self._folder, self._looks_ahead = source.store, folder, looks_ahead
         self.path, self.files, self.origin = self._store.path, self._store.files, self._store.origin
         self._waiting = _spans_by_steps(source, rows)
-        self._downloads: dict[tuple[int, int], Future[list[_Held]]] = {}
-        self._held: list[_Held] = []
+        self._downloads: dict[tuple[int, int], Future[list[_SpooledSpan]]] = {}
+        self._held: list[_SpooledSpan] = []
         self._is_closed = False
 
     def begin(self, step: int) -> None:
-        """Delete what earlier steps have finished with, and wait until this step's rows are here."""
+        """Delete the rows that only earlier steps needed, and wait until this step's rows are downloaded."""
         self._held = []
         self._downloads = {steps: download for steps, download in self._downloads.items() if steps[1] >= step}
         self._start_downloads(step)
@@ -66,12 +65,8 @@ class Spool(FileStore):
         index = bisect_right(held, (file, offset), key=lambda part: part.span[:2]) - 1
         if index < 0 or held[index].span.file != file or offset + length > held[index].span.stop:
             return self._store.read(file, offset, length)
-        part, data, filled = held[index], np.empty(length, np.uint8), 0
-        while filled < length:  # One read gives at most 2 GiB.
-            filled += os.preadv(
-                part.file.fileno(), [data[filled:].data], part.offset + offset - part.span.start + filled
-            )
-        return data
+        part = held[index]
+        return read_open_file(part.file.fileno(), part.offset + offset - part.span.start, length, file)
 
     def is_local(self, file: str) -> bool:
         return True
@@ -80,14 +75,14 @@ class Spool(FileStore):
         for steps in [steps for steps in self._waiting if steps[0] <= step]:
             self._downloads[steps] = threads.start(partial(self._download, self._waiting.pop(steps)))
 
-    def _download(self, spans: Sequence[Span]) -> list[_Held]:
-        file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115  (it is deleted with its last `_Held`)
+    def _download(self, spans: Sequence[Span]) -> list[_SpooledSpan]:
+        file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115  (deleted with its last span)
         held, size = [], 0
         for span in spans:
-            held.append(_Held(span, file, size))
+            held.append(_SpooledSpan(span, file, size))
             size += span.stop - span.start
 
-        def fetch(request: tuple[_Held, int]) -> None:
+        def fetch(request: tuple[_SpooledSpan, int]) -> None:
             part, start = request
             if not self._is_closed:
                 data = self._store.read(part.span.file, start, min(BATCH_BYTES, part.span.stop - start))
@@ -104,9 +99,8 @@ def most_spooled_bytes(source: Source, rows: NeededRows) -> int:
     sizes = {
         steps: sum(span.stop - span.start for span in spans) for steps, spans in _spans_by_steps(source, rows).items()
     }
-    return max(
-        (sum(size for (first, last), size in sizes.items() if first <= now <= last) for now, _ in sizes), default=0
-    )
+    totals = (sum(size for (first, last), size in sizes.items() if first <= step <= last) for step, _ in sizes)
+    return max(totals, default=0)
 
 
 def _spans_by_steps(source: Source, rows: NeededRows) -> dict[tuple[int, int], list[Span]]:
@@ -120,16 +114,5 @@ def _spans_by_steps(source: Source, rows: NeededRows) -> dict[tuple[int, int], l
     for span, steps in steps_of.items():
         if not source.store.is_local(span.file):
             spans[steps].append(span)
-    return {steps: list(_joined(of_steps)) for steps, of_steps in spans.items()}
-
-
-def _joined(spans: Iterable[Span]) -> Iterator[Span]:
-    """Join the ranges that touch. A gap is never bridged, because its bytes belong to another step."""
-    current, *others = sorted(spans)
-    for span in others:
-        if span.file == current.file and span.start <= current.stop:
-            current = current._replace(stop=max(current.stop, span.stop))
-        else:
-            yield current
-            current = span
-    yield current
+    # A gap is never bridged, because its bytes belong to another step.
+    return {steps: merge_spans(of_steps, max_gap=0) for steps, of_steps in spans.items()}

@@ -8,18 +8,16 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 
-# torch.compile, activation checkpointing, FSDP and PEFT add these anywhere in a name.
+# torch.compile, activation checkpointing, FSDP and PEFT add these parts anywhere in a name.
 _INNER_WRAPPERS = re.compile(
     r"(?<![^.])(_orig_mod|_(checkpoint|fsdp|offload)_wrapped_module|_forward_module|base_layer)\."
 )
-# DistributedDataParallel, PEFT and TRL's value head put these in front.
+# DistributedDataParallel, PEFT and TRL's value head put these parts in front.
 _OUTER_WRAPPERS = re.compile(
     r"^((module|base_model\.model|pretrained_model)\.)+(?=(model|language_model|lm_head|mtp|vision_tower|multi_modal_projector)\.)"
 )
 _NESTED_TWICE = re.compile(r"(language_model\.){2,}")
 _HEAD = "lm_head.weight"
-
-
 # These modules only hold other modules. Which ones appear depends on the model's class and transformers' version.
 _CONTAINERS = {"base_model", "model", "language_model", "text_model", "vision_model", "transformer", "backbone"}
 _EMBEDDING = re.compile(r"(?:\w+\.)?(?:embed_tokens|wte|embeddings|word_embeddings|embed_in|embed)\.weight")

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from hubquant.checkpoints.file_store import open_repo
+from hubquant.checkpoints.folder import expand_home
 from hubquant.errors import InputError
 from hubquant.json_text import decode_text, detect_encoding
 from hubquant.progress import Progress
@@ -28,7 +29,7 @@ _CORPUS = Path(__file__).with_name("corpus")
 _TEXT_KEYS = ("text", "content", "document")
 _CHAT_KEYS = ("messages", "conversations", "conversation")
 _RECORDS_FOR_FIELD = 100  # If none of a file's first records has a usual field, its only text field is used.
-_LONGEST_PIECE = 1 << 20  # Characters. A longer line of plain text is read in pieces.
+_LONGEST_PIECE = 1 << 20  # A line of plain text with more characters is read in pieces.
 _ROLES = {"human": "user", "gpt": "assistant"}
 _DATA_FILE = re.compile(r".*\.(txt|jsonl|ndjson|json|parquet)(\.gz)?")
 _DATASET = re.compile(r"(?:(?:https?://)?(?:huggingface|hf)\.co/datasets/)?(\w[\w.-]*/[\w.-]+)/?(?::(.+))?")
@@ -57,7 +58,7 @@ def open_text(location: str | os.PathLike[str] | Sequence[Any] | None, purpose: 
     if not isinstance(location, str | os.PathLike):
         items = ((item, f"The {purpose} text, item {number}") for number, item in enumerate(location, 1))
         return Text(GIVEN_IN_PYTHON, _to_documents(items))
-    path = Path(os.path.expanduser(location))  # noqa: PTH111  (pathlib raises for an unknown user)
+    path = expand_home(location)
     if path.is_file():
         return Text(path.name, _read_documents(path, path.name))
     if not (dataset := match_dataset(str(location))):
@@ -92,7 +93,9 @@ def _read_dataset(name: str, pattern: str | None, purpose: str, progress: Progre
     splits = ("train",) if purpose == "calibration" else ("test", "valid")
     for file in sorted(files, key=lambda file: (not any(split in file for split in splits), file)):
         repo.fetch([file], progress)
-        yield from _read_documents(repo.local_path(file) or Path(), file)
+        if not (path := repo.local_path(file)):
+            raise InputError(f"{file} of {name} is too large to download. Choose another file with {name}:PATTERN.")
+        yield from _read_documents(path, file)
 
 
 def _read_documents(path: Path, name: str) -> Iterator[Document]:
@@ -104,7 +107,7 @@ def _read_documents(path: Path, name: str) -> Iterator[Document]:
     start = next((piece for _, piece in _lines(path, name, _LONGEST_PIECE) if piece.strip()), "")
     lines = _lines(path, name, -1 if is_json or re.match(r'\s*\{\s*"', start) else _LONGEST_PIECE)
     number, first = next(((number, line) for number, line in lines if line.strip()), (0, ""))
-    if is_json and re.match(r'\s*\[(?!\s*\{\s*"(role|from|content)")', first):  # A list, but not one chat's messages.
+    if is_json and re.match(r'\s*\[(?!\s*\{\s*"(role|from|content)")', first):  # A list of records, not of messages.
         items = _parse_json("".join(chain([first], (line for _, line in lines))), name, number)
         yield from _to_documents((item, f"{name}, item {position}") for position, item in enumerate(items, 1))
     elif is_json or re.match(r'\s*\{\s*".*\}\s*$', first):

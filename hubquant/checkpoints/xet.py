@@ -35,7 +35,7 @@ def limit_xet(spare: int | None, largest_file: int) -> None:
         return
     needed = _session_memory if _has_session() else max(spare, LEAST_MEMORY)
     if needed > spare and largest_file <= _MAX_FILE_WITHOUT_XET:
-        _override({_DISABLE: "1"})  # Git LFS and plain downloads stream, and hold almost nothing.
+        _override({_DISABLE: "1"})  # Git LFS and plain downloads stream, and take almost no memory.
         _set_client_disabled(True)
         return
     if needed > spare:

@@ -1,7 +1,7 @@
 """Decides whether a published copy has the method and the figures that its config asks for.
 
-The config and the copy's record need not be equal for that. Any method satisfies `auto`, what `auto` has chosen
-satisfies a config that names it, and figures that nobody asks for do no harm.
+The config and the copy's record may differ in three ways. Any method satisfies `auto`. A method that `auto` has chosen
+satisfies a config that names that method. A copy may have figures that the config does not ask for.
 """
 
 from dataclasses import replace
@@ -14,7 +14,7 @@ from hubquant.records.provenance import Provenance
 
 
 def wanted_provenance(copy: Copy, upstream: Upstream, made: Manifest) -> Provenance:
-    """Return what the config asks for. Where `made` satisfies that, the settings are those of its own record."""
+    """Return what the config asks for. A setting that `made` satisfies is taken from the record in `made`."""
     assert made.mirror
     record, asked = copy.record, copy.record.settings
     if _satisfies_auto(made, asked) if asked.method == AUTO else _has_named_method(made, copy):
@@ -26,14 +26,14 @@ def wanted_provenance(copy: Copy, upstream: Upstream, made: Manifest) -> Provena
 
 
 def _satisfies_auto(made: Manifest, asked: MirrorSettings) -> bool:
-    """Whether the copy has all that the config gives beside `auto`."""
+    """Return whether the copy was made with the calibration settings that the config gives along with `auto`."""
     assert made.mirror
     recorded = made.mirror.settings
     if asked.measure and not (recorded.measure or made.settings.measure):
         return False
     if asked.calibration not in (None, recorded.calibration) and not made.mirror.may_lack_method:
         return False
-    # The size of the text is no reason to calibrate, nor to give up a method that was named.
+    # `samples` and `seq_len` alone do not outdate a copy that is uncalibrated, or whose method was named.
     if not made.is_calibrated or not (asked.needs_calibration or made.settings.is_default_method):
         return True
     sizes = ((getattr(each, key) for each in (asked, recorded, made.settings)) for key in ("samples", "seq_len"))
@@ -41,7 +41,7 @@ def _satisfies_auto(made: Manifest, asked: MirrorSettings) -> bool:
 
 
 def _has_named_method(made: Manifest, copy: Copy) -> bool:
-    """Whether the copy was really made with the method that the config names, and with that method's settings."""
+    """Return whether the copy was made with the method that the config names, and with that method's settings."""
     assert made.mirror
     asked, recorded, used = copy.record.settings, made.mirror.settings, made.settings.to_dict()
     wanted = {key: value for key, value in copy.method.record().items() if key not in ("calibration", "imatrix")}

@@ -1,4 +1,4 @@
-"""What the Hub says about many repos at once. One listing gives the commit and access of all models of an author."""
+"""Lists the Hub's repos. One listing gives the commit and access of all models of an author."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -61,7 +61,7 @@ class Catalog:
         return listing
 
     def list_if_possible(self, author: str) -> None:
-        """List an author's models to spare requests. If that fails, `find` asks for each repo as before."""
+        """List an author's models to save requests. If the listing fails, `find` asks for each repo by name."""
         if author.lower() not in self._listings:
             try:
                 self.models_of(author)
@@ -93,6 +93,7 @@ class Catalog:
 
 
 def author_of(repo: str) -> str:
+    """Return the user or organisation in a repo's id, in lower case."""
     return repo.partition("/")[0].lower()
 
 
@@ -102,7 +103,7 @@ def spelled_authors(repos: Iterable[str]) -> dict[str, str]:
 
 
 def author_exists(author: str) -> bool:
-    """Whether the Hub has this user or organisation. A listing is just empty for an unknown author."""
+    """Return whether the Hub has this user or organisation. The listing of an unknown author is only empty."""
 
     def ask() -> bool:
         api = hub_calls.api()

@@ -76,7 +76,7 @@ class ModelEntry(Entry):
 
 @dataclass(frozen=True, kw_only=True)
 class WatchEntry(Entry):
-    """A [[watch]], which stands for those of its authors' models that match a glob and meet its conditions."""
+    """A [[watch]], which takes each model of its authors that matches a glob and meets its conditions."""
 
     author: _Line | _Lines = field(metadata={"expected": 'a name, or a list such as ["Qwen", "google"]'})
     match: _Line = "*"

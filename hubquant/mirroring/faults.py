@@ -1,4 +1,4 @@
-"""Decides which failures of a conversion are the source's own, so that later runs do not download it in vain."""
+"""Decides which failed conversions to remember, so that later runs do not download a faulty source again."""
 
 import math
 from datetime import timedelta
@@ -7,17 +7,16 @@ from hubquant.errors import SourceValueError, TooLossy, UnsupportedError, Verifi
 from hubquant.mirroring.state import Fault, now
 from hubquant.mirroring.upstream import Upstream
 from hubquant.mirroring.wanted import Copy
-from hubquant.records.files import CONFIG, is_read_by_runtimes
 from hubquant.records.provenance import hash_values
 
-_REST = timedelta(days=30)
+_RETRY_INTERVAL = timedelta(days=30)
 
 
 def fault_of(error: Exception, copy: Copy, upstream: Upstream, earlier: Fault | None) -> Fault | None:
     """Return what to remember of a failed conversion, or None if the Hub, the network or the machine is to blame.
 
-    A failing device gives a wrong shard or a figure of NaN as readily as a bad source does. So such a conversion is
-    tried once more at once, and after that once in a month.
+    A wrong shard or a KL divergence of NaN may come from a bad source or from a failing device. So after either one,
+    the next run tries again, and later runs try once a month.
     """
     key = _key(copy, upstream)
     if isinstance(error, SourceValueError):
@@ -26,10 +25,12 @@ def fault_of(error: Exception, copy: Copy, upstream: Upstream, earlier: Fault | 
     if not (is_not_finite or isinstance(error, VerificationError | UnsupportedError)):
         return None
     reason = f"Its KL divergence measured as {error.kl}." if isinstance(error, TooLossy) else str(error)
-    return Fault(key=key, reason=reason, retry_at=now() + _REST if earlier and earlier.key == key else now())
+    is_repeated = earlier and earlier.key == key
+    return Fault(key=key, reason=reason, retry_at=now() + _RETRY_INTERVAL if is_repeated else now())
 
 
 def reason_not_to_retry(fault: Fault | None, copy: Copy, upstream: Upstream) -> str | None:
+    """Return why an earlier failure still stands, or None if the conversion should be tried."""
     if not fault or fault.key != _key(copy, upstream) or (fault.retry_at and fault.retry_at <= now()):
         return None
     until = f"on {fault.retry_at:%Y-%m-%d}, " if fault.retry_at else ""
@@ -40,7 +41,6 @@ def reason_not_to_retry(fault: Fault | None, copy: Copy, upstream: Upstream) -> 
 
 
 def _key(copy: Copy, upstream: Upstream) -> str:
-    """Hash what a conversion computes from. An edit of the source's card does not count."""
-    hashes = upstream.hashes
-    files = sorted(item for item in hashes.files.items() if item[0] == CONFIG or is_read_by_runtimes(item[0]))
-    return hash_values(copy.record.settings.to_dict(), copy.entry.eval, hashes.weights, files)
+    """Hash the inputs of a conversion. An edit of the source's card does not count."""
+    files = sorted(upstream.runtime_files.items())
+    return hash_values(copy.record.settings.to_dict(), copy.entry.eval, upstream.hashes.weights, files)

@@ -1,4 +1,4 @@
-"""One run's bookkeeping: it answers from the state what it can, and writes each turn's outcome back."""
+"""Reads a mirror's state during a run, and writes each turn's outcome back to the state."""
 
 import time
 from collections.abc import Iterable, Sequence
@@ -10,14 +10,13 @@ from msgspec import structs
 from hubquant.errors import HubquantError
 from hubquant.mirroring.catalog import Catalog, author_of
 from hubquant.mirroring.orphans import hide_unfinished
-from hubquant.mirroring.stamps import stamp_of
+from hubquant.mirroring.stamps import find_sources, stamp_of
 from hubquant.mirroring.state import CopyRecord, Identity, RepoRecord
 from hubquant.mirroring.state_repo import StateRepo
 from hubquant.mirroring.stock import read_repo
 from hubquant.mirroring.turn import SourceUpdate, Turn, result_for
-from hubquant.mirroring.wanted import Copy, key_of
+from hubquant.mirroring.wanted import Copy, key_of, repo_of, with_drafter
 from hubquant.mirroring.watching import Selection
-from hubquant.model.weights import DRAFTER
 from hubquant.records.results import Mirrored
 
 _SECONDS_BETWEEN_SAVES = 300
@@ -35,25 +34,26 @@ class Ledger:
 
     @property
     def ever_asked(self) -> frozenset[str]:
+        """The keys of the copies that this mirror has asked for, in this run or an earlier one."""
         return frozenset(key for key, record in self.records.items() if record.was_ever_asked)
 
     def save(self) -> None:
         self._store.save()
         self._saved_at = time.monotonic()
 
-    def note_what_is_asked(self, unlisted: set[str], dry_run: bool) -> None:
-        """Record the copies that the config asks for. Forget a dropped one once nothing is left of it."""
+    def record_asked_copies(self, unlisted_authors: set[str], dry_run: bool) -> None:
+        """Record the copies that the config asks for. Forget a dropped copy once nothing of it is published."""
         for key, copy in self._copies.items():
             record = self.records.get(key) or CopyRecord(source=copy.source)
             self.records[key] = structs.replace(record, source=copy.source, is_asked=True, was_ever_asked=True)
         for key, record in list(self.records.items()):
-            if key in self._copies or author_of(record.source) in unlisted:
+            if key in self._copies or author_of(record.source) in unlisted_authors:
                 continue
-            repo = key.partition(":")[0]
+            repo = repo_of(key)
             self.records[key] = structs.replace(record, is_asked=False, stamp="")
-            if not any(name in self.stock and self.stock[name].variants for name in (repo, f"{repo}-{DRAFTER}")):
+            if not any(name in self.stock and self.stock[name].variants for name in with_drafter(repo)):
                 with suppress(HubquantError):
-                    is_wanted = any(other.partition(":")[0] == repo for other in (*self._copies, *self.asked_by_others))
+                    is_wanted = repo in map(repo_of, (*self._copies, *self.asked_by_others))
                     if record.was_ever_asked and not (dry_run or is_wanted):
                         hide_unfinished(repo, self._catalog)
                     if record.fault is None:
@@ -77,46 +77,47 @@ class Ledger:
             results.append(
                 replace(result_for(copy, record.status, record.reason), commit=source.commit if source else None)
             )
-        return list(map(self.with_figures, results))
+        return list(map(self._with_figures, results))
 
-    def briefed(self, update: SourceUpdate) -> SourceUpdate:
+    def with_state(self, update: SourceUpdate) -> SourceUpdate:
         """Return the update with what the state knows of its copies."""
+        # A stamp must have the source's commit from before the turn, so the catalog is made to remember it now.
         for copy in update.copies:
-            with suppress(HubquantError):  # A stamp must have the commit from before the turn, and never a later one.
-                _ = self._catalog.find(copy.source, copy.revision), copy.adapter and self._catalog.find(copy.adapter)
+            with suppress(HubquantError):
+                find_sources(copy, self._catalog)
         repos = (copy.repo.lower() for copy in update.copies)
         return replace(
             update,
-            once_made={repo for repo in repos if repo in self.stock and self.stock[repo].sources},
-            state_fault=self._store.fault,
-            save_fault=self._store.save_fault,
+            previously_made={repo for repo in repos if repo in self.stock and self.stock[repo].sources},
+            read_error=self._store.read_error,
+            save_error=self._store.save_error,
             faults={copy.key: fault for copy in update.copies if (fault := self.records[copy.key].fault)},
         )
 
     def record(self, turn: Turn) -> list[Mirrored]:
-        """Take in a turn, and return its results with their sizes. What could not be rebuilt is saved at once."""
+        """Record a turn, and return its results with their sizes. A new copy or a failure is saved at once."""
         published = {each.repo: each.commit for result in turn.results for each in result.published}
         seen = {repo: commit for verdict in turn.verdicts.values() for repo, commit in verdict.commits.items()}
         for repo, commit in (published | seen).items():
             if repo.lower() not in self.stock or self.stock[repo.lower()].commit != commit:
-                with suppress(HubquantError):  # The next run reads it.
+                with suppress(HubquantError):  # The next run reads the repo.
                     read_repo(self.stock, repo)
-        results = list(map(self.with_figures, turn.results))
+        results = list(map(self._with_figures, turn.results))
         for result in results:
             self._record_result(result, turn)
         if published or turn.faults or time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
             self.save()
         return results
 
-    def with_figures(self, result: Mirrored) -> Mirrored:
+    def _with_figures(self, result: Mirrored) -> Mirrored:
         """Add the size and the KL divergence of the copy that is published now."""
         if result.status not in ("converted", "refreshed", "would-refresh", "up-to-date"):
             return result
-        repos = (self.stock.get(f"{result.repo}{suffix}".lower()) for suffix in ("", f"-{DRAFTER}"))
+        repos = map(self.stock.get, with_drafter(str(result.repo).lower()))
         made = [repo.variants[result.variant] for repo in repos if repo and result.variant in repo.variants]
         return replace(result, size=sum(each.size for each in made), kl=made[0].kl) if made else result
 
-    def repos_in_care(self, namespace: str) -> list[RepoRecord]:
+    def managed_repos(self, namespace: str) -> list[RepoRecord]:
         """Return the copies in the mirror's namespace, and those elsewhere that it has asked for.
 
         Another namespace may have mirrors of its own, of which this state knows nothing.
@@ -128,7 +129,7 @@ class Ledger:
     def stored_bytes(self, namespace: str) -> int:
         """Return the size of the weight files in all copies, except those that only other mirrors ask for."""
         theirs = _repos_of(self.asked_by_others) - _repos_of(self._copies)
-        return sum(repo.size for repo in self.repos_in_care(namespace) if repo.id.lower() not in theirs)
+        return sum(repo.size for repo in self.managed_repos(namespace) if repo.id.lower() not in theirs)
 
     def _record_result(self, result: Mirrored, turn: Turn) -> None:
         key = key_of(result.repo or "", result.variant)
@@ -146,4 +147,4 @@ class Ledger:
 
 
 def _repos_of(keys: Iterable[str]) -> set[str]:
-    return {key.partition(":")[0] + suffix for key in keys for suffix in ("", f"-{DRAFTER}")}
+    return {repo for key in keys for repo in with_drafter(repo_of(key))}

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hubquant.errors import HubquantError
 from hubquant.mirroring.catalog import Catalog, author_of
 from hubquant.mirroring.state import RepoRecord, timestamp
-from hubquant.mirroring.wanted import key_of
+from hubquant.mirroring.wanted import key_of, repo_of, with_drafter
 from hubquant.mirroring.watching import GONE, Selection
 from hubquant.model.weights import DRAFTER
 from hubquant.output.publishing.side_branch import BRANCH, branches
@@ -20,11 +20,11 @@ _NOT_KNOWN = "This mirror has no record of asking for it, so `orphans` does not 
 
 
 def drop_vanished_models(selection: Selection, catalog: Catalog, stock: Mapping[str, RepoRecord]) -> None:
-    """Drop each published copy of a [[model]] whose source the Hub cannot find. One that was never made fails."""
+    """Drop each published copy whose source the Hub cannot find. An unpublished copy stays, and fails in its turn."""
     kept = []
     for copy in selection.copies:
         record, is_gone = stock.get(copy.repo.lower()), False
-        if record and record.variants and author_of(copy.source) not in selection.unlisted:
+        if record and record.variants and author_of(copy.source) not in selection.unlisted_authors:
             with suppress(HubquantError):  # The source's turn reports the error.
                 is_its_copy = copy.source.lower() in map(str.lower, record.sources)
                 is_gone = is_its_copy and copy.variant in record.variants and not all(map(catalog.find, record.sources))
@@ -38,7 +38,7 @@ def drop_vanished_models(selection: Selection, catalog: Catalog, stock: Mapping[
 
 @dataclass(frozen=True)
 class OrphanCheck:
-    """Reports the copies that no running mirror asks for, and makes private those that must be."""
+    """Reports the copies that no running mirror asks for. Closes them if their source or `orphans` demands it."""
 
     selection: Selection
     catalog: Catalog
@@ -59,7 +59,7 @@ class OrphanCheck:
             # A drafter shares the fate of its model, unless a config has asked for the drafter alone.
             model = repo.id.removesuffix(f"-{DRAFTER}")
             keys = {variant: key if key in known else key_of(model, variant) for variant, key in keys.items()}
-            # An entry may want the repo for another source. It then fails, and never looks at this copy's source.
+            # An entry that wants the repo for another source fails, and never checks this copy's source.
             if all(asked.get(key, "") in map(str.lower, repo.sources) for key in keys.values()):
                 continue
             unasked = {variant: key for variant, key in keys.items() if key not in asked}
@@ -72,8 +72,8 @@ class OrphanCheck:
     def _account_for_repo(
         self, repo: RepoRecord, keys: Mapping[str, str], reasons: Mapping[str, str], is_in_use: bool
     ) -> list[Mirrored]:
-        """Return the results of a repo's presets that this mirror does not ask for. `keys` has their keys."""
-        is_unlisted = any(author_of(source) in self.selection.unlisted for source in repo.sources)
+        """Close the repo if need be, and return its orphans. `keys` has the presets that this mirror does not want."""
+        is_unlisted = any(author_of(source) in self.selection.unlisted_authors for source in repo.sources)
         orphans = {
             variant: key
             for variant, key in keys.items()
@@ -89,7 +89,7 @@ class OrphanCheck:
             return []  # The failed listing is reported, or the other mirror will check this copy.
 
         is_ours = all(key in self.ever_asked or key in self.selection.withdrawn for key in orphans.values())
-        is_all_orphaned = len(orphans) == len(repo.variants) and not is_in_use and not self._others_use(repo)
+        is_all_orphaned = len(orphans) == len(repo.variants) and not is_in_use and not self._is_used_by_others(repo)
         cause, remark = "", ""
         if any(source and access < source.access for source in sources):
             cause = "because its source is private or gated"
@@ -111,21 +111,17 @@ class OrphanCheck:
         for variant, key in orphans.items():
             reason = reasons.get(key) or (_NOT_ASKED if all(sources) else GONE)
             made = repo.variants[variant]
-            results.append(
-                Mirrored(
-                    repo.sources[-1], repo.id, "orphaned", f"{reason} {remark}", [], variant,
-                    size=made.size, kl=made.kl, time=timestamp(),
-                )
-            )  # fmt: skip
+            result = Mirrored(repo.sources[-1], repo.id, "orphaned", f"{reason} {remark}", variant=variant)
+            results.append(replace(result, size=made.size, kl=made.kl, time=timestamp()))
         return results
 
-    def _others_use(self, repo: RepoRecord) -> bool:
-        return any(key.partition(":")[0] == repo.id.lower() for key in self.asked_by_others)
+    def _is_used_by_others(self, repo: RepoRecord) -> bool:
+        return any(repo_of(key) == repo.id.lower() for key in self.asked_by_others)
 
 
 def hide_unfinished(repo: str, catalog: Catalog) -> None:
     """Make a repo private if all that it holds is a side branch, whose shards are as public as the repo."""
-    for name in (repo, f"{repo}-{DRAFTER}"):
+    for name in with_drafter(repo):
         listed = catalog.in_listing(name)
         if listed and listed.access is Access.PUBLIC and any(b.startswith(BRANCH) for b in branches(listed.id)):
             hide_if_empty(listed.id)

@@ -13,9 +13,8 @@ from pathlib import Path
 import xxhash
 
 from hubquant.errors import HubquantError
-from hubquant.mirroring.catalog import Catalog
+from hubquant.mirroring.catalog import Catalog, Listed
 from hubquant.mirroring.wanted import Copy
-from hubquant.output.publishing.visibility import Access
 from hubquant.records.provenance import hash_values
 from hubquant.records.results import Status
 from hubquant.registry import load_plugins
@@ -26,12 +25,12 @@ _LIBRARIES = ("torch", "transformers", "mlx-lm", "mlx-vlm")  # A family without 
 def stamp_of(copy: Copy, status: Status | None, catalog: Catalog, commits: Mapping[str, str]) -> str:
     """Return the stamp of a copy with this status, or "" if it needs a full check in every run.
 
-    `commits` has the repos whose commits a check has just seen, which are newer than the listing.
+    `commits` has the head commits that a check has just seen, by repo. They take precedence over the listing.
     """
     if status not in ("up-to-date", "skipped"):
         return ""
     try:
-        parts = [catalog.find(copy.source, copy.revision), *([catalog.find(copy.adapter)] if copy.adapter else [])]
+        parts = find_sources(copy, catalog)
         repos = {name: catalog.in_listing(name) for name in copy.claimed_repos}
     except HubquantError:
         return ""
@@ -41,25 +40,20 @@ def stamp_of(copy: Copy, status: Status | None, catalog: Catalog, commits: Mappi
     seen = {name.lower(): commit for name, commit in commits.items()}
     heads = [seen.get(name) or (repo and repo.commit) for name, repo in repos.items()]
     entry = copy.entry
-    options = {key: value for key, value in copy.options.items() if key not in copy.local_files}  # Those are hashed.
+    # The record has the hashes of local files, whose paths differ from machine to machine.
+    options = {key: value for key, value in copy.options.items() if key not in copy.local_files}
     limits = entry.private, entry.allow, entry.max_source_size, entry.max_kl, entry.eval is False, copy.licenses
-    software = _own_code(), _installed() if status == "skipped" else None
+    software = _code_hash(), _installed_software() if status == "skipped" else None
     return hash_values(copy.record, copy.chat_template, options, limits, sources, heads, software)
 
 
-def looks_too_open(copy: Copy, catalog: Catalog) -> bool:
-    """Whether the listings show one of the copy's repos more open than its source is, or than its entry allows."""
-    with suppress(HubquantError):
-        repos = [repo for name in copy.claimed_repos if (repo := catalog.in_listing(name))]
-        if repos := [repo for repo in repos if repo.access is not Access.PRIVATE]:
-            parts = (catalog.find(name) for name in (copy.source, copy.adapter) if name)
-            allowed = max((part.access for part in parts if part), default=Access.PUBLIC)
-            return copy.entry.private or any(repo.access < allowed for repo in repos)
-    return False
+def find_sources(copy: Copy, catalog: Catalog) -> list[Listed | None]:
+    """Look up the copy's source at its revision, and its adapter if it has one."""
+    return [catalog.find(copy.source, copy.revision), *([catalog.find(copy.adapter)] if copy.adapter else [])]
 
 
 @cache
-def _own_code() -> str:
+def _code_hash() -> str:
     """Hash hubquant's code. Its version would not do, because a mirror installs it from any commit of a git repo."""
     digest = xxhash.xxh3_64()
     for file in sorted(Path(__file__).parents[1].rglob("*.py")):
@@ -67,18 +61,18 @@ def _own_code() -> str:
     return digest.hexdigest()
 
 
-def _installed() -> tuple[object, ...]:
+def _installed_software() -> tuple[object, ...]:
     """Describe the plugins and libraries that decide whether a source can be converted."""
     plugins = load_plugins()
     return (
         [point.name for point in plugins.families],
         [(each.title, each.version) for each in plugins.third_party],
-        _versions(),
+        _library_versions(),
     )
 
 
 @cache
-def _versions() -> list[str]:
+def _library_versions() -> list[str]:
     versions = []
     for library in _LIBRARIES:
         with suppress(PackageNotFoundError):

@@ -1,6 +1,6 @@
 """What must outlive a copy: which copies there were, which mirror asks for them, and which sources have failed.
 
-All mirrors of a namespace share one `State`. The rest of it only saves requests, and can be rebuilt from the copies.
+All mirrors of a namespace share one `State`. The state also caches what the copies' manifests say, to save requests.
 Repos and copies are keyed by their names in lower case.
 """
 
@@ -17,8 +17,8 @@ from hubquant.records.results import Status
 
 T = TypeVar("T")
 Time = Annotated[datetime, Meta(tz=True)]
-_RUN_NOTED_EVERY = timedelta(days=7)  # A run with nothing to do makes no commit, except to show that it still runs.
-_RETIRED_AFTER = timedelta(days=45)  # Longer than a monthly schedule and `_RUN_NOTED_EVERY` together.
+_HEARTBEAT = timedelta(days=7)  # A run with nothing to do makes no commit, except to show that it still runs.
+_RETIRED_AFTER = timedelta(days=45)  # Longer than a monthly schedule and `_HEARTBEAT` together.
 
 
 class _Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -26,20 +26,20 @@ class _Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Variant(_Record, frozen=True, kw_only=True):
-    """One preset in a repo. `size` is that of its weight files."""
+    """One preset in a repo. `size` counts the bytes of its weight files."""
 
     size: int
     kl: float | None = None
 
 
 class RepoRecord(_Record, frozen=True, kw_only=True):
-    """What a repo held at `commit`. `sources` is empty unless a mirror has made it, and stays when it is deleted."""
+    """What a repo held at `commit`. Only a mirror's repo has `sources`, which stay after the repo is deleted."""
 
     id: str
     commit: str | None = None
     sources: tuple[str, ...] = ()  # The model, and the adapter if there is one.
     variants: dict[str, Variant] = {}  # The presets that a mirror has made and that are still there.
-    shared_size: int = 0  # Of the weight files that the presets share.
+    shared_size: int = 0  # The bytes of the weight files that the presets share.
 
     @property
     def size(self) -> int:
@@ -47,7 +47,7 @@ class RepoRecord(_Record, frozen=True, kw_only=True):
 
 
 class Fault(_Record, frozen=True, kw_only=True):
-    """Why a conversion failed. It is not repeated while `key` stays the same, or only from `retry_at` on."""
+    """Why a conversion failed. The conversion is tried again when `key` changes, or from `retry_at` on."""
 
     key: str
     reason: str
@@ -55,7 +55,7 @@ class Fault(_Record, frozen=True, kw_only=True):
 
 
 class CopyRecord(_Record, frozen=True, kw_only=True):
-    """One mirror's last word on a copy that it asks for or has reported. `stamps.py` explains `stamp`."""
+    """One mirror's latest result for a copy that it asks for or has reported. `stamps.py` explains `stamp`."""
 
     source: str
     is_asked: bool = True
@@ -99,47 +99,48 @@ class State(Struct, kw_only=True):
         return State(repos=dict(self.repos), mirrors=dict(self.mirrors), copies=copies)
 
     def check_in(self, identity: Identity, asked: Collection[str]) -> str:
-        """Note that this mirror runs, and return its key.
+        """Record that this mirror runs, and return its key in `mirrors`.
 
         A config without an `id` is recognised by its file's name, and by either its folder or a copy that it asks for.
-        So it may be edited, or be checked out into a new folder for each run, though not both without a trace.
+        So the config may be edited, or be checked out into a new folder for each run. In a new folder, it must still
+        ask for one of its earlier copies.
         """
 
-        def likeness(key: str) -> tuple[bool, int]:
-            records = self.copies.get(key, {})
-            in_common = sum(title in records and records[title].is_asked for title in asked)
-            return self.mirrors[key].place == identity.place, in_common
+        def similarity(mirror: str) -> tuple[bool, int]:
+            records = self.copies.get(mirror, {})
+            in_common = sum(copy in records and records[copy].is_asked for copy in asked)
+            return self.mirrors[mirror].place == identity.place, in_common
 
-        namesakes = (key for key, info in self.mirrors.items() if info.name == identity.name)
-        key = max((key for key in namesakes if any(likeness(key))), key=likeness, default=None)
+        same_name = (mirror for mirror, info in self.mirrors.items() if info.name == identity.name)
+        key = max((mirror for mirror in same_name if any(similarity(mirror))), key=similarity, default=None)
         key = key or f"{identity.name}-{hash_json(identity.place)[:8]}"
-        if key not in self.mirrors or now() - self.mirrors[key].last_run >= _RUN_NOTED_EVERY:
+        if key not in self.mirrors or now() - self.mirrors[key].last_run >= _HEARTBEAT:
             self.mirrors[key] = MirrorInfo(name=identity.name, place=identity.place, last_run=now())
         self.copies.setdefault(key, {})
         return key
 
     def asked_by_others(self, mirror: str) -> Iterator[str]:
-        """Yield the copies that other mirrors ask for, unless those mirrors have stopped running."""
+        """Yield the keys of the copies that other mirrors ask for, unless those mirrors have stopped running."""
         for key, info in self.mirrors.items():
             if key != mirror and now() - info.last_run < _RETIRED_AFTER:
-                yield from (title for title, record in self.copies.get(key, {}).items() if record.is_asked)
+                yield from (copy for copy, record in self.copies.get(key, {}).items() if record.is_asked)
 
 
 def merged(base: State, ours: State, theirs: State) -> State:
-    """Apply the changes from `base` to `ours` to `theirs`, which another run may have saved since `base` was read."""
-    repos = _merged(base.repos, ours.repos, theirs.repos)
+    """Merge three ways: start from `theirs`, which another run may have saved, and add our changes since `base`."""
+    repos = _merged_table(base.repos, ours.repos, theirs.repos)
     # This run may have seen a repo before the other run filled it. That must not erase the record that it was made.
     for name, record in theirs.repos.items():
         if record.sources and record != base.repos.get(name) and not (name in repos and repos[name].sources):
             repos[name] = record
     copies = {
-        mirror: _merged(*(state.copies.get(mirror, {}) for state in (base, ours, theirs)))
+        mirror: _merged_table(*(state.copies.get(mirror, {}) for state in (base, ours, theirs)))
         for mirror in {*ours.copies, *theirs.copies}
     }
-    return State(repos=repos, mirrors=_merged(base.mirrors, ours.mirrors, theirs.mirrors), copies=copies)
+    return State(repos=repos, mirrors=_merged_table(base.mirrors, ours.mirrors, theirs.mirrors), copies=copies)
 
 
-def _merged(base: Mapping[str, T], ours: Mapping[str, T], theirs: Mapping[str, T]) -> dict[str, T]:
+def _merged_table(base: Mapping[str, T], ours: Mapping[str, T], theirs: Mapping[str, T]) -> dict[str, T]:
     kept = {key: value for key, value in theirs.items() if key in ours or key not in base}
     return kept | {key: value for key, value in ours.items() if value != base.get(key)}
 

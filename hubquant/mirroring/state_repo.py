@@ -1,6 +1,6 @@
 """Keeps a namespace's `State` and the history of its copies in one private dataset repo.
 
-No failure here ends a run. A run that cannot read or save the state still updates the copies that there are.
+No failure here ends a run. A run that cannot read or save the state still updates the existing copies.
 """
 
 import json
@@ -23,17 +23,21 @@ from hubquant.records.results import Mirrored
 NAME = "hubquant-mirror-state"
 _KIND, _STATE = "dataset", "state.json"
 _MOST_COMMITS_SEARCHED = 20
+_NO_NEW_REPO = "Meanwhile no new repo is made, because a missing repo may have been deleted on purpose."
 
 
 class StateRepo:
     """A run's view of the state repo. The run changes `state`, and `save` merges those changes into the repo.
 
-    `fault` says why a state that exists could not be read. Nobody then knows which copies were deleted on purpose.
-    `save_fault` says why the last save has failed. The state may then lack copies that were made and deleted since.
+    Each error is a message, or "" if all is well:
+    - After a `read_error`, nobody knows which copies were deleted on purpose.
+    - After a `save_error`, the state may lack copies that were made and deleted since the last save.
+    - After a `privacy_error`, the repo is still public, and nothing is written to it.
     """
 
     def __init__(self, namespace: str, dry_run: bool, progress: Progress) -> None:
-        self.id, self.fault, self.save_fault = f"{namespace}/{NAME}", "", ""
+        self.id = f"{namespace}/{NAME}"
+        self.read_error = self.save_error = self.privacy_error = ""
         self._dry_run, self._progress = dry_run, progress
         self._events: list[Mirrored] = []
         self._saved, self._needs_repair = State.empty(), False
@@ -41,49 +45,59 @@ class StateRepo:
             if head := self._open():
                 self._saved, self._needs_repair = self._read(head)
         except HubquantError as error:
-            self.fault = f"The mirror's state cannot be read. {error}"
-            progress.warn(f"{self.fault} Until then no new repo is made, because it may be one that was deleted.")
+            self.read_error = f"The mirror's state cannot be read. {error}"
+            progress.warn(f"{self.read_error} {_NO_NEW_REPO}")
         if self._needs_repair:
             progress.warn(f"{_STATE} of {self.id} is missing or damaged, so its last sound version is used.")
         self.state = self._saved.snapshot()
 
     def add_to_history(self, result: Mirrored) -> None:
+        """Queue a line for the history, which the next `save` commits."""
         self._events.append(result)
 
     def save(self) -> None:
         """Commit what this run has changed, if anything."""
         has_changes = self._events or self._needs_repair or self.state != self._saved
-        if self._dry_run or self.fault or not has_changes:
+        if self._dry_run or self.read_error or not has_changes:
             return
         try:
             hub_calls.call(self._commit, self.id)
         except HubquantError as error:
-            if not self.save_fault:
-                self.save_fault = f"The mirror's state could not be saved in the dataset {self.id}. {error}"
-                self._progress.warn(
-                    f"{self.save_fault} Until then no new repo is made, and a source that fails is downloaded again."
-                )
+            if not self.save_error:
+                self.save_error = f"The mirror's state could not be saved in the dataset {self.id}. {error}"
+                self._progress.warn(f"{self.save_error} {_NO_NEW_REPO} A source that fails is downloaded again.")
         else:
-            self.save_fault = ""
+            self.save_error = ""
             self._saved, self._events, self._needs_repair = self.state.snapshot(), [], False
 
     def _open(self) -> HubRepo | None:
-        """Open the repo's head, or return None if this token finds no such repo. A public one is made private."""
+        """Open the repo's head, or return None if this token finds no such repo. A public repo is made private."""
         try:
             head = HubRepo(self.id, None, _KIND)
         except HubRefusedError as error:
             if isinstance(error.__cause__, RepositoryNotFoundError):
                 return None
             raise
-        if head.is_public:
-            self._progress.warn(f"{self.id} is public, and may name private models. A run makes it private.")
-            if not self._dry_run:
-                api = hub_calls.api()
-                hub_calls.call(lambda: api.update_repo_settings(self.id, private=True, repo_type=_KIND), self.id)
+        self.privacy_error = self._make_private() if head.is_public else ""
         return head
 
+    def _make_private(self) -> str:
+        """Make the repo private, unless this is a dry run. Return why that has failed, or ""."""
+        fact, remedy = f"The dataset {self.id} is public, and may name private models.", "Make it private on the Hub."
+        if self._dry_run:
+            self._progress.warn(f"{fact} A dry run changes nothing. {remedy}")
+            return ""
+        try:
+            hub_calls.call(
+                lambda: hub_calls.api().update_repo_settings(self.id, private=True, repo_type=_KIND), self.id
+            )
+        except HubquantError as error:
+            return f"{fact} This run could not change that. {error} {remedy}"
+        self._progress.warn(f"The dataset {self.id} was public, and may name private models. It was made private.")
+        return ""
+
     def _read(self, head: HubRepo) -> tuple[State, bool]:
-        """Return the newest sound state, and whether that comes from an earlier commit than `head`."""
+        """Return the newest sound state, and whether it comes from an earlier commit than `head`."""
         if state := _parse(head):
             return state, False
         commits = hub_calls.call(lambda: hub_calls.api().list_repo_commits(self.id, repo_type=_KIND), self.id)
@@ -97,13 +111,15 @@ class StateRepo:
     def _commit(self) -> None:
         """Merge into the repo's head. If another run commits first, the Hub refuses, and `hub_calls` tries again."""
         api = hub_calls.api()
-        if head := self._open():
-            state = merged(self._saved, self.state, self._read(head)[0])
-        else:
+        base, head = self._saved, self._open()
+        if not head:
             api.create_repo(self.id, repo_type=_KIND, private=True, exist_ok=True)
-            if not (head := self._open()):
-                raise HubquantError("This token cannot read it.")
-            state = merged(State.empty(), self.state, self._read(head)[0])
+            base, head = State.empty(), self._open()
+        if not head:
+            raise HubquantError("This token cannot read the dataset.")
+        if self.privacy_error:
+            raise HubquantError("The dataset is public.")
+        state = merged(base, self.state, self._read(head)[0])
         files = {_STATE: msgspec.json.format(msgspec.json.encode(state, order="sorted"), indent=1)}
         if self._events:
             file = f"history/{now():%Y/%m-%d}.jsonl"

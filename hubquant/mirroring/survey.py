@@ -7,22 +7,13 @@ from typing import NamedTuple
 from hubquant.checkpoints.adapters.open_adapter import refuse_adapter_beside
 from hubquant.checkpoints.hub_repo import find_repo
 from hubquant.errors import UnsupportedError
-from hubquant.mirroring.copy_repos import (
-    Need,
-    find_need,
-    reason_to_hold_back,
-    restrict_visibility,
-)
+from hubquant.mirroring.closing import Closing, close_if_too_open
+from hubquant.mirroring.copy_repos import Need, find_need
 from hubquant.mirroring.faults import reason_not_to_retry
+from hubquant.mirroring.held_back import reason_to_hold_back
 from hubquant.mirroring.state import timestamp
 from hubquant.mirroring.turn import SourceUpdate, Turn, Verdict, result_for, stopped_results
-from hubquant.mirroring.upstream import (
-    NoAccessError,
-    Upstream,
-    inspect_upstream,
-    names_own_base,
-    reason_to_skip,
-)
+from hubquant.mirroring.upstream import NoAccessError, Upstream, inspect_upstream, names_own_base, reason_to_skip
 from hubquant.mirroring.wanted import Copy
 from hubquant.output.publishing.side_branch import has_branch, remove_branch
 from hubquant.output.publishing.visibility import Access, access_to
@@ -33,9 +24,9 @@ from hubquant.records.results import Mirrored, Status
 
 
 class Survey(NamedTuple):
-    """The outcome of checking a source: the source if it opened, the copies that need work, and the others' results."""
+    """The outcome of checking a source. `turn` has the results of the copies that need no work."""
 
-    upstream: Upstream | None
+    upstream: Upstream | None  # None if the source did not open.
     needs: list[tuple[Copy, Need]]
     turn: Turn
 
@@ -52,10 +43,10 @@ def survey_source(update: SourceUpdate, progress: Progress) -> Survey:
     turn = Turn(storage_is_full=update.storage_is_full)
     results = turn.results
     for copy in update.copies:
-        remark, was_too_public = update.closings.get(copy.key, ("", False))
+        closing = update.closings.get(copy.key, Closing())
         try:
-            if not was_too_public:
-                remark, was_too_public = restrict_visibility(copy, upstream, update.dry_run, progress)
+            if not closing.was_closed:
+                closing = close_if_too_open(copy, upstream, update.dry_run, progress)
         except Exception as error:
             # If the source failed in any other way, that error is the one to report.
             if upstream or isinstance(source_error, UnsupportedError | NoAccessError):
@@ -65,19 +56,19 @@ def survey_source(update: SourceUpdate, progress: Progress) -> Survey:
             if upstream:
                 outcome = assess(update, upstream, copy, turn.verdicts)
             else:
-                outcome = _deleted(update, copy) or stopped_results([copy], source_error, progress)[0]
+                outcome = _result_if_deleted(update, copy) or stopped_results([copy], source_error, progress)[0]
                 if outcome.status == "skipped" and not names_own_base(copy):
                     turn.verdicts[copy.key] = Verdict(outcome.status, outcome.reason, {})
         except Exception as error:
             outcome = stopped_results([copy], error, progress)[0]
             turn.verdicts[copy.key] = Verdict(outcome.status, outcome.reason, {})
         if isinstance(outcome, Need):
-            change = outcome.change._replace(reason=f"{outcome.change.reason} {remark}".strip())
+            change = outcome.change._replace(reason=f"{outcome.change.reason} {closing.remark}".strip())
             needs.append((copy, replace(outcome, change=change)))
             continue
-        if was_too_public and outcome.status == "up-to-date":
+        if closing.was_closed and outcome.status == "up-to-date":
             outcome = replace(outcome, status="would-refresh" if update.dry_run else "refreshed")
-        results.append(replace(outcome, reason=f"{outcome.reason} {remark}".strip()))
+        results.append(replace(outcome, reason=f"{outcome.reason} {closing.remark}".strip()))
     return Survey(upstream, needs, turn)
 
 
@@ -85,13 +76,13 @@ def assess(update: SourceUpdate, upstream: Upstream, copy: Copy, verdicts: dict[
     """Return the work that a copy needs, or else its result. If that result will last, add it to `verdicts`."""
 
     def settled(status: Status, reason: str, repos: Sequence[Contents] = ()) -> Mirrored:
-        verdicts[copy.key] = Verdict(status, reason, {r.title: str(r.store.origin.commit) for r in repos})
+        verdicts[copy.key] = Verdict(status, reason, {repo.title: str(repo.store.origin.commit) for repo in repos})
         return result_for(copy, status, reason)
 
     if reason := reason_to_skip(upstream, copy):
         return settled("skipped", reason)
     need = find_need(upstream, copy)
-    if not need.repos and (deleted := _deleted(update, copy)):
+    if not need.repos and (deleted := _result_if_deleted(update, copy)):
         return settled(deleted.status, deleted.reason)
     if update.force and need.change.work is not Work.CONVERT:
         need = replace(need, change=Change(Work.CONVERT, "--force asks for it."))
@@ -108,9 +99,11 @@ def assess(update: SourceUpdate, upstream: Upstream, copy: Copy, verdicts: dict[
     return need
 
 
-def _deleted(update: SourceUpdate, copy: Copy) -> Mirrored | None:
+def _result_if_deleted(update: SourceUpdate, copy: Copy) -> Mirrored | None:
     """Return the result of a copy whose repo its owner has deleted or emptied."""
-    if update.force or copy.repo.lower() not in update.once_made or ((repo := find_repo(copy.repo)) and repo.files):
+    if update.force or copy.repo.lower() not in update.previously_made:
+        return None
+    if (repo := find_repo(copy.repo)) and repo.files:
         return None
     reason = f"It was deleted. To make it again, run with --only {copy.source} --force."
     if not copy.is_drafter and access_to(copy.drafter_repo) is Access.PUBLIC:
@@ -119,7 +112,7 @@ def _deleted(update: SourceUpdate, copy: Copy) -> Mirrored | None:
 
 
 def reason_not_to_convert(update: SourceUpdate, upstream: Upstream, copy: Copy) -> str | None:
-    """Return why an earlier conversion shows that this one would be in vain."""
+    """Return why converting the copy is pointless after an earlier attempt, or None if it is worth trying."""
     if update.force:
         return None
     return reason_not_to_retry(update.faults.get(copy.key), copy, upstream) or reason_to_hold_back(copy, upstream)

@@ -1,21 +1,17 @@
 """What one source's turn in a mirror's run is given, and the results that it reports."""
 
 import traceback
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from textwrap import shorten
 from typing import NamedTuple
 
-from hubquant.cache import cache_folder
 from hubquant.errors import HubquantError, Paused, UnsupportedError
+from hubquant.mirroring.closing import Closing
 from hubquant.mirroring.state import Fault, timestamp
-from hubquant.mirroring.upstream import (
-    NoAccessError,
-    Upstream,
-    not_allowed_reason,
-)
+from hubquant.mirroring.upstream import NoAccessError, Upstream, not_allowed_reason
 from hubquant.mirroring.wanted import Copy
+from hubquant.mirroring.work_folders import work_folder
 from hubquant.output.publishing.targets import Account, Destination
 from hubquant.output.publishing.visibility import Access
 from hubquant.output.reconciling.permission import Intent
@@ -42,12 +38,12 @@ class SourceUpdate:
     storage_is_full: bool = False
     room: int | None = None  # The bytes that are left of `max_storage`.
     force: bool = False
-    # The rest is what the run knows of these copies. The mappings are by the copies' keys.
-    once_made: Collection[str] = ()  # The repos that have held a copy, in lower case.
-    state_fault: str = ""  # Why `once_made` is not known.
-    save_fault: str = ""  # Why `once_made` may be incomplete.
+    # The rest is what the run knows of these copies. The mappings use the copies' keys.
+    previously_made: Collection[str] = ()  # The repos that have held a copy, in lower case.
+    read_error: str = ""  # Why `previously_made` is not known.
+    save_error: str = ""  # Why `previously_made` may be incomplete.
     faults: Mapping[str, Fault] = field(default_factory=dict)
-    closings: Mapping[str, tuple[str, bool]] = field(default_factory=dict)  # What `restrict_visibility` has returned.
+    closings: Mapping[str, Closing] = field(default_factory=dict)
 
     def sink(self, upstream: Upstream, copy: Copy, verb: str, reason: str) -> Sink:
         """Return the sink that uploads a copy. The copy of a private or gated source is private."""
@@ -55,13 +51,12 @@ class SourceUpdate:
         message = f"{verb} {copy.label} of {copy.source} at {upstream.repo.commit[:7]} with hubquant. {reason}"
         message = shorten(message, _LONGEST_MESSAGE, placeholder=" ...")
         destination = Destination(copy.repo, is_private or None, Intent.MIRROR, self.account, message)
-        folder = work_root() / f"{copy.repo} {copy.variant}".strip()
         # No other copy works in this folder, so a calibration there with other settings will never be resumed.
-        return HubSink(folder, destination, spares_calibration=False)
+        return HubSink(work_folder(copy), destination, spares_calibration=False)
 
 
 class Verdict(NamedTuple):
-    """What the next check of a copy will find, unless something changes. `commits` are those of its repos."""
+    """What the next check of a copy will find, unless something changes. `commits` has its repos' heads."""
 
     status: Status
     reason: str
@@ -87,12 +82,8 @@ class Turn:
         return self.was_stopped or any(result.status in _STATUSES_THAT_USE_BUDGET for result in self.results)
 
 
-def work_root() -> Path:
-    """Return the folder in which copies are made, and in which unfinished work waits for the next run."""
-    return cache_folder() / "work"
-
-
 def result_for(copy: Copy, status: Status, reason: str = "", published: Sequence[Published] = ()) -> Mirrored:
+    """Return a copy's result, with the current time."""
     return Mirrored(copy.source, copy.repo, status, reason, list(published), copy.variant, time=timestamp())
 
 
@@ -110,6 +101,12 @@ def stopped_results(copies: Sequence[Copy], error: Exception | None, progress: P
         return result_for(copy, "failed", reason)
 
     return list(map(result, copies))
+
+
+def unfinished(copies: Iterable[Copy], results: Iterable[Mirrored]) -> list[Copy]:
+    """Return the copies that have no result yet."""
+    done = {(result.repo, result.variant) for result in results}
+    return [copy for copy in copies if (copy.repo, copy.variant) not in done]
 
 
 def describe_error(error: Exception, progress: Progress) -> str:

@@ -1,7 +1,6 @@
 """One source's turn in a mirror's run: refresh or convert the copies that `survey.py` finds out of date."""
 
 import math
-import shutil
 import tempfile
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -13,38 +12,32 @@ from hubquant.checkpoints.hub_calls import StorageFullError
 from hubquant.checkpoints.hub_repo import HubRepo, find_repo
 from hubquant.checkpoints.side_files import read_side_files
 from hubquant.errors import HubquantError, InputError, Outdated, Paused, TooLossy, UnsupportedError, VerificationError
-from hubquant.mirroring.copy_repos import (
-    Need,
-    held_back_reason,
-    open_owned_repo,
-    record_held_back,
-)
+from hubquant.mirroring.copy_repos import Need, open_owned_repo
 from hubquant.mirroring.faults import fault_of
+from hubquant.mirroring.held_back import held_back_reason, record_held_back
 from hubquant.mirroring.survey import assess, reason_not_to_convert, survey_source
-from hubquant.mirroring.turn import SourceUpdate, Turn, Verdict, result_for, stopped_results, work_root
-from hubquant.mirroring.upstream import (
-    Upstream,
-)
+from hubquant.mirroring.turn import SourceUpdate, Turn, Verdict, result_for, stopped_results, unfinished
+from hubquant.mirroring.upstream import Upstream
 from hubquant.mirroring.wanted import Copy, without_eval
+from hubquant.mirroring.work_folders import make_room
+from hubquant.output.publishing.collection import link_published
 from hubquant.output.publishing.visibility import hide_if_empty
 from hubquant.output.reconciling.contents import repo_contents
 from hubquant.output.reconciling.permission import Intent
 from hubquant.output.reconciling.reconcile import Wanted, reconcile
-from hubquant.output.staging import holds_calibration, lock_folder, size_on_disk
 from hubquant.pipeline.defaults import with_defaults
 from hubquant.pipeline.disk_needs import DiskNeeds
 from hubquant.pipeline.execute import execute
-from hubquant.pipeline.ladder import link_siblings
 from hubquant.pipeline.planned import PlannedConversion, model_name
 from hubquant.pipeline.preparing import prepare
 from hubquant.pipeline.pushing import push_refreshed
 from hubquant.pipeline.refreshing import refreshed_artifacts, restore_companions
 from hubquant.pipeline.sinks import Sink
-from hubquant.pipeline.writing.resources import Resources, free_bytes
+from hubquant.pipeline.writing.resources import Resources
 from hubquant.progress import Progress
 from hubquant.records.provenance import Work
 from hubquant.records.results import Mirrored, Published
-from hubquant.text import format_size, parse_size
+from hubquant.text import format_size
 
 _STORAGE_IS_FULL = "The Hub has no storage left for it."
 
@@ -83,14 +76,12 @@ def mirror_source(update: SourceUpdate, progress: Progress | None = None) -> Tur
                 needs = [(copy.with_files(update.files, Path(folder)), need) for copy, need in needs]
                 _bring_up_to_date(update, upstream, needs, turn, progress)
         except Exception as error:
-            done = {(result.repo, result.variant) for result in turn.results}
-            unfinished = [copy for copy, _ in needs if (copy.repo, copy.variant) not in done]
-            turn.results += stopped_results(unfinished, error, progress)
+            turn.results += stopped_results(unfinished(update.copies, turn.results), error, progress)
     return end_turn(update, upstream, turn, progress)
 
 
 def end_turn(update: SourceUpdate, upstream: Upstream | None, turn: Turn, progress: Progress) -> Turn:
-    """Link the copies, and check those again that the turn has changed, so that the next run need not."""
+    """Link the copies to each other. If the turn has changed any, check them again, so that they get their stamps."""
     if not upstream:
         return turn
     turn.results = [replace(result, commit=upstream.repo.commit) for result in turn.results]
@@ -108,18 +99,6 @@ def end_turn(update: SourceUpdate, upstream: Upstream | None, turn: Turn, progre
     return turn
 
 
-class _WarningCounter(Progress):
-    def __init__(self, progress: Progress) -> None:
-        self._progress, self.count = progress, 0
-
-    def say(self, message: str) -> None:
-        self._progress.say(message)
-
-    def warn(self, message: str) -> None:
-        self.count += 1
-        self._progress.warn(message)
-
-
 def _link_copies(update: SourceUpdate, upstream: Upstream, results: Sequence[Mirrored], progress: Progress) -> bool:
     """Link the published copies whose entries set `collection` to each other. Return whether that has worked.
 
@@ -127,27 +106,26 @@ def _link_copies(update: SourceUpdate, upstream: Upstream, results: Sequence[Mir
     """
     copies = {copy.repo: copy for copy in update.copies if copy.entry.collection and not update.dry_run}
     published = [result.repo for result in results if result.published or result.status == "up-to-date"]
-    warnings = _WarningCounter(progress)
-    if linked := [copies[repo] for repo in published if repo in copies]:
-        name = linked[0].options.get("name") or model_name(upstream.repos[-1].origin)
-        link_siblings(name, [], [copy.repo for copy in linked], warnings, is_ladder=True)
-    return not warnings.count
+    if not (linked := [copies[repo] for repo in published if repo in copies]):
+        return True
+    name = linked[0].options.get("name") or model_name(upstream.repos[-1].origin)
+    return link_published(name, [copy.repo for copy in linked], True, progress).is_complete
 
 
 def _refuse_if_perhaps_deleted(update: SourceUpdate, copy: Copy) -> None:
     """Raise an error for a copy whose repo is missing or empty, unless the state can show that it was never made.
 
-    A token that is limited to some repos can never save the state. It may still fill the empty ones that it was given.
+    A token that is limited to some repos can never save the state. It may still fill the empty repos that it was given.
     """
-    fault = update.state_fault or update.save_fault
-    if fault and not update.force and (update.state_fault or not find_repo(copy.repo)):
-        raise HubquantError(f"It is not made, because it may have been deleted. {fault}")
+    state_error = update.read_error or update.save_error
+    if state_error and not update.force and (update.read_error or not find_repo(copy.repo)):
+        raise HubquantError(f"It is not made, because it may have been deleted. {state_error}")
 
 
 def _bring_up_to_date(
     update: SourceUpdate, upstream: Upstream, needs: list[tuple[Copy, Need]], turn: Turn, progress: Progress
 ) -> None:
-    """Plan each copy, refresh those whose weights are still good, and convert the others together."""
+    """Plan each copy, refresh the copies whose weights are still good, and convert the others together."""
     source, pending = upstream.open(), []
     for copy, need in needs:
         work, reason = need.change
@@ -172,8 +150,8 @@ def _bring_up_to_date(
             else:
                 pending.append(_Pending(copy, planned, reason, need))
         except Outdated as error:
-            if held_back := reason_not_to_convert(update, upstream, copy):
-                turn.results.append(result_for(copy, "skipped", held_back))
+            if obstacle := reason_not_to_convert(update, upstream, copy):
+                turn.results.append(result_for(copy, "skipped", obstacle))
             else:
                 pending.append(_Pending(copy, planned, f"{reason} {error}", need))
         except Exception as error:
@@ -226,11 +204,12 @@ def refresh_copy(
         raise Outdated("Its figures no longer hold.")
     max_disk = resources.max_disk
     if needed_bytes := artifacts[0].rewritten_bytes:
-        max_disk = _make_room([sink.folder], needed_bytes, max_disk)
+        max_disk = make_room([sink.folder], needed_bytes, [needed_bytes], max_disk, progress)
     return push_refreshed(artifacts, repos[0], sink, max_disk, progress)
 
 
 def _as_it_would_run(planned: PlannedConversion, resources: Resources) -> PlannedConversion:
+    """Return the plan with the default method and evaluation, which change how much disk it needs."""
     try:
         return with_defaults(planned, resources)
     except InputError:  # `execute` refuses this copy again, and makes the others.
@@ -242,33 +221,19 @@ def _convert(update: SourceUpdate, upstream: Upstream, group: list[_Pending], tu
     conversions = [(job.planned, update.sink(upstream, job.copy, "Quantize", job.reason)) for job in group]
     try:
         resources = replace(update.resources, stream=True)
-        needs = DiskNeeds.of([_as_it_would_run(job.planned, resources) for job in group])
-        max_disk = _make_room([sink.folder for _, sink in conversions], needs.when_relayed, resources.max_disk)
+        plans = [_as_it_would_run(job.planned, resources) for job in group]
+        together, alone = DiskNeeds.of(plans).when_relayed, [DiskNeeds.of([plan]).when_relayed for plan in plans]
+        max_disk = make_room([sink.folder for _, sink in conversions], together, alone, resources.max_disk, progress)
         outcomes = execute(conversions, replace(resources, max_disk=max_disk), progress, deadline=update.deadline)
     except Exception as error:
         outcomes = [error] * len(group)
 
     for outcome, (copy, _, reason, _) in zip(outcomes, group, strict=True):
-        if not isinstance(outcome, Exception):
+        if isinstance(outcome, Exception):
+            _record_error(outcome, update, upstream, copy, turn, progress)
+        else:
             turn.results.append(result_for(copy, "converted", reason, outcome.published))
             turn.conversions.append(outcome)
-            continue
-        if not isinstance(outcome, Paused):
-            del turn.growth[copy.key]
-        if fault := fault_of(outcome, copy, upstream, update.faults.get(copy.key)):
-            turn.faults[copy.key] = fault
-        if isinstance(outcome, TooLossy) and not math.isfinite(outcome.kl):
-            # A failing device gives NaN or infinity as readily as a bad copy does, so the copy is not held back.
-            turn.results += stopped_results([copy], HubquantError(turn.faults[copy.key].reason), progress)
-        elif isinstance(outcome, TooLossy):
-            record_held_back(copy, upstream, outcome.kl)
-            held_back = result_for(copy, "held-back", held_back_reason(copy, outcome.kl))
-            turn.results.append(replace(held_back, kl=outcome.kl))
-        else:
-            is_copy_at_fault = isinstance(outcome, InputError | VerificationError)
-            turn.was_stopped |= isinstance(outcome, HubquantError | OSError) and not is_copy_at_fault
-            turn.storage_is_full |= isinstance(outcome, StorageFullError)
-            turn.results += stopped_results([copy], outcome, progress)
     for outcome, (copy, *_) in zip(outcomes, group, strict=True):
         if isinstance(outcome, Exception) and not isinstance(outcome, Paused):
             with suppress(HubquantError):  # Empty repos were created only to check the write access.
@@ -276,24 +241,23 @@ def _convert(update: SourceUpdate, upstream: Upstream, group: list[_Pending], tu
                 hide_if_empty(copy.drafter_repo)
 
 
-def _make_room(in_use: Collection[Path], needed_bytes: int, max_disk: str | int | None) -> str | int | None:
-    """Delete other copies' unfinished work until `needed_bytes` fit. Return `max_disk` less the work that is kept.
-
-    Folders without a calibration go first, because a calibration takes far longer to repeat than rounding does.
-    """
-    root, idle_sizes = work_root(), {}
-    for folder in root.glob("*/*"):
-        if folder not in in_use:
-            # A locked folder belongs to another run on this machine, which has a limit of its own.
-            with suppress(InputError, OSError), lock_folder(folder):
-                idle_sizes[folder] = size_on_disk(folder)
-    limit = free_bytes(root) + sum(idle_sizes.values()) + sum(map(size_on_disk, in_use))
-    if max_disk is not None:
-        limit = min(limit, parse_size(max_disk, "--max-disk"))
-    for folder in sorted(idle_sizes, key=holds_calibration):
-        if needed_bytes + sum(idle_sizes.values()) > limit:
-            with suppress(InputError, OSError), lock_folder(folder):
-                shutil.rmtree(folder)
-            del idle_sizes[folder]
-    kept_bytes = sum(idle_sizes.values())
-    return parse_size(max_disk, "--max-disk") - kept_bytes if max_disk is not None and kept_bytes else max_disk
+def _record_error(
+    error: Exception, update: SourceUpdate, upstream: Upstream, copy: Copy, turn: Turn, progress: Progress
+) -> None:
+    """Add a conversion that was paused, was held back or has failed to the turn."""
+    if not isinstance(error, Paused):
+        del turn.growth[copy.key]
+    if fault := fault_of(error, copy, upstream, update.faults.get(copy.key)):
+        turn.faults[copy.key] = fault
+    if isinstance(error, TooLossy) and not math.isfinite(error.kl):
+        # NaN or infinity may come from a failing device, so the copy is not held back.
+        turn.results += stopped_results([copy], HubquantError(turn.faults[copy.key].reason), progress)
+    elif isinstance(error, TooLossy):
+        record_held_back(copy, upstream, error.kl)
+        held_back = result_for(copy, "held-back", held_back_reason(copy, error.kl))
+        turn.results.append(replace(held_back, kl=error.kl))
+    else:
+        is_copy_at_fault = isinstance(error, InputError | VerificationError)
+        turn.was_stopped |= isinstance(error, HubquantError | OSError) and not is_copy_at_fault
+        turn.storage_is_full |= isinstance(error, StorageFullError)
+        turn.results += stopped_results([copy], error, progress)

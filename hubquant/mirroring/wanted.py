@@ -1,6 +1,5 @@
-"""The copies that a mirror's config asks for. Raises every error that can be found without opening a model."""
+"""Expands a mirror's config into copies, and raises every error that can be found without opening a model."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +16,7 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from hubquant.calibration.method import Method
+from hubquant.checkpoints.folder import expand_home
 from hubquant.checkpoints.source_hashes import hash_json
 from hubquant.checkpoints.text_datasets import match_dataset
 from hubquant.errors import InputError
@@ -46,7 +46,7 @@ class Copy:
     place: str  # The entry's name in messages, such as "[[model]] 2".
     source: str
     repo: str
-    options: dict[str, Any]  # The options for `prepare`, and `eval` if that names a text.
+    options: dict[str, Any]  # The options for `prepare`, and `eval` if it names a text.
     record: MirrorRecord  # The options as the manifest stores them, in a form that is equal on every machine.
     method: Method  # The method that the options ask for, with its defaults filled in.
     max_source_bytes: int | None
@@ -85,7 +85,7 @@ class Copy:
 
     @property
     def licenses(self) -> tuple[str, ...]:
-        """The licences that the source may have. If there is none, any will do."""
+        """The licences that the source may have. An empty tuple allows every licence."""
         return self.entry.licenses if isinstance(self.entry, WatchEntry) else ()
 
     @property
@@ -121,12 +121,22 @@ class Copy:
 
 
 def key_of(repo: str, variant: str) -> str:
-    """Return the name under which the mirror's state has a copy."""
+    """Return a copy's key in the mirror's state."""
     return (f"{repo}:{variant}" if variant else repo).lower()
 
 
-def license_fault(licenses: Sequence[str], allowed: Sequence[str]) -> str | None:
-    """Return why a source with these licences is not taken, or None. If it has several, all must be allowed."""
+def repo_of(key: str) -> str:
+    """Return the repo in a copy's key, in lower case."""
+    return key.partition(":")[0]
+
+
+def with_drafter(repo: str) -> tuple[str, str]:
+    """Return a model's repo, and the repo that would hold its drafter."""
+    return repo, f"{repo}-{DRAFTER}"
+
+
+def license_refusal(licenses: Sequence[str], allowed: Sequence[str]) -> str | None:
+    """Return why a source with these licences is not taken, or None. All of its licences must be allowed."""
     if not allowed or (licenses and {*map(str.lower, licenses)} <= {*map(str.lower, allowed)}):
         return None
     return f"The source's licence, {listed(licenses or ['none'])}, is not in `licenses`."
@@ -233,7 +243,7 @@ def _source_ids(entry: ModelEntry | WatchEntry) -> list[str]:
     authors = [entry.author] if isinstance(entry.author, str) else entry.author
     for author in authors:
         _check_hub_name(author, "author", 1, "a user or an organisation such as Qwen")
-    _ = entry.min_age_seconds  # This raises for a text that is no time.
+    _ = entry.min_age_seconds  # Parsing raises an error for an invalid duration.
     if any("/" in pattern for pattern in (entry.match, *entry.exclude)):
         raise InputError('`match` and `exclude` are globs over names without their author, such as "Qwen3.5-*".')
     if entry.repo and "{model}" not in entry.repo:
@@ -265,7 +275,7 @@ def _fill_repo_template(template: str, namespace: str, source: str, preset: str,
 
 
 def _check_hub_name(text: str, key: str, parts: int, expected: str) -> None:
-    """Raise an error unless the text is a valid name on the Hub, with so many `parts` between slashes."""
+    """Raise an error unless the text is a valid name on the Hub, made of `parts` parts between slashes."""
     try:
         validate_repo_id(text)
         is_valid = text.isascii() and len(text.split("/")) == parts
@@ -277,7 +287,7 @@ def _check_hub_name(text: str, key: str, parts: int, expected: str) -> None:
 
 def _resolve_file(name: str, key: str, folder: Path) -> str:
     """Return the absolute path of a file that the config names, or the name itself if it is a Hub id or a URL."""
-    path = folder / os.path.expanduser(name)  # noqa: PTH111  (pathlib raises for an unknown user)
+    path = folder / expand_home(name)
     if path.is_file():
         return str(path)
     if key == "chat_template":
@@ -329,7 +339,7 @@ def _file_hash(path: Path) -> str:
 def _refuse_repo_clashes(copies: list[Copy]) -> None:
     """Raise an error if two copies would write to one repo.
 
-    A clash between two different watches shows only in their listings, so `find_copies` settles that later.
+    A clash between two different watches shows only in their listings, so `select_copies` settles that later.
     """
     claimants: dict[object, list[Copy]] = defaultdict(list)
     for copy in copies:

@@ -1,14 +1,15 @@
 """Chooses the models that each [[watch]] takes, and decides which entry gets a repo that two entries want."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hubquant.errors import InputError
 from hubquant.mirroring.catalog import Catalog, Listed, author_exists, author_of
 from hubquant.mirroring.config import WatchEntry
 from hubquant.mirroring.state import RepoRecord, now
-from hubquant.mirroring.wanted import Copy, license_fault
+from hubquant.mirroring.turn import describe_error
+from hubquant.mirroring.wanted import Copy, license_refusal
 from hubquant.progress import Progress
 from hubquant.records.results import Mirrored
 from hubquant.text import matches
@@ -18,26 +19,19 @@ GONE = "Its source can no longer be found."
 
 @dataclass
 class Selection:
-    """The copies that the config asks for today.
-
-    `results` are those of the watches that could not be listed, and of the copies that lost their repo to another.
-    `dropped` has the copies that a watch matches by name and does not take, each with the reason. `withdrawn` has those
-    among them whose source is gone or relicensed. Nothing is known of the models of the `unlisted` authors.
-    """
+    """The copies that the config asks for in this run, and the copies that it leaves out."""
 
     copies: list[Copy]
+    # The results of the watches that could not be listed, and of the copies that lost their repo to another copy.
     results: list[Mirrored] = field(default_factory=list)
+    # The copies that an entry matches by name and does not take, each with the reason.
     dropped: list[tuple[Copy, str]] = field(default_factory=list)
-    withdrawn: set[str] = field(default_factory=set)
-    unlisted: set[str] = field(default_factory=set)
+    withdrawn: set[str] = field(default_factory=set)  # The keys of dropped copies whose source is gone or relicensed.
+    unlisted_authors: set[str] = field(default_factory=set)  # Nothing is known of these authors' models.
 
 
 def select_copies(
-    wanted: Sequence[Copy],
-    catalog: Catalog,
-    stock: Mapping[str, RepoRecord],
-    describe_error: Callable[[Exception], str],
-    progress: Progress,
+    wanted: Sequence[Copy], catalog: Catalog, stock: Mapping[str, RepoRecord], progress: Progress
 ) -> Selection:
     """Expand each watch into the models that it takes."""
     selection = Selection([copy for copy in wanted if not isinstance(copy.entry, WatchEntry)])
@@ -49,9 +43,9 @@ def select_copies(
         try:
             _add_watch(selection, author, templates, catalog, stock, progress)
         except Exception as error:
-            selection.unlisted.add(author.lower())
+            selection.unlisted_authors.add(author.lower())
             pattern = f"{author}/{_watch_of(templates).match}"
-            selection.results.append(Mirrored(pattern, None, "failed", describe_error(error)))
+            selection.results.append(Mirrored(pattern, None, "failed", describe_error(error, progress)))
     _assign_repos(selection, stock)
     return selection
 
@@ -77,11 +71,11 @@ def _add_watch(
     gone = [name for name, model in missing.items() if not model or model.id.lower() != f"{author}/{name}".lower()]
     models += [model for name, model in missing.items() if model and name not in gone]
     today = now()
-    models.sort(key=lambda model: model.created or today, reverse=True)  # `limit` counts those by their age too.
+    models.sort(key=lambda model: model.created or today, reverse=True)  # `limit` keeps the newest models.
     if not (models or gone):
         progress.warn(f"{place} finds no model like {author}/{watch.match}. Check its `author` and `match`.")
 
-    def drop(name: str, reason: str, is_withdrawn: bool) -> None:
+    def drop(name: str, reason: str, is_withdrawn: bool = False) -> None:
         for copy in (template.for_model(name) for template in templates):
             selection.dropped.append((copy, reason))
             if is_withdrawn:
@@ -90,22 +84,22 @@ def _add_watch(
     taken: list[str] = []
     for model in models:
         # If the listing does not give the licence, the source's turn reads it from the card.
-        if model.licenses is not None and (reason := license_fault(model.licenses, watch.licenses)):
-            drop(model.name, reason, True)
+        if model.licenses is not None and (reason := license_refusal(model.licenses, watch.licenses)):
+            drop(model.name, reason, is_withdrawn=True)
         elif reason := _reason_not_to_take(model, watch, model.name.lower() in copied):
-            drop(model.name, reason, False)
+            drop(model.name, reason)
         elif watch.limit and len(taken) >= watch.limit:
-            drop(model.name, f"The watch takes only the newest {watch.limit}, by `limit`.", False)
+            drop(model.name, f"The watch takes only the newest {watch.limit}, by `limit`.")
         elif not (watch.limit and model.id.lower() in stock and stock[model.id.lower()].variants):
-            taken.append(model.name)
+            taken.append(model.name)  # A mirror's own copy is left out here, so that it takes no place within `limit`.
     if len(taken) < len(models):
         progress.say(f"{place} takes {len(taken)} of the {len(models)} models like {author}/{watch.match}")
     if listing:
         for name in gone:
             renamed = missing[name]
-            drop(name, f"Its source is now called {renamed.id}." if renamed else GONE, not renamed)
-    else:  # An empty listing may be the Hub's fault. These sources fail in their turns, and are no orphans.
-        selection.unlisted.add(author.lower())
+            drop(name, f"Its source is now called {renamed.id}." if renamed else GONE, is_withdrawn=not renamed)
+    else:  # An empty listing may be the Hub's fault. These sources fail in their turns, and make no orphans.
+        selection.unlisted_authors.add(author.lower())
         taken += gone
     selection.copies += [template.for_model(name) for name in taken for template in templates]
 
@@ -128,7 +122,8 @@ def _copied_models(author: str, templates: Sequence[Copy], stock: Mapping[str, R
 def _reason_not_to_take(model: Listed, watch: WatchEntry, has_copy: bool) -> str | None:
     """Return which of the watch's conditions the model fails.
 
-    Downloads rise and fall, so `min_downloads` never drops a model that has a copy. Nor does an unknown date or task.
+    Downloads rise and fall, so `min_downloads` never drops a model that has a copy. An unknown date or task does not
+    drop it either.
     """
     task, tasks = model.pipeline_tag, map(str.lower, watch.pipeline_tags)
     if watch.pipeline_tags and (task.lower() not in tasks if task else not has_copy):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from hubquant.checkpoints.side_files import check_generation_config, parse_numbers
+from hubquant.checkpoints.generation_config import check_generation_config, parse_numbers
 from hubquant.errors import InputError
 from hubquant.json_text import as_utf8, parse_json, parse_object, refuse_lfs_pointer
 from hubquant.records.files import (

@@ -7,7 +7,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from hubquant.checkpoints import read_ahead
-from hubquant.checkpoints.side_files import left_out_files, read_origin, side_file_names
+from hubquant.checkpoints.side_files import left_out_files, side_file_names
+from hubquant.checkpoints.source_card import read_origin
 from hubquant.model.binding import GgufBinding
 from hubquant.model.configs import with_config_errors
 from hubquant.model.entries import Part

@@ -13,8 +13,9 @@ from hubquant.calibration.outlet import CALIBRATED
 from hubquant.checkpoints.adapters.adapted_source import UNTIED_NOTE
 from hubquant.checkpoints.adapters.open_adapter import open_with_adapter, refuse_adapter_beside
 from hubquant.checkpoints.chat_templates import with_chat_template
-from hubquant.checkpoints.side_files import card_warnings, licence_warning, read_origin
+from hubquant.checkpoints.side_files import licence_warning
 from hubquant.checkpoints.source import Source
+from hubquant.checkpoints.source_card import card_warnings, read_origin
 from hubquant.errors import InputError, UnsupportedError
 from hubquant.formats.format import Format, OutputNaming
 from hubquant.methods.auto import Auto

@@ -5,7 +5,6 @@ and calls `pipeline.pushing.NAME` instead, which imports this module on first us
 """
 
 import shlex
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -20,7 +19,8 @@ from hubquant.checkpoints import hub_calls
 from hubquant.checkpoints.adapters.overlay import Overlay
 from hubquant.checkpoints.file_store import FileStore, open_repo
 from hubquant.checkpoints.hub_repo import find_repo
-from hubquant.checkpoints.side_files import read_origin, side_file_names
+from hubquant.checkpoints.side_files import side_file_names
+from hubquant.checkpoints.source_card import read_origin
 from hubquant.checkpoints.source_hashes import hash_tree
 from hubquant.errors import HubquantError, HubRefusedError, InputError
 from hubquant.output.generated_files import card_files
@@ -227,11 +227,7 @@ def push_refreshed(
 
 def link_repos(model: str, repos: Sequence[str], progress: Progress, is_ladder: bool) -> list[str]:
     """Update the size tables and the collection of a model's repos in each namespace. Return the collections' URLs."""
-    repos_by_namespace = defaultdict(list)
-    for repo in dict.fromkeys(repos):
-        repos_by_namespace[repo.partition("/")[0]].append(repo)
-    urls = [link_published(model, group, is_ladder, progress) for group in repos_by_namespace.values()]
-    return [url for url in urls if url]
+    return link_published(model, repos, is_ladder, progress).urls
 
 
 def push_command(path: Path, repo: str | None, private: bool | None, force: bool, *flags: str) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hubquant.checkpoints.side_files import read_origin
 from hubquant.checkpoints.source import Source
+from hubquant.checkpoints.source_card import read_origin
 from hubquant.checkpoints.tensor_names import find_prefix_fix, is_wrapped, unwrapped
 from hubquant.model.binding import Binding
 from hubquant.model.configs import with_config_errors

@@ -231,3 +231,10 @@ def test_a_turn_with_neither_content_nor_a_call_is_refused(tokenizer, turn):
 def test_a_tools_result_may_be_any_json(tokenizer, monkeypatch, result):
     monkeypatch.setattr(tokenizer, "chat_template", WITH_TOOLS)
     assert f"tool:{json.dumps(result)};" in rendered_call(tokenizer, {"tool_calls": [WEATHER]}, content=result)
+
+
+def test_a_dataset_file_that_is_too_large_to_download_is_refused(tokenizer, hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.MAX_HTTP_DOWNLOAD_SIZE", 100)
+    hub.add_repo("org/data", {"train.txt": b"word " * 99})
+    with pytest.raises(hubquant.InputError, match=r"train\.txt of org/data is too large"):
+        windows("org/data", tokenizer)

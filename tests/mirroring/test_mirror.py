@@ -341,8 +341,8 @@ def test_failures_stop_nothing_else_and_the_summary_is_still_printed(hub, cli, l
 
     outcome = cli("mirror", "mirror.toml")
     assert outcome.status == 1
-    assert "3 failed, 1 converted" in outcome.out
-    assert "org/*" in outcome.out
+    assert "4 failed, 1 converted" in outcome.out
+    assert ("org/*" in outcome.out, "me/*" in outcome.out) == (True, True)
     cli("mirror", "mirror.toml", "--max-time", "soon").refused("--max-time", "5h")
     cli("mirror", "nothing.toml").refused("nothing.toml", "No such file")
 
@@ -350,8 +350,8 @@ def test_failures_stop_nothing_else_and_the_summary_is_still_printed(hub, cli, l
     summary = json.loads(outcome.out)
     assert outcome.status == 1
     assert not summary["ok"]
-    assert summary["counts"] == {"failed": 3, "up-to-date": 1}
-    assert [result["repo"] for result in summary["results"]] == ["me/gone-4bit-mlx", "me/x", REPO, None]
+    assert summary["counts"] == {"failed": 4, "up-to-date": 1}
+    assert [result["repo"] for result in summary["results"]] == ["me/gone-4bit-mlx", "me/x", REPO, None, None]
 
 
 def test_a_preset_that_is_refused_does_not_hold_up_the_sources_others(hub, mirror, llama):

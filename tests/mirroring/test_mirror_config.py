@@ -151,3 +151,8 @@ def test_a_file_that_two_options_name_reaches_another_machine_for_both(tmp_path)
     Path("text.txt").unlink()
     options = copy.with_files(sent, tmp_path).options
     assert [Path(options[key]).read_text() for key in ("calibration", "eval")] == ["Some words.\n"] * 2
+
+
+def test_a_path_in_the_home_of_an_unknown_user_is_a_missing_file(tiny, cli):
+    cli("mirror", "~no-such-user/mirror.toml").refused("No such file")
+    cli("plan", tiny(), "--chat-template", "~no-such-user/chat.jinja").refused("not a template's file")

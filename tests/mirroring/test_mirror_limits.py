@@ -113,6 +113,33 @@ def test_the_collection_and_the_tables_of_a_killed_run_are_completed(hub, monkey
     assert {method for method, _, _ in hub.log} == {"GET"}
 
 
+@pytest.mark.parametrize(("method", "path"), [("POST", "/api/collections$"), ("POST", "4bit-mlx/commit/main")])
+def test_a_collection_or_a_table_that_the_hub_refused_is_completed_by_the_next_run(hub, method, path):
+    def refuse_once_published(_, requested):
+        if requested == "/api/collections":
+            hub.before = None
+            hub.fail(method, path, 400)
+
+    entry, hub.before = MODEL + 'presets = ["4bit", "8bit"]\ncollection = true', refuse_once_published
+    assert mirror(entry) == ["converted"] * 2
+    assert not (hub.collections and b"[8bit]" in hub.files("me/a-4bit-mlx")["README.md"])
+    assert mirror(entry) == ["up-to-date"] * 2
+    assert len(hub.collections) == 1
+    assert b"[8bit]" in hub.files("me/a-4bit-mlx")["README.md"]
+
+
+def test_a_paused_calibration_gives_way_only_to_a_copy_that_needs_its_room(hub):
+    paused = Path(os.environ["HUBQUANT_CACHE"], "work/me/other/.hubquant-partial/key/.scratch/calibration/states")
+    paused.parent.mkdir(parents=True)
+    paused.write_bytes(bytes(8192))
+    one_copy = hubquant.plan("org/a", preset="8bit").min_disk_bytes
+    assert mirror(MODEL, max_disk=1000) == ["failed"]
+    assert mirror(MODEL + 'presets = ["6bit", "8bit"]', max_disk=one_copy + 20_000) == ["converted"] * 2
+    assert paused.exists()
+    assert mirror('[[model]]\nsource = "org/b"\npresets = ["8bit"]', max_disk=one_copy)[0] == "converted"
+    assert not paused.exists()
+
+
 @pytest.mark.slow
 def test_a_figure_that_is_not_finite_is_no_verdict(hub, monkeypatch):
     finish = Evaluator.finish

@@ -251,10 +251,23 @@ def test_a_faulty_listing_makes_no_orphan_and_no_conversion(hub, monkeypatch, au
 
     with monkeypatch.context() as patch:
         patch.setattr(HfApi, "list_models", faulty)
-        expected = {"failed": 1} if (author, fault) == ("org", "fails") else {"up-to-date": 2}
+        expected = {"failed": 1} if fault == "fails" else {}
+        expected |= {} if (author, fault) == ("org", "fails") else {"up-to-date": 2}
         assert report_of(PRIVATE + WATCH).counts == expected
     assert public(hub) == [A, B]
     assert report_of(PRIVATE + WATCH).counts == {"up-to-date": 2}
+
+
+@pytest.mark.parametrize(("request_path", "name"), [("^/api/models$", "me/*"), (f"/{B}/resolve/", B)])
+def test_a_run_that_may_have_missed_an_orphan_fails(hub, request_path, name):
+    mirror()
+    del hub.repos[STATE]
+    hub.repos["org/b"].gated = "manual"
+    hub.fail("GET", request_path, 400)
+    failures = [result for result in report_of(model("a")).results if result.status == "failed"]
+    assert [(result.source, "orphan" in result.reason) for result in failures] == [(name, True)]
+    assert statuses(model("a")) == {A: "up-to-date", B: "orphaned"}
+    assert public(hub) == [A]
 
 
 def test_a_model_that_a_listing_lacks_keeps_its_place_within_the_limit(hub, monkeypatch):
@@ -334,10 +347,14 @@ def test_a_state_repo_that_was_made_public_is_closed_or_not_written_to(hub, file
     assert hub.repos[STATE].private
     hub.repos[STATE].private, head = False, hub.repos[STATE].head
     hub.add_repo("org/a", files(2))
-    hub.fail("PUT", f"{STATE}/settings", 403)
-    assert statuses()[A] == "converted"
+    assert "A dry run changes nothing" in report_of(WATCH, dry_run=True).notes[0]
+    hub.fail("PUT", f"{STATE}/settings", 403, times=99)
+    report = report_of(WATCH)
+    assert [result.status for result in report.results] == ["converted", "up-to-date", "failed"]
+    assert f"{STATE} is public" in report.results[-1].reason
     assert hub.repos[STATE].head == head
-    mirror()
+    hub._faults.clear()
+    assert report_of(WATCH).ok
     assert hub.repos[STATE].private
 
 

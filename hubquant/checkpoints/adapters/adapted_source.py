@@ -1,4 +1,4 @@
-"""Builds the `Source` for a base with an adapter: its tensors, vocabulary size, tied head and end token.
+"""Builds the `Source` for a base with an adapter: its tensors, its vocabulary size, and whether its head is tied.
 
 No weights are read here. `lora_merge.py` merges the rows when they are requested.
 """
@@ -10,14 +10,10 @@ from typing import Any
 
 from hubquant.checkpoints.adapters.adapter_config import AdapterConfig
 from hubquant.checkpoints.adapters.lora_factors import AdapterMismatch, AdapterTensors, find_updates
-from hubquant.checkpoints.adapters.overlay import Overlay
-from hubquant.checkpoints.file_store import FileStore, read_file
+from hubquant.checkpoints.config_sections import text_section
 from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.tensor_names import TensorNameIndex, canonical_name, is_embedding, layer_of
-from hubquant.errors import InputError
-from hubquant.json_text import dump_object, parse_object
 from hubquant.model.tensors import Adapted, SourceTensor, Tensor
-from hubquant.records.files import GENERATION_CONFIG
 
 _HEADS = ("lm_head.weight", "embed_out.weight")
 _TIED = "tie_word_embeddings"
@@ -26,7 +22,6 @@ _LAYER_COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 # An adapter that mlx-lm trained then does not fit the stored weights.
 _REWRITTEN_BY_MLX = ("mlp_multipliers", "norm_head", "n_embd")
 UNTIED_NOTE = "The adapter was trained with the head apart from the embedding, so the output unties them."
-_EOS = "eos_token_id"
 
 
 @dataclass(frozen=True)
@@ -40,7 +35,7 @@ class _Vocabulary:
 
 def apply_adapter(base: Source, adapter: AdapterTensors, config: AdapterConfig) -> Source:
     """Return the base with the adapter's changes to its tensors and config. Raises AdapterMismatch."""
-    if config.is_mlx and (key := next(filter(_text_config(base.config).get, _REWRITTEN_BY_MLX), None)):
+    if config.is_mlx and (key := next(filter(text_section(base.config).get, _REWRITTEN_BY_MLX), None)):
         raise AdapterMismatch(f"mlx-lm rescales or transposes the weights of such a model as it loads them (see {key})")
     tensors, vocabulary = dict(base.tensors), _find_vocabulary(base)
     if vocabulary and vocabulary.is_tied:
@@ -133,21 +128,15 @@ def _with_vocabulary(
 
 def _find_vocabulary(base: Source) -> _Vocabulary | None:
     """Find the base's embedding and head. Return None if there is no embedding, or if the head is unreadable."""
-    text = _text_config(base.config)
+    text = text_section(base.config)
     # Go by name, because a config may omit `vocab_size`. Other embeddings, such as a drafter's, have longer paths.
     tables = (name for name, tensor in base.tensors.items() if len(tensor.shape) == 2 and name.endswith(".weight"))
     named = filter(is_embedding, tables)
     embedding = min(named, key=lambda name: canonical_name(name).count("."), default=None)
     if not embedding:
         return None
-    if head := next(
-        (
-            name
-            for name in (*base.tensors, *base.unreadable)
-            if name.endswith(_HEADS) and canonical_name(name) in _HEADS
-        ),
-        None,
-    ):
+    candidates = (name for name in (*base.tensors, *base.unreadable) if name.endswith(_HEADS))
+    if head := next((name for name in candidates if canonical_name(name) in _HEADS), None):
         is_tied = bool(text.get(_TIED, base.config.get(_TIED)))
         return _Vocabulary(embedding, head, is_tied) if head in base.tensors else None
     outer, nested, _ = embedding.partition(".model.")
@@ -173,7 +162,7 @@ def _check_depth(base: Source, updated: Iterable[str]) -> None:
         return re.sub(r"\.\d+\.", ".", name)
 
     layers = {name: layer for name in updated if (layer := layer_of(name)) is not None}
-    count = next(filter(None, map(_text_config(base.config).get, _LAYER_COUNT_KEYS)), None)
+    count = next(filter(None, map(text_section(base.config).get, _LAYER_COUNT_KEYS)), None)
     if not layers or not isinstance(count, int):
         return
     deepest, kinds = max(layers.values()), set(map(kind, layers))
@@ -182,93 +171,10 @@ def _check_depth(base: Source, updated: Iterable[str]) -> None:
             raise AdapterMismatch(f"it ends at layer {deepest}, and has nothing for {name}")
 
 
-def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    nested = config.get("text_config")
-    return nested if nested and isinstance(nested, dict) else config
-
-
 def _with_settings(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the config with the settings applied, within `text_config` too if there is one."""
-    text = _text_config(config)
+    text = text_section(config)
     if text is config:
         return {**config, **settings}
     outer = {key: value for key, value in settings.items() if key in config or key == _TIED}
     return {**config, **outer, "text_config": {**text, **settings}}
-
-
-def with_end_token(tuned: Source, store: Overlay) -> Source:
-    """Make the model stop at the end token of the adapter's tokenizer, if that differs from the base's.
-
-    peft saves no generation config. With the base's end tokens alone, the tuned model would write on past the end of
-    its answer. The new token's id goes before the base's ids, in config.json and generation_config.json.
-    """
-    token = _end_token(store)
-    if token is None or token == _end_token(store.base):
-        return replace(tuned, store=store)
-    new_id, config = _token_id(store, token), dict(tuned.config)
-    nested = config.get("text_config")
-    text = nested if isinstance(nested, dict) else {}
-    has_file, generation = GENERATION_CONFIG in store.files, _read_object(store, GENERATION_CONFIG)
-    stated = (section[_EOS] for section in (generation, config, text) if section.get(_EOS) is not None)
-    old_ids = _as_list(next(stated, []))
-    ids = old_ids if new_id in old_ids else [new_id, *old_ids]
-    if has_file and ids != _as_list(generation.get(_EOS)):
-        store = store.with_content(GENERATION_CONFIG, dump_object(generation | {_EOS: ids}))
-
-    def updated(section: Mapping[str, Any]) -> dict[str, Any]:
-        # Some config classes take only one id, so keep a single id if generation_config.json holds the list.
-        is_single = has_file and not isinstance(section.get(_EOS), list)
-        return {**section, _EOS: new_id if is_single else ids}
-
-    return replace(tuned, store=store, config=updated(config) | ({"text_config": updated(text)} if text else {}))
-
-
-def _end_token(store: FileStore) -> str | None:
-    """Return the text of the tokenizer's end token, or None if the tokenizer names none."""
-    named = (
-        _read_object(store, file).get("eos_token") for file in ("tokenizer_config.json", "special_tokens_map.json")
-    )
-    match next(filter(None, named), None):
-        case str(token) | {"content": str(token)}:
-            return token
-    return None
-
-
-def _token_id(store: Overlay, token: str) -> int:
-    """Return a token's id. Small files are searched first, because parsing tokenizer.json can take hundreds of MB."""
-    added = _read_object(store, "tokenizer_config.json").get("added_tokens_decoder")
-    for key, entry in added.items() if isinstance(added, dict) else ():
-        if isinstance(entry, dict) and entry.get("content") == token and key.isdecimal():
-            return int(key)
-    for file in ("added_tokens.json", "tokenizer.json", "vocab.json"):
-        content = _read_object(store, file)
-        token_id = _id_in_tokenizer(content, token) if file == "tokenizer.json" else content.get(token)
-        if isinstance(token_id, int):
-            return token_id
-    raise InputError(
-        f"The adapter {store.adapter.origin.title} names the end token {token[:80]!r}, which is not in the "
-        "tokenizer's vocabulary. Save the tokenizer that it was trained with into the adapter's folder, with "
-        "save_pretrained."
-    )
-
-
-def _id_in_tokenizer(tokenizer: Mapping[str, Any], token: str) -> Any:
-    added = tokenizer.get("added_tokens")
-    for entry in added if isinstance(added, list) else ():
-        if isinstance(entry, dict) and entry.get("content") == token:
-            return entry.get("id")
-    match tokenizer:
-        case {"model": {"vocab": dict(ids)}}:
-            return ids.get(token)
-        case {"model": {"vocab": list(pieces)}}:  # Unigram lists each piece with its score.
-            return next((id for id, piece in enumerate(pieces) if isinstance(piece, list) and token in piece), None)
-    return None
-
-
-def _as_list(ids: Any) -> list[Any]:
-    return ids if isinstance(ids, list) else [ids]
-
-
-def _read_object(store: FileStore, file: str) -> dict[str, Any]:
-    """Parse a JSON file of the store. Return {} if there is no such file."""
-    return parse_object(read_file(store, file), file) if file in store.files else {}

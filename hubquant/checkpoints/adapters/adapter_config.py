@@ -9,9 +9,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
-from hubquant.checkpoints.file_store import FileStore, download_advice, read_file
+from hubquant.checkpoints.file_store import FileStore, download_advice, read_object
 from hubquant.errors import InputError, UnsupportedError
-from hubquant.json_text import parse_object
 from hubquant.records.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from hubquant.text import abbreviate, compile_untrusted
 
@@ -37,7 +36,6 @@ _PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal")  # Other initi
 Rank = Annotated[int, Meta(ge=1, le=1 << 20)]
 Alpha = Annotated[float, Meta(gt=-1e30, lt=1e30)]
 TokenIds = tuple[Annotated[int, Meta(ge=0)], ...]
-
 
 # Unsloth packs all experts' columns into one lora_B. These keys record the order of the columns.
 LAYOUT_KEY, RECORD_KEY = "lora_B_layout", "unsloth_fused_expert_lora"
@@ -142,8 +140,7 @@ def read_adapter_config(store: FileStore) -> AdapterConfig:
         raise InputError(f"{title} is no adapter: it has no {ADAPTER_CONFIG}. {remedy}")
     if store.files[ADAPTER_CONFIG] > _MAX_CONFIG_BYTES:
         raise InputError(f"{ADAPTER_CONFIG} of {title} is too large to be a config. Download it again.")
-    content = parse_object(read_file(store, ADAPTER_CONFIG), ADAPTER_CONFIG)
-    content = {key: value for key, value in content.items() if value is not None}
+    content = {key: value for key, value in read_object(store, ADAPTER_CONFIG).items() if value is not None}
     is_mlx = "lora_parameters" in content and ("peft_type" not in content or adapter_weights_file(store) == MLX_WEIGHTS)
     if not is_mlx:
         _check_mergeable(content, title)
@@ -157,7 +154,7 @@ def read_adapter_config(store: FileStore) -> AdapterConfig:
     try:
         if is_mlx:
             return _from_mlx(msgspec.convert(content, _MlxConfig, strict=False), title)
-        added_fields = {"expert_layouts": expert_layouts(content, title), "is_mlx": False}
+        added_fields = {"expert_layouts": _expert_layouts(content, title), "is_mlx": False}
         return msgspec.convert(content | added_fields, AdapterConfig, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InputError(f"{ADAPTER_CONFIG} of {title} has an impossible value ({error}). Mend it.") from error
@@ -263,7 +260,7 @@ def _names_matching(key: str, names: list[str], deadline: float) -> list[str]:
 
 class _UnslothParameter(Struct, forbid_unknown_fields=True):
     layout: Layout | None = field(name=LAYOUT_KEY, default=None)
-    num_experts: int = 0
+    num_experts: int = 0  # Not used, but declared so that the key is accepted.
 
 
 class _UnslothRecord(Struct, forbid_unknown_fields=True):
@@ -277,7 +274,7 @@ class _UnslothKeys(Struct):
     record: _UnslothRecord | None = field(name=RECORD_KEY, default=None)
 
 
-def expert_layouts(content: Mapping[str, Any], title: str) -> dict[str, str]:
+def _expert_layouts(content: Mapping[str, Any], title: str) -> dict[str, str]:
     """Return the layouts of lora_B that Unsloth recorded, by the last part of a parameter's name or ANY_PARAMETER.
 
     Unsloth writes its keys at the top level of the config, and copies them into `auto_mapping`. Older versions wrote no

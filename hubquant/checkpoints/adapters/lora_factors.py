@@ -30,8 +30,6 @@ _FACTOR = re.compile(r"(.+)\.lora_(embedding_[AB]|[AB]|magnitude_vector)(?:\.def
 _MLX_FACTOR = re.compile(r"(.+)\.(lora_[ab]|m)")
 _TOKENS = re.compile(r"(.+)\.token_adapter\.trainable_tokens_delta(?:\.default)?")
 _WRAPPER = re.compile(r"\.(?:modules_to_save(?:\.default)?|original_module|token_adapter)(?=\.)")
-
-
 # Unsloth gives each expert of gpt-oss a module of its own, and mlx-lm keeps the gate and up projections apart.
 _ONE_EXPERT = re.compile(r"(?P<module>.+\.experts)\.(?P<leaf>gate_up_proj|down_proj)s\.(?P<expert>[0-9]{1,9})\.weight")
 _ALL_EXPERTS = re.compile(r"(?P<module>.+\.experts)\.(?P<leaf>gate_proj|up_proj|down_proj)")
@@ -129,9 +127,9 @@ def _mlx_factors(module: str, parts: dict[str, Tensor], config: AdapterConfig) -
 
 def _check_parts(module: str, parts: dict[str, Tensor], expected: set[str], prefix: str = "") -> None:
     """Raise InputError unless a module has exactly the expected LoRA tensors."""
-    if odd := sorted(expected ^ parts.keys()):
-        fault = "has a stray" if odd[0] in parts else "lacks the"
-        raise InputError(f"The adapter {fault} {prefix}{odd[0]} of {module}. Save or download it again.")
+    if wrong := sorted(expected ^ parts.keys()):
+        fault = "has a stray" if wrong[0] in parts else "lacks the"
+        raise InputError(f"The adapter {fault} {prefix}{wrong[0]} of {module}. Save or download it again.")
 
 
 def _targeted_parameter(wrapper: str, module: str, config: AdapterConfig) -> str | None:

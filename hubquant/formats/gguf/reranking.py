@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from hubquant.checkpoints.chat_rendering import Chat, render_chats
-from hubquant.checkpoints.side_files import read_origin
 from hubquant.checkpoints.source import Source
+from hubquant.checkpoints.source_card import read_origin
 from hubquant.errors import CannotRunError, InputError
 from hubquant.formats.format import Additions
 from hubquant.formats.gguf.pooling import RANK_POOLING

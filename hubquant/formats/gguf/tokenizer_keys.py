@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from hubquant.checkpoints.side_files import TOKEN_IDS, parse_numbers
+from hubquant.checkpoints.generation_config import TOKEN_IDS, parse_numbers
 from hubquant.errors import CannotRunError
 from hubquant.formats.gguf.tokenizer_reading import SPACE, Vocabulary, read_settings, read_vocabulary, spelled_merges
 from hubquant.json_text import decode_text, read_object

@@ -3,9 +3,11 @@
 The collection is the only record of which repos are siblings. Through it, a later run on any machine finds them all.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from huggingface_hub import Collection, CommitOperationAdd, HfApi
 
@@ -26,14 +28,30 @@ _TITLE_ENDING = ", quantized"
 _WEBSITE = "https://huggingface.co"  # HF_ENDPOINT may be a proxy, which a card's readers cannot reach.
 
 
-def link_published(model: str, repos: Sequence[str], creates_collection: bool, progress: Progress) -> str | None:
-    """Add repos of one namespace to the model's collection, renew their tables, and return the collection's address.
+class Links(NamedTuple):
+    """The URLs of a model's collections, and whether every collection and card was brought up to date."""
+
+    urls: list[str]
+    is_complete: bool
+
+
+def link_published(model: str, repos: Sequence[str], creates_collection: bool, progress: Progress) -> Links:
+    """Add repos to the model's collection in each of their namespaces, and renew their tables of sizes.
 
     A missing collection is created only if `creates_collection`. A failure is only a warning, because the models are
     already published.
     """
+    by_namespace = defaultdict(list)
+    for repo in dict.fromkeys(repos):
+        by_namespace[repo.partition("/")[0]].append(repo)
+    links = [_link_in_namespace(model, group, creates_collection, progress) for group in by_namespace.values()]
+    return Links([url for each in links for url in each.urls], all(each.is_complete for each in links))
+
+
+def _link_in_namespace(model: str, repos: Sequence[str], creates_collection: bool, progress: Progress) -> Links:
     api, namespace = hub_calls.api(), repos[0].partition("/")[0]
     title, collection = model[: _LONGEST_TITLE - len(_TITLE_ENDING)] + _TITLE_ENDING, None
+    is_complete = True
     try:
         collection = hub_calls.call(lambda: _find_collection(api, namespace, title), namespace)
         if creates_collection and not collection:
@@ -45,13 +63,13 @@ def link_published(model: str, repos: Sequence[str], creates_collection: bool, p
             if collection and repo not in members:
                 hub_calls.call(partial(api.add_collection_item, collection.slug, repo, "model", exists_ok=True), repo)
     except HubquantError as error:
-        members = []
+        members, is_complete = [], False
         if creates_collection or collection:
             progress.warn(f"The collection {title!r} was not updated. {error}")
     if creates_collection or collection:
         own = [repo for repo in (*members, *repos) if repo.startswith(f"{namespace}/")]
-        _renew_cards(api, list(dict.fromkeys(own)), collection, progress)
-    return collection.url if collection else None
+        is_complete &= _renew_cards(api, list(dict.fromkeys(own)), collection, progress)
+    return Links([collection.url] if collection else [], is_complete)
 
 
 def _find_collection(api: HfApi, namespace: str, title: str) -> Collection | None:
@@ -60,8 +78,8 @@ def _find_collection(api: HfApi, namespace: str, title: str) -> Collection | Non
     return api.get_collection(slug) if slug else None
 
 
-def _renew_cards(api: HfApi, names: Sequence[str], collection: Collection | None, progress: Progress) -> None:
-    """Renew the table of sizes on the card of each named repo."""
+def _renew_cards(api: HfApi, names: Sequence[str], collection: Collection | None, progress: Progress) -> bool:
+    """Renew the table of sizes on the card of each named repo. Return whether that has worked."""
     found: list[tuple[HubRepo, Contents, Manifest]] = []
     try:
         for name in names:
@@ -78,6 +96,8 @@ def _renew_cards(api: HfApi, names: Sequence[str], collection: Collection | None
             _renew_card(api, repo, existing, shown, address, progress)
     except HubquantError as error:
         progress.warn(f"The cards' tables of sizes are not up to date. The next push renews them. {error}")
+        return False
+    return True
 
 
 def _renew_card(
