@@ -10,7 +10,7 @@ Start with `loop.py`, which is the calibration loop. `session.py` is what the pi
 - Evaluating: `kl_divergence`, `input_rounding`, `device_decoding`.
 - Memory: `batching`, `memory_estimates`, `devices`, `workspace`.
 - Concurrency: `threads` on a CPU, `transfers` to and from a GPU.
-- Interfaces to the rest of hubquant: `method`, `outlet` and `code_store` (to the shard writer), `resume_state`.
+- Interfaces to the rest of hubquant: `method`, `outlet`, `code_store`, `findings`, `resume_state`.
 - How much text the defaults use: `short_texts`.
 
 `plan` and RTN conversions use the interfaces, `short_texts`, `batching` and `memory_estimates`, so those modules

@@ -22,13 +22,14 @@ import numpy as np
 import torch
 
 from hubquant.calibration.devices import peak_memory
+from hubquant.calibration.findings import NOT_A_MODULE
 from hubquant.calibration.gradients import OutputHessians
 from hubquant.calibration.grids import Rounded
 from hubquant.calibration.layer import Layer, Matrices
 from hubquant.calibration.memory_estimates import Estimate, Workload
 from hubquant.calibration.method import Method
 from hubquant.calibration.moments import Moments, group_by_input, observe
-from hubquant.calibration.outlet import NOT_A_MODULE, Outlet
+from hubquant.calibration.outlet import Outlet
 from hubquant.calibration.resume_state import CalibrationState
 from hubquant.calibration.rounder import Prepared, Rounder
 from hubquant.calibration.routing import run_layer

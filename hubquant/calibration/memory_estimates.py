@@ -21,7 +21,7 @@ from hubquant.checkpoints import read_ahead
 from hubquant.model.dtypes import DTYPES
 from hubquant.model.entries import Part, Role
 from hubquant.model.inventory import Inventory
-from hubquant.model.weights import Weight
+from hubquant.model.weights import Weight, is_expert_stack
 
 _LIBRARIES = 750 * 10**6  # torch and transformers, and the freed memory that is kept for reuse.
 _SOLVER_BYTES = 18  # Per weight being rounded: its float32 copies, its code and its value.
@@ -66,11 +66,6 @@ def has_text_model(inventory: Inventory) -> bool:
 def holds_heads(head_size: int, batching: Batching) -> bool:
     """Whether an evaluation keeps both models' heads in memory. Otherwise it reads them again for every few tokens."""
     return batching.holds_layers or head_size <= _SMALL_HEAD
-
-
-def is_expert_stack(weight: Weight) -> bool:
-    """Tell whether the weight is one projection of all of a layer's routed experts."""
-    return weight.role is Role.ROUTED_EXPERT and len(weight.shape) == 3
 
 
 def _largest_layer(weights: Iterable[Weight]) -> int:

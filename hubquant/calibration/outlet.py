@@ -1,42 +1,16 @@
-"""The interface between a calibration and the shard writer.
-
-- A `Finding` records an event for the plan's notes, such as a matrix that fell back to RTN.
-- `Outlet` is the output as the calibration loop sees it. `pipeline/shard_outlet.py` implements the class.
-"""
+"""`Outlet` is the calibration loop's interface to the output. `pipeline/shard_outlet.py` implements it."""
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from hubquant.checkpoints.container import PlacedWeight
-from hubquant.model.weights import Key, Weight
+from hubquant.model.weights import Key
 from hubquant.quants.codec import GridCodec
-from hubquant.text import abbreviate
 from hubquant_kernels import Packed
-
-# Something that calibration noticed: a weight's id, the event, and the name of the affected matrix. Findings are stored
-# with their shards, so that a resumed run has them too.
-Finding = tuple[str, str, str]
-CALIBRATED = ""  # The event of a weight that saw enough tokens to be calibrated.
-NOT_A_MODULE = "Rounded plainly, because the running model does not have them as modules"
-
-
-def matrix_name(weight: Weight, piece: int) -> str:
-    """Return the name by which a finding calls one matrix of a weight."""
-    return f"{weight.label} (expert {piece})" if len(weight.shape) == 3 else weight.label
-
-
-def as_notes(findings: Iterable[Finding], ids: Iterable[str]) -> list[str]:
-    """Turn findings into one note per event. Weights are listed in the order of `ids`, even after a resumed run."""
-    ranks, names = {id: rank for rank, id in enumerate(ids)}, defaultdict(list)
-    for _, event, name in sorted(set(findings), key=lambda item: (ranks[item[0]], item[1], len(item[2]), item[2])):
-        if event != CALIBRATED:
-            names[event].append(name)
-    return [f"{event}: {abbreviate(matrices, 2)}." for event, matrices in names.items()]
 
 
 class Outlet(ABC):
-    """The output, as a calibration sees it: which shards are finished, and what codes those hold.
+    """The output, as a calibration sees it: which shards are finished, and what codes they hold.
 
     `shards` maps each shard's name to its contents. `has_deadline` says that the run pauses at a time limit.
     """

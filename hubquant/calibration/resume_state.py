@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 import xxhash
 
 from hubquant.calibration.code_store import CodeStore, file_hash
-from hubquant.calibration.outlet import Finding, Outlet
+from hubquant.calibration.findings import Finding
+from hubquant.calibration.outlet import Outlet
 
 if TYPE_CHECKING:
     from hubquant.calibration.workspace import Activations

@@ -10,11 +10,11 @@ import torch
 
 from hubquant.calibration.code_store import CodeStore
 from hubquant.calibration.codebook_grids import grids_of
+from hubquant.calibration.findings import CALIBRATED, Finding, matrix_name
 from hubquant.calibration.grids import Grids, Rounded, stacked
 from hubquant.calibration.layer import Matrices
 from hubquant.calibration.method import Method
 from hubquant.calibration.moments import Moments, SharedMoments, importance_of
-from hubquant.calibration.outlet import CALIBRATED, Finding, matrix_name
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.peaks import Peaks
 from hubquant.model.weights import Key, Weight

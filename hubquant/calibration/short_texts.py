@@ -7,7 +7,8 @@ for a modest CPU, and never from a clock. So every machine without a GPU makes t
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hubquant.calibration.memory_estimates import Workload, is_expert_stack
+from hubquant.calibration.memory_estimates import Workload
+from hubquant.model.weights import is_expert_stack
 
 
 class TextSize(NamedTuple):

@@ -20,12 +20,11 @@ from transformers.pytorch_utils import Conv1D
 
 from hubquant.calibration import attention
 from hubquant.calibration.experts import adapt_experts
-from hubquant.calibration.memory_estimates import is_expert_stack
 from hubquant.calibration.weight_reader import Portion
 from hubquant.model.configs import cleaned_config
 from hubquant.model.entries import Kept, Part
 from hubquant.model.inventory import Inventory
-from hubquant.model.weights import SCORING_HEAD, Weight
+from hubquant.model.weights import SCORING_HEAD, Weight, is_expert_stack
 from hubquant.text import abbreviate
 
 # transformers changes torch's default dtype and initializers as it builds a model. Only one thread may do that.

@@ -143,6 +143,11 @@ class Weight:
         return prefix + (self.name.removeprefix(prefix) if self.id.startswith(prefix) else self.name)
 
 
+def is_expert_stack(weight: Weight) -> bool:
+    """Tell whether the weight is one projection of all of a layer's routed experts."""
+    return weight.role is Role.ROUTED_EXPERT and len(weight.shape) == 3
+
+
 def is_recoded(weight: Weight) -> bool:
     """Return whether the format changes the values of a float tensor, by a shift, a gain or an exponential."""
     arrangement = weight.arrangement or Arrangement()

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from msgspec import structs
 
 from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN
+from hubquant.calibration.findings import CALIBRATED, Finding, as_notes
 from hubquant.calibration.method import RTN, CostTable
-from hubquant.calibration.outlet import CALIBRATED, Finding, Outlet, as_notes
+from hubquant.calibration.outlet import Outlet
 from hubquant.calibration.resume_state import CalibrationState
 from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.text_datasets import open_text

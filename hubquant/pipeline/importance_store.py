@@ -15,7 +15,8 @@ import msgspec
 import numpy as np
 
 from hubquant.cache import cached_file, write_cached
-from hubquant.calibration.outlet import CALIBRATED, NOT_A_MODULE, Finding, NoShards, matrix_name
+from hubquant.calibration.findings import CALIBRATED, NOT_A_MODULE, Finding, matrix_name
+from hubquant.calibration.outlet import NoShards
 from hubquant.calibration.resume_state import CalibrationState
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.source import Source

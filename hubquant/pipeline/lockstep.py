@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hubquant import threads
-from hubquant.calibration.outlet import Finding
+from hubquant.calibration.findings import Finding
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.spool import Spool

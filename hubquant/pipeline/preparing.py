@@ -7,9 +7,9 @@ from fnmatch import filter as matching
 from functools import partial
 from typing import TYPE_CHECKING
 
+from hubquant.calibration.findings import CALIBRATED
 from hubquant.calibration.memory_estimates import has_text_model
 from hubquant.calibration.method import Method
-from hubquant.calibration.outlet import CALIBRATED
 from hubquant.checkpoints.adapters.adapted_source import UNTIED_NOTE
 from hubquant.checkpoints.adapters.open_adapter import open_with_adapter, refuse_adapter_beside
 from hubquant.checkpoints.chat_templates import with_chat_template

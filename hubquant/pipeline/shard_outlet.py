@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hubquant import pipeline
-from hubquant.calibration.outlet import Finding, Outlet
+from hubquant.calibration.findings import Finding
+from hubquant.calibration.outlet import Outlet
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.file_store import FileStore
 from hubquant.checkpoints.folder import Folder

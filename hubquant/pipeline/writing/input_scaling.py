@@ -13,7 +13,7 @@ from itertools import count
 import msgspec
 import numpy as np
 
-from hubquant.calibration.outlet import Finding
+from hubquant.calibration.findings import Finding
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.errors import InputError
 from hubquant.model.entries import Role

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hubquant.calibration.code_store import CodeStore
-from hubquant.calibration.outlet import Finding
+from hubquant.calibration.findings import Finding
 from hubquant.checkpoints.container import PlacedWeight, Shard
 from hubquant.checkpoints.read_ahead import Span, byte_spans
 from hubquant.checkpoints.source import Source
