@@ -9,7 +9,7 @@ Start with `loop.py`, which is the calibration loop. `session.py` is what the pi
 - Measuring sensitivity: `gradients`, `sensitivity`.
 - Evaluating: `kl_divergence`, `input_rounding`, `device_decoding`.
 - Memory: `batching`, `memory_estimates`, `devices`, `workspace`.
-- Concurrency: `threads` on a CPU, `transfers` to and from a GPU.
+- Concurrency: `torch_threads` on a CPU, `transfers` to and from a GPU.
 - Interfaces to the rest of hubquant: `method`, `outlet`, `code_store`, `findings`, `resume_state`.
 - How much text the defaults use: `short_texts`.
 

@@ -147,14 +147,14 @@ class StackedLinear(nn.Module):
 class Experts(nn.Module):
     """Replaces a transformers module that holds all of a layer's experts in two stacked tensors."""
 
-    def __init__(self, count: int, hidden: int, inner: int, original: Any):
+    def __init__(self, count: int, hidden_size: int, inner_size: int, original: Any):
         """Take the activation function and the presence of gate and biases from the `original` module."""
         super().__init__()
-        self.count, self.hidden, self.gating = count, hidden, _gating(original)
+        self.count, self.hidden_size, self.gating = count, hidden_size, _gating(original)
         has_bias = hasattr(original, "down_proj_bias")
-        self.gate_proj = StackedLinear(count, hidden, inner, has_bias) if original.has_gate else None
-        self.up_proj = StackedLinear(count, hidden, inner, has_bias)
-        self.down_proj = StackedLinear(count, inner, hidden, has_bias)
+        self.gate_proj = StackedLinear(count, hidden_size, inner_size, has_bias) if original.has_gate else None
+        self.up_proj = StackedLinear(count, hidden_size, inner_size, has_bias)
+        self.down_proj = StackedLinear(count, inner_size, hidden_size, has_bias)
 
     @property
     def input_projections(self) -> list[StackedLinear]:
@@ -188,11 +188,11 @@ def adapt_experts(layer: nn.Module, stacks: Sequence[Weight]) -> dict[str, str]:
     if projections.keys() != {"up_proj", "down_proj", *(["gate_proj"] if original.has_gate else [])}:
         return {}
     down = original.get_parameter("down_proj")
-    count, hidden, inner = down.mT.shape if original.is_transposed else down.shape
-    if any(stack.shape != (count, inner, hidden) for key, stack in projections.items() if key != "down_proj"):
+    count, hidden_size, inner_size = down.mT.shape if original.is_transposed else down.shape
+    if any(stack.shape != (count, inner_size, hidden_size) for key, stack in projections.items() if key != "down_proj"):
         return {}
     with torch.device("meta"):
-        layer.set_submodule(name, Experts(count, hidden, inner, original).to(down.dtype))
+        layer.set_submodule(name, Experts(count, hidden_size, inner_size, original).to(down.dtype))
     return {stack.id: f"{name}.{projection}" for projection, stack in projections.items()}
 
 

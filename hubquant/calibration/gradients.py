@@ -20,7 +20,7 @@ from hubquant.calibration.layer import Layer
 from hubquant.calibration.moments import Moments
 from hubquant.calibration.routing import run_layer
 from hubquant.calibration.runner import Runner
-from hubquant.calibration.weight_reader import Reader, Values
+from hubquant.calibration.weight_reader import Values, WeightReader
 from hubquant.calibration.workspace import Activations, Workspace, open_scratch
 from hubquant.checkpoints.folder import write_range
 from hubquant.model.entries import Role
@@ -34,7 +34,7 @@ class Backpropagation:
 
     runner: Runner
     work: Workspace
-    reader: Reader
+    reader: WeightReader
     rng: torch.Generator
 
     def look_up(self) -> list[Activations]:
@@ -56,7 +56,7 @@ class Backpropagation:
 
     def through_head(self, states: Activations, values: Values, watch: HeadWatcher | None = None) -> Activations:
         """Compute the loss from the last layer's outputs, and return its gradients with respect to these outputs."""
-        head, gradients = self.runner.load_head(Reader(values)), self._new_states()
+        head, gradients = self.runner.load_head(WeightReader(values)), self._new_states()
         head_call: list[torch.Tensor] = []  # The inputs and the outputs of the head's latest call.
 
         def record(_: nn.Module, arguments: tuple[torch.Tensor, ...], outputs: torch.Tensor) -> None:
@@ -95,7 +95,7 @@ class Backpropagation:
             return run_layer(layer, self.work, states, self._new_states())
 
     def _new_states(self) -> Activations:
-        return self.work.new_activations(self.runner.layout.width)
+        return self.work.new_activations(self.runner.layout.state_size)
 
 
 def _loss_gradient(logits: torch.Tensor, rng: torch.Generator) -> torch.Tensor:
@@ -155,7 +155,7 @@ def _backward_with_hessians(
             output.register_hook(moments.add)
 
     runner, watched = passes.runner, {}
-    with runner.layer(index, passes.reader, passes.work, step=-1) as layer, ExitStack() as hooks:
+    with runner.layer(index, passes.reader, passes.work, prefetch_step=-1) as layer, ExitStack() as hooks:
         for id, module in _watched_modules(layer, runner.embedding.columns).items():
             watched[id] = Moments.empty(layer.matrices[id].weight.piece_rows, True, runner.device)
             hooks.enter_context(module.register_forward_hook(partial(watch, watched[id])))

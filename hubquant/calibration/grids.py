@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hubquant.calibration.threads import on_all_threads
+from hubquant.calibration.torch_threads import on_all_threads
 from hubquant.calibration.transfers import start_download, upload
 from hubquant.current_call import current_call
 from hubquant.model.dtypes import DTYPES
@@ -25,7 +25,7 @@ from hubquant.quants.codec import GridArrays, GridCodec
 from hubquant.quants.integers import Affine, IntegerGrid
 from hubquant.quants.scheme import Scheme
 from hubquant.quants.small_floats import LARGEST_FP8
-from hubquant_kernels import Packed, load_backend, stacks, sweep_group, unpack_codes
+from hubquant_kernels import Packed, load_backend, stacks, sweep_group, unpack_codes, updated_weights
 from hubquant_kernels.array_backend import pack_eights, round_to_grid
 from hubquant_kernels.interface import GridKind
 from hubquant_kernels.stacks import ScaleFormat, StackGrid
@@ -151,6 +151,20 @@ class Grids:
             return codec.search_grid(rows[matrix, span], importances[matrix])
 
         return self._rounded(on_all_threads(search_part, _split_for_threads(weights)), weights)
+
+    def updated_weights(self, weights: Tensor, lazy_update: Tensor, feedback: Tensor) -> Tensor:
+        """Return GPTQ's W as a block begins, as (matrices, rows, columns). The arguments are as in `ColumnGroup`.
+
+        These are the values that the sweep would give if rounding were exact, so a range should be fitted to them.
+        """
+        if self.device.type == "cpu":  # A CPU sweeps one matrix at a time.
+            arrays = (tensor.numpy()[0] for tensor in (weights, lazy_update, feedback))
+            return torch.from_numpy(updated_weights(*arrays)[None])
+        # Both operands are copied, because older torch misreads a strided view here on MPS.
+        moves: Tensor = torch.linalg.solve_triangular(
+            feedback.mT.contiguous(), lazy_update.mT.contiguous(), upper=True, left=False, unitriangular=True
+        )
+        return moves.add_(weights.mT)
 
     def sweep(self, group: ColumnGroup) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Search a group's range, and round its columns one by one with error feedback: GPTQ's inner loop.
@@ -319,15 +333,6 @@ def device_kernels(device: torch.device) -> ModuleType:
         current_call().warn(f"Triton does not run here ({error!r}), so calibration is slower.")
         return stacks
     return stacks_triton
-
-
-def corrected_weights(weights: Tensor, lazy_update: Tensor, feedback: Tensor) -> Tensor:
-    """Return the weights that GPTQ would give a `ColumnGroup` if rounding were exact, as (matrices, rows, columns)."""
-    # Both operands are copied, because older torch misreads a strided view here on MPS.
-    moves: Tensor = torch.linalg.solve_triangular(
-        feedback.mT.contiguous(), lazy_update.mT.contiguous(), upper=True, left=False, unitriangular=True
-    )
-    return moves.add_(weights.mT)
 
 
 def stacked(tensors: Sequence[Tensor]) -> Tensor:

@@ -19,14 +19,14 @@ from hubquant.calibration.resume_state import CalibrationState
 from hubquant.calibration.routing import ExpertInputs, experts_in_batches, first_token_weight, layer_outputs
 from hubquant.calibration.runner import Runner
 from hubquant.calibration.smoothing_search import find_smoothings
-from hubquant.calibration.weight_reader import Reader
+from hubquant.calibration.weight_reader import WeightReader
 from hubquant.calibration.workspace import Activations, Workspace
 from hubquant.model.importances import Importance
 from hubquant.model.weights import Weight
 
 
 def collect_importances(
-    runner: Runner, work: Workspace, reader: Reader, state: CalibrationState, smooths: bool = False
+    runner: Runner, work: Workspace, reader: WeightReader, state: CalibrationState, smooths: bool = False
 ) -> Iterator[dict[str, Importance]]:
     """Yield the importances of each step, by weight id. The steps are the embedding, each layer, and the head.
 
@@ -37,7 +37,7 @@ def collect_importances(
     (states,) = runner.resumed_states(work, reader, state.states)
     yield from repeat({}, 1 + state.done)
     for index in range(state.done, len(runner.layers)):
-        outputs = work.new_activations(runner.layout.width, state.next_states("source"))
+        outputs = work.new_activations(runner.layout.state_size, state.next_states("source"))
         yield work.retry_on_oom(partial(_through_layer, runner, work, reader, index, states, outputs, smooths))
         states = outputs
         state.finish_step([states], set())
@@ -86,7 +86,7 @@ def _squares(values: torch.Tensor) -> torch.Tensor:
 def _through_layer(
     runner: Runner,
     work: Workspace,
-    reader: Reader,
+    reader: WeightReader,
     index: int,
     states: Activations,
     outputs: Activations,
@@ -124,7 +124,7 @@ def _through_layer(
 
 
 @torch.no_grad()
-def _head_importance(runner: Runner, work: Workspace, reader: Reader, states: Activations) -> Importance:
+def _head_importance(runner: Runner, work: Workspace, reader: WeightReader, states: Activations) -> Importance:
     head_inputs, sums = runner.load_head_inputs(reader), _InputSquares(runner.head, work)
     for batch in work.batches():
         sums.add(head_inputs(states[batch]))

@@ -14,7 +14,7 @@ from hubquant.calibration.input_rounding import InputsReader, rounding_inputs_of
 from hubquant.calibration.memory_estimates import DRIFT_WINDOWS, holds_heads
 from hubquant.calibration.routing import run_layer
 from hubquant.calibration.runner import Runner
-from hubquant.calibration.weight_reader import Reader
+from hubquant.calibration.weight_reader import WeightReader
 from hubquant.calibration.workspace import Activations, Workspace
 from hubquant.records.results import KindOfText
 
@@ -33,7 +33,7 @@ class Trace:
         self,
         runner: Runner,
         work: Workspace,
-        reader: Reader,
+        reader: WeightReader,
         reads_ahead: bool,
         source: "Trace | None" = None,
         inputs: InputsReader | None = None,
@@ -73,7 +73,7 @@ class Trace:
             self._runner.layer(index, self._reader, work, experts_apart, self._prefetch_step) as layer,
             rounding_layer(layer, roundings, self.unrounded),
         ):
-            return run_layer(layer, work, self.states, work.new_activations(self._runner.layout.width))
+            return run_layer(layer, work, self.states, work.new_activations(self._runner.layout.state_size))
 
     def _record_hidden_states(self, hidden: torch.Tensor) -> None:
         """Keep the source's hidden states after a layer, or record how far a copy's differ from them."""
@@ -92,7 +92,7 @@ class TracePair:
 
     runner: Runner
     work: Workspace
-    readers: tuple[Reader, Reader]
+    readers: tuple[WeightReader, WeightReader]
     source: Trace
     copy: Trace
 
@@ -138,7 +138,9 @@ def _drift(expected: torch.Tensor, actual: torch.Tensor) -> float:
     return float(((actual - expected).square().sum(-1) / expected.square().sum(-1).add(1e-30)).mean().sqrt())
 
 
-def _token_metrics(runner: Runner, work: Workspace, readers: Sequence[Reader], traces: Sequence[Trace]) -> torch.Tensor:
+def _token_metrics(
+    runner: Runner, work: Workspace, readers: Sequence[WeightReader], traces: Sequence[Trace]
+) -> torch.Tensor:
     """Return the source's loss, the copy's loss, their top-1 agreement and the KL divergence for each token.
 
     The shape is (4, windows, positions). A window's last position has no next token, and is left out.

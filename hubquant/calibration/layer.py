@@ -12,7 +12,7 @@ from torch import nn
 from hubquant.calibration.batching import Batching
 from hubquant.calibration.experts import Experts
 from hubquant.calibration.skeleton import Place, Skeleton
-from hubquant.calibration.weight_reader import Portion, Reader
+from hubquant.calibration.weight_reader import Portion, WeightReader
 from hubquant.calibration.workspace import chunk_ranges
 from hubquant.model.weights import Weight
 
@@ -50,7 +50,7 @@ class Layer:
     - `experts`: the routed experts if they run separately from the layer (see `routing`), and otherwise None.
     - `stacks`: the weights of `experts.projections`. They are not in `linears`.
     - `expert_batches`: loads `experts` one batch at a time, as one `Matrices` for each stack.
-    - `hidden`: how many values at the start of a token's state are its hidden state.
+    - `hidden_size`: how many values at the start of a token's state are its hidden state.
     """
 
     index: int
@@ -61,7 +61,7 @@ class Layer:
     stacks: Sequence[Weight]
     expert_batches: Callable[[], Iterator[list[Matrices]]]
     run: Callable[[torch.Tensor], torch.Tensor]
-    hidden: int
+    hidden_size: int
 
     def __call__(self, states: torch.Tensor) -> torch.Tensor:
         return self.run(states)
@@ -93,7 +93,7 @@ class LayerLoader:
         skeleton: Skeleton,
         index: int,
         places: Sequence[Place],
-        reader: Reader,
+        reader: WeightReader,
         batching: Batching,
         device: torch.device,
         experts_apart: bool,

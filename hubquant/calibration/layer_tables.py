@@ -15,7 +15,7 @@ from hubquant.calibration.experts import StopForward
 from hubquant.calibration.layer import Layer, replace_forward
 from hubquant.calibration.skeleton import NotRunnable, Place, Skeleton
 from hubquant.calibration.tracing import StateLayout
-from hubquant.calibration.weight_reader import Reader, finite_tensor
+from hubquant.calibration.weight_reader import WeightReader, finite_tensor
 from hubquant.calibration.workspace import Activations, Workspace
 from hubquant.model.entries import Role
 from hubquant.model.weights import Weight
@@ -29,7 +29,7 @@ class LayerTable:
     shards: Sequence[Weight]
 
     @contextmanager
-    def for_text(self, layer: Layer, layout: StateLayout, work: Workspace, reader: Reader) -> Iterator[None]:
+    def for_text(self, layer: Layer, layout: StateLayout, work: Workspace, reader: WeightReader) -> Iterator[None]:
         """Copy the rows that the text needs to a file. Within the context, the module looks its rows up there."""
         numbers = self._needed_rows(layer, layout, work)
         rows = self._read(numbers, work, reader)
@@ -59,7 +59,7 @@ class LayerTable:
                     layer(layout.blank_states(work.tokens[batch]).to(work.device, work.dtype))
         return torch.cat(asked).unique()  # type: ignore[no-any-return]
 
-    def _read(self, numbers: torch.Tensor, work: Workspace, reader: Reader) -> Activations:
+    def _read(self, numbers: torch.Tensor, work: Workspace, reader: WeightReader) -> Activations:
         """Copy the rows with these ascending numbers to a temporary file."""
         shape = len(numbers), 1, self.module.embedding_dim
         rows = Activations(work.folder, shape, work.dtype, work.device, on_device=False)

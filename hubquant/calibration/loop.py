@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, repeat
@@ -36,7 +37,7 @@ from hubquant.calibration.routing import run_layer
 from hubquant.calibration.runner import Runner
 from hubquant.calibration.sequential import SequentialRounder
 from hubquant.calibration.session import Session
-from hubquant.calibration.weight_reader import Reader, finite_tensor
+from hubquant.calibration.weight_reader import WeightReader, finite_tensor
 from hubquant.calibration.workspace import Activations, Workspace
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.peaks import Peaks
@@ -83,7 +84,7 @@ def calibrate(
         output_hessians = session.output_hessians(windows, state.done, folder)
     work = session.workspace(title, estimate, runner, windows, folder, may_hold_layers=is_alone)
     rounder = Rounder(method, outlet.unwritten(), Peaks(source), state.store, windows.numel())
-    calibration = Calibration(runner, work, Reader(source, schedule.written), rounder, state, output_hessians)
+    calibration = Calibration(runner, work, WeightReader(source, schedule.written), rounder, state, output_hessians)
 
     def take_steps() -> Iterator[None]:
         states = runner.resumed_states(work, calibration.reader, state.states)
@@ -108,7 +109,7 @@ class Calibration:
 
     runner: Runner
     work: Workspace
-    reader: Reader
+    reader: WeightReader
     rounder: Rounder
     state: CalibrationState
     output_hessians: OutputHessians | None  # Only for a method that `needs_gradients`.
@@ -153,9 +154,13 @@ class Calibration:
         """Tell whether an earlier run has written some of this layer's matrices."""
         return any(map(self._is_finished, self.runner.by_layer[index]))
 
+    def source_layer(self, index: int, experts_apart: bool = False) -> AbstractContextManager[Layer]:
+        """Load a layer with the source's weights, even where `reader` would take finished matrices from the output."""
+        return self.runner.layer(index, WeightReader(self.reader.origin), self.work, experts_apart, prefetch_step=None)
+
     def next_states(self, name: str) -> Activations:
         """Allocate hidden states for the next layer, in a file from which a stopped run can resume."""
-        return self.work.new_activations(self.runner.layout.width, self.state.next_states(name))
+        return self.work.new_activations(self.runner.layout.state_size, self.state.next_states(name))
 
     def input_groups(self, layer: Layer, states: Activations, with_finished: bool = False) -> list[list[Weight] | None]:
         """Return the weights to round, in calling order and grouped by their input. None stands for the experts.

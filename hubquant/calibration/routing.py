@@ -117,7 +117,7 @@ def hessian_factors(routes: Routes, work: Workspace) -> torch.Tensor:
 
 
 def _buffers(experts: Experts, work: Workspace) -> tuple[Activations, Activations]:
-    return work.buffer("experts' inputs", experts.hidden), work.buffer("experts' outputs", experts.hidden)
+    return work.buffer("experts' inputs", experts.hidden_size), work.buffer("experts' outputs", experts.hidden_size)
 
 
 def _run_routed(

@@ -13,9 +13,9 @@ from hubquant.calibration.devices import is_out_of_memory, release_memory
 from hubquant.calibration.layer import Layer, LayerLoader, live_tensors, replace_forward
 from hubquant.calibration.layer_tables import LayerTable, split_off_tables
 from hubquant.calibration.skeleton import NotRunnable, Place, build_skeleton, find_places
-from hubquant.calibration.threads import using_threads
+from hubquant.calibration.torch_threads import using_threads
 from hubquant.calibration.tracing import LayerCall, trace_layers
-from hubquant.calibration.weight_reader import Reader, finite_tensor
+from hubquant.calibration.weight_reader import WeightReader, finite_tensor
 from hubquant.calibration.workspace import PROBE_TOKENS, Activations, Workspace
 from hubquant.errors import InputError
 from hubquant.model.entries import Role
@@ -26,7 +26,7 @@ ModelPart = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Runner:
-    """The text model without weights. Each part gets its weights from a `Reader` only while it is in use.
+    """The text model without weights. Each part gets its weights from a `WeightReader` only while it is in use.
 
     `tables` are the embedding tables, and `by_layer` has each layer's weights. `outside` has the remaining weights
     except the `head`, such as the final norm. A `LayerTable` is in none of these, because it is never loaded.
@@ -84,9 +84,9 @@ class Runner:
 
     def hidden(self, states: torch.Tensor) -> torch.Tensor:
         """Return the part of the states that is the hidden state, as one vector per token."""
-        return states[..., : self.layout.hidden].contiguous()
+        return states[..., : self.layout.hidden_size].contiguous()
 
-    def look_up(self, table: Weight, work: Workspace, reader: Reader) -> Activations:
+    def look_up(self, table: Weight, work: Workspace, reader: WeightReader) -> Activations:
         """Look the workspace's tokens up in an embedding table, which is read once from start to end."""
         embedded, ids = work.new_activations(table.columns), work.tokens.flatten().numpy()
         step = work.chunk_size
@@ -97,14 +97,14 @@ class Runner:
                 embedded.set_tokens(positions.tolist(), finite_tensor(block[ids[positions] - first], table))
         return embedded
 
-    def inputs(self, work: Workspace, reader: Reader) -> Activations:
+    def inputs(self, work: Workspace, reader: WeightReader) -> Activations:
         """Compute the states that enter the first layer."""
-        embedded, size = [self.look_up(table, work, reader) for table in self.tables], self.layout.width
+        embedded, size = [self.look_up(table, work, reader) for table in self.tables], self.layout.state_size
         into = embedded[0] if self.tables[0].columns == size else work.new_activations(size)
         return self.inputs_from(embedded, work, reader, into)
 
     def inputs_from(
-        self, embedded: Sequence[Activations], work: Workspace, reader: Reader, into: Activations
+        self, embedded: Sequence[Activations], work: Workspace, reader: WeightReader, into: Activations
     ) -> Activations:
         """Compute the first layer's states from the text's rows of each table. Fill and return `into`."""
         enter = self.load_entry(reader)
@@ -112,31 +112,37 @@ class Runner:
             into[batch] = enter([rows[batch] for rows in embedded], work.tokens[batch])
         return into
 
-    def resumed_states(self, work: Workspace, reader: Reader, files: Sequence[Path]) -> list[Activations]:
+    def resumed_states(self, work: Workspace, reader: WeightReader, files: Sequence[Path]) -> list[Activations]:
         """Open the states that a stopped run has saved in `files`. Without files, compute the first layer's states."""
-        saved = [work.new_activations(self.layout.width, file) for file in files]
+        saved = [work.new_activations(self.layout.state_size, file) for file in files]
         return saved or [work.retry_on_oom(partial(self.inputs, work, reader))]
 
-    def load_entry(self, reader: Reader) -> Callable[[Sequence[torch.Tensor], torch.Tensor], torch.Tensor]:
+    def load_entry(self, reader: WeightReader) -> Callable[[Sequence[torch.Tensor], torch.Tensor], torch.Tensor]:
         """Load what precedes the layers. Return a function from table rows and tokens to the first layer's states."""
         weights = self._load_outside(reader)
         return lambda rows, tokens: self.layout.initial_states(self.recorder.calls(rows, weights), tokens)
 
     @contextmanager
     def layer(
-        self, index: int, reader: Reader, work: Workspace, experts_apart: bool = False, step: int | None = 1
+        self,
+        index: int,
+        reader: WeightReader,
+        work: Workspace,
+        experts_apart: bool = False,
+        prefetch_step: int | None = 1,
     ) -> Iterator[Layer]:
         """Load a layer for the duration of the context, to run it on the workspace's tokens.
 
-        Layer `index + step` is prefetched, unless `step` is None. With `experts_apart`, the routed experts are left
-        out, to be loaded in batches.
+        Layer `index + prefetch_step` is read in the background, unless `prefetch_step` is None. With `experts_apart`,
+        the routed experts are left out, to be loaded in batches.
         """
         places = self._places[index]
         loader = LayerLoader(self._skeleton, index, places, reader, work.batching, self.device, experts_apart)
         try:
-            self._skeleton.assign(loader.load(self._empty, self._places.get(index + step, ()) if step else ()))
+            next_places = self._places.get(index + prefetch_step, ()) if prefetch_step else ()
+            self._skeleton.assign(loader.load(self._empty, next_places))
             parts = loader.linears, loader.matrices, loader.experts, loader.stacks, loader.expert_batches
-            layer = Layer(index, self.layers[index], *parts, partial(self._run_layer, index), self.layout.hidden)
+            layer = Layer(index, self.layers[index], *parts, partial(self._run_layer, index), self.layout.hidden_size)
             with ExitStack() as tables:
                 for table in self._layer_tables[index]:
                     tables.enter_context(table.for_text(layer, self.layout, work, reader))
@@ -154,18 +160,18 @@ class Runner:
             if place.is_module_weight and self._empty[place.tensors[0]].ndim == 1
         }
 
-    def load_head_inputs(self, reader: Reader) -> ModelPart:
+    def load_head_inputs(self, reader: WeightReader) -> ModelPart:
         """Load what follows the layers. Return a function from the last layer's states to the head's inputs."""
         weights = self._load_outside(reader)
         return lambda states: self.recorder.head_inputs(self.layout.hidden_states(states), weights)
 
-    def load_head(self, reader: Reader) -> ModelPart:
+    def load_head(self, reader: WeightReader) -> ModelPart:
         """Load what follows the layers, and the head. Return a function from the last layer's states to logits."""
         weights = self._load_outside(reader)
         weights[f"{self._skeleton.head_name}.weight"] = self._read_head(reader)
         return lambda states: self.recorder.logits(self.layout.hidden_states(states), weights)
 
-    def load_head_in_blocks(self, reader: Reader) -> ModelPart:
+    def load_head_in_blocks(self, reader: WeightReader) -> ModelPart:
         """Return what `load_head` does, for a head too large to hold. Each call reads the head again."""
         weights, module = self._load_outside(reader), self.recorder.head
 
@@ -181,7 +187,7 @@ class Runner:
 
         return logits
 
-    def _read_head(self, reader: Reader) -> torch.Tensor:
+    def _read_head(self, reader: WeightReader) -> torch.Tensor:
         if (decoded := reader.decode_on_device(self.head)) is not None:
             return decoded.to(self.dtype)
         head = torch.empty(self.head.shape, device=self.device, dtype=self.dtype)
@@ -196,6 +202,6 @@ class Runner:
         call = self._blank_calls[is_probe][1][index]
         return self.layout.run_layer(index, states, call, partial(self.recorder.run_layer, index))
 
-    def _load_outside(self, reader: Reader) -> dict[str, torch.Tensor]:
+    def _load_outside(self, reader: WeightReader) -> dict[str, torch.Tensor]:
         stored = reader.read([place.portion for place in self._outside])
         return live_tensors(self._outside, stored, self._empty, self.device)

@@ -16,7 +16,7 @@ from hubquant.calibration.gradients import Backpropagation
 from hubquant.calibration.grids import Grid
 from hubquant.calibration.method import CostTable
 from hubquant.calibration.runner import Runner
-from hubquant.calibration.weight_reader import Reader, Values
+from hubquant.calibration.weight_reader import Values, WeightReader
 from hubquant.calibration.workspace import Activations, Workspace
 from hubquant.model.weights import Weight
 from hubquant.quants.codec import GridCodec
@@ -77,7 +77,11 @@ class _RowSample:
 
 
 def measure_costs(
-    runner: Runner, work: Workspace, reader: Reader, by_format: Sequence[Candidates], report: Callable[[int], None]
+    runner: Runner,
+    work: Workspace,
+    reader: WeightReader,
+    by_format: Sequence[Candidates],
+    report: Callable[[int], None],
 ) -> list[CostTable]:
     """Estimate the KL divergence per token that each candidate codec adds. Return one table for each format."""
     tables: list[CostTable] = [{} for _ in by_format]
@@ -121,7 +125,7 @@ class _Measurement(Backpropagation):
     def _sample_layer(
         self, index: int, states: Activations, output_gradients: Activations
     ) -> tuple[Activations, list[_RowSample]]:
-        with self.runner.layer(index, self.reader, self.work, step=-1) as layer:
+        with self.runner.layer(index, self.reader, self.work, prefetch_step=-1) as layer:
             parameters = {
                 id: linear.get_parameter("weight").requires_grad_(True) for id, linear in layer.linears.items()
             }

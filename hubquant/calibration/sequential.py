@@ -17,7 +17,7 @@ from hubquant.calibration.layer import Layer, Matrices, replace_forward, without
 from hubquant.calibration.moments import Moments, SharedMoments, observe
 from hubquant.calibration.rounder import Rounder
 from hubquant.calibration.routing import ExpertInputs, layer_outputs, precomputed_experts
-from hubquant.calibration.threads import one_thread_each
+from hubquant.calibration.torch_threads import one_thread_each
 from hubquant.calibration.workspace import Activations, Workspace
 from hubquant.model.weights import Weight
 
@@ -61,7 +61,7 @@ class Sublayer:
 
 def find_sublayers(layer: Layer, probe: torch.Tensor) -> dict[nn.Module, Sublayer]:
     """Find the layer's sublayers by running a few tokens, and return them by their last module."""
-    if probe.shape[-1] != layer.hidden:  # Skipping attention would leave no keys and values for later layers.
+    if probe.shape[-1] != layer.hidden_size:  # Skipping attention would leave no keys and values for later layers.
         return {}
     # Each linear module, with its output and a copy of that output.
     calls: list[tuple[nn.Module, torch.Tensor, torch.Tensor]] = []
@@ -117,7 +117,7 @@ class SequentialRounder:
                         self.round_group(group, is_recorded=True)
                     number = [*sublayers.values()].index(sublayer)
                     # The last pass reads each batch of results just before it writes that batch's outputs.
-                    results = outputs if group is groups[-1] else work.buffer(number, layer.hidden)
+                    results = outputs if group is groups[-1] else work.buffer(number, layer.hidden_size)
                     replays.enter_context(sublayer.replaced(work, inputs, results))
                     self.after_sublayer(sublayer.last, results)
                 else:

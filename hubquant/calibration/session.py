@@ -32,9 +32,9 @@ from hubquant.calibration.method import CostTable
 from hubquant.calibration.resume_state import CalibrationState
 from hubquant.calibration.runner import Runner
 from hubquant.calibration.sensitivity import Candidates, measure_costs
-from hubquant.calibration.threads import using_threads
 from hubquant.calibration.tokens import load_tokenizer, read_windows, shortest_window, unseen_windows, windows_hash
-from hubquant.calibration.weight_reader import Reader, Values
+from hubquant.calibration.torch_threads import using_threads
+from hubquant.calibration.weight_reader import Values, WeightReader
 from hubquant.calibration.workspace import Workspace
 from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.text_datasets import Text, bundled_evaluation_by_kind
@@ -135,7 +135,7 @@ class Session:
         wanted = [candidates, *(codecs for codecs in others if not _cached_costs(key(codecs)))]
         work = self.workspace("Measuring", Workload.measuring, self.runner, windows, folder)
         with self.stage("Measuring", 2 * len(self.runner.layers)) as advance:
-            tables = measure_costs(self.runner, work, Reader(self.source), wanted, advance)
+            tables = measure_costs(self.runner, work, WeightReader(self.source), wanted, advance)
         for codecs, table in zip(wanted, tables, strict=True):
             save_cached("costs", key(codecs), table)
         return tables[0]
@@ -147,7 +147,7 @@ class Session:
         if (key := (windows_hash(windows), first_layer)) not in self._output_hessians:
             self._output_hessians.clear()  # This frees the disk that earlier Hessians take.
             work = self.workspace(title, Workload.taking_gradients, runner, windows, folder)
-            passes = Backpropagation(runner, work, Reader(self.source), torch.Generator().manual_seed(0))
+            passes = Backpropagation(runner, work, WeightReader(self.source), torch.Generator().manual_seed(0))
             with self.stage(title, 2 * len(runner.layers) - first_layer) as advance:
                 self._output_hessians[key] = find_output_hessians(passes, first_layer, advance)
         return self._output_hessians[key]
@@ -167,7 +167,7 @@ class Session:
         threads = max(1, torch.get_num_threads() // 2) if shares_cores else torch.get_num_threads()
         with using_threads(threads):
             work = self.workspace(title, estimate, self.runner, windows, state.folder, may_hold_layers)
-        steps = collect_importances(self.runner, work, Reader(source), state, smooths)
+        steps = collect_importances(self.runner, work, WeightReader(source), state, smooths)
 
         def next_step() -> dict[str, Importance] | None:
             with using_threads(threads):  # The caller's own work between the steps keeps all threads.
@@ -191,7 +191,7 @@ class Session:
         `traces` has the source's runs by the hash of their windows, so that several quantized copies share one run.
         """
         decoding_device = self.device if has_own_memory(self.device) else None
-        source_reader, copy_reader = Reader(source), Reader(quantized, decoding_device=decoding_device)
+        source_reader, copy_reader = WeightReader(source), WeightReader(quantized, decoding_device=decoding_device)
         runner = self._float32_runner
         work = self.workspace("Evaluating", Workload.evaluating, runner, windows, folder, may_hold_layers)
         if (key := windows_hash(windows)) not in traces:

@@ -149,18 +149,18 @@ class StateLayout:
     ids: Sequence[int | str] = ()
 
     @property
-    def hidden(self) -> int:
+    def hidden_size(self) -> int:
         """How many values at the start of a state are the hidden state."""
         return prod(self.streams)
 
     @property
-    def width(self) -> int:
+    def state_size(self) -> int:
         """How many values a state has."""
         return sum(self._part_sizes)
 
     @property
     def _part_sizes(self) -> list[int]:
-        return [self.hidden, len(_ID_BYTE_VALUES) if self.ids else 0, *self.inputs.values(), *self._shared_sizes]
+        return [self.hidden_size, len(_ID_BYTE_VALUES) if self.ids else 0, *self.inputs.values(), *self._shared_sizes]
 
     @property
     def _shared_sizes(self) -> list[int]:
@@ -168,7 +168,7 @@ class StateLayout:
 
     def hidden_states(self, states: torch.Tensor) -> torch.Tensor:
         """Extract the hidden states, in the shape that the model uses."""
-        return states[..., : self.hidden].contiguous().view(*states.shape[:-1], *self.streams)
+        return states[..., : self.hidden_size].contiguous().view(*states.shape[:-1], *self.streams)
 
     def initial_states(self, calls: Sequence[LayerCall], tokens: torch.Tensor) -> torch.Tensor:
         """Pack the states that enter the first layer."""
@@ -180,13 +180,15 @@ class StateLayout:
 
     def blank_states(self, tokens: torch.Tensor) -> torch.Tensor:
         """Return states that hold the ids of these tokens, and zeros otherwise. The layout must have `ids`."""
-        return nn.functional.pad(_id_bytes(tokens), (self.hidden, self.width - self.hidden - len(_ID_BYTE_VALUES)))
+        return nn.functional.pad(
+            _id_bytes(tokens), (self.hidden_size, self.state_size - self.hidden_size - len(_ID_BYTE_VALUES))
+        )
 
     def run_layer(
         self, index: int, states: torch.Tensor, blank: LayerCall, run: Callable[[LayerCall], torch.Tensor]
     ) -> torch.Tensor:
         """Unpack the states into the `blank` call of a layer, `run` that call, and pack the results."""
-        if self.width == self.hidden:
+        if self.state_size == self.hidden_size:
             return run(LayerCall(self.hidden_states(states), blank.arguments)).flatten(2)
         parts = iter(states.split(self._part_sizes, -1)[1:])
         id_bytes, inputs = next(parts), {slot: next(parts) for slot in self.inputs}

@@ -46,7 +46,7 @@ class Portion(NamedTuple):
 
 
 @dataclass
-class Reader:
+class WeightReader:
     """Reads weights from a source, or from a function that gives their rows.
 
     `replaced` has a function for each matrix that `read` must take from elsewhere, such as a finished shard.

@@ -33,7 +33,6 @@ from hubquant.calibration.method import MethodSettings
 from hubquant.calibration.moments import importance_of
 from hubquant.calibration.rounder import Selection
 from hubquant.calibration.routing import run_layer
-from hubquant.calibration.weight_reader import Reader
 from hubquant.calibration.workspace import Activations, Workspace, chunk_ranges
 
 # The rate is about 1 / iters. This cap keeps a short run from taking large steps, which would be mostly noise.
@@ -114,8 +113,8 @@ def tune_layer(
     """Tune and round one layer. Return the rounded layer's outputs and the source's outputs."""
     runner, work, rounder = calibration.runner, calibration.work, calibration.rounder
     targets, is_partly_finished = calibration.next_states("exact"), calibration.has_finished_matrices(index)
-    if is_partly_finished:  # The calibration's reader would give some quantized matrices, so read the source's.
-        with runner.layer(index, Reader(calibration.reader.origin), work, step=None) as layer:
+    if is_partly_finished:
+        with calibration.source_layer(index) as layer:
             run_layer(layer, work, source_inputs, targets)
     with runner.layer(index, calibration.reader, work) as layer:
         tunables: list[tuple[Selection, Tunable]] = []
@@ -161,7 +160,10 @@ def tune(
             unused_samples = rng.sample(range(inputs.count), inputs.count)
         samples, unused_samples = unused_samples[:per_step], unused_samples[per_step:]
         for batch in (samples[chunk.start : chunk.stop] for chunk in chunk_ranges(per_step, work.batching.samples)):
-            target, output = targets[batch][..., : layer.hidden].float(), layer(inputs[batch])[..., : layer.hidden]
+            target, output = (
+                targets[batch][..., : layer.hidden_size].float(),
+                layer(inputs[batch])[..., : layer.hidden_size],
+            )
             # This is the gradient of the squared error relative to each token's size, as the next norm sees it.
             # Otherwise only the few tokens with very large activations would count.
             gradient = (output.detach() - target).div_(target.square().mean(-1, keepdim=True).add_(1e-12))

@@ -14,17 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hubquant.calibration.layer import Layer, Matrices, replace_forward
+from hubquant.calibration.layer import Layer, Matrices, replace_forward, without_experts
 from hubquant.calibration.loop import Calibration
 from hubquant.calibration.moments import draw_tokens, observe
-from hubquant.calibration.routing import ExpertInputs, layer_outputs, precomputed_experts
+from hubquant.calibration.routing import ExpertInputs, layer_outputs, precomputed_experts, round_nothing
 from hubquant.calibration.sequential import InputGroups, SequentialRounder, find_sublayers
-from hubquant.calibration.weight_reader import Reader
 from hubquant.calibration.workspace import Activations, Workspace
 from hubquant.methods.best_solver import CrossCovariance, FitMoments, RowFeedback
 from hubquant.model.weights import Weight
 
-_TOLERANCE = 0.02  # Allows for bf16.
+_TOLERANCE = 0.02  # The relative error that `residual_gains` allows, which covers bf16's rounding.
 
 
 @dataclass(frozen=True)
@@ -65,27 +64,23 @@ def round_beside_source(
     """Round one layer. Return the rounded layer's outputs and the source's outputs."""
     runner, work, source = calibration.runner, calibration.work, None
     outputs, source_outputs = calibration.next_states("rounded"), calibration.next_states("exact")
-    # The calibration's reader would give some quantized matrices, so read the source's.
     if calibration.has_finished_matrices(index):
-        reader = Reader(calibration.reader.origin)
-        with runner.layer(index, reader, work, experts_apart=True, step=None) as layer:
+        with calibration.source_layer(index, experts_apart=True) as layer:
             groups = calibration.input_groups(layer, states, with_finished=True)
             source = run_source(layer, work, groups, source_states, source_outputs)
     with runner.layer(index, calibration.reader, work, experts_apart=True) as layer:
         groups = calibration.input_groups(layer, states, with_finished=True)
         source = source or run_source(layer, work, groups, source_states, source_outputs)
         gains = residual_gains(layer, states.probe())
-        residual_error = work.buffer("residual error", runner.layout.width)
+        residual_error = work.buffer("residual error", runner.layout.state_size)
         for batch in work.batches():
             residual_error[batch] = source_states[batch] - states[batch]
         feedback = {}
         for weight in filter(calibration.rounder.wants, runner.by_layer[index]):
             if calibration.output_hessians and (moments := calibration.output_hessians.get(weight.id, work.device)):
                 feedback[weight.id] = RowFeedback.of(moments)
-        layer_rounder = _FittingRounder(
-            layer, work, calibration.rounder, states, source, gains, residual_error, feedback
-        )
-        return [layer_rounder.run(groups, outputs), source_outputs]
+        fitting = _FittingRounder(layer, work, calibration.rounder, states, source, gains, residual_error, feedback)
+        return [fitting.run(groups, outputs), source_outputs]
 
 
 @dataclass
@@ -109,9 +104,8 @@ class _FittingRounder(SequentialRounder):
         module = self.layer.linears[group[0].id]
         if not (target := self.source.targets.get(module)):
             return super().round_group(group, is_recorded)
-        covariance = CrossCovariance.empty(
-            group[0].columns, target.vectors.shape[1], target.is_output, self.work.device
-        )
+        target_size = target.vectors.shape[1]
+        covariance = CrossCovariance.empty(group[0].columns, target_size, target.is_output, self.work.device)
         seq_len, half = self.work.tokens.shape[1], self.work.tokens.numel() // 2
 
         def watch(_: nn.Module, args: tuple[Tensor, ...]) -> None:
@@ -166,9 +160,8 @@ class _FittingRounder(SequentialRounder):
     ) -> CrossCovariance:
         """Compute one expert's cross-covariance, on the same tokens and with the same weights as its Hessian."""
         columns, routed = stack.weight.columns, self._routed[number]
-        covariance = CrossCovariance.empty(
-            columns, stack.weight.piece_rows if is_down else columns, is_down, self.work.device
-        )
+        target_size = stack.weight.piece_rows if is_down else columns
+        covariance = CrossCovariance.empty(columns, target_size, is_down, self.work.device)
         if not inputs.tokens:
             return covariance
         drawn = draw_tokens(inputs, columns)
@@ -202,9 +195,8 @@ class _FittingRounder(SequentialRounder):
         deviations = nn.functional.linear(source_inner - actual_inner, down.live[number])
         if experts in self.gains:
             # A token's experts split its residual error by their squared weights, so together they correct it once.
-            fractions = router_weights / (
-                self.gains[experts] * target.squared_router_weights[tokens, None].clamp(min=1e-12)
-            )
+            totals = target.squared_router_weights[tokens, None].clamp(min=1e-12)
+            fractions = router_weights / (self.gains[experts] * totals)
             deviations.addcmul_(self.residual_error.tokens(tokens), fractions.to(deviations.dtype))
         return deviations
 
@@ -215,13 +207,13 @@ def run_source(layer: Layer, work: Workspace, groups: InputGroups, states: Activ
     for number, group in enumerate(groups):
         if group and len(group[0].pieces) == 1 and calls[module := layer.linears[group[0].id]] == 1:
             is_output = len(group) == 1 and group[0].piece_rows <= group[0].columns
-            width = group[0].piece_rows if is_output else group[0].columns
-            targets[module] = Target(work.buffer(("source", number), width), is_output)
+            target_size = group[0].piece_rows if is_output else group[0].columns
+            targets[module] = Target(work.buffer(("source", number), target_size), is_output)
 
     def record(module: nn.Module, args: tuple[torch.Tensor, ...], output: Any) -> None:
         if target := targets.get(module):
             vectors = output if target.is_output else args[0]
-            if isinstance(vectors, torch.Tensor) and _has_one_for_each_token(vectors, target.vectors, len(work.batch)):
+            if isinstance(vectors, torch.Tensor) and _has_vector_per_token(vectors, target.vectors, len(work.batch)):
                 target.vectors[work.batch] = vectors
             else:
                 del targets[module]
@@ -237,7 +229,7 @@ def run_source(layer: Layer, work: Workspace, groups: InputGroups, states: Activ
 def _run_source_experts(layer: Layer, work: Workspace, states: Activations, stack: ExitStack) -> ExpertTarget:
     """Run the source's experts and record their target. The layer reuses their outputs until `stack` closes."""
     assert layer.experts
-    inputs, outputs = (work.buffer(("source", purpose), layer.experts.hidden) for purpose in ("inputs", "outputs"))
+    inputs, outputs = (work.buffer(("source", purpose), layer.experts.hidden_size) for purpose in ("inputs", "outputs"))
     squared_router_weights = []
 
     def record(_: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
@@ -246,13 +238,13 @@ def _run_source_experts(layer: Layer, work: Workspace, states: Activations, stac
         squared_router_weights.append(router_weights.float().square().sum(-1).flatten())
 
     with layer.experts.register_forward_pre_hook(record):
-        results = stack.enter_context(precomputed_experts(layer, work, states, lambda *_: None))
+        results = stack.enter_context(precomputed_experts(layer, work, states, round_nothing))
     for batch in work.batches():
         outputs[batch] = results[batch]
     return ExpertTarget(inputs, outputs, torch.cat(squared_router_weights))
 
 
-def _has_one_for_each_token(vectors: torch.Tensor, like: Activations, samples: int) -> bool:
+def _has_vector_per_token(vectors: torch.Tensor, like: Activations, samples: int) -> bool:
     return vectors.shape[-1] == like.shape[1] and vectors.shape[:-1].numel() == samples * like.shape[0]
 
 
@@ -260,7 +252,7 @@ def _has_one_for_each_token(vectors: torch.Tensor, like: Activations, samples: i
 def _count_calls(layer: Layer, probe: torch.Tensor) -> Counter[nn.Module]:
     """Count how often the layer calls each linear module in one pass."""
     calls: Counter[nn.Module] = Counter()
-    with ExitStack() as hooks, replace_forward(layer.experts, lambda hidden, *_: hidden.clone()):
+    with ExitStack() as hooks, without_experts(layer):
         for linear in layer.linears.values():
             hooks.enter_context(linear.register_forward_pre_hook(lambda module, _: calls.update([module])))
         layer(probe)
@@ -274,16 +266,18 @@ def residual_gains(layer: Layer, probe: torch.Tensor) -> dict[nn.Module, float]:
     The candidates are the experts and the last module of each sublayer. Each in turn emits a random signal while all
     others emit zeros. A candidate passes if the layer's output changes by a multiple of the signal.
     """
-    if probe.shape[-1] != layer.hidden:
+    if probe.shape[-1] != layer.hidden_size:
         return {}
     candidates = [*find_sublayers(layer, probe)]
-    if layer.experts and layer.experts.hidden == layer.hidden:
+    if layer.experts and layer.experts.hidden_size == layer.hidden_size:
         candidates.append(layer.experts)
     # Other modules, such as a shared expert, also add to the hidden state, and would drown the signal.
-    others = [module for id, module in layer.linears.items() if layer.matrices[id].weight.shape[:-1] == (layer.hidden,)]
+    others = [
+        module for id, module in layer.linears.items() if layer.matrices[id].weight.shape[:-1] == (layer.hidden_size,)
+    ]
     rng = torch.Generator().manual_seed(0)
     states, signal = torch.randn(2, *probe.shape, generator=rng).to(probe).unbind()
-    # Give each token another magnitude. A norm after the candidate would remove the magnitudes, and so fail the test.
+    # Give each token its own magnitude. A norm after the candidate would remove the magnitudes, and so fail the test.
     signal *= torch.linspace(8, 32, probe.shape[1]).to(probe)[:, None]
 
     def change_by(emitter: nn.Module | None) -> torch.Tensor:

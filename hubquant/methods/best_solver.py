@@ -43,8 +43,8 @@ class CrossCovariance:
     of_outputs: bool
 
     @staticmethod
-    def empty(columns: int, width: int, of_outputs: bool, device: torch.device) -> "CrossCovariance":
-        return CrossCovariance(torch.zeros(2, columns, width, device=device), of_outputs)
+    def empty(columns: int, target_size: int, of_outputs: bool, device: torch.device) -> "CrossCovariance":
+        return CrossCovariance(torch.zeros(2, columns, target_size, device=device), of_outputs)
 
     def add(self, inputs: Tensor, deviations: Tensor, in_first_half: int) -> None:
         """Add tokens. The first `in_first_half` rows go to the first half, or none if that is negative."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from hubquant.calibration.method import Method
+from hubquant.calibration.method import GPTQ, Method
 from hubquant.hooks import hookimpl
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Gptq(Method):
     """Rounds one column at a time, and corrects the later columns for its error."""
 
-    name = "gptq"
+    name = GPTQ
     own_settings = ("damping", "damping_step", "group_aware")
     needs_hessian = True
     rounds_codebooks = True
@@ -37,7 +37,7 @@ class Gptq(Method):
         factors = factorize(moments, group_size, self.settings)
         for factor in factors:
             if not factor:
-                note("Rounded plainly, because no damping mended their singular Hessian")
+                note("Rounded plainly, because damping did not help their singular Hessian")
             elif factor.damping > self.settings.damping:
                 note("Damping was raised for the singular Hessian of")
         return factors

@@ -15,7 +15,7 @@ Instead we keep D = W - Q, of which the paper's Err is D R:
 
 Where we differ from the paper:
 
-- B is the group size, or 128 on a CPU. A block gathers all earlier blocks' corrections when it begins.
+- B is the group size, or 128 on a CPU. A block gathers the corrections for all earlier blocks when it begins.
 - Each group's scale and bias are searched for the least Σ Err², and not taken from its minimum and maximum.
 - Columns are rounded in order of falling H[j, j], but stay within their groups (`_group_aware_order`).
 - Damping is 5% of the mean diagonal by default, and not 1%. It rises until H can be factored.
@@ -36,12 +36,11 @@ from torch import Tensor
 
 from hubquant.calibration.codebook_grids import CodebookGrids
 from hubquant.calibration.devices import fastest_dtype
-from hubquant.calibration.grids import ColumnGroup, Grids, Rounded, corrected_weights, stacked
+from hubquant.calibration.grids import ColumnGroup, Grids, Rounded, stacked
 from hubquant.calibration.method import MethodSettings
 from hubquant.calibration.moments import Moments, importance_of
-from hubquant.calibration.threads import one_thread_each
+from hubquant.calibration.torch_threads import one_thread_each
 from hubquant.calibration.transfers import upload
-from hubquant_kernels import updated_weights
 
 _LEAST_SHRINKAGE = 0.01  # This outweighs the error of bf16 products in channels far larger than the mean.
 _EVEN_SHRINKAGE = 1.5  # With one token per column, the diagonal grows by this many times its median.
@@ -106,8 +105,8 @@ def _sweep_stack(W: Tensor, factors: Sequence[Factor], grids: Grids, restored: f
     for i in range(0, columns, B):
         block, in_block = slice(i, i + B), slice(i // size, (i + B) // size)
         W_block, L_block = W[:, block], L[:, block, block].contiguous()
-        corrections = torch.bmm(L[:, block, :i].to(D.dtype), D[:, :i]).float()  # The paper's lazy batch update.
-        of_block = W_block, corrections, L_block, importance[:, block]
+        lazy_update = torch.bmm(L[:, block, :i].to(D.dtype), D[:, :i]).float()  # The paper's lazy batch update.
+        of_block = W_block, lazy_update, L_block, importance[:, block]
         if isinstance(grids, CodebookGrids):
             swept = grids.sweep_groups(orders[:, block], *of_block, 1 + restored)
         else:
@@ -123,19 +122,15 @@ def _sweep_stack(W: Tensor, factors: Sequence[Factor], grids: Grids, restored: f
 
 
 def _sweep_columns(
-    grids: Grids, groups: Tensor, W: Tensor, corrections: Tensor, L: Tensor, importance: Tensor, gain: Tensor | None
+    grids: Grids, groups: Tensor, W: Tensor, lazy_update: Tensor, L: Tensor, importance: Tensor, gain: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Round one block on a grid of scalars, a column at a time. The results are those of `Grids.sweep`."""
-    # The groups' ranges are fitted to the paper's W[:, i:i + B] as the block begins.
-    if grids.device.type == "cpu":
-        updated = torch.from_numpy(updated_weights(W.numpy()[0], corrections.numpy()[0], L.numpy()[0])[None])
-    else:
-        updated = corrected_weights(W, corrections, L)
-    if gain is not None:  # Multiply W + corrections + L D by the gain, but leave W as it is for D = W - Q.
-        corrections.mul_(gain).addcmul_(W, gain - 1)
+    updated = grids.updated_weights(W, lazy_update, L)  # The paper's W[:, i:i + B], to which the ranges are fitted.
+    if gain is not None:  # Multiply W + lazy_update + L D by the gain, but leave W as it is for D = W - Q.
+        lazy_update.mul_(gain).addcmul_(W, gain - 1)
         updated, L = updated.mul_(gain.mT), gain * L
     # The loop over the block's columns j is `sweep_group` in `hubquant_kernels/stacks.py`, where L is `feedback`.
-    return grids.sweep(ColumnGroup(groups, updated, importance, W, corrections, L))
+    return grids.sweep(ColumnGroup(groups, updated, importance, W, lazy_update, L))
 
 
 def _restored_share(grids: Grids, experts_per_token: int, guards_sink: bool) -> float:
@@ -165,13 +160,12 @@ def factorize(moments: Sequence[Moments], group_size: int, settings: MethodSetti
         return one_thread_each(lambda matrix: factorize([matrix], group_size, settings)[0], moments)
     factors: list[Factor | None] = [None] * len(moments)
     damping, waiting = settings.damping, list(range(len(moments)))
+    ordered_group_size = group_size if settings.group_aware else None
     while damping < 1 and waiting:
-        attempts = _try_cholesky(
-            [moments[number] for number in waiting], group_size if settings.group_aware else None, damping
-        )
+        attempts = _try_cholesky([moments[number] for number in waiting], ordered_group_size, damping)
         for number, factor in zip(waiting, attempts, strict=True):
             factors[number] = factor
-        # No damping mends a Hessian that has overflowed.
+        # No damping helps a Hessian that has overflowed.
         waiting = [number for number in waiting if not factors[number] and moments[number].importance.isfinite().all()]
         damping += max(settings.damping_step, 0.001)
     return factors
@@ -229,8 +223,8 @@ def _group_aware_order(diagonals: Tensor, group_size: int) -> Tensor:
     """Order the groups, and the columns within each, by falling H[j, j]. Groups stay whole, so no g_idx is needed."""
     groups = diagonals.view(len(diagonals), -1, group_size)
     group_order = groups.amax(2).argsort(dim=1, descending=True, stable=True)
-    within = _permute(groups.argsort(dim=2, descending=True, stable=True), group_order, 1)
-    return (within + group_size * group_order[..., None]).flatten(1)
+    in_group = _permute(groups.argsort(dim=2, descending=True, stable=True), group_order, 1)
+    return (in_group + group_size * group_order[..., None]).flatten(1)
 
 
 def _permute(matrices: Tensor, orders: Tensor, axis: int) -> Tensor:

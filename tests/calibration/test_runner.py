@@ -17,7 +17,7 @@ from hubquant.calibration.outlet import NoShards
 from hubquant.calibration.resume_state import CalibrationState
 from hubquant.calibration.routing import run_layer
 from hubquant.calibration.runner import Runner
-from hubquant.calibration.weight_reader import Reader
+from hubquant.calibration.weight_reader import WeightReader
 from hubquant.calibration.workspace import Workspace
 from hubquant.pipeline.preparing import prepare
 from support.as_stored import SIZES, record_shapes, write_family
@@ -109,7 +109,7 @@ def family(tmp_path, monkeypatch):
 
 def logits_by_layer(source, tokens, dtype=torch.float32, batching=ROOMY):
     planned = prepare(source, None, {"group_size": 32}, Progress())
-    runner, reader = Runner(planned.inventory, torch.device("cpu"), dtype), Reader(planned.source)
+    runner, reader = Runner(planned.inventory, torch.device("cpu"), dtype), WeightReader(planned.source)
     work = Workspace(tokens, Path(), dtype, runner.device, batching)
     states = runner.inputs(work, reader)
     for index in range(len(runner.layers)):
@@ -123,7 +123,7 @@ def importances_of(source, tokens, batching):
     runner = Runner(planned.inventory, torch.device("cpu"), torch.float32)
     work = Workspace(tokens, Path(), runner.dtype, runner.device, batching)
     state = CalibrationState(Path(tempfile.mkdtemp(dir=".")), None, NoShards())
-    steps = list(collect_importances(runner, work, Reader(planned.source), state))
+    steps = list(collect_importances(runner, work, WeightReader(planned.source), state))
     assert len(steps) == len(runner.layers) + 2
     return {id: importance for step in steps for id, importance in step.items()}
 

@@ -95,6 +95,12 @@ def test_the_device_agrees_with_the_cpu_and_no_sweep_waits_for_it(runs, name):
         assert "copies to the host" not in runs[name]["sweeps"]
 
 
+@pytest.mark.parametrize("name", ["blocks", "codebook"])
+def test_a_sweep_uploads_its_super_scales_without_waiting(runs, name):
+    assert runs[name]["sweeps"]["bytes to the device"] > 0
+    assert "transfers" not in runs[name]["sweeps"]
+
+
 @pytest.mark.parametrize("name", ["affine", "symmetric", "nvfp4", "blocks", "codebook", "best", "256 experts"])
 def test_no_unpacked_code_reaches_the_host(runs, name):
     codes = runs[name]["codes"]

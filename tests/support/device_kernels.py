@@ -66,8 +66,8 @@ class DeviceGrids(Grids):
 
 class DeviceCodebookGrids(DeviceGrids, CodebookGrids):
     @property
-    def units(self):
-        return CodebookGrids(self.codecs, CPU).units
+    def super_scales(self):
+        return CodebookGrids(self.codecs, CPU).super_scales
 
 
 def grids_on(codecs, device):
