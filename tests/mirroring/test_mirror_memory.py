@@ -483,8 +483,10 @@ def test_a_run_that_saves_in_the_middle_of_another_runs_commit_loses_nothing(hub
         "/repos/create",
         f"{STATE}/commit",
         f"{A}/branch",
+        f"{A}/revision/hubquant-partial",
         f"{A}/commit/hubquant-partial",
         f"{A}/commit/hubquant-partial.*{A}/branch",  # The first machine opens the branch again, and leaves it behind.
+        f"{A}/resolve/[^ ]*receipt",
         f"{A}/commit/main",
         f"{A}/commit/main.*{STATE}/commit",
     ],
@@ -502,7 +504,8 @@ def test_two_machines_that_run_one_config_at_once_lose_nothing_and_open_nothing(
 
     hub.repos["org/b"].gated = "manual"
     entries, requests, overtaking, hub.before = PRIVATE + WATCH + 'allow = ["gated"]', [], [], overtake
-    assert len(report_of(entries).results) == 2
+    first = report_of(entries).results
+    assert [result.status != "failed" or "no other run pushes" in result.reason for result in first] == [True] * 2
     assert [report.counts for report in overtaking] in ([{"converted": 2}], [{"up-to-date": 1, "converted": 1}])
     assert report_of(entries).counts == {"up-to-date": 2}
     assert public(hub) == [A]

@@ -4,7 +4,7 @@ The Hub may discard an uncommitted upload within a day. Shards on a branch are k
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -58,7 +58,8 @@ def uploaded_shards(repo: str, variant: str, keys: Mapping[str, str]) -> dict[st
     branch, found = _open_branch(repo, variant), {}
     for file, key in keys.items():
         path = f"{_FOLDER}/{file}"
-        receipt = receipt_for(key, read_file(branch, path + SUFFIX)) if path + SUFFIX in branch.files else None
+        with _expecting_branch(repo, variant, file):
+            receipt = receipt_for(key, read_file(branch, path + SUFFIX)) if path + SUFFIX in branch.files else None
         if receipt and receipt.sha256 == branch.hashes.get(path):
             found[file] = receipt, Uploaded(branch.commit, path, receipt.sha256)
     return found
@@ -111,14 +112,22 @@ def _find_branch(repo: str, variant: str) -> HubRepo | None:
 def _open_branch(repo: str, variant: str) -> HubRepo:
     """Open the side branch, and create it if it is missing."""
     hub_calls.call(lambda: hub_calls.api().create_branch(repo, branch=_branch_name(variant), exist_ok=True), repo)
-    return HubRepo(repo, _branch_name(variant))
+    with _expecting_branch(repo, variant, "shards"):
+        return HubRepo(repo, _branch_name(variant))
 
 
 def _commit(repo: str, variant: str, file: str, *additions: CommitOperationAdd) -> None:
     commit = partial(hub_calls.api().create_commit, repo, commit_message=f"Add {file}", revision=_branch_name(variant))
+    # The client's progress bars would garble the conversion's bar.
+    with _expecting_branch(repo, variant, file), hub_calls.without_bars():
+        hub_calls.call(lambda: commit([copy(addition) for addition in additions]), repo)
+
+
+@contextmanager
+def _expecting_branch(repo: str, variant: str, file: str) -> Iterator[None]:
+    """Explain a missing revision: another run has published its shards, and has deleted the branch."""
     try:
-        with hub_calls.without_bars():  # The client's progress bars would garble the conversion's bar.
-            hub_calls.call(lambda: commit([copy(addition) for addition in additions]), repo)
+        yield
     except InputError as error:
         if isinstance(error.__cause__, RevisionNotFoundError):
             raise missing_shard_error(repo, variant, file) from error
