@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from hubquant.calibration.method import AUTO, DEFAULT_METHOD, IMATRIX, RTN, Method, given_settings
 from hubquant.checkpoints.chat_templates import read_chat_template
+from hubquant.checkpoints.folder import expand_home
 from hubquant.checkpoints.text_datasets import match_dataset, open_text
 from hubquant.errors import InputError
 from hubquant.formats.format import Format
@@ -268,7 +269,7 @@ def _parse_card_choices(options: Options) -> CardChoices:
     if tags := split_list(options.get("tags")):
         chosen["tags"] = tags
     if (file := options.get("card_template")) is not None:
-        chosen["template"] = _read_template(Path(file).expanduser())
+        chosen["template"] = _read_template(expand_home(file))
     return CardChoices(**chosen)
 
 

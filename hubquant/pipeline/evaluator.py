@@ -95,7 +95,7 @@ class Evaluator:
             text=self.title, windows=count, seq_len=seq_len, windows_hash=windows_hash(self.windows), **figures
         )
 
-    def measure(self, values: "Values", scratch: Path, inputs: "InputsReader | None" = None) -> Evaluation:
+    def evaluate(self, values: "Values", scratch: Path, inputs: "InputsReader | None" = None) -> Evaluation:
         """Evaluate the model whose dequantized weights `values` reads, with activations rounded as `inputs` says."""
         return self.finish(self.start(self.session.source, values, inputs, scratch, is_in_lockstep=False))
 
@@ -117,7 +117,7 @@ class Evaluator:
     ) -> Evaluation:
         """Evaluate a finished output. Record the figures, and whether they hold it back, in its manifest and card."""
         weights = self.session.inventory.weights
-        measured = self.measure(output_reader(output, weights), scratch, output_inputs(output, weights))
+        measured = self.evaluate(output_reader(output, weights), scratch, output_inputs(output, weights))
         record, evaluation = self.record(measured, output.manifest.schemes.values(), output.manifest.source)
 
         def with_figures(manifest: Manifest) -> Manifest:

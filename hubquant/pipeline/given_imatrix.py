@@ -9,7 +9,7 @@ from pathlib import Path
 import xxhash
 
 from hubquant.checkpoints.file_store import FileStore, open_store
-from hubquant.checkpoints.folder import Folder
+from hubquant.checkpoints.folder import Folder, expand_home
 from hubquant.errors import InputError
 from hubquant.formats.gguf.imatrix_file import ImatrixFile, check_is_imatrix, parse_imatrix
 from hubquant.options import Location
@@ -55,7 +55,7 @@ def _load(title: str, path: Path, version: object) -> GivenImatrix:
 def _find(location: Location) -> tuple[FileStore, str, int]:
     """Return the store that holds the matrix, the file's name there, and its size."""
     text = os.fspath(location)
-    path = Path(os.path.expanduser(text))  # noqa: PTH111  (pathlib raises for an unknown user)
+    path = expand_home(text)
     if path.is_file():
         return Folder(path.parent, listed=False), path.name, path.stat().st_size
     in_repo, in_url = _IN_REPO.fullmatch(text), _IN_URL.fullmatch(text)

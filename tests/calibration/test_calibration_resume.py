@@ -188,7 +188,7 @@ def test_a_streamed_source_is_read_once_in_a_pass_and_gives_the_same(tiny, hub, 
     def evaluate(run):
         values = local.planned.source.weight_rows
         evaluator = Evaluator(run.session, run.windows, [], "text", {}, is_default=False)
-        return evaluator.measure(lambda *rows: values(*rows) * 0.9, tmp_path)
+        return evaluator.evaluate(lambda *rows: values(*rows) * 0.9, tmp_path)
 
     def measure(run):
         return measure_costs(run.session, run.windows, run.planned, tmp_path)

@@ -61,5 +61,12 @@ def test_flags_that_do_their_work_get_no_warning(tiny, cli):
     assert "warning" not in cli("convert", tiny("qwen3_5"), *flags.split()).err
 
 
+def test_a_tilde_that_names_no_user_is_an_ordinary_path(tiny, cli):
+    assert cli("convert", tiny(), "-o", "~no-such-user/out").status == 0
+    assert cli("verify", "~no-such-user/out").status == 0
+    for command in ("push", "eval", "compare"):
+        cli(command, "~no-such-user/missing").refused("~no-such-user/missing")
+
+
 def test_a_device_that_nothing_uses_is_pointed_out(tiny, cli):
     assert "--device has no effect" in cli("convert", tiny(), "--device", "cuda:0").err

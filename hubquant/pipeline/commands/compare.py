@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN
 from hubquant.checkpoints.adapters.open_adapter import open_with_adapter
+from hubquant.checkpoints.folder import expand_home
 from hubquant.checkpoints.source import Source
 from hubquant.errors import InputError
 from hubquant.options import Location
@@ -49,7 +50,7 @@ def compare(
     progress = progress_of(progress)
     locations = [models] if isinstance(models, str | os.PathLike) else models
     copies = [copy for location in locations for copy in find_models(location)]
-    if plot is not None and (Path(plot).suffix != ".svg" or not Path(plot).expanduser().parent.is_dir()):
+    if plot is not None and (Path(plot).suffix != ".svg" or not expand_home(plot).parent.is_dir()):
         raise InputError(f"--plot {plot} is not possible. Name an .svg file in a folder that exists.")
     comparison = compare_models(copies, source, adapter, EvaluationRequest(text, samples, seq_len), device, progress)
     if plot is not None:
@@ -57,7 +58,7 @@ def compare(
             Point(result.weight_bytes, result.kl, Path(result.model).name, result.format)
             for result in comparison.results
         ]
-        Path(plot).expanduser().write_text(size_against_loss(points), encoding="utf-8")
+        expand_home(plot).write_text(size_against_loss(points), encoding="utf-8")
     return comparison
 
 
@@ -94,7 +95,7 @@ def compare_models(
     with tempfile.TemporaryDirectory() as scratch:
         for copy, evaluator, model in runs:
             progress.say(f"Measuring {copy.title}")
-            evaluation = evaluator.measure(model.read, Path(scratch), model.rounding_of)
+            evaluation = evaluator.evaluate(model.read, Path(scratch), model.rounding_of)
             evaluation = with_notes(evaluation, [*model.notes, *evaluation.notes])
             results.append(Compared(copy.title, copy.format, copy.weight_bytes, evaluation.kl, evaluation))
     return Comparison(reference.store.origin.full_title, results)

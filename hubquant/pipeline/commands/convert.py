@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Unpack, cast, overload
 
 from hubquant import pipeline
+from hubquant.checkpoints.folder import expand_home
 from hubquant.errors import InputError
 from hubquant.options import ConvertOptions, Location, Options, document_options
 from hubquant.pipeline.checked_options import has_size_option
@@ -61,14 +62,14 @@ def convert(
             raise InputError("--max-kl without --preset finds the size for one format. Give one format, or presets.")
         rungs = prepare_ladder(source, revision, adapter, choices, progress, evaluation)
         destination = pipeline.pushing.destination_from_flags(repo, private, force) if push else None
-        ladder = convert_ladder(rungs, Path(output or "").expanduser(), destination, force, resources, progress)
+        ladder = convert_ladder(rungs, expand_home(output or ""), destination, force, resources, progress)
         return replace(ladder, seconds=time.monotonic() - started)
 
     if is_search:
         choices |= starting_options(choices, progress)
     planned = prepare(source, revision, cast(Options, choices), progress, adapter, evaluation)
     name = (plan_for_max_kl(planned) if is_search else planned).report.name
-    folder = Path(name if output is None else output).expanduser()
+    folder = expand_home(name if output is None else output)
     destination = pipeline.pushing.destination_from_flags(repo, private, force) if push else None
     if is_search:
         result = convert_smallest(planned, Sink(folder, destination, force), resources, progress)

@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN
+from hubquant.checkpoints.folder import expand_home
 from hubquant.errors import InputError
 from hubquant.options import Location
 from hubquant.output.folder_tables import link_folders
@@ -40,7 +41,7 @@ def evaluate(
 
     A folder that hubquant made gets the figures in its manifest and card.
     """
-    progress, path = progress_of(progress), Path(folder).expanduser()
+    progress, path = progress_of(progress), expand_home(folder)
     request = EvaluationRequest(text, samples, seq_len)
     if not (path / MANIFEST).is_file():
         first, *others = find_models(folder)

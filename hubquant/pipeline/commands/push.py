@@ -10,6 +10,7 @@ from typing import NamedTuple
 from hubquant import pipeline
 from hubquant.calibration.method import RTN
 from hubquant.checkpoints.file_store import read_file
+from hubquant.checkpoints.folder import expand_home
 from hubquant.errors import InputError, TooLossy
 from hubquant.json_text import decode_text
 from hubquant.options import Location, Options
@@ -54,7 +55,7 @@ def push(
     A copy without figures is first measured against its `source`, unless `eval` is False. A ruined copy, or one over
     `max_kl`, is not published.
     """
-    path, progress = Path(folder).expanduser(), progress_of(progress)
+    path, progress = expand_home(folder), progress_of(progress)
     request = requested_evaluation(eval, max_kl, {}, for_push=True)
     outputs = open_outputs(path)
     folder = path if path.is_dir() else path.parent

@@ -5,6 +5,7 @@ from functools import reduce
 from pathlib import Path
 
 from hubquant.checkpoints.file_store import FileStore, read_file
+from hubquant.checkpoints.folder import expand_home
 from hubquant.errors import InputError, VerificationError
 from hubquant.options import Location
 from hubquant.output.integrity import StoredArtifact, open_outputs
@@ -60,7 +61,7 @@ def _without_absent_files(output: StoredArtifact) -> StoredArtifact:
 
 def _local_path(location: Location, progress: Progress) -> Path:
     """Return the path of a copy's folder, or of one preset's file. A Hub id or URL is downloaded first."""
-    path = Path(location).expanduser()
+    path = expand_home(location)
     if not (isinstance(location, str) and _ON_THE_HUB.fullmatch(location)) or path.exists() or path.parent.is_dir():
         return path
     store, wanted = open_location(location)

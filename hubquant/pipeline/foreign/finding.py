@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hubquant.checkpoints.file_store import FileStore, open_store, read_file
-from hubquant.checkpoints.folder import Folder
+from hubquant.checkpoints.folder import Folder, expand_home
 from hubquant.checkpoints.source import find_shards
 from hubquant.errors import InputError
 from hubquant.json_text import parse_object
@@ -81,7 +81,7 @@ def find_models(location: str | os.PathLike[str]) -> list[FoundModel]:
 
 def open_location(location: str | os.PathLike[str]) -> tuple[FileStore, str]:
     """Open the location's store. Also return the GGUF file or preset that the location names, if any."""
-    text, path = os.fspath(location), Path(location).expanduser()
+    text, path = os.fspath(location), expand_home(location)
     if text.endswith(IMATRIX_FILE):
         raise InputError(f"{text} is an importance matrix, and no model. Give another .gguf file, a folder or a repo.")
     if path.is_file() and is_gguf(path.name):
