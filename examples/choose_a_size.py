@@ -1,8 +1,8 @@
-"""Convert a model in several sizes, and keep to the smallest whose loss is under a limit. `--push` publishes that one.
+"""Convert a model in several sizes, and name the smallest whose loss is under a limit. `--push` publishes that one.
 
     python examples/choose_a_size.py HuggingFaceTB/SmolLM2-135M-Instruct --max-kl 0.1
 
-Measuring needs the `calibrate` extra. In a notebook, leave out `print`: a result that ends a cell shows as a table.
+Measuring the loss needs the `calibrate` extra. In a notebook, end a cell with a result to see it as a table.
 """
 
 import argparse
@@ -22,7 +22,7 @@ presets = arguments.presets.split(",")
 for plan in hubquant.plan(arguments.source, preset=presets).plans:
     print(plan)
 
-# All sizes share one reading of the source. A second run finds them finished.
+# All sizes share one reading of the source. A second run skips the sizes that are finished.
 ladder = hubquant.convert(arguments.source, preset=presets, eval=True, samples=8, progress=True)
 for conversion in ladder.conversions:
     print(conversion)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hubquant.plugin_tools.checks import CHECKS, open_checks
-from hubquant.plugin_tools.verdict import Check
+from hubquant.plugin_tools.outcomes import Check
 from hubquant.progress import Progress
 
 __all__ = ["CHECKS", "Check", "assert_check", "check"]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import product
 from typing import TYPE_CHECKING
 
 from hubquant.plugin import Method, hookimpl
@@ -40,7 +41,7 @@ class Descent(Method):
         start = grid.search(weights, hessian.diagonal())
         codes = start.codes.flatten(1).float()
         errors = start.values() - weights
-        for column in [*range(weights.shape[1])] * PASSES:
+        for _, column in product(range(PASSES), range(weights.shape[1])):
             scales = start.scales[:, column // grid.group, 0]
             # This change of the column's weights minimizes e H e^T while the other columns stay fixed.
             best_change = -(errors @ hessian[column]) / hessian[column, column]

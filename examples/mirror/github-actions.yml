@@ -32,7 +32,7 @@ jobs:
         shell: bash  # This sets pipefail, so that a failed copy fails the job.
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
-      # The indent makes it a code block. Whoever can read the repository can read this, and the log.
+      # The indent makes the summary a code block. Whoever can read the repository can read the summary and the log.
       - name: Write the job summary
         if: always() && hashFiles('summary.txt') != ''
         run: sed 's/^/    /' summary.txt >> "$GITHUB_STEP_SUMMARY"

@@ -1,6 +1,7 @@
 """Runs `plugins check`: tests an architecture against one source, of which only the config and the headers are read.
 
-The `tensors` and `presets` checks are here. The checks that convert and run a shrunken copy are in trial.py.
+The `tensors` and `presets` checks are here. The checks that convert and run a shrunken copy are in
+runtime_checks.py.
 """
 
 import tempfile
@@ -21,9 +22,10 @@ from hubquant.options import Location
 from hubquant.planning.choices import parse_choices
 from hubquant.planning.planner import make_plan
 from hubquant.planning.take_inventory import take_inventory
-from hubquant.plugin_tools.shrinking import shrink_config, stored_tensors
-from hubquant.plugin_tools.trial import Trial
-from hubquant.plugin_tools.verdict import Check, Failed, NotChecked, brief, folded, run_check
+from hubquant.plugin_tools.outcomes import Check, Failed, NotChecked, run_check, summarize, with_wildcards
+from hubquant.plugin_tools.random_checkpoint import stored_layouts
+from hubquant.plugin_tools.runtime_checks import RuntimeChecks
+from hubquant.plugin_tools.shrinking import shrink_config
 from hubquant.progress import Progress
 from hubquant.registry import Plugin, load_plugins
 from hubquant.text import abbreviate, matches
@@ -40,7 +42,7 @@ _NEEDED_GGUF_KEYS = (
     "attention.head_count",
     "attention.head_count_kv",
 )
-_MLX_ADVICE = " If a setting is refused that mlx-lm can run, see `mlx_assumes` and `mlx_ignores`."
+_MLX_ADVICE = " If mlx-lm can run that setting, change `mlx_assumes` and `mlx_ignores`."
 
 
 def open_checks(
@@ -77,16 +79,18 @@ def _run_checks(
     if "tensors" in wanted or tensors_check.status != "passed":
         yield tensors_check
     with tempfile.TemporaryDirectory(prefix="hubquant-check-") as folder:
-        trial = Trial(inventories, shrink, Path(folder))
+        runtime_checks = RuntimeChecks(inventories, shrink, Path(folder))
         if shrink and tensors_check.status == "passed":
-            shrink_config(trial.inventory, shrink)  # Report a misspelt --shrink key as bad input, before any check.
+            shrink_config(
+                runtime_checks.inventory, shrink
+            )  # Report a misspelt --shrink key as bad input, before any check.
 
         def check(name: str) -> str:
             if tensors_check.status != "passed":
                 raise NotChecked("It needs the tensors check to pass.")
             if name == "presets":
                 return _check_presets(inventories)
-            return trial.check_conversion() if name == "conversion" else trial.check_runtime(name)
+            return runtime_checks.check_conversion() if name == "conversion" else runtime_checks.check_runtime(name)
 
         yield from (run_check(name, partial(check, name)) for name in wanted if name != "tensors")
 
@@ -99,7 +103,7 @@ def _check_tensors(
         runtime.name for format in load_plugins().formats.values() for runtime in format.runtimes
     )
     if not bindings or architecture.runtimes.keys() - known_runtimes.keys():
-        raise Failed(f"`runtimes` must name a format's main loader, and none but {', '.join(known_runtimes)}.")
+        raise Failed(f"`runtimes` must name a format's main loader. Its keys can be {', '.join(known_runtimes)}.")
     files = source.store.files.keys()
     for format in bindings:
         checkpoint = Checkpoint(source.config, source.tensors.keys(), files, format)
@@ -112,7 +116,7 @@ def _check_tensors(
         inventories[format] = inventory
     dropped = [name for names in inventory.dropped.values() for name in names]
     remark = f" Dropped: {_list_names(dropped)}." if dropped else ""
-    return f"Each of {len(source.tensors):,} tensors has one fate.{remark}"
+    return f"Each of {len(source.tensors):,} tensors is converted once or dropped.{remark}"
 
 
 def _advice_for_plugin_author(source: Source, entries: Sequence[Entry], error: InputError) -> str:
@@ -121,11 +125,11 @@ def _advice_for_plugin_author(source: Source, entries: Sequence[Entry], error: I
         raise error.__cause__
     if not isinstance(error, TableMismatchError):
         return str(error)
-    layouts = (layout for entry in entries if not isinstance(entry, Dropped) for layout in stored_tensors(entry))
+    layouts = (layout for entry in entries if not isinstance(entry, Dropped) for layout in stored_layouts(entry))
     globs = [entry.pattern for entry in entries if isinstance(entry, Dropped)]
     unknown = source.tensors.keys() - {tensor.name for layout in layouts for tensor in layout}
     unknown_shapes = {
-        folded(name): f"{folded(name)} {list(source.tensors[name].shape)}"
+        with_wildcards(name): f"{with_wildcards(name)} {list(source.tensors[name].shape)}"
         for name in sorted(unknown)
         if not matches(name, *globs)
     }
@@ -165,24 +169,28 @@ def _check_coverage(inventory: Inventory) -> None:
 
 def _check_presets(inventories: Mapping[str, Inventory]) -> str:
     """Check that a low, a middle and a high preset can be planned in every format."""
+    skipped: dict[str, str] = {}  # By format: the first preset that could not be planned, and why.
     for format, inventory in inventories.items():
         if isinstance(inventory.binding, GgufBinding):
             _check_gguf_members(inventory.binding, inventory.checkpoint)
         for preset in _PRESETS:
             try:
                 make_plan(inventory, load_plugins().formats[format], parse_choices({"preset": preset}), {})
-            except (NoRuntimeError, CannotRunError):
-                pass  # The loaders lack this mix of bits, or this tokenizer, which is no fault of the plugin.
+            except (NoRuntimeError, CannotRunError) as error:
+                # The loaders lack this mix of bits, or this tokenizer, which is no fault of the plugin.
+                skipped.setdefault(format, f"Skipped {preset} in {format}: {error}")
             except Exception as error:
                 if isinstance(error, InputError) and not error.__cause__:
                     advice = _MLX_ADVICE if format == DEFAULT_FORMAT else ""
                     raise Failed(f"--preset {preset} --format {format} is refused: {error}{advice}") from error
-                cause = brief(error.__cause__ or error)
+                cause = summarize(error.__cause__ or error)
                 raise Failed(
-                    f"--preset {preset} --format {format} does not plan: {cause} `bits` and `own_bits` must give a "
-                    "bit width for every module by its name, and `mlx_config` and `torch_config` must read this config."
+                    f"--preset {preset} --format {format} cannot be planned: {cause} Check that `bits` and `own_bits` "
+                    "return every module's bits by its name, and that `mlx_config` and `torch_config` take this config."
                 ) from error
-    return f"{', '.join(_PRESETS)} plan in {', '.join(inventories)}."
+    planned = [format for format in inventories if format not in skipped]
+    summary = [f"{', '.join(_PRESETS)} plan in {', '.join(planned)}."] if planned else []
+    return " ".join([*summary, *skipped.values()])
 
 
 def _check_gguf_members(binding: GgufBinding, checkpoint: Checkpoint) -> None:
@@ -200,4 +208,4 @@ def _check_gguf_members(binding: GgufBinding, checkpoint: Checkpoint) -> None:
 
 def _list_names(names: Sequence[str]) -> str:
     """List tensors for a message, with one name for all layers and experts."""
-    return abbreviate(dict.fromkeys(map(folded, names)))
+    return abbreviate(dict.fromkeys(map(with_wildcards, names)))

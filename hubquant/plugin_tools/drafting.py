@@ -4,6 +4,7 @@ Shapes are written in terms of the config's keys. No library says which key give
 a `GUESS` comment.
 """
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,15 +15,16 @@ from typing import Any
 
 from hubquant.model.entries import DEFAULT_FORMAT, Entry, Kept, Linear, Role, Shape, Stored
 from hubquant.plugin_tools.deriving.description import Description, Underivable, build_description, with_roles
-from hubquant.plugin_tools.shrinking import stored_tensors
-from hubquant.plugin_tools.verdict import folded
+from hubquant.plugin_tools.outcomes import with_wildcards
+from hubquant.plugin_tools.random_checkpoint import stored_layouts
 
 _IN_LAYER = re.compile(r"(.*?)\.(\d+)(\..*)", re.DOTALL)
 _DEPTH_KEYS = ("num_hidden_layers", "num_layers", "n_layers", "n_layer")
 
 GUESS = "# GUESS:"
 _NOT_SIZES = r"token_(id|index)|position|window|layer|per_tok|theta|topk|length|interval|step"
-_QUERIES, _KEYS = ("num_attention_heads", "head_dim"), ("num_key_value_heads", "head_dim")
+_QUERY_ROWS, _KEY_ROWS = "num_attention_heads * head_dim", "num_key_value_heads * head_dim"
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,9 @@ class SizeExpressions:
             for key, value in settings.items()
             if type(value) is int and value > 1 and re.fullmatch(r"[a-z]\w*_\w+", key, re.ASCII)
             if not re.search(_NOT_SIZES, key)
-        } | {key: settings[key] for key in _KEYS if type(settings.get(key)) is int}
+        }
+        # These two are sizes even if they are 1.
+        self.keys |= {key: settings[key] for key in _KEY_ROWS.split(" * ") if type(settings.get(key)) is int}
 
     def express(self, shape: Shape, name: str) -> tuple[list[str], list[str]]:
         """Return an expression for each size of the tensor `name`, and a `GUESS` comment for each doubtful size."""
@@ -91,23 +95,26 @@ class SizeExpressions:
 
 def _usual_expressions(name: str, axis: int, rank: int) -> tuple[str, ...]:
     """Return the expressions that most often give this axis of a tensor of this name. A match is not doubtful."""
-    queries, keys = " * ".join(_QUERIES), " * ".join(_KEYS)
     inner: tuple[str, ...] = ("intermediate_size", "2 * intermediate_size")
     if "experts" in name and "shared" not in name:
         inner = ("moe_intermediate_size", "2 * moe_intermediate_size", *inner)
         sides = (("hidden_size",), inner) if re.search("down|w2|output", name) else (inner, ("hidden_size",))
-        return (("num_experts", "num_local_experts", "n_routed_experts"), *sides)[max(axis + 3 - rank, 0) % 3]
-    if axis == 1:
-        return (queries,) if re.search(r"\.(o_proj|wo)\b", name) else inner if "mlp.down" in name else ("hidden_size",)
+        return (_EXPERT_COUNTS, *sides)[max(axis + 3 - rank, 0) % 3]  # One expert's tensor lacks the first axis.
+    if axis == 1:  # The inputs.
+        if re.search(r"\.(o_proj|wo)\b", name):
+            return (_QUERY_ROWS,)
+        return inner if "mlp.down" in name else ("hidden_size",)
+    if rank > 2:
+        return ()
     outputs = {
         r"embed|wte|lm_head": ("vocab_size",),
-        r"\.q_(proj|norm)": (queries, "head_dim", f"2 * {queries}"),
-        r"\.[kv]_(proj|norm)": (keys, "head_dim"),
-        r"qkv": (f"{queries} + 2 * {keys}",),
+        r"\.q_(proj|norm)": (_QUERY_ROWS, "head_dim", f"2 * {_QUERY_ROWS}"),
+        r"\.[kv]_(proj|norm)": (_KEY_ROWS, "head_dim"),
+        r"qkv": (f"{_QUERY_ROWS} + 2 * {_KEY_ROWS}",),
         r"(gate|up)_proj": inner,
-        r"router|\.gate\b": ("num_experts", "num_local_experts", "n_routed_experts"),
+        r"router|\.gate\b": _EXPERT_COUNTS,
     }
-    return next((usual for key, usual in outputs.items() if re.search(key, name)), ("hidden_size",)) if rank < 3 else ()
+    return next((usual for key, usual in outputs.items() if re.search(key, name)), ("hidden_size",))
 
 
 def describe_from_headers(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Description:
@@ -127,6 +134,7 @@ def describe_from_headers(config: Mapping[str, Any], shapes: Mapping[str, Shape]
 def draft_table(description: Description, settings: Mapping[str, Any], tensors: Collection[str]) -> Draft:
     """Draft the table. `settings` is the config as the drafted code will see it, and `tensors` the source's names."""
     entries, sizes = description.entries, SizeExpressions(settings)
+    # The stem is what comes before a layer's number, such as `model.layers`.
     stems = Counter(match[1] for entry in entries if (match := _IN_LAYER.fullmatch(entry.name)))
     stem = max(stems, key=stems.__getitem__, default="layers")
     layers: dict[int, list[Linear | Kept]] = defaultdict(list)
@@ -140,7 +148,8 @@ def draft_table(description: Description, settings: Mapping[str, Any], tensors: 
     after += _dropped_lines(description, tensors)
     key = next((key for key in _DEPTH_KEYS if settings.get(key) == len(layers)), None)
     renamed = {_star_layer(name): _star_layer(mlx_name) for name, mlx_name in description.names.items()}
-    prefix, depth = f"f{literal(_escape_braces(stem) + '.{layer}')}", f'config["{key}"]' if key else str(len(layers))
+    prefix = "f" + literal(_escape_braces(stem) + ".{layer}")
+    depth = f'config["{key}"]' if key else str(len(layers))
     return Draft(before, list(_layer_lines(stem, layers, sizes)), after, prefix, depth, renamed)
 
 
@@ -151,8 +160,9 @@ def _layer_lines(stem: str, layers: Mapping[int, Sequence[Linear | Kept]], sizes
     for number, entries in layers.items():
         for entry in entries:
             layers_with[lines := _entry_lines(entry, sizes, f"{stem}.{number}")].append(number)
-            first_tensors[lines] = _name_expression(next(stored_tensors(entry))[0].name, f"{stem}.{number}")
-    probe_counts, condition = Counter(first_tensors.values()), None
+            first_tensors[lines] = _name_expression(next(stored_layouts(entry))[0].name, f"{stem}.{number}")
+    # A tensor's name tells which layers have an entry, unless the entry has different lines in different layers.
+    variant_counts, condition = Counter(first_tensors.values()), None
     for lines, layer_numbers in layers_with.items():
         if len(layer_numbers) == len(layers):
             condition = None
@@ -163,7 +173,7 @@ def _layer_lines(stem: str, layers: Mapping[int, Sequence[Linear | Kept]], sizes
             yield f"{GUESS} only {len(layer_numbers)} of {len(layers)} layers have this. A config key may say which."
             yield (
                 f"if {first_tensors[lines]} in checkpoint.tensors:"
-                if probe_counts[first_tensors[lines]] == 1
+                if variant_counts[first_tensors[lines]] == 1
                 else f"if layer in {layer_numbers}:"
             )
         yield from (f"    {line}" for line in lines)
@@ -208,7 +218,7 @@ def _dropped_lines(description: Description, tensors: Collection[str]) -> list[s
         prefixes = (entry.pattern[: dot.end()] for dot in re.finditer(r"\.", entry.pattern))
         pattern = next(
             (f"{prefix}*" for prefix in prefixes if prefix not in used_prefixes and not entry.copy_of),
-            folded(entry.pattern),
+            with_wildcards(entry.pattern),
         )
         original = f", copy_of={literal(entry.copy_of)}" if entry.copy_of else ""
         lines.append(f"yield Dropped({literal(pattern)}, {literal(entry.reason)}{original})")
@@ -223,12 +233,24 @@ def _name_expression(name: str, prefix: str) -> str:
 
 
 def _star_layer(name: str) -> str:
+    """Replace only the layer's number with `*`, as the drafted `mlx_name` does."""
     return re.sub(r"(?<=\.)\d+(?=\.)", "*", name, count=1)
 
 
 def literal(value: str) -> str:
     """Quote a string as a Python literal. Names come from an untrusted file, and must not end the literal early."""
     return '"' + value.encode("unicode_escape").decode().replace('"', '\\"') + '"'
+
+
+def value_code(value: Any) -> str:
+    """Return the source code for a value from a config. `repr` alone would write infinity as the unknown name `inf`."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{value_code(key)}: {value_code(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(value_code, value))}]"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
+    return literal(value) if isinstance(value, str) else repr(value)
 
 
 def _escape_braces(name: str) -> str:

@@ -9,10 +9,9 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
-from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +19,11 @@ import numpy as np
 
 from hubquant.records.files import CONFIG
 
+MLX_LM, MLX_VLM, TRANSFORMERS = "mlx-lm", "mlx-vlm", "transformers"
+MLX_RUNTIMES = (MLX_LM, MLX_VLM)
 # Without these flags, llama.cpp computes attention in float16, whose rounding errors could hide a conversion bug.
 _LLAMA_CPP_FLOAT32 = ("--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32")
-_LLAMA_CPP_CONTEXT = 256
+_LLAMA_CPP_FLAGS = ("--no-escape", "--no-warmup", "--ctx-size", "256", "--threads", "1", *_LLAMA_CPP_FLOAT32)
 
 
 def relative_error(a: Any, b: Any) -> float:
@@ -37,22 +38,50 @@ def load_in_mlx(folder: Path, runtime: str) -> Any:
     """Load a folder strictly in mlx-lm or mlx-vlm, and set the model to compute in float32."""
     import mlx.core as mx
 
-    loaded = import_module(f"{runtime.replace('-', '_')}.utils").load_model(folder, strict=True)
-    model = loaded[0] if runtime == "mlx-lm" else loaded
+    loaded = _mlx_module(runtime, "utils").load_model(folder, strict=True)
+    model = loaded[0] if runtime == MLX_LM else loaded
     model.set_dtype(mx.float32)
     return model
 
 
-def run_in_mlx(model: Any, tokens: Sequence[int]) -> np.ndarray:
-    """Return an MLX model's logits, as [tokens, vocabulary]."""
+def run_as_generation(
+    model: Any, runtime: str, tokens: Sequence[int], image: Mapping[str, np.ndarray] | None = None, steps: int = 0
+) -> np.ndarray:
+    """Return an MLX model's logits, as [tokens, vocabulary], by the calls that the runtime makes to generate text.
+
+    The last `steps` tokens are given one at a time, after the prompt. `image` has mlx-vlm's arguments for an image.
+    """
     import mlx.core as mx
 
-    inputs = {"pixel_values": None} if "pixel_values" in signature(model.__call__).parameters else {}
-    # Use a cache, as generation does. Without one, mlx-vlm's compressed attention sees later tokens.
-    if make_cache := getattr(getattr(model, "language_model", model), "make_cache", None):
-        inputs["cache"] = make_cache()
-    output = model(mx.array([[int(token) for token in tokens]]), **inputs)
-    return np.array(getattr(output, "logits", output)[0])
+    language_model = model.language_model if runtime == MLX_VLM else model
+    cache = _mlx_module(runtime, "models.cache").make_prompt_cache(language_model)
+    prompt, later = mx.array([list(tokens[: len(tokens) - steps])]), tokens[len(tokens) - steps :]
+    inputs = {key: mx.array(value) for key, value in (image or {}).items()}
+    if runtime == MLX_VLM:
+        for attribute in ("_position_ids", "_rope_deltas"):  # The model remembers these from the previous prompt.
+            if hasattr(language_model, attribute):
+                setattr(language_model, attribute, None)
+        pixels = inputs.pop("pixel_values", None)
+        embedded = model.get_input_embeddings(prompt, pixels, mask=mx.ones_like(prompt), **inputs).to_dict()
+        inputs |= {key: value for key, value in embedded.items() if value is not None}
+
+    def logits(ids: Any, **inputs: Any) -> np.ndarray:
+        output = language_model(ids, cache=cache, **inputs)
+        return np.array(getattr(output, "logits", output)[0])
+
+    return np.concatenate([logits(prompt, **inputs), *(logits(mx.array([[token]])) for token in later)])
+
+
+def _mlx_module(runtime: str, name: str) -> Any:
+    return import_module(f"{runtime.replace('-', '_')}.{name}")
+
+
+def run_in_runtime(folder: Path, runtime: str, tokens: Sequence[int], steps: int = 0) -> tuple[Any, np.ndarray]:
+    """Load and run a folder in a runtime. Return the MLX model, or None for another runtime, and the logits."""
+    if runtime not in MLX_RUNTIMES:
+        return None, run_in_subprocess(folder, runtime, tokens)
+    model = load_in_mlx(folder, runtime)
+    return model, run_as_generation(model, runtime, tokens, steps=steps)
 
 
 def transformers_class(config: dict[str, Any]) -> Any:
@@ -121,9 +150,7 @@ def run_in_subprocess(folder: Path, runtime: str, tokens: Sequence[int]) -> np.n
     process = subprocess.run(command, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
     if not (folder / "logits.npy").exists():
         failure = folder / "failure.txt"
-        raise RuntimeError(
-            failure.read_text() if failure.exists() else process.stderr[-400:] or "the process was killed"
-        )
+        raise RuntimeError(failure.read_text() if failure.exists() else _last_output(process))
     return np.asarray(np.load(folder / "logits.npy"))
 
 
@@ -131,7 +158,7 @@ def _load_quantized(folder: Path, runtime: str) -> Any:
     """Load a quantized folder in transformers or GPTQModel, to compute on the CPU."""
     import torch
 
-    if runtime == "transformers":
+    if runtime == TRANSFORMERS:
         # The rounding errors of float16 add up over many layers, so it is used only where the kernels need it.
         method = json.loads((folder / CONFIG).read_bytes()).get("quantization_config", {}).get("quant_method")
         dtype = "float32" if method == "compressed-tensors" else "float16"
@@ -152,31 +179,19 @@ def _load_quantized(folder: Path, runtime: str) -> Any:
 def run_in_llama_cpp(file: Path, prompt: str) -> np.ndarray:
     """Return a GGUF file's logits for the token after the prompt. llama.cpp's programs save no other logits."""
     with tempfile.TemporaryDirectory(prefix="hubquant-logits-") as folder:
-        command = [
-            "llama-debug",
-            "--model",
-            str(file),
-            "--prompt",
-            prompt,
-            "--no-escape",
-            "--no-warmup",
-            *_LLAMA_CPP_FLOAT32,
-        ]
-        command += [
-            "--ctx-size",
-            str(_LLAMA_CPP_CONTEXT),
-            "--threads",
-            "1",
-            "--save-logits",
-            "--logits-output-dir",
-            folder,
-        ]
+        command = ["llama-debug", "--model", str(file), "--prompt", prompt, *_LLAMA_CPP_FLAGS]
+        command += ["--save-logits", "--logits-output-dir", folder]
         process = subprocess.run(command, capture_output=True, text=True, errors="replace")
         logits_file = Path(folder, f"llamacpp-{file.stem}.bin")
         if process.returncode or not logits_file.exists():
             errors = [line for line in process.stderr.splitlines() if "error" in line or "ASSERT" in line]
-            raise RuntimeError(errors[0] if errors else process.stderr[-400:] or "the process was killed")
+            raise RuntimeError(errors[0] if errors else _last_output(process))
         return np.fromfile(logits_file, np.float32)
+
+
+def _last_output(process: subprocess.CompletedProcess[str]) -> str:
+    """Return the end of a failed process's standard error, for a message."""
+    return process.stderr[-400:] or "the process was killed"
 
 
 if __name__ == "__main__":

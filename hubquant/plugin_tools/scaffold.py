@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
 from importlib.resources import files
@@ -17,8 +18,8 @@ from hubquant.errors import InputError, UnsupportedError
 from hubquant.model.entries import DEFAULT_FORMAT, Checkpoint, Dropped, Shape
 from hubquant.plugin import API_VERSION
 from hubquant.plugin_tools.deriving.description import Description, Underivable
-from hubquant.plugin_tools.drafting import GUESS, describe_from_headers, draft_table, literal
-from hubquant.plugin_tools.shrinking import stored_tensors, write_random_checkpoint
+from hubquant.plugin_tools.drafting import GUESS, describe_from_headers, draft_table, literal, value_code
+from hubquant.plugin_tools.random_checkpoint import stored_layouts, write_random_checkpoint
 from hubquant.registry import load_plugins
 from hubquant.text import printable
 
@@ -58,7 +59,7 @@ def new_plugin(name: str, location: str | None, parent: Path) -> tuple[Path, int
     environment = jinja2.Environment(
         undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
     )
-    environment.filters["literal"] = literal
+    environment.filters |= {"literal": literal, "code": value_code}
     paths = {
         "pyproject.toml": "pyproject.toml",
         "README.md": "README.md",
@@ -84,14 +85,13 @@ def _draft_values(source: Source, location: str, folder: Path) -> dict[str, Any]
     checkpoint = Checkpoint(source.config, source.tensors.keys(), source.store.files.keys())
     shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
     description, obstacle = _describe(source.config, shapes)
-    try:  # The draft extends `Llama` if `Llama` understands the config.
-        settings, base = Llama().settings(checkpoint), "Llama"
-    except (InputError, KeyError, TypeError, ArithmeticError):
-        settings, base = dict(checkpoint.text_config), "Architecture"
-    if "text_config" in source.config:
-        settings, base = dict(checkpoint.text_config), "Architecture"
+    settings, base = dict(checkpoint.text_config), "Architecture"
+    if "text_config" not in source.config:
+        with suppress(InputError, KeyError, TypeError, ArithmeticError):  # Extend `Llama` if it can read the config.
+            settings, base = Llama().settings(checkpoint), "Llama"
     draft = draft_table(description, settings, shapes)
     defaults = {key: value for key, value in description.config.items() if key not in {*settings, *source.config}}
+    # The template imports and defines only the names that occur in the code, outside its strings and comments.
     code = re.sub(r'"(\\.|[^"\\])*"|#.*', "", "\n".join((*draft.before, *draft.layer, *draft.after)))
     identifiers = dict.fromkeys(re.findall(r"\w+", code))
     path = Path(location).expanduser()
@@ -115,7 +115,7 @@ def _describe(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> tuple[D
     If mlx-lm cannot be used, describe the source from its headers. Also return why mlx-lm was not used, or "".
     """
     try:
-        from hubquant.plugin_tools.deriving.proof import describe
+        from hubquant.plugin_tools.deriving.describing import describe
 
         description = describe(DEFAULT_FORMAT, config, shapes)
     except ImportError:
@@ -123,14 +123,15 @@ def _describe(config: Mapping[str, Any], shapes: Mapping[str, Shape]) -> tuple[D
     except (Underivable, UnsupportedError) as error:
         return describe_from_headers(config, shapes), str(error).rstrip(".")
     # The author must decide what becomes of the tensors that mlx-lm has no place for.
-    placed = {tensor.name for entry in description.entries for tensor in next(stored_tensors(entry))}
+    placed = {tensor.name for entry in description.entries for tensor in next(stored_layouts(entry))}
     unplaced = shapes.keys() - placed - {entry.pattern for entry in description.dropped}
     also_dropped = (Dropped(glob.escape(name), "mlx-lm has no place for them") for name in sorted(unplaced))
     return replace(description, dropped=(*description.dropped, *also_dropped)), ""
 
 
 def _write_example(folder: Path, config: Mapping[str, Any]) -> None:
+    """Write a random checkpoint with Llama's tensors, for the tests of a plugin that has no source."""
     from hubquant_llama import Llama
 
     entries = (entry for entry in Llama().text(Checkpoint(config, set(), set())) if not isinstance(entry, Dropped))
-    write_random_checkpoint(folder, config, [tensor for entry in entries for tensor in next(stored_tensors(entry))])
+    write_random_checkpoint(folder, config, [tensor for entry in entries for tensor in next(stored_layouts(entry))])

@@ -12,7 +12,7 @@ import hubquant
 from hubquant.plugin_tools import loading
 from support.adapters import EXPERTS, TOKENS, edit_adapter_config, save_trained, train, train_in_mlx
 from support.gguf_judges import PROMPT, first_file, require_llama_cpp
-from support.judges import load_in_transformers, mlx_logits, relative_error
+from support.judges import load_in_transformers, mlx_logits, relative_error, run_in_mlx
 from support.patches import set_block_size
 from support.tiny import read_tensors
 
@@ -128,7 +128,7 @@ MLX_CASES = {
 def test_an_adapter_of_mlx_lm_gives_the_logits_that_mlx_lm_gets_with_it(tiny, case):
     kind, settings = MLX_CASES[case]
     base = tiny(kind, dtype="float32")
-    expected = loading.run_in_mlx(train_in_mlx(base, **settings), TOKENS)
+    expected = run_in_mlx(train_in_mlx(base, **settings), TOKENS)
     assert relative_error(merged_logits(base), expected) < 1e-4
     assert relative_error(mlx_logits(base, TOKENS), expected) > 0.02
 
@@ -142,4 +142,4 @@ def test_an_adapter_of_mlx_lm_on_a_mixture_streams_from_the_hub_into_gguf(tiny, 
     file = first_file(hubquant.convert("you/tuned", format="gguf", set=["*=float"], stream=True))
     tokens = tokenizers.Tokenizer.from_file(str(base / "tokenizer.json")).encode(PROMPT).ids
     require_llama_cpp()
-    assert relative_error(loading.run_in_llama_cpp(file, PROMPT), loading.run_in_mlx(tuned, tokens)[-1]) < 0.02
+    assert relative_error(loading.run_in_llama_cpp(file, PROMPT), run_in_mlx(tuned, tokens)[-1]) < 0.02

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 import hubquant
 from hubquant.plugin_tools import loading
 from support.adapters import ATTENTION, TOKENS, edit_adapter_config, save_trained, train, train_in_mlx
-from support.judges import load_in_transformers, mlx_logits, relative_error
+from support.judges import load_in_transformers, mlx_logits, relative_error, run_in_mlx
 from support.outputs import weight_files
 from support.tiny import INDEX, edit_config, read_tensors, rewrite
 from support.tiny_dense import write_dense
@@ -113,7 +113,7 @@ def test_a_key_that_bears_only_on_training_can_be_removed(tiny, cli):
 @pytest.mark.parametrize(("kind", "fine_tune_type"), [("gpt_oss-mxfp4", "lora"), ("mixtral", "full")])
 def test_an_adapter_that_is_sent_to_mlx_lm_converts_after_fusing(tiny, cli, monkeypatch, kind, fine_tune_type):
     base = tiny(kind, dtype="float32")
-    expected = loading.run_in_mlx(train_in_mlx(base, fine_tune_type), TOKENS)
+    expected = run_in_mlx(train_in_mlx(base, fine_tune_type), TOKENS)
     cli("plan", base, "--adapter", "adapter").refused("mlx_lm.fuse --dequantize", "--format mlx")
     assert_converts_to(expected, fuse_in_mlx(monkeypatch, base), 0.02, format="mlx")  # It fuses FP4 in bfloat16.
 
@@ -135,7 +135,7 @@ def test_an_adapter_trained_on_an_mlx_copy_is_merged_into_the_release(tiny, cli,
     base = tiny("qwen3_moe", dtype="float32")
     train_in_mlx(hubquant.convert(base, output=copy, **options).output)
     cli("plan", "adapter").refused("as SOURCE", "as --adapter")
-    expected = loading.run_in_mlx(mlx_lm.load(str(base), adapter_path="adapter")[0], TOKENS)
+    expected = run_in_mlx(mlx_lm.load(str(base), adapter_path="adapter")[0], TOKENS)
     assert_converts_to(expected, base, adapter="adapter")
 
 

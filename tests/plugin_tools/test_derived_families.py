@@ -18,9 +18,9 @@ from hubquant.checkpoints.source import open_source
 from hubquant.errors import NoRoomError
 from hubquant.pipeline import preparing
 from hubquant.plugin_tools import loading
-from hubquant.plugin_tools.deriving import lookup, proof, tracing
+from hubquant.plugin_tools.comparing import logit_distance
+from hubquant.plugin_tools.deriving import describing, lookup, shrunken_check, tracing, worker
 from hubquant.plugin_tools.deriving.images import image_prompt
-from hubquant.plugin_tools.reference import logit_distance
 from hubquant.plugin_tools.shrinking import TOKENS
 from support.any_family import derive_here, derive_in_this_process, try_family, write_family
 from support.tiny import edit_config, read_tensors, rewrite
@@ -31,7 +31,7 @@ def derivations(monkeypatch, tmp_path):
     """The model types that were derived, and not found in the cache."""
     asked = []
     monkeypatch.setenv("HUBQUANT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(lookup, "_ask", lambda question: asked.append(question) or derive_here(question))
+    monkeypatch.setattr(lookup, "_derive_in_subprocess", lambda request: asked.append(request) or derive_here(request))
     return asked
 
 
@@ -48,7 +48,7 @@ def test_a_derived_family_computes_what_its_source_does(tmp_path, model_type):
     [("jamba", "logits differ from those of transformers by"), ("falcon_h1", "Multiply"), ("bitnet", "weight_scale")],
 )
 def test_what_would_be_wrong_is_refused_with_its_reason(tmp_path, cli, derivations, monkeypatch, model_type, words):
-    monkeypatch.setattr(proof, "_is_derivable", lambda request: True)  # That would start a loader.
+    monkeypatch.setattr(worker, "_is_derivable", lambda request: True)  # That would start a loader.
     source = write_family(tmp_path / "source", model_type)
     for _ in range(2):
         (outcome := cli("convert", source, "-o", "out")).refused(model_type, words, "auto-round", "plugins new")
@@ -72,7 +72,9 @@ def test_a_refusal_advises_only_a_format_that_passes_its_check(tmp_path, cli, mo
     ("model_type", "settings"), [("idefics2", {}), ("mllama", {}), ("opt", {"word_embed_proj_dim": 64})]
 )
 def test_auto_round_packs_only_the_text_models_layers(tmp_path, monkeypatch, model_type, settings):
-    monkeypatch.setattr(proof, "_checked", lambda description, config: description)  # That would start a loader.
+    monkeypatch.setattr(
+        worker, "check_description", lambda description, config: description
+    )  # That would start a loader.
     result = hubquant.convert(write_family(tmp_path / "source", model_type, **settings), format="auto-round")
     packed = [name for name in read_tensors(result.output) if name.endswith(".qweight") and "lm_head" not in name]
     assert packed
@@ -105,7 +107,7 @@ def test_a_fault_in_the_derivation_fails_the_check(tmp_path, cli, monkeypatch):
         return traced if gate in shapes else traced | {gate: traced[up], up: traced[gate]}
 
     monkeypatch.setattr("hubquant.plugin_tools.deriving.from_mlx.trace", swapped)
-    monkeypatch.setattr(proof, "_is_derivable", lambda request: False)  # That would start a loader.
+    monkeypatch.setattr(worker, "_is_derivable", lambda request: False)  # That would start a loader.
     cli("plan", write_family(tmp_path / "source", "olmoe")).refused("logits differ")
 
 
@@ -163,13 +165,13 @@ def test_a_tower_that_cannot_be_derived_is_not_dropped_unasked(tmp_path, cli):
 
 
 def test_a_tower_needs_mlx_vlm_to_be_installed(tmp_path, cli, monkeypatch):
-    monkeypatch.setattr(proof, "find_spec", lambda name: None)
+    monkeypatch.setattr(worker, "find_spec", lambda name: None)
     cli("plan", write_family(tmp_path / "source", "llava")).refused("pip install mlx-vlm", "--drop vision")
 
 
 @pytest.mark.slow
 def test_the_card_says_that_mlx_vlm_has_no_such_tower(tmp_path, monkeypatch):
-    monkeypatch.setattr(proof, "is_in_mlx_vlm", lambda config: False)
+    monkeypatch.setattr(worker, "is_in_mlx_vlm", lambda config: False)
     result = hubquant.convert(write_family(tmp_path / "source", "llava"))
     assert "The vision tower is left out, because mlx-vlm" in (result.output / "README.md").read_text()
 
@@ -177,7 +179,8 @@ def test_the_card_says_that_mlx_vlm_has_no_such_tower(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_tower_that_transformers_lacks_is_compared_by_its_tensors(tmp_path, monkeypatch):
     source = write_family(tmp_path / "source", "muse_glimmer")
-    monkeypatch.setattr(proof, "is_language_model", lambda config: False)
+    for module in (describing, shrunken_check):
+        monkeypatch.setattr(module, "is_language_model", lambda config: False)
     report = hubquant.plan(source)
     assert report.artifacts[0].vision
     assert any("The tower's tensors were equal. No image was run" in note for note in report.notes)
@@ -314,7 +317,7 @@ def test_a_lack_of_disk_or_memory_is_not_remembered_as_a_refusal(monkeypatch, fa
     derive_in_this_process(monkeypatch)
     source = write_family(Path("source"), "helium", rms_norm_eps=3e-6)
     with monkeypatch.context() as patch:
-        patch.setattr("hubquant.plugin_tools.deriving.proof.convert", fail)
+        patch.setattr("hubquant.plugin_tools.deriving.shrunken_check.convert", fail)
         with pytest.raises(type(fault), match=str(fault.args[-1])):
             hubquant.plan(source)
     assert hubquant.plan(source).modules

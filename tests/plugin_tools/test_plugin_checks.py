@@ -13,6 +13,7 @@ from hubquant_llama.moe import GraniteMoe, Mixtral
 from hubquant_qwen.qwen3_next import Qwen3Next
 from support.real_headers import real_checkpoint
 from support.tiny import KINDS, OTHER_KINDS, edit_config
+from support.tiny_deepseek import write_deepseek
 
 IN_MLX = ("tensors", "presets", "mlx-lm")
 
@@ -43,6 +44,12 @@ def test_built_in_families_pass(tiny, kind):
 @pytest.mark.slow
 def test_a_release_passes_by_its_headers_alone(tmp_path):
     assert_check(real_checkpoint(tmp_path / "real", "Qwen3.5-0.8B"), "mlx-lm", package="hubquant")
+
+
+@pytest.mark.slow
+def test_a_family_that_counts_the_tokenizers_tokens_runs_after_shrinking(tmp_path):
+    result = verdicts(write_deepseek(tmp_path / "source", "V4.1-Flash"), "mlx-vlm")["mlx-vlm"]
+    assert (result.status, result.detail.startswith("It loads and runs")) == ("not checked", True), result
 
 
 def test_a_hub_source_is_checked_without_its_weights(tiny, cli, hub):
@@ -160,6 +167,14 @@ def test_a_refused_setting_points_to_the_member_that_allows_it(tiny):
     source = tiny()
     edit_config(source, lambda config: config.update(hidden_act="gelu"))
     assert "`mlx_assumes`" in failure(source, "presets")
+
+
+def test_a_format_that_could_not_be_planned_is_not_reported_as_planned(tiny):
+    source = tiny()
+    (source / "tokenizer.json").unlink(missing_ok=True)
+    planned, _, skipped = verdicts(source, "presets")["presets"].detail.partition(" Skipped ")
+    assert ("mlx" in planned, "gguf" in planned) == (True, False)
+    assert "in gguf: A GGUF file holds its tokenizer" in skipped
 
 
 def test_wrong_options_are_refused(tiny, cli):

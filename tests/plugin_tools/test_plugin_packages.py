@@ -134,6 +134,15 @@ def test_a_draft_counts_the_layers_if_the_config_does_not(tiny, cli, depth):
     assert "for layer in range(2):" in Path("hubquant-drafted/hubquant_drafted.py").read_text()
 
 
+def test_a_draft_runs_if_transformers_assumes_infinity_for_a_key(cli, site):
+    source = write_family(Path("source"), "mamba2")
+    edit_config(source, lambda config: config.pop("time_step_limit"))
+    assert cli("plugins", "new", "drafted", "--from", source).status == 0
+    assert '"time_step_limit": [0.0, float("inf")]' in Path("hubquant-drafted/hubquant_drafted.py").read_text()
+    site("hubquant-drafted", with_pip=False)
+    assert [result.status for result in check(source, only=["presets"])] == ["passed"]
+
+
 def test_odd_tensor_names_stay_text_in_a_draft(tiny, cli, site):
     source = tiny()
     odd = ['model.layers.0.a"{b}\\\n.weight', 'top"{c}']

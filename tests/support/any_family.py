@@ -17,15 +17,15 @@ import hubquant
 from hubquant.model.entries import is_in_tower
 from hubquant.pipeline import preparing
 from hubquant.plugin_tools import loading
-from hubquant.plugin_tools.deriving import lookup, proof
+from hubquant.plugin_tools.comparing import MLX_TOLERANCE, logit_distance
+from hubquant.plugin_tools.deriving import lookup, worker
 from hubquant.plugin_tools.deriving.from_mlx import is_in_mlx
 from hubquant.plugin_tools.deriving.from_mlx_vlm import is_in_mlx_vlm
-from hubquant.plugin_tools.deriving.generating import run_as_generation
 from hubquant.plugin_tools.deriving.images import ImagePrompt, exact_gelu, image_distance, image_prompt
-from hubquant.plugin_tools.loading import transformers_class
-from hubquant.plugin_tools.reference import MLX_TOLERANCE, logit_distance
-from hubquant.plugin_tools.shrinking import TOKENS, shrink_with_towers, write_tokenizer
-from hubquant.plugin_tools.verdict import NotChecked, brief
+from hubquant.plugin_tools.loading import run_as_generation, transformers_class
+from hubquant.plugin_tools.outcomes import NotChecked, summarize
+from hubquant.plugin_tools.random_checkpoint import write_tokenizer
+from hubquant.plugin_tools.shrinking import TOKENS, shrink_with_towers
 from hubquant.registry import load_plugins
 from support.tiny import edit_config
 
@@ -167,13 +167,13 @@ class Outcome:
     detail: str = ""
 
 
-def derive_here(question):
+def derive_here(request):
     """Stands in for the process that derives, which would import the libraries once more for each family."""
-    return msgspec.convert(json.loads(json.dumps(asdict(proof.answer(question)))), lookup.Answer)
+    return msgspec.convert(json.loads(json.dumps(asdict(worker.derive_or_refuse(request)))), lookup.DerivationResult)
 
 
 def derive_in_this_process(monkeypatch):
-    monkeypatch.setattr(lookup, "_ask", derive_here)
+    monkeypatch.setattr(lookup, "_derive_in_subprocess", derive_here)
 
 
 def shared_types():
@@ -193,7 +193,7 @@ def try_family(folder, model_type):
             model = loading.load_in_transformers(source)[0]
             prompts = {"text": ImagePrompt(TOKENS, {}, loading.run_in_torch(model, TOKENS))}
         except Exception as error:
-            return Outcome((), described_by, "not built", brief(error))
+            return Outcome((), described_by, "not built", summarize(error))
         has_tower = any(map(is_in_tower, model.state_dict()))
         if has_tower:
             with suppress(NotChecked):
@@ -202,10 +202,10 @@ def try_family(folder, model_type):
         outcome = partial(Outcome, tuple(runtime for runtime in stock if stock[runtime]), described_by)
         try:
             with (
-                mock.patch.object(lookup, "_ask", derive_here),
+                mock.patch.object(lookup, "_derive_in_subprocess", derive_here),
                 # Wording a refusal's remedy would derive the family for every other format too.
                 mock.patch.object(preparing, "_is_faithful"),
-                mock.patch.object(proof, "_remedy", return_value=""),
+                mock.patch.object(worker, "_remedy", return_value=""),
             ):
                 result = hubquant.convert(source, output=folder / "output", method="rtn")
         except hubquant.InputError as error:

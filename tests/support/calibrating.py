@@ -38,12 +38,13 @@ def kl_in_mlx_vlm(result, source):
     import torch
 
     from hubquant.plugin_tools import loading
+    from support.judges import run_in_mlx
 
     ids = tokenizers.Tokenizer.from_file(str(result.output / "tokenizer.json")).encode(prose(1)).ids
     model, copy = loading.load_in_transformers(source)[0], loading.load_in_mlx(result.output, "mlx-vlm")
     divergences = []
     for window in np.reshape(ids[: 4 * 64], (4, 64)):
-        logits = loading.run_in_torch(model, window), loading.run_in_mlx(copy, window)
+        logits = loading.run_in_torch(model, window), run_in_mlx(copy, window)
         p, q = (torch.from_numpy(each[:-1]).log_softmax(-1) for each in logits)
         divergences.append(float((p.exp() * (p - q)).sum(-1).mean()))
     return np.mean(divergences)

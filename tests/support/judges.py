@@ -6,6 +6,7 @@ weights, and keeps everything else from the source: the two sides then agree to 
 
 import json
 import re
+from inspect import signature
 from pathlib import Path
 
 import mlx.core as mx
@@ -23,7 +24,17 @@ MIN_CORRELATION = 0.7
 
 def mlx_logits(folder, tokens, loader="mlx-lm"):
     """Logits [tokens, vocabulary] after a strict load, computed in float32."""
-    return loading.run_in_mlx(loading.load_in_mlx(Path(folder), loader), tokens)
+    return run_in_mlx(loading.load_in_mlx(Path(folder), loader), tokens)
+
+
+def run_in_mlx(model, tokens):
+    """Logits [tokens, vocabulary] from one call of a loaded MLX model."""
+    inputs = {"pixel_values": None} if "pixel_values" in signature(model.__call__).parameters else {}
+    # Use a cache, as generation does. Without one, mlx-vlm's compressed attention sees later tokens.
+    if make_cache := getattr(getattr(model, "language_model", model), "make_cache", None):
+        inputs["cache"] = make_cache()
+    output = model(mx.array([[int(token) for token in tokens]]), **inputs)
+    return np.array(getattr(output, "logits", output)[0])
 
 
 def transformers_logits(source_folder, mlx_folder, tokens):

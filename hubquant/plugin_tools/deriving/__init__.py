@@ -1,9 +1,10 @@
 """The fallback for a family that has no plugin: derives its table of tensors from the installed libraries.
 
-1. lookup.py returns a cached result if there is one. Otherwise it runs proof.py in a child process.
-2. from_mlx.py, from_mlx_vlm.py or from_transformers.py reads a model class, and lists its tensors in a `Description`.
-3. proof.py tests the description: it converts a small random copy of the source, and compares logits.
-   limits.py and images.py give it further texts to compare, and generating.py runs them in MLX.
+1. lookup.py returns a cached result if there is one. Otherwise it runs worker.py in a child process.
+2. describing.py lists the source's tensors in a `Description`. It reads a model class through from_mlx.py,
+   from_mlx_vlm.py or from_transformers.py.
+3. shrunken_check.py tests the description: it converts a small random copy of the source, and compares logits.
+   length_limits.py and images.py give it further prompts to compare.
 
 Every command imports this module and description.py, so neither may import a slow library.
 """
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from hubquant.hooks import hookimpl
 from hubquant.model.architecture import Architecture
 from hubquant.model.binding import Binding
-from hubquant.plugin_tools.deriving.description import Derived, DerivedBinding
+from hubquant.plugin_tools.deriving.description import DerivedArchitecture, DerivedBinding
 
 if TYPE_CHECKING:
     from hubquant.hooks import Derive
@@ -32,7 +33,7 @@ def hubquant_fallback(config: Mapping[str, Any]) -> "Derive":
 @hookimpl
 def hubquant_bindings(architecture: Architecture) -> list[Binding]:
     """Return the one binding of a derived architecture, for the format that it was derived for."""
-    if not isinstance(architecture, Derived):
+    if not isinstance(architecture, DerivedArchitecture):
         return []
     description = architecture.description
     runtimes = dict.fromkeys((description.runtime, *description.other_runtimes), ())

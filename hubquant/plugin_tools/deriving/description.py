@@ -10,6 +10,7 @@ from hubquant.model.architecture import Architecture
 from hubquant.model.binding import Binding, Difference
 from hubquant.model.entries import Checkpoint, Dropped, Entry, Kept, Linear, Part, Role, is_in_tower
 
+LAYER_NUMBER = re.compile(r"\.(\d+)\.")
 _ROLES_BY_NAME = {
     r"shared_?(expert|mlp|ffn)|share_expert": Role.SHARED_EXPERT,
     r"linear_attn|mamba|ssm|conv|temporal|(mixer|attn)\.(in|x|dt)_proj": Role.LINEAR_ATTENTION,
@@ -27,7 +28,7 @@ class Description:
     """The derived table of tensors for one source and one output format.
 
     `order` has the entries' names in the order in which a token meets them. `names` maps an entry's name to the
-    format's name, and `live_names` maps it to transformers' name. Both leave out names that stay the same.
+    format's name, and `live_names` to the name in transformers' loaded model. Both leave out unchanged names.
     `tower` has the tensors of the vision tower, of an audio tower and of their projectors.
 
     The check adds the rest. `evidence` says what was checked, and `other_runtimes` have passed the same check.
@@ -61,7 +62,7 @@ class Description:
         return [by_name[name] for name in self.order]
 
 
-class Derived(Architecture):
+class DerivedArchitecture(Architecture):
     """An architecture whose table comes from a `Description`."""
 
     runtimes: Mapping[str, tuple[str, ...]] = {}  # `hubquant_bindings` gives the only binding.
@@ -123,9 +124,10 @@ def build_description(
     """
 
     def sort_key(entry: Linear | Kept) -> tuple[int, int]:
-        role, layer = getattr(entry, "role", None), re.search(r"\.(\d+)\.", entry.name)
-        if layer:
+        """Order the entries as embedding, tables, layers by number, everything else, and head."""
+        if layer := LAYER_NUMBER.search(entry.name):
             return 2, int(layer[1])
+        role = entry.role if isinstance(entry, Linear) else None
         return {Role.EMBEDDING: 0, Role.TABLE: 1, Role.HEAD: 4}.get(role or Role.PROJECTION, 3), 0
 
     ordered = sorted((entry for entry in entries if not isinstance(entry, Dropped)), key=sort_key)
@@ -150,7 +152,7 @@ def with_roles(entries: Sequence[Entry]) -> list[Entry]:
     tables = [entry for entry in linears if entry.role is Role.TABLE]
     if not tables:
         raise Underivable("it has no token embedding")
-    embedding = min(
+    embedding = min(  # A table whose name says "token" comes first, and then the table with the most rows.
         tables, key=lambda entry: (not re.search(r"(tok(en)?s?|wte|word)\w*$", entry.name), -entry.shape[0])
     )
     expert_counts = {entry.shape[0] for entry in linears if entry.role is Role.ROUTED_EXPERT}
@@ -161,7 +163,7 @@ def with_roles(entries: Sequence[Entry]) -> list[Entry]:
             return Role.EMBEDDING
         if entry.role in (Role.TABLE, Role.ROUTED_EXPERT):
             return entry.role
-        if not re.search(r"\.\d+\.", entry.name):
+        if not LAYER_NUMBER.search(entry.name):
             # An embedding may have more rows than the head, for tokens that only stand for images.
             return Role.HEAD if outputs == embedding.shape[0] or entry.name.endswith("lm_head") else entry.role
         if re.search(r"rout|\.gate(\.|$)", entry.name) and (outputs in expert_counts or "rout" in entry.name):

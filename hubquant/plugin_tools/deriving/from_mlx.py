@@ -25,8 +25,9 @@ from hubquant.plugin_tools.deriving.description import (
     with_roles,
 )
 from hubquant.plugin_tools.deriving.from_transformers import fill_defaults
-from hubquant.plugin_tools.deriving.tracing import MADE_UP, Traced, View, shape_only_array, trace
-from hubquant.plugin_tools.verdict import brief, folded
+from hubquant.plugin_tools.deriving.tracing import FROM_NO_TENSOR, Traced, View, shape_only_array, trace
+from hubquant.plugin_tools.loading import MLX_LM
+from hubquant.plugin_tools.outcomes import summarize, with_wildcards
 from hubquant.text import abbreviate
 
 
@@ -41,14 +42,14 @@ def is_in_mlx(config: Mapping[str, Any]) -> bool:
 class MlxModel:
     """mlx-lm's model for a config. MLX is lazy, so the parameters have shapes and take no memory."""
 
-    runtime = "mlx-lm"
+    runtime = MLX_LM
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.config, self._new_model = self._builder(config)
         try:
             self.model = self._new_model()
         except Exception as error:
-            raise Underivable(f"{self.runtime} cannot build it from this config ({brief(error)})") from error
+            raise Underivable(f"{self.runtime} cannot build it from this config ({summarize(error)})") from error
         self.parameters: dict[str, Any] = dict(tree_flatten(self.model.parameters()))
 
     def _builder(self, config: Mapping[str, Any]) -> tuple[dict[str, Any], Callable[[], Any]]:
@@ -83,7 +84,9 @@ class MlxModel:
         names = {}
         for name, parameter in self.parameters.items():
             if (origin := traced[name]).fault:
-                raise Underivable(f"{self.runtime} {origin.fault} to get {folded(name)}, which hubquant cannot stream")
+                raise Underivable(
+                    f"{self.runtime} {origin.fault} to get {with_wildcards(name)}, which hubquant cannot stream"
+                )
             if origin.shape != parameter.shape:
                 raise Underivable(
                     f"{name} has the shape {list(origin.shape)}, and config.json implies {list(parameter.shape)}"
@@ -93,15 +96,14 @@ class MlxModel:
                 entry: Linear | Kept = _linear_entry(path, role, origin, shapes)
                 entries.append(entry)
             else:
-                is_precise = not (
-                    mx.issubdtype(parameter.dtype, mx.floating) and getattr(self.model, "cast_predicate", bool)(name)
-                )
-                entry = _kept_entry(name, origin, shapes, is_precise or origin.is_float32)
+                may_cast = getattr(self.model, "cast_predicate", lambda name: True)
+                is_cast = mx.issubdtype(parameter.dtype, mx.floating) and may_cast(name)
+                entry = _kept_entry(name, origin, shapes, is_precise=origin.is_float32 or not is_cast)
                 (tower if self._is_in_tower(name) else entries).append(entry)
             names[entry.name] = path if role else name
         self._check_output_loads_unchanged(names)
-        # A tensor that `sanitize` keeps and the model lacks gets no entry, so that the planner reports the tensor.
-        # The same does not hold for the rest of a dropped tower, such as its projector.
+        # A tensor that `sanitize` keeps and the model lacks gets no entry, so that the planner refuses the tensor.
+        # The exception is what remains of a dropped tower, such as its projector. That is dropped too.
         outputs = (output for name, output in traced.items() if name in self.parameters or not self._is_in_tower(name))
         unused = shapes.keys() - {view.tensor for output in outputs for view in output.views}
         entries += [Dropped(glob.escape(name), f"{self.runtime} does not use them") for name in sorted(unused)]
@@ -114,10 +116,10 @@ class MlxModel:
             self.model = self._new_model()
             traced = trace(self._sanitizer(), shapes)
         except Exception as error:
-            raise Underivable(f"{self.runtime}'s `sanitize` cannot be followed ({brief(error)})") from error
+            raise Underivable(f"{self.runtime}'s `sanitize` cannot be followed ({summarize(error)})") from error
         self.parameters = dict(tree_flatten(self.model.parameters()))
-        # The output needs no tensor that the loader makes up again, and mlx-vlm disables a tower that the files lack.
-        omitted = {name for name, output in traced.items() if output.fault == MADE_UP}
+        # The output needs no tensor that the loader creates itself, nor a tower that the source lacks.
+        omitted = {name for name, output in traced.items() if output.fault == FROM_NO_TENSOR}
         tower = set(filter(self._is_in_tower, self.parameters))
         if not (has_tower(shapes) or tower <= traced.keys()):
             omitted |= tower
@@ -147,7 +149,7 @@ class MlxModel:
             if not self.parameters.keys() - traced.keys():
                 break
         else:
-            needed = abbreviate(sorted({*map(folded, missing)}))
+            needed = abbreviate(sorted({*map(with_wildcards, missing)}))
             raise Underivable(f"{self.runtime} needs {needed}, which the source lacks")
         return {
             name: replace(output, views=tuple(replace(view, tensor=source_names[view.tensor]) for view in output.views))
@@ -176,7 +178,9 @@ class MlxModel:
             views = retraced[name].views if name in retraced else ()
             is_same = len(views) == 1 and views[0].tensor == name and not views[0].shift
             if not (is_same and views[0].array.shape == parameter.shape and views[0].array.flags.c_contiguous):
-                raise Underivable(f"{self.runtime} would change {folded(name)} a second time as it loads the output")
+                raise Underivable(
+                    f"{self.runtime} would change {with_wildcards(name)} a second time as it loads the output"
+                )
 
 
 def _commonest_prefix(names: Iterable[str]) -> str:
@@ -197,7 +201,9 @@ def _linear_entry(path: str, role: Role, traced: Traced, shapes: Mapping[str, Sh
             (candidate for candidate in candidates if tensors == _expert_names(candidate, len(tensors))), None
         )
         if not pattern or len(traced.shape) != 3 or len({replace(layout, name="") for layout in layouts}) > 1:
-            raise Underivable(f"`sanitize` joins several tensors to get {folded(path)}, which hubquant cannot stream")
+            raise Underivable(
+                f"`sanitize` joins several tensors to get {with_wildcards(path)}, which hubquant cannot stream"
+            )
         first = replace(first, name=pattern)
     is_whole = prod(first.shape) * len(tensors) == prod(traced.shape)
     name, leaf = first.name.removesuffix(".weight"), path.rpartition(".")[2]
@@ -217,32 +223,29 @@ def _expert_names(pattern: str, count: int) -> list[str]:
 
 
 def _as_stored(view: View, stored: Shape, path: str) -> Stored:
-    """Return the simplest `Stored` that reads exactly the view's elements, from a tensor of the shape `stored`."""
+    """Return the simplest `Stored` that reads exactly the view's elements, from a tensor of the shape `stored`.
+
+    The view's strides show whether it takes rows or columns, and whether it skips some.
+    """
     count, rows, columns = (1, *view.array.shape)[-3:]
     strides, stored_columns = (0, *view.array.strides)[-3:], stored[-1]
     matrix_size = prod(stored) // count
     if not view.shift and view.array.ndim <= 3 and len(stored) in (2, 3) and (count == 1 or strides[0] == matrix_size):
+        first_row, first_column = divmod(view.offset, stored_columns)
+        takes_whole_rows = (columns, strides[2], first_column) == (stored_columns, 1, 0)
+        takes_whole_columns = first_row == 0 and columns * stored_columns == matrix_size
         for step in (1, 2, 3):
-            first_row, first_column = divmod(view.offset, stored_columns)
-            is_in_step = step == 1 or first_row < step
-            if (
-                (columns, strides[2], first_column) == (stored_columns, 1, 0)
-                and (rows == 1 or strides[1] == step * stored_columns)
-                and is_in_step
-            ):
+            has_row_step = rows == 1 or strides[1] == step * stored_columns
+            if takes_whole_rows and has_row_step and (step == 1 or first_row < step):
                 return Stored(view.tensor, stored, first_row, step=step)
-            if strides[1:] == (step, stored_columns):
-                if (rows, step, first_column) == (stored_columns, 1, 0):  # A range of the stored rows.
-                    return Stored(view.tensor, stored, first_row, transposed=True)
-                if (
-                    first_row == 0
-                    and columns * stored_columns == matrix_size
-                    and (step == 1 or (rows * step == stored_columns and first_column < step))
-                ):
-                    return Stored(view.tensor, stored, first_column, transposed=True, step=step)
-    raise Underivable(
-        f"`sanitize` cuts {folded(path)} out of {folded(view.tensor)} in a way that hubquant cannot stream"
-    )
+            if strides[1:] != (step, stored_columns):  # The view is no transpose with this step.
+                continue
+            if (rows, step, first_column) == (stored_columns, 1, 0):  # The transpose of a range of the stored rows.
+                return Stored(view.tensor, stored, first_row, transposed=True)
+            if takes_whole_columns and (step == 1 or (rows * step == stored_columns and first_column < step)):
+                return Stored(view.tensor, stored, first_column, transposed=True, step=step)
+    cut = f"{with_wildcards(path)} out of {with_wildcards(view.tensor)}"
+    raise Underivable(f"`sanitize` cuts {cut} in a way that hubquant cannot stream")
 
 
 def _kept_entry(name: str, traced: Traced, shapes: Mapping[str, Shape], is_precise: bool) -> Kept:
@@ -258,4 +261,6 @@ def _kept_entry(name: str, traced: Traced, shapes: Mapping[str, Shape], is_preci
                 for size, a, b in zip(transposed.shape, transposed.strides, view.array.strides, strict=True)
             ):
                 return Kept(view.tensor, stored, is_precise, view.shift, () if axes == tuple(sorted(axes)) else axes)
-    raise Underivable(f"`sanitize` rearranges {folded(view.tensor)} into {folded(name)}, which hubquant cannot stream")
+    raise Underivable(
+        f"`sanitize` rearranges {with_wildcards(view.tensor)} into {with_wildcards(name)}, which hubquant cannot stream"
+    )

@@ -1,4 +1,4 @@
-"""Describes a source from mlx-vlm's model class, with its towers. Everything else is as in from_mlx.py."""
+"""Describes a source from mlx-vlm's model class, with its towers. The describing itself is in from_mlx.py."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -13,7 +13,8 @@ from hubquant.model.entries import is_in_tower
 from hubquant.plugin_tools.deriving.description import Underivable
 from hubquant.plugin_tools.deriving.from_mlx import MlxModel
 from hubquant.plugin_tools.deriving.from_transformers import fill_defaults
-from hubquant.plugin_tools.deriving.limits import with_changes
+from hubquant.plugin_tools.deriving.length_limits import with_text_settings
+from hubquant.plugin_tools.loading import MLX_VLM
 
 _SECTIONS = ("text", "vision", "perceiver", "projector", "audio")
 # The classes whose `sanitize` mlx-vlm's loader calls after the model's own, in order, each with its part of the config.
@@ -21,7 +22,7 @@ _SANITIZERS = {"VisionModel": "vision_config", "LanguageModel": "text_config", "
 _TEXT_MODULES = ("language_model", "lm_head", "model")
 
 
-def _family(config: Mapping[str, Any]) -> Any:
+def _package_for(config: Mapping[str, Any]) -> Any:
     """Return mlx-vlm's package for a config, or None."""
     if not find_spec("mlx_vlm"):
         return None
@@ -35,18 +36,18 @@ def _family(config: Mapping[str, Any]) -> Any:
 
 def is_in_mlx_vlm(config: Mapping[str, Any]) -> bool:
     """Return whether the installed mlx-vlm has a model for this config that can generate text."""
-    return hasattr(getattr(_family(config), "Model", None), "get_input_embeddings")
+    return hasattr(getattr(_package_for(config), "Model", None), "get_input_embeddings")
 
 
 class MlxVlmModel(MlxModel):
     """mlx-vlm's model for a config."""
 
-    runtime = "mlx-vlm"
+    runtime = MLX_VLM
 
     def _builder(self, config: Mapping[str, Any]) -> tuple[dict[str, Any], Callable[[], Any]]:
         if not is_in_mlx_vlm(config):
             raise Underivable("the installed mlx-vlm lacks this family")
-        self._package = package = _family(config)
+        self._package = package = _package_for(config)
         update_module_configs = import_module("mlx_vlm.utils").update_module_configs
 
         def new_model(completed: Mapping[str, Any]) -> Any:
@@ -58,12 +59,12 @@ class MlxVlmModel(MlxModel):
         completed = fill_defaults(config, [field.name for field in fields(package.ModelConfig)], with_towers=True)
         # hubquant cannot join tensors, so a family's switch for packing several modules into one is turned off.
         switches = (field.name for field in fields(getattr(package, "TextConfig", package.ModelConfig)))
-        completed = with_changes(completed, {key: False for key in switches if key.startswith("pack_")})
-        for spelling in _spellings(completed):
+        completed = with_text_settings(completed, {key: False for key in switches if key.startswith("pack_")})
+        for variant in _config_variants(completed):
             with suppress(Exception):
-                new_model(spelling)
-                return spelling, partial(new_model, spelling)
-        return completed, partial(new_model, completed)  # The caller reports the error.
+                new_model(variant)
+                return variant, partial(new_model, variant)
+        return completed, partial(new_model, completed)  # No variant works. Building this one raises the error again.
 
     def _sanitizer(self) -> Callable[[dict[str, Any]], dict[str, Any]]:
         parts = [
@@ -84,8 +85,8 @@ class MlxVlmModel(MlxModel):
         return is_in_tower(parameter) or (has_own_module and parameter.partition(".")[0] not in _TEXT_MODULES)
 
 
-def _spellings(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yield the config, and then the config as older releases spell it. In some families mlx-vlm reads only those.
+def _config_variants(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield the config, and then the forms in which older releases have it. For some families, mlx-vlm needs those.
 
     Those releases have the text model's settings at the top, and give the tower the `model_type` of the whole model.
     """

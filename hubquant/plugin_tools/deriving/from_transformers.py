@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import torch
 import transformers
@@ -16,9 +16,15 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from hubquant.model.configs import BIDIRECTIONAL
 from hubquant.model.entries import Dropped, Entry, Kept, Linear, Role, Shape, Stored, is_in_tower
-from hubquant.plugin_tools.deriving.description import Description, Underivable, build_description, with_roles
-from hubquant.plugin_tools.loading import transformers_class
-from hubquant.plugin_tools.verdict import brief, folded
+from hubquant.plugin_tools.deriving.description import (
+    LAYER_NUMBER,
+    Description,
+    Underivable,
+    build_description,
+    with_roles,
+)
+from hubquant.plugin_tools.loading import TRANSFORMERS, transformers_class
+from hubquant.plugin_tools.outcomes import summarize, with_wildcards
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor")
@@ -32,7 +38,7 @@ def fill_defaults(config: Mapping[str, Any], wanted: Collection[str], with_tower
     """Return the config with the missing `wanted` keys added, at the values that transformers assumes.
 
     mlx-lm needs these keys written out, because mlx-lm has other defaults and reads older keys for RoPE. The text
-    model's section is filled completely, and `with_towers` so are the other sections.
+    model's section is filled completely. With `with_towers`, so are the other sections.
     """
     if config.get("model_type") not in transformers.CONFIG_MAPPING:
         return dict(config)
@@ -70,16 +76,11 @@ def reads_bidirectional(model_type: str) -> bool:
 def _read_config(config: Mapping[str, Any]) -> Any:
     """Parse a config into transformers' config object."""
     try:
-        return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(
-            _decode_special_floats(deepcopy(dict(config)))
-        )
+        # transformers saves infinity and NaN as JSON objects, which it decodes only when it reads a file.
+        decoded = transformers.PreTrainedConfig._decode_special_floats(deepcopy(dict(config)))
+        return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(decoded)
     except Exception as error:
-        raise Underivable(f"transformers does not accept its config ({brief(error)})") from error
-
-
-def _decode_special_floats(config: dict[str, Any]) -> dict[str, Any]:
-    """Decode infinity and NaN. transformers saves both as JSON objects, which it decodes only when reading a file."""
-    return cast(dict[str, Any], transformers.PreTrainedConfig._decode_special_floats(config))
+        raise Underivable(f"transformers does not accept its config ({summarize(error)})") from error
 
 
 def _fill_section(config: Mapping[str, Any], parsed: Any, wanted: Iterable[str], **shared: Any) -> dict[str, Any]:
@@ -118,7 +119,7 @@ class TorchModel:
             with torch.device("meta"):
                 self.model = transformers_class(self.config).from_config(_read_config(config))
         except Exception as error:
-            raise Underivable(f"transformers cannot build it from this config ({brief(error)})") from error
+            raise Underivable(f"transformers cannot build it from this config ({summarize(error)})") from error
         self.tensors = self.model.state_dict()
         rules = get_model_conversion_mapping(self.model)
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
@@ -130,12 +131,16 @@ class TorchModel:
         renamed = rename_source_key(stored, self._renamings, self._converters, prefix, self.tensors)[0]
         return stored if renamed not in self.tensors and stored in self.tensors else renamed
 
+    def _stored_and_live_name(self, entry: Linear | Kept) -> tuple[str, str]:
+        """Return the name of an entry's source tensor, and the name of that tensor in the loaded model."""
+        stored = entry.stored[0].name if entry.stored else entry.name
+        return stored, self.live_name(stored.replace("{expert}", "0"))
+
     def live_names(self, entries: Iterable[Linear | Kept]) -> dict[str, str]:
         """Map the names of the entries, of their experts and of their source tensors to transformers' names."""
         names = {}
         for entry in entries:
-            stored = entry.stored[0].name if entry.stored else entry.name
-            live = self.live_name(stored.replace("{expert}", "0"))
+            stored, live = self._stored_and_live_name(entry)
             if isinstance(entry, Linear) and entry.role is Role.ROUTED_EXPERT:
                 leaf = entry.name.rpartition(".")[2]
                 block, leaf = live.removesuffix(".weight").rpartition(".")[0], _PROJECTIONS.get(leaf, leaf)
@@ -149,8 +154,7 @@ class TorchModel:
 
     def shape_of(self, entry: Linear | Kept, description: Description) -> Shape:
         """Return the shape that an entry of `description` has in this model, which was built from a shrunken config."""
-        stored = entry.stored[0].name if entry.stored else entry.name
-        live = self.live_name(stored.replace("{expert}", "0"))
+        _, live = self._stored_and_live_name(entry)
         shape = tuple(self.tensors[live].shape)
         if isinstance(entry, Linear) and live.endswith("experts.gate_up_proj"):  # The entry is one of the two halves.
             return shape[0], shape[1] // 2, shape[2]
@@ -172,11 +176,11 @@ class TorchModel:
             entries = [_kept_unless_in_a_layer(entry) for entry in entries]
         names = self.live_names(entry for entry in entries if not isinstance(entry, Dropped))
         tower: tuple[Kept, ...] = ()
-        if format != _PACKS_ONLY_LAYERS and self._text_prefixes:  # Its config must exempt the tower as a whole.
+        if format != _PACKS_ONLY_LAYERS and self._text_prefixes:  # The config must exempt the tower as a whole.
             kept = (entry for entry in entries if isinstance(entry, Kept))
             tower = tuple(entry for entry in kept if not self._is_in_text_model(live[entry.name]))
         text = [entry for entry in entries if entry not in tower]
-        return replace(build_description(format, "transformers", self.config, text, names), tower=tower)
+        return replace(build_description(format, TRANSFORMERS, self.config, text, names), tower=tower)
 
     def _is_in_text_model(self, live: str) -> bool:
         """Return whether a tensor of the loaded model lies outside the towers and their projectors."""
@@ -195,9 +199,9 @@ class TorchModel:
     def _entries(self, name: str, shape: Shape, live: str) -> Iterator[Linear | Kept]:
         """Yield the entries for the source tensor `name`, which transformers calls `live`."""
         live_shape, is_text = tuple(self.tensors[live].shape), self._is_in_text_model(live)
-        # The output would lack the change, and the check runs no tower in these formats.
+        # hubquant would not rearrange such a tensor, and the check would miss that, because it runs no image here.
         if not is_text and rename_source_key(name, self._renamings, self._converters)[1]:
-            raise Underivable(f"transformers rearranges {folded(name)} as it loads the tower")
+            raise Underivable(f"transformers rearranges {with_wildcards(name)} as it loads the tower")
         if (expert := _EXPERT.fullmatch(name)) and len(live_shape) == 3:
             if expert[2] == "0":
                 layout = Stored(f"{expert[1]}.{{expert}}.{expert[3]}.weight", shape)
@@ -229,6 +233,6 @@ class TorchModel:
 
 def _kept_unless_in_a_layer(entry: Entry) -> Entry:
     """Turn a projection that lies outside the layers into an entry that stays float."""
-    if isinstance(entry, Linear) and entry.role is Role.PROJECTION and not re.search(r"\.\d+\.", entry.name):
+    if isinstance(entry, Linear) and entry.role is Role.PROJECTION and not LAYER_NUMBER.search(entry.name):
         return Kept(entry.stored[0].name, entry.shape)
     return entry

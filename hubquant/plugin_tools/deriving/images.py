@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from mlx.nn.layers.activations import GELU
 
-from hubquant.plugin_tools.deriving.generating import run_as_generation
-from hubquant.plugin_tools.reference import logit_distance
-from hubquant.plugin_tools.shrinking import TOKENS
-from hubquant.plugin_tools.verdict import NotChecked, brief
+from hubquant.plugin_tools.comparing import logit_distance
+from hubquant.plugin_tools.loading import MLX_VLM, run_as_generation
+from hubquant.plugin_tools.outcomes import NotChecked, summarize
+from hubquant.plugin_tools.shrinking import TOKENS, side_length
 
 _CHANNELS = 3
 _GRID = (8, 12)  # Patches, for towers that take any size. An oblong image shows whether rows and columns are confused.
@@ -42,9 +42,9 @@ def image_distance(torch_model: Any, mlx_model: Any) -> float:
     """Return how far the logits of mlx-vlm's model are from transformers' for an image, or raise `NotChecked`."""
     prompt = image_prompt(torch_model)
     try:
-        return logit_distance(run_as_generation(mlx_model, "mlx-vlm", prompt.tokens, prompt.inputs), prompt.logits)
+        return logit_distance(run_as_generation(mlx_model, MLX_VLM, prompt.tokens, prompt.inputs), prompt.logits)
     except Exception as error:
-        raise NotChecked(f"it fails on the image ({brief(error)})") from error
+        raise NotChecked(f"it fails on the image ({summarize(error)})") from error
 
 
 @contextmanager
@@ -68,22 +68,17 @@ def image_prompt(model: Any) -> ImagePrompt:
     """Return a prompt with the first layout of pixels that a transformers model accepts, or raise `NotChecked`."""
     errors: list[Exception] = []
     try:
-        for image in _layouts(model):
+        for image in _image_layouts(model):
             try:
-                return _run(model, image)
+                return _prompt_with(model, image)
             except Exception as error:
                 errors.append(error)
     except Exception as error:
         errors.append(error)
-    raise NotChecked(f"transformers accepts none of the images tried ({brief(errors[0])})") from errors[0]
+    raise NotChecked(f"transformers accepts none of the images tried ({summarize(errors[0])})") from errors[0]
 
 
-def _encoder(model: Any) -> Any:
-    """Return the function that encodes images, or None if the text model attends to the tower by cross-attention."""
-    return getattr(model.base_model, "get_image_features", None)
-
-
-def _layouts(model: Any) -> Iterator[Inputs]:
+def _image_layouts(model: Any) -> Iterator[Inputs]:
     """Yield a random image in each layout that the model may take, as the arguments of its `forward`."""
     config, arguments = model.config.vision_config, signature(model.forward).parameters
     rng, (rows, columns) = np.random.default_rng(0), _GRID
@@ -92,8 +87,7 @@ def _layouts(model: Any) -> Iterator[Inputs]:
         return rng.standard_normal(shape, np.float32)
 
     def setting(*keys: str) -> Any:
-        value = next((value for key in keys if (value := getattr(config, key, None))), 1)
-        return value[0] if isinstance(value, list | tuple) else value
+        return side_length(next((value for key in keys if (value := getattr(config, key, None))), 1))
 
     patch, size, count = setting("model_patch_size", "patch_size"), setting("image_size"), rows * columns
     patch_values, square = _CHANNELS * patch * patch, (_CHANNELS, size, size)
@@ -134,21 +128,22 @@ def _layouts(model: Any) -> Iterator[Inputs]:
         yield {"pixel_values": pixels(1, *square), "image_sizes": np.array([[size, size]])}
 
 
-def _run(model: Any, image: Inputs) -> ImagePrompt:
+def _prompt_with(model: Any, image: Inputs) -> ImagePrompt:
     """Put the image between text tokens, and compute the logits. Raise if the model does not take this layout."""
     config, arguments = model.config, signature(model.forward).parameters
     with torch.no_grad():
-        count = 1
-        if encode := _encoder(model):
+        count = 1  # A text model that attends to the tower by cross-attention has one token for the image.
+        if encode := getattr(model.base_model, "get_image_features", None):
             features = encode(**_as_tensors(image), return_dict=True).pooler_output
             count = sum(each.numel() for each in features) // config.get_text_config().hidden_size
-        start, end = ([token] if (token := _token(config, keys)) else [] for keys in (_START_KEYS, _END_KEYS))
-        placeholder = _token(config, ("image_patch_id", "image_token_id"))
+        start, end = ([token] if (token := _first_token_id(config, keys)) else [] for keys in (_START_KEYS, _END_KEYS))
+        placeholder = _first_token_id(config, ("image_patch_id", "image_token_id"))
         # A family that marks no image's start may take an image only at the start, as PaliGemma does.
         before = [*_TOKENS_BEFORE, *start] if start else []
         tokens = [*before, *[placeholder] * count, *end, *_TOKENS_AFTER]
         is_image = (np.array([tokens]) == placeholder).astype(np.int64)
-        types = {"mm_token_type_ids": is_image, "token_type_ids": is_image * bool(start)}  # PaliGemma's prompt has 0.
+        # In PaliGemma, which marks no start, the whole prompt has the token type 0.
+        types = {"mm_token_type_ids": is_image, "token_type_ids": is_image * bool(start)}
         inputs = image | {key: value for key, value in types.items() if key in arguments}
         output = model(input_ids=torch.tensor([tokens]), use_cache=False, **_as_tensors(inputs))
     if not np.isfinite(logits := output.logits[0].float().numpy()).all():
@@ -156,7 +151,7 @@ def _run(model: Any, image: Inputs) -> ImagePrompt:
     return ImagePrompt(tokens, _for_mlx_vlm(inputs, tokens.index(placeholder), count), logits)
 
 
-def _token(config: Any, keys: tuple[str, ...]) -> Any:
+def _first_token_id(config: Any, keys: tuple[str, ...]) -> Any:
     return next((token for key in keys if (token := getattr(config, key, None)) is not None), None)
 
 

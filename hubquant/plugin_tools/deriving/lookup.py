@@ -25,11 +25,11 @@ from hubquant.cache import load_cached, save_cached
 from hubquant.errors import HubquantError, UnsupportedError
 from hubquant.model.architecture import Architecture
 from hubquant.model.entries import Checkpoint, Shape
-from hubquant.plugin_tools.deriving.description import Derived, Description
+from hubquant.plugin_tools.deriving.description import DerivedArchitecture, Description
 from hubquant.progress import Progress
 from hubquant.text import install_command
 
-_CACHE = "proofs-3"  # Raise the number when the check in proof.py gets stricter, to invalidate cached results.
+_CACHE = "proofs-3"  # Raise the number when shrunken_check.py gets stricter, to invalidate cached results.
 _LIBRARIES = ("hubquant", "mlx", "mlx-lm", "mlx-vlm", "torch", "transformers", "auto-round", "compressed-tensors")
 _OTHER_TASKS = re.compile(r"ForMaskedLM|ForPreTraining|Classification|ForQuestionAnswering|ForCTC|ForObjectDetection")
 
@@ -53,7 +53,7 @@ class DerivationRequest:
 
 
 @dataclass(frozen=True)
-class Answer:
+class DerivationResult:
     """The result of a `DerivationRequest`: a checked `description`, or else the error message in `refusal`."""
 
     description: Description | None = None
@@ -61,7 +61,7 @@ class Answer:
 
 
 def check_known(config: Mapping[str, Any]) -> None:
-    """Refuse a source that is not a language model, or whose family the libraries lack. No library is imported."""
+    """Refuse a source that is not a language model, or whose family the libraries lack. This imports no library."""
     model_type = config["model_type"]
     if config.get("is_encoder_decoder") or _OTHER_TASKS.search(str(config.get("architectures"))):
         raise not_a_language_model(model_type)
@@ -81,7 +81,7 @@ def check_known(config: Mapping[str, Any]) -> None:
 def not_a_language_model(model_type: str) -> UnsupportedError:
     """Return the error that refuses an encoder or another kind of model."""
     return UnsupportedError(
-        f"The source ({model_type}) is not a decoder-only language model, and hubquant converts no other."
+        f"The source ({model_type}) is not a decoder-only language model, and hubquant converts only those."
     )
 
 
@@ -89,18 +89,18 @@ def derive(checkpoint: Checkpoint, shapes: Mapping[str, Shape], progress: Progre
     """Return the derived architecture for a source, or raise `UnsupportedError`. Both outcomes are cached."""
     request = DerivationRequest(checkpoint.format, dict(checkpoint.config), dict(shapes))
     if request.key in being_checked:
-        return Derived(being_checked[request.key])
+        return DerivedArchitecture(being_checked[request.key])
     try:
-        answer = msgspec.convert(load_cached(_CACHE, _cache_key(request)), Answer)
+        result = msgspec.convert(load_cached(_CACHE, _cache_key(request)), DerivationResult)
     except msgspec.ValidationError:
         progress.say(
             f"No plugin describes {checkpoint.config['model_type']}: deriving it, and checking a shrunken copy"
         )
-        answer = _ask(request)
-        save_cached(_CACHE, _cache_key(request), asdict(answer))
-    if not answer.description:
-        raise UnsupportedError(answer.refusal)
-    return Derived(answer.description)
+        result = _derive_in_subprocess(request)
+        save_cached(_CACHE, _cache_key(request), asdict(result))
+    if not result.description:
+        raise UnsupportedError(result.refusal)
+    return DerivedArchitecture(result.description)
 
 
 def _cache_key(request: DerivationRequest) -> object:
@@ -112,17 +112,17 @@ def _cache_key(request: DerivationRequest) -> object:
     return request.key, versions
 
 
-def _ask(request: DerivationRequest) -> Answer:
-    """Derive and check a description in a child process, which runs proof.py. Return the result."""
+def _derive_in_subprocess(request: DerivationRequest) -> DerivationResult:
+    """Derive and check a description in a child process, which runs worker.py. Return the result."""
     with tempfile.TemporaryDirectory(prefix="hubquant-derive-") as folder:
         Path(folder, "request.json").write_text(json.dumps(asdict(request)))
-        command = [sys.executable, "-P", "-m", "hubquant.plugin_tools.deriving.proof"]
+        command = [sys.executable, "-P", "-m", "hubquant.plugin_tools.deriving.worker"]
         environment = os.environ | {"HF_HUB_OFFLINE": "1"}
         process = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         if process.returncode:
             cause = process.stderr.strip().rpartition("\n")[2] or "it was killed, perhaps for lack of memory"
             raise HubquantError(f"The process that derives {request.config['model_type']} failed ({cause}). Try again.")
-        return msgspec.convert(json.loads(Path(folder, "answer.json").read_bytes()), Answer)
+        return msgspec.convert(json.loads(Path(folder, "result.json").read_bytes()), DerivationResult)
 
 
 def _is_known_to_libraries(model_type: str) -> bool:

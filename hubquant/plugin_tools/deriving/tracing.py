@@ -11,10 +11,10 @@ import numpy as np
 
 from hubquant.model.entries import Shape
 
-MADE_UP = "makes it up"  # The fault of an array that comes from no source tensor.
+FROM_NO_TENSOR = "creates values"  # The `fault` of an array that comes from no source tensor.
 _IDENTITIES = ("AsType", "Copy", "StopGradient")
 _RESHAPES = ("Reshape", "ExpandDims", "Squeeze", "Flatten", "Unflatten")
-_ORIGIN = np.zeros(1, np.int8)
+_ORIGIN = np.zeros(1, np.int8)  # All views point into this one byte, so a view's address gives its offset.
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ class View:
 class Traced:
     """An array in the graph of `sanitize`, as `views` of source tensors that are joined along the first axis.
 
-    If the array cannot be expressed by views, `fault` says why. `constant` is the value of a constant scalar.
+    If views cannot express the array, `fault` says what `sanitize` does, such as "applies Multiply". `constant` is the
+    value of a constant scalar.
     """
 
     shape: Shape = ()
@@ -64,7 +65,7 @@ def trace(sanitize: Callable[[dict[str, Any]], dict[str, Any]], shapes: Mapping[
             outputs.extend(event["outputs"])
         elif event["type"] == "constants":
             for node, value in event["constants"]:
-                nodes[node] = Traced(fault=MADE_UP, constant=float(value.item()) if value.size == 1 else None)
+                nodes[node] = Traced(fault=FROM_NO_TENSOR, constant=float(value.item()) if value.size == 1 else None)
         elif event["type"] == "primitive":
             nodes.update(_trace_operation(event, [nodes[node] for node, *_ in event["inputs"]]))
 
@@ -87,10 +88,10 @@ def shape_only_array(shape: Shape) -> np.ndarray:
 
 def _trace_operation(event: Mapping[str, Any], inputs: Sequence[Traced]) -> Iterator[tuple[str, Traced]]:
     """Yield each output node of one operation in the graph, with how the node is made."""
-    operation, first = event["name"], inputs[0] if inputs else Traced(fault=MADE_UP)
+    operation, first = event["name"], inputs[0] if inputs else Traced(fault=FROM_NO_TENSOR)
     for number, (node, shape, _) in enumerate(event["outputs"]):
-        if first.fault == MADE_UP and any(traced.views for traced in inputs) and operation != "Add":
-            yield node, Traced(fault=f"applies {operation} to it")
+        if first.fault == FROM_NO_TENSOR and any(traced.views for traced in inputs) and operation != "Add":
+            yield node, Traced(fault=f"applies {operation}")
             continue
         if operation in _IDENTITIES or (first.fault and operation != "Add"):
             yield node, first if operation in (*_IDENTITIES, "Broadcast") else Traced(fault=first.fault)
@@ -98,7 +99,7 @@ def _trace_operation(event: Mapping[str, Any], inputs: Sequence[Traced]) -> Iter
         try:
             yield node, Traced(shape, tuple(_output_views(operation, event["arguments"], inputs, shape, number)))
         except ValueError:
-            yield node, Traced(fault=f"applies {operation} to it")
+            yield node, Traced(fault=f"applies {operation}")
 
 
 def _output_views(

@@ -1,4 +1,4 @@
-"""The result of a check, the exceptions that end a check, and helpers that shorten errors and names for messages."""
+"""The outcome of a check, the exceptions that end a check, and helpers that shorten errors and names for messages."""
 
 import re
 import traceback
@@ -38,15 +38,15 @@ def run_check(name: str, check: Callable[[], str]) -> Check:
     except Exception as error:  # Most often raised by the plugin's own code.
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{Path(frame.filename).name}, line {frame.lineno}"
-        return Check(name, "failed", f"{brief(error)} Mend `{frame.name}` ({place}): {frame.line}")
+        return Check(name, "failed", f"{summarize(error)} Mend `{frame.name}` ({place}): {frame.line}")
 
 
-def brief(error: BaseException) -> str:
-    """Summarize an error in one line. The text is cut short, because loaders list every tensor that they miss."""
+def summarize(error: BaseException) -> str:
+    """Return an error as one line, cut short because loaders list every tensor that they miss."""
     text = " ".join(f"{type(error).__name__}: {error}".removeprefix("RuntimeError: ").split())
     return f"{text[:300]}…" if len(text) > 300 else f"{text.rstrip('.')}."
 
 
-def folded(name: str) -> str:
+def with_wildcards(name: str) -> str:
     """Replace the numbers of layers, experts and a table's shards in a tensor's name with `*`."""
     return re.sub(r"(\.|\.shard_)\d+(?=\.)", r"\1*", name)

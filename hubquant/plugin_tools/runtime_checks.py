@@ -17,28 +17,26 @@ from typing import Any
 import numpy as np
 
 from hubquant.errors import CannotRunError
-from hubquant.model.binding import MlxBinding
+from hubquant.formats.runtimes import Runtime
 from hubquant.model.entries import Part
 from hubquant.model.inventory import Inventory
 from hubquant.pipeline.commands.convert import convert
 from hubquant.plugin_tools import loading
-from hubquant.plugin_tools.reference import (
-    HALF_TOLERANCE,
-    MLX_TOLERANCE,
+from hubquant.plugin_tools.comparing import (
     describe_config_differences,
     logit_distance,
     reference_in_transformers,
+    tolerance_of,
 )
-from hubquant.plugin_tools.shrinking import (
+from hubquant.plugin_tools.outcomes import Failed, NotChecked, summarize, with_wildcards
+from hubquant.plugin_tools.random_checkpoint import (
     MAX_WEIGHTS,
-    TOKENS,
-    shrink_config,
     shrunken_tensors,
     tokens_as_text,
     write_random_checkpoint,
     write_tokenizer,
 )
-from hubquant.plugin_tools.verdict import Failed, NotChecked, brief, folded
+from hubquant.plugin_tools.shrinking import TOKENS, shrink_config
 from hubquant.progress import Progress
 from hubquant.records.results import Conversion
 from hubquant.registry import load_plugins, without_after_conversion_hooks
@@ -46,7 +44,6 @@ from hubquant.text import install_command
 
 _SHRINK_ADVICE = "If a size in the config was shrunk badly, set it with --shrink KEY=VALUE."
 _LLAMA_CPP_POSITIONS = [0, 6, 12, 18, 23]  # llama.cpp is started anew for each token whose logits are compared.
-_LLAMA_CPP_TOLERANCE = 0.01  # llama.cpp looks some activation functions up in float16 tables.
 
 
 class _Refused(NotChecked):
@@ -54,7 +51,7 @@ class _Refused(NotChecked):
 
 
 @dataclass
-class Trial:
+class RuntimeChecks:
     """The checks that need a shrunken copy. The copy and its conversions are written to `folder` on first use."""
 
     inventories: Mapping[str, Inventory]  # The real source's inventory in each format.
@@ -76,14 +73,17 @@ class Trial:
     def source(self) -> Path:
         """The folder of the shrunken copy."""
         tensors, folder = shrunken_tensors(self.inventory, self.config), self.folder / "shrunken"
-        needed = {folded(piece.tensor) for weight in self.inventory.weights for piece in weight.pieces}
-        if not needed <= {folded(tensor.name) for tensor in tensors}:
-            raise NotChecked("The source is not in its release's layout, as an MLX folder is not. Check the release.")
+        needed = {with_wildcards(piece.tensor) for weight in self.inventory.weights for piece in weight.pieces}
+        if not needed <= {with_wildcards(tensor.name) for tensor in tensors}:
+            raise NotChecked(
+                "The source does not have its release's tensor names, perhaps because it is an MLX folder. "
+                "Check the release in its place."
+            )
         if sum(prod(tensor.shape) for tensor in tensors) > MAX_WEIGHTS:
             largest = max(tensors, key=lambda tensor: tensor.nbytes)
             raise NotChecked(
                 f"The model did not shrink enough: {largest.name} is still {list(largest.shape)}. "
-                "Lower the config's keys that size it, with --shrink KEY=VALUE."
+                "Lower the config keys that give this shape, with --shrink KEY=VALUE."
             )
         write_random_checkpoint(folder, self.config, tensors)
         write_tokenizer(folder)
@@ -111,7 +111,7 @@ class Trial:
                 raise _Refused(f"The shrunken model is refused in {format}: {error} {_SHRINK_ADVICE}") from error
             except Exception as error:
                 raise Failed(
-                    f"The shrunken model does not convert to {format}: {brief(error)} {_SHRINK_ADVICE}"
+                    f"The shrunken model does not convert to {format}: {summarize(error)} {_SHRINK_ADVICE}"
                 ) from error
         return self.conversions[format]
 
@@ -125,7 +125,8 @@ class Trial:
                 refusals.append(str(error))
         if not self.conversions:
             raise NotChecked(" ".join(refusals))
-        weight_count = max(conversion.plan.source_bytes for conversion in self.conversions.values()) / 4
+        source_bytes = max(conversion.plan.source_bytes for conversion in self.conversions.values())
+        weight_count = source_bytes / np.float32().nbytes
         summary = (
             f"A random copy of {weight_count / 1e6:.1f} million weights converts to {', '.join(self.conversions)}."
         )
@@ -142,43 +143,51 @@ class Trial:
         ]
         if not claims:
             raise NotChecked(f"The architecture's plugin does not claim {check}.")
-        format, claimed = claims[0]
-        if claimed.program:
-            return self._check_llama_cpp(format, claimed.program)
-        runtime, module = claimed.name, claimed.package
-        if not module:
-            raise NotChecked("It needs a GPU. Cards say that the claim is the plugin's.")
-        if not find_spec(module):
-            install = install_command("mlx") if runtime == "mlx-lm" else f"pip install {module.replace('_', '-')}"
-            raise NotChecked(f"{module} is not installed: {install}")
-        is_mlx = isinstance(self.inventories[format].binding, MlxBinding)
+        format, runtime = claims[0]
+        return self._check_llama_cpp(format, runtime) if runtime.program else self._check_library(format, runtime)
+
+    def _check_library(self, format: str, runtime: Runtime) -> str:
+        """Check a runtime that is a Python library: mlx-lm, mlx-vlm, GPTQModel or transformers."""
+        if not runtime.package:
+            raise NotChecked("It needs a GPU. The card says that it should load the output, and that it was not run.")
+        if not find_spec(runtime.package):
+            is_extra = runtime.name == loading.MLX_LM
+            install = install_command("mlx") if is_extra else f"pip install {runtime.package.replace('_', '-')}"
+            raise NotChecked(f"{runtime.package} is not installed: {install}")
         conversion = self.convert_to(format)
-        if reason := conversion.plan.artifacts[0].unfit_runtimes.get(runtime):
-            raise NotChecked(f"Cards say that it cannot load this model, because {reason}.")
-        mlx_model = None
+        if reason := conversion.plan.artifacts[0].unfit_runtimes.get(runtime.name):
+            raise NotChecked(f"The plan says that it cannot load this model, because {reason}.")
+        side = "mlx" if runtime.name in loading.MLX_RUNTIMES else "torch"
         try:
-            mlx_model = loading.load_in_mlx(conversion.output, runtime) if is_mlx else None
-            if mlx_model:
-                logits = loading.run_in_mlx(mlx_model, TOKENS)
-            else:
-                logits = loading.run_in_subprocess(conversion.output, runtime, TOKENS)
+            mlx_model, logits = loading.run_in_runtime(conversion.output, runtime.name, TOKENS)
         except Exception as error:
-            with suppress(NotChecked):
-                self._reference()  # If transformers refuses a shape too, its error is the better clue.
-            side = "mlx" if is_mlx else "torch"
-            raise Failed(
-                f"It cannot run the output: {brief(error)} Give tensors its names in `{side}_name` and settings in "
-                f"`{side}_config`. In `runtimes`, list what it cannot take packed, or remove it if it lacks the family."
+            raise self._cannot_run(
+                error,
+                f"Check that `{side}_name` gives this runtime's tensor names, and `{side}_config` its settings. In "
+                "`runtimes`, list the modules that it needs in float, or remove it if it lacks the family.",
             ) from error
         if not np.isfinite(logits).all():
             raise Failed(
-                f"Its logits are not finite. Check what `mlx_config` or `torch_config` gives it. {_SHRINK_ADVICE}"
+                f"Its logits are not finite. Check the settings that `{side}_config` returns. {_SHRINK_ADVICE}"
             )
-        return self._compare(logits, format, mlx_model)
+        torch_model, reference = self._reference()
+        with loading.quiet_transformers():
+            differences = describe_config_differences(torch_model, mlx_model)
+        config_advice = differences and f"{differences} Write the right value out in `mlx_config`."
+        passed = self._compare(
+            format,
+            runtime,
+            logits,
+            reference,
+            if_later_differ=config_advice or "The first token agrees, and later ones do not.",
+            if_first_differs=config_advice or "They differ from the first token on.",
+        )
+        other_parts = sorted({weight.part for weight in self.inventory.weights} - {Part.TEXT})
+        return f"{passed} Not run: {', '.join(other_parts)}." if other_parts else passed
 
-    def _check_llama_cpp(self, format: str, program: str) -> str:
-        if not shutil.which(program):
-            raise NotChecked(f"{program} is not on the PATH. It is a part of llama.cpp, which conda-forge has.")
+    def _check_llama_cpp(self, format: str, runtime: Runtime) -> str:
+        if not shutil.which(runtime.program):
+            raise NotChecked(f"{runtime.program} is not on the PATH. It is a part of llama.cpp, which conda-forge has.")
         conversion = self.convert_to(format)
         file = conversion.output / next(iter(conversion.plan.artifacts[0].shards))
         try:
@@ -186,51 +195,49 @@ class Trial:
             logits = np.stack([loading.run_in_llama_cpp(file, prompt) for prompt in prompts])
         except RuntimeError as error:
             if conversion.plan.artifacts[0].untested_runtimes:
-                raise NotChecked(f"{program} may be too old for this family: {brief(error)}") from error
-            with suppress(NotChecked):
-                self._reference()  # If transformers refuses a shape too, its error is the better clue.
-            raise Failed(
-                f"It cannot run the output: {brief(error)} Check the `GgufBinding`'s names of tensors, and its keys."
-            ) from error
-        reference = self._reference()[1][_LLAMA_CPP_POSITIONS]
-        if (distance := logit_distance(logits, reference)) < _LLAMA_CPP_TOLERANCE:
-            return f"It loads the {format} output, and its logits are within {distance:.0e} of the source's."
-        if logit_distance(logits[:1], reference[:1]) < _LLAMA_CPP_TOLERANCE:
-            self._skip_if_plugin_warns(format, distance)
-            advice = "The first token agrees, so check the RoPE keys, and the order of the rows of queries and keys."
-        else:
-            advice = "Check the `GgufBinding`'s keys and `arrangements`, and the shift of norms in its `transform`."
-        raise Failed(f"Its logits differ from transformers' by {distance:.1%}. {advice}")
+                raise NotChecked(f"{runtime.program} may be too old for this family: {summarize(error)}") from error
+            raise self._cannot_run(error, "Check the `GgufBinding`'s tensor names and keys.") from error
+        return self._compare(
+            format,
+            runtime,
+            logits,
+            self._reference()[1][_LLAMA_CPP_POSITIONS],
+            if_later_differ="The first token agrees, so check the RoPE keys, and the row order of queries and keys.",
+            if_first_differs="Check the `GgufBinding`'s keys and `arrangements`, and the norms' shift in `transform`.",
+        )
 
-    def _skip_if_plugin_warns(self, format: str, distance: float) -> None:
-        """Raise `NotChecked` if the plugin warns that the runtime differs from transformers.
+    def _cannot_run(self, error: Exception, advice: str) -> Failed:
+        """Return the failure of a runtime that cannot run the output.
 
-        Call this only if the first token agrees. Another RoPE or attention window changes only the later tokens.
+        If transformers rejects the copy too, raise its failure instead, because that names the wrong shape.
         """
-        inventory = self.inventories[format]
-        if notes := list(inventory.binding.notes(replace(inventory.checkpoint, config=self.config))):
+        with suppress(NotChecked):
+            self._reference()
+        return Failed(f"It cannot run the output: {summarize(error)} {advice}")
+
+    def _compare(
+        self,
+        format: str,
+        runtime: Runtime,
+        logits: np.ndarray,
+        reference: np.ndarray,
+        *,
+        if_later_differ: str,
+        if_first_differs: str,
+    ) -> str:
+        """Return the message of a passed check if the logits are close to the reference. Otherwise fail with advice."""
+        tolerance = tolerance_of(runtime.name)
+        if (distance := logit_distance(logits, reference)) < tolerance:
+            return f"It loads the {format} output, and its logits are within {distance:.0e} of the source's."
+        first_agrees, inventory = logit_distance(logits[:1], reference[:1]) < tolerance, self.inventories[format]
+        # The plugin may already warn of another RoPE or attention window. Those change only the later tokens.
+        if first_agrees and (notes := list(inventory.binding.notes(replace(inventory.checkpoint, config=self.config)))):
             raise NotChecked(
                 f"It loads, and the first token agrees. Later ones differ by {distance:.1%}, and the plugin "
                 f"warns: {' '.join(notes)} To compare without that setting, change it with --shrink KEY=VALUE."
             )
-
-    def _compare(self, logits: np.ndarray, format: str, mlx_model: Any) -> str:
-        """Compare a runtime's logits with transformers'. `mlx_model` is None unless the runtime is MLX."""
-        torch_model, reference = self._reference()
-        tolerance = MLX_TOLERANCE if mlx_model else HALF_TOLERANCE
-        if (distance := logit_distance(logits, reference)) < tolerance:
-            other_parts = sorted({weight.part for weight in self.inventory.weights} - {Part.TEXT})
-            not_run = f" Not run: {', '.join(other_parts)}." if other_parts else ""
-            return f"It loads the {format} output, and its logits are within {distance:.0e} of the source's.{not_run}"
-        if logit_distance(logits[:1], reference[:1]) < tolerance:
-            self._skip_if_plugin_warns(format, distance)
-            finding = "The first token agrees, and later ones do not."
-        else:
-            finding = "They differ from the first token on."
-        with loading.quiet_transformers():
-            if differences := describe_config_differences(torch_model, mlx_model):
-                finding = f"{differences} Write the right value out in `mlx_config`."
-        raise Failed(f"Its logits differ from transformers' by {distance:.1%}. {finding}")
+        advice = if_later_differ if first_agrees else if_first_differs
+        raise Failed(f"Its logits differ from transformers' by {distance:.1%}. {advice}")
 
     def _reference(self) -> tuple[Any, np.ndarray]:
         """Return the shrunken copy as a transformers model, and that model's logits."""

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from hubquant.plugin_tools import loading
+from hubquant.plugin_tools.outcomes import Failed, NotChecked, summarize, with_wildcards
 from hubquant.plugin_tools.shrinking import TOKENS
-from hubquant.plugin_tools.verdict import Failed, NotChecked, brief, folded
 from hubquant.text import abbreviate
 
-MLX_TOLERANCE, HALF_TOLERANCE = 1e-3, 0.03  # MLX runs in float32, and most other loaders in float16.
+MLX_TOLERANCE = 1e-3  # MLX runs in float32.
+_LLAMA_CPP_TOLERANCE = 0.01  # llama.cpp looks some activation functions up in float16 tables.
+_FLOAT16_TOLERANCE = 0.03  # Most other loaders run in float16.
 
 
 class BadShrunkenSource(Failed):
@@ -35,23 +37,32 @@ def reference_in_transformers(source: Path, tokens: Sequence[int] = TOKENS) -> t
                 tensor.fill_(float("nan"))
         logits = loading.run_in_torch(model, tokens)
     except Exception as error:
-        raise NotChecked(f"transformers fails on the shrunken source: {brief(error)}") from error
+        raise NotChecked(f"transformers fails on the shrunken source: {summarize(error)}") from error
     mismatches = {
-        folded(name): f"{folded(name)} is {list(stored)}, not {list(expected)}"
+        with_wildcards(name): f"{with_wildcards(name)} is {list(stored)}, not {list(expected)}"
         for name, stored, expected in report["mismatched_keys"]
     }
     if mismatches:
-        differ = f"shapes differ from transformers': {abbreviate(sorted(mismatches.values()))}"
+        clause = f"shapes differ from transformers': {abbreviate(sorted(mismatches.values()))}"
         raise BadShrunkenSource(
-            f"With other sizes in the config, the plugin's {differ}. Express these shapes by the right keys.",
-            finding=f"With other sizes in the config, its {differ}",
+            f"With other sizes in the config, the plugin's {clause}. Express these shapes by the right keys.",
+            finding=f"With other sizes in the config, the {clause}",
         )
     if not np.isfinite(logits).all():
-        if missing := sorted({folded(name) for name in report["missing_keys"]}):
+        if missing := sorted({with_wildcards(name) for name in report["missing_keys"]}):
             finding = f"transformers needs {abbreviate(missing)}"
-            raise BadShrunkenSource(f"{finding}. Narrow the `Dropped` that matches, and keep them.", finding)
+            raise BadShrunkenSource(
+                f"{finding}. Give these tensors entries, and narrow the `Dropped` that matches them.", finding
+            )
         raise NotChecked("transformers' own logits are not finite.")
     return model, logits
+
+
+def tolerance_of(runtime: str) -> float:
+    """Return the `logit_distance` from the reference below which a runtime's logits count as right."""
+    if runtime in loading.MLX_RUNTIMES:
+        return MLX_TOLERANCE
+    return _LLAMA_CPP_TOLERANCE if runtime == "llama.cpp" else _FLOAT16_TOLERANCE
 
 
 def logit_distance(logits: np.ndarray, reference: np.ndarray) -> float:

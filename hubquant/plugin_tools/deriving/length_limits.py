@@ -1,6 +1,6 @@
-"""Finds a config's limits: the settings that take effect only beyond a number of tokens, such as a sliding window.
+"""Finds a config's length limits: settings that take effect only beyond a number of tokens, such as a sliding window.
 
-The first check widens them all. Each is then lowered in turn, and checked on a text four times as long as the limit.
+The check on a short text widens all limits. Each limit is then lowered in turn, and checked on a text that exceeds it.
 """
 
 import re
@@ -10,12 +10,12 @@ from typing import Any
 
 from hubquant.model.configs import ORIGINAL_CONTEXT
 from hubquant.plugin_tools.deriving.from_transformers import text_settings
-from hubquant.plugin_tools.shrinking import FIRST_SPECIAL_TOKEN
+from hubquant.plugin_tools.shrinking import LONG_TOKENS
 
 # Below about 20 tokens, no frequency of RoPE completes enough turns to lie on the ramp of YaRN or of Llama 3's scaling.
-LOW_LIMIT = 24
-LONG_TOKENS = [(37 * position + 11) % FIRST_SPECIAL_TOKEN for position in range(4 * LOW_LIMIT)]
-_STEPS = len(LONG_TOKENS) // 3  # Over a quarter, because `logit_distance` ignores the worst quarter of the tokens.
+LOW_LIMIT = len(LONG_TOKENS) // 4
+# The tokens that are given one at a time. `logit_distance` ignores the worst quarter, so these must be more.
+_STEPS = len(LONG_TOKENS) // 3
 _WIDE = 1024  # Longer than any text of the checks, even with an image.
 
 _CONTEXT = "max_position_embeddings"
@@ -31,7 +31,7 @@ Changes = dict[str, Any]
 class Limit:
     """A limit's name for messages, and the changes to the text model's config that lower it.
 
-    The check gives its last `steps` tokens one at a time, because a cache applies a window by code of its own.
+    The check gives its last `steps` tokens one at a time, because a cache has its own code for the window.
     """
 
     name: str
@@ -39,9 +39,9 @@ class Limit:
     steps: int = 0
 
 
-def widened(config: Mapping[str, Any]) -> dict[str, Any]:
+def with_wide_windows(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the config with attention windows that cover every text of the checks."""
-    return with_changes(config, {key: _WIDE for key, size in _windows(config).items() if size < _WIDE})
+    return with_text_settings(config, {key: _WIDE for key, size in _windows(config).items() if size < _WIDE})
 
 
 def limits_of(config: Mapping[str, Any]) -> Iterator[Limit]:
@@ -64,7 +64,7 @@ def limits_of(config: Mapping[str, Any]) -> Iterator[Limit]:
         yield Limit("RoPE scaling", changes)
 
 
-def with_changes(config: Mapping[str, Any], changes: Changes) -> dict[str, Any]:
+def with_text_settings(config: Mapping[str, Any], changes: Changes) -> dict[str, Any]:
     """Apply changes to the text model's part of a config."""
     if text := config.get("text_config"):
         return {**config, "text_config": {**text, **changes}}
