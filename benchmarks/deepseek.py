@@ -48,14 +48,14 @@ def write_model(folder: Path, storage: str | None = None, **sizes: Any) -> int:
 
 
 def fill(shard: Path) -> None:
-    chance = np.random.default_rng(0)
-    normal = chance.standard_normal(PATTERN, np.float32)
+    rng = np.random.default_rng(0)
+    normal = rng.standard_normal(PATTERN, np.float32)
     patterns = {
         "F32": normal,
         "BF16": (0.02 * normal).astype(ml_dtypes.bfloat16),
         "F8_E4M3": (64 * normal).clip(-448, 448).astype(ml_dtypes.float8_e4m3fn),
-        "I8": chance.integers(256, size=PATTERN, dtype=np.uint8),
-        "F8_E8M0": chance.integers(116, 121, size=PATTERN, dtype=np.uint8),
+        "I8": rng.integers(256, size=PATTERN, dtype=np.uint8),
+        "F8_E8M0": rng.integers(116, 121, size=PATTERN, dtype=np.uint8),
     }
     with shard.open("r+b") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))

@@ -68,8 +68,8 @@ def write_layers(folder: Path, name: str, layers: int, narrow: bool = False, voc
 
 
 def write_text(file: Path, tokens: int) -> Path:
-    chance = random.Random(0)
-    file.write_text(" ".join("".join(chance.choices("etaoinshrdlu", k=4)) for _ in range(tokens)))
+    rng = random.Random(0)
+    file.write_text(" ".join("".join(rng.choices("etaoinshrdlu", k=4)) for _ in range(tokens)))
     return file
 
 

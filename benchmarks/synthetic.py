@@ -17,15 +17,15 @@ from support.real_headers import write_sparse
 def write_random(folder: Path, config: dict, table: dict) -> int:
     """`table` has each tensor's dtype and shape. Returns the size of the weights."""
     write_sparse(folder, config, table)
-    chance = np.random.default_rng(0)
-    noise = (chance.normal(0, 0.02, 1 << 23).astype(np.float32).view(np.uint32) >> 16).astype("<u2")
+    rng = np.random.default_rng(0)
+    noise = (rng.normal(0, 0.02, 1 << 23).astype(np.float32).view(np.uint32) >> 16).astype("<u2")
     shards = sorted(folder.glob("*.safetensors"))
     for shard in shards:
         with shard.open("r+b") as file:
             start, size = file.seek(8 + int.from_bytes(file.read(8), "little")), shard.stat().st_size
             for offset in range(start, size, noise.nbytes // 2):
                 # From another place each time, or the Hub would take equal shards for one.
-                part = noise[chance.integers(len(noise) // 2) :][: len(noise) // 2]
+                part = noise[rng.integers(len(noise) // 2) :][: len(noise) // 2]
                 file.write(part.data.cast("B")[: size - offset])
     return sum(shard.stat().st_size for shard in shards)
 

@@ -130,15 +130,15 @@ def test_a_faulty_kernel_ends_the_conversion(tiny, cli, monkeypatch, fault):
 @pytest.mark.parametrize("preset", ["2.3bpw", "2.5bpw", "3.5bpw", "5bpw"])
 def test_presets_give_one_scheme_to_what_a_server_fuses(tiny, format, preset):
     modules = hubquant.plan(tiny("qwen3_5_moe"), format=format, preset=preset, group_size=128).modules
-    units = defaultdict(set)
+    fused_groups = defaultdict(set)
     for name, scheme in modules.items():
         parent, _, leaf = name.rpartition(".")
         if ".experts." in name:
-            units[name.partition(".experts.")[0]].add(str(scheme))
+            fused_groups[name.partition(".experts.")[0]].add(str(scheme))
         elif leaf in ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "in_proj_qkv", "in_proj_z"):
-            units[parent].add(str(scheme))
-    assert len(units) == 3 * 4
-    assert all(len(schemes) == 1 for schemes in units.values())
+            fused_groups[parent].add(str(scheme))
+    assert len(fused_groups) == 3 * 4
+    assert all(len(schemes) == 1 for schemes in fused_groups.values())
     assert len({scheme["bits"] for scheme in modules.values()}) > 1
 
 

@@ -44,9 +44,9 @@ HUB_FAULTS = {
     "main commit lands and times out": HubFault("/commit/main", 2, _failing(None, after=True)),
 }
 LOCAL_FAULTS = {
-    "kill": lambda chance: chance.randrange(60),
-    "late kill": lambda chance: chance.randrange(60, 200),
-    "full disk": lambda chance: chance.randrange(1_600_000),
+    "kill": lambda rng: rng.randrange(60),
+    "late kill": lambda rng: rng.randrange(60, 200),
+    "full disk": lambda rng: rng.randrange(1_600_000),
 }
 
 
