@@ -8,12 +8,12 @@ from hubquant.progress import Progress
 
 if TYPE_CHECKING:
     from hubquant.mirroring.run import mirror
-    from hubquant.pipeline.compare import compare
-    from hubquant.pipeline.convert import convert
-    from hubquant.pipeline.evaluate import evaluate
-    from hubquant.pipeline.plan import plan
-    from hubquant.pipeline.push import push
-    from hubquant.pipeline.verify import verify
+    from hubquant.pipeline.commands.compare import compare
+    from hubquant.pipeline.commands.convert import convert
+    from hubquant.pipeline.commands.evaluate import evaluate
+    from hubquant.pipeline.commands.plan import plan
+    from hubquant.pipeline.commands.push import push
+    from hubquant.pipeline.commands.verify import verify
     from hubquant.records.results import (
         Compared,
         Comparison,
@@ -57,38 +57,17 @@ __all__ = [
     "verify",
 ]
 
-# The names that are imported on first use, so that `--help` and plugins do not wait for numpy and the dataclasses.
-_LAZY_NAMES = (
-    "hubquant.mirroring.run.mirror",
-    "hubquant.pipeline.compare.compare",
-    "hubquant.pipeline.convert.convert",
-    "hubquant.pipeline.evaluate.evaluate",
-    "hubquant.pipeline.plan.plan",
-    "hubquant.pipeline.push.push",
-    "hubquant.pipeline.verify.verify",
-    "hubquant.records.results.Compared",
-    "hubquant.records.results.Comparison",
-    "hubquant.records.results.Failure",
-    "hubquant.records.results.Ladder",
-    "hubquant.records.results.LadderPlan",
-    "hubquant.records.results.Mirrored",
-    "hubquant.records.results.MirrorReport",
-    "hubquant.records.results.Conversion",
-    "hubquant.records.results.Evaluation",
-    "hubquant.records.results.PlanReport",
-    "hubquant.records.results.Published",
-    "hubquant.records.results.Pushed",
-    "hubquant.records.results.VerifyReport",
-)
-
 if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any misspelt name.
 
     def __getattr__(name):
-        for path in _LAZY_NAMES:
-            module, _, attribute = path.rpartition(".")
-            if attribute == name:
-                return getattr(import_module(module), name)
-        raise AttributeError(f"module 'hubquant' has no attribute {name!r}")
+        """Import a function or a result class on first use, so that `--help` and plugins do not wait for numpy."""
+        if name not in __all__:
+            raise AttributeError(f"module 'hubquant' has no attribute {name!r}")
+        if name == "mirror":
+            module = "hubquant.mirroring.run"
+        else:
+            module = f"hubquant.pipeline.commands.{name}" if name.islower() else "hubquant.records.results"
+        return getattr(import_module(module), name)
 
     def __dir__():
         return sorted({*globals(), *__all__})

@@ -33,7 +33,6 @@ from hubquant.calibration.method import MethodSettings
 from hubquant.calibration.moments import importance_of
 from hubquant.calibration.rounder import Selection
 from hubquant.calibration.routing import run_layer
-from hubquant.calibration.weight_reader import Reader
 from hubquant.calibration.workspace import Activations, Workspace, chunk_ranges
 
 # The rate is about 1 / iters. This cap keeps a short run from taking large steps, which would be mostly noise.
@@ -75,10 +74,9 @@ class Tunable:
         nearest = (self._in_steps(positions) + self.V).round_()
         clamped = nearest.clamp(0, self.steps)
         unclipped_gradient, codes = nearest.eq_(clamped).mul_(gradient), self._code_at(clamped)
-        # Each `by_x` is the loss's derivative by x, summed over a group. `by_scale` is per unit of high - low.
-        by_scale = (
-            codes.mul_(gradient).addcmul_(unclipped_gradient, positions, value=-1).sum(-1, keepdim=True) / self.grid.top
-        )
+        # Each `by_x` is the loss's derivative by x, summed over a group. For `by_scale`, x is high - low.
+        terms = codes.mul_(gradient).addcmul_(unclipped_gradient, positions, value=-1)
+        by_scale = terms.sum(-1, keepdim=True) / self.grid.top
         by_bias = gradient.sum(-1, keepdim=True) - unclipped_gradient.sum(-1, keepdim=True)
         by_beta_alpha = torch.stack([by_bias - by_scale, by_scale]) * self.low_high
         # On a finer grid, the same change of range would move a weight by more codes.
@@ -115,14 +113,13 @@ def tune_layer(
     """Tune and round one layer. Return the rounded layer's outputs and the source's outputs."""
     runner, work, rounder = calibration.runner, calibration.work, calibration.rounder
     targets, is_partly_finished = calibration.next_states("exact"), calibration.has_finished_matrices(index)
-    if is_partly_finished:  # The calibration's reader would give some quantized matrices, so read the source's.
-        with runner.layer(index, Reader(calibration.reader.origin), work, step=None) as layer:
+    if is_partly_finished:
+        with calibration.source_layer(index) as layer:
             run_layer(layer, work, source_inputs, targets)
     with runner.layer(index, calibration.reader, work) as layer:
         tunables: list[tuple[Selection, Tunable]] = []
-        for all_pieces, moments in calibration.observe_diagonals(
-            layer, source_inputs, into=None if is_partly_finished else targets
-        ):
+        observed = calibration.observe_diagonals(layer, source_inputs, into=None if is_partly_finished else targets)
+        for all_pieces, moments in observed:
             parameter = layer.linears[all_pieces.weight.id].get_parameter("weight")
             for pieces in chunk_ranges(len(moments), work.batching.experts):
                 matrices = all_pieces.part(pieces)
@@ -163,11 +160,14 @@ def tune(
             unused_samples = rng.sample(range(inputs.count), inputs.count)
         samples, unused_samples = unused_samples[:per_step], unused_samples[per_step:]
         for batch in (samples[chunk.start : chunk.stop] for chunk in chunk_ranges(per_step, work.batching.samples)):
-            target, output = targets[batch][..., : layer.hidden].float(), layer(inputs[batch])[..., : layer.hidden]
+            target, output = (
+                targets[batch][..., : layer.hidden_size].float(),
+                layer(inputs[batch])[..., : layer.hidden_size],
+            )
             # This is the gradient of the squared error relative to each token's size, as the next norm sees it.
             # Otherwise only the few tokens with very large activations would count.
             gradient = (output.detach() - target).div_(target.square().mean(-1, keepdim=True).add_(1e-12))
-            if output.requires_grad:  # It is False if only modules that select, such as indexers, are left to tune.
+            if output.requires_grad:  # Modules that only select, such as indexers, give no gradient.
                 output.backward(gradient.to(output.dtype))
         # The rates sum to 0.5 at most, which keeps V within [-0.5, 0.5] without clipping.
         learning_rate = (1 - step / settings.iters) * min(1 / (settings.iters + 1), _MAX_LEARNING_RATE)

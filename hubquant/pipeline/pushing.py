@@ -5,7 +5,6 @@ and calls `pipeline.pushing.NAME` instead, which imports this module on first us
 """
 
 import shlex
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -20,7 +19,8 @@ from hubquant.checkpoints import hub_calls
 from hubquant.checkpoints.adapters.overlay import Overlay
 from hubquant.checkpoints.file_store import FileStore, open_repo
 from hubquant.checkpoints.hub_repo import find_repo
-from hubquant.checkpoints.side_files import read_origin, side_file_names
+from hubquant.checkpoints.side_files import side_file_names
+from hubquant.checkpoints.source_card import read_origin
 from hubquant.checkpoints.source_hashes import hash_tree
 from hubquant.errors import HubquantError, HubRefusedError, InputError
 from hubquant.output.generated_files import card_files
@@ -41,7 +41,7 @@ from hubquant.output.publishing.targets import Destination, Target, prepare_targ
 from hubquant.output.reconciling.contents import Contents, repo_contents
 from hubquant.output.reconciling.permission import Intent
 from hubquant.output.reconciling.reconcile import Wanted
-from hubquant.pipeline.evaluator import RUINED_KL
+from hubquant.pipeline.evaluation_request import RUINED_KL
 from hubquant.pipeline.planned import PlannedConversion
 from hubquant.pipeline.sinks import Sink
 from hubquant.pipeline.writing.tasks import ShardTask
@@ -70,7 +70,7 @@ def destination_from_flags(repo: str | None, private: bool | None, force: bool) 
 
 
 def find_published(planned: PlannedConversion, destination: Destination) -> list[Contents]:
-    """Return the contents of each artifact's repo, as far as the first repo that does not exist."""
+    """Return the contents of each artifact's repo, up to the first repo that does not exist."""
     main_repo = destination.repo_for(planned.report.name)
     names = [f"{main_repo}-{artifact.folder}" if artifact.folder else main_repo for artifact in planned.plan.artifacts]
     return [repo_contents(repo) for repo in takewhile(bool, map(find_repo, names)) if repo]
@@ -82,7 +82,7 @@ def manifest_of(repo: str) -> Manifest | None:
 
 
 def repos_beginning_with(start: str) -> list[str]:
-    """List the repos of one namespace whose ids begin so."""
+    """List the repos of one namespace whose ids begin with `start`."""
     namespace, _, name = start.partition("/")
     with suppress(HubRefusedError):  # A token may be limited to some repos.
         models = hub_calls.call(
@@ -227,11 +227,7 @@ def push_refreshed(
 
 def link_repos(model: str, repos: Sequence[str], progress: Progress, is_ladder: bool) -> list[str]:
     """Update the size tables and the collection of a model's repos in each namespace. Return the collections' URLs."""
-    repos_by_namespace = defaultdict(list)
-    for repo in dict.fromkeys(repos):
-        repos_by_namespace[repo.partition("/")[0]].append(repo)
-    urls = [link_published(model, group, is_ladder, progress) for group in repos_by_namespace.values()]
-    return [url for url in urls if url]
+    return link_published(model, repos, is_ladder, progress).urls
 
 
 def push_command(path: Path, repo: str | None, private: bool | None, force: bool, *flags: str) -> str:

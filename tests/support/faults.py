@@ -44,9 +44,9 @@ HUB_FAULTS = {
     "main commit lands and times out": HubFault("/commit/main", 2, _failing(None, after=True)),
 }
 LOCAL_FAULTS = {
-    "kill": lambda chance: chance.randrange(60),
-    "late kill": lambda chance: chance.randrange(60, 200),
-    "full disk": lambda chance: chance.randrange(1_600_000),
+    "kill": lambda rng: rng.randrange(60),
+    "late kill": lambda rng: rng.randrange(60, 200),
+    "full disk": lambda rng: rng.randrange(1_600_000),
 }
 
 
@@ -75,7 +75,7 @@ def attempt(source, output, options, faults):
 def processes():
     """Forks of a process that has done the importing."""
     context = multiprocessing.get_context("forkserver")
-    commands = ["hubquant.pipeline.convert", "hubquant.mirroring.run"]
+    commands = ["hubquant.pipeline.commands.convert", "hubquant.mirroring.run"]
     context.set_forkserver_preload(
         [*commands, "hubquant.calibration.session", "transformers.modeling_utils", "httpcore2"]
     )

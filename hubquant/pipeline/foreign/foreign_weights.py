@@ -1,4 +1,4 @@
-"""Reading the weights of any tool's quantized model as floats, under the source's names.
+"""Reads the weights of any tool's quantized model as floats, under the source's names.
 
 This module finds a module's codes, scales and zero points in the layouts of MLX, GPTQ, AWQ and compressed-tensors, and
 infers bits and group sizes from their shapes. The arithmetic of decoding is in `quants/decoding.py`.
@@ -18,7 +18,8 @@ from hubquant.checkpoints.file_store import FileStore, read_rows
 from hubquant.checkpoints.gguf_container import TensorRecord, read_records
 from hubquant.checkpoints.source import Source, read_tensors
 from hubquant.errors import InputError
-from hubquant.formats.compressed_tensors import CompressedTensors, knows_activations
+from hubquant.formats.compressed_tensors import CompressedTensors
+from hubquant.formats.compressed_tensors_config import knows_activations
 from hubquant.formats.format import Format
 from hubquant.model.dtypes import FLOATS
 from hubquant.model.entries import Part
@@ -169,7 +170,7 @@ class _SafetensorsModel:
     def input_roundings(
         self, format: Format, matrices: Mapping[str, Sequence[StoredMatrix]]
     ) -> dict[str, InputRounding] | None:
-        """Return how the weights' inputs are rounded, by id. Return None if that is in a way that hubquant lacks."""
+        """Return how the weights' inputs are rounded, by id. Return None if hubquant cannot simulate that."""
         settings, found = self._found.settings, {}
         groups = (settings.get("config_groups") or {}).values()
         if not any(group.get("input_activations") for group in groups):
