@@ -119,7 +119,7 @@ class _FittingRounder(SequentialRounder):
         with module.register_forward_pre_hook(watch):
             ((moments,),) = observe(self.layer, self.work, group[:1], self.states, full=True)
         matrices = [self.layer.matrices[weight.id] for weight in group]
-        self._round(matrices, [FitMoments(moments.sums, moments.tokens, covariance)])
+        self._round(matrices, [FitMoments.of(moments, covariance)])
 
     def round_experts(self, stacks: Sequence[Matrices], inputs: Sequence[ExpertInputs]) -> None:
         assert self.source.experts
@@ -129,7 +129,7 @@ class _FittingRounder(SequentialRounder):
             fit_moments = []
             for number, moments in enumerate(self.moments_of_experts(stacks, inputs)):
                 covariance = self._expert_covariance(self.source.experts, stacks[0], number, inputs[number], is_down)
-                fit_moments.append(FitMoments(moments.sums, moments.tokens, covariance))
+                fit_moments.append(FitMoments.of(moments, covariance))
             self._round(stacks, fit_moments)
         if is_down:
             self._unrounded, self._routed = (), ()

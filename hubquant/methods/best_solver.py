@@ -89,6 +89,10 @@ class FitMoments(Moments):
     covariance: CrossCovariance | None = None
     rows: RowFeedback | None = None
 
+    @staticmethod
+    def of(moments: Moments, covariance: CrossCovariance) -> "FitMoments":
+        return FitMoments(moments.sums, moments.tokens, covariance, experts_per_token=moments.experts_per_token)
+
 
 @dataclass(frozen=True)
 class Problem:
