@@ -10,7 +10,7 @@ from huggingface_hub.hf_api import ExpandModelProperty_T
 
 from hubquant.checkpoints import hub_calls
 from hubquant.errors import HubquantError
-from hubquant.output.publishing.visibility import Access
+from hubquant.output.publishing.visibility import Access, access_in
 
 _FIELDS: list[ExpandModelProperty_T] = [
     "sha", "private", "gated", "disabled", "createdAt", "downloads", "pipeline_tag", "tags",
@@ -131,7 +131,7 @@ def _ask_for(repo: str, revision: str | None) -> Listed | None:
 
 
 def _listed(info: ModelInfo) -> Listed:
-    access = Access.PRIVATE if info.private else Access.GATED if info.gated else Access.PUBLIC
+    access = access_in(info)
     licenses = tuple(tag.removeprefix("license:") for tag in map(str, info.tags or ()) if tag.startswith("license:"))
     return Listed(
         info.id,

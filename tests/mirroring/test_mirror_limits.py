@@ -5,8 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from huggingface_hub import HfApi
 
 import hubquant
+from hubquant.output.publishing.visibility import hide_if_empty
 from hubquant.pipeline.evaluator import Evaluator
 from support.tiny import write_tiny
 
@@ -85,6 +87,22 @@ def test_a_repo_that_was_hidden_stays_private_if_its_source_was_closed_meanwhile
     hub.storage_is_full, hub.repos["org/a"].gated = False, "manual"
     assert mirror(MODEL + 'allow = ["gated"]') == ["converted"]
     assert copies(hub) == {"me/a-4bit-mlx": "private"}
+
+
+@pytest.mark.parametrize(("gated", "expected"), [(False, "public"), ("manual", "private")])
+def test_a_repo_that_another_run_hides_mid_upload_ends_as_open_as_its_source(hub, monkeypatch, gated, expected):
+    create_commit = HfApi.create_commit
+
+    def hide_first(api, repo, *arguments, **keywords):
+        if repo == "me/a-4bit-mlx" and not keywords.get("revision"):
+            hide_if_empty(repo)
+            hub.repos["org/a"].gated = gated
+        return create_commit(api, repo, *arguments, **keywords)
+
+    monkeypatch.setattr(HfApi, "create_commit", hide_first)
+    assert mirror(MODEL) == ["converted"]
+    assert copies(hub) == {"me/a-4bit-mlx": expected}
+    assert list(hub.repos["me/a-4bit-mlx"].branches) == ["main"]
 
 
 def test_an_empty_repo_that_its_owner_made_private_is_never_opened(hub):

@@ -1,7 +1,7 @@
 """Applies the changes that `reconcile` has chosen to a repo, in one commit."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from copy import copy
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationCopy, CommitOperationDelete
@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from hubquant.checkpoints import hub_calls
 from hubquant.checkpoints.hub_repo import HubRepo
 from hubquant.current_call import current_call
+from hubquant.errors import HubquantError
 from hubquant.json_text import decode_text
-from hubquant.output.publishing.targets import Target, guard_access
+from hubquant.output.publishing.targets import Target, guard_access, undo_hiding
 from hubquant.output.publishing.visibility import set_private
 from hubquant.output.reconciling.contents import Contents, repo_contents
 from hubquant.output.reconciling.file_rules import Action
@@ -35,11 +36,14 @@ def publish(target: Target, wanted: Wanted, progress: Progress) -> Published:
     api, repo = hub_calls.api(), target.repo
     # Retries reuse these operations, because creating an operation hashes its whole file.
     weights: dict[str, tuple[_Addition, str]] = {}
+    was_empty = False
 
     def commit() -> tuple[str, bool]:
         """Make one attempt. Return the repo's latest commit, and whether the repo is private."""
+        nonlocal was_empty
         # Each attempt reads the repo's head again, because a commit that timed out may still have succeeded.
         head = HubRepo(repo, None)
+        was_empty |= not head.files
         existing = repo_contents(head)
         plan = reconcile(wanted, existing, target.intent)
         is_private = guard_access(target, head)  # The source may have become private or gated in the meantime.
@@ -79,6 +83,9 @@ def publish(target: Target, wanted: Wanted, progress: Progress) -> Published:
 
     # The commit runs in another thread, so that Ctrl-C does not wait for the uploads.
     sha, is_private = result(start(lambda: hub_calls.call(commit, repo)))
+    with suppress(HubquantError):  # The model is published, so a failed check must not fail the push.
+        if was_empty and undo_hiding(target):  # A mirror run that failed meanwhile has hidden the empty repo.
+            is_private = False
     if is_private and target.private is False:  # The repo becomes public only once the model is complete.
         set_private(repo, is_private := False)
     return Published(repo, f"{api.endpoint}/{repo}", sha, is_private)

@@ -17,7 +17,15 @@ from hubquant.checkpoints.scrubbing import credentials_in
 from hubquant.errors import InputError
 from hubquant.json_text import decode_text
 from hubquant.model.weights import DRAFTER
-from hubquant.output.publishing.visibility import Access, access_of, access_to, access_to_source, set_private, unhide
+from hubquant.output.publishing.visibility import (
+    Access,
+    access_of,
+    access_to,
+    access_to_source,
+    is_hidden,
+    set_private,
+    unhide,
+)
 from hubquant.output.reconciling.contents import Contents, repo_contents
 from hubquant.output.reconciling.file_rules import Action
 from hubquant.output.reconciling.permission import Intent
@@ -138,6 +146,15 @@ def guard_access(target: Target, repo: HubRepo) -> bool:
     return access_of(repo) < allowed
 
 
+def undo_hiding(target: Target) -> bool:
+    """Make a repo that a mirror has hidden public again, if its source allows that. Return whether it became public."""
+    if not is_hidden(target.repo):
+        return False
+    may_be_public = not target.private and _allowed_access(target) is Access.PUBLIC
+    unhide(target.repo, may_be_public)
+    return may_be_public
+
+
 def _allowed_access(target: Target) -> Access:
     """Return the most open access that the source allows. With --private or --public, the source sets no limit."""
     return access_to_source(target.manifest) if target.private is None else Access.PUBLIC
@@ -248,7 +265,7 @@ def _create_or_restrict(target: Target, found: HubRepo | None, allowed: Access) 
     hub_calls.call(lambda: api.create_repo(repo, private=private, exist_ok=True), repo)
     hub_calls.call(lambda: api.auth_check(repo, write=True), repo)
     access = access_of(found) if found else access_to(repo)
-    if found and not found.files and access is Access.PRIVATE and unhide(repo, may_be_public=not private):
+    if found and not found.files and access is Access.PRIVATE and undo_hiding(target):
         return False
     if access is not None and access < (Access.PRIVATE if target.private else allowed):
         set_private(repo)

@@ -2,6 +2,7 @@
 
 from enum import IntEnum
 
+from huggingface_hub import ModelInfo
 from huggingface_hub.errors import DisabledRepoError, GatedRepoError, RepositoryNotFoundError
 
 from hubquant.checkpoints import hub_calls
@@ -25,6 +26,11 @@ def access_of(repo: HubRepo) -> Access:
     return Access.PRIVATE if not repo.is_public else Access.GATED if repo.origin.restricted else Access.PUBLIC
 
 
+def access_in(info: ModelInfo) -> Access:
+    """Return the access level that the Hub states in a model's info."""
+    return Access.PRIVATE if info.private else Access.GATED if info.gated else Access.PUBLIC
+
+
 def access_to(repo: str) -> Access | None:
     """Ask the Hub for the access to a repo. Return None if the repo is missing, or private to someone else."""
 
@@ -35,7 +41,7 @@ def access_to(repo: str) -> Access | None:
             return Access.GATED
         except (RepositoryNotFoundError, DisabledRepoError):
             return None
-        return Access.PRIVATE if info.private else Access.GATED if info.gated else Access.PUBLIC
+        return access_in(info)
 
     return hub_calls.call(ask, repo)
 
@@ -66,11 +72,13 @@ def hide_if_empty(repo: str) -> None:
         set_private(repo)
 
 
-def unhide(repo: str, may_be_public: bool) -> bool:
-    """Undo `hide_if_empty`. Return whether the repo has become public."""
-    if _HIDDEN not in branches(repo):
-        return False
+def is_hidden(repo: str) -> bool:
+    """Whether `hide_if_empty` has marked the repo."""
+    return _HIDDEN in branches(repo)
+
+
+def unhide(repo: str, may_be_public: bool) -> None:
+    """Remove the mark of `hide_if_empty`, and make the repo public again if it may be."""
     if may_be_public:
         set_private(repo, False)
     hub_calls.call(lambda: hub_calls.api().delete_branch(repo, branch=_HIDDEN), repo)
-    return may_be_public
