@@ -10,11 +10,13 @@ from typing import IO, Any
 
 import xxhash
 
+from hubquant.text import expand_home
+
 
 def cache_folder() -> Path:
     """Return the cache's folder: `$HUBQUANT_CACHE`, or else `hubquant` in the user's cache folder."""
     root = os.environ.get("HUBQUANT_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hubquant"
-    return Path(root).expanduser()
+    return expand_home(root)
 
 
 def cached_file(kind: str, key: object, suffix: str) -> Path:

@@ -75,7 +75,9 @@ class _Stage:
     def _rate(self) -> str:
         if self.unit == "bytes":
             return f"{format_size(self.done / self._seconds())}/s"
-        return f"{_format_seconds(self._seconds() / self.done)}/{self.unit.removesuffix('s')}"
+        seconds = self._seconds() / self.done
+        each = f"{1000 * seconds:.0f} ms" if seconds < 0.1 else _format_seconds(seconds)
+        return f"{each}/{self.unit.removesuffix('s')}"
 
 
 def _format_seconds(seconds: float) -> str:

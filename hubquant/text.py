@@ -1,6 +1,7 @@
-"""Parses and formats what users type and read: sizes, lists, globs, regexes and shell commands."""
+"""Parses and formats what users type and read: sizes, lists, paths, globs, regexes and shell commands."""
 
 import glob
+import os
 import re
 import shlex
 import sys
@@ -8,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from fractions import Fraction
 from math import prod
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hubquant.errors import InputError
@@ -143,3 +145,8 @@ def install_command(extra: str) -> str:
     install = pip if any(distributions(name="pip")) else ["uv", "pip", "install", "--python", sys.executable]
     # Without metadata, hubquant is being run from its clone.
     return shlex.join([*install, *(sorted(wanted) or [f".[{extra}]"])])
+
+
+def expand_home(location: str | os.PathLike[str]) -> Path:
+    """Expand a leading ~ in a path. Unlike `Path.expanduser`, this does not raise for an unknown user."""
+    return Path(os.path.expanduser(location))  # noqa: PTH111

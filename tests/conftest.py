@@ -23,6 +23,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 # Hypothesis also draws the constants of all imported modules, so earlier tests would change its examples.
+# No setting turns that off, so requirements-dev.txt pins a version that has this private function.
 providers._get_local_constants = lambda: providers._local_constants
 
 # Parallel workers inherit the settings below from the process that starts them.

@@ -15,7 +15,8 @@ from torch import nn
 from hubquant.calibration.transfers import upload
 from hubquant.model.weights import Weight
 
-_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}  # Mixtral's names, which other families adopted.
+# Mixtral's names, which other families adopted.
+PROJECTION_BY_NUMBER = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _ALIGNMENT = 16  # grouped_mm needs rows, and groups of rows, to be a multiple of 16 bytes.
 
 
@@ -184,7 +185,7 @@ def adapt_experts(layer: nn.Module, stacks: Sequence[Weight]) -> dict[str, str]:
         return {}
     name, original = candidates[0]
     leaves = [stack.id.rpartition(".")[2] for stack in stacks]
-    projections = {_PROJECTIONS.get(leaf, leaf): stack for leaf, stack in zip(leaves, stacks, strict=True)}
+    projections = {PROJECTION_BY_NUMBER.get(leaf, leaf): stack for leaf, stack in zip(leaves, stacks, strict=True)}
     if projections.keys() != {"up_proj", "down_proj", *(["gate_proj"] if original.has_gate else [])}:
         return {}
     down = original.get_parameter("down_proj")

@@ -20,10 +20,11 @@ from hubquant.calibration.layer import Layer
 from hubquant.calibration.moments import Moments
 from hubquant.calibration.routing import run_layer
 from hubquant.calibration.runner import Runner
-from hubquant.calibration.weight_reader import Values, WeightReader
+from hubquant.calibration.weight_reader import WeightReader
 from hubquant.calibration.workspace import Activations, Workspace, open_scratch
 from hubquant.checkpoints.folder import write_range
 from hubquant.model.entries import Role
+from hubquant.model.weights import ValueReader
 
 HeadWatcher = Callable[[torch.Tensor, torch.Tensor], None]  # Gets the head's inputs, and the gradients of its outputs.
 
@@ -50,11 +51,11 @@ class Backpropagation:
             report(1)
         return inputs
 
-    def head_values(self) -> Values:
+    def head_values(self) -> ValueReader:
         """Fetch the head and the other weights outside the layers."""
         return self.reader.fetch_whole([*self.runner.outside, self.runner.head])
 
-    def through_head(self, states: Activations, values: Values, watch: HeadWatcher | None = None) -> Activations:
+    def through_head(self, states: Activations, values: ValueReader, watch: HeadWatcher | None = None) -> Activations:
         """Compute the loss from the last layer's outputs, and return its gradients with respect to these outputs."""
         head, gradients = self.runner.load_head(WeightReader(values)), self._new_states()
         head_call: list[torch.Tensor] = []  # The inputs and the outputs of the head's latest call.

@@ -115,7 +115,9 @@ class Workload:
         self.expert_size = _largest_layer(stacks) // max(self.experts, 1)
         self.longest_side = max(max(weight.shape[-2:]) for weight in self.modules)
         self.longest_side_in_experts = max((max(stack.shape[-2:]) for stack in stacks), default=1)
-        self.stored_itemsize = max(4 if weight.storage else DTYPES[weight.dtype].itemsize for weight in self.modules)
+        self.stored_itemsize = max(
+            4 if weight.source_quantization else DTYPES[weight.dtype].itemsize for weight in self.modules
+        )
         self._shapes = {
             (is_expert_stack(weight), len(weight.pieces), weight.piece_rows, weight.columns) for weight in self.modules
         }

@@ -16,9 +16,9 @@ from hubquant.calibration.gradients import Backpropagation
 from hubquant.calibration.grids import Grid
 from hubquant.calibration.method import CostTable
 from hubquant.calibration.runner import Runner
-from hubquant.calibration.weight_reader import Values, WeightReader
+from hubquant.calibration.weight_reader import WeightReader
 from hubquant.calibration.workspace import Activations, Workspace
-from hubquant.model.weights import Weight
+from hubquant.model.weights import ValueReader, Weight
 from hubquant.quants.codec import GridCodec
 from hubquant_kernels.torch_backend import as_tensor
 
@@ -155,5 +155,5 @@ class _Measurement(Backpropagation):
         ]
 
 
-def _read_rows(values: Values, weight: Weight, numbers: torch.Tensor) -> torch.Tensor:
+def _read_rows(values: ValueReader, weight: Weight, numbers: torch.Tensor) -> torch.Tensor:
     return as_tensor(np.concatenate([values(weight, row, row + 1) for row in numbers.tolist()]))

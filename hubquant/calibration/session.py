@@ -34,13 +34,14 @@ from hubquant.calibration.runner import Runner
 from hubquant.calibration.sensitivity import Candidates, measure_costs
 from hubquant.calibration.tokens import load_tokenizer, read_windows, shortest_window, unseen_windows, windows_hash
 from hubquant.calibration.torch_threads import using_threads
-from hubquant.calibration.weight_reader import Values, WeightReader
+from hubquant.calibration.weight_reader import WeightReader
 from hubquant.calibration.workspace import Workspace
 from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.text_datasets import Text, bundled_evaluation_by_kind
 from hubquant.errors import InputError
 from hubquant.model.importances import Importance
 from hubquant.model.inventory import Inventory
+from hubquant.model.weights import ValueReader
 from hubquant.progress import Progress
 from hubquant.text import format_size
 from hubquant_kernels import NotFiniteError
@@ -178,7 +179,7 @@ class Session:
     def start_evaluation(
         self,
         source: Source,
-        quantized: Values,
+        quantized: ValueReader,
         windows: torch.Tensor,
         folder: Path,
         traces: dict[str, Trace],

@@ -14,13 +14,12 @@ from hubquant.calibration.transfers import copy_on_host, staged
 from hubquant.checkpoints.read_ahead import prefetch_rows, read_ahead
 from hubquant.checkpoints.source import Source
 from hubquant.errors import not_finite
-from hubquant.model.weights import Key, Piece, Weight
+from hubquant.model.weights import Key, Piece, ValueReader, Weight
 from hubquant.quants.codec import Codec
 from hubquant.threads import map_ahead, result, start
 from hubquant_kernels import Packed, all_finite
 from hubquant_kernels.torch_backend import as_tensor
 
-Values = Callable[[Weight, int, int], np.ndarray]  # Returns a range of a weight's rows, as `Source.weight_rows` does.
 _MOST_THREADS = 6  # More would compete for the GIL with the thread that feeds the device.
 _LOCAL_BLOCK = 1 << 14  # Reading this many weights from a disk takes about as long as starting another read.
 _REMOTE_BLOCK = 1 << 23
@@ -28,7 +27,7 @@ _REMOTE_BLOCK = 1 << 23
 
 @runtime_checkable
 class PackedValues(Protocol):
-    """The `Values` of a quantized copy, if they can also give a matrix in its packed form."""
+    """The `ValueReader` of a quantized copy, if it can also give a matrix in its packed form."""
 
     def packed(self, weight: Weight, number: int) -> tuple[Codec, Packed] | None:
         """Return the piece with this number. Return None if it is not packed, or if decoding alone is not enough."""
@@ -53,7 +52,7 @@ class WeightReader:
     With a `decoding_device`, `read` puts all of a copy's weights there, and that device decodes the packed ones.
     """
 
-    origin: Source | Values
+    origin: Source | ValueReader
     replaced: Mapping[Key, Callable[[], np.ndarray]] = field(default_factory=dict)
     decoding_device: torch.device | None = None
     _prefetched: tuple[object, Future[Callable[[], list[torch.Tensor]]]] | None = None
@@ -79,7 +78,7 @@ class WeightReader:
             return _decoded([coded], device)[0]
         return None
 
-    def fetch_whole(self, weights: Iterable[Weight]) -> Values:
+    def fetch_whole(self, weights: Iterable[Weight]) -> ValueReader:
         """Fetch these weights, and return a function that reads any of their rows."""
         return self._fetch_pieces(piece for weight in weights for piece in weight.pieces)
 
@@ -109,7 +108,7 @@ class WeightReader:
         fetched = read_ahead(origin, spans, lambda span: [weight.source_rows(*span)])
         return ((span[0], source.weight_rows(weight, *span)) for span, source in fetched)
 
-    def _fetch_pieces(self, pieces: Iterable[Piece]) -> Values:
+    def _fetch_pieces(self, pieces: Iterable[Piece]) -> ValueReader:
         return prefetch_rows(self.origin, pieces).weight_rows if isinstance(self.origin, Source) else self.origin
 
     def _start_reading(
@@ -144,7 +143,7 @@ class WeightReader:
         ready = map_ahead(lambda matrix: staged(self._read_matrix(*matrix, values), device), matrices, _read_threads())
         return [_stack(ready, len(numbers), device) for _, numbers in portions]
 
-    def _read_matrix(self, weight: Weight, number: int, values: Values) -> torch.Tensor:
+    def _read_matrix(self, weight: Weight, number: int, values: ValueReader) -> torch.Tensor:
         piece, first = weight.pieces[number], number * weight.piece_rows
         replacement = self.replaced.get((weight.id, piece))
         rows = replacement() if replacement else values(weight, first, first + weight.piece_rows)

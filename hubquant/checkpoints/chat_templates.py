@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from hubquant.checkpoints.folder import expand_home
 from hubquant.checkpoints.scrubbing import credentials_in
 from hubquant.errors import InputError
 from hubquant.json_text import as_utf8, dump_object, parse_object, refuse_lfs_pointer
 from hubquant.options import Location
 from hubquant.records.files import TEMPLATE_CONFIGS, TEMPLATE_FILE
 from hubquant.records.manifest import parse_manifest, recorded_template
+from hubquant.text import expand_home
 
 OF_THE_SOURCE = "source"  # This value of the option goes back to the source's own template.
 _MAX_FILE_BYTES, _MAX_CHARACTERS = 64 << 20, 1 << 20

@@ -35,7 +35,9 @@ class PlacedWeight:
     @property
     def repacked(self) -> bool:
         """Whether the output keeps the source's quantized codes, so that nothing is rounded again."""
-        return bool(self.codec and self.weight.storage and self.codec.holds(self.weight.storage))
+        return bool(
+            self.codec and self.weight.source_quantization and self.codec.holds(self.weight.source_quantization)
+        )
 
 
 @dataclass(frozen=True)

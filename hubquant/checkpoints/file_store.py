@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from hubquant.checkpoints.folder import Folder, expand_home
+from hubquant.checkpoints.folder import Folder
 from hubquant.errors import InputError
 from hubquant.json_text import parse_object
 from hubquant.model.dtypes import DTYPES
@@ -17,6 +17,7 @@ from hubquant.model.tensors import Tensor
 from hubquant.progress import Progress
 from hubquant.records.checksum import start_checksum
 from hubquant.records.results import Origin
+from hubquant.text import expand_home
 
 _CHUNK = 1 << 20
 _HUB_URL = re.compile(

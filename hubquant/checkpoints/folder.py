@@ -130,11 +130,6 @@ class Folder:
         """Do nothing, because all files are already local."""
 
 
-def expand_home(location: str | os.PathLike[str]) -> Path:
-    """Expand a leading ~ in a path. Unlike `Path.expanduser`, this does not raise for an unknown user."""
-    return Path(os.path.expanduser(location))  # noqa: PTH111
-
-
 def read_range(path: Path, offset: int, length: int) -> np.ndarray:
     """Read `length` bytes of a local file, starting at `offset`."""
     return _read(path, offset, length)[0]

@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 
+HEAD_TENSORS = ("lm_head.weight", "embed_out.weight")  # How the name of a head's tensor may end.
 # torch.compile, activation checkpointing, FSDP and PEFT add these parts anywhere in a name.
 _INNER_WRAPPERS = re.compile(
     r"(?<![^.])(_orig_mod|_(checkpoint|fsdp|offload)_wrapped_module|_forward_module|base_layer)\."

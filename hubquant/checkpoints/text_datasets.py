@@ -16,11 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from hubquant.checkpoints.file_store import open_repo
-from hubquant.checkpoints.folder import expand_home
 from hubquant.errors import InputError
 from hubquant.json_text import decode_text, detect_encoding
 from hubquant.progress import Progress
-from hubquant.text import abbreviate, install_command
+from hubquant.text import abbreviate, expand_home, install_command
 
 Message = dict[str, Any]  # As chat templates take it: a role, text as its content, and perhaps tool calls.
 Document = str | list[Message]  # Text, or a chat.

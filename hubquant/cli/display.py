@@ -115,7 +115,7 @@ def _print_needs(plans: Sequence[PlanReport]) -> None:
     """Print the memory and disk that converting these plans of one source takes."""
     memory = format_size(max(plan.memory_bytes for plan in plans))
     if on_gpu := max(plan.device_memory_bytes or 0 for plan in plans):
-        memory = f"{memory} on a CPU, or {format_size(on_gpu)} of GPU memory"
+        memory = f"{memory} on a CPU, or {format_size(on_gpu)} on a GPU in addition to what CUDA itself takes"
     _print_figure("Memory to convert", f"at least {memory}" if on_gpu or len(plans) > 1 else f"up to {memory}")
     disk = format_size(sum(plan.disk_bytes for plan in plans))
     if download := max(plan.download_bytes for plan in plans):

@@ -106,11 +106,11 @@ class CompressedTensors(ServedFormat):
             notes.append("The config's dtype is now bfloat16, because transformers runs FP4 weights in no other.")
         return notes
 
-    def codec(self, scheme: Scheme, dtype: str, storage: SourceQuantization | None = None) -> Codec:
+    def codec(self, scheme: Scheme, dtype: str, quantization: SourceQuantization | None = None) -> Codec:
         # The loaders cast scales to the model's dtype, so codes are chosen against scales in that dtype.
         if scheme in (FP8, FP8_BLOCK):
             exact = Fp8(scheme, "F32")  # float32 holds the scales of an FP8 source exactly.
-            return exact if storage and exact.holds(storage) else Fp8(scheme, dtype)
+            return exact if quantization and exact.holds(quantization) else Fp8(scheme, dtype)
         codecs: dict[Scheme, type[Codec]] = {NVFP4: Nvfp4, NVFP4_W4A4: Nvfp4W4a4, MXFP4: Microscaled, INT8: Int8}
         return codecs.get(scheme, Symmetric)(scheme, dtype)
 

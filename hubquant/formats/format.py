@@ -144,11 +144,11 @@ class Format(ABC):
 
     def lossless_scheme(self, weight: Weight) -> Scheme | None:
         """Return the scheme that keeps a quantized source's codes, if any. A preset uses it unless it is larger."""
-        storage = weight.storage
-        if not storage or not storage.integer_scales or not (group_size := fitting_group(storage.tile[1])):
+        quantization = weight.source_quantization
+        if not (quantization and quantization.integer_scales and (group_size := fitting_group(quantization.tile[1]))):
             return None
-        scheme = Scheme(storage.bits, group_size)
-        return scheme if self.codec(scheme, weight.dtype, storage).holds(storage) else None
+        scheme = Scheme(quantization.bits, group_size)
+        return scheme if self.codec(scheme, weight.dtype, quantization).holds(quantization) else None
 
     def substitutes(self, inventory: Inventory, schemes: Schemes) -> Iterator[tuple[Weight, Scheme, str]]:
         """Yield each module whose scheme the loaders cannot take, with the scheme that it gets and the reason."""
@@ -196,11 +196,11 @@ class Format(ABC):
         if not scheme:
             name = f"{weight.name}.weight" if weight.module else weight.name
             return PlacedWeight(weight, None, (Tensor(name, weight.dtype, weight.shape),))
-        codec = self.codec(scheme, weight.dtype, weight.storage)
+        codec = self.codec(scheme, weight.dtype, weight.source_quantization)
         return PlacedWeight(weight, codec, self.tensors(weight, codec))
 
     @abstractmethod
-    def codec(self, scheme: Scheme, dtype: str, storage: SourceQuantization | None = None) -> Codec:
+    def codec(self, scheme: Scheme, dtype: str, quantization: SourceQuantization | None = None) -> Codec:
         """Return the codec of a scheme that `nearest` accepts, for a weight of this dtype and source quantization."""
 
     @abstractmethod

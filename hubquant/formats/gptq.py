@@ -97,7 +97,7 @@ class GptqFormat(ServedFormat):
             note += " --format auto-round packs them."
         return [*super().notes(inventory, schemes), note]
 
-    def codec(self, scheme: Scheme, dtype: str, storage: SourceQuantization | None = None) -> Codec:
+    def codec(self, scheme: Scheme, dtype: str, quantization: SourceQuantization | None = None) -> Codec:
         return Symmetric(scheme, "F16")
 
     def tensors(self, weight: Weight, codec: Codec) -> tuple[Tensor, ...]:

@@ -53,7 +53,9 @@ class Mlx(Format):
 
     def lossless_scheme(self, weight: Weight) -> Scheme | None:
         """Keep FP4 and FP8 codes as MXFP4 and MXFP8, which are both smaller and better than affine codes."""
-        kept = (scheme for scheme in (MXFP4, MXFP8) if weight.storage and self.place(weight, scheme).repacked)
+        kept = (
+            scheme for scheme in (MXFP4, MXFP8) if weight.source_quantization and self.place(weight, scheme).repacked
+        )
         return next(kept, None) or super().lossless_scheme(weight)
 
     def obstacles(self, runtime: Runtime, binding: Binding, weights: Sequence[Weight], schemes: Schemes) -> list[str]:
@@ -80,7 +82,7 @@ class Mlx(Format):
         # The drafter stays out of the main shards, because older loaders shift the norms again if they see `mtp.` keys.
         return DRAFTER if part is Part.MTP else ""
 
-    def codec(self, scheme: Scheme, dtype: str, storage: SourceQuantization | None = None) -> Codec:
+    def codec(self, scheme: Scheme, dtype: str, quantization: SourceQuantization | None = None) -> Codec:
         return Microscaled(scheme, dtype) if scheme.mode else Affine(scheme, dtype)
 
     def tensors(self, weight: Weight, codec: Codec) -> tuple[Tensor, ...]:

@@ -71,7 +71,8 @@ def splitting_notes(runtime: str, checkpoint: Checkpoint, weights: Sequence[Weig
 
 def _keeps_source_groups(weight: Weight, scheme: Scheme) -> bool:
     """Whether the source has integers of these bits. A smaller `--group-size` does not change such a module."""
-    return bool(weight.storage and weight.storage.integer_scales and weight.storage.bits == scheme.bits)
+    source = weight.source_quantization
+    return bool(source and source.integer_scales and source.bits == scheme.bits)
 
 
 def _best_group(checkpoint: Checkpoint, packed: Sequence[Weight], limit: int) -> tuple[int, int]:

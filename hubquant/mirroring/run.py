@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hubquant.checkpoints.folder import expand_home
 from hubquant.checkpoints.source_hashes import hash_json
 from hubquant.errors import InputError
 from hubquant.mirroring.catalog import Catalog, author_of, spelled_authors
@@ -30,7 +29,7 @@ from hubquant.pipeline.writing.resources import Resources, pick_backend, pick_th
 from hubquant.progress import Progress
 from hubquant.records.results import Mirrored, MirrorReport
 from hubquant.registry import after_mirror, load_plugins
-from hubquant.text import parse_size
+from hubquant.text import expand_home, parse_size
 
 _rng = random.Random()  # The global generator is the caller's.
 _MIN_ENTRIES_TO_LIST = 3  # For an author with this many [[model]] entries, one listing saves requests.

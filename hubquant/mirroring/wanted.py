@@ -16,7 +16,6 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from hubquant.calibration.method import Method
-from hubquant.checkpoints.folder import expand_home
 from hubquant.checkpoints.source_hashes import hash_json
 from hubquant.checkpoints.text_datasets import match_dataset
 from hubquant.errors import InputError
@@ -29,7 +28,7 @@ from hubquant.pipeline.evaluation_request import EvaluationRequest, requested_ev
 from hubquant.progress import Progress
 from hubquant.records.manifest import MirrorRecord, MirrorSettings
 from hubquant.registry import load_plugins
-from hubquant.text import listed, parse_size
+from hubquant.text import expand_home, listed, parse_size
 
 _DEFAULT_REPO = "{model}-{preset}-{format}"
 _FILE_OPTIONS = ("recipe", "calibration", "imatrix", "card_template", "chat_template", "eval")

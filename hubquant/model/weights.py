@@ -1,7 +1,7 @@
 """A model's weights: where each is read from, how a format changes its values, and which ones servers fuse."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
@@ -69,7 +69,7 @@ class Weight:
     its axes are put in the order `axes`, and `shift` is added. An `arrangement` changes the values when they are read,
     and reorders them when they are written.
 
-    `dtype` is the output's type if the weight stays float. `storage` is set if the source has the weight quantized.
+    `dtype` is the output's type if the weight stays float. `source_quantization` is None if the source has floats.
     """
 
     id: str
@@ -81,7 +81,7 @@ class Weight:
     module: Module | None = None
     shift: float = 0.0
     axes: Shape = ()
-    storage: SourceQuantization | None = None
+    source_quantization: SourceQuantization | None = None
     expert_name: str = ""
     row_stride: Stride = Stride()  # noqa: RUF009
     column_stride: Stride = Stride()  # noqa: RUF009
@@ -198,3 +198,7 @@ def _fused_name(name: str, fused: Mapping[str, tuple[str, ...]]) -> str:
     parent, dot, leaf = name.rpartition(".")
     fused_leaves = {member: matrix for matrix, members in fused.items() for member in members}
     return parent + dot + fused_leaves.get(leaf, leaf)
+
+
+# Takes a weight and the start and stop of its rows, and returns floats, as `Source.weight_rows` does.
+ValueReader = Callable[[Weight, int, int], np.ndarray]

@@ -12,14 +12,11 @@ from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.file_store import FileStore, read_rows
 from hubquant.formats.format import Format
 from hubquant.model.tensors import Tensor
-from hubquant.model.weights import SCORING_HEAD, Weight, is_recoded, undo_recoding
+from hubquant.model.weights import SCORING_HEAD, ValueReader, Weight, is_recoded, undo_recoding
 from hubquant.output.integrity import StoredArtifact, raise_for_faults
 from hubquant.quants.codec import Codec
 from hubquant.quants.scheme import INPUT_ROUNDINGS, InputRounding
 from hubquant_kernels import Packed
-
-# Takes a weight and the start and stop of its rows, and returns floats, as `Source.weight_rows` does.
-WeightReader = Callable[[Weight, int, int], np.ndarray]
 
 
 def placed_weights(
@@ -112,7 +109,7 @@ def output_inputs(output: StoredArtifact, weights: Iterable[Weight]) -> Callable
     return inputs_reader(output.format, placed_weights(output, output.read_tensors(), weights), lambda _: output.folder)
 
 
-def output_reader(output: StoredArtifact, weights: Iterable[Weight]) -> WeightReader:
+def output_reader(output: StoredArtifact, weights: Iterable[Weight]) -> ValueReader:
     """Return a function that reads the source's weights from the output."""
     matrices = defaultdict(list)
     for placed in placed_weights(output, output.read_tensors(), weights):
@@ -124,7 +121,7 @@ def output_reader(output: StoredArtifact, weights: Iterable[Weight]) -> WeightRe
 
 @dataclass(frozen=True)
 class CopyReader:
-    """A `WeightReader` for a copy's stored matrices, which are given by weight id.
+    """A `ValueReader` for a copy's stored matrices, which are given by weight id.
 
     A format may have changed a weight's values or the order of its axes. Reading undoes each change that the requested
     weight does not have.

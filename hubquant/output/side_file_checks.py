@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from hubquant.checkpoints.chat_rendering import GENERATION_TAG
 from hubquant.checkpoints.generation_config import check_generation_config, parse_numbers
 from hubquant.errors import InputError
 from hubquant.json_text import as_utf8, parse_json, parse_object, refuse_lfs_pointer
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from jinja2.nodes import Node
 
 _TOKEN_ID = re.compile(rb'[^\\]":\s*(\d+)\s*[,}]')
-_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # A tag that only transformers knows.
 _NORMALIZER_FIELD = 3  # A SentencePiece model stores this protobuf field after its pieces and trainer settings.
 # A text-only model may share a multimodal model's tokenizer, and lack rows for <image_soft_token> and the like.
 _PLACEHOLDER = re.compile(r"[<\[]\S*(image|img|vision|video|audio|unused|reserved)\S*[>\]]", re.IGNORECASE)
@@ -118,7 +118,7 @@ def _template_fault(template: str) -> str | None:
 
     environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
     try:
-        tree = environment.parse(_GENERATION_TAG.sub(r"{% \1with %}", template))
+        tree = environment.parse(GENERATION_TAG.sub(r"{% \2with %}", template))
         unknown = next(_unknown_names(tree, {"Filter": environment.filters, "Test": environment.tests}), None)
     except jinja2.TemplateSyntaxError as error:
         return f"is not valid Jinja (line {error.lineno}: {error.message})"

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from hubquant.calibration.method import AUTO, DEFAULT_METHOD, IMATRIX, RTN, Method, given_settings
 from hubquant.checkpoints.chat_templates import read_chat_template
-from hubquant.checkpoints.folder import expand_home
 from hubquant.checkpoints.text_datasets import match_dataset, open_text
 from hubquant.errors import InputError
 from hubquant.formats.format import Format
@@ -27,7 +26,7 @@ from hubquant.progress import Progress
 from hubquant.quants.codec import SearchingCodec
 from hubquant.records.manifest import CardChoices
 from hubquant.registry import Plugin, Registry
-from hubquant.text import flag_of, split_list
+from hubquant.text import expand_home, flag_of, split_list
 from hubquant_cards import check_template, is_companion
 
 if TYPE_CHECKING:

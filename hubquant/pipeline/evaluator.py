@@ -14,6 +14,7 @@ from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN
 from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.text_datasets import open_text
 from hubquant.errors import InputError
+from hubquant.model.weights import ValueReader
 from hubquant.output.dequantizing import output_inputs, output_reader
 from hubquant.output.integrity import StoredArtifact
 from hubquant.output.output_folder import amend
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
     from hubquant.calibration.input_rounding import InputsReader
     from hubquant.calibration.kl_divergence import Trace, TracePair
     from hubquant.calibration.session import Session
-    from hubquant.calibration.weight_reader import Values
 
 _WITH_ACTIVATIONS = "Activations were rounded too, as the config asks of a runtime."
 Traces = dict[str, "Trace"]  # Caches the source's outputs for each set of windows, so that the source runs once.
@@ -69,7 +69,7 @@ class Evaluator:
         return evaluation is not None and evaluation.windows_hash == windows_hash(self.windows)
 
     def start(
-        self, source: Source, copy: "Values", inputs: "InputsReader | None", scratch: Path, is_in_lockstep: bool
+        self, source: Source, copy: ValueReader, inputs: "InputsReader | None", scratch: Path, is_in_lockstep: bool
     ) -> "TracePair":
         """Prepare to run both models. In lockstep, no layer of the copy may be read before it is written."""
         # A few windows gain little from whole layers in memory, and the default must fit small machines.
@@ -95,7 +95,7 @@ class Evaluator:
             text=self.title, windows=count, seq_len=seq_len, windows_hash=windows_hash(self.windows), **figures
         )
 
-    def evaluate(self, values: "Values", scratch: Path, inputs: "InputsReader | None" = None) -> Evaluation:
+    def evaluate(self, values: ValueReader, scratch: Path, inputs: "InputsReader | None" = None) -> Evaluation:
         """Evaluate the model whose dequantized weights `values` reads, with activations rounded as `inputs` says."""
         return self.finish(self.start(self.session.source, values, inputs, scratch, is_in_lockstep=False))
 

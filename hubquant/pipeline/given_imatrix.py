@@ -9,13 +9,13 @@ from pathlib import Path
 import xxhash
 
 from hubquant.checkpoints.file_store import FileStore, open_store
-from hubquant.checkpoints.folder import Folder, expand_home
+from hubquant.checkpoints.folder import Folder
 from hubquant.errors import InputError
 from hubquant.formats.gguf.imatrix_file import ImatrixFile, check_is_imatrix, parse_imatrix
 from hubquant.options import Location
 from hubquant.progress import Progress
 from hubquant.records.files import IMATRIX_FILE, is_set_aside
-from hubquant.text import abbreviate, printable
+from hubquant.text import abbreviate, expand_home, printable
 
 # Publishers' names: imatrix.gguf, imatrix.dat, model.imatrix, model-imatrix.gguf and imatrix_unsloth.gguf_file.
 _USUAL_NAME = re.compile(r"(?i)(.*imatrix(\.gguf|\.dat)?|(.*/)?imatrix[\w-]*\.(gguf|dat|gguf_file))")

@@ -16,6 +16,7 @@ from hubquant.checkpoints.chat_templates import with_chat_template
 from hubquant.checkpoints.side_files import licence_warning
 from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.source_card import card_warnings, read_origin
+from hubquant.checkpoints.tensor_names import HEAD_TENSORS
 from hubquant.errors import InputError, UnsupportedError
 from hubquant.formats.format import Format, OutputNaming
 from hubquant.methods.auto import Auto
@@ -35,7 +36,6 @@ from hubquant.planning.planner import Plan, make_plan
 from hubquant.planning.recipe_schemes import apply_recipe
 from hubquant.planning.schemes import choose_schemes
 from hubquant.planning.source_fixes import (
-    HEAD_TENSORS,
     tied_config,
     with_expected_names,
     with_tied_head,

@@ -13,10 +13,10 @@ from hubquant.calibration.outlet import Outlet
 from hubquant.checkpoints.container import PlacedWeight
 from hubquant.checkpoints.file_store import FileStore
 from hubquant.checkpoints.folder import Folder
+from hubquant.model.weights import ValueReader
 from hubquant.output.dequantizing import (
     CopyReader,
     StoredMatrix,
-    WeightReader,
     inputs_reader,
     read_stored_rows,
     read_values,
@@ -54,7 +54,7 @@ class ShardOutlet(Outlet):
         assert isinstance(packed, Packed)
         return packed
 
-    def values(self, remembered: Collection[str]) -> WeightReader:
+    def values(self, remembered: Collection[str]) -> ValueReader:
         """Return a function that reads the copy's weights as a loader would get them.
 
         The weights with the `remembered` ids are kept in memory, because they are read again after their shards left.

@@ -7,14 +7,13 @@ from typing import Any
 
 from hubquant.checkpoints.source import Source
 from hubquant.checkpoints.source_card import read_origin
-from hubquant.checkpoints.tensor_names import find_prefix_fix, is_wrapped, unwrapped
+from hubquant.checkpoints.tensor_names import HEAD_TENSORS, find_prefix_fix, is_wrapped, unwrapped
 from hubquant.model.binding import Binding
 from hubquant.model.configs import with_config_errors
 from hubquant.model.entries import DEFAULT_FORMAT, Linear, Part, Role, is_in_tower
 from hubquant.planning.take_inventory import checkpoint_of
 from hubquant.text import matches
 
-HEAD_TENSORS = ("lm_head.weight", "embed_out.weight")  # How the name of a head's tensor may end.
 _TIED = "tie_word_embeddings"
 _HEADLESS_NOTE = (
     "This embedding model has no head, so the output's config ties one to the embedding. Its logits mean nothing."

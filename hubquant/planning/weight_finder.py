@@ -113,7 +113,7 @@ class WeightFinder:
             weight = replace(weight, shape=(prod(entry.shape[:-1]), columns), expert_name="")
         if stored.transposed:
             return replace(weight, axes=(1, 0), column_stride=stride)
-        return replace(weight, storage=self._quantization(pieces, stride), row_stride=stride)
+        return replace(weight, source_quantization=self._quantization(pieces, stride), row_stride=stride)
 
     def _has_names_of(self, binding: Binding) -> bool:
         """Return whether the source has a name that the binding uses and the family's release does not."""

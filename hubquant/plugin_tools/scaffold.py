@@ -21,7 +21,7 @@ from hubquant.plugin_tools.deriving.description import Description, Underivable
 from hubquant.plugin_tools.drafting import GUESS, describe_from_headers, draft_table, literal, value_code
 from hubquant.plugin_tools.random_checkpoint import stored_layouts, write_random_checkpoint
 from hubquant.registry import load_plugins
-from hubquant.text import printable
+from hubquant.text import expand_home, printable
 
 # A package that is written without a source is tested on a random checkpoint with this config.
 _EXAMPLE_CONFIG = {
@@ -94,7 +94,7 @@ def _draft_values(source: Source, location: str, folder: Path) -> dict[str, Any]
     # The template imports and defines only the names that occur in the code, outside its strings and comments.
     code = re.sub(r'"(\\.|[^"\\])*"|#.*', "", "\n".join((*draft.before, *draft.layer, *draft.after)))
     identifiers = dict.fromkeys(re.findall(r"\w+", code))
-    path = Path(location).expanduser()
+    path = expand_home(location)
     return {
         "model_type": model_type,
         "draft": draft,

@@ -52,8 +52,8 @@ _HIDDEN_SIZE_KEYS = (
 )
 MXFP4_SUFFIX = "_blocks"  # A tensor of this name stays MXFP4 in the copy, because no loader takes it as floats.
 _INNER_SIZE_KEYS = r".*(intermediate|ffn).*_(size|dim).*|.*_rank|n_inner|d_ff|block_ff_dim"
-_WIDTH_KEYS = r".*(hidden|intermediate)_size|(embed|projection|.*_(in|out)put)_dim"
-_TOWER_WIDTH = 128
+_DIMENSION_KEYS = r".*(hidden|intermediate)_size|(embed|projection|.*_(in|out)put)_dim"
+_TOWER_HIDDEN_SIZE = 128
 _TOKEN_KEYS = r".*token_(id|index)|.*_(start|end|patch|newline)_id"
 
 
@@ -104,7 +104,7 @@ def shrink_with_towers(config: Mapping[str, Any], keep_hidden_size: bool = False
     small = shrink_sections(config, {}, keep_hidden_size)
     if not isinstance(vision := config.get("vision_config"), dict):
         return small
-    widths = _new_widths(config, small, keep_hidden_size)
+    hidden_sizes = _new_hidden_sizes(config, small, keep_hidden_size)
     size, patch = (side_length(vision.get(key)) for key in ("image_size", "patch_size"))
     side = size // patch if type(size) is type(patch) is int and patch > 0 else 0
     # Projectors merge squares of 2, 3 or 4 patches. A side of 8 is preferred, because its fractions are exact floats.
@@ -118,13 +118,15 @@ def shrink_with_towers(config: Mapping[str, Any], keep_hidden_size: bool = False
             return (np.array(value) * small_side * patch // size).tolist()
         if side and key.endswith("position_embeddings") and value == side**2:
             return small_side**2
-        if type(value) is not int or not re.fullmatch(_WIDTH_KEYS, key):
+        if type(value) is not int or not re.fullmatch(_DIMENSION_KEYS, key):
             return so_far
-        # A projector's widths are often those of the tower or of the text model, times the patches that it merges.
-        multiples = [(value // old, new) for old, new in widths.items() if value % old == 0 and 0 < value <= 16 * old]
+        # A projector's dimensions are often those of the tower or of the text model, times the patches that it merges.
+        multiples = [
+            (value // old, new) for old, new in hidden_sizes.items() if value % old == 0 and 0 < value <= 16 * old
+        ]
         if multiples:
             return prod(min(multiples))
-        return so_far if keep_hidden_size else min(so_far, 2 * _TOWER_WIDTH)
+        return so_far if keep_hidden_size else min(so_far, 2 * _TOWER_HIDDEN_SIZE)
 
     def walk(section: Mapping[str, Any], so_far: Mapping[str, Any]) -> dict[str, Any]:
         return {key: shrink_value(key, section.get(key), value) for key, value in so_far.items()}
@@ -134,12 +136,12 @@ def shrink_with_towers(config: Mapping[str, Any], keep_hidden_size: bool = False
     return walk(config, small)
 
 
-def _new_widths(config: Mapping[str, Any], small: Mapping[str, Any], keep_hidden_size: bool) -> dict[int, int]:
+def _new_hidden_sizes(config: Mapping[str, Any], small: Mapping[str, Any], keep_hidden_size: bool) -> dict[int, int]:
     """Map the hidden sizes of the tower and of the text model to those of the shrunken copy."""
     key = "embed_dim" if "embed_dim" in config["vision_config"] else "hidden_size"
     tower, small_tower = (each["vision_config"].get(key) or 0 for each in (config, small))
     if small_tower == tower and not keep_hidden_size:  # `shrink_sections` did not know the tower's keys.
-        small_tower = min(tower, _TOWER_WIDTH)
+        small_tower = min(tower, _TOWER_HIDDEN_SIZE)
     text, small_text = ((each.get("text_config") or each).get("hidden_size") or 0 for each in (config, small))
     return {old: new for old, new in ((tower, small_tower), (text, small_text)) if old}
 

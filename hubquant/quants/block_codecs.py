@@ -168,12 +168,12 @@ class Blocks(BlockCodec):
         rounding = group_peak(rows, self.type.size) / (2 * grid.multiples[1] if grid.multiples else 1000)
         return np.asarray(self._from_file_order(0.55 * span / ((1 << self.type.bits) - 1) + rounding))
 
-    def holds(self, storage: SourceQuantization) -> bool:
-        has_grid = self.type.name == "Q4_0" and storage.bits == 4 and storage.tile[1] % self.type.size == 0
-        return has_grid and storage.integer_scales in ("F16", "BF16")
+    def holds(self, quantization: SourceQuantization) -> bool:
+        has_grid = self.type.name == "Q4_0" and quantization.bits == 4 and quantization.tile[1] % self.type.size == 0
+        return has_grid and quantization.integer_scales in ("F16", "BF16")
 
-    def repack(self, codes: np.ndarray, scales: np.ndarray, storage: SourceQuantization) -> Packed:
-        scales = scales.astype(np.float32).repeat(storage.tile[1] // self.type.size, axis=1)
+    def repack(self, codes: np.ndarray, scales: np.ndarray, quantization: SourceQuantization) -> Packed:
+        scales = scales.astype(np.float32).repeat(quantization.tile[1] // self.type.size, axis=1)
         return self._pack((unpack_unsigned(codes, 4), scales, scales), None)
 
     def _effort(self, importance: np.ndarray | None) -> _SearchEffort:
@@ -248,8 +248,8 @@ class Mxfp4Blocks(Microscaled):
     def encode(self, rows: np.ndarray, backend: Backend) -> Packed:
         return self._as_blocks(super().encode(rows, backend))
 
-    def repack(self, codes: np.ndarray, scales: np.ndarray, storage: SourceQuantization) -> Packed:
-        return self._as_blocks(super().repack(codes, scales, storage))
+    def repack(self, codes: np.ndarray, scales: np.ndarray, quantization: SourceQuantization) -> Packed:
+        return self._as_blocks(super().repack(codes, scales, quantization))
 
     def decode(self, packed: Packed) -> np.ndarray:
         blocks, rows = packed.words.reshape(-1, BLOCKS[self.scheme.mode].nbytes), len(packed.words)

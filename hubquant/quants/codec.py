@@ -67,11 +67,11 @@ class Codec(ABC):
         """Return the codec for a tensor, or a fused group of tensors, whose largest magnitude is `peak`."""
         return self
 
-    def holds(self, storage: SourceQuantization) -> bool:
+    def holds(self, quantization: SourceQuantization) -> bool:
         """Return whether `repack` can keep the codes of a source that is quantized in this way."""
         return False
 
-    def repack(self, codes: np.ndarray, scales: np.ndarray, storage: SourceQuantization) -> Packed:
+    def repack(self, codes: np.ndarray, scales: np.ndarray, quantization: SourceQuantization) -> Packed:
         """Pack a quantized source's rows without rounding. `codes` are bytes, with a row of `scales` for each row."""
         raise NotImplementedError
 

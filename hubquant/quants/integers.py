@@ -29,13 +29,13 @@ _EXACT_SOURCE_DTYPES = {"BF16": ("BF16",), "F16": ("F16", "BF16"), "F32": ("F32"
 class IntegerGrid(GridCodec):
     """A grid of evenly spaced values. Both subclasses can keep the codes of a source that has symmetric integers."""
 
-    def holds(self, storage: SourceQuantization) -> bool:
-        has_grid = storage.bits == self.scheme.bits and storage.tile[1] % self.scheme.group_size == 0
-        return has_grid and storage.integer_scales in _EXACT_SOURCE_DTYPES[self.dtype]
+    def holds(self, quantization: SourceQuantization) -> bool:
+        has_grid = quantization.bits == self.scheme.bits and quantization.tile[1] % self.scheme.group_size == 0
+        return has_grid and quantization.integer_scales in _EXACT_SOURCE_DTYPES[self.dtype]
 
-    def repack(self, codes: np.ndarray, scales: np.ndarray, storage: SourceQuantization) -> Packed:
+    def repack(self, codes: np.ndarray, scales: np.ndarray, quantization: SourceQuantization) -> Packed:
         with np.errstate(over="ignore"):
-            scales = scales.repeat(storage.tile[1] // self.scheme.group_size, axis=1).astype(DTYPES[self.dtype])
+            scales = scales.repeat(quantization.tile[1] // self.scheme.group_size, axis=1).astype(DTYPES[self.dtype])
             biases = None if self.is_symmetric else scales * scales.dtype.type(-self.zero)
         packed = Packed(codes.view(np.uint32), scales, biases)
         if not all_finite(scales) or self.overflows(packed):

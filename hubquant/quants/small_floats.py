@@ -59,15 +59,15 @@ class Fp8(Codec):
     def overflows(self, packed: Packed) -> bool:
         return float(packed.scales.max()) * LARGEST_FP8 > largest_finite(packed.scales.dtype)
 
-    def holds(self, storage: SourceQuantization) -> bool:
-        if storage.bits != 8 or storage.integer_scales:
+    def holds(self, quantization: SourceQuantization) -> bool:
+        if quantization.bits != 8 or quantization.integer_scales:
             return False
         if self.block_rows == 1:
-            return storage.spans_rows
-        return storage.tile == (self.block_rows, self.block_rows) and storage.is_aligned
+            return quantization.spans_rows
+        return quantization.tile == (self.block_rows, self.block_rows) and quantization.is_aligned
 
-    def repack(self, codes: np.ndarray, scales: np.ndarray, storage: SourceQuantization) -> Packed:
-        numbers = decode_scales(scales, "F8_E8M0") if storage.is_exact else scales.astype(np.float32)
+    def repack(self, codes: np.ndarray, scales: np.ndarray, quantization: SourceQuantization) -> Packed:
+        numbers = decode_scales(scales, "F8_E8M0") if quantization.is_exact else scales.astype(np.float32)
         return Packed(codes.view(np.uint32), numbers)
 
     def _tile_columns(self, columns: int) -> int:
@@ -88,12 +88,12 @@ class Microscaled(Codec):
         # The bound is half of the widest gap between two neighbouring values.
         return np.asarray(group_peak(rows, MX_GROUP) / {4: 3.9, 8: 15}[self.scheme.bits])
 
-    def holds(self, storage: SourceQuantization) -> bool:
-        return storage.bits == self.scheme.bits and storage.is_exact and storage.tile[1] % MX_GROUP == 0
+    def holds(self, quantization: SourceQuantization) -> bool:
+        return quantization.bits == self.scheme.bits and quantization.is_exact and quantization.tile[1] % MX_GROUP == 0
 
-    def repack(self, codes: np.ndarray, scales: np.ndarray, storage: SourceQuantization) -> Packed:
-        groups = codes.shape[1] * 8 // storage.bits // MX_GROUP
-        repeated = np.repeat(scales, storage.tile[1] // MX_GROUP, axis=1)[:, :groups]
+    def repack(self, codes: np.ndarray, scales: np.ndarray, quantization: SourceQuantization) -> Packed:
+        groups = codes.shape[1] * 8 // quantization.bits // MX_GROUP
+        repeated = np.repeat(scales, quantization.tile[1] // MX_GROUP, axis=1)[:, :groups]
         return Packed(codes.view(np.uint32), np.ascontiguousarray(repeated))
 
 

@@ -99,9 +99,11 @@ class Gemma3(Gemma3Text):
         if config := checkpoint.config.get("vision_config"):
             yield from towers.siglip(self.tower_settings(checkpoint), _stored_tower(checkpoint) or _TOWER_NAMES[0])
             projector = multimodal.stored_prefix(checkpoint, "multi_modal_projector", _TORCH_PREFIXES)
-            width = config["hidden_size"]
-            yield Kept(f"{projector}.mm_soft_emb_norm.weight", (width,))
-            yield Kept(f"{projector}.mm_input_projection_weight", (width, self.settings(checkpoint)["hidden_size"]))
+            tower_size = config["hidden_size"]
+            yield Kept(f"{projector}.mm_soft_emb_norm.weight", (tower_size,))
+            yield Kept(
+                f"{projector}.mm_input_projection_weight", (tower_size, self.settings(checkpoint)["hidden_size"])
+            )
 
     def mlx_name(self, checkpoint: Checkpoint, name: str) -> str:
         spellings = dict.fromkeys(_TOWER_NAMES, _TOWER_NAMES[0]) | {

@@ -57,8 +57,8 @@ def _clipped(config: Config, name: str, outputs: int, inputs: int) -> Iterator[E
         yield from (Kept(f"{name}.{limit}", ()) for limit in _CLIP_LIMITS)
 
 
-def _norms(block: str, width: int, *names: str) -> Iterator[Entry]:
-    return (Kept(f"{block}.{name}.weight", (width,)) for name in names)
+def _norms(block: str, size: int, *names: str) -> Iterator[Entry]:
+    return (Kept(f"{block}.{name}.weight", (size,)) for name in names)
 
 
 def _vision(config: Config) -> Iterator[Entry]:

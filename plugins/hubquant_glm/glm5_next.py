@@ -168,8 +168,8 @@ def _tower(config: Config) -> Iterator[Entry]:
     def matrix(name: str, *shape: int, bias: bool = False) -> Iterator[Entry]:
         return kept_with_bias(name, *shape) if bias else iter([Kept(f"{name}.weight", shape)])
 
-    def gated(name: str, width: int, inner: int, bias: bool = False) -> Iterator[Entry]:
-        for projection, shape in zip(PROJECTIONS, ((inner, width), (inner, width), (width, inner)), strict=True):
+    def gated(name: str, outer: int, inner: int, bias: bool = False) -> Iterator[Entry]:
+        for projection, shape in zip(PROJECTIONS, ((inner, outer), (inner, outer), (outer, inner)), strict=True):
             yield from matrix(f"{name}.{projection}", *shape, bias=bias)
 
     kernel = (config["in_channels"], config["temporal_patch_size"], patch, patch)

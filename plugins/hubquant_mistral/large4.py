@@ -213,8 +213,8 @@ def _query_scaling(block: str, heads: int) -> Iterator[Entry]:
 
 def _indexer(config: Config, block: str) -> Iterator[Entry]:
     hidden, heads, head_dim = config["hidden_size"], config["index_n_heads"], config["index_head_dim"]
-    for norm, width in (("q_input_norm", hidden), ("k_norm", head_dim)):
-        yield from (Kept(f"{block}.{norm}.{kind}", (width,)) for kind in ("weight", "bias"))
+    for norm, size in (("q_input_norm", hidden), ("k_norm", head_dim)):
+        yield from (Kept(f"{block}.{norm}.{kind}", (size,)) for kind in ("weight", "bias"))
     yield Linear(f"{block}.wq_b", Role.INDEXER, (heads * head_dim, hidden))
     yield from _query_scaling(block, heads)
     yield Linear(f"{block}.wk", Role.GATE, (head_dim, hidden))

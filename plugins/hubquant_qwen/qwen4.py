@@ -74,11 +74,11 @@ class Qwen4(Qwen35):
     def attention(self, config: Config, prefix: str, layer: int) -> Iterator[Entry]:
         yield from super().attention(config, prefix, layer)
         if self.has_full_attention(config, layer):
-            indexer, width = f"{prefix}.self_attn.indexer", config["indexer_head_dim"]
-            rows = (config["indexer_n_heads"] + config["indexer_kv_heads"]) * width
+            indexer, indexer_dim = f"{prefix}.self_attn.indexer", config["indexer_head_dim"]
+            rows = (config["indexer_n_heads"] + config["indexer_kv_heads"]) * indexer_dim
             yield Linear(f"{indexer}.index_qk_proj", Role.INDEXER, (rows, config["hidden_size"]))
-            yield self.norm(f"{indexer}.q_layernorm", width)
-            yield self.norm(f"{indexer}.k_layernorm", width)
+            yield self.norm(f"{indexer}.q_layernorm", indexer_dim)
+            yield self.norm(f"{indexer}.k_layernorm", indexer_dim)
 
     def vision(self, checkpoint: Checkpoint) -> Iterator[Entry]:
         return vision_tower(self.tower_settings(checkpoint), _TOWER)

@@ -84,6 +84,6 @@ class Qwen4MoeGguf(Qwen35Gguf):
 
     def arrangements(self, checkpoint: Checkpoint) -> Mapping[str, Arrangement]:
         config = self.settings(checkpoint)
-        width = config["indexer_head_dim"]
-        parts = ("indexer.q_proj", config["indexer_n_heads"] * width), ("indexer.k_proj", width)
+        indexer_dim = config["indexer_head_dim"]
+        parts = ("indexer.q_proj", config["indexer_n_heads"] * indexer_dim), ("indexer.k_proj", indexer_dim)
         return {**super().arrangements(checkpoint), "indexer_qk": Arrangement(parts=parts)}

@@ -67,6 +67,14 @@ def test_a_stage_is_one_line_with_its_rate_and_the_time_left(monkeypatch):
     assert outer.endswith("…: 10.00 GB in 3 min, 50.00 MB/s")
 
 
+def test_a_quick_layer_is_timed_in_milliseconds(monkeypatch):
+    terminal, clock = open_terminal(monkeypatch)
+    with TerminalProgress().stage("Calibrating", 30, "layers") as advance:
+        clock[0] = 1.2
+        advance(30)
+    assert terminal.screen()[0] == "Calibrating: 30 layers in 1.2 s, 40 ms/layer"
+
+
 @given(st.text(max_size=120), st.integers(40, 200), st.integers(0, 10**13), st.floats(0, 1e6), st.floats(0, 1.1))
 def test_no_line_of_a_stage_wraps(title, columns, total, seconds, share):
     with pytest.MonkeyPatch.context() as patch:

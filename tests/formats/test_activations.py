@@ -111,8 +111,8 @@ def test_an_activation_scale_is_twice_the_peak_that_a_hook_sees(tiny, method):
 
 
 def test_an_expert_that_saw_no_token_gets_its_layers_scale(tiny, monkeypatch):
-    source, counts, add = tiny("qwen3_moe", num_experts=16), [], importance_pass._Sums.add_expert
-    monkeypatch.setattr(importance_pass._Sums, "add_expert", lambda *a: counts.append(a[2].tokens) or add(*a))
+    source, counts, add = tiny("qwen3_moe", num_experts=16), [], importance_pass._InputSquares.add_expert
+    monkeypatch.setattr(importance_pass._InputSquares, "add_expert", lambda *a: counts.append(a[2].tokens) or add(*a))
     by_layer = defaultdict(set)
     for name, scale in input_scales(convert(source, W4A4, samples=1, seq_len=2, calibration=None).output).items():
         if ".experts." in name:
@@ -251,7 +251,7 @@ def test_a_resumed_run_that_measures_otherwise_agrees_with_the_finished_shards(
 
     source, importance, compare = (
         with_outliers(tiny()),
-        importance_pass._Sums.importance,
+        importance_pass._InputSquares.importance,
         shard_maker.compare_with_source,
     )
     options = {"shard_size": "1kB", "output": "out", "eval": False}
@@ -273,7 +273,7 @@ def test_a_resumed_run_that_measures_otherwise_agrees_with_the_finished_shards(
     forget_importances()
     for state in list(Path("out").rglob("1.npz")):
         state.unlink()
-    monkeypatch.setattr(importance_pass._Sums, "importance", otherwise)
+    monkeypatch.setattr(importance_pass._InputSquares, "importance", otherwise)
     convert(source, preset, **options)
     for name, data in hub.files("me/out").items() if is_relayed else ():
         Path("out").mkdir(exist_ok=True)

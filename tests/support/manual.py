@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 ELISION = "..."
 _BLOCK = re.compile(r'^```(\w*)(?: title="(.*?)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
-_TIME_OR_RATE = re.compile(r"\b[\d.]+ (?:s|min|h|[kMG]?B/s)\b")
+_TIME_OR_RATE = re.compile(r"\b[\d.]+ (?:ms|s|min|h|[kMG]?B/s)\b")
 # A terminal draws these lines over each other, and keeps only the last line of each stage.
 _PASSING_PROGRESS = re.compile(r".*: .* (?:to go|left)")
 # A loss has a standard error or four decimals. The figures that follow it on its line, such as that error, vary more.

@@ -12,10 +12,9 @@ from hubquant.checkpoints.adapters.adapter_config import AdapterConfig
 from hubquant.checkpoints.adapters.lora_factors import AdapterMismatch, AdapterTensors, find_updates
 from hubquant.checkpoints.config_sections import text_section
 from hubquant.checkpoints.source import Source
-from hubquant.checkpoints.tensor_names import TensorNameIndex, canonical_name, is_embedding, layer_of
+from hubquant.checkpoints.tensor_names import HEAD_TENSORS, TensorNameIndex, canonical_name, is_embedding, layer_of
 from hubquant.model.tensors import Adapted, SourceTensor, Tensor
 
-_HEADS = ("lm_head.weight", "embed_out.weight")
 _TIED = "tie_word_embeddings"
 _LAYER_COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 # If config.json has one of these keys, mlx-lm changes the weights on loading.
@@ -135,12 +134,12 @@ def _find_vocabulary(base: Source) -> _Vocabulary | None:
     embedding = min(named, key=lambda name: canonical_name(name).count("."), default=None)
     if not embedding:
         return None
-    candidates = (name for name in (*base.tensors, *base.unreadable) if name.endswith(_HEADS))
-    if head := next((name for name in candidates if canonical_name(name) in _HEADS), None):
+    candidates = (name for name in (*base.tensors, *base.unreadable) if name.endswith(HEAD_TENSORS))
+    if head := next((name for name in candidates if canonical_name(name) in HEAD_TENSORS), None):
         is_tied = bool(text.get(_TIED, base.config.get(_TIED)))
         return _Vocabulary(embedding, head, is_tied) if head in base.tensors else None
     outer, nested, _ = embedding.partition(".model.")
-    return _Vocabulary(embedding, f"{outer}.{_HEADS[0]}" if nested else _HEADS[0], is_tied=True)
+    return _Vocabulary(embedding, f"{outer}.{HEAD_TENSORS[0]}" if nested else HEAD_TENSORS[0], is_tied=True)
 
 
 def _with_tokens(tensor: Adapted, rows: Tensor, ids: tuple[int, ...]) -> Adapted:

@@ -129,7 +129,7 @@ class Gguf(Format):
         return [_SCHEMES_BY_TYPE[name] for name in names]
 
     def lossless_scheme(self, weight: Weight) -> Scheme | None:
-        if not weight.storage or arranging.column_order(weight):
+        if not weight.source_quantization or arranging.column_order(weight):
             return None
         schemes = _MXFP4, _SCHEMES_BY_TYPE["Q4_0"]
         return next((scheme for scheme in schemes if self.place(weight, scheme).repacked), None)
@@ -171,7 +171,7 @@ class Gguf(Format):
         codec = _make_codec(scheme, weight.dtype, arranging.column_order(weight), weight.layer)
         return PlacedWeight(weight, codec, self.tensors(weight, codec))
 
-    def codec(self, scheme: Scheme, dtype: str, storage: SourceQuantization | None = None) -> Codec:
+    def codec(self, scheme: Scheme, dtype: str, quantization: SourceQuantization | None = None) -> Codec:
         return _make_codec(scheme, dtype)
 
     def tensors(self, weight: Weight, codec: Codec) -> tuple[Tensor, ...]:

@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from pathlib import Path
 from typing import Any
 
 from hubquant.calibration.method import MethodSettings
@@ -19,7 +18,7 @@ from hubquant.model.entries import DEFAULT_FORMAT, Part
 from hubquant.model.weights import Weight
 from hubquant.records.files import CONFIG, MANIFEST, SETTINGS_FILES, is_gguf
 from hubquant.records.manifest import FORMAT_VERSION, parse_manifest
-from hubquant.text import abbreviate, format_size
+from hubquant.text import abbreviate, expand_home, format_size
 
 MAX_BYTES = 64_000_000  # Published recipes are under 0.1 MB, and the manifest of the largest MoE is about 30 MB.
 # The files in which a model may keep its recipe. The most detailed comes first.
@@ -33,7 +32,7 @@ _METHOD_SETTINGS = [field.name for field in fields(MethodSettings) if field.name
 
 def load_recipe(location: str | os.PathLike[str], dialects: Sequence[Dialect]) -> Recipe:
     """Load the recipe that `--recipe` names: a JSON file, a GGUF file, a model's folder or a Hub id."""
-    path = Path(os.path.expanduser(location))  # noqa: PTH111  (pathlib raises for an unknown user)
+    path = expand_home(location)
     if is_gguf(path.name):
         return _load_variant_recipe(os.fspath(location), dialects)
     if path.exists() and not path.is_dir():

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN
 from hubquant.checkpoints.adapters.open_adapter import open_with_adapter
-from hubquant.checkpoints.folder import expand_home
 from hubquant.checkpoints.source import Source
 from hubquant.errors import InputError
 from hubquant.options import Location
@@ -26,6 +25,7 @@ from hubquant.planning.choices import parse_dtype
 from hubquant.progress import Progress
 from hubquant.records.results import Compared, Comparison
 from hubquant.registry import load_plugins
+from hubquant.text import expand_home
 from hubquant_cards import Point, size_against_loss
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Unpack, cast, overload
 
 from hubquant import pipeline
-from hubquant.checkpoints.folder import expand_home
 from hubquant.errors import InputError
 from hubquant.options import ConvertOptions, Location, Options, document_options
 from hubquant.pipeline.checked_options import has_size_option
@@ -24,6 +23,7 @@ from hubquant.pipeline.size_search import convert_smallest, plan_for_max_kl, sta
 from hubquant.pipeline.writing.resources import Resources
 from hubquant.progress import Progress
 from hubquant.records.results import Conversion, Ladder
+from hubquant.text import expand_home
 
 
 @overload

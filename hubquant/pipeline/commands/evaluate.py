@@ -4,7 +4,6 @@ import tempfile
 from pathlib import Path
 
 from hubquant.calibration.batching import EVALUATED_WINDOWS, SEQ_LEN
-from hubquant.checkpoints.folder import expand_home
 from hubquant.errors import InputError
 from hubquant.options import Location
 from hubquant.output.folder_tables import link_folders
@@ -21,7 +20,7 @@ from hubquant.pipeline.writing.resources import model_threads
 from hubquant.progress import Progress
 from hubquant.records.files import MANIFEST
 from hubquant.records.results import Evaluation
-from hubquant.text import abbreviate
+from hubquant.text import abbreviate, expand_home
 
 
 @entry_point

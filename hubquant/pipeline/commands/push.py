@@ -10,7 +10,6 @@ from typing import NamedTuple
 from hubquant import pipeline
 from hubquant.calibration.method import RTN
 from hubquant.checkpoints.file_store import read_file
-from hubquant.checkpoints.folder import expand_home
 from hubquant.errors import InputError, TooLossy
 from hubquant.json_text import decode_text
 from hubquant.options import Location, Options
@@ -30,7 +29,7 @@ from hubquant.pipeline.writing.resources import Resources
 from hubquant.progress import Progress
 from hubquant.records.files import CARD
 from hubquant.records.results import Evaluation, Pushed
-from hubquant.text import abbreviate, format_size
+from hubquant.text import abbreviate, expand_home, format_size
 from hubquant_cards import sizes_in
 
 _MOST_UNASKED_BYTES = 2 * 10**9  # A push downloads more of a source only if the user asks for an evaluation.

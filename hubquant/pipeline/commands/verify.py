@@ -5,7 +5,6 @@ from functools import reduce
 from pathlib import Path
 
 from hubquant.checkpoints.file_store import FileStore, read_file
-from hubquant.checkpoints.folder import expand_home
 from hubquant.errors import InputError, VerificationError
 from hubquant.options import Location
 from hubquant.output.integrity import StoredArtifact, open_outputs
@@ -18,7 +17,7 @@ from hubquant.progress import Progress
 from hubquant.records.files import MANIFEST, is_gguf
 from hubquant.records.manifest import Manifest, parse_manifest
 from hubquant.records.results import VerifyReport
-from hubquant.text import abbreviate, format_size
+from hubquant.text import abbreviate, expand_home, format_size
 
 _ON_THE_HUB = re.compile(r"(https?://)?(www\.)?(huggingface\.co|hf\.co)/.+|\w[\w.-]*/[\w.-]+(:[\w.-]+|/.+\.gguf)?")
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from hubquant.checkpoints.file_store import FileStore, open_store, read_file
-from hubquant.checkpoints.folder import Folder, expand_home
+from hubquant.checkpoints.folder import Folder
 from hubquant.checkpoints.source import find_shards
 from hubquant.errors import InputError
 from hubquant.json_text import parse_object
 from hubquant.records.files import CONFIG, IMATRIX_FILE, INDEX, MANIFEST, SETTINGS_FILES, is_gguf, is_set_aside
 from hubquant.records.manifest import Manifest, manifest_if_sound
-from hubquant.text import abbreviate
+from hubquant.text import abbreviate, expand_home
 
 _SPLIT_SUFFIX = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf|(^|/)imatrix_[a-z]+\.gguf")

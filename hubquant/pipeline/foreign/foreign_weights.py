@@ -24,8 +24,8 @@ from hubquant.formats.format import Format
 from hubquant.model.dtypes import FLOATS
 from hubquant.model.entries import Part
 from hubquant.model.tensors import Tensor
-from hubquant.model.weights import SCORING_HEAD, Weight
-from hubquant.output.dequantizing import CopyReader, StoredMatrix, WeightReader
+from hubquant.model.weights import SCORING_HEAD, ValueReader, Weight
+from hubquant.output.dequantizing import CopyReader, StoredMatrix
 from hubquant.pipeline.foreign.finding import FoundModel
 from hubquant.quants.decoding import (
     apply_scales,
@@ -49,7 +49,7 @@ class ForeignModel:
     `inputs` has, by weight id, how a runtime rounds the activations.
     """
 
-    read: WeightReader
+    read: ValueReader
     notes: list[str] = field(default_factory=list)
     inputs: Mapping[str, InputRounding] = field(default_factory=dict)
 

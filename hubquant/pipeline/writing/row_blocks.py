@@ -119,8 +119,8 @@ def encode_block(
         return task.smoother.apply(weight, start, read(weight, start, stop))
 
     try:
-        if codec and weight.storage and placed.repacked:
-            return codec.repack(*source.weight_codes(weight, start, stop), weight.storage)
+        if codec and weight.source_quantization and placed.repacked:
+            return codec.repack(*source.weight_codes(weight, start, stop), weight.source_quantization)
         if codec:
             packed = task.codes.rows(weight, start, stop) if task.codes else None
             if not packed and isinstance(codec, SearchingCodec):

@@ -14,6 +14,7 @@ import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from hubquant.calibration.experts import PROJECTION_BY_NUMBER
 from hubquant.model.configs import BIDIRECTIONAL
 from hubquant.model.entries import Dropped, Entry, Kept, Linear, Role, Shape, Stored, is_in_tower
 from hubquant.plugin_tools.deriving.description import (
@@ -31,7 +32,6 @@ _ROPE_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor")
 # Keys that mlx-lm still reads, and that transformers has renamed and no longer saves.
 _OLDER_KEYS = {"n_ctx": "n_positions", "rotary_emb_base": "rope_theta", "rotary_pct": "partial_rotary_factor"}
 _PACKS_ONLY_LAYERS = "auto-round"  # The format whose config has rules only for the layers and the head.
-_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
 def fill_defaults(config: Mapping[str, Any], wanted: Collection[str], with_towers: bool = False) -> dict[str, Any]:
@@ -143,7 +143,7 @@ class TorchModel:
             stored, live = self._stored_and_live_name(entry)
             if isinstance(entry, Linear) and entry.role is Role.ROUTED_EXPERT:
                 leaf = entry.name.rpartition(".")[2]
-                block, leaf = live.removesuffix(".weight").rpartition(".")[0], _PROJECTIONS.get(leaf, leaf)
+                block, leaf = live.removesuffix(".weight").rpartition(".")[0], PROJECTION_BY_NUMBER.get(leaf, leaf)
                 names[entry.name] = f"{block}.{leaf}"
                 names[entry.stored[-1].name.removesuffix(".weight")] = f"{block}.{{expert}}.{leaf}"
             else:
