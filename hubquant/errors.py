@@ -98,12 +98,12 @@ def not_finite(tensor: str) -> InputError:
     )
 
 
-def already_quantized(config: Mapping[str, Any], evidence: str) -> UnsupportedError:
-    """Return the error for a source that is already quantized. `evidence` names a tensor that shows this."""
+def already_quantized(config: Mapping[str, Any], evidence: str, advice: str = "") -> UnsupportedError:
+    """Return the error for a quantized source. `evidence` names a tensor that shows this. `advice` ends the message."""
     settings = config.get("quantization_config")
     method = settings.get("quant_method") if isinstance(settings, dict) else None
     kind = method or ("MLX" if "quantization" in config else "integer codes")
     return UnsupportedError(
         f"The source is already quantized ({kind}: see config.json and {evidence}), and rounding twice loses quality. "
-        "Convert the model that it was made from."
+        f"Convert the model that it was made from.{advice}"
     )

@@ -20,7 +20,7 @@ from hubquant.errors import InputError, UnsupportedError, already_quantized
 from hubquant.model.dtypes import DTYPES
 from hubquant.model.tensors import Adapted, Scaled, SourceTensor, Tensor
 from hubquant.model.weights import Weight, apply_recoding, is_recoded
-from hubquant.records.files import ADAPTER_CONFIG, CONFIG, INDEX, SINGLE_SHARD, is_shard
+from hubquant.records.files import ADAPTER_CONFIG, CONFIG, INDEX, MANIFEST, SINGLE_SHARD, is_shard
 from hubquant.text import abbreviate, matches
 
 _PACKED_SUFFIXES = (".qweight", ".scales", ".weight_packed")
@@ -155,7 +155,7 @@ def read_source(store: FileStore, whole: bool) -> Source:
     integers, stored = join_integers(stored, config)
     tensors, unpaired = pair_scales(stored, config, absent)
     tensors |= integers
-    unreadable = {**absent, **_unreadable_tensors(config, stored), **unpaired}
+    unreadable = {**absent, **_unreadable_tensors(store, config, stored), **unpaired}
     if whole and unreadable:
         raise next(iter(unreadable.values()))
     tensors = {name: tensor for name, tensor in tensors.items() if name not in unreadable}
@@ -163,16 +163,30 @@ def read_source(store: FileStore, whole: bool) -> Source:
     return Source(store, config, tensors, unreadable, tuple(notes))
 
 
-def _unreadable_tensors(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, InputError]:
+def _unreadable_tensors(
+    store: FileStore, config: Mapping[str, Any], tensors: Mapping[str, Tensor]
+) -> dict[str, InputError]:
     """Return an error for each tensor that is packed by another quantizer or has an unknown dtype."""
     packed = [name for name in tensors if name.endswith(_PACKED_SUFFIXES) or ".weight.absmax" in name]
-    errors: dict[str, InputError] = dict.fromkeys(packed, already_quantized(config, packed[0])) if packed else {}
+    errors: dict[str, InputError] = {}
+    if packed:
+        errors = dict.fromkeys(packed, already_quantized(config, packed[0], _mending_advice(store)))
     for name, tensor in tensors.items():
         if tensor.dtype not in DTYPES:
             errors[name] = UnsupportedError(
                 f"{name} in {tensor.file} is stored as {tensor.dtype}, which hubquant cannot read. Use a bf16 release."
             )
     return errors
+
+
+def _mending_advice(store: FileStore) -> str:
+    """Return a sentence for a user who gave one of hubquant's copies as the source, or "" for any other source."""
+    if MANIFEST not in store.files:
+        return ""
+    return (
+        " To change this copy's chat template or card, repeat the command that made it, with --chat-template or "
+        "--card-template. Its card has that command."
+    )
 
 
 def _notes_on_stale_files(store: FileStore, shards: Sequence[str], main_file: str) -> Iterator[str]:
@@ -286,7 +300,7 @@ def _unindexed_shards(store: FileStore) -> list[str]:
         return weights
     for globs, fault, remedy in _UNSUPPORTED_LAYOUTS:
         if matching := [file for file in store.files if matches(file, *globs)]:
-            advice = remedy.format(download=download_advice(store))
+            advice = remedy.format(download=download_advice(store)) + _mending_advice(store)
             raise UnsupportedError(f"{store.origin.title} holds {fault} ({abbreviate(matching)}). {advice}")
     raise UnsupportedError(
         f"{store.origin.title} has neither {SINGLE_SHARD} nor {INDEX}. Give a model with its weights."

@@ -73,7 +73,8 @@ def room_for_weights(inventory: Inventory, format: Format, fit: str | float, con
     if room <= 0:
         raise InputError(
             f"--fit {fit} is too little: the KV cache for {empty.context:,} tokens alone takes "
-            f"{format_size(empty.cache_bytes)}, and {HEADROOM:.0%} is left as headroom. Lower --context."
+            f"{format_size(empty.cache_bytes)}, and {HEADROOM:.0%} is left as headroom. Lower --context. To limit "
+            f"the size of the weight files instead of the memory, give --size {fit}."
         )
     if Part.VISION in inventory.companions:
         with suppress(CannotRunError):  # The tower is left out.

@@ -152,6 +152,14 @@ def test_a_quantized_source_is_refused(tiny, refuses):
         refuses(source, "already quantized", method)
 
 
+@pytest.mark.parametrize("format", ["mlx", "gguf"])
+def test_only_a_copy_by_hubquant_gets_advice_on_mending(tiny, cli, format):
+    copy = hubquant.convert(tiny(), format=format, preset="8bit").output
+    cli("plan", copy).refused("repeat the command that made it", "--chat-template")
+    (Path(copy) / "hubquant.json").unlink()
+    assert cli("plan", copy).err.rstrip().endswith("made from.")
+
+
 @pytest.mark.parametrize("target", ["../other/model.safetensors", "/etc/model.safetensors"])
 def test_an_index_may_not_point_outside_its_folder(tiny, refuses, target):
     source = tiny(shards=2)

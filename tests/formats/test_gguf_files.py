@@ -169,7 +169,7 @@ def test_a_file_from_before_the_source_was_edited_is_marked(tiny, cli, file, cha
     source = tiny()
     convert(source, output=FOLDER)
     edit_json(source / file, lambda settings: settings.update(change))
-    assert "Another version" in cli("convert", source, "--format", "gguf", "--preset", "Q8_0", "-o", FOLDER).err
+    assert "as outdated" in cli("convert", source, "--format", "gguf", "--preset", "Q8_0", "-o", FOLDER).err
     assert "another version of the source than Q8" in (FOLDER / "README.md").read_text()
     convert(source, output=FOLDER)
     assert "another version" not in (FOLDER / "README.md").read_text()

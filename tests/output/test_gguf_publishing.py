@@ -123,7 +123,7 @@ def test_an_edited_card_that_lacks_a_preset_of_the_repo_gets_a_warning(hub, cli)
 def test_the_card_does_not_suggest_a_file_of_the_sources_earlier_weights(hub, release, tiny, cli):
     push(output="first")
     hub.add_repo("org/model", release | {file.name: file.read_bytes() for file in tiny(seed=1).glob("*.safetensors")})
-    assert "Another version" in cli("convert", "org/model", "--format", "gguf", "--preset", "Q8_0", "--push").err
+    assert "as outdated" in cli("convert", "org/model", "--format", "gguf", "--preset", "Q8_0", "--push").err
     assert "another version of the source than Q8" in card(hub)
     assert f"llama-cli -hf {REPO}:Q8_0\n" in card(hub)
 

@@ -66,7 +66,7 @@ def test_a_fitted_model_is_named_for_its_machine_and_its_card_repeats_it(tiny, c
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--fit 1MB --context 1m", ("KV cache for 1,048,576 tokens", "Lower --context")),
+        ("--fit 1MB --context 1m", ("KV cache for 1,048,576 tokens", "Lower --context", "give --size 1MB")),
         ("--fit 50kB --context 16", ("--fit 50kB cannot be reached", "for the weights")),
         ("--fit 1GB --preset 4bit", ("--preset and --fit",)),
         ("--fit lots", ("--fit", "not a size")),

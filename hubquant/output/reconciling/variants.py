@@ -115,6 +115,6 @@ def outdated_notes(manifest: Manifest, place: str, coming: Collection[str]) -> l
     if not (outdated := [each.variant for each in manifest.variants if each.outdated and each.variant not in coming]):
         return []
     return [
-        f"Another version of the source or of its chat template gave {abbreviate(outdated, 8)} in {place}, and the "
-        "card says so. Convert those presets again, or delete their files."
+        f"The card of {place} marks {abbreviate(outdated, 8)} as outdated, because the source or its chat template has "
+        "changed. Run this command for each such preset, or delete its files. A new template alone needs no conversion."
     ]

@@ -76,7 +76,7 @@ def _runtimes_to_try(request: DerivationRequest) -> list[str]:
     if loader == TRANSFORMERS:
         return [loader]
     if loader != MLX_LM:
-        raise Underivable(f"nothing can be derived from {loader}")
+        raise Underivable(f"only a plugin can describe a family for {loader}")
     if has_tower(request.shapes):
         if not find_spec("mlx_vlm") and (is_language_model(config) or is_in_mlx(config)):
             raise UnsupportedError(
