@@ -213,7 +213,8 @@ def inspect_source(
         bindings = registry.bindings(architecture, Progress())
         remedy = f"Use --format {' or '.join(bindings)}." if bindings else "Its plugin names no runtime for any format."
         raise InputError(
-            f"{format.runtimes[0].name} cannot load {model_type} from hubquant's {format.name} format. {remedy}"
+            f"hubquant cannot write {model_type} in the {format.name} format, because no plugin has a binding for that "
+            f"family and format. {remedy}"
         )
     with plugin.blamed():
         source = with_expected_names(source, bindings, format.name, drop)

@@ -76,4 +76,4 @@ def test_kimi_without_its_tower_is_a_deepseek_v3():
 )
 def test_other_formats_are_refused(cli, format, kind):
     write_hybrid(SOURCE, kind)
-    cli("plan", SOURCE, "--format", format).refused("cannot load", "--format mlx")
+    cli("plan", SOURCE, "--format", format).refused("no plugin has a binding", "--format mlx")

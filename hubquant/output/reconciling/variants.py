@@ -116,5 +116,6 @@ def outdated_notes(manifest: Manifest, place: str, coming: Collection[str]) -> l
         return []
     return [
         f"The card of {place} marks {abbreviate(outdated, 8)} as outdated, because the source or its chat template has "
-        "changed. Run this command for each such preset, or delete its files. A new template alone needs no conversion."
+        "changed. Repeat the command that made each such preset, or delete its files. If only the template has "
+        "changed, that keeps the weights."
     ]
