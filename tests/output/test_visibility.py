@@ -176,9 +176,10 @@ def test_a_refused_token_or_a_failing_hub_changes_no_copy(hub, source, monkeypat
     else:
         hub.fail("GET", "/api/models/org/model", 503, times=99)
     hub.log.clear()
-    (result,) = mirror()
-    assert result.status == "failed"
-    assert "still public" not in result.reason
+    results = mirror()
+    failed = {"org/model", "me/*"} if fault == "token" else {"org/model"}  # A refused token fails the listing too.
+    assert {result.source: result.status for result in results} == dict.fromkeys(failed, "failed")
+    assert not any("still public" in result.reason for result in results)
     assert {method for method, path, _ in hub.log if "hubquant-mirror-state" not in path} == {"GET"}
 
 
