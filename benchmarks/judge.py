@@ -1,6 +1,6 @@
 """The judge of every KL divergence in docs/benchmarks.md. It uses none of hubquant's code.
 
-Other people's libraries decode each copy, and transformers runs the copy and the source in bfloat16.
+Other people's libraries decode each copy, and transformers runs the copy and the source in float32.
 """
 
 import inspect
@@ -48,8 +48,8 @@ class Judge:
         scaling = getattr(model.config, "logits_scaling", 1)
 
         def divergence(expected: torch.Tensor, actual: torch.Tensor) -> float:
-            p = ((expected @ saved["head"].T).float() / scaling).log_softmax(-1)
-            q = (model.lm_head(actual).float() / scaling).log_softmax(-1)
+            p = (expected @ saved["head"].T / scaling).log_softmax(-1)
+            q = (model.lm_head(actual) / scaling).log_softmax(-1)
             return float((p - q).mul_(p.exp_()).sum(-1).mean())
 
         by_window = list(map(divergence, saved["states"], self._final_states(model)))
@@ -60,7 +60,7 @@ class Judge:
 
 
 def _load(folder: Path) -> torch.nn.Module:
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, output_loading_info=True)
+    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values()), report
     return model
 

@@ -23,9 +23,9 @@ import peers
 from judge import Judge, held_out_texts
 from measure import GRANITE, OUTPUT, SMOLLM2, Command, convert, download, run
 
-SMOLLM2_360M, SMOLLM2_1_7B = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # The sizes of llama.cpp's Granite files that `best` is compared with.
-BEST_SIZES = {"IQ2_XS": "416.09MB", "IQ2_M": "462.1MB", "Q3_K_M": "658.58MB"}
+BEST_SIZES = {"IQ2_XS": "416.09MB", "IQ2_M": "462.1MB"}
 
 
 @dataclass(frozen=True)
@@ -47,17 +47,16 @@ def python_peer(repo: str, maker: str, settings: str, code: str, *arguments: obj
 
 
 def gguf(given: argparse.Namespace) -> Iterator[Case]:
-    def llama_cpp(repo: str, label: str) -> Command:
-        if not peers.matrix_file(repo).exists():
-            run(peers.llama_imatrix(given.llama_cpp, repo, threads=1))
-        return peers.llama_quantize(given.llama_cpp, repo, label, threads=1)
+    def llama_cpp(label: str) -> Command:
+        if not peers.matrix_file(GRANITE).exists():
+            run(peers.llama_imatrix(given.llama_cpp, GRANITE, threads=1))
+        return peers.llama_quantize(given.llama_cpp, GRANITE, label, threads=1)
 
-    granite = [(GRANITE, label) for label in ("IQ2_XS", "IQ2_M", "Q2_K", "IQ3_XXS", "Q3_K_M", "Q4_K_M")]
-    for repo, label in [*granite, (SMOLLM2_1_7B, "IQ2_M")]:
-        yield Case(repo, "llama.cpp", f"`{label}`", partial(llama_cpp, repo, label))
-        yield ours(repo, f"--preset {label}")
-        if repo == GRANITE and label in BEST_SIZES:
-            yield ours(repo, f"--size {BEST_SIZES[label]} --method best", "--format", "gguf")
+    for label in ("IQ2_XS", "IQ2_M", "IQ3_XXS", "Q4_K_M"):
+        yield Case(GRANITE, "llama.cpp", f"`{label}`", partial(llama_cpp, label))
+        yield ours(GRANITE, f"--preset {label}")
+        if label in BEST_SIZES:
+            yield ours(GRANITE, f"--size {BEST_SIZES[label]} --method best", "--format", "gguf")
 
 
 def mlx(given: argparse.Namespace) -> Iterator[Case]:
