@@ -155,6 +155,7 @@ def _token_metrics(
         for next_tokens, *hidden in zip(window[1:, None].split(LOGIT_TOKENS), *parts, strict=True):
             p, q = (head(part)[0].log_softmax(-1) for head, part in zip(heads, hidden, strict=True))
             losses = (-log_probs.gather(1, next_tokens)[:, 0] for log_probs in (p, q))
-            figures.append(torch.stack([*losses, p.argmax(-1) == q.argmax(-1), p.exp().mul_(p - q).sum(-1)]))
+            kl = p.exp().mul_(p - q).sum(-1).clamp_(min=0)  # Round-off can make a lossless copy's sum negative.
+            figures.append(torch.stack([*losses, p.argmax(-1) == q.argmax(-1), kl]))
         windows.append(torch.cat(figures, 1).cpu())
     return torch.stack(windows, 1).double()

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 import hubquant
@@ -13,7 +14,7 @@ from support.any_family import write_family
 from support.differences import refused_then_accepted
 from support.gguf_judges import distance_from, first_file
 from support.judges import load_in_transformers
-from support.tiny import _write_tokenizer
+from support.tiny import _write_tokenizer, rewrite
 
 SOURCE = Path("source")
 TOLERANCE = 0.005
@@ -97,6 +98,9 @@ def test_other_formats_are_still_derived():
 @pytest.mark.slow
 def test_such_a_family_is_calibrated_and_evaluated():
     write("glm4")
+    # The family's matrices lie exactly on the grid, so they would lose nothing.
+    rng = torch.Generator().manual_seed(0)
+    rewrite(SOURCE, lambda tensors: [t.add_(0.02 * torch.randn(t.shape, generator=rng)) for t in tensors.values()])
     result = hubquant.convert(SOURCE, format="gguf", method="imatrix", samples=2, seq_len=32, eval=True)
     assert (result.output / "imatrix.gguf").exists()
-    assert 0 < result.evaluation.kl < 0.1
+    assert 1e-5 < result.evaluation.kl < 0.1
