@@ -189,7 +189,7 @@ def test_a_model_that_stays_mostly_float_is_pointed_to_the_other_format(tiny):
 
 def test_a_family_that_the_loader_does_not_know_is_refused_before_any_work(tiny, cli, monkeypatch, tmp_path):
     monkeypatch.setattr("hubquant_llama.Llama.runtimes", {"mlx-vlm": (), "transformers": ()})
-    cli("convert", tiny(), "--format", "gptq", "-o", "out").refused("GPTQModel", "llama", "mlx or auto-round")
+    cli("convert", tiny(), "--format", "gptq", "-o", "out").refused("llama in the gptq format", "mlx or auto-round")
     assert not (tmp_path / "out").exists()
 
 

@@ -39,12 +39,17 @@ def test_only_an_experts_weights_keep_their_size():
 
 
 @pytest.mark.parametrize("method", ["gptq", "best"])
-def test_each_experts_matrix_is_known_to_be_one_of_several(tiny, monkeypatch, method):
-    source, counts = tiny("qwen3_moe", num_hidden_layers=1, num_experts=4, num_experts_per_tok=2), []
-    round = Rounder.round
-    monkeypatch.setattr(Rounder, "round", lambda *args: counts.extend(args[2]) or round(*args))
+def test_only_experts_are_rounded_as_one_of_several(tiny, monkeypatch, method):
+    source, counts = tiny("qwen3_moe", num_hidden_layers=1, num_experts=4, num_experts_per_tok=2), set()
+    prepare = Rounder.prepare
+
+    def recording(rounder, matrices, moments):
+        counts.update(("switch_mlp" in matrices.weight.name, each.experts_per_token) for each in moments)
+        return prepare(rounder, matrices, moments)
+
+    monkeypatch.setattr(Rounder, "prepare", recording)
     hubquant.convert(source, output="out", method=method, samples=4, seq_len=64, threads=1)
-    assert [moments.experts_per_token for moments in counts].count(2) == 4 * 3
+    assert counts == {(False, 1), (True, 2)}
 
 
 def test_channels_that_a_few_tokens_left_quiet_still_count(monkeypatch):
