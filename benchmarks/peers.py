@@ -102,14 +102,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--llm-compressor", type=absolute, metavar="PYTHON", help="the interpreter of an environment with llmcompressor"
     )
+    parser.add_argument(
+        "--openblas", type=absolute, metavar="LIBRARY", help="replaces the slow reference BLAS in MLX's Linux build"
+    )
 
 
 def absolute(name: str) -> Path:
     return Path(name).absolute()
 
 
-def script(code: str, source: Path, *arguments: object, python: object = sys.executable) -> Command:
-    return [python, "-c", code, source, OUTPUT, *arguments]
+def script(
+    code: str, source: Path, *arguments: object, python: object = sys.executable, preload: object = None
+) -> Command:
+    return ["env", f"LD_PRELOAD={preload or ''}", python, "-c", code, source, OUTPUT, *arguments]
 
 
 def calibration_text(repo: str) -> Path:
@@ -139,10 +144,10 @@ def matrix_file(repo: str) -> Path:
     return Path(f"{Path(repo).name}-imatrix.gguf")
 
 
-def llama_imatrix(llama_cpp: Path, repo: str, threads: int) -> Command:
+def llama_imatrix(llama_cpp: Path, repo: str) -> Command:
     files = "-m", bf16_file(repo), "-f", calibration_text(repo), "-o", matrix_file(repo)
     windows = "-c", SEQ_LEN, "--chunks", LLAMA_CPP_SAMPLES
-    return [llama_cpp / "llama-imatrix", *files, *windows, "-t", threads, "--parse-special", "--no-ppl"]
+    return [llama_cpp / "llama-imatrix", *files, *windows, "-t", 1, "--parse-special", "--no-ppl"]
 
 
 def llama_quantize(llama_cpp: Path, repo: str, label: str, threads: int) -> Command:

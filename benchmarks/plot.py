@@ -1,36 +1,42 @@
-"""Draws docs/granite.svg from the tables in docs/benchmarks.md. Run it after changing Granite's figures there."""
+"""Draws docs/kl-against-size.svg from the tables in docs/benchmarks.md. Run it after changing their figures."""
 
 from pathlib import Path
+from statistics import fmean
+from xml.etree import ElementTree
 
 from hubquant_cards import Point, size_against_loss
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-TITLE = "Granite 3.1 1B-A400M: KL divergence on text that calibrated none of them (lower is better)"
-GGUF_COLUMNS = ("our rtn", "llama-quantize", "its imatrix", "our gptq")
-BEST_ROW = "| | `best`, with the default calibration |"
+PANELS = {"GGUF": "Granite", "MLX": "SmolLM2-135M"}  # The heading of each table, and the model that is drawn from it.
 
 
-def cells_of(start: str) -> list[str]:
-    """The cells that follow this start of a row."""
-    lines = (DOCS / "benchmarks.md").read_text(encoding="utf-8").splitlines()
-    (line,) = (line for line in lines if line.startswith(start))
-    return [cell.strip() for cell in line.removeprefix(start).split("|")[:-1]]
-
-
-def point(size: str, kl: str, label: str, series: str) -> Point:
-    return Point(round(float(size.removesuffix(" MB")) * 1e6), float(kl), label, series)
+def points(heading: str, model: str) -> list[Point]:
+    """Return the model's rows in the table under this heading. A peer has only its best row for each size."""
+    section = (DOCS / "benchmarks.md").read_text(encoding="utf-8").split(f"\n### {heading}\n")[1].split("\n#")[0]
+    found = []
+    for row in (line for line in section.splitlines() if line.startswith(f"| {model} |")):
+        _, maker, settings, size, *divergences, _, _ = (cell.strip() for cell in row.strip("|").split("|"))
+        if maker == "hubquant":
+            series, label = "hubquant, best" if "best" in settings else "hubquant, by default", ""
+        else:
+            series, label = f"{maker} at its best", settings.replace("`", "")
+        found.append(Point(float(size.removesuffix(" MB")) * 1e6, fmean(map(float, divergences)), label, series))
+    best = {(each.series, round(each.nbytes / 1e6)): each for each in sorted(found, key=lambda each: -each.kl)}
+    return [each for each in found if each in best.values()]
 
 
 def main() -> None:
-    points = []
-    for mix in ("Q2_K", "Q3_K_M", "Q4_K_M"):
-        size, *cells = cells_of(f"| `{mix}` |")
-        for series, cell in zip(GGUF_COLUMNS, cells, strict=True):
-            if cell:
-                points.append(point(size, cell.split("/")[1], mix if series == GGUF_COLUMNS[0] else "", series))
-    size, _, kl = cells_of(BEST_ROW)
-    points.append(point(size, kl, "", "our best, in MLX"))
-    (DOCS / "granite.svg").write_text(size_against_loss(points, TITLE), encoding="utf-8")
+    ElementTree.register_namespace("", "http://www.w3.org/2000/svg")
+    figure, height = ElementTree.Element("svg"), 0
+    for heading, model in PANELS.items():
+        title = f"{model} in {heading}: the mean loss on three texts (lower is better)"
+        panel = ElementTree.fromstring(size_against_loss(points(heading, model), title))
+        panel.set("y", str(height))
+        figure.append(panel)
+        height += int(panel.attrib["height"])
+    width = figure[0].attrib["width"]
+    figure.attrib |= {"width": width, "height": str(height), "viewBox": f"0 0 {width} {height}"}
+    ElementTree.ElementTree(figure).write(DOCS / "kl-against-size.svg", encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import json
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from judge import Judge, held_out_texts
 from measure import GRANITE, OUTPUT, SMOLLM2, Command, convert, download, run
 
 SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+NAMES = {GRANITE: "Granite", SMOLLM2: "SmolLM2-135M", SMOLLM2_360M: "SmolLM2-360M"}
 # The sizes of llama.cpp's Granite files that `best` is compared with.
 BEST_SIZES = {"IQ2_XS": "416.09MB", "IQ2_M": "462.1MB"}
 
@@ -49,7 +51,7 @@ def python_peer(repo: str, maker: str, settings: str, code: str, *arguments: obj
 def gguf(given: argparse.Namespace) -> Iterator[Case]:
     def llama_cpp(label: str) -> Command:
         if not peers.matrix_file(GRANITE).exists():
-            run(peers.llama_imatrix(given.llama_cpp, GRANITE, threads=1))
+            print("llama-imatrix:", run(peers.llama_imatrix(given.llama_cpp, GRANITE)), file=sys.stderr)
         return peers.llama_quantize(given.llama_cpp, GRANITE, label, threads=1)
 
     for label in ("IQ2_XS", "IQ2_M", "IQ3_XXS", "Q4_K_M"):
@@ -61,12 +63,12 @@ def gguf(given: argparse.Namespace) -> Iterator[Case]:
 
 def mlx(given: argparse.Namespace) -> Iterator[Case]:
     text = peers.calibration_text(SMOLLM2)
-    for bits in (3, 4, 5):
-        yield python_peer(SMOLLM2, "mlx-lm", f"`convert`, {bits} bits", peers.MLX_LM_CONVERT, bits)
-        if bits < 5:
-            yield python_peer(SMOLLM2, "mlx-lm", f"`awq`, {bits} bits", peers.MLX_LM_CALIBRATED, text, "awq", bits, 4)
+    peer = partial(python_peer, SMOLLM2, "mlx-lm", preload=given.openblas)
+    for bits in (3, 4):
+        yield peer(f"`convert`, {bits} bits", peers.MLX_LM_CONVERT, bits)
+        yield peer(f"`awq`, {bits} bits", peers.MLX_LM_CALIBRATED, text, "awq", bits, 4)
         if bits == 4:  # mlx-lm's GPTQ packs only 2, 4 and 8 bits.
-            yield python_peer(SMOLLM2, "mlx-lm", "`gptq`, 4 bits", peers.MLX_LM_CALIBRATED, text, "gptq", 4, 32)
+            yield peer("`gptq`, 4 bits", peers.MLX_LM_CALIBRATED, text, "gptq", 4, 32)
         yield ours(SMOLLM2, f"--preset {bits}bit")
         yield ours(SMOLLM2, f"--preset {bits}bit --method best")
     for repo in (SMOLLM2_360M, GRANITE):
@@ -126,7 +128,7 @@ def main() -> None:
 
     print("| Model | Made by | Settings | Size | WikiText | Manual | Code | CPU time | Memory |")
     for case in (case for name in given.parts or parts for case in parts[name](given)):
-        title = f"{Path(case.repo).name} | {case.maker} | {case.settings}"
+        title = f"{NAMES[case.repo]} | {case.maker} | {case.settings}"
         if not re.search(given.only, title):
             continue
         folder = Path(re.sub(r"[^\w.]+", "-", title).strip("-"))

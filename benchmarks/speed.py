@@ -109,13 +109,12 @@ def mlx(given: argparse.Namespace) -> None:
 
 def gguf(given: argparse.Namespace) -> None:
     source, matrix = download(GRANITE), peers.matrix_file(GRANITE)
-    collect = peers.llama_imatrix(given.llama_cpp, GRANITE, THREADS)
-    race("Granite's importance matrix", source, {"`llama-imatrix`": collect}, rounds=1)
+    run(convert(source, "--preset", "Q4_K_M"))
+    (OUTPUT / "imatrix.gguf").rename(matrix)
     for label in ("Q4_K_M", "IQ2_M"):
         commands = {
-            "hubquant, given that matrix": convert(source, "--preset", label, "--imatrix", matrix),
-            "hubquant, by default": convert(source, "--preset", label),
-            "`llama-quantize`, given that matrix": peers.llama_quantize(given.llama_cpp, GRANITE, label, THREADS),
+            "hubquant, `--imatrix`": convert(source, "--preset", label, "--imatrix", matrix),
+            "`llama-quantize --imatrix`": peers.llama_quantize(given.llama_cpp, GRANITE, label, THREADS),
         }
         race(f"Granite to GGUF, `{label}`", source, commands, rounds=1)
 
