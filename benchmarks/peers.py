@@ -33,6 +33,8 @@ import sys, torch, transformers
 source, output, text, *settings = sys.argv[1:]
 tokens = transformers.AutoTokenizer.from_pretrained(source)(open(text, encoding="utf-8").read())["input_ids"]
 windows = torch.tensor(tokens[: {SAMPLES * SEQ_LEN}]).view({SAMPLES}, {SEQ_LEN})
+# The peers default to bf16, which would make them many times slower where the processor only emulates that.
+dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 """
 # mlx-lm's commands download their own text, so its functions are called. On a CPU, MLX is only fast in float32.
 MLX_LM_CALIBRATED = f"""{_WINDOWS}
@@ -52,9 +54,7 @@ mlx_lm.utils.save(output, source, model, tokenizer, config)
 """
 GPTQMODEL = f"""{_WINDOWS}
 from gptqmodel import GPTQModel, QuantizeConfig
-# Its default is bf16, which would make it several times slower where the processor only emulates that.
-precision = {{}} if torch.cpu._is_avx512_bf16_supported() else {{"dtype": torch.float32}}
-model = GPTQModel.load(source, QuantizeConfig(bits=3, group_size=64, sym=True), **precision)
+model = GPTQModel.load(source, QuantizeConfig(bits=3, group_size=64, sym=True), dtype=dtype)
 model.quantize([{{"input_ids": w.tolist(), "attention_mask": [1] * len(w)}} for w in windows])
 model.save(output)
 """
@@ -87,7 +87,7 @@ if scheme == "W8A8":
     recipe = [SmoothQuantModifier(smoothing_strength=0.8), GPTQModifier(**modules)]
 else:
     recipe = QuantizationModifier(**modules)
-model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="auto")
+model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
 oneshot(model=model, dataset=dataset, recipe=recipe, max_seq_length={SEQ_LEN}, num_calibration_samples={SAMPLES})
 model.save_pretrained(output, save_compressed=True)
 """

@@ -20,10 +20,12 @@ typedef struct {
     Ints positions[MAX_VECTORS];
 } Choice;
 
-/* choose(a < b, yes, no). With AVX-512, GCC takes three more instructions for that than for a mask. */
+/* choose(a < b, yes, no). GCC takes more instructions for that than x86 needs. */
 INLINE Floats where_less(Floats a, Floats b, Floats yes, Floats no) {
 #if LANES == 16
     return _mm512_mask_mov_ps(no, _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), yes);
+#elif LANES == 8
+    return _mm256_blendv_ps(no, yes, _mm256_cmp_ps(a, b, _CMP_LT_OQ));
 #else
     return choose(a < b, yes, no);
 #endif

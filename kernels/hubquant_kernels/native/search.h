@@ -38,6 +38,22 @@ static const float SYMMETRIC_MOVES[] = {0, -0.5, -0.25, 0.25, 0.5, 0.8, 1.15, 1.
 enum { LONG_SIDE_MOVES = 9, BOTH_SIDES_MOVES = 14, ANCHORED_SCALES = 4 };
 
 INLINE void transpose(Floats *square) {
+#if LANES == 8 /* AVX2 shuffles quickly only within each half of a vector, so just the last round crosses them. */
+    Floats pairs[8], fours[8];
+    for (int i = 0; i < 8; i += 2) {
+        pairs[i] = SHUFFLE(square[i], square[i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
+        pairs[i + 1] = SHUFFLE(square[i], square[i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
+    }
+    for (int i = 0; i < 8; i += 2) {
+        int from = i / 4 * 4 + i % 4 / 2;
+        fours[i] = SHUFFLE(pairs[from], pairs[from + 2], 0, 1, 8, 9, 4, 5, 12, 13);
+        fours[i + 1] = SHUFFLE(pairs[from], pairs[from + 2], 2, 3, 10, 11, 6, 7, 14, 15);
+    }
+    for (int i = 0; i < 4; i++) {
+        square[i] = SHUFFLE(fours[i], fours[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
+        square[i + 4] = SHUFFLE(fours[i], fours[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
+    }
+#else
 #pragma GCC unroll 4
     for (int round = 1; round < LANES; round *= 2) {
         Floats next[LANES];
@@ -47,6 +63,7 @@ INLINE void transpose(Floats *square) {
         }
         for (int i = 0; i < LANES; i++) square[i] = next[i];
     }
+#endif
 }
 
 INLINE void fill_tile(Tile *tile, const Floats *values, size_t first, Quantization job) {
