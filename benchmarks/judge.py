@@ -77,7 +77,10 @@ def _load_copy(source: Path, output: Path) -> torch.nn.Module:
         _load_mlx(model := _load(source), folder)
         return model
     if config["quantization_config"]["quant_method"] == "compressed-tensors":
-        return _load(folder)  # transformers also rounds the activations, where the config asks for that.
+        model = _load(folder)  # transformers also rounds the activations, where the config asks for that.
+        model.hf_quantizer.compressor.decompress_model(model)
+        model.model.layers.float()  # FP4 is decoded to bfloat16.
+        return model
     model = _load(source)
     assert not model.load_state_dict(torch_judges.dequantized(folder), strict=False).unexpected_keys
     return model
