@@ -19,7 +19,7 @@ def points(heading: str, model: str) -> list[Point]:
         if maker == "hubquant":
             series, label = "hubquant, best" if "best" in settings else "hubquant, by default", ""
         else:
-            series, label = f"{maker} at its best", settings.replace("`", "")
+            series, label = maker, settings.replace("`", "")
         found.append(Point(float(size.removesuffix(" MB")) * 1e6, fmean(map(float, divergences)), label, series))
     best = {(each.series, round(each.nbytes / 1e6)): each for each in sorted(found, key=lambda each: -each.kl)}
     return [each for each in found if each in best.values()]
