@@ -53,6 +53,8 @@ model.set_dtype(mx.bfloat16)
 mlx_lm.utils.save(output, source, model, tokenizer, config)
 """
 GPTQMODEL = f"""{_WINDOWS}
+import os
+os.environ["GPTQMODEL_CPU_WORKERS"] = "2"  # It cannot start with fewer, as it would on one core.
 from gptqmodel import GPTQModel, QuantizeConfig
 model = GPTQModel.load(source, QuantizeConfig(bits=3, group_size=64, sym=True), dtype=dtype)
 model.quantize([{{"input_ids": w.tolist(), "attention_mask": [1] * len(w)}} for w in windows])
