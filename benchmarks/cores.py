@@ -4,8 +4,11 @@
 
 Start-up is what a model with the same tokenizer and hardly any weights takes, and is subtracted from every figure.
 The speed-up is of wall time, so it needs an idle machine. The serial share does not. It is the part of the processor
-time in which a thread has the GIL, or the main thread works alone. Writes are shown apart: they take turns at the
-file's lock, but no more than one waits there.
+time in which a thread has the GIL, or the main thread works alone. Writes are shown apart: one thread at a time has
+the file's lock, but the others do not wait for it.
+
+Each round runs every number of threads once, so that a slow minute of a shared machine slows them all. A figure is the
+median over the rounds. The speed-up's range over the rounds shows how steady the machine was.
 """
 
 import ctypes
@@ -23,7 +26,7 @@ import hubquant
 from synthetic import write_llama
 
 CASES = {"MLX 4bit": {"preset": "4bit"}, "GGUF Q4_K_M": {"format": "gguf", "preset": "Q4_K_M"}}
-LAYERS, HIDDEN, REPEATS = 7, 4096, 3
+LAYERS, HIDDEN, ROUNDS = 7, 4096, 9
 
 
 def clocks() -> np.ndarray:
@@ -48,18 +51,19 @@ def main(thread_counts: list[int]) -> None:
     with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
         large, small = Path(name, "large"), Path(name, "small")
         size = write_llama(large, LAYERS, HIDDEN) - write_llama(small, 1, 256)
-        print(f"{size / 1e9:.1f} GB of bf16. Each time is the least of {REPEATS} runs.")
+        print(f"{size / 1e9:.1f} GB of bf16, in {ROUNDS} rounds.")
         for title, options in CASES.items():
-            runs = [[convert(large, threads, options) for threads in thread_counts] for _ in range(REPEATS)]
-            start_up = np.min([convert(small, 1, options) for _ in range(REPEATS)], axis=0)
-            least = np.min(runs, axis=0) - start_up
+            start_up = np.median([convert(small, 1, options) for _ in range(ROUNDS)], axis=0)
+            runs = [[convert(large, threads, options) for threads in thread_counts] for _ in range(ROUNDS)] - start_up
+            speed_ups = runs[:, :1, 0] / runs[:, :, 0]
             print(f"\n{title}, without {start_up[0]:.2f} s of start-up")
-            print("threads  seconds  speed-up  processor  serial share = GIL + main thread  writes")
-            for threads, (wall, processor, gil, alone, writes) in zip(thread_counts, least, strict=True):
+            print("threads  seconds  speed-up    its range  processor  serial share = GIL + main thread  writes")
+            for threads, medians, speed_up in zip(thread_counts, np.median(runs, axis=0), speed_ups.T, strict=True):
+                wall, processor, gil, alone, writes = medians
                 print(
-                    f"{threads:7} {wall:8.2f} {least[0, 0] / wall:9.2f} {processor:10.2f} "
-                    f"{(gil + alone) / processor:13.1%} {gil / processor:5.1%} {alone / processor:13.1%} "
-                    f"{writes / processor:7.1%}"
+                    f"{threads:7} {wall:8.2f} {np.median(speed_up):9.2f} {speed_up.min():6.2f}-{speed_up.max():<5.2f} "
+                    f"{processor:10.2f} {(gil + alone) / processor:13.1%} {gil / processor:5.1%} "
+                    f"{alone / processor:13.1%} {writes / processor:7.1%}"
                 )
 
 

@@ -48,6 +48,11 @@ def python_peer(repo: str, maker: str, settings: str, code: str, *arguments: obj
     return Case(repo, maker, settings, lambda: peers.script(code, download(repo), *arguments, **options))
 
 
+def windows_of(text: Path) -> tuple[object, ...]:
+    """Return the flags that make hubquant calibrate on the same windows as the peers."""
+    return "--calibration", text, "--samples", peers.SAMPLES, "--seq-len", peers.SEQ_LEN
+
+
 def gguf(given: argparse.Namespace) -> Iterator[Case]:
     def llama_cpp(label: str) -> Command:
         if not peers.matrix_file(GRANITE).exists():
@@ -78,7 +83,7 @@ def mlx(given: argparse.Namespace) -> Iterator[Case]:
 
 def gptq_formats(given: argparse.Namespace) -> Iterator[Case]:
     text = peers.calibration_text(SMOLLM2)
-    same_text = "--preset", "3bit", "--calibration", text, "--samples", peers.SAMPLES, "--seq-len", peers.SEQ_LEN
+    same_text = "--preset", "3bit", *windows_of(text)
     yield python_peer(SMOLLM2, "GPTQModel", "GPTQ", peers.GPTQMODEL, text)
     yield ours(SMOLLM2, "--format gptq --method gptq", *same_text)
     yield python_peer(SMOLLM2, "AutoRound", "Tuning", peers.AUTOROUND, text)
@@ -93,6 +98,7 @@ def compressed_tensors(given: argparse.Namespace) -> Iterator[Case]:
     for preset, scheme in (("fp8", "FP8_DYNAMIC"), ("int8", "W8A8"), ("nvfp4", "NVFP4A16"), ("nvfp4-w4a4", "NVFP4")):
         if scheme in ("W8A8", "NVFP4"):
             yield peer(f"`{scheme}`, `oneshot`", peers.LLM_COMPRESSOR_ONESHOT, text, scheme)
+            yield ours(SMOLLM2, f"--preset {preset} --samples {peers.SAMPLES}", *windows_of(text))
         else:
             yield peer(f"`{scheme}`, `model_free_ptq`", peers.LLM_COMPRESSOR_MODEL_FREE, scheme, 64)
         yield ours(SMOLLM2, f"--preset {preset}", "--format", "compressed-tensors")

@@ -49,7 +49,7 @@ class Shard:
     contents: tuple[PlacedWeight, ...]
     gaps: tuple[tuple[int, int], ...] = ()
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return len(self.header) + sum(placed.nbytes for placed in self.contents) + sum(size for _, size in self.gaps)
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
@@ -58,6 +59,9 @@ class Arrangement:
     is_decay: bool = False
 
 
+_UNCHANGED = Arrangement()
+
+
 @dataclass(frozen=True)
 class Weight:
     """A linear module or a float tensor, with the place in the source where it is read.
@@ -95,7 +99,7 @@ class Weight:
     def columns(self) -> int:
         return self.shape[-1] if self.shape else 1
 
-    @property
+    @cached_property
     def piece_rows(self) -> int:
         """The number of the weight's rows that each piece gives."""
         return prod(self.shape[:-1]) // len(self.pieces)
@@ -150,13 +154,13 @@ def is_expert_stack(weight: Weight) -> bool:
 
 def is_recoded(weight: Weight) -> bool:
     """Return whether the format changes the values of a float tensor, by a shift, a gain or an exponential."""
-    arrangement = weight.arrangement or Arrangement()
+    arrangement = weight.arrangement or _UNCHANGED
     return bool(weight.shift) or arrangement.gain != 1 or arrangement.is_decay
 
 
 def apply_recoding(rows: np.ndarray, weight: Weight) -> np.ndarray:
     """Apply the format's shift, gain or exponential to the source's rows. The result is float32."""
-    arrangement = weight.arrangement or Arrangement()
+    arrangement = weight.arrangement or _UNCHANGED
     if arrangement.is_decay:  # In float32, the last bit of a power would depend on the processor.
         with np.errstate(over="ignore"):
             return np.asarray(-np.exp(rows.astype(np.float64)), np.float32)
@@ -165,7 +169,7 @@ def apply_recoding(rows: np.ndarray, weight: Weight) -> np.ndarray:
 
 def undo_recoding(rows: np.ndarray, weight: Weight) -> np.ndarray:
     """Turn the format's rows back into the source's values, up to rounding."""
-    arrangement, rows = weight.arrangement or Arrangement(), rows.astype(np.float32)
+    arrangement, rows = weight.arrangement or _UNCHANGED, rows.astype(np.float32)
     return np.asarray(np.log(-rows) if arrangement.is_decay else rows / arrangement.gain - weight.shift)
 
 

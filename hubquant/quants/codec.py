@@ -5,6 +5,7 @@ A `SearchingCodec` can also round by importances. A `GridCodec` also lets method
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cache
 from typing import Self
 
 import ml_dtypes
@@ -152,6 +153,7 @@ def smallest_scale(dtype: np.dtype) -> float:
     return max(float(ml_dtypes.finfo(dtype).smallest_subnormal), 1e-30)
 
 
+@cache
 def largest_finite(dtype: np.dtype) -> float:
     """Return the largest number of a float dtype."""
     return float(ml_dtypes.finfo(dtype).max)

@@ -15,7 +15,7 @@ from hubquant_kernels import (
     NotFiniteError,
     Packed,
     all_finite,
-    largest_magnitudes,
+    magnitude_range,
     pack_codes,
     search_affine,
     search_symmetric,
@@ -115,4 +115,4 @@ class Symmetric(IntegerGrid):
 
 
 def _peak(values: np.ndarray) -> float:
-    return float(largest_magnitudes(values.reshape(1, -1), values.size).item())
+    return magnitude_range(values)[1]

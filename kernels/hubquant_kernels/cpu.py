@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import isfinite
 
 import numpy as np
 
@@ -191,6 +192,15 @@ def largest_magnitudes(weights: np.ndarray, tile_columns: int, *, instruction_se
     if not _native.largest(instruction_set, dtype, columns, tile_columns, as_bytes(weights), as_bytes(largest)):
         raise NotFiniteError("the weights hold NaN or infinity")
     return largest.astype(FLOAT32, copy=False)
+
+
+def magnitude_range(array: np.ndarray, *, instruction_set: str = FASTEST) -> tuple[float, float]:
+    """Return the smallest and the largest magnitude in an array of bfloat16, float16 or float32."""
+    check_float(array.dtype)
+    smallest, largest = _native.magnitude_range(instruction_set, _DTYPES.index(array.dtype), as_bytes(array))
+    if not isfinite(largest):
+        raise NotFiniteError("the array holds NaN or infinity")
+    return smallest, largest
 
 
 def all_finite(array: np.ndarray, *, instruction_set: str = FASTEST) -> bool:

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hubquant_kernels import NotFiniteError, encode, largest_magnitudes, load_backend
+from hubquant_kernels import NotFiniteError, encode, largest_magnitudes, load_backend, magnitude_range
 from hubquant_kernels.interface import FLOATS
 from support.unpacking import unpack_symmetric
 
@@ -39,12 +39,21 @@ def test_the_largest_magnitude_of_each_tile_is_found(instruction_set, shape, til
     assert np.array_equal(largest_magnitudes(weights, tile, instruction_set=instruction_set), expected)
 
 
+@given(shapes, st.sampled_from(FLOATS), st.integers(0, 99), st.sampled_from([1, 1e-7]))
+def test_the_range_of_magnitudes_is_found(instruction_set, shape, dtype, seed, factor):
+    values = (weights_of(shape, np.float32, seed) * factor).astype(dtype)
+    magnitudes = np.abs(values.astype(np.float32))
+    assert magnitude_range(values, instruction_set=instruction_set) == (magnitudes.min(), magnitudes.max())
+
+
 @given(st.sampled_from(FLOATS), st.sampled_from([np.nan, -np.inf]), st.integers(0, 3 * 38 - 1))
 def test_nan_and_infinity_are_refused(instruction_set, dtype, value, position):
     weights = np.ones((3, 38), dtype)
     weights.flat[position] = value
     with pytest.raises(NotFiniteError):
         largest_magnitudes(weights, 16, instruction_set=instruction_set)
+    with pytest.raises(NotFiniteError):
+        magnitude_range(weights, instruction_set=instruction_set)
     with pytest.raises(NotFiniteError):
         encode(weights, 8, np.ones((3, 3)), 16, instruction_set=instruction_set)
 

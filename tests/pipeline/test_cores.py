@@ -1,9 +1,12 @@
 """What lets plain rounding use many cores changes no byte, hides no fault, and stays within a container's limits."""
 
+import errno
 import json
 import mmap
 import os
+import re
 from pathlib import Path
+from threading import Event, get_ident
 
 import numpy as np
 import pytest
@@ -71,13 +74,42 @@ def test_mapped_writes_and_a_shared_read_back_give_the_same_files(tiny, monkeypa
     source, written = tiny(), []
     hubquant.convert(source, output="one", threads=1, max_memory="200MB", **options)
     set_block_size(monkeypatch, 1000)
-    monkeypatch.setattr(shard_writer, "_QUEUED_WRITES", 0)
+    monkeypatch.setattr(shard_writer, "_QUEUED_BYTES", 0)
     monkeypatch.setattr(shard_writer, "_READ_BACK_PER_THREAD", 1000)
     monkeypatch.setattr(shard_writer, "write_mapped", lambda *given: not written.append(write_mapped(*given)))
     hubquant.convert(source, output="many", threads=5, **options)
     assert set(written) == {True}
     assert weight_files("many") == weight_files("one")
     hubquant.verify("many", source=source)
+
+
+@pytest.mark.parametrize("is_disk_full", [False, True])
+def test_a_thread_that_finds_the_file_busy_leaves_its_write_to_the_busy_thread(tiny, monkeypatch, is_disk_full):
+    source, writers, other_has_gone_on = tiny(), [], Event()
+    hubquant.convert(source, output="usual", threads=1)
+    put, write_range = shard_writer.ShardFile.put, shard_writer.write_range
+
+    def put_and_go_on(*arguments):
+        written = put(*arguments)
+        other_has_gone_on.set()
+        return written
+
+    def write_slowly(descriptor, offset, data):
+        if offset:  # The header is written before any thread has a block.
+            writers.append(get_ident())
+            assert other_has_gone_on.wait(30)
+            if is_disk_full and len(writers) == 2:
+                raise OSError(errno.ENOSPC, "No space left on device")
+        write_range(descriptor, offset, data)
+
+    monkeypatch.setattr(shard_writer.ShardFile, "put", put_and_go_on)
+    monkeypatch.setattr(shard_writer, "write_range", write_slowly)
+    if is_disk_full:
+        with pytest.raises(OSError, match="No space"):
+            hubquant.convert(source, output="queued", threads=2)
+    else:
+        assert weight_files(hubquant.convert(source, output="queued", threads=2).output) == weight_files("usual")
+    assert writers[0] == writers[1]
 
 
 @pytest.mark.usefixtures("_needs_mapping")
@@ -94,12 +126,24 @@ def test_a_page_that_the_disk_cannot_give_is_a_failed_write_and_no_signal():
 
 
 @pytest.mark.usefixtures("_needs_mapping")
+def test_no_page_of_a_mapped_file_stays_in_the_process():
+    with Path("file").open("w+b") as file:
+        file.write(bytes(1 << 24))  # One long write gives the file large folios, if the file system has them.
+        with mmap.mmap(file.fileno(), 1 << 24) as mapping:
+            for offset in range(12345, 1 << 24, 1 << 20):
+                assert write_mapped(mapping, offset, NOISE[:10_000].data)
+            about_file = Path("/proc/self/smaps").read_text().partition(str(Path("file").resolve()))[2]
+            assert re.search(r"Rss: +(\d+)", about_file)[1] == "0"
+
+
+@pytest.mark.usefixtures("_needs_mapping")
 def test_a_failed_mapped_write_is_made_again_in_the_usual_way(tiny, monkeypatch):
-    source = tiny()
+    source, failed = tiny(), []
     hubquant.convert(source, output="usual")
-    monkeypatch.setattr(shard_writer, "_QUEUED_WRITES", 0)
-    monkeypatch.setattr(shard_writer, "write_mapped", lambda *_: False)
-    assert weight_files(hubquant.convert(source, output="again").output) == weight_files("usual")
+    monkeypatch.setattr(shard_writer, "_QUEUED_BYTES", 0)
+    monkeypatch.setattr(shard_writer, "write_mapped", lambda *given: failed.append(given[1]))
+    assert weight_files(hubquant.convert(source, output="again", threads=3).output) == weight_files("usual")
+    assert failed
 
 
 @pytest.mark.parametrize(

@@ -15,12 +15,12 @@ from hubquant.errors import SourceValueError, not_finite
 from hubquant.model.dtypes import DTYPES, FLOATS
 from hubquant.model.entries import Role
 from hubquant.model.tensors import Tensor
-from hubquant.model.weights import Piece, Weight
+from hubquant.model.weights import Piece, ValueReader, Weight
 from hubquant.pipeline.writing.tasks import ShardTask, Slice, Turn
 from hubquant.planning.take_inventory import untied_head_error
 from hubquant.quants.codec import Codec, SearchingCodec
 from hubquant.text import quoted_glob
-from hubquant_kernels import Backend, NotFiniteError, Packed, all_finite, largest_magnitudes
+from hubquant_kernels import Backend, NotFiniteError, Packed, all_finite, largest_magnitudes, magnitude_range
 
 BLOCK_WEIGHTS = 1 << 20  # Small enough to stay in the processor's cache between reading and rounding.
 # Each block holds the GIL for about the same time, whatever its size. With small blocks, that would keep the quick
@@ -30,7 +30,6 @@ _LARGE_BLOCK = 8
 _FEWEST_STEPS = 4  # With fewer steps, a module has lost its values.
 _ENOUGH_STEPS = 16  # With fewer steps, more bits do no better than fewer bits.
 _SCANNED_WEIGHTS = 1 << 20
-_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
 class RowBlock(NamedTuple):
@@ -52,13 +51,14 @@ class SharedRows:
     """A reader that keeps its last rows, so that the blocks of several plans share one reading of them."""
 
     def __init__(self, source: Source) -> None:
-        self.source, self._last = source, dict[object, np.ndarray]()
+        self._source = source
+        self._last: dict[object, np.ndarray] = {}
 
     def __call__(self, weight: Weight, start: int, stop: int) -> np.ndarray:
         changes = weight.shift, weight.axes, weight.arrangement, weight.row_stride, weight.column_stride
         key = weight.id, weight.source_rows(start, stop), start % weight.piece_rows, stop - start, changes
         if key not in self._last:
-            self._last = {key: self.source.weight_rows(weight, start, stop)}
+            self._last = {key: self._source.weight_rows(weight, start, stop)}
         return self._last[key]
 
 
@@ -109,11 +109,11 @@ def _small_block_rows(weight: Weight, tile_rows: int) -> int:
 
 
 def encode_block(
-    block: RowBlock, read: SharedRows, backend: Backend, warn: Callable[[str], None]
+    block: RowBlock, source: Source, read: ValueReader, backend: Backend, warn: Callable[[str], None]
 ) -> Packed | np.ndarray:
     """Return the block as its shard stores it: repacked, calibrated, searched, rounded to nearest, or as floats."""
     task, placed, codec, start, stop = block
-    weight, source = placed.weight, read.source
+    weight = placed.weight
 
     def values() -> np.ndarray:
         return task.smoother.apply(weight, start, read(weight, start, stop))
@@ -123,7 +123,7 @@ def encode_block(
             return codec.repack(*source.weight_codes(weight, start, stop), weight.source_quantization)
         if codec:
             packed = task.codes.rows(weight, start, stop) if task.codes else None
-            if not packed and isinstance(codec, SearchingCodec):
+            if not packed and task.importances and isinstance(codec, SearchingCodec):
                 column_weights = task.column_weights(weight, start)
                 packed = None if column_weights is None else codec.search(values(), column_weights)
             packed = packed or codec.encode(values(), backend)
@@ -180,9 +180,10 @@ def _check_range(packed: Packed, codec: Codec, weight: Weight, start: int, sourc
         raise NotFiniteError
     if not codec.smallest_step:
         return None
-    at_floor = _magnitudes(packed.scales) <= _floor(codec.smallest_step, packed.scales.dtype)
-    if not np.count_nonzero(at_floor):
+    floor = _floor(codec.smallest_step, packed.scales.dtype)
+    if magnitude_range(packed.scales)[0] > floor:
         return None
+    at_floor = np.abs(packed.scales.astype(np.float32)) <= floor
     rows = _small_block_rows(weight, codec.block_rows)  # So that the size of the blocks changes no warning.
     notes = (
         _check_small_values(at_floor[first : first + rows], codec, weight, start + first, source)
@@ -192,8 +193,9 @@ def _check_range(packed: Packed, codec: Codec, weight: Weight, start: int, sourc
 
 
 @cache
-def _floor(step: float, dtype: np.dtype) -> np.ndarray:
-    return _magnitudes(np.array([1.01 * step], dtype))
+def _floor(step: float, dtype: np.dtype) -> float:
+    """Return the largest scale of this dtype that still counts as the smallest step."""
+    return float(dtype.type(1.01 * step))
 
 
 def _check_small_values(at_floor: np.ndarray, codec: Codec, weight: Weight, start: int, source: Source) -> str | None:
@@ -212,11 +214,6 @@ def _check_small_values(at_floor: np.ndarray, codec: Codec, weight: Weight, star
     if is_table or 2 * np.count_nonzero(coarse) <= coarse.size:
         return None
     return f"{fault}, so many of its rows are rounded coarsely or to zero. Unless they are unused, give {remedy}."
-
-
-def _magnitudes(values: np.ndarray) -> np.ndarray:
-    """Return integers that sort as the magnitudes do. numpy compares them much faster than 16-bit floats."""
-    return np.asarray(values.view(_UNSIGNED[values.itemsize]) & (1 << 8 * values.itemsize - 1) - 1)
 
 
 def _is_under(weight: Weight, source: Source, limit: float) -> bool:

@@ -8,6 +8,7 @@ import mmap
 import os
 import time
 from array import array
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing, contextmanager, suppress
@@ -37,14 +38,16 @@ _FLUSH_SECONDS = 0.1
 _CHUNK = 1 << 21  # The most bytes that are written and hashed at once.
 _READ_BACK_PER_THREAD = 1 << 24  # Fewer bytes are not worth a thread.
 _LARGEST_KEPT_BUFFER = 31 << 20
-_QUEUED_WRITES = 2  # One write has the file's lock, and one waits so that the lock is never idle.
+_QUEUED_BYTES = 1 << 23  # How much may wait for a busy file. A large block at 4 bits takes about half of this.
+_THREADS_FOR_MAPPING = 3  # With fewer threads, the file's lock is not what limits the speed.
 
 
 class ShardFile:
     """One shard on disk. Any thread may fill any part of it.
 
-    Linux lets only one thread at a time write to a file. Threads that would have to queue for that write through a
-    mapping instead, which takes more processor time but no lock.
+    Linux lets only one thread at a time write to a file, and the other threads spin while they wait. So a thread that
+    finds the file busy leaves its bytes in a queue for the writing thread, and goes back to rounding. If the queue is
+    full, the thread writes through a mapping, which takes more processor time but no lock.
     """
 
     def __init__(self, task: ShardTask, threads: int) -> None:
@@ -54,9 +57,9 @@ class ShardFile:
         self._file = task.path.open("w+b", buffering=0)
         self._lock, self._full, self._missing_bytes = Lock(), Event(), task.shard.nbytes
         self._writes = array("Q")  # The offset, length and hash of each write.
-        self._queue = [Lock() for _ in range(_QUEUED_WRITES)]  # A Semaphore would take ten times as long.
+        self._queue, self._queued_bytes, self._writing = deque[tuple[int, memoryview]](), 0, Lock()
         self._mapping: mmap.mmap | None = None
-        if threads > _QUEUED_WRITES and suits_mapping(self._file.fileno()):
+        if threads >= _THREADS_FOR_MAPPING and suits_mapping(self._file.fileno()):
             with suppress(OSError):  # The address space may be limited.
                 self._file.truncate(task.shard.nbytes)
                 self._mapping = mmap.mmap(self._file.fileno(), task.shard.nbytes)
@@ -66,7 +69,10 @@ class ShardFile:
             self._write(offset, np.zeros(length, np.uint8))
 
     def put(self, placed: PlacedWeight, start: int, rows: Packed | np.ndarray) -> int:
-        """Write a weight's rows from `start` on. Return how many bytes that has added to the file."""
+        """Write a weight's rows from `start` on. Return how many bytes that adds to the file.
+
+        The caller must not change `rows` afterwards, because another thread may still have to write them.
+        """
         if isinstance(rows, Packed):
             writes = self._assemble(placed, start, rows)
         else:
@@ -93,25 +99,41 @@ class ShardFile:
         data = values.reshape(-1).view(np.uint8).data
         for start in range(0, len(data), _CHUNK):
             chunk = data[start : start + _CHUNK]
-            entry = (offset + start, len(chunk), xxhash.xxh3_64_intdigest(chunk))
-            self._store(offset + start, chunk)
-            with self._lock:
-                self._writes.extend(entry)
-                self._missing_bytes -= len(chunk)
-                if self._missing_bytes <= 0:
-                    self._full.set()
+            if self._enqueue(offset + start, chunk):
+                self._empty_queue()
+            else:
+                self._store(offset + start, chunk, self._mapping)
 
-    def _store(self, offset: int, data: memoryview) -> None:
-        if mapping := self._mapping:
-            for slot in self._queue:
-                if slot.acquire(blocking=False):
-                    try:
-                        return write_range(self._file.fileno(), offset, data)
-                    finally:
-                        slot.release()
-            if write_mapped(mapping, offset, data):
-                return None
-        return write_range(self._file.fileno(), offset, data)  # If the disk is full, this raises the right error.
+    def _enqueue(self, offset: int, data: memoryview) -> bool:
+        """Add a write to the queue. Return False if the queue is full."""
+        with self._lock:
+            if has_room := self._queued_bytes + len(data) <= _QUEUED_BYTES:
+                self._queue.append((offset, data))
+                self._queued_bytes += len(data)
+        return has_room
+
+    def _empty_queue(self) -> None:
+        """Make all queued writes, unless another thread is already doing so."""
+        # The outer loop takes the writes that were queued just before this thread released the lock.
+        while self._queue and self._writing.acquire(blocking=False):
+            try:
+                while self._queue:
+                    offset, data = self._queue.popleft()
+                    self._store(offset, data, None)
+                    with self._lock:
+                        self._queued_bytes -= len(data)
+            finally:
+                self._writing.release()
+
+    def _store(self, offset: int, data: memoryview, mapping: mmap.mmap | None) -> None:
+        entry = (offset, len(data), xxhash.xxh3_64_intdigest(data))
+        if not (mapping and write_mapped(mapping, offset, data)):
+            write_range(self._file.fileno(), offset, data)  # If the disk is full, this raises the right error.
+        with self._lock:
+            self._writes.extend(entry)
+            self._missing_bytes -= len(data)
+            if self._missing_bytes <= 0:
+                self._full.set()
 
     def _read_back(self) -> dict[str, str]:
         """Check that the writes tile the file and that it holds their bytes. Return the tensors' checksums."""
@@ -285,9 +307,9 @@ class ShardWriter:
 
     def _write_blocks(self, blocks: Sequence[tuple[RowBlock, ShardFile]], source: Source) -> int:
         """Encode the blocks and put them into their files. Return how many bytes were written."""
-        read = SharedRows(source)
+        read = SharedRows(source) if len(blocks) > 1 else source.weight_rows
         return sum(
-            file.put(block.placed, block.start, encode_block(block, read, self.backend, file.notes.append))
+            file.put(block.placed, block.start, encode_block(block, source, read, self.backend, file.notes.append))
             for block, file in blocks
         )
 

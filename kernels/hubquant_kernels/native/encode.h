@@ -28,6 +28,24 @@ static void largest(Tiles job, uint8_t *to) {
         }
 }
 
+#define DEFINE_RANGE(name, Bits)                                             \
+    INLINE Words name(const uint8_t *from, size_t count) {                   \
+        Bits smallest = (Bits)-1 >> 1, largest = 0;                          \
+        for (size_t i = 0; i < count; i++) {                                 \
+            Bits size = LOAD(Bits, from + i * sizeof(Bits)) & (Bits)-1 >> 1; \
+            smallest = size < smallest ? size : smallest;                    \
+            largest = size > largest ? size : largest;                       \
+        }                                                                    \
+        return (Words){smallest, largest};                                   \
+    }
+DEFINE_RANGE(range_of_shorts, uint16_t)
+DEFINE_RANGE(range_of_words, uint32_t)
+
+static Range magnitude_range(const uint8_t *values, size_t count, Dtype dtype) {
+    Floats ends = from_dtype(dtype == FP32 ? range_of_words(values, count) : range_of_shorts(values, count), dtype);
+    return (Range){ends[0], ends[1]};
+}
+
 /* Writes the first `count` of LANES codes. An FP4 code of an even column takes the low nibble. */
 INLINE void store_codes(uint8_t *to, Words codes, int bits, size_t count) {
     if (bits == 4) codes = EVENS(codes, codes) | ODDS(codes, codes) << 4;

@@ -113,6 +113,10 @@ typedef struct {
     const uint8_t *places; /* each column's place in its group, since the block has them in GPTQ's order */
 } CodewordSweep;
 
+typedef struct {
+    float smallest, largest;
+} Range;
+
 enum { HASHED_CHUNK = 1 << 16 }; /* the bytes that `hash_chunk` takes */
 
 /* A bool result tells whether every value was finite. No pointer to bytes needs to be aligned. */
@@ -122,6 +126,7 @@ typedef struct {
     bool (*decode)(Decoding job);
     bool (*encode)(Tiles job, int bits, const uint8_t *scales, uint8_t *codes);
     void (*largest)(Tiles job, uint8_t *magnitudes);
+    Range (*magnitude_range)(const uint8_t *values, size_t count, Dtype dtype);
     bool (*all_finite)(const uint8_t *values, size_t count, Dtype dtype);
     void (*sweep)(Sweep job);
     void (*groups)(Groups job);

@@ -177,6 +177,23 @@ static PyObject *largest(PyObject *Py_UNUSED(module), PyObject *args) {
     return finish(valid, finite, (Py_buffer *[]){&weights, &magnitudes, NULL});
 }
 
+static PyObject *magnitude_range(PyObject *Py_UNUSED(module), PyObject *args) {
+    const Kernels *kernels;
+    int dtype;
+    Py_buffer values;
+    if (!PyArg_ParseTuple(args, "O&iy*", to_kernels, &kernels, &dtype, &values)) return NULL;
+
+    Range range = {0};
+    bool valid = require(is_float(dtype) && values.len && values.len % size_of(dtype) == 0, "not a buffer of floats");
+    if (valid) {
+        Py_BEGIN_ALLOW_THREADS
+        range = kernels->magnitude_range(values.buf, values.len / size_of(dtype), dtype);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&values);
+    return valid ? Py_BuildValue("dd", range.smallest, range.largest) : NULL;
+}
+
 static PyObject *all_finite(PyObject *Py_UNUSED(module), PyObject *args) {
     const Kernels *kernels;
     int dtype;
@@ -459,8 +476,11 @@ static PyObject *write_mapped(PyObject *Py_UNUSED(module), PyObject *args) {
         /* The kernel copies, because memcpy would end the process with SIGBUS on a full disk. */
         struct iovec from = {data.buf, data.len}, to = {(uint8_t *)mapping.buf + offset, data.len};
         written = process_vm_writev(getpid(), &from, 1, &to, 1, 0) == data.len;
-        size_t into_page = offset % sysconf(_SC_PAGESIZE);
-        madvise((uint8_t *)to.iov_base - into_page, data.len + into_page, MADV_DONTNEED);
+        /* A fault may map a whole folio of the file, so the pages around the written ones are released too. */
+        enum { LARGEST_FOLIO = 1 << 21 };
+        Py_ssize_t first = offset - offset % LARGEST_FOLIO, stop = offset + data.len + LARGEST_FOLIO - 1;
+        stop = Py_MIN(stop - stop % LARGEST_FOLIO, mapping.len);
+        madvise((uint8_t *)mapping.buf + first, stop - first, MADV_DONTNEED);
         Py_END_ALLOW_THREADS
     }
 #endif
@@ -481,6 +501,7 @@ static PyMethodDef methods[] = {
     {"decode", decode, METH_VARARGS, NULL},
     {"encode", encode, METH_VARARGS, NULL},
     {"largest", largest, METH_VARARGS, NULL},
+    {"magnitude_range", magnitude_range, METH_VARARGS, NULL},
     {"all_finite", all_finite, METH_VARARGS, NULL},
     {"sweep", sweep, METH_VARARGS, NULL},
     {"update", update, METH_VARARGS, NULL},

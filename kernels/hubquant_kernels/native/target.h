@@ -10,8 +10,8 @@
 #include "sweep.h"
 
 #define DEFINE_NAMED(name) \
-    const Kernels name##_kernels = {#name, quantize, decode, encode_floats, largest, all_finite, sweep, groups, \
-                                    codewords, sweep_codewords, hash_chunk}
+    const Kernels name##_kernels = {#name, quantize, decode, encode_floats, largest, magnitude_range, all_finite, \
+                                    sweep, groups, codewords, sweep_codewords, hash_chunk}
 #define DEFINE(target) DEFINE_NAMED(target)
 
 DEFINE(TARGET);
