@@ -1,4 +1,4 @@
-"""What a mirror chooses, and what it remembers between runs: orphans, deleted copies, failures and history."""
+"""What a mirror remembers between runs: deleted copies, failures and history, all in its state repo."""
 
 import json
 import re
@@ -6,7 +6,6 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -14,278 +13,24 @@ from hypothesis import strategies as st
 
 import hubquant
 from hubquant.mirroring.state import RepoRecord, State, merged
-from support.mirroring import STATE, Sources, set_clock, version_of, wipe_disk
+from support.mirroring import (
+    PRIVATE,
+    STATE,
+    WATCH,
+    A,
+    B,
+    history,
+    mirror,
+    model,
+    public,
+    report_of,
+    set_clock,
+    statuses,
+    version_of,
+)
 
-WATCH = '[[watch]]\nauthor = "org"\n'
-PRIVATE = 'orphans = "private"\n'
-A, B = "me/a-4bit-mlx", "me/b-4bit-mlx"
+pytestmark = pytest.mark.usefixtures("_two_sources")
 DAY = 86400
-
-
-def model(name, keys=""):
-    return f'[[model]]\nsource = "org/{name}"\n{keys}\n'
-
-
-@pytest.fixture(scope="module")
-def files(tmp_path_factory):
-    return Sources(tmp_path_factory.mktemp("source"))
-
-
-@pytest.fixture(autouse=True)
-def _sources(hub, files):
-    for name in "ba":
-        hub.add_repo(f"org/{name}", files())
-
-
-def report_of(entries, path="mirror.toml", **flags):
-    wipe_disk()
-    Path(path).parent.mkdir(exist_ok=True)
-    Path(path).write_text(f'namespace = "me"\n{entries}')
-    return hubquant.mirror(path, threads=1, **flags)
-
-
-def mirror(entries=WATCH, path="mirror.toml", **flags):
-    """Return each copy's status and reason as one text."""
-    return {result.title: f"{result.status}: {result.reason}" for result in report_of(entries, path, **flags).results}
-
-
-def statuses(entries=WATCH, path="mirror.toml", **flags):
-    return {title: text.partition(":")[0] for title, text in mirror(entries, path, **flags).items()}
-
-
-def public(hub):
-    return sorted(name for name, repo in hub.repos.items() if name.startswith("me/") and not repo.private)
-
-
-def history(hub):
-    days = (data for name, data in sorted(hub.files(STATE).items()) if name.startswith("history/"))
-    return [json.loads(line) for data in days for line in data.splitlines()]
-
-
-# Choosing.
-
-
-@pytest.mark.parametrize(
-    ("keys", "taken"),
-    [
-        ("since = 2021-01-01", "ca"),
-        ('since = "2021-01-01"', "ca"),
-        ('min_age = "3d"', "ab"),
-        ("min_downloads = 100", "b"),
-        ('pipeline_tags = ["text-generation"]', "ab"),
-        ('licenses = ["Apache-2.0"]', "c"),
-        ("limit = 2", "ca"),
-        ('limit = 1\nlicenses = ["mit"]', "a"),
-    ],
-)
-def test_a_watch_takes_only_what_meets_its_conditions(hub, files, keys, taken):
-    hub.add_repo("org/c", files(license="apache-2.0", task="translation"))
-    hub.repos["org/a"].created = time.time() - 4 * DAY
-    hub.repos["org/b"].created, hub.repos["org/b"].downloads = 1.6e9, 100
-    assert list(mirror(WATCH + keys, dry_run=True)) == [f"me/{name}-4bit-mlx" for name in taken]
-
-
-def test_authors_and_formats_may_be_lists_and_a_source_keeps_its_repo(hub, files):
-    hub.add_repo("team/c", files())
-    config = '[[watch]]\nauthor = ["org", "team"]\nmatch = "c"\nformat = ["mlx", "gptq"]'
-    assert statuses(config) == {"me/c-4bit-mlx": "converted", "me/c-4bit-gptq": "converted"}
-    hub.add_repo("org/c", files(2))
-    results = [(result.source, result.status) for result in report_of(config).results]
-    assert results == [("team/c", "up-to-date")] * 2 + [("org/c", "skipped")] * 2
-
-
-def test_a_copy_stays_when_its_sources_downloads_fall(hub):
-    hub.repos["org/a"].downloads = 9
-    mirror(PRIVATE + WATCH + "min_downloads = 9")
-    hub.repos["org/a"].downloads = 0
-    assert statuses(PRIVATE + WATCH + "min_downloads = 9") == {A: "up-to-date"}
-
-
-@pytest.mark.parametrize("keys", ["", 'format = "gguf"\npresets = ["Q8_0", "Q4_0"]'])
-def test_the_dry_run_gives_the_totals_and_max_storage_holds_them(hub, files, keys):
-    def stored():
-        heads = (repo.at("main").files for name, repo in hub.repos.items() if name.startswith("me/"))
-        return sum(blob.size for head in heads for file, blob in head.items() if file.endswith(("safetensors", "gguf")))
-
-    planned = report_of(WATCH + keys, dry_run=True)
-    assert planned.stored_bytes == sum(result.size for result in planned.results)
-    assert planned.download_bytes == pytest.approx(2 * sum(map(len, files().values())), rel=0.05)
-    tight = f'max_storage = "{planned.stored_bytes - 1}B"\n{WATCH}{keys}'
-    assert "`max_storage`" in list(mirror(tight, dry_run=True).values())[-1]
-    report = report_of(tight)
-    assert report.counts == {"converted": len(planned.results) - 1, "deferred": 1}
-    assert stored() == report.stored_bytes < planned.stored_bytes
-
-    exact = f'max_storage = "{planned.stored_bytes}B"\n{WATCH}{keys}'
-    assert report_of(exact).stored_bytes == stored() == planned.stored_bytes
-    hub.add_repo("org/a", files(2))  # New weights take the room of the old ones.
-    assert "deferred" not in report_of(exact).counts
-
-
-def test_max_storage_holds_for_workers_that_run_side_by_side(monkeypatch):
-    cluster = SimpleNamespace(spread=lambda address, function, items, progress: list(map(function, items)))
-    monkeypatch.setitem(sys.modules, "hubquant.pipeline.cluster", cluster)
-    limit = report_of(WATCH, dry_run=True).stored_bytes - 1
-    assert statuses(f'max_storage = "{limit}B"\n{WATCH}', ray="127.0.0.1:0") == {A: "converted", B: "deferred"}
-
-
-def test_a_watch_fails_if_its_author_does_not_exist(hub):
-    hub.authors = ["new"]
-    assert report_of('[[watch]]\nauthor = "new"').ok
-    (result,) = report_of('[[watch]]\nauthor = "ogr"').results
-    assert (result.status, result.source) == ("failed", "ogr/*")
-    assert "no user or organisation ogr" in result.reason
-
-
-def test_authors_with_capitals_are_listed_under_their_own_spelling(hub, files, monkeypatch):
-    """The Hub finds no model of `Team` under `team`."""
-    monkeypatch.setattr("support.hub_routes.ORG", "Team")
-    for source in ("Team/a", "Org/b", "Org/c", "Org/d"):
-        hub.add_repo(source, files())
-    models = [{"source": f"Org/{name}"} for name in "bcd"]
-    config = {"namespace": "Team", "model": models, "watch": [{"author": "Team", "match": "?"}]}
-    assert hubquant.mirror(config, threads=1).counts == {"converted": 4}
-    hub.log.clear()
-    assert hubquant.mirror(config).counts == {"up-to-date": 4}
-    assert [path for _, path, _ in hub.log if "/models/" in path] == []
-
-
-def test_a_config_may_be_a_dict():
-    config = {"namespace": "me", "max_time": None, "model": [{"source": "org/a", "presets": ("4bit",)}]}
-    assert [hubquant.mirror(config).counts for _ in range(2)] == [{"converted": 1}, {"up-to-date": 1}]
-    with pytest.raises(hubquant.InputError, match="`watches` is not a key"):
-        hubquant.mirror(config | {"watches": []})
-
-
-# Orphans.
-
-
-@pytest.mark.parametrize("policy", ["", PRIVATE])
-@pytest.mark.parametrize(
-    ("before", "change", "after", "words"),
-    [
-        (WATCH, "delete", WATCH, "can no longer be found"),
-        (model("a") + model("b"), "delete", model("a") + model("b"), "can no longer be found"),
-        (WATCH, "relicense", WATCH + 'licenses = ["mit"]', "licence, gemma, is not in `licenses`"),
-        (WATCH, "", WATCH + "limit = 1", "`limit`"),
-        (WATCH, "", model("a"), "no longer asks"),
-    ],
-)
-def test_an_orphan_is_reported_in_every_run_and_never_deleted(hub, files, policy, before, change, after, words):
-    mirror(before)
-    if change == "delete":
-        del hub.repos["org/b"]
-    elif change:
-        hub.add_repo("org/b", files(license="gemma"))
-    head = hub.repos[B].head
-    assert ("would be made private" in mirror(policy + after, dry_run=True)[B]) == bool(policy)
-    assert public(hub) == [A, B]
-    for _ in range(2):
-        report = report_of(policy + after)
-        assert (report.ok, report.counts) == (True, {"up-to-date": 1, "orphaned": 1})
-        assert words in report.results[1].reason
-        assert public(hub) == ([A] if policy else [A, B])
-    assert hub.repos[B].head == head
-    assert "orphaned" in [line["status"] for line in history(hub)]
-
-
-@pytest.mark.parametrize("entries", [model("a"), "max_models = 1\n" + WATCH])
-def test_a_closed_source_closes_its_copy_although_that_gets_no_turn(hub, files, entries):
-    mirror()
-    hub.add_repo("org/a", files(2))
-    hub.repos["org/b"].gated = "manual"
-    result = mirror(entries)[B]
-    assert result.startswith(("orphaned", "deferred"))
-    assert "was made private" in result
-    assert public(hub) == [A]
-
-
-def test_a_copy_is_closed_although_an_entry_wants_its_repo_for_another_source(hub):
-    mirror(model("a"))
-    hub.repos["org/a"].gated = "manual"
-    assert statuses(model("b", f'repo = "{A}"')) == {A: "failed"}
-    assert public(hub) == []
-
-
-def test_a_dropped_preset_does_not_close_the_repo_that_it_shares(hub):
-    mirror(model("a", 'format = "gguf"\npresets = ["Q8_0", "Q4_0"]'))
-    results = statuses(PRIVATE + model("a", 'format = "gguf"\npresets = ["Q8_0"]'))
-    assert results == {"me/a-GGUF:Q8_0": "up-to-date", "me/a-GGUF:Q4_0": "orphaned"}
-    assert public(hub) == ["me/a-GGUF"]
-
-
-def test_a_drafter_shares_the_fate_of_its_model(hub, tiny):
-    (folder := tiny("qwen3_5")).joinpath("LICENSE").write_text("Free.")
-    hub.add_repo("org/b", folder)
-    assert [statuses(PRIVATE + WATCH) for _ in range(2)][1] == {A: "up-to-date", B: "up-to-date"}
-    main = hub.repos.pop(B)
-    assert f"{B}-mtp is still public" in mirror()[B]
-    hub.repos[B] = main
-    assert statuses(PRIVATE + model("a")) == {A: "up-to-date", B: "orphaned", f"{B}-mtp": "orphaned"}
-    assert public(hub) == [A]
-
-
-def test_the_shards_of_an_unfinished_copy_are_hidden_when_its_source_vanishes(hub, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("hubquant.pipeline.pushing.publish_relayed", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
-        mirror()
-    assert public(hub) == [A]
-    del hub.repos["org/a"]
-    mirror()
-    assert public(hub) == [B]
-
-
-@pytest.mark.parametrize("author", ["org", "me"])
-@pytest.mark.parametrize("fault", ["fails", "is empty", "is incomplete"])
-def test_a_faulty_listing_makes_no_orphan_and_no_conversion(hub, monkeypatch, author, fault):
-    from huggingface_hub import HfApi
-
-    mirror()
-    list_models = HfApi.list_models
-
-    def faulty(api, **query):
-        if query["author"] == author and fault == "fails":
-            hub.fail("GET", "^/api/models$", 500)
-            raise ConnectionError
-        return list(list_models(api, **query))[: None if query["author"] != author else fault == "is incomplete"]
-
-    with monkeypatch.context() as patch:
-        patch.setattr(HfApi, "list_models", faulty)
-        expected = {"failed": 1} if fault == "fails" else {}
-        expected |= {} if (author, fault) == ("org", "fails") else {"up-to-date": 2}
-        assert report_of(PRIVATE + WATCH).counts == expected
-    assert public(hub) == [A, B]
-    assert report_of(PRIVATE + WATCH).counts == {"up-to-date": 2}
-
-
-@pytest.mark.parametrize(("request_path", "name"), [("^/api/models$", "me/*"), (f"/{B}/resolve/", B)])
-def test_a_run_that_may_have_missed_an_orphan_fails(hub, request_path, name):
-    mirror()
-    del hub.repos[STATE]
-    hub.repos["org/b"].gated = "manual"
-    hub.fail("GET", request_path, 400)
-    failures = [result for result in report_of(model("a")).results if result.status == "failed"]
-    assert [(result.source, "orphan" in result.reason) for result in failures] == [(name, True)]
-    assert statuses(model("a")) == {A: "up-to-date", B: "orphaned"}
-    assert public(hub) == [A]
-
-
-def test_a_model_that_a_listing_lacks_keeps_its_place_within_the_limit(hub, monkeypatch):
-    from huggingface_hub import HfApi
-
-    hub.repos["org/b"].created -= DAY
-    entries, list_models = PRIVATE + WATCH + "limit = 1", HfApi.list_models
-    assert statuses(entries) == {A: "converted"}
-    monkeypatch.setattr(HfApi, "list_models", lambda *a, **k: [m for m in list_models(*a, **k) if m.id != "org/a"])
-    assert statuses(entries) == {A: "up-to-date"}
-    assert public(hub) == [A]
-
-
-def test_an_empty_listing_fails_its_copies_and_does_not_close_them(hub):
-    mirror()
-    del hub.repos["org/a"], hub.repos["org/b"]
-    assert report_of(PRIVATE + WATCH).counts == {"failed": 2}
-    assert public(hub) == [A, B]
 
 
 # Deleted copies and failures.
