@@ -24,6 +24,8 @@ class Batching:
     - `holds_layers`: whether a whole layer is read while the previous one runs. Otherwise its experts are read batch by
       batch.
     - `uploads_layers`: whether that whole layer is read straight into the device's own memory.
+    - `holds_heads`: whether an evaluation keeps both models' heads in memory, even if they are large. Otherwise it
+      reads large heads again for every few tokens.
     """
 
     samples: int = 1
@@ -31,6 +33,7 @@ class Batching:
     holds_states: bool = False
     holds_layers: bool = False
     uploads_layers: bool = False
+    holds_heads: bool = False
 
     def with_twice_the_samples(self, limit: int) -> "Batching":
         return replace(self, samples=min(2 * self.samples, limit))
@@ -46,5 +49,5 @@ class Batching:
         if self.holds_states and max(self.samples, self.experts) <= 4:
             return replace(self, holds_states=False)
         if max(self.samples, self.experts) == 1:
-            return replace(self, holds_layers=False)
+            return replace(self, holds_layers=False) if self.holds_layers else replace(self, holds_heads=False)
         return replace(self, samples=-(-self.samples // 2), experts=-(-self.experts // 2))

@@ -41,7 +41,9 @@ def pick_device(name: str | None, threads: int) -> torch.device:
     torch.set_num_threads(threads)
     _keep_freed_memory()
     if name in (None, "gpu"):
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        # Without an index, other threads would take the first GPU, and not the caller's current one.
+        return torch.device("cuda", torch.cuda.current_device()) if device.type == "cuda" else device
     try:
         tried = torch.empty(1, device=name)
         tried.add(1).cpu()  # Some devices, such as meta, allocate tensors and cannot compute.
@@ -148,7 +150,9 @@ class Budget:
             return batching
 
         samples = min(workload.samples, max_tokens // workload.seq_len)
-        batching = grown(Batching(), min(samples, CPU_TOKENS // workload.seq_len), min(max_experts, _FEW_EXPERTS))
+        # Reading the heads again and again would take far longer than all else in an evaluation.
+        batching = Batching(holds_heads=fits(Batching(holds_heads=True)))
+        batching = grown(batching, min(samples, CPU_TOKENS // workload.seq_len), min(max_experts, _FEW_EXPERTS))
         if fits(larger := replace(batching, holds_states=True)):
             batching = larger
         batching = grown(batching, samples, max_experts)

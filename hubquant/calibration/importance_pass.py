@@ -37,7 +37,8 @@ def collect_importances(
     (states,) = runner.resumed_states(work, reader, state.states)
     yield from repeat({}, 1 + state.done)
     for index in range(state.done, len(runner.layers)):
-        outputs = work.new_activations(runner.layout.state_size, state.next_states("source"))
+        file = state.next_states("source")
+        outputs = work.retry_on_oom(partial(work.new_activations, runner.layout.state_size, file))
         yield work.retry_on_oom(partial(_through_layer, runner, work, reader, index, states, outputs, smooths))
         states = outputs
         state.finish_step([states], set())

@@ -57,9 +57,7 @@ class Trace:
         while self.steps_taken <= step and not self.is_complete:
             if self.steps_taken:
                 self.states = work.retry_on_oom(partial(self._through_layer, self.steps_taken - 1))
-                self._record_hidden_states(
-                    runner.hidden(self.states[range(min(DRIFT_WINDOWS, self.states.count))]).cpu()
-                )
+                self._record_hidden_states(work.retry_on_oom(self._hidden_states_for_drift))
             else:
                 self.states = work.retry_on_oom(partial(runner.inputs, work, self._reader))
             self.steps_taken += 1
@@ -74,6 +72,9 @@ class Trace:
             rounding_layer(layer, roundings, self.unrounded),
         ):
             return run_layer(layer, work, self.states, work.new_activations(self._runner.layout.state_size))
+
+    def _hidden_states_for_drift(self) -> torch.Tensor:
+        return self._runner.hidden(self.states[range(min(DRIFT_WINDOWS, self.states.count))]).cpu()
 
     def _record_hidden_states(self, hidden: torch.Tensor) -> None:
         """Keep the source's hidden states after a layer, or record how far a copy's differ from them."""

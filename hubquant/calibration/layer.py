@@ -12,7 +12,7 @@ from torch import nn
 from hubquant.calibration.batching import Batching
 from hubquant.calibration.experts import Experts
 from hubquant.calibration.skeleton import Place, Skeleton
-from hubquant.calibration.weight_reader import Portion, WeightReader
+from hubquant.calibration.weight_reader import Portion, WeightReader, to_device
 from hubquant.calibration.workspace import chunk_ranges
 from hubquant.model.weights import Weight
 
@@ -135,7 +135,7 @@ class LayerLoader:
         tensors = live_tensors(others, [stored.pop(place.weight.id) for place in others], empty, self._device)
         for place in (place for place in in_layer if place.weight.id in self.linears):
             (name,), id = place.tensors, place.weight.id
-            self.matrices[id] = Matrices.of(*place.portion, stored.pop(id).to(self._device), empty[name].dtype)
+            self.matrices[id] = Matrices.of(*place.portion, to_device(stored.pop(id), self._device), empty[name].dtype)
             tensors[name] = self.matrices[id].live.view(empty[name].shape)
         return tensors
 
@@ -158,7 +158,7 @@ class LayerLoader:
             if following:
                 self._reader.prefetch(self._portions(following))
         parts = zip(self.stacks, stored, self._dtypes, strict=True)
-        return [Matrices.of(stack, numbers, tensor.to(self._device), dtype) for stack, tensor, dtype in parts]
+        return [Matrices.of(stack, numbers, to_device(tensor, self._device), dtype) for stack, tensor, dtype in parts]
 
     def _batches(self) -> list[range]:
         return list(chunk_ranges(self.experts.count if self.experts else 0, self._batching.experts))
@@ -179,4 +179,4 @@ def live_tensors(
             tensors[place.tensors[0]] = portion.view(empty[place.tensors[0]].shape)
         else:
             place.fill(tensors, portion)
-    return {name: tensor.to(device).to(empty[name].dtype) for name, tensor in tensors.items()}
+    return {name: to_device(tensor, device).to(empty[name].dtype) for name, tensor in tensors.items()}

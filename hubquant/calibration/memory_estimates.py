@@ -64,8 +64,8 @@ def has_text_model(inventory: Inventory) -> bool:
 
 
 def holds_heads(head_size: int, batching: Batching) -> bool:
-    """Whether an evaluation keeps both models' heads in memory. Otherwise it reads them again for every few tokens."""
-    return batching.holds_layers or head_size <= _SMALL_HEAD
+    """Whether an evaluation keeps both models' heads in memory. Small heads are always kept."""
+    return batching.holds_heads or head_size <= _SMALL_HEAD
 
 
 def _largest_layer(weights: Iterable[Weight]) -> int:

@@ -137,6 +137,7 @@ class Runner:
         the routed experts are left out, to be loaded in batches.
         """
         places = self._places[index]
+        work.readers.add(reader)
         loader = LayerLoader(self._skeleton, index, places, reader, work.batching, self.device, experts_apart)
         try:
             next_places = self._places.get(index + prefetch_step, ()) if prefetch_step else ()

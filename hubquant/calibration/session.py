@@ -8,6 +8,7 @@ from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import transformers
@@ -72,6 +73,7 @@ class Session:
         self.tokenizer = load_tokenizer(inventory.side_files(), model_type)
         # A ladder's rungs share a session if they have one format. These attributes keep messages from repeating.
         self._has_measured, self._announced = False, set[str]()
+        self._workspaces = WeakSet[Workspace]()
         self._output_hessians: dict[tuple[str, int], OutputHessians] = {}
 
     def calibration_windows(self, text: Text, samples: int, seq_len: int) -> tuple[torch.Tensor, list[str]]:
@@ -196,7 +198,9 @@ class Session:
         runner = self._float32_runner
         work = self.workspace("Evaluating", Workload.evaluating, runner, windows, folder, may_hold_layers)
         if (key := windows_hash(windows)) not in traces:
-            traces[key] = Trace(runner, work, source_reader, reads_ahead)
+            # Even in lockstep, the source's next layer is at hand unless a spool serves the source.
+            source_reads_ahead = reads_ahead or (source is self.source and decoding_device is not None)
+            traces[key] = Trace(runner, work, source_reader, source_reads_ahead)
         copy = Trace(runner, work, copy_reader, reads_ahead, traces[key], inputs)
         return TracePair(runner, work, (source_reader, copy_reader), traces[key], copy)
 
@@ -225,7 +229,8 @@ class Session:
 
         budget = self.budget
         batching = budget.batching(workload, needs)
-        batching = replace(batching, holds_layers=batching.holds_layers and may_hold_layers)
+        if not may_hold_layers:
+            batching = replace(batching, holds_layers=False, holds_heads=False)
         memory = format_size(budget.memory(needs(batching)))
         message = (
             f"{title} on {len(windows)} × {windows.shape[1]} tokens needs about {memory} of memory, on {self.device}"
@@ -234,7 +239,9 @@ class Session:
             self._announced.add(message)
             self.progress.say(message)
         least_memory = budget.memory(needs(Batching()))
-        return Workspace(windows, folder, runner.dtype, self.device, batching, least_memory, self.progress)
+        return Workspace(
+            windows, folder, runner.dtype, self.device, batching, least_memory, self.progress, self._workspaces
+        )
 
     @contextmanager
     def stage(self, title: str, layers: int) -> Iterator[Callable[[int], None]]:

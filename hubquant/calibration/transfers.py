@@ -5,12 +5,15 @@ All copies go on the model's own stream, which keeps them in order with its work
 """
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+T = TypeVar("T")
 
 
 def start_download(*tensors: Tensor) -> Callable[[], list[Tensor]]:
@@ -30,6 +33,19 @@ def start_download(*tensors: Tensor) -> Callable[[], list[Tensor]]:
         return copies
 
     return wait
+
+
+def on_current_stream(action: Callable[[], T], device: torch.device | None) -> Callable[[], T]:
+    """Bind an action to this thread's CUDA stream. In another thread, its copies would go on the default stream."""
+    if device is None or device.type != "cuda":
+        return action
+    stream = torch.cuda.current_stream(device)
+
+    def run() -> T:
+        with torch.cuda.stream(stream):
+            return action()
+
+    return run
 
 
 def staged(tensor: Tensor, device: torch.device) -> Tensor:

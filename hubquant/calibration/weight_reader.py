@@ -1,7 +1,7 @@
 """Reads weights as torch tensors, in their stored dtype. A streamed source is read in few requests."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from hubquant.calibration.device_decoding import CodedMatrix, coded_matrix
-from hubquant.calibration.transfers import copy_on_host, staged
+from hubquant.calibration.devices import has_own_memory
+from hubquant.calibration.transfers import copy_on_host, on_current_stream, staged
 from hubquant.checkpoints.read_ahead import prefetch_rows, read_ahead
 from hubquant.checkpoints.source import Source
 from hubquant.errors import not_finite
@@ -44,7 +45,10 @@ class Portion(NamedTuple):
         return Portion(weight, range(len(weight.pieces)))
 
 
-@dataclass
+_Request = tuple[Sequence[Portion], torch.device | None]  # The arguments of `WeightReader.read`.
+
+
+@dataclass(eq=False)
 class WeightReader:
     """Reads weights from a source, or from a function that gives their rows.
 
@@ -55,7 +59,7 @@ class WeightReader:
     origin: Source | ValueReader
     replaced: Mapping[Key, Callable[[], np.ndarray]] = field(default_factory=dict)
     decoding_device: torch.device | None = None
-    _prefetched: tuple[object, Future[Callable[[], list[torch.Tensor]]]] | None = None
+    _prefetched: tuple[_Request, Future[Callable[[], list[torch.Tensor]]]] | None = None
 
     def read(self, portions: Sequence[Portion], device: torch.device | None = None) -> list[torch.Tensor]:
         """Read each portion, as (pieces, rows, columns).
@@ -70,7 +74,14 @@ class WeightReader:
     def prefetch(self, portions: Sequence[Portion], device: torch.device | None = None) -> None:
         """Start reading in the background, for a later call of `read` with the same arguments."""
         if not self._prefetched or self._prefetched[0] != (portions, device):
-            self._prefetched = (portions, device), start(partial(self._start_reading, portions, device))
+            reading = on_current_stream(partial(self._start_reading, portions, device), device)
+            self._prefetched = (portions, device), start(reading)
+
+    def drop_upload(self) -> None:
+        """Free the device memory that a prefetch has taken. A prefetch into host memory is kept."""
+        if self._prefetched and self._prefetched[0][1]:
+            wait([self._prefetched[1]])
+            self._prefetched = None
 
     def decode_on_device(self, weight: Weight) -> torch.Tensor | None:
         """Return a weight of one piece in float32, if the `decoding_device` can decode it."""
@@ -155,6 +166,16 @@ def finite_tensor(rows: np.ndarray, weight: Weight, piece: int = 0) -> torch.Ten
     if rows.dtype.kind != "i" and not all_finite(rows):
         raise not_finite(weight.pieces[piece].tensor)
     return as_tensor(rows)
+
+
+def to_device(weights: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Move weights to the device. Unlike `Tensor.to`, this does not wait until the device has finished its work."""
+    if weights.device.type != "cpu" or not has_own_memory(device):
+        return weights.to(device)
+    if weights.ndim < 3 or len(weights) == 1:
+        return staged(weights, device).to(device, non_blocking=True)
+    # A stack goes matrix by matrix, so that pinned memory is reused.
+    return _stack(map_ahead(lambda matrix: staged(matrix, device), weights, _read_threads()), len(weights), device)
 
 
 def _read_threads() -> int:

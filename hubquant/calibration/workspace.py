@@ -6,7 +6,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 from weakref import WeakSet
@@ -16,6 +16,7 @@ import torch
 from hubquant.calibration.batching import CPU_TOKENS, Batching
 from hubquant.calibration.devices import is_out_of_memory
 from hubquant.calibration.transfers import start_download
+from hubquant.calibration.weight_reader import WeightReader
 from hubquant.checkpoints.folder import write_range
 from hubquant.errors import InputError
 from hubquant.progress import Progress
@@ -114,11 +115,13 @@ class Activations:
             write_range(self._file, offset, part.data)
 
 
-@dataclass
+@dataclass(eq=False)
 class Workspace:
     """The tokens, batch sizes and scratch storage of one pass through the model.
 
     `tokens` has the shape (samples, seq_len). `least_memory` is what the device needs for the smallest batches.
+    `neighbours` are the passes that take turns on the device, and this pass adds itself. `readers` are the readers that
+    have loaded layers for this pass.
     """
 
     tokens: torch.Tensor
@@ -128,9 +131,14 @@ class Workspace:
     batching: Batching
     least_memory: int = 0
     progress: Progress = field(default_factory=Progress)
+    neighbours: WeakSet["Workspace"] = field(default_factory=WeakSet)
+    readers: WeakSet[WeightReader] = field(default_factory=WeakSet)
     batch: range = field(default=range(0), init=False)
     _in_use: WeakSet[Activations] = field(default_factory=WeakSet)
     _buffers: dict[object, Activations] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.neighbours.add(self)
 
     @property
     def chunk_size(self) -> int:
@@ -168,17 +176,27 @@ class Workspace:
             self._shrink()  # This is outside `except`, where the traceback would still hold the step's tensors.
 
     def _shrink(self) -> None:
-        """Switch to a smaller batching and free what it no longer holds. Raise `InputError` if none is smaller."""
-        if (smaller := self.batching.halved()) == self.batching:
+        """Switch to a smaller batching, or else make the other passes leave the device. Otherwise, give up."""
+        if (smaller := self.batching.halved()) != self.batching:
+            self._switch_to(smaller)
+        elif others := [work for work in self.neighbours if work.batching.holds_states or work.batching.uploads_layers]:
+            for work in others:
+                work._switch_to(replace(work.batching, holds_states=False, uploads_layers=False))
+        else:
             raise InputError(
                 f"{self.device} ran out of memory for one sample and one matrix at a time. That needs about "
                 f"{format_size(self.least_memory)}. Free some memory, lower --seq-len, or use another --device."
             )
-        self.batching = smaller
         self.progress.say(f"{self.device} ran out of memory, so this step starts again with smaller batches")
+
+    def _switch_to(self, batching: Batching) -> None:
+        """Take a smaller batching, and free what that batching does not hold."""
+        self.batching = batching
         self._buffers.clear()
+        for reader in self.readers:
+            reader.drop_upload()
         gc.collect()
-        if not smaller.holds_states:
+        if not batching.holds_states:
             for states in self._in_use:
                 states.spill()
 

@@ -16,6 +16,7 @@ from hubquant import Progress
 from hubquant.calibration import resume_state
 from hubquant.calibration.devices import Budget
 from hubquant.calibration.grids import Grids, device_kernels
+from hubquant.calibration.layer import Layer
 from hubquant.calibration.resume_state import CalibrationState
 from hubquant_kernels import stacks
 from support import device_kernels as kernel_checks
@@ -106,18 +107,28 @@ def test_the_gpu_decodes_as_the_codec_does(name):
 def test_copies_beside_the_work_change_no_byte(method, monkeypatch):
     """The GPU is kept far behind the host, so that a copy which did not wait for its turn would take stale memory."""
     write_tiny("source", "qwen3_moe", num_hidden_layers=4)
-    options, batching, start_packing = METHODS[method] | {"preset": "3bit"}, Budget.batching, Grids.start_packing
+    options, batching = METHODS[method] | {"preset": "3bit"}, Budget.batching
 
-    def late(grids, rounded):
-        torch.cuda._sleep(10**7)
-        return start_packing(grids, rounded)
+    def late(function):
+        def call(*given):
+            torch.cuda._sleep(10**7)
+            return function(*given)
+
+        return call
 
     with monkeypatch.context() as patches:
-        patches.setattr(Grids, "start_packing", late)
+        patches.setattr(Grids, "start_packing", late(Grids.start_packing))
+        patches.setattr(Layer, "__call__", late(Layer.__call__))
         converted("beside", **options)
+        with torch.cuda.stream(torch.cuda.Stream(GPU)):
+            converted("on a stream", **options)
+        patches.setattr(Budget, "batching", lambda *given: replace(batching(*given), uploads_layers=False))
+        converted("from the host", **options)
     monkeypatch.setattr(Budget, "batching", lambda *given: replace(batching(*given), uploads_layers=False))
+    monkeypatch.setattr("hubquant.calibration.layer.to_device", torch.Tensor.to)
     monkeypatch.setattr("hubquant.calibration.grids.start_download", lambda *on_gpu: [t.cpu() for t in on_gpu].copy)
-    assert weight_files("beside") == weight_files(converted("in turn", **options))
+    in_turn = weight_files(converted("in turn", **options))
+    assert [weight_files(output) for output in ("beside", "on a stream", "from the host")] == [in_turn] * 3
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
@@ -141,6 +152,15 @@ def test_the_torch_backend_writes_the_same_bytes(dtype, options):
 def test_every_method_agrees_with_the_cpu_in_every_format(method, format):
     write_tiny("source", "qwen3_moe", hidden_size=256)
     assert_both_devices_lose_the_same(**METHODS[method], **FORMATS[format])
+
+
+@pytest.mark.parametrize("preset", ["nvfp4-w4a4", "int8", "fp8", "IQ2_M"])
+def test_rounded_activations_and_codebooks_agree_with_the_cpu(preset):
+    write_tiny("source", "qwen3_moe", hidden_size=256)
+    format, method = "gguf" if preset == "IQ2_M" else "compressed-tensors", "rtn" if preset == "fp8" else "gptq"
+    assert_both_devices_lose_the_same(preset=preset, format=format, method=method)
+    # Round-off moves a few activations to the next code, so the evaluations agree less than they do for weights alone.
+    assert kl_of("gpu", str(GPU)) == pytest.approx(kl_of("gpu"), rel=0.1)
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
@@ -191,6 +211,7 @@ def test_running_out_of_memory_halves_the_batches_and_goes_on(method):
     options = METHODS[method] | {"preset": "3bit", "samples": 256, "seq_len": 512, "calibration": "text.txt"}
     options |= {"batch_size": 256, "iters": 2} if method == "autoround" else {}
     gc.collect()
+    torch.cuda.init()  # The statistics do not start CUDA by themselves.
     torch.cuda.reset_peak_memory_stats(GPU)
     converted("roomy", **options)
     progress = Listener()

@@ -13,6 +13,7 @@ import pytest
 import hubquant
 from hubquant.checkpoints.folder import Folder
 from hubquant.checkpoints.source import read_tensors
+from support.outputs import weight_files
 from support.paths import TESTS
 from support.tiny import write_tiny
 
@@ -22,6 +23,8 @@ NARROW = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1, "
 SMALL = NARROW | {"head_dim": 64, "moe_intermediate_size": 64}
 QUICK = {"samples": 8, "seq_len": 64, "preset": "3bit"}
 ONLY_EXPERTS = {"set": ["*attn*=float"]}  # Each simulated operation is slow.
+ON_THE_HOST = {"experts": 11, "uploads_layers": False}
+IN_TURN = ON_THE_HOST | {"holds_layers": False}
 FOR_EVERY_CODEC = {
     "affine": {"method": "gptq"},
     "symmetric": {"method": "autoround", "iters": 6, "format": "gptq"},
@@ -65,7 +68,10 @@ def runs(tmp_path_factory):
         "256 experts, as short": wide | {"method": "gptq", "samples": 16, "seq_len": 64},
         "three layers": deep | {"method": "gptq", "samples": 16, "seq_len": 64},
         # The 122B has three batches of experts.
-        "three batches": few | {"method": "gptq", "samples": 16, "seq_len": 64, "experts": 11},
+        "three batches": few | {"method": "gptq", "samples": 16, "seq_len": 64, "batching": {"experts": 11}},
+        # A streamed source, a ladder or a small device takes one of these two ways.
+        "layer on the host": few | {"method": "gptq", "samples": 16, "seq_len": 64, "batching": ON_THE_HOST},
+        "experts read in turn": few | {"method": "gptq", "samples": 16, "seq_len": 64, "batching": IN_TURN},
         "overflow": few | {"method": "gptq", "samples": 16, "seq_len": 64, "overflows": True},
         "evaluated": mixture | {"method": "rtn", "samples": 2},
         "tuning": wide | {"method": "autoround", "samples": 8, "seq_len": 256, "iters": 2},
@@ -121,11 +127,18 @@ def test_later_layers_are_uploaded_in_the_background_and_hidden_states_stay_on_t
     assert run["between steps"] == {"calls": 4}
 
 
-@pytest.mark.parametrize("name", ["256 experts", "three layers", "three batches"])
+@pytest.mark.parametrize(
+    "name", ["256 experts", "three layers", "three batches", "layer on the host", "experts read in turn"]
+)
 def test_the_host_seldom_waits_for_the_device_in_a_layer_of_gptq(runs, name):
     *layers, head = runs[name]["waits by step"]
     assert 0 < max(layers) <= 16
     assert 0 < head <= 4
+
+
+@pytest.mark.parametrize("name", ["layer on the host", "experts read in turn"])
+def test_the_way_in_which_weights_reach_the_device_changes_no_byte(runs, name):
+    assert weight_files(runs[name]["job"]["output"]) == weight_files(runs["three batches"]["job"]["output"])
 
 
 def test_inputs_that_overflow_are_still_noticed(runs):

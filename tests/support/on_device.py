@@ -1,7 +1,7 @@
 """Converts on the simulated device, and prints what it counted. The argument is a JSON list of jobs.
 
-A job has the arguments of `convert`, and may have those of `Simulation` under "simulation". "experts" limits the
-experts of a batch, and "overflows" makes the first expert's inputs in each batch overflow.
+A job has the arguments of `convert`, and may have those of `Simulation` under "simulation". "batching" replaces
+fields of each `Batching`, and "overflows" makes the first expert's inputs in each batch overflow.
 """
 
 import json
@@ -49,7 +49,7 @@ class Listener(Progress):
         self.said += message + "\n"
 
 
-def run(simulation, experts=None, overflows=False, **options):
+def run(simulation, batching=None, overflows=False, **options):
     simulation, counts, progress = Simulation(**simulation), defaultdict(Counter), Listener()
 
     def watched(label, function):
@@ -67,8 +67,8 @@ def run(simulation, experts=None, overflows=False, **options):
         counts["codes"]["packed bytes"] += rounded.codes.numel() * grids.codecs[0].code_bits // 8
         return usual(grids, rounded)
 
-    def batching(*given, usual=Budget.batching):
-        return replace(usual(*given), experts=experts)
+    def changed_batching(*given, usual=Budget.batching):
+        return replace(usual(*given), **batching)
 
     def overflowing(*given, usual=SequentialRounder.moments_of_experts):
         first, *others = usual(*given)
@@ -85,8 +85,8 @@ def run(simulation, experts=None, overflows=False, **options):
     waits_by_step = []
     with ExitStack() as stack:
         stack.enter_context(patch.object(Calibration, "step", step))
-        if experts:
-            stack.enter_context(patch.object(Budget, "batching", batching))
+        if batching:
+            stack.enter_context(patch.object(Budget, "batching", changed_batching))
         if overflows:
             stack.enter_context(patch.object(SequentialRounder, "moments_of_experts", overflowing))
         stack.enter_context(patch.object(Grids, "start_packing", packing))
