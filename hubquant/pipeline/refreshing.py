@@ -184,6 +184,8 @@ def _refreshed_artifact(
         new = _with_new_plan(new, draft, planned)
     else:
         new = _with_updated_plan(new, draft, planned)
+    if has_same_plan:
+        new = _with_runtime_claims(new, old, draft)
     if old_hashes.run_config not in ("", new_hashes.run_config):
         # The new config changes what the model computes, so the old evaluation no longer applies.
         new = structs.replace(new.with_evaluation(None), mirror=new.mirror and new.mirror.with_evaluation(None))
@@ -226,6 +228,27 @@ def _with_updated_plan(made: Manifest, draft: Manifest, planned: PlannedConversi
     memory = None if first.folder else run_memory(planned.inventory, loaded_bytes, planned.context)
     plan = structs.replace(made.plan, run_memory=memory, trust_remote_code=draft.plan.trust_remote_code)
     return structs.replace(made, plan=plan)
+
+
+def _with_runtime_claims(new: Manifest, old: Manifest, draft: Manifest) -> Manifest:
+    """Return the manifest with today's limits on splitting, and with no runtime as tested that the old one had not.
+
+    The limits follow from the schemes. But today's tests say nothing of weights that an earlier release wrote.
+    """
+    untested = {(each.folder, runtime) for each in old.plan.artifacts for runtime in each.untested_runtimes}
+    untested |= {(each.folder, runtime) for each in new.plan.artifacts for runtime in each.untested_runtimes}
+    splits = {each.folder: each.largest_splits for each in draft.plan.artifacts}
+    artifacts = [
+        replace(
+            each,
+            untested_runtimes=[runtime for runtime in each.runtimes if (each.folder, runtime) in untested],
+            largest_splits={
+                name: split for name, split in splits.get(each.folder, {}).items() if name in each.runtimes
+            },
+        )
+        for each in new.plan.artifacts
+    ]
+    return structs.replace(new, plan=structs.replace(new.plan, artifacts=artifacts))
 
 
 def _recorded_method(made: Manifest) -> Method | None:

@@ -154,10 +154,12 @@ def test_every_method_agrees_with_the_cpu_in_every_format(method, format):
     assert_both_devices_lose_the_same(**METHODS[method], **FORMATS[format])
 
 
-@pytest.mark.parametrize("preset", ["nvfp4-w4a4", "int8", "fp8", "IQ2_M"])
-def test_rounded_activations_and_codebooks_agree_with_the_cpu(preset):
+@pytest.mark.parametrize(
+    ("preset", "method"), [("nvfp4-w4a4", "gptq"), ("int8", "imatrix"), ("fp8", "rtn"), ("IQ2_M", "gptq")]
+)
+def test_rounded_activations_and_codebooks_agree_with_the_cpu(preset, method):
     write_tiny("source", "qwen3_moe", hidden_size=256)
-    format, method = "gguf" if preset == "IQ2_M" else "compressed-tensors", "rtn" if preset == "fp8" else "gptq"
+    format = "gguf" if preset == "IQ2_M" else "compressed-tensors"
     assert_both_devices_lose_the_same(preset=preset, format=format, method=method)
     # Round-off moves a few activations to the next code, so the evaluations agree less than they do for weights alone.
     assert kl_of("gpu", str(GPU)) == pytest.approx(kl_of("gpu"), rel=0.1)

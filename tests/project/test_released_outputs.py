@@ -190,6 +190,17 @@ def test_a_published_rung_is_compared_with_the_commit_that_it_was_made_from(hub,
     assert rung.reused == (change == "README.md")
 
 
+@pytest.mark.parametrize("change", ["README.md", "NOTICE"])
+def test_a_refresh_states_the_split_but_does_not_call_a_releases_weights_tested_in_vllm(change):
+    source, settings = stored("tiny"), read_json(RELEASED / "compressed-tensors/hubquant.json")["settings"]
+    folder = stored("compressed-tensors")
+    (source / change).write_text("---\nlicense: cc0-1.0\n---\n")
+    assert hubquant.convert(source, output=folder, format=settings["format"], preset=settings["preset"]).reused
+    card = (folder / "README.md").read_text()
+    assert "| Should load in (by its source code; not run) | vLLM |" in card
+    assert "| GPUs in vLLM |" in card
+
+
 def test_a_gguf_folder_gets_a_preset_and_keeps_all_that_it_had():
     folder, old = stored("gguf"), read_json(RELEASED / "gguf/hubquant.json")
     hubquant.convert(RELEASED / "tiny", format="gguf", preset="Q5_0", output=folder)

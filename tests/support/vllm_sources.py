@@ -124,7 +124,10 @@ def write_for_vllm(folder, kind, **settings):
 
 
 def _put_on_grid(tensors, has_transposed_experts):
-    """Give each group the codes 1 and -2, times a power of two of its own, so that a misplaced scale shows."""
+    """Give each group the codes 1 and -2, times a power of two of its own, so that a misplaced scale shows.
+
+    Each tensor has a further power of two, so that NVFP4's global scales differ unless they are shared on purpose.
+    """
     generator = torch.Generator().manual_seed(0)
     for name, tensor in tensors.items():
         if tensor.is_floating_point() and tensor.ndim > 1:
@@ -132,5 +135,6 @@ def _put_on_grid(tensors, has_transposed_experts):
             *rows, columns = turn(tensor).shape
             codes = torch.where(torch.randint(3, (*rows, columns), generator=generator) > 0, 1.0, -2.0)
             powers = torch.randint(-7, -4, (*rows, -(-columns // _LARGEST_GROUP)), generator=generator)
+            powers += torch.randint(3, (), generator=generator)
             tensor = turn(codes * torch.exp2(powers).repeat_interleave(_LARGEST_GROUP, -1)[..., :columns])
         tensors[name] = tensor.bfloat16() if tensor.is_floating_point() else tensor
