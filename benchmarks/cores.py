@@ -5,10 +5,10 @@
 Start-up is what a model with the same tokenizer and hardly any weights takes, and is subtracted from every figure.
 The speed-up is of wall time, so it needs an idle machine. The serial share does not. It is the part of the processor
 time in which a thread has the GIL, or the main thread works alone. Writes are shown apart: one thread at a time has
-the file's lock, but the others do not wait for it.
+the file's lock, and the others usually queue their bytes and go on rounding.
 
-Each round runs every number of threads once, so that a slow minute of a shared machine slows them all. A figure is the
-median over the rounds. The speed-up's range over the rounds shows how steady the machine was.
+Each round converts once with each thread count, so a slow minute on a shared machine affects all counts alike. Each
+figure is the median over the rounds. The range of the speed-up shows how steady the machine was.
 """
 
 import ctypes

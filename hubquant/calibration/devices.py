@@ -150,7 +150,7 @@ class Budget:
             return batching
 
         samples = min(workload.samples, max_tokens // workload.seq_len)
-        # Reading the heads again and again would take far longer than all else in an evaluation.
+        # Heads come first, because reading them for every few tokens would take most of an evaluation's time.
         batching = Batching(holds_heads=fits(Batching(holds_heads=True)))
         batching = grown(batching, min(samples, CPU_TOKENS // workload.seq_len), min(max_experts, _FEW_EXPERTS))
         if fits(larger := replace(batching, holds_states=True)):

@@ -198,7 +198,7 @@ class Session:
         runner = self._float32_runner
         work = self.workspace("Evaluating", Workload.evaluating, runner, windows, folder, may_hold_layers)
         if (key := windows_hash(windows)) not in traces:
-            # Even in lockstep, the source's next layer is at hand unless a spool serves the source.
+            # In lockstep, a GPU still reads the source ahead, except from a spool, which may lack the next layer.
             source_reads_ahead = reads_ahead or (source is self.source and decoding_device is not None)
             traces[key] = Trace(runner, work, source_reader, source_reads_ahead)
         copy = Trace(runner, work, copy_reader, reads_ahead, traces[key], inputs)

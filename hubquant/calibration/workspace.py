@@ -120,8 +120,8 @@ class Workspace:
     """The tokens, batch sizes and scratch storage of one pass through the model.
 
     `tokens` has the shape (samples, seq_len). `least_memory` is what the device needs for the smallest batches.
-    `neighbours` are the passes that take turns on the device, and this pass adds itself. `readers` are the readers that
-    have loaded layers for this pass.
+    `neighbours` are the workspaces that share the device, including this one. `readers` have loaded layers for this
+    pass, and may hold a prefetched layer on the device.
     """
 
     tokens: torch.Tensor
@@ -176,7 +176,11 @@ class Workspace:
             self._shrink()  # This is outside `except`, where the traceback would still hold the step's tensors.
 
     def _shrink(self) -> None:
-        """Switch to a smaller batching, or else make the other passes leave the device. Otherwise, give up."""
+        """Free device memory by switching to a smaller batching.
+
+        At the smallest batching, move the neighbours' states and layers off the device instead. Raise `InputError` if
+        nothing is left to free.
+        """
         if (smaller := self.batching.halved()) != self.batching:
             self._switch_to(smaller)
         elif others := [work for work in self.neighbours if work.batching.holds_states or work.batching.uploads_layers]:

@@ -8,7 +8,7 @@ from hubquant.checkpoints.source import Source
 from hubquant.errors import not_finite
 from hubquant.model.weights import Piece
 from hubquant.quants.codec import Codec
-from hubquant_kernels import NotFiniteError, largest_magnitudes
+from hubquant_kernels import NotFiniteError, magnitude_range
 
 _BLOCK_WEIGHTS = 1 << 20
 
@@ -25,9 +25,9 @@ class Peaks:
         new = sorted(set(pieces) - self._known.keys(), key=lambda piece: byte_spans(self._source, piece)[0])
         blocks = ((piece, rows) for piece in new for rows in _row_blocks(self._source, piece))
         for (piece, rows), prefetched in read_ahead(self._source, blocks, lambda block: [block[1]]):
-            values = prefetched.rows(*rows).reshape(1, -1)
+            values = prefetched.rows(*rows)
             try:
-                self._known[piece] = max(self._known.get(piece, 0.0), largest_magnitudes(values, values.size).item())
+                self._known[piece] = max(self._known.get(piece, 0.0), magnitude_range(values)[1])
             except NotFiniteError as error:
                 raise not_finite(piece.tensor) from error
 

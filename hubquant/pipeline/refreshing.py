@@ -231,9 +231,9 @@ def _with_updated_plan(made: Manifest, draft: Manifest, planned: PlannedConversi
 
 
 def _with_runtime_claims(new: Manifest, old: Manifest, draft: Manifest) -> Manifest:
-    """Return the manifest with today's limits on splitting, and with no runtime as tested that the old one had not.
+    """Return `new` with the draft's limits on splitting. A runtime that `old` lists as untested stays untested.
 
-    The limits follow from the schemes. But today's tests say nothing of weights that an earlier release wrote.
+    The limits follow from the schemes alone. But today's tests say nothing of weights that an earlier release wrote.
     """
     untested = {(each.folder, runtime) for each in old.plan.artifacts for runtime in each.untested_runtimes}
     untested |= {(each.folder, runtime) for each in new.plan.artifacts for runtime in each.untested_runtimes}
